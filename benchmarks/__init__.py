@@ -1,0 +1,1 @@
+"""Benchmarks. Run each from the root of the repository, as `python -m benchmarks.<name>`."""

@@ -1,0 +1,1 @@
+"""The mathematics: the Gaussian shift bound and binomial confidence bounds."""

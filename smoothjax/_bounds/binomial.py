@@ -1,0 +1,129 @@
+"""The bound of Clopper and Pearson (1934), in float32, for counts up to 2^31 - 1.
+
+The bound is a quantile of Beta(a, b), with a = k and b = n - k + 1. Float32 cannot hold a
+probability near 1, and its `betainc` fails for large n. So the work is done in the variable t
+with logit(p) = log(a / b) - t, whose density exp(-h(t)) / Z has no cancelling terms, and the
+result is the normal score z = Phi^-1(p).
+"""
+
+import math
+import numbers
+from statistics import NormalDist
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import ndtri
+from jax.typing import ArrayLike
+
+MIN_ALPHA, MAX_ALPHA = 1e-12, 0.1
+
+# Subtracted from z to make its error one-sided. The figure is empirical: the tests find errors
+# under 2e-6 against mpmath, and under 3e-5 when exp and log are wrong by a relative 1e-5.
+MARGIN = 5e-5
+
+_NODES, _WEIGHTS = (part.astype(np.float32) for part in np.polynomial.legendre.leggauss(24))
+_NEWTON_STEPS = 6
+_TAIL_DEPTH = 20  # The integral stops where the density has fallen by a further exp(-20).
+
+
+def check_alpha(alpha: Any, smallest_share: float = 1.0) -> float:
+    """Requires a level that stays in the verified range after it is split."""
+    if not isinstance(alpha, numbers.Real):
+        raise TypeError(
+            f"`alpha` must be a Python float, not {alpha!r}. "
+            "Under `jax.jit`, make it a static argument."
+        )
+    level = float(alpha)
+    least = MIN_ALPHA / smallest_share
+    if not least * (1 - 1e-6) <= level <= MAX_ALPHA * (1 + 1e-6):
+        split = "" if smallest_share == 1 else " once split between bounds and looks"
+        raise ValueError(
+            f"`alpha` is the probability of a wrong answer, such as 0.001. It must be from "
+            f"{least:.3g} to {MAX_ALPHA} to stay in the verified range{split}, not {alpha}."
+        )
+    return level
+
+
+def check_enough_samples(num_samples: int, level: float) -> None:
+    """Requires that unanimous votes would give an answer at this level."""
+    minimum = math.floor(math.log(level) / math.log(NormalDist().cdf(2 * MARGIN))) + 1
+    if num_samples < minimum:
+        raise ValueError(
+            f"`num_samples` must be at least {minimum} at this alpha: with {num_samples}, even "
+            "unanimous votes would abstain."
+        )
+
+
+@jax.jit
+def lower_score(count: ArrayLike, total: ArrayLike, alpha: ArrayLike) -> jax.Array:
+    """A lower bound on Phi^-1(p) that fails with probability at most `alpha`. Rounds down.
+
+    It is minus infinity where `count` is 0, and NaN where `count` is not from 0 to `total`.
+    """
+    count, total, alpha = jnp.broadcast_arrays(count, total, jnp.asarray(alpha, jnp.float32))
+    a = jnp.maximum(count, 1).astype(jnp.float32)
+    b = (total - count).astype(jnp.float32) + 1
+    log_odds = jnp.log(a / b) - _upper_quantile(a, b, jnp.log(alpha))
+    z = -jnp.sign(log_odds) * ndtri(jax.nn.sigmoid(-jnp.abs(log_odds)))
+    z = jnp.where(count == 0, -jnp.inf, z - MARGIN)
+    return jnp.where((count >= 0) & (count <= total), z, jnp.nan)
+
+
+def _upper_quantile(a: jax.Array, b: jax.Array, log_alpha: jax.Array) -> jax.Array:
+    """Solves P(T > t) = alpha by Newton's method on the logarithm of the tail."""
+    log_normaliser = (
+        jnp.log(2 * math.pi * (1 / a + 1 / b)) / 2
+        + (_stirling_error(a) + _stirling_error(b) - _stirling_error(a + b))
+    )
+    start, end = _solve_energy(a, b, jnp.stack([-log_alpha, _TAIL_DEPTH - log_alpha]))
+    nodes, weights = (part.reshape(-1, *[1] * a.ndim) for part in (_NODES, _WEIGHTS))
+
+    def step(_: int, t: jax.Array) -> jax.Array:
+        half_width, energy = (end - t) / 2, _energy(a, b, t)
+        relative = jnp.exp(energy[None] - _energy(a, b, t[None] + half_width[None] * (nodes + 1)))
+        tail_over_density = half_width * jnp.sum(weights * relative, axis=0)
+        log_tail = jnp.log(tail_over_density) - energy - log_normaliser
+        return t + (log_tail - log_alpha) * tail_over_density
+
+    return jax.lax.fori_loop(0, _NEWTON_STEPS, step, start)
+
+
+def _solve_energy(a: jax.Array, b: jax.Array, level: jax.Array) -> jax.Array:
+    """The positive t with h(t) = level. Newton's method converges because h is convex."""
+    a, b, level = jnp.broadcast_arrays(a, b, level)
+
+    def step(_: int, t: jax.Array) -> jax.Array:
+        slope = -a * b * jnp.expm1(-t) / (b + a * jnp.exp(-t))
+        return t - (_energy(a, b, t) - level) / slope
+
+    # For small b, h grows exponentially at first, and the Gaussian guess would overshoot by far.
+    gaussian = jnp.sqrt(2 * level * (1 / a + 1 / b))
+    guess = jnp.minimum(gaussian, jnp.log1p((level + jnp.sqrt(2 * level * b)) / b) + level / a)
+    return jax.lax.fori_loop(0, 10, step, guess)
+
+
+def _energy(a: jax.Array, b: jax.Array, t: jax.Array) -> jax.Array:
+    """h(t): minus the log density of T, up to a constant."""
+    a, b, t = jnp.broadcast_arrays(a, b, t)
+    p, q = a / (a + b), b / (a + b)
+    return (a + b) * jnp.log1p(q * _exp_remainder(p * t) + p * _exp_remainder(-q * t))
+
+
+def _exp_remainder(x: jax.Array) -> jax.Array:
+    """exp(x) - 1 - x, without cancellation near 0."""
+    series = jnp.zeros_like(x)
+    for power in range(11, 1, -1):
+        series = series * x + 1 / math.factorial(power)
+    return jnp.where(jnp.abs(x) < 1, series * x * x, jnp.exp(x) - 1 - x)
+
+
+def _stirling_error(x: jax.Array) -> jax.Array:
+    """log Gamma(x) minus Stirling's formula, for whole x."""
+    r = 1 / x
+    error = r * (1 / 12 - r**2 * (1 / 360 - r**2 / 1260))
+    for k in range(1, 5):
+        exact = math.lgamma(k) - (k - 0.5) * math.log(k) + k - math.log(2 * math.pi) / 2
+        error = jnp.where(x == k, exact, error)
+    return error

@@ -1,0 +1,114 @@
+"""The result of certification."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from smoothjax._display import format_radius, preview_html, preview_text
+from smoothjax._noise.base import Noise, Shape
+from smoothjax._pytree import Pytree, static_field
+from smoothjax._validation import as_float, check_labels, check_norm, check_positive, is_traced
+
+ABSTAIN = -1
+"""The prediction where the votes support no class."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Certificate(Pytree):
+    """Predictions with their certified radii: a pytree whose leaves have an entry for each input.
+
+    Attributes:
+        prediction: The class of the smoothed classifier, or `ABSTAIN`.
+        radius: The prediction holds strictly within this distance. 0 for an abstention.
+        count: The votes for the class that the selection samples chose.
+        runner_up_count: The most votes of any other class. Rows with a NaN count as one.
+        num_samples: The estimation samples used.
+        norm: The norm of `radius`: 2 for the Gaussian families, 1 for `Laplace` and `Uniform`.
+    """
+
+    prediction: jax.Array
+    radius: jax.Array
+    count: jax.Array
+    runner_up_count: jax.Array
+    num_samples: jax.Array
+    norm: float = static_field()
+    _score: jax.Array
+    _noise: Noise
+    _shape: Shape = static_field()
+
+    def radius_in(self, norm: float) -> jax.Array:
+        """The radius of the largest certified ball in the norm 1, 2 or `math.inf`."""
+        check_norm(norm)
+        if norm == self.norm:
+            return self.radius
+        radius = self._each(lambda noise, z: noise.radius_in(z, norm, self._shape))
+        return jnp.where(self.prediction == ABSTAIN, 0, radius)
+
+    def covers(self, delta: ArrayLike) -> jax.Array:
+        """Whether each input's prediction is certified to survive the perturbation `delta`.
+
+        It tests the whole certified region, which can be larger than any ball in it.
+
+        Args:
+            delta: A perturbation of each input, shaped like the inputs.
+        """
+        delta, expected = as_float(delta), (*self.prediction.shape, *self._shape)
+        if delta.shape != expected:
+            raise ValueError(f"`delta` must be shaped like the inputs, {expected}, not {delta.shape}.")
+        covered = self._each(lambda noise, z, delta: noise.covers(z, delta), delta)
+        return covered & (self.prediction != ABSTAIN)
+
+    def _each(self, function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
+        for _ in self.prediction.shape:
+            function = jax.vmap(function)
+        return function(self._noise, self._score, *arrays)
+
+    def __repr__(self) -> str:
+        if not self._displayable():
+            return f"Certificate(prediction={self.prediction!r}, radius={self.radius!r}, ...)"
+        return preview_text(*self._preview())
+
+    def _repr_html_(self) -> str | None:
+        return preview_html(*self._preview()) if self._displayable() else None
+
+    def _displayable(self) -> bool:
+        shapes = {getattr(leaf, "shape", None) for leaf in (self.prediction, self.radius)}
+        concrete = isinstance(self.radius, jax.Array | np.ndarray) and not is_traced(self)
+        return concrete and len(shapes) == 1 and self.radius.ndim == 1
+
+    def _preview(self) -> tuple[str, list[str], int, Callable[[int], list[Any]]]:
+        prediction, radius, count, used = jax.device_get(
+            (self.prediction, self.radius, self.count, self.num_samples)
+        )
+        abstained = np.sum(prediction == ABSTAIN)
+        title = f"Certificate of {len(radius):,} inputs, {abstained:,} abstained"
+        norm = "l-infinity" if self.norm == math.inf else f"l{self.norm}"
+
+        def row(i: int) -> list[Any]:
+            answer = "abstain" if prediction[i] == ABSTAIN else prediction[i]
+            return [i, answer, format_radius(radius[i]), count[i], used[i]]
+
+        return title, ["input", "prediction", f"{norm} radius", "votes", "samples"], len(radius), row
+
+
+def certified_accuracy(cert: Certificate, labels: ArrayLike, radii: ArrayLike) -> jax.Array:
+    """The share of inputs that are predicted correctly with a radius of at least `r`, for each `r`.
+
+    Abstentions count as wrong. The result is shaped like `radii`, and NaN if there are no inputs.
+    """
+    check_labels(labels, cert.prediction.shape[-1])
+    check_positive("radii", radii, or_zero=True)
+    return _certified_accuracy(cert.prediction, cert.radius, jnp.asarray(labels), as_float(radii))
+
+
+@jax.jit
+def _certified_accuracy(prediction: Any, radius: Any, labels: Any, radii: Any) -> jax.Array:
+    correct = (prediction == jnp.broadcast_to(labels, prediction.shape)) & (prediction != ABSTAIN)
+    shares = jax.vmap(lambda r: (correct & (radius >= r)).mean(-1), out_axes=-1)(radii.ravel())
+    return shares.reshape(prediction.shape[:-1] + radii.shape)

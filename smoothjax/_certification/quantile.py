@@ -1,0 +1,113 @@
+"""Certified bounds on the quantiles of a real-valued model."""
+
+from statistics import NormalDist
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jax.typing import ArrayLike
+
+from smoothjax._bounds.binomial import check_alpha, lower_score
+from smoothjax._bounds.shift import Interval
+from smoothjax._noise.base import Noise
+from smoothjax._noise.gaussian import Gaussian
+from smoothjax._sampling.engine import Sampler
+from smoothjax._sampling.keys import Phase
+from smoothjax._sampling.launch import launch, make_sampler
+from smoothjax._sampling.model import Model
+from smoothjax._validation import as_float, check_count, check_positive
+
+
+def certify_quantile(
+    key: jax.Array,
+    fn: Model,
+    inputs: ArrayLike,
+    noise: Noise,
+    *,
+    radius: ArrayLike,
+    quantile: float = 0.5,
+    num_samples: int = 10_000,
+    alpha: float = 0.001,
+    batch_size: int | None = None,
+    share_noise: bool = False,
+    mesh: Mesh | None = None,
+) -> Interval:
+    """Bounds a quantile of `fn` under noise, everywhere within an l2 radius (Chiang et al., 2020).
+
+    Unlike `certify`, it keeps every output: it needs `4 * inputs * num_samples * outputs` bytes
+    on each device, and up to three times that while it sorts.
+
+    Guarantee:
+        For each input and each output separately, with probability at least `1 - alpha`, the
+        interval holds the quantile at every point within `radius`. For all outputs together,
+        divide `alpha` by their number. A side is infinite where the samples are too few for it.
+        A NaN output counts against both sides. An input that is not finite gets infinite sides.
+
+    Args:
+        key: One key, or one for each input.
+        fn: A function from `[batch, ...]` to real values `[batch]` or `[batch, ...]` that treats
+            rows independently.
+        inputs: Floating-point inputs with a leading batch axis.
+        noise: A `Gaussian`.
+        radius: The l2 radius, a scalar.
+        quantile: Which quantile to bound. By default, the median.
+        num_samples: The samples for each input.
+        alpha: The probability that an interval is wrong.
+        batch_size: As in `certify`.
+        share_noise: As in `certify`.
+        mesh: As in `certify`.
+
+    Returns:
+        Lower and upper bounds, each shaped like `fn(inputs)`.
+
+    Examples:
+        >>> x, noise = jnp.array([3.0]), sj.Gaussian(0.5)
+        >>> band = sj.certify_quantile(jax.random.key(0), lambda x: 2 * x, x, noise, radius=0.5)
+        >>> print(f"{band.lower[0]:.0f} {band.upper[0]:.0f}")
+        5 7
+    """
+    if type(noise) is not Gaussian:
+        raise TypeError(f"`noise` must be a `Gaussian` for `certify_quantile`, not {noise!r}.")
+    check_positive("radius", radius, or_zero=True)
+    if jnp.ndim(radius):
+        raise ValueError("`radius` must be a scalar. For several, use `jax.vmap`.")
+    if not 0 < quantile < 1:
+        raise ValueError(f"`quantile` must be strictly between 0 and 1, not {quantile}.")
+    num_samples, level = check_count("num_samples", num_samples), check_alpha(alpha, 0.5) / 2
+    sampler = make_sampler(
+        key, fn, inputs, noise,
+        num_samples=num_samples, batch_size=batch_size, share_noise=share_noise, mesh=mesh,
+        classifier=False,
+    )  # fmt: skip
+    z = NormalDist().inv_cdf(quantile)
+    return launch(_bound_quantile, sampler, as_float(radius), z, level, num_samples=num_samples)
+
+
+def _bound_quantile(
+    sampler: Sampler, radius: jax.Array, z: Any, level: Any, num_samples: int
+) -> Interval:
+    accepted = sampler.accepted() & (radius >= 0)
+    values = sampler.outputs(Phase.QUANTILE, num_samples, accepted)
+    accepted = accepted.reshape(-1, *[1] * (values.ndim - 2))
+    shift = radius / sampler.noise._scale.min()
+
+    def upper(values: jax.Array, z: jax.Array) -> jax.Array:
+        """The least order statistic that is, with confidence, above the quantile Phi(z)."""
+        short = _largest_short_count(z, num_samples, level)
+        ordered = jnp.sort(jnp.where(jnp.isnan(values), jnp.inf, values), axis=1, stable=False)
+        bound = jnp.take(ordered, short, axis=1, mode="clip")
+        return jnp.where(accepted & (short < num_samples), bound, jnp.inf)
+
+    return Interval(-upper(-values, shift - z), upper(values, shift + z))
+
+
+def _largest_short_count(z: jax.Array, total: int, level: Any) -> jax.Array:
+    """The largest count out of `total` that does not prove a probability above Phi(z)."""
+
+    def try_bit(bit: jax.Array, short: jax.Array) -> jax.Array:
+        more = short | (jnp.int32(2**30) >> bit.astype(jnp.int32))
+        proves = lower_score(more, total, level) >= z
+        return jnp.where(proves | (more > total), short, more)
+
+    return jax.lax.fori_loop(0, 31, try_bit, jnp.int32(0))

@@ -1,0 +1,141 @@
+"""From counts to radii, and back."""
+
+import math
+from statistics import NormalDist
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from smoothjax._bounds.binomial import MARGIN, check_alpha, lower_score
+from smoothjax._noise.base import Noise, check_noise
+from smoothjax._validation import MAX_COUNT, as_float, check_positive, is_traced
+
+
+def radius_from_counts(
+    count: ArrayLike,
+    num_samples: ArrayLike,
+    noise: Noise,
+    *,
+    alpha: float = 0.001,
+    runner_up_count: ArrayLike | None = None,
+) -> jax.Array:
+    """The radius that votes certify, by the bound of Clopper and Pearson (1934).
+
+    It is in the noise's own norm, and 0 where the votes certify nothing. Broadcasts, and runs
+    in float32 under `jit`. Traced counts that are impossible give NaN.
+
+    Guarantee:
+        The class must be chosen, and `num_samples` fixed, without looking at these votes. The
+        result rounds down: for `Gaussian`, by at most 1e-4 sigma.
+
+    Args:
+        count: The votes for the class.
+        num_samples: All samples, those that voted for no class included.
+        noise: The noise of the samples.
+        alpha: The probability that the radius may overstate, from 1e-12 to 0.1.
+        runner_up_count: The most votes of any other class. If given, both probabilities are
+            bounded, each at `alpha / 2`.
+
+    Examples:
+        >>> print(f"{sj.radius_from_counts(99_000, 100_000, sj.Gaussian(0.5)):.3f}")
+        1.145
+    """
+    check_noise(noise)
+    alpha = check_alpha(alpha, 1 if runner_up_count is None else 0.5)
+    total = _as_counts("num_samples", num_samples)
+    top = _as_counts("count", count)
+    rival = None if runner_up_count is None else _as_counts("runner_up_count", runner_up_count)
+    counts = (count, 0 if runner_up_count is None else runner_up_count, num_samples)
+    if not is_traced(counts):
+        votes, others, samples = (np.asarray(part, np.int64) for part in counts)
+        if np.any(votes + others > samples):
+            raise ValueError("`count`, with any `runner_up_count`, must not exceed `num_samples`.")
+    return _radius_from_counts(top, total, rival, noise, alpha)
+
+
+@jax.jit
+def _radius_from_counts(top: Any, total: Any, rival: Any, noise: Noise, alpha: float) -> jax.Array:
+    return noise.radius(jnp.maximum(score_from_counts(top, total, rival, noise, alpha), 0))
+
+
+def score_from_counts(top: Any, total: Any, rival: Any, noise: Noise, alpha: Any) -> jax.Array:
+    """The score z that the votes support. The class is certified where it is positive."""
+    if rival is None:
+        return noise._score(lower_score(top, total, alpha))
+    top, total, rival = jnp.broadcast_arrays(top, total, rival)
+    z_top, z_rest = lower_score(jnp.stack([top, total - rival]), total, alpha / 2)
+    return jnp.where(rival <= total - top, noise._score(z_top, z_rest), jnp.nan)
+
+
+def samples_needed(radius: ArrayLike, noise: Noise, *, alpha: float = 0.001) -> jax.Array:
+    """The least `num_samples` at which unanimous votes certify a radius.
+
+    It agrees with `radius_from_counts`, so it can exceed the figure from exact arithmetic a
+    little. Broadcasts. If no int32 count is enough, concrete arguments raise `ValueError`, and
+    traced ones give -1.
+
+    Examples:
+        >>> print(sj.samples_needed(1.0, sj.Gaussian(0.5)))
+        301
+    """
+    check_noise(noise)
+    check_positive("radius", radius, or_zero=True)
+    needed = _samples_needed(as_float(radius), noise, check_alpha(alpha))
+    if not is_traced(needed) and np.any(np.asarray(needed) < 0):
+        raise ValueError(
+            f"`radius` {radius} is out of reach for {noise}, even with {MAX_COUNT} samples. "
+            "Use more noise."
+        )
+    return needed
+
+
+@jax.jit
+def _samples_needed(radius: jax.Array, noise: Noise, alpha: float) -> jax.Array:
+    def enough(n: jax.Array) -> jax.Array:
+        reached = _radius_from_counts(n, n, None, noise, alpha)
+        return (reached >= radius) & (reached > 0)
+
+    def try_bit(bit: jax.Array, too_few: jax.Array) -> jax.Array:
+        more = too_few | (jnp.int32(2**30) >> bit.astype(jnp.int32))
+        return jnp.where(enough(more), too_few, more)
+
+    too_few = jax.lax.fori_loop(0, 31, try_bit, jnp.zeros(radius.shape, jnp.int32))
+    return jnp.where((too_few < MAX_COUNT) & (radius >= 0), too_few + 1, -1)
+
+
+def ceiling(num_samples: int, noise: Noise, alpha: float, runner_up: bool = False) -> float:
+    """The radius of unanimous votes, for messages and plots. It certifies nothing."""
+    tail = -math.expm1(math.log(alpha / 2 if runner_up else alpha) / num_samples)
+    z = max(-NormalDist().inv_cdf(tail) - MARGIN, 0)
+    with jax.ensure_compile_time_eval():
+        return float(noise.radius(noise._score(jnp.float32(z))))
+
+
+def describe_shortfall(
+    radius: float, num_samples: int, noise: Noise, alpha: float, runner_up: bool = False
+) -> str | None:
+    """Says why a radius cannot be certified with these samples, or None if it can."""
+    most = ceiling(num_samples, noise, alpha, runner_up)
+    if radius <= most:
+        return None
+    with jax.ensure_compile_time_eval():
+        level = alpha / 2 if runner_up else alpha
+        needed = int(_samples_needed(as_float(radius), noise, level))
+    remedy = f"needs num_samples={needed:_}" if needed > 0 else "needs more noise"
+    return (
+        f"Radius {radius:g} is above {math.floor(most * 1000) / 1000}, the most that "
+        f"{num_samples:,} samples can certify with {noise}. It {remedy}."
+    )
+
+
+def _as_counts(name: str, value: Any) -> jax.Array:
+    array = jnp.asarray(value) if is_traced(value) else np.asarray(value)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"`{name}` must be integers up to {MAX_COUNT}, not {array.dtype}.")
+    if not is_traced(array) and np.any((array < 0) | (array > MAX_COUNT)):
+        raise ValueError(f"`{name}` must be from 0 to {MAX_COUNT} (int32), not {value}.")
+    counts = jnp.asarray(array).astype(jnp.int32)
+    return jnp.where(counts.astype(array.dtype) == array, counts, -1) if is_traced(array) else counts

@@ -1,0 +1,102 @@
+"""Rules for stopping early, and the looks at which they are asked.
+
+The looks are fixed in advance, and their levels sum to alpha. So all their bounds hold together,
+whatever rule then picks among them. A rule decides only how much is certified, never whether it
+is true, and may rest on guesses.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from smoothjax._pytree import Pytree
+from smoothjax._validation import check_positive, is_traced
+
+_FIRST_LOOK = 32
+_GROWTH = 1.5
+_LAST_SHARE = 0.5  # Of alpha. The other looks share the rest equally.
+_OPTIMISM = 2.4  # In standard errors.
+_AIM = 0.6  # Of the tolerance. Aiming inside it leaves room for the guess to be wrong.
+
+
+@dataclasses.dataclass(frozen=True)
+class StopAtRadii(Pytree):
+    """Stops sampling an input once each of these radii is certified, or out of its reach.
+
+    Certified accuracy at these radii is nearly that of a full run. Other radii, and the average
+    radius, are understated.
+
+    Attributes:
+        radii: A radius or a list of radii, in the units of the certificate's.
+    """
+
+    radii: Any
+
+    def __post_init__(self) -> None:
+        check_positive("radii", self.radii, or_zero=True)
+        xp = jnp if is_traced(self.radii) else np
+        object.__setattr__(self, "radii", xp.asarray(self.radii, np.float32).ravel())
+        if not self.radii.size:
+            raise ValueError("`radii` must hold at least one radius.")
+
+    def _continues(self, radius: jax.Array, reach: jax.Array) -> jax.Array:
+        radii, radius, reach = self.radii[None], radius[:, None], reach[:, None]
+        certified = (radius >= radii) & (radius > 0)
+        return jnp.any(~certified & (reach >= radii) & (reach > 0), axis=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class StopWithin(Pytree):
+    """Stops sampling an input once all the remaining samples would add little to its radius.
+
+    The tolerance is an aim, judged from the votes so far. Only the certificate is guaranteed.
+
+    Attributes:
+        tolerance: How much radius may be given up, in the units of the certificate's.
+    """
+
+    tolerance: ArrayLike
+
+    def __post_init__(self) -> None:
+        check_positive("tolerance", self.tolerance)
+        if np.ndim(self.tolerance):
+            raise ValueError(f"`tolerance` must be a scalar, not {self.tolerance}.")
+        if not is_traced(self.tolerance):
+            object.__setattr__(self, "tolerance", np.asarray(self.tolerance, np.float32)[()])
+
+    def _continues(self, radius: jax.Array, reach: jax.Array) -> jax.Array:
+        return reach - radius > _AIM * self.tolerance
+
+
+Stop = StopAtRadii | StopWithin
+
+
+def plan_looks(num_samples: int, stop: Stop | None) -> tuple[list[int], list[float]]:
+    """The sample counts at which to look, and each look's share of alpha."""
+    if stop is not None and not isinstance(stop, Stop):
+        raise TypeError(
+            f"`stop` must be `sj.StopAtRadii(radii)`, `sj.StopWithin(tolerance)` or None, "
+            f"not {stop!r}."
+        )
+    early, look = [], _FIRST_LOOK
+    while stop is not None and look * 1.2 < num_samples:
+        early.append(look)
+        look = 4 * round(look * _GROWTH / 4)
+    if not early:
+        return [num_samples], [1.0]
+    return [*early, num_samples], [(1 - _LAST_SHARE) / len(early)] * len(early) + [_LAST_SHARE]
+
+
+def hopeful_misses(misses: jax.Array, seen: jax.Array, total: int) -> jax.Array:
+    """A low guess at how many of all `total` samples will miss, from the first `seen`.
+
+    The samples to come miss at the lower end of Wilson's (1927) interval.
+    """
+    k, n = misses.astype(jnp.float32), seen.astype(jnp.float32)
+    spread = _OPTIMISM * jnp.sqrt(k * (n - k) / n + _OPTIMISM**2 / 4)
+    rate = jnp.maximum(k + _OPTIMISM**2 / 2 - spread, 0) / (n + _OPTIMISM**2)
+    return misses + jnp.minimum((rate * (total - n)).astype(jnp.int32), total - seen)

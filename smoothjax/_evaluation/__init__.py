@@ -1,0 +1,1 @@
+"""Whole data sets: runs, their logs and their reports."""

@@ -1,0 +1,1 @@
+"""Noise families, one to a file: how each is drawn and what it certifies."""

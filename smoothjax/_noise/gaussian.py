@@ -1,0 +1,73 @@
+"""Gaussian noise, which certifies an l2 ball or an ellipsoid."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from smoothjax._noise.base import Bits, Noise, Shape, exponential, random_sign
+
+# A minimax fit of -Phi^-1(exp(-w) / 2) / w as a ratio of polynomials in sqrt(w + 1/2), highest
+# power first. Its relative error is 3e-9 for w in [0, 45], and no term cancels in float32.
+_NUMERATOR = (1.41464094, 12.1106733, 19.02533684, 5.236459265, 1.510698728)
+_DENOMINATOR = (1.0, 8.585614646, 15.08847162, 9.48663655, 3.219365665, 0.7707538629)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Gaussian(Noise):
+    """Gaussian noise, which certifies the l2 radius `sigma * Phi^-1(p)` (Cohen et al., 2019).
+
+    With a sigma for each feature, it certifies the ellipsoid `|delta / sigma|_2 < Phi^-1(p)`
+    (Eiras et al., 2022), and the radius is that of the largest l2 ball inside. The sampler
+    reaches 9 sigma.
+
+    Attributes:
+        sigma: The standard deviation: a scalar, or an array that broadcasts to one input. It must
+            not be chosen from the input that is certified.
+    """
+
+    sigma: ArrayLike
+
+    norm = 2
+    _per_feature = True
+
+    def draw(self, bits: Bits) -> jax.Array:
+        noise = random_sign(bits, half_normal(bits))
+        return noise * jnp.broadcast_to(self._scale, noise.shape)
+
+    def radius(self, z: jax.Array) -> jax.Array:
+        return z * self._scale.min()
+
+    def radius_in(self, z: jax.Array, norm: float, shape: Shape) -> jax.Array:
+        if norm != math.inf:
+            return self.radius(z)
+        copies = math.prod(shape) / self._scale.size
+        length = jnp.linalg.norm(self._scale.min() / self._scale.ravel()) * math.sqrt(copies)
+        return self.radius(z) / length
+
+    def covers(self, z: jax.Array, delta: jax.Array) -> jax.Array:
+        return jnp.linalg.norm((delta / jnp.broadcast_to(self._scale, delta.shape)).ravel()) < z
+
+    def _raveled(self, shape: Shape) -> Noise:
+        if not jnp.ndim(self.sigma):
+            return self
+        return jax.tree.map(lambda sigma: jnp.broadcast_to(sigma, shape).ravel(), self)
+
+    def _score(self, z_top: jax.Array, z_rest: jax.Array | None = None) -> jax.Array:
+        return z_top if z_rest is None else (z_top + z_rest) / 2
+
+
+def half_normal(bits: Bits) -> jax.Array:
+    """The absolute value of a standard normal, by inverting its tail probability."""
+    w = exponential(bits)
+    t = jnp.sqrt(w + 0.5)
+    return w * _horner(_NUMERATOR, t) / _horner(_DENOMINATOR, t)
+
+
+def _horner(coefficients: tuple[float, ...], x: jax.Array) -> jax.Array:
+    total = coefficients[0] * x + coefficients[1]
+    for coefficient in coefficients[2:]:
+        total = total * x + coefficient
+    return total

@@ -1,0 +1,33 @@
+"""Laplace noise, which certifies an l1 ball."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import erf, erfc
+from jax.typing import ArrayLike
+
+from smoothjax._noise.base import Bits, Noise, exponential, random_sign
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Laplace(Noise):
+    """Laplace noise, which certifies the l1 radius `-scale * log(2 (1 - p))` (Teng et al., 2020).
+
+    The sampler reaches 43 scales.
+
+    Attributes:
+        scale: The scale of each feature's noise. Its standard deviation is `sqrt(2) * scale`.
+    """
+
+    scale: ArrayLike
+
+    norm = 1
+
+    def draw(self, bits: Bits) -> jax.Array:
+        return self._scale * random_sign(bits, exponential(bits))
+
+    def radius(self, z: jax.Array) -> jax.Array:
+        x = z / math.sqrt(2)  # 2 (1 - p) = erfc(x) = 1 - erf(x)
+        return self._scale * jnp.where(x < 0.5, -jnp.log1p(-erf(x)), -jnp.log(erfc(x)))

@@ -1,0 +1,140 @@
+"""Gaussian noise rounded to the grid of the inputs, so that no rounding error can leak them."""
+
+import copy
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import erfc, ndtri
+from jax.typing import ArrayLike
+
+from smoothjax._noise.base import Bits, Noise, Shape, random_sign
+from smoothjax._noise.gaussian import half_normal
+from smoothjax._pytree import static_field
+from smoothjax._validation import check_count, is_traced
+
+_SAMPLER_ERROR = 1e-7  # Taken from p: the most total variation distance allowed for one input.
+_TABLE_REACH = 9.5  # In sigmas. Beyond it, the tail probability is under 2^-63.
+_CLIP_REACH = 8  # In sigmas beyond [0, 1].
+_MAX_STEPS = 2**16  # With sigma up to this many steps, float32 finds the step to within 0.1.
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class QuantizedGaussian(Noise):
+    """Gaussian noise rounded to a grid, for a certificate that holds in floating point.
+
+    The inputs must be `k / (levels - 1)` for whole `k`, in [0, 1], as 8-bit images are. Noise is
+    added to `k` in integers, so the model sees nothing of an input but the sum (after Voracek and
+    Hein, 2023). The certificate is `Gaussian`'s l2 radius, between points of the grid, after
+    1e-7 has been taken from `p` for the error of the sampler.
+
+    Attributes:
+        sigma: The standard deviation before rounding, a concrete scalar: it is tabulated in
+            float64. Build the object outside `jax.jit`, and pass it in.
+        levels: The number of points on the grid.
+    """
+
+    sigma: ArrayLike
+    _: dataclasses.KW_ONLY
+    levels: int = static_field(default=256)
+    _tails: Any = dataclasses.field(init=False, compare=False)
+
+    norm = 2
+
+    def __post_init__(self) -> None:
+        if is_traced(self.sigma):
+            raise TypeError(
+                "`sigma` must be concrete for QuantizedGaussian. Build the noise outside the JAX "
+                "transformation, and pass it in as an argument."
+            )
+        super().__post_init__()
+        steps = float(self._raw_scale) * (check_count("levels", self.levels, minimum=2) - 1)
+        if max(steps, self.levels) > _MAX_STEPS:
+            raise ValueError(f"`levels` and `sigma * (levels - 1)` must be at most {_MAX_STEPS}.")
+        object.__setattr__(self, "_tails", _tabulate_tails(steps))
+
+    def draw(self, bits: Bits) -> jax.Array:
+        # Float32 narrows the magnitude to k or k + 1. An exact comparison of 63 bits decides.
+        k = (half_normal(bits) * self._scale * (self.levels - 1)).astype(jnp.int32)
+        high, low = (jnp.take(words, k, mode="clip") for words in self._tails)
+        first = bits[0] & 0x7FFFFFFF
+        beyond = (first < high) | ((first == high) & (bits[1] < low))
+        steps = random_sign(bits, k + beyond.astype(jnp.int32))
+        return steps.astype(jnp.float32) / (self.levels - 1)
+
+    def radius(self, z: jax.Array) -> jax.Array:
+        return z * self._scale
+
+    def covers(self, z: jax.Array, delta: jax.Array) -> jax.Array:
+        return self._on_grid(delta) & super().covers(z, self._steps(delta) / (self.levels - 1.0))
+
+    def _region(self) -> Noise:
+        region = copy.copy(self)
+        object.__setattr__(region, "_tails", None)
+        return region
+
+    def _add(self, inputs: jax.Array, noise: jax.Array) -> jax.Array:
+        top = self.levels - 1
+        reach = jnp.ceil(_CLIP_REACH * self._scale * top).astype(jnp.int32)
+        steps = jnp.clip(self._steps(inputs) + self._steps(noise), -reach, top + reach)
+        # The second term is exactly zero. It lets gradients reach the inputs, for attacks.
+        return steps.astype(inputs.dtype) / top + (inputs - jax.lax.stop_gradient(inputs))
+
+    def _score(self, z_top: jax.Array, z_rest: jax.Array | None = None) -> jax.Array:
+        return _discount(z_top) if z_rest is None else (_discount(z_top) + _discount(z_rest)) / 2
+
+    def _check_shape(self, shape: Shape) -> None:
+        super()._check_shape(shape)
+        if not is_traced(self.sigma) and math.prod(shape) > (most := int(self._most_features())):
+            raise ValueError(
+                f"{self} is exact enough for {most} features, but the inputs have "
+                f"{math.prod(shape)}. Use fewer `levels`, or `Gaussian`."
+            )
+
+    def _accepts(self, x: jax.Array) -> jax.Array:
+        k = self._steps(x)
+        inside = jnp.all((k >= 0) & (k < self.levels))
+        return inside & self._on_grid(x) & (float(x.size) <= self._most_features())
+
+    def _refusal(self) -> str:
+        top = self.levels - 1
+        return (
+            f"is not on the grid k / {top} in [0, 1] that {self} certifies. Move preprocessing "
+            f"into the model, or snap the inputs: `jnp.round(inputs.clip(0, 1) * {top}) / {top}`."
+        )
+
+    def _most_features(self) -> Any:
+        """How many features keep the sampler within its allowance.
+
+        For one feature, the total variation distance is at most the sum of the table's errors.
+        Entry k is off by (4 + 3 x^2) 2^-53 of itself, at x sigmas, and by 2^-63: in all, under
+        7e-16 for each step in sigma. The further step covers coarse grids.
+        """
+        return _SAMPLER_ERROR / (7e-16 * (self._raw_scale * (self.levels - 1) + 1))
+
+    def _steps(self, x: jax.Array) -> jax.Array:
+        return jnp.round(x * (self.levels - 1)).astype(jnp.int32)
+
+    def _on_grid(self, x: jax.Array) -> jax.Array:
+        """To a few ulps of 1: `k / 255` and `k * (1 / 255)` are different floats."""
+        nearest = self._steps(x).astype(x.dtype) / (self.levels - 1)
+        return jnp.all(jnp.abs(x - nearest) <= 2.0**-21)
+
+
+def _tabulate_tails(steps: float) -> tuple[np.ndarray, np.ndarray]:
+    """2^63 P(|rounded noise| > k), for each k, as high and low words."""
+    # Sizes are powers of two, so that most sweeps over sigma compile once.
+    size = max(4096, 2 ** math.ceil(math.log2(_TABLE_REACH * steps + 2)))
+    tails = [int(math.erfc((k + 0.5) / (steps * math.sqrt(2))) * 2**63) for k in range(size)]
+    high, low = np.divmod(np.array(tails, np.uint64), np.uint64(2**32))
+    return high.astype(np.uint32), low.astype(np.uint32)
+
+
+def _discount(z: jax.Array) -> jax.Array:
+    """Phi^-1(Phi(z) - error), computed in the smaller tail. Rounds down."""
+    tail = erfc(jnp.abs(z) / math.sqrt(2)) / 2
+    below = ndtri(jnp.maximum(tail - _SAMPLER_ERROR, 0))
+    return jnp.where(z > 0, -ndtri(tail + _SAMPLER_ERROR), below) - 1e-5

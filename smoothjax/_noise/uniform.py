@@ -1,0 +1,52 @@
+"""Uniform noise, which certifies every shift that leaves the two boxes overlapping enough."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import erf
+from jax.typing import ArrayLike
+
+from smoothjax._noise.base import Bits, Noise, Shape, random_sign
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Uniform(Noise):
+    """Uniform noise, which certifies the l1 radius `2 w (p - 1/2)` (Yang et al., 2020).
+
+    The whole region is `prod(1 - |delta_i| / 2w) > 3/2 - p`. With `d` features, it holds the
+    l-infinity ball of radius `2 w (1 - (3/2 - p)^(1/d))`.
+
+    Attributes:
+        half_width: `w`, where each feature's noise is uniform on `[-w, w]`.
+    """
+
+    half_width: ArrayLike
+
+    norm = 1
+
+    def draw(self, bits: Bits) -> jax.Array:
+        step = ((bits[0] >> 8) & 0x7FFFFF).astype(jnp.int32).astype(jnp.float32)
+        return self._scale * random_sign(bits, (step + 0.5) * 2.0**-23)
+
+    def radius(self, z: jax.Array) -> jax.Array:
+        return 2 * self._scale * _lead(z)
+
+    def radius_in(self, z: jax.Array, norm: float, shape: Shape) -> jax.Array:
+        if norm == 1:
+            return self.radius(z)
+        # On an l2 sphere the overlap is least along the diagonal, as long as no feature moves by
+        # more than w. None can: the l2 radius found here is below w.
+        size = math.prod(shape)
+        side = -2 * self._scale * jnp.expm1(jnp.log1p(-_lead(z)) / size)
+        return side if norm == math.inf else side * math.sqrt(size)
+
+    def covers(self, z: jax.Array, delta: jax.Array) -> jax.Array:
+        lost = jnp.minimum(jnp.abs(delta) / (2 * self._scale), 1)
+        return jnp.sum(jnp.log1p(-lost)) > jnp.log1p(-_lead(z))
+
+
+def _lead(z: jax.Array) -> jax.Array:
+    """p - 1/2, rounded down: where p is near 1, the margin in z no longer covers rounding."""
+    return erf(z / math.sqrt(2)) * (0.5 - 1e-5)

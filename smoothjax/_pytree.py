@@ -1,0 +1,39 @@
+"""A base class that makes frozen dataclasses into pytrees."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+
+
+class Pytree:
+    """Registers each dataclass that inherits from it, with every field as a child.
+
+    Unlike `jax.tree_util.register_dataclass`, rebuilding skips `__post_init__`. Gradients and
+    `in_axes` have the shape of the object, but need not pass its validation.
+    """
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_pytree_with_keys(cls, cls._flatten, cls._unflatten)
+
+    def _flatten(self: Any) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+        children, static = [], []
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if field.metadata.get("static"):
+                static.append((field.name, value))
+            else:
+                children.append((jax.tree_util.GetAttrKey(field.name), value))
+        return children, (tuple(key.name for key, _ in children), tuple(static))
+
+    @classmethod
+    def _unflatten(cls, layout: Any, children: Any) -> Self:
+        names, static = layout
+        instance = object.__new__(cls)
+        vars(instance).update(zip(names, children, strict=True), **dict(static))
+        return instance
+
+
+def static_field(**options: Any) -> Any:
+    """A dataclass field that is part of the pytree's structure instead of a child."""
+    return dataclasses.field(metadata={"static": True}, **options)

@@ -1,0 +1,1 @@
+"""The one loop that runs a model on noisy copies of its inputs."""

@@ -1,0 +1,106 @@
+"""Keys and random bits.
+
+The caller's key is only a seed. Bits come from Threefry-2x32 with 20 rounds (Salmon et al., 2011),
+keyed by input and phase, with the counter (sample, feature). So a sample does not depend on
+how the work is batched or split, nor on the key's implementation being safe under `vmap`. The
+cipher is written out because JAX's own is a loop on CPU, which XLA cannot fuse.
+"""
+
+import enum
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from smoothjax._noise.base import Bits
+
+_ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
+_PHASE_TAG = 0x534D4A58  # Keeps phase keys apart from all that `fold_in` and `split` derive.
+
+
+class Phase(enum.IntEnum):
+    """The uses of noise. Each has a stream of its own. The numbers must never change."""
+
+    SELECT = 0
+    ESTIMATE = 1
+    PREDICT = 2
+    QUANTILE = 3
+    TRAIN = 4
+
+
+def seed_words(key: Any) -> jax.Array:
+    """Reduces keys of any implementation to two uint32 words each: `[..., 2]`."""
+    try:
+        data = jax.random.key_data(key)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"`key` must be a JAX key, such as `jax.random.key(0)`, not {key!r}."
+        ) from error
+    return data if data.shape[-1] == 2 else _absorb(data)
+
+
+def one_seed(key: Any) -> jax.Array:
+    """The two words of what must be a single key."""
+    words = seed_words(key)
+    if words.ndim != 1:
+        raise ValueError(f"`key` must be one key here, but holds {words.shape[:-1]} keys.")
+    return words
+
+
+def as_key(words: jax.Array) -> jax.Array:
+    """The inverse of `seed_words`."""
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
+
+
+def input_keys(key: Any, num_inputs: int) -> jax.Array:
+    """The words of each input's key, from one key or from one for each input."""
+    words = seed_words(key)
+    if words.ndim == 1:
+        return fold_in(words, np.arange(num_inputs, dtype=np.uint32))
+    if words.shape[:-1] != (num_inputs,):
+        raise ValueError(
+            f"`key` must be one key, or one for each of the {num_inputs} inputs, "
+            f"but holds {words.shape[:-1]} keys."
+        )
+    return words
+
+
+@jax.jit
+def fold_in(words: jax.Array, data: Any) -> jax.Array:
+    """Derives a key for each entry of `data`, as `jax.random.fold_in` does for Threefry keys."""
+    return jnp.stack(_threefry(words, 0, data), axis=-1)
+
+
+def phase_keys(words: jax.Array, phase: Any) -> jax.Array:
+    """Derives the keys of one phase."""
+    return jnp.stack(_threefry(words, _PHASE_TAG, phase), axis=-1)
+
+
+def random_bits(words: jax.Array, samples: jax.Array, num_features: int) -> Bits:
+    """The bits of some samples under one phase key: two arrays of `[samples, features]`."""
+    return _threefry(words, samples[:, None], jnp.arange(num_features, dtype=jnp.uint32)[None])
+
+
+@jax.jit
+def _absorb(data: jax.Array) -> jax.Array:
+    words = jnp.zeros((*data.shape[:-1], 2), jnp.uint32)
+    for position in range(data.shape[-1]):
+        words = fold_in(words, data[..., position])
+    return words
+
+
+def _threefry(words: jax.Array, high: Any, low: Any) -> Bits:
+    a, b, k0, k1 = jnp.broadcast_arrays(
+        *(jnp.asarray(part).astype(jnp.uint32) for part in (high, low, words[..., 0], words[..., 1]))
+    )
+    schedule = (k0, k1, k0 ^ k1 ^ 0x1BD11BDA)
+    a, b = a + k0, b + k1
+    for step in range(20):
+        turn = _ROTATIONS[step % 8]
+        a = a + b
+        b = ((b << turn) | (b >> (32 - turn))) ^ a
+        if step % 4 == 3:
+            injection = step // 4 + 1
+            a, b = a + schedule[injection % 3], b + schedule[(injection + 1) % 3] + injection
+    return a, b

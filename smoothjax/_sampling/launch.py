@@ -1,0 +1,108 @@
+"""Getting a `Sampler` ready, and running a computation on it on one device or many."""
+
+import functools
+import math
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from smoothjax._noise.base import Noise, check_noise
+from smoothjax._sampling.engine import UNIT, Sampler
+from smoothjax._sampling.keys import input_keys, one_seed
+from smoothjax._sampling.model import Model, evaluation_copy, trace_model
+from smoothjax._sampling.program import Program
+from smoothjax._validation import check_count, check_inputs, is_traced
+
+Result = TypeVar("Result")
+
+# (entries in the largest array of one model call, most rows). A CPU is fastest while the arrays
+# stay in its cache. An accelerator needs enough work to hide the launch of each kernel.
+_CPU_BUDGET = (2**20, 1024)
+_ACCELERATOR_BUDGET = (2**28, 2**15)
+
+
+def make_sampler(
+    key: Any,
+    model: Model,
+    inputs: Any,
+    noise: Noise,
+    *,
+    num_samples: int,
+    batch_size: int | None,
+    share_noise: bool,
+    mesh: Mesh | None,
+    classifier: bool = True,
+) -> Sampler:
+    """Checks the arguments that all Monte Carlo functions share, and traces the model."""
+    check_noise(noise)
+    if mesh is not None and not isinstance(mesh, Mesh):
+        raise TypeError(f"`mesh` must be a `jax.sharding.Mesh`, not {mesh!r}.")
+    inputs = check_inputs(inputs)
+    keys = one_seed(key) if share_noise else input_keys(key, len(inputs))
+    work = math.ceil(len(inputs) * math.ceil(num_samples / UNIT) / (mesh.size if mesh else 1))
+    most = UNIT * max(work, 1)
+    program = _trace_batch(evaluation_copy(model), inputs, batch_size, most, classifier)
+    noise._check_shape(inputs.shape[1:])
+    check_accepted(inputs, noise)
+    return Sampler(program, inputs, keys, noise, mesh)
+
+
+def launch(
+    compute: Callable[..., Result], sampler: Sampler, *arrays: Any, **static: Hashable
+) -> Result:
+    """Calls `compute(sampler, *arrays, **static)`, compiled, and on every device of the mesh."""
+    arguments = (sampler, *arrays)
+    if sampler.mesh is not None:
+        arguments = jax.device_put(arguments, NamedSharding(sampler.mesh, PartitionSpec()))
+    return _compiled(compute, tuple(static.items()), *arguments)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _compiled(compute: Callable, static: tuple, sampler: Sampler, *arrays: Any) -> Any:
+    bound: Callable = functools.partial(compute, **dict(static))
+    if sampler.mesh is not None:
+        # The traced model has no marks of which values vary by device, so they cannot be checked.
+        whole = PartitionSpec()
+        bound = jax.shard_map(
+            bound, mesh=sampler.mesh, in_specs=whole, out_specs=whole, check_vma=False
+        )
+    return bound(sampler, *arrays)
+
+
+def check_accepted(inputs: Any, noise: Noise, indices: Any = None) -> None:
+    """Raises for a concrete, finite input that the noise cannot certify. The rest abstain."""
+    if is_traced(inputs, noise):
+        return
+    with jax.ensure_compile_time_eval():
+        refused = np.flatnonzero(_refused(inputs, noise))
+    if len(refused):
+        index = refused[0] if indices is None else indices[refused[0]]
+        raise ValueError(f"`inputs[{index}]` {noise._refusal()}")
+
+
+@jax.jit
+def _refused(inputs: jax.Array, noise: Noise) -> jax.Array:
+    return jax.vmap(lambda x: jnp.isfinite(x).all() & ~noise._accepts(x))(inputs)
+
+
+def _trace_batch(
+    model: Model, inputs: jax.Array, batch_size: int | None, most: int, classifier: bool
+) -> Program:
+    """Traces the model at the given batch size, or at one that suits its largest activation."""
+    trace = functools.partial(trace_model, model, inputs, classifier=classifier)
+    if batch_size is not None:
+        return trace(min(check_count("batch_size", batch_size), most))
+    rows = min(_fitting_rows(math.prod(inputs.shape[1:])), most)
+    program = trace(rows)
+    fitting = _fitting_rows(program.largest_activation() / rows)
+    return program if rows <= fitting else trace(fitting)
+
+
+def _fitting_rows(entries_per_row: float) -> int:
+    entries, rows = _CPU_BUDGET if jax.default_backend() == "cpu" else _ACCELERATOR_BUDGET
+    fitting = min(max(entries / max(entries_per_row, 1), UNIT), rows)
+    return 2 ** math.floor(math.log2(fitting))

@@ -1,0 +1,1 @@
+"""Differentiable radii, losses, attacks and the training loop. Nothing here certifies."""

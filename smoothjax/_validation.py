@@ -1,0 +1,105 @@
+"""Argument checks. They raise on concrete values and let traced ones through."""
+
+import importlib
+import numbers
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+MAX_COUNT = 2**31 - 1
+
+
+def is_traced(*values: Any) -> bool:
+    """Whether any leaf of the values is unknown until a JAX transformation runs."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+
+
+def as_float(value: Any) -> jax.Array:
+    """Converts to a JAX array of float32 or wider."""
+    array = jnp.asarray(value)
+    return array if array.dtype == jnp.float64 else array.astype(jnp.float32)
+
+
+def check_positive(name: str, value: Any, *, or_zero: bool = False) -> None:
+    """Requires every entry to be finite and positive, in float32 too."""
+    if is_traced(value):
+        return
+    array = np.asarray(value)
+    if array.dtype.kind not in "iufV":  # V is how NumPy sees bfloat16.
+        raise TypeError(f"`{name}` must be a number or an array of numbers, not {value!r}.")
+    array, limits = array.astype(float), np.finfo(np.float32)
+    if not np.all((array >= (0 if or_zero else limits.tiny)) & (array <= limits.max)):
+        sign = "zero or positive" if or_zero else "positive"
+        raise ValueError(f"`{name}` must be {sign} and finite, but is {value}.")
+
+
+def check_count(name: str, value: Any, *, minimum: int = 1) -> int:
+    """Requires a concrete integer that fits int32."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(
+            f"`{name}` must be a Python integer, such as 100_000, not {value!r}. "
+            "Under `jax.jit`, make it a static argument."
+        )
+    if not minimum <= int(value) <= MAX_COUNT:
+        raise ValueError(f"`{name}` must be from {minimum} to {MAX_COUNT} (int32), not {value}.")
+    return int(value)
+
+
+def check_inputs(inputs: Any) -> jax.Array:
+    """Requires a batch of floating-point inputs, and widens it to float32 at least."""
+    array = inputs if isinstance(inputs, jax.Array) else jnp.asarray(inputs)
+    check_batch(array)
+    return as_float(array)
+
+
+def check_batch(inputs: np.ndarray | jax.Array) -> None:
+    """Like `check_inputs`, without moving the data."""
+    if not jnp.issubdtype(inputs.dtype, jnp.floating):
+        raise TypeError(
+            f"`inputs` must be floating point, not {inputs.dtype}: the noise is in their units. "
+            "For 8-bit images, pass `inputs / 255`."
+        )
+    if inputs.ndim == 0:
+        raise ValueError("`inputs` needs a leading batch axis. For one input, pass `x[None]`.")
+
+
+def check_labels(labels: Any, num_inputs: int, num_classes: int | None = None) -> None:
+    """Requires one class index for each input."""
+    array = labels if is_traced(labels) else np.asarray(labels)
+    if array.shape != (num_inputs,):
+        raise ValueError(
+            f"`labels` must hold one class index for each of the {num_inputs} inputs, "
+            f"but has shape {array.shape}."
+        )
+    if not num_inputs:
+        return
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"`labels` must be integers, not {array.dtype}. Use `labels.astype(int)`.")
+    if is_traced(array):
+        return
+    if array.min() < 0 or (num_classes is not None and array.max() >= num_classes):
+        allowed = "0 or more" if num_classes is None else f"from 0 to {num_classes - 1}"
+        raise ValueError(
+            f"`labels` must be {allowed}, but run from {array.min()} to {array.max()}."
+        )
+
+
+def check_norm(norm: ArrayLike) -> None:
+    """Requires one of the three supported norms."""
+    if norm not in (1, 2, np.inf):
+        raise ValueError(f"`norm` must be 1, 2 or math.inf, not {norm!r}.")
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Imports an optional dependency, or says which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"This needs {module}, which comes with smoothjax's `{extra}` extra. "
+            f'In a checkout of smoothjax, run: pip install ".[{extra}]"'
+        ) from error

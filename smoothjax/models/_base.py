@@ -1,0 +1,56 @@
+"""What the bundled networks share."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import ArrayLike
+
+
+class Network(nnx.Module):
+    """A module that remembers its settings, so that a checkpoint can build it again."""
+
+    def _remember(self, arguments: dict[str, Any]) -> None:
+        """Keeps the constructor's arguments, but not those that are saved as arrays."""
+        names = inspect.signature(type(self).__init__).parameters
+        kept = (name for name in names if name not in ("self", "rngs", "mean", "std"))
+        self.settings = tuple((name, _plain(name, arguments[name])) for name in kept)
+
+
+def _plain(name: str, value: Any) -> Any:
+    if name == "dtype":
+        return None if value is None else jnp.dtype(value).name
+    if isinstance(value, Sequence | np.ndarray):
+        return tuple(int(size) for size in value)
+    return value.item() if isinstance(value, np.generic) else value
+
+
+class Statistic(nnx.Variable):
+    """A fixed array of a model: saved with it, but not trained."""
+
+
+class Normalize(nnx.Module):
+    """Computes `(x - mean) / std`. Inside the model, it comes after the noise, as it must."""
+
+    def __init__(self, mean: ArrayLike, std: ArrayLike, shape: Sequence[int]) -> None:
+        if not np.all(np.asarray(std) > 0):
+            raise ValueError(f"`std` must be positive, but is {std}. Use 1 for a constant feature.")
+        self.mean = Statistic(jnp.array(jnp.broadcast_to(jnp.float32(np.asarray(mean)), shape)))
+        self.std = Statistic(jnp.array(jnp.broadcast_to(jnp.float32(np.asarray(std)), shape)))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        mean, std = (jnp.broadcast_to(part[...], x.shape) for part in (self.mean, self.std))
+        return (x - mean) * (1 / std)
+
+
+def check_shape(x: jax.Array, shape: Sequence[int | None]) -> None:
+    """Requires a batch of inputs of this shape, where None stands for any size."""
+    if len(x.shape) != len(shape) + 1 or any(
+        wanted not in (None, size) for wanted, size in zip(shape, x.shape[1:], strict=True)
+    ):
+        wanted = ", ".join("any" if size is None else str(size) for size in shape)
+        raise ValueError(f"This model takes inputs shaped [batch, {wanted}], not {x.shape}.")
