@@ -15,6 +15,7 @@ import jax.numpy as jnp
 
 from smoothjax._noise.base import Noise
 from smoothjax._pytree import Pytree, static_field
+from smoothjax._sampling.affine import split_affine
 from smoothjax._sampling.keys import phase_keys, random_bits
 from smoothjax._sampling.program import Program
 
@@ -35,6 +36,7 @@ class Sampler(Pytree):
         keys: Key words, `[inputs, 2]`, or `[2]` if all inputs share their noise.
         noise: The noise family.
         mesh: The devices that split the work. The methods must then run in `shard_map`.
+        share_start: Whether shared noise may pass through the model's affine start just once.
     """
 
     program: Program
@@ -42,6 +44,7 @@ class Sampler(Pytree):
     keys: jax.Array
     noise: Noise
     mesh: jax.sharding.Mesh | None = static_field()
+    share_start: bool = static_field()
 
     def accepted(self) -> jax.Array:
         """Which inputs the guarantee extends to. The others are never sampled."""
@@ -86,27 +89,48 @@ class Sampler(Pytree):
         if self.mesh is not None:
             device = jax.lax.axis_index(self.mesh.axis_names).astype(jnp.uint32)
             devices = self.mesh.size
+        loop = self._loop(active, record)
+        run = loop.shared if self.keys.ndim == 1 else loop.independent
+        tally = run(phase_keys(self.keys, phase), start, stop, device, devices, zero)
+        return tally if self.mesh is None else jax.lax.psum(tally, self.mesh.axis_names)
+
+    def _loop(self, active: jax.Array, record: Record) -> "_Loop":
         shape = self.inputs.shape[1:]
+        noise = self.noise._raveled(shape)
+
+        def draw(key: jax.Array, samples: jax.Array) -> jax.Array:
+            return noise.draw(random_bits(key, samples, math.prod(shape)))
+
         loop = _Loop(
-            program=self.program,
-            noise=self.noise._raveled(shape),
+            model=self.program,
+            rows=self.program.output.shape[0],
             inputs=self.inputs,
+            draw=draw,
+            add=noise._add,
             queue=jnp.nonzero(active, size=len(active))[0],
             length=active.sum(dtype=jnp.uint32),
             record=record,
         )
-        run = loop.shared if self.keys.ndim == 1 else loop.independent
-        tally = run(phase_keys(self.keys, phase), start, stop, device, devices, zero)
-        return tally if self.mesh is None else jax.lax.psum(tally, self.mesh.axis_names)
+        split = split_affine(self.program, self.inputs) if self.share_start else None
+        if split is None:
+            return loop
+        return dataclasses.replace(
+            loop,
+            model=split.rest,
+            inputs=split.start(self.inputs),
+            draw=lambda key, samples: split.linear(draw(key, samples).astype(self.inputs.dtype)),
+        )
 
 
 @dataclasses.dataclass(frozen=True)
 class _Loop:
     """One pass over the active inputs, which are the first `length` entries of `queue`."""
 
-    program: Program
-    noise: Noise
+    model: Callable[[jax.Array], jax.Array]
+    rows: int
     inputs: jax.Array
+    draw: Callable[[jax.Array, jax.Array], jax.Array]  # (key, samples) -> [samples, features]
+    add: Callable[[jax.Array, jax.Array], jax.Array]
     queue: jax.Array
     length: jax.Array
     record: Record
@@ -117,7 +141,7 @@ class _Loop:
         """Draws each input's noise from its own key."""
 
         def draw(owners: jax.Array, samples: jax.Array) -> jax.Array:
-            return jax.vmap(self._draw)(keys[owners], samples)
+            return jax.vmap(self.draw)(keys[owners], samples)
 
         return self._sweep(draw, start, stop, device, devices, tally)
 
@@ -125,14 +149,14 @@ class _Loop:
         self, key: jax.Array, start: Any, stop: Any, device: Any, devices: int, tally: jax.Array
     ) -> jax.Array:
         """Draws one batch of noise at a time, and uses it for every input."""
-        rows = self.program.output.shape[0]
+        rows = self.rows
         portion = (stop - start + (devices - 1)) // devices
         start = start + device * portion
         stop = jnp.where(self.length > 0, jnp.minimum(start + portion, stop), 0)
 
         def step(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             first, tally = carry
-            block = self._draw(key, first + jnp.arange(rows, dtype=jnp.uint32))
+            block = self.draw(key, first + jnp.arange(rows, dtype=jnp.uint32))
 
             def draw(_: jax.Array, samples: jax.Array) -> jax.Array:
                 units = block.reshape(*samples.shape, -1)
@@ -143,14 +167,11 @@ class _Loop:
 
         return jax.lax.while_loop(lambda carry: carry[0] < stop, step, (start, tally))[1]
 
-    def _draw(self, key: jax.Array, samples: jax.Array) -> jax.Array:
-        return self.noise.draw(random_bits(key, samples, math.prod(self.inputs.shape[1:])))
-
     def _sweep(
         self, draw: Callable, start: Any, stop: Any, device: Any, devices: int, tally: jax.Array
     ) -> jax.Array:
         """Packs the units into batches, and runs every `devices`-th batch from `device` on."""
-        rows = self.program.output.shape[0]
+        rows = self.rows
         unit = math.gcd(rows, UNIT)
         units = rows // unit
         units_per_input = jnp.maximum((stop - start + (unit - 1)) // unit, 1)
@@ -166,8 +187,8 @@ class _Loop:
             owners = jnp.take(self.queue, places, mode="clip")
             samples = start + offsets[:, None] * unit + jnp.arange(unit, dtype=jnp.uint32)[None]
             live = (places < self.length)[:, None] & (samples < stop)
-            noisy = self.noise._add(flat[owners][:, None], draw(owners, samples))
-            outputs = self.program(noisy.reshape(rows, *self.inputs.shape[1:]))
+            noisy = self.add(flat[owners][:, None], draw(owners, samples))
+            outputs = self.model(noisy.reshape(rows, *self.inputs.shape[1:]))
             outputs = outputs.reshape(units, unit, *outputs.shape[1:])
             tally = self.record(tally, owners, samples, live, outputs)
             return advance(*position, by=devices * units), tally

@@ -21,8 +21,13 @@ Result = TypeVar("Result")
 
 # (entries in the largest array of one model call, most rows). A CPU is fastest while the arrays
 # stay in its cache. An accelerator needs enough work to hide the launch of each kernel.
-_CPU_BUDGET = (2**20, 1024)
+_CPU_BUDGET = (2**19, 1024)
 _ACCELERATOR_BUDGET = (2**28, 2**15)
+
+# Leaves convolutions to Eigen. XLA's default on a CPU, YNNPACK, takes up to twice as long.
+CPU_CONVOLUTION_OPTIONS: dict[str, Any] = {
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+}
 
 
 def make_sampler(
@@ -48,7 +53,10 @@ def make_sampler(
     program = _trace_batch(evaluation_copy(model), inputs, batch_size, most, classifier)
     noise._check_shape(inputs.shape[1:])
     check_accepted(inputs, noise)
-    return Sampler(program, inputs, keys, noise, mesh)
+    # Splitting a product in two is harmless only where it is taken in full float32, as on a CPU,
+    # and where the noise is simply added.
+    share_start = share_noise and _on_cpu(inputs, mesh) and type(noise)._add is Noise._add
+    return Sampler(program, inputs, keys, noise, mesh, share_start)
 
 
 def launch(
@@ -58,11 +66,14 @@ def launch(
     arguments = (sampler, *arrays)
     if sampler.mesh is not None:
         arguments = jax.device_put(arguments, NamedSharding(sampler.mesh, PartitionSpec()))
-    return _compiled(compute, tuple(static.items()), *arguments)
+    convolves = any(a.operation == "conv_general_dilated" for a in sampler.program.activations())
+    # Only the outermost `jit` may have options. Under another, even a constant is traced.
+    outermost = not is_traced(arguments, jax.lax.iota(jnp.int32, 1))
+    tuned = convolves and outermost and _on_cpu(sampler.inputs, sampler.mesh)
+    return (_run_tuned if tuned else _run_plain)(compute, tuple(static.items()), *arguments)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _compiled(compute: Callable, static: tuple, sampler: Sampler, *arrays: Any) -> Any:
+def _run(compute: Callable, static: tuple, sampler: Sampler, *arrays: Any) -> Any:
     bound: Callable = functools.partial(compute, **dict(static))
     if sampler.mesh is not None:
         # The traced model has no marks of which values vary by device, so they cannot be checked.
@@ -71,6 +82,18 @@ def _compiled(compute: Callable, static: tuple, sampler: Sampler, *arrays: Any) 
             bound, mesh=sampler.mesh, in_specs=whole, out_specs=whole, check_vma=False
         )
     return bound(sampler, *arrays)
+
+
+_run_plain = jax.jit(_run, static_argnums=(0, 1))
+_run_tuned = jax.jit(_run, static_argnums=(0, 1), compiler_options=CPU_CONVOLUTION_OPTIONS)
+
+
+def _on_cpu(inputs: jax.Array, mesh: Mesh | None) -> bool:
+    """Whether the call is known to run on a CPU. A traced one may be exported for anything."""
+    if is_traced(inputs):
+        return False
+    devices = inputs.devices() if mesh is None else mesh.devices.flat
+    return all(device.platform == "cpu" for device in devices)
 
 
 def check_accepted(inputs: Any, noise: Noise, indices: Any = None) -> None:
@@ -98,7 +121,8 @@ def _trace_batch(
         return trace(min(check_count("batch_size", batch_size), most))
     rows = min(_fitting_rows(math.prod(inputs.shape[1:])), most)
     program = trace(rows)
-    fitting = _fitting_rows(program.largest_activation() / rows)
+    largest = max((value.aval.size for value in program.activations()), default=1)
+    fitting = _fitting_rows(largest / rows)
     return program if rows <= fitting else trace(fitting)
 
 

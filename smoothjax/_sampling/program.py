@@ -8,9 +8,8 @@ compare by value, so that new weights are always used and the compiled code is r
 import dataclasses
 import enum
 import hashlib
-import math
 from collections.abc import Hashable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -44,6 +43,15 @@ class _Step:
     operands: tuple[Any, ...] = dataclasses.field(compare=False)  # Slots and literal values.
 
 
+class Activation(NamedTuple):
+    """A value that depends on the input. `sources` has the slot of each operand that does too."""
+
+    slot: int
+    operation: str
+    sources: list[int | None]
+    aval: Any
+
+
 @dataclasses.dataclass(frozen=True)
 class Program(Pytree):
     """A function of one array, at one shape. `None` in `steps` loads the next weight."""
@@ -54,7 +62,11 @@ class Program(Pytree):
     output: jax.ShapeDtypeStruct = static_field()
 
     def __call__(self, rows: jax.Array) -> jax.Array:
-        values, weights = [rows], iter(self.weights)
+        return self.evaluate({0: rows}, self.result.index)
+
+    def evaluate(self, given: dict[int, jax.Array], wanted: int) -> jax.Array:
+        """The value of one slot, when some slots are given. XLA drops what is not needed."""
+        values, weights = [given[0]], iter(self.weights)
         for step in self.steps:
             if step is None:
                 values.append(next(weights))
@@ -62,25 +74,25 @@ class Program(Pytree):
             primitive, params = step.equation.primitive, step.equation.params
             operands = (values[x.index] if isinstance(x, _Slot) else x for x in step.operands)
             results = primitive.bind(*operands, **primitive.get_bind_params(params))
-            values.extend(results if primitive.multiple_results else [results])
-        return values[self.result.index]
+            for result in results if primitive.multiple_results else [results]:
+                values.append(given.get(len(values), result))
+        return values[wanted]
 
-    def equations(self) -> Iterator[core.JaxprEqn]:
-        """The operations, in order."""
-        return (step.equation for step in self.steps if step is not None)
-
-    def largest_activation(self) -> int:
-        """The most entries in any one value that depends on the input."""
-        varies, largest = [True], 0
+    def activations(self) -> Iterator[Activation]:
+        """The values that depend on the input, in order."""
+        varies = [True]
         for step in self.steps:
             if step is None:
                 varies.append(False)
                 continue
-            depends = any(varies[x.index] for x in step.operands if isinstance(x, _Slot))
+            sources = [
+                x.index if isinstance(x, _Slot) and varies[x.index] else None for x in step.operands
+            ]
+            depends = any(source is not None for source in sources)
             for var in step.equation.outvars:
+                if depends and isinstance(var.aval, jax.core.ShapedArray):
+                    yield Activation(len(varies), step.equation.primitive.name, sources, var.aval)
                 varies.append(depends)
-                largest = max(largest, depends * math.prod(getattr(var.aval, "shape", ())))
-        return largest
 
 
 def flatten(closed: Any, output: jax.ShapeDtypeStruct) -> Program:

@@ -1,8 +1,10 @@
 """The LeNet of the randomized smoothing literature."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
@@ -46,7 +48,7 @@ class LeNet(Network):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         check_shape(x, self.input_shape)
-        x = nnx.relu(_pool(self.conv1(self.normalize(x))))
+        x = nnx.relu(_pooled_convolution(self.conv1, self.normalize(x)))
         x = nnx.relu(_pool(self.conv2(x)))
         return self.head(nnx.relu(self.hidden(x.reshape(len(x), self.hidden.in_features))))
 
@@ -56,3 +58,17 @@ def _pool(x: jax.Array) -> jax.Array:
     height, width = (side - side % 2 for side in x.shape[1:3])
     x = jax.lax.max(x[:, 0:height:2], x[:, 1:height:2])
     return jax.lax.max(x[:, :, 0:width:2], x[:, :, 1:width:2])
+
+
+def _pooled_convolution(conv: nnx.Conv, x: jax.Array) -> jax.Array:
+    """`_pool(conv(x))`, with the four positions of each pool as channels of one 6x6 convolution.
+
+    An image has so few channels that gathering its patches costs more than multiplying them. This
+    gathers a quarter as many.
+    """
+    x, kernel, bias = conv.promote_dtype((x, conv.kernel[...], conv.bias[...]), dtype=conv.dtype)
+    shifts = [((i, 1 - i), (j, 1 - j), (0, 0), (0, 0)) for i in (0, 1) for j in (0, 1)]
+    kernel = jnp.concatenate([jnp.pad(kernel, shift) for shift in shifts], axis=-1)
+    layout = ("NHWC", "HWIO", "NHWC")
+    x = jax.lax.conv_general_dilated(x, kernel, (2, 2), "VALID", dimension_numbers=layout)
+    return functools.reduce(jnp.maximum, jnp.split(x, 4, axis=-1)) + bias

@@ -1,0 +1,160 @@
+"""Samples per second of `certify`, beside PyTorch and beside the bare forward pass.
+
+It needs no network and no data: speed does not depend on the weights.
+"""
+
+import argparse
+import functools
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU.
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+import smoothjax as sj
+from benchmarks import timing, torch_models, torch_rivals
+from benchmarks.timing import Contender
+from smoothjax import models
+from smoothjax._sampling.launch import CPU_CONVOLUTION_OPTIONS
+
+GPU = jax.default_backend() == "gpu"
+
+
+class Case(NamedTuple):
+    ours: Callable[..., nnx.Module]
+    theirs: Callable[[], Any]
+    shape: tuple[int, ...]
+    batch_sizes: tuple[int, ...]
+
+
+def resnet(depth: int, classes: int, side: int, batch_sizes: tuple[int, ...]) -> Case:
+    ours, theirs = (functools.partial(f, depth, classes) for f in (models.ResNet, torch_models.resnet))
+    return Case(ours, theirs, (side, side, 3), batch_sizes)
+
+
+CASES = {
+    "mlp": Case(
+        functools.partial(models.MLP, 784, 10),
+        torch_models.mlp,
+        (784,),
+        (8192, 32768) if GPU else (128, 512, 2048),
+    ),
+    "lenet": Case(
+        functools.partial(models.LeNet, (28, 28, 1), 10),
+        torch_models.lenet,
+        (28, 28, 1),
+        (4096, 16384) if GPU else (32, 64, 128, 256),
+    ),
+    "resnet20": resnet(20, 10, 32, (1024, 8192) if GPU else (8, 16, 32, 64)),
+    "resnet110": resnet(110, 10, 32, (1024, 8192) if GPU else (8, 16, 32)),
+    "resnet50": resnet(50, 1000, 224, (128, 512) if GPU else (2, 4, 8)),
+}
+
+
+def certify(
+    model: Any, shape: tuple[int, ...], inputs: int = 1, noise: Any = None, **options: Any
+) -> Contender:
+    """The whole call, with its checks, its tracing and its statistics."""
+    x = jnp.round(jax.random.uniform(jax.random.key(0), (inputs, *shape)) * 255) / 255
+    noise = noise or sj.Gaussian(0.5)
+
+    def run(n: int) -> int:
+        each = n if inputs == 1 else max(n // inputs, 1000)
+        cert = sj.certify(jax.random.key(1), model, x, noise, num_samples=max(each, 10), **options)
+        return int(cert.num_samples.sum()) + 100 * inputs
+
+    return run
+
+
+def forward(model: nnx.Module, shape: tuple[int, ...], batch: int) -> Contender:
+    """The jitted model on one batch that is already on the device: no noise, no counting."""
+    model.eval()
+    weights, structure = jax.tree.flatten(model)
+    tuned = not GPU and len(shape) == 3  # The same compiler options as `certify` gets.
+    call = jax.jit(
+        lambda weights, x: jax.tree.unflatten(structure, weights)(x),
+        compiler_options=CPU_CONVOLUTION_OPTIONS if tuned else None,
+    )
+    x = jax.random.uniform(jax.random.key(0), (batch, *shape))
+
+    def run(n: int) -> int:
+        calls = -(-n // batch)
+        for _ in range(calls):
+            logits = call(weights, x)
+        logits.block_until_ready()
+        return calls * batch
+
+    return run
+
+
+def measure(name: str, options: argparse.Namespace) -> None:
+    case = CASES[name]
+    model, shape = case.ours(rngs=nnx.Rngs(0)), case.shape
+    torch_shape = (shape[-1], *shape[:-1])
+    default, warm_up = certify(model, shape), 2 * max(case.batch_sizes)
+    if GPU:  # Enough for the default batch, so that longer runs reuse the compiled code.
+        warm_up = 2**15 if shape[0] <= 32 else 2**10
+    first, second = (timing.seconds(lambda: default(warm_up)) for _ in range(2))
+    n = max(int(timing.rate(default, 4 * warm_up) * options.seconds), warm_up)
+    n = max(int(timing.rate(default, n) * options.seconds), warm_up)
+
+    tunable = {
+        "PyTorch loop": functools.partial(torch_rivals.plain_loop, case.theirs(), torch_shape),
+        "JAX forward pass": functools.partial(forward, model, shape),
+        "certify": lambda size: certify(model, shape, batch_size=size),
+    }
+    contenders, best = {"certify, defaults": default}, {}
+    for label, make in tunable.items():
+        make = functools.cache(make)
+        best[label] = timing.fastest(make, case.batch_sizes, n // 6)
+        contenders[f"{label}, batch {best[label]}"] = make(best[label])
+    if name == "mlp":
+        contenders["certify, share_noise, 100 inputs"] = certify(model, shape, 100, share_noise=True)
+    if options.extras:
+        half = case.ours(dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+        batch = best["PyTorch loop"]
+        contenders |= {
+            "certify, bfloat16 model": certify(half, shape),
+            "certify, QuantizedGaussian": certify(model, shape, noise=sj.QuantizedGaussian(0.5)),
+            "PyTorch loop, compiled": torch_rivals.plain_loop(case.theirs(), torch_shape, batch, True),
+            "ART": torch_rivals.art(case.theirs(), torch_shape, batch),
+        }
+    for run in contenders.values():
+        run(warm_up)
+
+    rates = timing.interleave(contenders, n, options.rounds)
+    ours = rates["certify, defaults"]
+    print(f"{name}: {n:,} samples a run, {options.rounds} rounds, {first - second:.1f} s to compile\n")
+    timing.print_table(
+        ["Contender", "Samples per second", "Defaults are faster by"],
+        [
+            [label, f"{np.median(speed):,.0f}", timing.spread(ours / speed)]
+            for label, speed in rates.items()
+        ],
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    default = ["resnet110", "resnet50"] if GPU else ["mlp", "lenet", "resnet20"]
+    parser.add_argument("--models", nargs="+", choices=CASES, default=default)
+    parser.add_argument("--seconds", type=float, default=4, help="length of one timed run")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument(
+        "--extras", action="store_true", help="also bfloat16, QuantizedGaussian, torch.compile, ART"
+    )
+    options = parser.parse_args()
+    if GPU != (torch_rivals.DEVICE == "cuda"):
+        parser.error("only one of JAX and PyTorch sees a GPU, so the comparison would be unfair")
+    timing.print_hardware()
+    for name in options.models:
+        measure(name, options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""PyTorch twins of the benchmarked networks. The ResNets name their tensors as torchvision does."""
+
+from collections import OrderedDict
+
+import torch
+from torch import nn
+
+
+def mlp() -> nn.Module:
+    return nn.Sequential(
+        nn.Linear(784, 256), nn.ReLU(True), nn.Linear(256, 256), nn.ReLU(True), nn.Linear(256, 10)
+    )
+
+
+def lenet() -> nn.Module:
+    return nn.Sequential(
+        *(nn.Conv2d(1, 20, 5), nn.MaxPool2d(2), nn.ReLU(True)),
+        *(nn.Conv2d(20, 50, 5), nn.MaxPool2d(2), nn.ReLU(True)),
+        *(nn.Flatten(), nn.Linear(800, 500), nn.ReLU(True), nn.Linear(500, 10)),
+    )
+
+
+class Block(nn.Module):
+    def __init__(self, inputs: int, width: int, stride: int, bottleneck: bool) -> None:
+        super().__init__()
+        shapes = [(inputs, width, 3, stride), (width, width, 3, 1)]
+        if bottleneck:
+            shapes = [(inputs, width, 1, 1), (width, width, 3, stride), (width, 4 * width, 1, 1)]
+        self.depth, self.outputs = len(shapes), shapes[-1][1]
+        for number, (i, o, size, step) in enumerate(shapes, 1):
+            self.add_module(f"conv{number}", nn.Conv2d(i, o, size, step, size // 2, bias=False))
+            self.add_module(f"bn{number}", nn.BatchNorm2d(o))
+        self.downsample = nn.Sequential()
+        if stride > 1 or inputs != self.outputs:
+            self.downsample.append(nn.Conv2d(inputs, self.outputs, 1, stride, bias=False))
+            self.downsample.append(nn.BatchNorm2d(self.outputs))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        y = x
+        for number in range(1, self.depth + 1):
+            y = getattr(self, f"bn{number}")(getattr(self, f"conv{number}")(y))
+            y = y.relu_() if number < self.depth else y.add_(self.downsample(x)).relu_()
+        return y
+
+
+def resnet(depth: int, classes: int) -> nn.Module:
+    imagenet = depth in (18, 50)
+    stages = {18: (2, 2, 2, 2), 50: (3, 4, 6, 3)}.get(depth, (depth // 6,) * 3)
+    base, size, stride = (64, 7, 2) if imagenet else (16, 3, 1)
+    parts = OrderedDict(
+        conv1=nn.Conv2d(3, base, size, stride, size // 2, bias=False),
+        bn1=nn.BatchNorm2d(base),
+        relu=nn.ReLU(True),
+        maxpool=nn.MaxPool2d(3, 2, 1) if imagenet else nn.Identity(),
+    )
+    features = base
+    for stage, length in enumerate(stages):
+        layer = parts[f"layer{stage + 1}"] = nn.Sequential()
+        for position in range(length):
+            stride = 2 if stage and not position else 1
+            layer.append(Block(features, base * 2**stage, stride, depth == 50))
+            features = layer[-1].outputs
+    parts.update(pool=nn.AdaptiveAvgPool2d(1), flat=nn.Flatten(), fc=nn.Linear(features, classes))
+    return nn.Sequential(parts)
