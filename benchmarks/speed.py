@@ -33,7 +33,9 @@ class Case(NamedTuple):
 
 
 def resnet(depth: int, classes: int, side: int, batch_sizes: tuple[int, ...]) -> Case:
-    ours, theirs = (functools.partial(f, depth, classes) for f in (models.ResNet, torch_models.resnet))
+    ours, theirs = (
+        functools.partial(f, depth, classes) for f in (models.ResNet, torch_models.resnet)
+    )
     return Case(ours, theirs, (side, side, 3), batch_sizes)
 
 
@@ -114,14 +116,18 @@ def measure(name: str, options: argparse.Namespace) -> None:
         best[label] = timing.fastest(make, case.batch_sizes, n // 6)
         contenders[f"{label}, batch {best[label]}"] = make(best[label])
     if name == "mlp":
-        contenders["certify, share_noise, 100 inputs"] = certify(model, shape, 100, share_noise=True)
+        contenders["certify, share_noise, 100 inputs"] = certify(
+            model, shape, 100, share_noise=True
+        )
     if options.extras:
         half = case.ours(dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
         batch = best["PyTorch loop"]
         contenders |= {
             "certify, bfloat16 model": certify(half, shape),
             "certify, QuantizedGaussian": certify(model, shape, noise=sj.QuantizedGaussian(0.5)),
-            "PyTorch loop, compiled": torch_rivals.plain_loop(case.theirs(), torch_shape, batch, True),
+            "PyTorch loop, compiled": torch_rivals.plain_loop(
+                case.theirs(), torch_shape, batch, True
+            ),
             "ART": torch_rivals.art(case.theirs(), torch_shape, batch),
         }
     for run in contenders.values():
@@ -129,7 +135,9 @@ def measure(name: str, options: argparse.Namespace) -> None:
 
     rates = timing.interleave(contenders, n, options.rounds)
     ours = rates["certify, defaults"]
-    print(f"{name}: {n:,} samples a run, {options.rounds} rounds, {first - second:.1f} s to compile\n")
+    print(
+        f"{name}: {n:,} samples a run, {options.rounds} rounds, {first - second:.1f} s to compile\n"
+    )
     timing.print_table(
         ["Contender", "Samples per second", "Defaults are faster by"],
         [
@@ -149,7 +157,7 @@ def main() -> None:
         "--extras", action="store_true", help="also bfloat16, QuantizedGaussian, torch.compile, ART"
     )
     options = parser.parse_args()
-    if GPU != (torch_rivals.DEVICE == "cuda"):
+    if (torch_rivals.DEVICE == "cuda") != GPU:
         parser.error("only one of JAX and PyTorch sees a GPU, so the comparison would be unfair")
     timing.print_hardware()
     for name in options.models:

@@ -25,9 +25,7 @@ def rate(contender: Contender, n: int) -> float:
     return contender(n) / (time.perf_counter() - start)
 
 
-def interleave(
-    contenders: Mapping[Any, Contender], n: int, rounds: int
-) -> dict[Any, np.ndarray]:
+def interleave(contenders: Mapping[Any, Contender], n: int, rounds: int) -> dict[Any, np.ndarray]:
     """Each contender's rate in each round. They must be warm already."""
     table = np.array([[rate(run, n) for run in contenders.values()] for _ in range(rounds)])
     return dict(zip(contenders, table.T, strict=True))

@@ -1,5 +1,6 @@
 """Randomized smoothing in JAX: certified radii under `jit`, and training to enlarge them."""
 
+from smoothjax import datasets, models, plot
 from smoothjax._bounds.shift import (
     Interval,
     certified_radius,
@@ -13,9 +14,60 @@ from smoothjax._certification.predict import predict, sample_counts
 from smoothjax._certification.quantile import certify_quantile
 from smoothjax._certification.statistics import radius_from_counts, samples_needed
 from smoothjax._certification.stopping import StopAtRadii, StopWithin
+from smoothjax._evaluation.dataset import certify_dataset
+from smoothjax._evaluation.reading import read_run
+from smoothjax._evaluation.report import report, upper_envelope
+from smoothjax._evaluation.run import Run
 from smoothjax._noise.base import Noise
 from smoothjax._noise.gaussian import Gaussian
 from smoothjax._noise.laplace import Laplace
 from smoothjax._noise.quantized import QuantizedGaussian
 from smoothjax._noise.uniform import Uniform
-from smoothjax._version import __version__ as __version__
+from smoothjax._training.attack import attack, boundary_shift
+from smoothjax._training.fit import fit
+from smoothjax._training.losses import consistency_loss, gaussian_loss, macer_loss, soft_radius_loss
+from smoothjax._training.noisy import noisy_logits
+from smoothjax._training.radius import soft_radius
+from smoothjax._version import __version__
+
+__all__ = [
+    "ABSTAIN",
+    "Certificate",
+    "Gaussian",
+    "Interval",
+    "Laplace",
+    "Noise",
+    "QuantizedGaussian",
+    "Run",
+    "StopAtRadii",
+    "StopWithin",
+    "Uniform",
+    "__version__",
+    "attack",
+    "boundary_shift",
+    "certified_accuracy",
+    "certified_radius",
+    "certify",
+    "certify_dataset",
+    "certify_quantile",
+    "consistency_loss",
+    "datasets",
+    "fit",
+    "gaussian_loss",
+    "gaussian_shift_bound",
+    "macer_loss",
+    "models",
+    "noisy_logits",
+    "plot",
+    "predict",
+    "radius_from_counts",
+    "read_run",
+    "report",
+    "sample_counts",
+    "samples_needed",
+    "shift_log_likelihood_ratio",
+    "soft_radius",
+    "soft_radius_loss",
+    "upper_envelope",
+    "worst_case_classifier",
+]

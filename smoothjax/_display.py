@@ -1,9 +1,11 @@
-"""Small tables for terminals and notebooks."""
+"""Small tables and progress bars for terminals and notebooks."""
 
 import decimal
 import html
 from collections.abc import Callable, Sequence
 from typing import Any
+
+from tqdm.auto import tqdm
 
 _PREVIEW_ROWS = 8
 
@@ -12,6 +14,13 @@ def format_radius(radius: Any, digits: int = 4) -> str:
     """Rounds down to this many significant digits, so that no radius is shown too large."""
     context = decimal.Context(prec=digits, rounding=decimal.ROUND_FLOOR)
     return f"{context.create_decimal_from_float(float(radius)):f}"
+
+
+def progress_bar(shown: bool, unit: str, total: int, done: int) -> tqdm:
+    """A bar with the time left. What was done before does not count towards its speed."""
+    return tqdm(
+        total=total, initial=done, unit=unit, disable=not shown, mininterval=1, smoothing=0.1
+    )
 
 
 def text_table(rows: Sequence[Sequence[Any]]) -> str:

@@ -73,9 +73,8 @@ def lower_score(count: ArrayLike, total: ArrayLike, alpha: ArrayLike) -> jax.Arr
 
 def _upper_quantile(a: jax.Array, b: jax.Array, log_alpha: jax.Array) -> jax.Array:
     """Solves P(T > t) = alpha by Newton's method on the logarithm of the tail."""
-    log_normaliser = (
-        jnp.log(2 * math.pi * (1 / a + 1 / b)) / 2
-        + (_stirling_error(a) + _stirling_error(b) - _stirling_error(a + b))
+    log_normaliser = jnp.log(2 * math.pi * (1 / a + 1 / b)) / 2 + (
+        _stirling_error(a) + _stirling_error(b) - _stirling_error(a + b)
     )
     start, end = _solve_energy(a, b, jnp.stack([-log_alpha, _TAIL_DEPTH - log_alpha]))
     nodes, weights = (part.reshape(-1, *[1] * a.ndim) for part in (_NODES, _WEIGHTS))

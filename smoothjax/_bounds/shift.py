@@ -90,7 +90,9 @@ def certified_radius(
 @jax.jit
 def _radius(p_top: jax.Array, sigma: jax.Array, p_rival: jax.Array | None) -> jax.Array:
     given = p_rival is not None
-    p_top, sigma, rival = jnp.broadcast_arrays(p_top, sigma, 1 - p_top if p_rival is None else p_rival)
+    p_top, sigma, rival = jnp.broadcast_arrays(
+        p_top, sigma, 1 - p_top if p_rival is None else p_rival
+    )
     valid = (p_top >= 0) & (p_top <= 1) & (rival >= 0) & (rival <= 1) & (sigma > 0)
     leads = p_top > rival
     unbounded = leads & ((p_top == 1) | (rival == 0))

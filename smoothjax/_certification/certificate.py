@@ -60,7 +60,9 @@ class Certificate(Pytree):
         """
         delta, expected = as_float(delta), (*self.prediction.shape, *self._shape)
         if delta.shape != expected:
-            raise ValueError(f"`delta` must be shaped like the inputs, {expected}, not {delta.shape}.")
+            raise ValueError(
+                f"`delta` must be shaped like the inputs, {expected}, not {delta.shape}."
+            )
         covered = self._each(lambda noise, z, delta: noise.covers(z, delta), delta)
         return covered & (self.prediction != ABSTAIN)
 
@@ -94,7 +96,12 @@ class Certificate(Pytree):
             answer = "abstain" if prediction[i] == ABSTAIN else prediction[i]
             return [i, answer, format_radius(radius[i]), count[i], used[i]]
 
-        return title, ["input", "prediction", f"{norm} radius", "votes", "samples"], len(radius), row
+        return (
+            title,
+            ["input", "prediction", f"{norm} radius", "votes", "samples"],
+            len(radius),
+            row,
+        )
 
 
 def certified_accuracy(cert: Certificate, labels: ArrayLike, radii: ArrayLike) -> jax.Array:

@@ -138,4 +138,6 @@ def _as_counts(name: str, value: Any) -> jax.Array:
     if not is_traced(array) and np.any((array < 0) | (array > MAX_COUNT)):
         raise ValueError(f"`{name}` must be from 0 to {MAX_COUNT} (int32), not {value}.")
     counts = jnp.asarray(array).astype(jnp.int32)
-    return jnp.where(counts.astype(array.dtype) == array, counts, -1) if is_traced(array) else counts
+    return (
+        jnp.where(counts.astype(array.dtype) == array, counts, -1) if is_traced(array) else counts
+    )

@@ -33,6 +33,7 @@ class Noise(Pytree, abc.ABC):
 
     norm: ClassVar[float]
     _per_feature: ClassVar[bool] = False  # Whether the scale may be an array.
+    _deviation: ClassVar[float] = 1.0  # The standard deviation in scales. It guides training only.
 
     @abc.abstractmethod
     def draw(self, bits: Bits) -> jax.Array:
@@ -135,6 +136,21 @@ def check_noise(noise: Any) -> None:
         raise TypeError(
             f"`noise` must be a noise family, such as `sj.Gaussian(0.5)`, not {noise!r}."
         )
+
+
+def families(base: type = Noise) -> dict[str, type]:
+    """Every noise family that has been defined, by name."""
+    found: dict[str, type] = {}
+    for family in base.__subclasses__():
+        found = {**families(family), family.__name__: family, **found}
+    return found
+
+
+def rebuild_noise(description: dict[str, Any]) -> Noise | None:
+    """The noise that a file describes. None for a user's family that has not been imported."""
+    fields = dict(description)
+    family = families().get(fields.pop("kind"))
+    return family(**fields) if family else None
 
 
 def inscribed(inner: float, outer: float, size: int) -> float:

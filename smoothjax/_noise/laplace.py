@@ -24,6 +24,7 @@ class Laplace(Noise):
     scale: ArrayLike
 
     norm = 1
+    _deviation = math.sqrt(2)
 
     def draw(self, bits: Bits) -> jax.Array:
         return self._scale * random_sign(bits, exponential(bits))

@@ -25,6 +25,7 @@ class Uniform(Noise):
     half_width: ArrayLike
 
     norm = 1
+    _deviation = 1 / math.sqrt(3)
 
     def draw(self, bits: Bits) -> jax.Array:
         step = ((bits[0] >> 8) & 0x7FFFFF).astype(jnp.int32).astype(jnp.float32)

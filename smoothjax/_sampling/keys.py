@@ -92,7 +92,10 @@ def _absorb(data: jax.Array) -> jax.Array:
 
 def _threefry(words: jax.Array, high: Any, low: Any) -> Bits:
     a, b, k0, k1 = jnp.broadcast_arrays(
-        *(jnp.asarray(part).astype(jnp.uint32) for part in (high, low, words[..., 0], words[..., 1]))
+        *(
+            jnp.asarray(part).astype(jnp.uint32)
+            for part in (high, low, words[..., 0], words[..., 1])
+        )
     )
     schedule = (k0, k1, k0 ^ k1 ^ 0x1BD11BDA)
     a, b = a + k0, b + k1

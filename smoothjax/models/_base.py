@@ -39,12 +39,18 @@ class Normalize(nnx.Module):
     def __init__(self, mean: ArrayLike, std: ArrayLike, shape: Sequence[int]) -> None:
         if not np.all(np.asarray(std) > 0):
             raise ValueError(f"`std` must be positive, but is {std}. Use 1 for a constant feature.")
-        self.mean = Statistic(jnp.array(jnp.broadcast_to(jnp.float32(np.asarray(mean)), shape)))
-        self.std = Statistic(jnp.array(jnp.broadcast_to(jnp.float32(np.asarray(std)), shape)))
+        self.mean = Statistic(jnp.array(np.broadcast_to(np.asarray(mean, np.float32), shape)))
+        self.std = Statistic(jnp.array(np.broadcast_to(np.asarray(std, np.float32), shape)))
 
     def __call__(self, x: jax.Array) -> jax.Array:
         mean, std = (jnp.broadcast_to(part[...], x.shape) for part in (self.mean, self.std))
         return (x - mean) * (1 / std)
+
+
+def variables(model: nnx.Module) -> dict[str, Any]:
+    """The model's own variables, by names such as `layers.0.kernel`."""
+    nodes = nnx.iter_graph(model)
+    return {".".join(map(str, path)): x for path, x in nodes if isinstance(x, nnx.Variable)}
 
 
 def check_shape(x: jax.Array, shape: Sequence[int | None]) -> None:

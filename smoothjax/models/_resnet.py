@@ -1,4 +1,4 @@
-"""Residual networks (He et al., 2016), with the layer names and the padding of torchvision."""
+"""Residual networks (He et al., 2016), with the blocks and the padding of torchvision."""
 
 import itertools
 from collections.abc import Sequence
@@ -78,7 +78,13 @@ class _Layer(nnx.Module):
     """A convolution and its batch normalisation."""
 
     def __init__(
-        self, inputs: int, outputs: int, size: int, stride: int, dtype: DTypeLike | None, rngs: nnx.Rngs
+        self,
+        inputs: int,
+        outputs: int,
+        size: int,
+        stride: int,
+        dtype: DTypeLike | None,
+        rngs: nnx.Rngs,
     ) -> None:
         # Explicit padding: at stride 2, Flax's "SAME" is one pixel off PyTorch's.
         self.conv = nnx.Conv(

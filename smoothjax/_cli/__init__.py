@@ -1,0 +1,50 @@
+"""The command line: a thin layer over the library, with a file for each command."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import NoReturn
+
+import click
+
+from smoothjax._cli.certify import certify
+from smoothjax._cli.demo import demo
+from smoothjax._cli.report import report
+from smoothjax._cli.train import train
+from smoothjax._version import __version__
+
+_MISTAKES = (FloatingPointError, ImportError, MemoryError, OSError, TypeError, ValueError)
+
+
+@click.group(
+    commands=[demo, train, certify, report],
+    context_settings={"show_default": True, "help_option_names": ["-h", "--help"]},
+)
+@click.version_option(__version__)
+def smoothjax() -> None:
+    """Randomized smoothing in JAX: train for a certified radius, certify it, and report."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs a command. Each warning or mistake is one line."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: _say("Warning", message)
+        try:
+            smoothjax(arguments, "smoothjax", standalone_mode=False)
+        except click.exceptions.NoArgsIsHelpError as error:
+            click.echo(error.format_message())
+        except click.ClickException as error:
+            _fail(error.format_message(), error.exit_code)
+        except click.Abort:
+            _fail("Interrupted. The same `train` or `certify` command resumes.", 130)
+        except _MISTAKES as error:
+            _fail(error, 1)
+
+
+def _say(kind: str, message: object) -> None:
+    click.echo(f"{kind}: {' '.join(str(message).split())}", err=True)
+
+
+def _fail(message: object, status: int) -> NoReturn:
+    _say("Error", message)
+    sys.exit(status)

@@ -1,0 +1,77 @@
+"""`smoothjax certify`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+import jax
+
+import smoothjax as sj
+from smoothjax._cli import options
+from smoothjax._cli.options import COUNT, FILE
+
+
+@click.command()
+@click.option("--model", required=True, help="A checkpoint, or module:factory.")
+@options.shared_options
+@click.option("--out", type=FILE, required=True, help="The log. The same command resumes it.")
+@click.option("--every", type=COUNT, default=1, help="Certify every k-th input.")
+@click.option("--num-samples", type=COUNT, default=100_000)
+@click.option("--num-selection-samples", type=COUNT, default=100)
+@click.option("--alpha", default=0.001, help="The probability of a wrong certificate.")
+@click.option("--bound", type=click.Choice(["one_vs_rest", "runner_up"]), default="one_vs_rest")
+@click.option(
+    "--stop-at", type=options.numbers, metavar="RADII", help="Stop once these radii are decided."
+)
+@click.option("--stop-within", type=float, help="Stop once the radius is about this close.")
+@click.option("--batch-size", type=COUNT, help="The most rows in one model call.")
+@click.option("--share-noise", is_flag=True, help="Faster, but failures become correlated.")
+@click.option("--all-devices", is_flag=True, help="Split the samples between all devices.")
+def certify(
+    model: str,
+    data: str,
+    data_dir: str | None,
+    image_size: int | None,
+    sigma: list[float] | None,
+    family: str | None,
+    levels: int | None,
+    seed: int,
+    quiet: bool,
+    out: Path,
+    stop_at: list[float] | None,
+    stop_within: float | None,
+    all_devices: bool,
+    **passed_on: Any,
+) -> None:
+    """Certify a test set, and write a log that survives interruption."""
+    if stop_at is not None and stop_within is not None:
+        raise click.UsageError("Pass --stop-at or --stop-within, not both.")
+    stop: Any = None if stop_within is None else sj.StopWithin(stop_within)
+    if Path(model).exists() or ":" not in model:
+        noise = options.make_noise(family, sigma, levels, sj.models.load(model).noise)
+        network = sj.models.load(model, noise=noise).model
+    else:
+        noise, network = options.make_noise(family, sigma, levels), _call_factory(model)
+    run = sj.certify_dataset(
+        jax.random.key(seed),
+        network,
+        *options.load_data(data, data_dir, image_size, "test"),
+        noise,
+        path=out,
+        stop=sj.StopAtRadii(stop_at) if stop_at else stop,
+        mesh=jax.make_mesh((jax.device_count(),), ("devices",)) if all_devices else None,
+        progress=not quiet,
+        **passed_on,
+    )
+    click.echo(sj.report(run), nl=False)
+
+
+def _call_factory(spec: str) -> Any:
+    factory = options.import_object("--model", spec)
+    try:
+        return factory()
+    except Exception as error:
+        raise ValueError(
+            f"--model {spec} must return a model when called without arguments, but raised "
+            f"{type(error).__name__}: {error}"
+        ) from error

@@ -1,0 +1,97 @@
+"""`smoothjax train`."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+import jax
+import numpy as np
+from flax import nnx
+
+import smoothjax as sj
+from smoothjax._cli import options
+from smoothjax._cli.options import COUNT, FILE
+from smoothjax._validation import check_batch, check_labels
+
+_LOSSES: dict[str, Callable] = {
+    "soft-radius": sj.soft_radius_loss,
+    "gaussian": sj.gaussian_loss,
+    "macer": sj.macer_loss,
+    "consistency": sj.consistency_loss,
+}
+_PLAIN: dict[str, Any] = {
+    "mlp": sj.models.MLP,
+    "bandnet": sj.models.BandNet,
+    "lenet": sj.models.LeNet,
+}
+
+
+@click.command()
+@options.shared_options
+@click.option("--out", type=FILE, required=True, help="The checkpoint to write.")
+@click.option(
+    "--architecture", type=click.Choice([*_PLAIN, "resnet20", "resnet110"]), default="mlp"
+)
+@click.option("--epochs", type=COUNT, default=30)
+@click.option("--loss", type=click.Choice(list(_LOSSES)), default="soft-radius")
+@click.option("--attack-radius", type=float, help="Train on SmoothAdv's attack of this radius.")
+@click.option("--num-samples", type=COUNT, default=4, help="Noisy copies of each input.")
+@click.option("--batch-size", type=COUNT)
+def train(
+    data: str,
+    data_dir: str | None,
+    image_size: int | None,
+    sigma: list[float] | None,
+    family: str | None,
+    levels: int | None,
+    seed: int,
+    quiet: bool,
+    out: Path,
+    architecture: str,
+    loss: str,
+    attack_radius: float | None,
+    **passed_on: Any,
+) -> None:
+    """Train a network for a large certified radius. The same command resumes it."""
+    if out.exists():
+        raise ValueError(f"{out} exists already. Remove it, or choose another --out.")
+    noise = options.make_noise(family, sigma, levels)
+    inputs, labels = options.load_data(data, data_dir, image_size, "train")
+    check_batch(inputs)
+    check_labels(labels, len(inputs))
+    if len(np.unique(labels)) < 2:
+        raise ValueError(f"--data {data} must have inputs of at least two classes.")
+    inputs, state = inputs[np.arange(len(inputs))], out.with_name(out.name + ".state")
+    model = sj.fit(
+        jax.random.key(seed),
+        _network(architecture, inputs, int(labels.max()) + 1, noise, seed),
+        inputs,
+        labels,
+        noise,
+        loss=_LOSSES[loss],
+        attack=functools.partial(sj.attack, radius=attack_radius) if attack_radius else "auto",
+        state_path=state,
+        progress=not quiet,
+        **passed_on,
+    )
+    sj.models.save(out, model, noise)
+    state.unlink()
+    click.echo(f"Saved {out}, trained for {noise}.")
+
+
+def _network(name: str, inputs: np.ndarray, classes: int, noise: sj.Noise, seed: int) -> nnx.Module:
+    """Builds it to standardise its noisy inputs: by column for a table, else by channel."""
+    shape = inputs.shape[1:]
+    if name != "mlp" and len(shape) != 3:
+        raise ValueError(f"{name} needs images shaped [batch, height, width, channels].")
+    noise._check_shape(shape)
+    sample = inputs[:: len(inputs) // 5000 + 1].astype(np.float64)
+    axes = tuple(range(len(shape) if len(shape) in (1, 3) else inputs.ndim))
+    spread = np.broadcast_to(noise._scale * noise._deviation, sample[:1].shape).mean(axes)
+    std = np.sqrt(np.nan_to_num(sample.var(axes)) + spread**2)
+    common: dict[str, Any] = {"mean": sample.mean(axes), "std": std, "rngs": nnx.Rngs(seed)}
+    if name in _PLAIN:
+        return _PLAIN[name](shape, classes, **common)
+    return sj.models.ResNet(int(name.removeprefix("resnet")), classes, channels=shape[2], **common)

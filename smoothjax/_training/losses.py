@@ -1,0 +1,137 @@
+"""Losses on the logits of noisy copies, `[batch, samples, classes]`, with a value for each input."""
+
+import math
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import ndtri
+from jax.typing import ArrayLike
+
+from smoothjax._noise.base import Noise
+from smoothjax._training.radius import as_noise, checked, margin
+from smoothjax._validation import as_float, check_positive
+
+_UNTAXED = 1.0  # The soft radius, in standard deviations, up to which no handicap applies.
+_POWER = 0.5  # Of the generalised cross-entropy. 0 would be cross-entropy, and 1 the error rate.
+_SMALLEST_TAIL = 1e-30
+
+
+def soft_radius_loss(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    sigma: ArrayLike | Noise,
+    *,
+    max_handicap: ArrayLike | None = None,
+    consistency_weight: float = 3.0,
+) -> jax.Array:
+    """The default loss: a classification loss with a handicap that the soft radius sets.
+
+    Cross-entropy stops teaching once all copies are right, at about 1 sigma, but the certificate
+    pays up to 3.8. So each input is judged as if it stood nearer to the boundary: its label's
+    logit is lowered by what its soft radius has beyond 1 sigma. The handicap is in units of the
+    lead's spread, so gradients both raise the lead and steady it. The loss on these logits is
+    the generalised cross-entropy `2 (1 - sqrt(p))` of Zhang and Sabuncu (2018), which spends little
+    on hopeless inputs, plus the consistency term of Jeong and Shin (2020).
+
+    Args:
+        logits: From `noisy_logits`, with two samples or more. Four are enough.
+        labels: The true classes.
+        sigma: The standard deviation of Gaussian noise, or any noise family.
+        max_handicap: The largest handicap, in the units of the inputs. By default two standard
+            deviations of the noise.
+        consistency_weight: The weight of the consistency term. More trades accuracy for radius.
+    """
+    noise = as_noise(sigma)
+    logits, is_label = checked(logits, labels, 2, "soft_radius_loss")
+    most = 2.0
+    if max_handicap is not None:
+        check_positive("max_handicap", max_handicap, or_zero=True)
+        most = as_float(max_handicap) / (noise._scale.min() * noise._deviation)
+    z, spread = margin(logits, is_label)
+    handicap = jax.lax.stop_gradient(jnp.clip(z - _UNTAXED, 0, most)) * spread
+    log_p = jax.nn.log_softmax(jnp.where(is_label, logits - handicap[:, None, None], logits))
+    error = -jnp.expm1(_POWER * log_p.sum(-1, where=is_label)) / _POWER
+    return error.mean(1) + consistency_weight * _divergence(jax.nn.log_softmax(logits))
+
+
+def gaussian_loss(logits: ArrayLike, labels: ArrayLike) -> jax.Array:
+    """Gaussian augmentation: the mean cross-entropy of the copies (Cohen et al., 2019)."""
+    logits, is_label = checked(logits, labels, 1, "gaussian_loss")
+    return _cross_entropy(jax.nn.log_softmax(logits), is_label)
+
+
+def consistency_loss(
+    logits: ArrayLike, labels: ArrayLike, *, weight: float = 10.0, entropy_weight: float = 0.5
+) -> jax.Array:
+    """Cross-entropy, plus terms that make the copies agree (Jeong and Shin, 2020).
+
+    Args:
+        logits: From `noisy_logits`, with two samples or more.
+        labels: The true classes.
+        weight: The paper's lambda, for the mean KL divergence from the mean softmax to each copy's.
+        entropy_weight: The paper's eta, for the entropy of the mean softmax.
+    """
+    logits, is_label = checked(logits, labels, 2, "consistency_loss")
+    log_p = jax.nn.log_softmax(logits)
+    log_mean = _log_mean(log_p)
+    entropy = -jnp.sum(jnp.exp(log_mean) * log_mean, -1)
+    return _cross_entropy(log_p, is_label) + weight * _divergence(log_p) + entropy_weight * entropy
+
+
+def macer_loss(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    sigma: ArrayLike | Noise,
+    *,
+    weight: float = 12.0,
+    gamma: float = 8.0,
+    beta: float = 16.0,
+) -> jax.Array:
+    """MACER: minus the log of the mean softmax, plus a hinge on the radius (Zhai et al., 2020).
+
+    Args:
+        logits: From `noisy_logits`, with two samples or more. The paper uses 16.
+        labels: The true classes.
+        sigma: The standard deviation of Gaussian noise, or a Gaussian family.
+        weight: The paper's lambda, for the hinge.
+        gamma: The value of `Phi^-1(p_top) - Phi^-1(p_runner_up)` at which the hinge ends.
+        beta: The inverse temperature of the softmax that stands in for votes.
+    """
+    noise = as_noise(sigma)
+    if noise.norm != 2:
+        raise ValueError(f"`macer_loss` holds the Gaussian radius. For {noise}, use another loss.")
+    logits, is_label = checked(logits, labels, 2, "macer_loss")
+    own = is_label[:, 0]
+    log_votes = _log_mean(jax.nn.log_softmax(beta * logits))
+    others = jnp.where(own, -jnp.inf, log_votes)
+    top, second = log_votes.sum(-1, where=own), others.max(-1)
+    gap = _score(top, jax.nn.logsumexp(others, -1)) - _score(second, jnp.log1p(-_tail(second)))
+    hinge = jnp.where(top > second, jnp.maximum(gamma - gap, 0), 0)
+    fit = -_log_mean(jax.nn.log_softmax(logits)).sum(-1, where=own)
+    return fit + weight * noise.radius(hinge) / 2
+
+
+def _cross_entropy(log_p: jax.Array, is_label: jax.Array) -> jax.Array:
+    chex.assert_equal_shape([log_p, is_label])
+    return -log_p.sum(-1, where=is_label).mean(1)
+
+
+def _log_mean(log_p: jax.Array) -> jax.Array:
+    chex.assert_rank(log_p, 3)
+    return jax.nn.logsumexp(log_p, 1) - math.log(log_p.shape[1])
+
+
+def _divergence(log_p: jax.Array) -> jax.Array:
+    log_mean = _log_mean(log_p)
+    return jnp.sum(jnp.exp(log_mean) * (log_mean - log_p.mean(1)), -1)
+
+
+def _tail(log_p: jax.Array) -> jax.Array:
+    return jnp.clip(jnp.exp(log_p), _SMALLEST_TAIL, 0.5)
+
+
+def _score(log_p: jax.Array, log_rest: jax.Array) -> jax.Array:
+    """Phi^-1(p), from the smaller of p and 1 - p: a softmax that rounds to 1 has no gradient."""
+    small = log_p < log_rest
+    return jnp.where(small, 1, -1) * ndtri(_tail(jnp.where(small, log_p, log_rest)))

@@ -1,0 +1,67 @@
+"""A model's logits on noisy copies of its inputs, with gradients."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from smoothjax._noise.base import Noise, check_noise
+from smoothjax._sampling.keys import Phase, input_keys, phase_keys, random_bits
+from smoothjax._sampling.model import Model, check_logits
+from smoothjax._validation import check_count, check_inputs
+
+
+def noisy_logits(
+    key: jax.Array, model: Model, inputs: ArrayLike, noise: Noise, *, num_samples: int
+) -> jax.Array:
+    """The logits of `num_samples` noisy copies of each input: `[batch, samples, classes]`.
+
+    The model is called once, on one flat batch, in whatever mode it is in, so BatchNorm and
+    Dropout work as in any training step. Gradients reach the weights, the inputs and the scale of
+    the noise. The same key gives the noise that `attack` and `boundary_shift` use, and never the
+    noise of `certify`.
+
+    Examples:
+        >>> model, x = lambda x: x @ jnp.ones((5, 3)), jnp.zeros((2, 5))
+        >>> sj.noisy_logits(jax.random.key(0), model, x, sj.Gaussian(0.5), num_samples=4).shape
+        (2, 4, 3)
+    """
+    return logits_of(model, noisy_copies(key, inputs, noise, num_samples))
+
+
+def noisy_copies(key: jax.Array, inputs: ArrayLike, noise: Noise, num_samples: int) -> jax.Array:
+    """The copies themselves: `[batch, samples, ...]`."""
+    batch = check_inputs(inputs)
+    return add_noise(batch, noise, draw_noise(key, batch, noise, num_samples))
+
+
+def draw_noise(key: jax.Array, inputs: jax.Array, noise: Noise, num_samples: int) -> jax.Array:
+    """The noise alone."""
+    check_noise(noise)
+    noise._check_shape(inputs.shape[1:])
+    keys, size = input_keys(key, len(inputs)), check_count("num_samples", num_samples)
+    return _draw(keys, noise, size, inputs.shape[1:])
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _draw(keys: jax.Array, noise: Noise, num_samples: int, shape: tuple[int, ...]) -> jax.Array:
+    def draw(key: jax.Array) -> jax.Array:
+        bits = random_bits(key, jnp.arange(num_samples, dtype=jnp.uint32), math.prod(shape))
+        return noise._raveled(shape).draw(bits)
+
+    return jax.vmap(draw)(phase_keys(keys, Phase.TRAIN)).reshape(len(keys), num_samples, *shape)
+
+
+def add_noise(inputs: jax.Array, noise: Noise, drawn: jax.Array) -> jax.Array:
+    """Adds what `draw_noise` returned."""
+    return noise._add(inputs[:, None], drawn)
+
+
+def logits_of(model: Model, copies: jax.Array) -> jax.Array:
+    """Calls the model on `[batch, samples, ...]`."""
+    rows = math.prod(copies.shape[:2])
+    logits = model(copies.reshape(rows, *copies.shape[2:]))
+    check_logits(jnp.shape(logits), rows)
+    return logits.reshape(*copies.shape[:2], logits.shape[-1])

@@ -1,0 +1,6 @@
+"""Standard data sets, as float32 inputs in [0, 1] with integer labels."""
+
+from smoothjax.datasets._base import Dataset, Split
+from smoothjax.datasets._standard import cifar10, digits, fashion_mnist, mnist
+
+__all__ = ["Dataset", "Split", "cifar10", "digits", "fashion_mnist", "mnist"]

@@ -1,0 +1,186 @@
+"""The named data sets, from a folder or from a checksummed download."""
+
+import gzip
+import math
+import os
+import tarfile
+import zlib
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from smoothjax._validation import import_extra
+from smoothjax.datasets._base import Dataset, Split
+
+Folder = str | os.PathLike | None
+
+_IDX_FILES = (
+    "train-images-idx3-ubyte.gz",
+    "train-labels-idx1-ubyte.gz",
+    "t10k-images-idx3-ubyte.gz",
+    "t10k-labels-idx1-ubyte.gz",
+)
+_CIFAR_ARCHIVE = "cifar-10-binary.tar.gz"
+_CIFAR_FILES = (*(f"data_batch_{number}.bin" for number in range(1, 6)), "test_batch.bin")
+_CIFAR_RECORD = 1 + 3 * 32 * 32
+
+
+class _Source(NamedTuple):
+    url: str
+    files: tuple[str, ...]
+    checksums: tuple[str, ...]
+
+
+_SOURCES = {
+    "mnist": _Source(
+        "https://ossci-datasets.s3.amazonaws.com/mnist/",
+        _IDX_FILES,
+        (
+            "md5:f68b3c2dcbeaaa9fbdd348bbdeb94873",
+            "md5:d53e105ee54ea40749a09fcbcd1e9432",
+            "md5:9fb629c4189551a2d022fa330f9573f3",
+            "md5:ec29112dd5afa0611ce80d1b7f02629c",
+        ),
+    ),
+    "fashion-mnist": _Source(
+        "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
+        _IDX_FILES,
+        (
+            "md5:8d4fb7e6c68d591d4c3dfef9ec88bf0d",
+            "md5:25c81989df183df01b3e8a0aad5dffbe",
+            "md5:bef4ecab320f06d8554ea6380940ec79",
+            "md5:bb300cfdad3c16e7a12a480ee83cd310",
+        ),
+    ),
+    "cifar10": _Source(
+        "https://www.cs.toronto.edu/~kriz/",
+        (_CIFAR_ARCHIVE,),
+        ("sha256:c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd",),
+    ),
+}
+
+_DIGIT_NAMES = tuple("0123456789")
+_FASHION_NAMES = (
+    *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
+    *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
+)
+_CIFAR_NAMES = (
+    *("airplane", "automobile", "bird", "cat", "deer"),
+    *("dog", "frog", "horse", "ship", "truck"),
+)
+
+
+def digits() -> Dataset:
+    """The 1,797 handwritten 8x8 digits that ship with scikit-learn (Alpaydin and Kaynak, 1998).
+
+    Every fifth image is held out. Pixels have 17 levels. It needs no network.
+
+    Examples:
+        >>> sj.datasets.digits()
+        Dataset(train=(1437, 8, 8, 1), test=(360, 8, 8, 1), 10 classes)
+    """
+    data = import_extra("sklearn.datasets", "examples").load_digits()
+    inputs, labels = (data.images[..., None] / 16).astype(np.float32), data.target.astype(np.int32)
+    held_out = np.arange(len(labels)) % 5 == 0
+    train, test = (Split(inputs[part], labels[part]) for part in (~held_out, held_out))
+    return Dataset(train=train, test=test, class_names=_DIGIT_NAMES)
+
+
+def mnist(*, folder: Folder = None) -> Dataset:
+    """MNIST (LeCun et al., 1998): 60,000 and 10,000 handwritten digits, 28x28.
+
+    Args:
+        folder: A folder with the four IDX files, gzipped or not. Without it, they are downloaded
+            once, to the user's cache or to the folder named by `SMOOTHJAX_DATA`.
+    """
+    return _read_idx_set(_locate("mnist", folder), _DIGIT_NAMES)
+
+
+def fashion_mnist(*, folder: Folder = None) -> Dataset:
+    """Fashion-MNIST (Xiao et al., 2017): 60,000 and 10,000 images of clothes, 28x28.
+
+    Args:
+        folder: As for `mnist`.
+    """
+    return _read_idx_set(_locate("fashion-mnist", folder), _FASHION_NAMES)
+
+
+def cifar10(*, folder: Folder = None) -> Dataset:
+    """CIFAR-10 (Krizhevsky, 2009): 50,000 and 10,000 colour images, 32x32.
+
+    Args:
+        folder: A folder with the binary version, as its archive or unpacked. Without it, the
+            archive is downloaded, as for `mnist`. The Python version is a pickle, and is not read.
+    """
+    *train, test = _cifar_batches(_locate("cifar10", folder))
+    splits = [_cifar_split(b"".join(train)), _cifar_split(test)]
+    return Dataset(train=splits[0], test=splits[1], class_names=_CIFAR_NAMES)
+
+
+def _locate(name: str, folder: Folder) -> Path:
+    if folder is not None:
+        return Path(folder).expanduser()
+    pooch, source = import_extra("pooch", "examples"), _SOURCES[name]
+    cache = Path(os.environ.get("SMOOTHJAX_DATA") or pooch.os_cache("smoothjax")) / name
+    for file, checksum in zip(source.files, source.checksums, strict=True):
+        try:
+            pooch.retrieve(source.url + file, checksum, fname=file, path=cache)
+        except OSError as error:
+            raise OSError(
+                f"Cannot download {source.url}{file} to {cache} ({type(error).__name__}). If you "
+                "have the files, name their folder: `folder=` in Python, or `--data-dir`."
+            ) from error
+    return cache
+
+
+def _read_idx_set(folder: Path, class_names: tuple[str, ...]) -> Dataset:
+    arrays = [_read_idx(folder / name) for name in _IDX_FILES]
+    splits = []
+    for images, labels in (arrays[:2], arrays[2:]):
+        if images.ndim != 3 or labels.shape != images.shape[:1]:
+            raise ValueError(f"{folder} holds images {images.shape} with labels {labels.shape}.")
+        splits.append(Split(images[..., None] / np.float32(255), labels.astype(np.int32)))
+    return Dataset(train=splits[0], test=splits[1], class_names=class_names)
+
+
+def _read_idx(packed: Path) -> np.ndarray:
+    path = packed if packed.exists() else packed.with_suffix("")
+    if not path.exists():
+        raise FileNotFoundError(f"{packed.parent} holds neither {packed.name} nor {path.name}.")
+    data = path.read_bytes()
+    try:
+        data = gzip.decompress(data) if path == packed else data
+    except (EOFError, OSError, zlib.error) as error:
+        raise ValueError(f"{path} is damaged: {error}") from error
+    rank = data[3] if len(data) >= 8 and data.startswith(b"\0\0\x08") else 0
+    shape = [int.from_bytes(data[4 * axis : 4 * axis + 4]) for axis in range(1, rank + 1)]
+    if not rank or len(data) != 4 + 4 * rank + math.prod(shape):
+        raise ValueError(f"{path} is not a whole IDX file of bytes.")
+    return np.frombuffer(data, np.uint8, offset=4 + 4 * rank).reshape(shape)
+
+
+def _cifar_batches(folder: Path) -> list[bytes]:
+    for place in (folder, folder / "cifar-10-batches-bin"):
+        if (place / _CIFAR_FILES[0]).exists():
+            return [(place / name).read_bytes() for name in _CIFAR_FILES]
+    if not (path := folder / _CIFAR_ARCHIVE).exists():
+        raise FileNotFoundError(
+            f"{folder} holds neither {_CIFAR_ARCHIVE} nor {_CIFAR_FILES[0]}. The binary version "
+            "of CIFAR-10 is needed: the Python version is a pickle, which is unsafe to read."
+        )
+    try:
+        with tarfile.open(path) as archive:
+            files = ((Path(member.name).name, archive.extractfile(member)) for member in archive)
+            contents = {name: file.read() for name, file in files if file}
+        return [contents[name] for name in _CIFAR_FILES]
+    except (EOFError, KeyError, tarfile.TarError, zlib.error) as error:
+        raise ValueError(f"{path} is damaged or incomplete: {error}") from error
+
+
+def _cifar_split(data: bytes) -> Split:
+    if len(data) % _CIFAR_RECORD:
+        raise ValueError("A CIFAR-10 batch file is cut short. Fetch the files again.")
+    records = np.frombuffer(data, np.uint8).reshape(-1, _CIFAR_RECORD)
+    images = np.ascontiguousarray(records[:, 1:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1))
+    return Split(images / np.float32(255), records[:, 0].astype(np.int32))
