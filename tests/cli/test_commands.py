@@ -1,0 +1,117 @@
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import smoothjax as sj
+from smoothjax._cli import main
+from tests.helpers import FILES, finish, python
+
+NET = """
+import jax.numpy as jnp
+
+def make():
+    def model(x):
+        brightness = x.reshape(len(x), -1).mean(1) - 0.5
+        return jnp.stack([-brightness, brightness], -1)
+    return model
+
+def broken():
+    raise KeyError("no weights")
+"""
+CERTIFY = "certify --model net:make --data test.npz --sigma 0.5 --out run.tsv"
+PIXELS = np.uint8([20, 230, 40, 250])[:, None, None, None] * np.ones((4, 4, 3), np.uint8)
+
+
+@pytest.fixture
+def smoothjax(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    (tmp_path / "net.py").write_text(NET)
+    np.savez("test.npz", inputs=PIXELS, labels=[0, 1, 0, 1])
+
+    def run(line, status=0):
+        code = 0
+        try:
+            main(line.split())
+        except SystemExit as error:
+            code = error.code
+        captured = capsys.readouterr()
+        assert code == status, captured.err
+        return captured
+
+    return run
+
+
+def test_the_fixed_form_in_a_process_of_its_own(smoothjax):
+    assert "scaled to [0, 1]" in finish(python("-m", "smoothjax", *CERTIFY.split()))
+    run = sj.read_run("run.tsv")
+    assert run.correct.all() and run.settings["seed"] == 0 and run.settings["num_samples"] == 100_000
+    assert "100.0" in smoothjax(CERTIFY).out  # Another process finds the same fingerprints.
+
+
+def test_train_certify_resume_and_report(smoothjax, tmp_path):
+    smoothjax("train --data digits --sigma 0.25 --noise quantized-gaussian --levels 17 --epochs 4 --out model")
+    command = "certify --model model --data digits --every 9 --num-samples 300 --out run.tsv"
+    table = smoothjax(command).out
+    assert repr(sj.read_run("run.tsv").noise) == "QuantizedGaussian(sigma=0.25, levels=17)"
+    assert sj.read_run("run.tsv").certified_accuracy(0) > 0.7
+    (log := tmp_path / "run.tsv").write_text(log.read_text()[:500])
+    assert smoothjax(command).out == table == smoothjax("report run.tsv").out
+    assert "Warning: model was trained for" in smoothjax(command + "2 --sigma 0.2").err
+    both = smoothjax("report run.tsv run.tsv2 --name a --name b --every 18 --envelope --format csv --plot p.png").out
+    assert [line.split(",")[:2] for line in both.splitlines()[1:]] == [["a", "20"], ["b", "20"], ["upper envelope", ""]]
+    assert Image.open("p.png").size == (900, 600) and not list(tmp_path.glob("*.state"))
+
+
+def test_a_folder_of_images(smoothjax, tmp_path):
+    for number, pixels in enumerate(PIXELS):
+        (folder := tmp_path / "images" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels[number // 3 :]).convert("RGBA").save(folder / f"{number}.PNG")
+    (tmp_path / "images/.ipynb_checkpoints").mkdir()
+    (folder / "._1.png").write_text("not an image")
+    command = CERTIFY.replace("test.npz", "images") + " --noise laplace --stop-at 0.1"
+    assert "--image-size" in smoothjax(command, 1).err
+    smoothjax(command + " --image-size 4")
+    run = sj.read_run("run.tsv")
+    assert run.prediction.tolist() == run.label.tolist() == [0, 0, 1, 1] and run.norm == 1
+
+
+def test_the_demo_shows_both_models(smoothjax):
+    out = smoothjax("demo --epochs 20 --num-samples 2000").out
+    plain, ours = (float(line.split()[-7]) for line in out.splitlines() if line.startswith(("Gaussian aug", "soft radius")))
+    assert 0.3 < plain < ours and "samples per second" in out
+
+
+@pytest.mark.parametrize(
+    "line, message",
+    [
+        (CERTIFY.replace("0.5", "-1"), "must be positive"),
+        (CERTIFY.replace("0.5", "half"), "not a number"),
+        (CERTIFY.replace("--sigma 0.5", ""), "--sigma is needed"),
+        (CERTIFY.replace("net:", "nowhere:"), "No module named 'nowhere'"),
+        (CERTIFY.replace("make", "broken"), "no weights"),
+        (CERTIFY.replace("net:make", "model.pt"), "no file model.pt"),
+        (CERTIFY.replace("test.npz", "missing.npz"), "no file or folder"),
+        (CERTIFY.replace("test.npz", "net.py"), "not an .npz"),
+        (CERTIFY.replace("test.npz", "names.npz"), "`inputs` and `labels`"),
+        (CERTIFY.replace("test.npz", "objects.npz"), "plain arrays"),
+        (CERTIFY.replace("run.tsv", "net.py"), "left as it is"),
+        (CERTIFY.replace("run.tsv", "net.py/run.tsv"), "net.py"),
+        (CERTIFY + " --noise cauchy", "no noise family"),
+        (CERTIFY + " --stop-at 1 --stop-within 1", "not both"),
+        ("certify", "Missing option"),
+        ("train --data digits --sigma 1 --out net.py", "exists already"),
+        ("report net.py", "not a certification log"),
+        (f"report {FILES}/run-v1.tsv --plot run.tsv", ".png"),
+    ],
+)
+def test_a_mistake_is_one_line(smoothjax, capsys, line, message):
+    np.savez("names.npz", x=[1], y=[1])
+    np.savez("objects.npz", inputs=np.array([{}]), labels=[0])
+    with pytest.raises(SystemExit) as exit:
+        main(line.split())
+    *notes, last = capsys.readouterr().err.splitlines()
+    assert exit.value.code and last.startswith("Error: ") and message in last
+    assert all("scaled" in note for note in notes)

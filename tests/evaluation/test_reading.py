@@ -1,0 +1,117 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import smoothjax as sj
+from tests.helpers import FILES
+
+LOG = (
+    "idx\tlabel\tpredict\tradius\tcorrect\ttime\n"
+    "0\t3\t3\t0.48\t1\t0:00:14.03\n"
+    "20\t8\t-1\t0.0\t0\t0:01:00\n"
+    "40\t8\t1\t1.91\t0\t15.5\n"
+    "60\t0\t0\t1.25\t1\t1:00:00.5\n"
+)
+
+
+def read(tmp_path, text, encoding="utf-8", **options):
+    (path := tmp_path / "noise_0.50").write_bytes(text.encode(encoding))
+    return sj.read_run(path, **options)
+
+
+@pytest.mark.parametrize(
+    "text, encoding",
+    [
+        (LOG, "utf-8"),
+        (LOG.replace("\n", "\r\n"), "utf-8-sig"),
+        (LOG.replace("\n", "\r\n"), "utf-16"),
+        (LOG.replace("\n", "\r").rstrip(), "utf-8"),
+        (LOG.replace("\t", ",") + ",,,,,\n\n", "utf-8"),
+        (LOG.replace("\t", ";").replace(".", ","), "cp1252"),
+        ("Résumé of results\n\n" + LOG.upper().replace("0:00:14.03", "00:14.03"), "cp1252"),
+        ('"' + LOG.replace("\t", '","').replace("\n", '"\n"')[:-1], "utf-8"),
+        (LOG.replace("\t1\t0:", "\tTRUE\t0:").replace("\n20\t", "\n20.0\t"), "utf-8"),
+    ],
+)
+def test_a_published_log_reads_the_same_however_it_was_saved(tmp_path, text, encoding):
+    run = read(tmp_path, text, encoding)
+    assert run.name == "noise_0.50" and run.settings == {} and run.count is None
+    assert run.index.tolist() == [0, 20, 40, 60] and run.radius.tolist() == [0.48, 0, 1.91, 1.25]
+    assert run.time.tolist() == [14.03, 60, 15.5, 3600.5]
+    assert run.certified_accuracy([0, 0.48, 1.25, 1.5]).tolist() == [0.5, 0.5, 0.25, 0]
+    assert run.average_radius() == (0.48 + 1.25) / 4 and run.abstention_rate() == 0.25
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [
+        ("", "not a certification log"),
+        (LOG.replace("predict", "guess"), "`predict`"),
+        (LOG.partition("\n")[0], "no rows"),
+        (LOG.replace("1.91", "Jan-91"), "line 4: `radius` is 'Jan-91'"),
+        (LOG.replace("1.91", "1,910"), "line 4.*thousands"),
+        (LOG.replace("1.91", "inf"), "line 4.*finite"),
+        (LOG.replace("1.91", ""), "line 4: `radius`"),
+        (LOG.replace("\n40", "\n1.040"), "line 4: `idx`"),
+        (LOG.replace("\n40", "\n20"), "line 4: `idx`"),
+        (LOG.replace("1.91\t0", "1.91\t1"), "line 4: `correct`"),
+        (LOG.replace("15.5", "0:15"), "line 4: `time`"),
+        (LOG.replace("15.5", "15\t5"), "uneven"),
+    ],
+)
+def test_a_damaged_or_ambiguous_log_names_the_cause(tmp_path, text, message):
+    with pytest.raises(ValueError, match=message):
+        read(tmp_path, text)
+
+
+def test_the_top_probability_of_a_published_log_needs_sigma(tmp_path):
+    with pytest.raises(ValueError, match="sigma"):
+        read(tmp_path, LOG).top_probability()
+    shares = read(tmp_path, LOG, sigma=0.48).top_probability()
+    np.testing.assert_allclose(shares[:2], [0.841345, np.nan], rtol=1e-5)
+
+
+@pytest.fixture
+def ours(tmp_path):
+    for name in ("run-v1.tsv", "run-v1.tsv.json"):
+        shutil.copy(FILES / name, tmp_path)
+    return tmp_path / "run-v1.tsv"
+
+
+def test_a_log_of_format_1_opens_whole(ours):
+    run = sj.read_run(ours)
+    assert run.prediction.tolist() == [0, -1, 1] and run.num_samples.tolist() == [500] * 3
+    assert (run.count + run.runner_up_count).tolist() == [500] * 3
+    assert run.noise.sigma == 0.25 and run.settings["alpha"] == 0.001 and run.norm == 2
+    assert "abstain" in repr(run) and "<table>" in run._repr_html_()
+
+
+def test_a_log_of_format_1_resumes(ours):
+    from tests.evaluation.test_dataset import rows, run
+
+    expected = rows(ours)
+    ours.write_text(ours.read_text()[:-20])
+    run(ours, indices=[0, 29, 59])
+    assert rows(ours) == expected
+
+
+@pytest.mark.parametrize("cut", [2, 5, 20])
+def test_a_torn_line_is_left_out(ours, cut):
+    ours.write_text(ours.read_text()[:-cut])
+    with pytest.warns(UserWarning, match="unfinished line"), pytest.warns(UserWarning, match="2 of its 3"):
+        assert len(sj.read_run(ours)) == 2
+
+
+def test_a_radius_that_a_spreadsheet_blew_up_is_caught(ours):
+    ours.write_text(ours.read_text().replace("\t0\t0.", "\t0\t", 1))
+    with pytest.raises(ValueError, match="ceiling"):
+        sj.read_run(ours)
+
+
+def test_a_newer_format_asks_for_an_upgrade(ours):
+    path = ours.with_name("run-v1.tsv.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
+    with pytest.raises(ValueError, match="Upgrade"):
+        sj.read_run(ours)

@@ -1,0 +1,73 @@
+import csv
+import dataclasses
+import io
+import warnings
+
+import markdown
+import numpy as np
+import pytest
+from scipy import stats
+
+import smoothjax as sj
+from tests.helpers import FILES
+
+
+def make(radii, name="run", **fields):
+    size, zeros = len(radii), np.zeros(len(radii), int)
+    arrays = {"index": np.arange(size), "label": zeros, "prediction": zeros, "time": zeros}
+    return sj.Run(name=name, radius=np.array(radii, float), **arrays | fields)
+
+
+def test_intervals_are_those_of_clopper_and_pearson():
+    lower, upper = make([1] * 410 + [0.1] * 90).accuracy_interval([0, 0.5, 2])
+    for place, hits in enumerate([500, 410, 0]):
+        exact = stats.binomtest(hits, 500).proportion_ci()
+        np.testing.assert_allclose([lower[place], upper[place]], exact, atol=1e-4)
+
+
+def test_the_envelope_is_the_best_curve_not_the_best_for_each_input():
+    runs = [make([2, 0.1, 0.1, 0.1]), make([0, 1, 1, 0])]
+    assert sj.upper_envelope(runs, [0.1, 1, 2]).tolist() == [1, 0.5, 0.25]
+    assert sj.report(runs, radii=[1], envelope=True).split()[-3:] == ["upper", "envelope", "50.0"]
+
+
+def test_the_figures_of_a_table():
+    run = make([1, 0.5, 0, 2], prediction=np.array([0, 0, -1, 1]), count=np.array([999, 950, 400, 1000]), num_samples=np.full(4, 1000))
+    (row,) = csv.DictReader(io.StringIO(sj.report(run, radii=[0, 1], format="csv")))
+    assert [row[name] for name in ("inputs", "abstain", "ACR", "r=0", "r=1", "r=1 high")] == ["4", "25.0", "0.375", "50.0", "25.0", "80.6"]
+    shares = sj.report(run, show="top_probability", intervals=False).split()[-5:]
+    assert shares == ["50.0", "50.0", "25.0", "25.0", "0.0"]
+
+
+def test_names_stay_text():
+    name = "=1+1|<b>*a*_b_ $x$ \\ & [c](d)\n#"
+    text, tidy = {f: sj.report({name: make([1, 2])}, radii=[0], format=f) for f in ("text", "markdown", "csv", "latex")}, name.replace("\n", " ")
+    assert text["text"].splitlines()[1].startswith(tidy)
+    assert list(csv.reader(io.StringIO(text["csv"])))[1][0] == "'" + tidy
+    page = markdown.markdown(text["markdown"], extensions=["tables"])
+    assert page.count("</td>") == 10 and not any(tag in page for tag in ("<b>", "<em>", "<a "))
+    assert r"\textless{}b\textgreater{}{*}a{*}\_b\_ \$x\$ \textbackslash{} \& {[}c{]}(d) \#" in text["latex"]
+
+
+def test_runs_on_different_inputs_warn_until_they_are_matched():
+    runs = [make([1, 2, 3]), make([1, 2])]
+    with pytest.warns(UserWarning, match="different inputs"):
+        sj.report(runs)
+    assert runs[0].select(runs[1].index).radius.tolist() == [1, 2]
+    with pytest.raises(ValueError, match="lacks 1"):
+        runs[1].select([2])
+    with pytest.raises(ValueError, match="different norms"):
+        sj.report([runs[0], make([1], norm=1)])
+
+
+def test_figures_that_the_settings_hold_down_warn():
+    run = sj.read_run(FILES / "run-v1.tsv")
+    with pytest.warns(UserWarning, match="needs num_samples=5_115"):
+        run.certified_accuracy([0.75])
+    stopped = dataclasses.replace(run, settings={**run.settings, "stop": {"radii": [0.25]}})
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        stopped.certified_accuracy([0, 0.25])
+    for figure in (stopped.average_radius, lambda: stopped.certified_accuracy(0.1), lambda: sj.report(stopped)):
+        with pytest.warns(UserWarning, match="understated"):
+            figure()

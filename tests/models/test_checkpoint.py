@@ -1,0 +1,75 @@
+import os
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import smoothjax as sj
+from tests.helpers import FILES, KEY, assert_same
+
+SHAPE = (16, 16, 2)
+NETWORKS = {
+    "mlp": lambda **k: sj.models.MLP(SHAPE, 3, hidden=[4], dtype=jnp.bfloat16, **k),
+    "lenet": lambda **k: sj.models.LeNet(SHAPE, 3, **k),
+    "bandnet": lambda **k: sj.models.BandNet(SHAPE, 3, band=4, features=2, hidden=(), **k),
+    "resnet": lambda **k: sj.models.ResNet(8, 3, channels=2, **k),
+}
+NOISES = [sj.Gaussian([0.1, 0.2]), sj.Laplace(0.3), sj.Uniform(0.3), sj.QuantizedGaussian(0.3, levels=17)]
+
+
+def tiny():
+    return sj.models.MLP(2, 2, hidden=(3,), rngs=nnx.Rngs(0))
+
+
+@pytest.mark.parametrize("name, noise", zip(NETWORKS, NOISES, strict=True))
+def test_round_trip(tmp_path, name, noise):
+    x, call = jax.random.normal(KEY, (4, *SHAPE)), nnx.jit(lambda model, x: model(x))
+    model = NETWORKS[name](mean=[0.1, 0.7], std=[2, 3], rngs=nnx.Rngs(1))
+    call(model, x)  # Moves any batch statistics.
+    model.eval()
+    sj.models.save(tmp_path / "model", model, noise)
+    loaded = sj.models.load(tmp_path / "model")
+    assert_same(call(loaded.model, x), call(model, x))
+    assert repr(loaded.noise) == repr(noise)
+
+
+def test_a_transposed_array_is_not_scrambled(tmp_path):
+    model, kernel = tiny(), np.arange(6, dtype=np.float32).reshape(3, 2).T
+    model.layers[0].kernel.set_value(kernel)
+    sj.models.save(tmp_path / "model", model, sj.Gaussian(1))
+    assert_same(sj.models.load(tmp_path / "model").model.layers[0].kernel[...], kernel)
+
+
+def test_a_checkpoint_of_format_1_opens():
+    checkpoint = sj.models.load(FILES / "checkpoint-v1.safetensors")
+    assert checkpoint.noise.sigma == 0.25
+    assert checkpoint.model(jnp.array([[0.1, 0.1], [0.9, 0.9]])).argmax(1).tolist() == [0, 1]
+    assert checkpoint.model.normalize.mean[...].tolist() == [0.5, 0.5]
+
+
+def test_another_sigma_warns():
+    with pytest.warns(UserWarning, match=r"trained for Gaussian\(sigma=0.25\)"):
+        assert sj.models.load(FILES / "checkpoint-v1.safetensors", noise=sj.Gaussian(1)).noise.sigma == 1
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
+    sj.models.save(path := tmp_path / "model", tiny(), sj.Gaussian(1))
+    monkeypatch.setattr(os, "fsync", lambda _: os.close(-1))
+    with pytest.raises(OSError, match="intact"):
+        sj.models.save(path, tiny(), sj.Gaussian(2))
+    assert sj.models.load(path).noise.sigma == 1 and list(tmp_path.iterdir()) == [path]
+
+
+def test_other_files_and_models_are_refused(tmp_path):
+    whole = (FILES / "checkpoint-v1.safetensors").read_bytes()
+    for data in (pickle.dumps({"weights": 1}), whole[:-4], b""):
+        (tmp_path / "model.pt").write_bytes(data)
+        with pytest.raises(ValueError, match="not a whole safetensors file"):
+            sj.models.load(tmp_path / "model.pt")
+    with pytest.raises(ValueError, match="not a smoothjax checkpoint"):
+        sj.models.load(FILES / "training-v1.state")
+    with pytest.raises(TypeError, match="Orbax"):
+        sj.models.save(tmp_path / "model", nnx.Linear(1, 2, rngs=nnx.Rngs(0)), sj.Gaussian(1))

@@ -1,0 +1,52 @@
+"""Ported ResNets against PyTorch. These need torch, and some need Hugging Face."""
+
+import numpy as np
+import pytest
+from flax import nnx
+from sklearn.datasets import load_sample_images
+
+import smoothjax as sj
+from tests.helpers import KEY
+
+torch = pytest.importorskip("torch")
+safetensors = pytest.importorskip("safetensors.torch")
+twins = pytest.importorskip("benchmarks.torch_models")
+
+PHOTOS = np.stack(load_sample_images().images)[:, :426:2, 107:533:2] / np.float32(255)
+
+
+def assert_like_torch(model, twin, images):
+    normalised = (images - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
+    with torch.no_grad():
+        expected = twin.eval()(torch.tensor(normalised, dtype=torch.float32).permute(0, 3, 1, 2))
+    np.testing.assert_allclose(nnx.jit(lambda m, x: m(x))(model, images), expected, atol=1e-3)
+
+
+def test_a_state_dict_loads_and_its_faults_are_named(tmp_path):
+    torch.manual_seed(0)
+    twin, path = twins.resnet(18, 7), tmp_path / "weights"
+    twin(torch.randn(2, 3, 64, 64))  # Moves the batch statistics.
+    safetensors.save_file(weights := twin.state_dict(), path)
+    assert_like_torch(sj.models.load_resnet(path, 18), twin, PHOTOS[:, :64, :64])
+    del weights["layer2.0.downsample.1.running_var"]
+    safetensors.save_file(weights | {"conv1.weight": torch.zeros(64, 3, 3, 3)}, path)
+    with pytest.raises(ValueError, match=r"downsample\.1\.running_var is missing; conv1\.weight has"):
+        sj.models.load_resnet(path, 18)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("depth", [18, 50])
+def test_timm_weights_match_pytorch(depth):
+    from huggingface_hub import hf_hub_download
+
+    name, twin = f"timm/resnet{depth}.a1_in1k", twins.resnet(depth, 1000)
+    twin.load_state_dict(safetensors.load_file(hf_hub_download(name, "model.safetensors")))
+    assert_like_torch(sj.models.pretrained_resnet(name), twin, PHOTOS)
+
+
+@pytest.mark.hub
+def test_a_pretrained_resnet_is_certified_on_photographs():
+    model = sj.models.pretrained_resnet("timm/resnet18.a1_in1k")
+    cert = sj.certify(KEY, model, PHOTOS, sj.Gaussian(0.02), num_samples=24, num_selection_samples=4)
+    assert cert.prediction[1] == nnx.jit(lambda m, x: m(x))(model, PHOTOS)[1].argmax()
+    assert cert.radius[1] > 0.01

@@ -1,0 +1,142 @@
+"""Every kind of model works, always with its current weights, and compiles once."""
+
+import functools
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen, nnx
+
+import smoothjax as sj
+from tests.helpers import KEY, assert_same, column, compilations, threshold
+
+NOISE, X = sj.Gaussian(0.5), column(3, -3)
+W = np.array([[-1.0, 1.0]], np.float32)
+
+
+def certify(model, x=X, noise=NOISE):
+    return sj.certify(KEY, model, x, noise, num_samples=200)
+
+
+def with_nnx(w):
+    layer = nnx.Linear(1, 2, rngs=nnx.Rngs(0))
+    layer.kernel[...] = jnp.asarray(w)
+    return layer
+
+
+def with_equinox(w):
+    layer = eqx.nn.Linear(1, 2, use_bias=False, key=KEY)
+    return eqx.filter_vmap(eqx.tree_at(lambda layer: layer.weight, layer, jnp.asarray(w.T)))
+
+
+MODELS = {
+    "closure": lambda w: lambda x: x @ w,
+    "jitted closure": lambda w: jax.jit(lambda x: x @ w),
+    "leaves and a closure": lambda w: jax.tree_util.Partial(lambda b, x: x @ w + b, jnp.zeros(2)),
+    "partial": lambda w: functools.partial(lambda w, x: x @ w, w),
+    "scan": lambda w: lambda x: jax.lax.map(lambda row: row @ w, x),
+    "nnx": with_nnx,
+    "nnx method": lambda w: with_nnx(w).__call__,
+    "nnx in a closure": lambda w: (lambda layer: lambda x: layer(x))(with_nnx(w)),
+    "linen": lambda w: jax.tree_util.Partial(linen.Dense(2, use_bias=False).apply, {"params": {"kernel": w}}),
+    "equinox": with_equinox,
+}
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_new_weights_are_used_and_do_not_recompile(kind):
+    assert certify(MODELS[kind](W)).prediction.tolist() == [1, 0]
+    flipped, x = MODELS[kind](-W), X + 0.5
+    with compilations() as compiled:
+        cert = certify(flipped, x, sj.Gaussian(0.25))
+    assert cert.prediction.tolist() == [0, 1] and compiled == []
+
+
+def test_the_counter_of_compilations_counts():
+    with compilations() as compiled:
+        certify(lambda x: threshold(jnp.tanh(x) ** 3))
+    assert any("_run" in line for line in compiled)
+
+
+def test_weights_changed_in_place_are_used():
+    layer, array, box = with_nnx(W), W.copy(), {"scale": 1.0}
+    models = [layer, lambda x: layer(x), lambda x: x @ array, lambda x: box["scale"] * x @ W]
+    assert [certify(model).prediction[0] for model in models] == [1] * 4
+    layer.kernel[...] *= -1
+    array *= -1
+    box["scale"] = -1.0
+    assert [certify(model).prediction[0] for model in models] == [0] * 4
+
+
+def test_a_module_in_training_mode_is_evaluated_and_left_unchanged():
+    class Custom(nnx.Module):
+        def __init__(self):
+            self.norm = nnx.BatchNorm(1, rngs=nnx.Rngs(0))
+            self.drop = nnx.Dropout(0.9, rngs=nnx.Rngs(0))
+
+        def __call__(self, x):
+            return threshold(self.drop(self.norm(x)))
+
+    model = Custom()
+    assert certify(model, column(3, 4)).count.tolist() == [200, 200]
+    assert not model.norm.use_running_average and not model.drop.deterministic
+    assert model.norm.mean[...] == 0
+    with pytest.raises(TypeError, match="training mode"):
+        certify(lambda x: model(x))
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (2, 3), (2, 1, 3, 2)])
+def test_inputs_of_any_rank(shape):
+    assert certify(threshold, jnp.full((2, *shape), 3.0)).prediction.tolist() == [1, 1]
+
+
+def test_jit_and_vmap_agree_with_plain_calls():
+    def stacked(results):
+        return jax.tree.map(lambda *leaves: jnp.stack(leaves), *results)
+
+    x = column(0.3, -0.6)
+    assert_same(jax.jit(lambda x: certify(threshold, x))(x).count, certify(threshold, x).count)
+    for function, values in [
+        (lambda x: certify(threshold, x), jnp.stack([x, -x])),
+        (lambda sigma: certify(threshold, x, sj.Gaussian(sigma)), jnp.array([0.25, 1.0])),
+        (lambda w: certify(lambda x: x @ w, x), jnp.stack([W, -W])),
+    ]:
+        mapped, plain = jax.vmap(function)(values), stacked(map(function, values))
+        assert_same(mapped.count, plain.count)
+        np.testing.assert_allclose(mapped.radius_in(np.inf), plain.radius_in(np.inf), rtol=1e-5)
+
+
+def test_a_module_can_be_an_argument_of_jit():
+    assert nnx.jit(certify)(with_nnx(W)).prediction.tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("noise", [NOISE, sj.Laplace(1), sj.Uniform(1), sj.QuantizedGaussian(1)], ids=repr)
+def test_it_lowers_for_accelerators_without_float64_or_callbacks(platform, noise):
+    model = sj.models.LeNet((16, 16, 1), 3, rngs=nnx.Rngs(0))
+    run = jax.jit(lambda key, x, noise: sj.certify(key, model, x, noise, stop=sj.StopWithin(0.1)).radius)
+    code = jax.export.export(run, platforms=[platform])(KEY, jnp.zeros((2, 16, 16, 1)), noise).mlir_module()
+    assert "convolution" in code and "f64" not in code and "callback" not in code
+
+
+@pytest.mark.parametrize(
+    "model, x, message",
+    [
+        (lambda x: x, X, "one number for each input"),
+        (lambda x: x[:, 0], X, "one number for each input"),
+        (lambda x: threshold(x)[:1], X, r"shaped \[batch, classes\]"),
+        (lambda x: threshold(x)[:, None], X, r"shaped \[batch, classes\]"),
+        (lambda x: (threshold(x), x), X, "one array"),
+        (lambda x: np.asarray(x) @ W, X, "cannot trace"),
+        (lambda x: x @ jnp.ones((3, 2)), jnp.ones(3), "batch axis"),
+        (threshold, jnp.float32(1), "batch axis"),
+        (threshold, np.ones((2, 3), np.uint8), "floating point"),
+        (linen.Dense(2), X, "without its variables"),
+        ("model", X, "must be a function"),
+    ],
+)
+def test_bad_models_and_inputs_are_named(model, x, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        certify(model, x)

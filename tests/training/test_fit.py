@@ -1,0 +1,150 @@
+import functools
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from sklearn import datasets
+
+import smoothjax as sj
+from tests.helpers import FILES, KEY, assert_same
+
+NOISE = sj.Gaussian(0.25)
+X = np.linspace(0, 1, 128, dtype=np.float32).reshape(64, 2)
+Y = (X[:, 0] > 0.5).astype(int)
+
+
+def small():
+    return sj.models.MLP(2, 2, hidden=(8,), mean=0.5, std=0.3, rngs=nnx.Rngs(0))
+
+
+def fit(model=None, key=KEY, x=X, y=Y, noise=NOISE, **options):
+    return sj.fit(key, model or small(), x, y, noise, **{"epochs": 3, "progress": False} | options)
+
+
+def weights(model):
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(nnx.state(model, nnx.Param))])
+
+
+def test_the_default_beats_gaussian_augmentation(trained, digits):
+    model = sj.models.MLP((8, 8, 1), 10, hidden=(64,), mean=0.3, std=0.45, rngs=nnx.Rngs(0))
+    plain = fit(model, KEY, *digits.train, epochs=40, loss=sj.gaussian_loss)
+    ours, theirs = (sj.certify_dataset(KEY, m, *digits.test, NOISE, num_samples=5000, progress=False) for m in (trained, plain))
+    assert ours.average_radius() > theirs.average_radius() + 0.01
+    assert ours.certified_accuracy(0) > 0.9
+
+
+def test_the_defaults_serve_a_small_table():
+    x, y = datasets.load_wine(return_X_y=True)
+    model, noise = sj.models.MLP(13, 3, mean=x.mean(0), std=x.std(0), rngs=nnx.Rngs(0)), sj.Gaussian(x.std(0) / 2)
+    model = fit(model, KEY, x[::2], y[::2], noise, epochs=20)
+    assert np.mean(sj.predict(KEY, model, x[1::2], noise) == y[1::2]) > 0.9
+
+
+def test_the_key_decides_the_result_and_the_model_is_left_alone():
+    before = weights(model := small())
+    first, again, other = (weights(fit(model, jax.random.key(seed))) for seed in (0, 0, 1))
+    assert_same(first, again)
+    assert_same(weights(model), before)
+    assert np.any(first != other) and np.any(first != before)
+
+
+def test_every_step_has_new_noise_and_the_attack_warms_up():
+    seen = []
+
+    class Spy(nnx.Linear):
+        def __call__(self, x):
+            jax.debug.callback(lambda x: seen.append(np.array(x)), x, ordered=True)
+            return super().__call__(x)
+
+    fit(
+        Spy(2, 2, rngs=nnx.Rngs(0)), x=0 * X, noise=sj.Gaussian(0.01), epochs=2, batch_size=16,
+        attack=lambda key, model, x, y, noise: x + 8, warmup=0.5, augment=lambda key, x: x + 1,
+    )  # fmt: skip
+    jax.effects_barrier()
+    np.testing.assert_allclose(np.mean(seen, (1, 2)), [3, 5, 7, 9, 9, 9, 9, 9], atol=0.01)
+    assert len({batch.tobytes() for batch in seen}) == 8
+
+
+def test_batch_norm_and_dropout_train_and_then_freeze():
+    rngs, metrics = nnx.Rngs(0), []
+    model = nnx.Sequential(nnx.BatchNorm(2, momentum=0.5, rngs=rngs), nnx.Dropout(0.2, rngs=rngs), nnx.Linear(2, 2, rngs=rngs))
+    model.eval()
+    result = fit(model, loss=sj.gaussian_loss, optimizer=optax.sgd(0.3), on_epoch=lambda _, m: metrics.append(m))
+    norm, dropout, _ = result.layers
+    np.testing.assert_allclose(norm.mean[...], 0.5, atol=0.15)
+    assert dropout.rngs.count[...] - model.layers[1].rngs.count[...] == 12
+    assert norm.use_running_average and dropout.deterministic
+    assert [m["epoch"] for m in metrics] == [1, 2, 3] and metrics[2]["loss"] < metrics[0]["loss"]
+
+
+@pytest.mark.parametrize(
+    "noise, options",
+    [
+        (sj.Laplace(0.1), {}),
+        (sj.Uniform(0.3), {"loss": sj.consistency_loss}),
+        (sj.QuantizedGaussian(0.1), {"loss": sj.macer_loss}),
+        (NOISE, {"loss": sj.gaussian_loss, "attack": functools.partial(sj.attack, radius=0.05, num_steps=2)}),
+    ],
+)
+def test_other_noise_losses_and_attacks(noise, options):
+    model = fit(noise=noise, epochs=40, **options)
+    assert np.mean(model(X).argmax(1) == Y) > 0.9
+
+
+def test_a_mesh_gives_the_same_weights(mesh):
+    spread = fit(mesh=mesh)
+    np.testing.assert_allclose(weights(spread), weights(fit()), atol=1e-4)
+    assert len(spread.layers[0].kernel[...].devices()) == 1
+
+
+def test_a_loss_that_turns_nan_stops_it():
+    with pytest.raises(FloatingPointError, match="epoch 1"):
+        fit(optimizer=optax.sgd(1e30), loss=sj.gaussian_loss)
+
+
+def interrupt(model, metrics):
+    raise KeyboardInterrupt
+
+
+def test_it_resumes_to_the_same_weights_and_refuses_a_changed_call(tmp_path):
+    path, epochs = tmp_path / "state", []
+    with pytest.raises(KeyboardInterrupt):
+        fit(state_path=path, on_epoch=interrupt)
+    saved = path.read_bytes()
+    for change, name in [({"epochs": 4}, "epochs"), ({"x": X + 1}, "inputs"), ({"optimizer": optax.adamw(0.1)}, "optimizer")]:
+        with pytest.raises(ValueError, match=name):
+            fit(state_path=path, **change)
+    assert path.read_bytes() == saved
+    resumed = fit(state_path=path, on_epoch=lambda _, metrics: epochs.append(metrics["epoch"]))
+    assert epochs == [2, 3]
+    assert_same(weights(resumed), weights(fit()))
+
+
+def test_a_state_of_format_1_resumes(tmp_path):
+    epochs, path = [], shutil.copy(FILES / "training-v1.state", tmp_path)
+    fit(state_path=path, on_epoch=lambda _, metrics: epochs.append(metrics["epoch"]))
+    assert epochs == [2, 3]
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"y": Y + 1}, "from 0 to 1"),
+        ({"y": Y - 1}, "from 0 to 1"),
+        ({"y": Y[1:]}, "each of the 64 inputs"),
+        ({"y": 1.0 * Y}, "integers"),
+        ({"x": X * np.nan}, "NaN"),
+        ({"epochs": 0}, "`epochs`"),
+        ({"warmup": 5}, "`warmup`"),
+        ({"attack": "smoothadv"}, "`attack`"),
+        ({"num_samples": 1}, "at least 2"),
+        ({"model": jnp.sin}, "NNX"),
+    ],
+)
+def test_bad_arguments_are_named(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        fit(**options)
