@@ -20,7 +20,7 @@ import smoothjax as sj
 from benchmarks import timing, torch_models, torch_rivals
 from benchmarks.timing import Contender
 from smoothjax import models
-from smoothjax._sampling.launch import CPU_CONVOLUTION_OPTIONS
+from smoothjax._sampling.launch import CPU_OPTIONS
 
 GPU = jax.default_backend() == "gpu"
 
@@ -77,10 +77,9 @@ def forward(model: nnx.Module, shape: tuple[int, ...], batch: int) -> Contender:
     """The jitted model on one batch that is already on the device: no noise, no counting."""
     model.eval()
     weights, structure = jax.tree.flatten(model)
-    tuned = not GPU and len(shape) == 3  # The same compiler options as `certify` gets.
     call = jax.jit(
         lambda weights, x: jax.tree.unflatten(structure, weights)(x),
-        compiler_options=CPU_CONVOLUTION_OPTIONS if tuned else None,
+        compiler_options=None if GPU else CPU_OPTIONS,  # The same as `certify` gets.
     )
     x = jax.random.uniform(jax.random.key(0), (batch, *shape))
 

@@ -64,7 +64,9 @@ def python(*arguments, **options):
     """Starts another interpreter, which can import these helpers."""
     environment = os.environ | {"PYTHONPATH": str(ROOT), "JAX_PLATFORMS": "cpu"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    return subprocess.Popen([sys.executable, *map(str, arguments)], env=environment, **pipes, **options)
+    return subprocess.Popen(
+        [sys.executable, *map(str, arguments)], env=environment, **pipes, **options
+    )
 
 
 def finish(process):

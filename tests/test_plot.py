@@ -46,12 +46,20 @@ def test_a_certified_region_is_the_ball_of_its_norm(noise):
 
 @pytest.mark.parametrize("noise", [None, sj.Gaussian(0.1)], ids=repr)
 def test_decision_regions_meet_at_the_boundary(noise):
-    left, right = sj.plot.decision_regions(threshold, POINTS, noise=noise, num_samples=100).collections
+    left, right = sj.plot.decision_regions(
+        threshold, POINTS, noise=noise, num_samples=100
+    ).collections
     assert abs(left.get_paths()[0].vertices[:, 0].max()) < 0.04
     assert abs(right.get_paths()[0].vertices[:, 0].min()) < 0.04
 
 
 def test_votes_and_noisy_images():
-    assert [bar.get_height() for bar in sj.plot.votes([3, 1], class_names=["cat", "$"]).patches] == [3, 1]
-    picture = sj.plot.noisy_images(KEY, np.full((8, 8, 1), 0.5), sj.Gaussian(0.1), num_samples=2).images[0].get_array()
+    assert [
+        bar.get_height() for bar in sj.plot.votes([3, 1], class_names=["cat", "$"]).patches
+    ] == [3, 1]
+    picture = (
+        sj.plot.noisy_images(KEY, np.full((8, 8, 1), 0.5), sj.Gaussian(0.1), num_samples=2)
+        .images[0]
+        .get_array()
+    )
     assert picture.shape == (8, 26) and picture[:, :8].std() == 0 < picture[:, 9:17].std()

@@ -87,11 +87,8 @@ def _lock(path: Path) -> Iterator[None]:
     """The operating system holds the lock, and frees it however the process ends."""
     real = path.resolve()
     lock = filelock.FileLock(real.with_name(f".{real.name}.lock"), timeout=0)
-    with writing(path, "Nothing was changed."):
-        try:
-            lock.acquire()
-        except filelock.Timeout:
-            pass
+    with writing(path, "Nothing was changed."), contextlib.suppress(filelock.Timeout):
+        lock.acquire()
     if not lock.is_locked:
         raise ValueError(f"{path} is being written by another run. Wait, or choose another path.")
     try:

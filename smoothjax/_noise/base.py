@@ -165,7 +165,7 @@ def random_sign(bits: Bits, magnitude: jax.Array) -> jax.Array:
 
 
 def exponential(bits: Bits) -> jax.Array:
-    """A standard exponential from the bits after the sign. It reaches 43, where 24 bits stop at 17."""
+    """A standard exponential from the bits after the sign. It reaches 43; 24 bits stop at 17."""
     high = (bits[0] & 0x7FFFFFFF).astype(jnp.int32).astype(jnp.float32)
     low = (bits[1] >> 1).astype(jnp.int32).astype(jnp.float32)
     return -jnp.log(high * 2.0**-31 + (low + 0.5) * 2.0**-62)

@@ -34,7 +34,7 @@ class Gaussian(Noise):
     _per_feature = True
 
     def draw(self, bits: Bits) -> jax.Array:
-        noise = random_sign(bits, half_normal(bits))
+        noise = standard_normal(bits)
         return noise * jnp.broadcast_to(self._scale, noise.shape)
 
     def radius(self, z: jax.Array) -> jax.Array:
@@ -59,11 +59,11 @@ class Gaussian(Noise):
         return z_top if z_rest is None else (z_top + z_rest) / 2
 
 
-def half_normal(bits: Bits) -> jax.Array:
-    """The absolute value of a standard normal, by inverting its tail probability."""
+def standard_normal(bits: Bits) -> jax.Array:
+    """Inverts the tail probability. The sign goes on first, so that XLA makes one loop of it."""
     w = exponential(bits)
     t = jnp.sqrt(w + 0.5)
-    return w * _horner(_NUMERATOR, t) / _horner(_DENOMINATOR, t)
+    return random_sign(bits, w) * _horner(_NUMERATOR, t) / _horner(_DENOMINATOR, t)
 
 
 def _horner(coefficients: tuple[float, ...], x: jax.Array) -> jax.Array:

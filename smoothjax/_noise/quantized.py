@@ -12,7 +12,7 @@ from jax.scipy.special import erfc, ndtri
 from jax.typing import ArrayLike
 
 from smoothjax._noise.base import Bits, Noise, Shape, random_sign
-from smoothjax._noise.gaussian import half_normal
+from smoothjax._noise.gaussian import standard_normal
 from smoothjax._pytree import static_field
 from smoothjax._validation import check_count, is_traced
 
@@ -58,7 +58,7 @@ class QuantizedGaussian(Noise):
 
     def draw(self, bits: Bits) -> jax.Array:
         # Float32 narrows the magnitude to k or k + 1. An exact comparison of 63 bits decides.
-        k = (half_normal(bits) * self._scale * (self.levels - 1)).astype(jnp.int32)
+        k = (jnp.abs(standard_normal(bits)) * self._scale * (self.levels - 1)).astype(jnp.int32)
         high, low = (jnp.take(words, k, mode="clip") for words in self._tails)
         first = bits[0] & 0x7FFFFFFF
         beyond = (first < high) | ((first == high) & (bits[1] < low))

@@ -24,9 +24,11 @@ Result = TypeVar("Result")
 _CPU_BUDGET = (2**19, 1024)
 _ACCELERATOR_BUDGET = (2**28, 2**15)
 
-# Leaves convolutions to Eigen. XLA's default on a CPU, YNNPACK, takes up to twice as long.
-CPU_CONVOLUTION_OPTIONS: dict[str, Any] = {
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+CPU_OPTIONS: dict[str, Any] = {
+    # Leaves convolutions to Eigen. XLA's default, YNNPACK, takes up to twice as long.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    # Draws noise faster on processors that have AVX-512.
+    "xla_cpu_prefer_vector_width": 512,
 }
 
 
@@ -66,10 +68,9 @@ def launch(
     arguments = (sampler, *arrays)
     if sampler.mesh is not None:
         arguments = jax.device_put(arguments, NamedSharding(sampler.mesh, PartitionSpec()))
-    convolves = any(a.operation == "conv_general_dilated" for a in sampler.program.activations())
     # Only the outermost `jit` may have options. Under another, even a constant is traced.
     outermost = not is_traced(arguments, jax.lax.iota(jnp.int32, 1))
-    tuned = convolves and outermost and _on_cpu(sampler.inputs, sampler.mesh)
+    tuned = outermost and _on_cpu(sampler.inputs, sampler.mesh)
     return (_run_tuned if tuned else _run_plain)(compute, tuple(static.items()), *arguments)
 
 
@@ -85,7 +86,7 @@ def _run(compute: Callable, static: tuple, sampler: Sampler, *arrays: Any) -> An
 
 
 _run_plain = jax.jit(_run, static_argnums=(0, 1))
-_run_tuned = jax.jit(_run, static_argnums=(0, 1), compiler_options=CPU_CONVOLUTION_OPTIONS)
+_run_tuned = jax.jit(_run, static_argnums=(0, 1), compiler_options=CPU_OPTIONS)
 
 
 def _on_cpu(inputs: jax.Array, mesh: Mesh | None) -> bool:

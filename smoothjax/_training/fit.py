@@ -17,6 +17,7 @@ from jax.typing import ArrayLike
 from smoothjax._display import progress_bar
 from smoothjax._noise.base import Noise, check_noise
 from smoothjax._sampling.keys import as_key, fold_in, one_seed
+from smoothjax._sampling.launch import CPU_OPTIONS
 from smoothjax._sampling.model import evaluation_copy, trace_model
 from smoothjax._storage import PathLike
 from smoothjax._training.attack import boundary_shift
@@ -49,7 +50,7 @@ def fit(
     on_epoch: Callable[[Module, dict[str, float]], None] | None = None,
     progress: bool = True,
 ) -> Module:
-    """Trains a copy of an NNX model for a large certified radius, and returns it in evaluation mode.
+    """Trains a copy of an NNX model for a large certified radius. Returns it in evaluation mode.
 
     Each step draws new noise, moves the inputs by `boundary_shift`, and descends
     `soft_radius_loss`. The same key and model give the same result. A loss that is not finite
@@ -86,6 +87,8 @@ def fit(
     size = _batch_size(batch_size, len(x), mesh.size if mesh else 1)
     steps, epochs = len(x) // size, check_count("epochs", epochs)
     if isinstance(attack, str):
+        if attack != "auto":
+            raise ValueError(f'`attack` must be a function, "auto" or None, not {attack!r}.')
         attack = boundary_shift if getattr(loss, "func", loss) is soft_radius_loss else None
     optimizer = optimizer or _default_optimizer(steps * epochs)
 
@@ -98,8 +101,9 @@ def fit(
     )
     # A flat state spares each step the flattening of Flax's containers.
     state, layout = jax.tree.flatten((weights, rest, optimizer.init(weights)))
+    on_cpu = jax.default_backend() == "cpu"
 
-    @jax.jit
+    @functools.partial(jax.jit, compiler_options=CPU_OPTIONS if on_cpu else None)
     def flat_step(state: list, *arguments: Any) -> tuple[list, jax.Array]:
         new, metrics = step(layout.unflatten(state), *arguments)
         return jax.tree.leaves(new), metrics

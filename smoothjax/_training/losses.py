@@ -1,4 +1,4 @@
-"""Losses on the logits of noisy copies, `[batch, samples, classes]`, with a value for each input."""
+"""Losses on the logits of noisy copies, `[batch, samples, classes]`, with one value an input."""
 
 import math
 

@@ -37,7 +37,8 @@ def soft_radius(logits: ArrayLike, labels: ArrayLike, sigma: ArrayLike | Noise) 
 
     Examples:
         >>> model, x = lambda x: jnp.hstack([x, -x]), jnp.array([[1.0], [-0.5]])
-        >>> logits = sj.noisy_logits(jax.random.key(0), model, x, sj.Gaussian(0.5), num_samples=4096)
+        >>> key, noise = jax.random.key(0), sj.Gaussian(0.5)
+        >>> logits = sj.noisy_logits(key, model, x, noise, num_samples=4096)
         >>> print(sj.soft_radius(logits, jnp.array([0, 0]), 0.5).round(1))
         [ 1.  -0.5]
     """

@@ -70,8 +70,12 @@ def test_gradients_are_finite_at_the_edges(p):
 def test_the_likelihood_ratio_test_meets_the_upper_bound(sigma):
     rng, mean, delta = np.random.default_rng(0), np.array([1, 2, 3.0]), np.array([0.3, -0.4, 0.5])
     before, after = mean + sigma * rng.standard_normal((2, 200_000, 3))
-    null, shifted = (sj.shift_log_likelihood_ratio(z, mean, delta, sigma) for z in (before, after + delta))
-    expected = stats.norm.logpdf(before, mean + delta, sigma) - stats.norm.logpdf(before, mean, sigma)
+    null, shifted = (
+        sj.shift_log_likelihood_ratio(z, mean, delta, sigma) for z in (before, after + delta)
+    )
+    expected = stats.norm.logpdf(before, mean + delta, sigma) - stats.norm.logpdf(
+        before, mean, sigma
+    )
     np.testing.assert_allclose(null, expected.sum(1), atol=1e-4)
     alarms = np.array([0.01, 0.1, 0.5, 0.9])
     power = [np.mean(shifted > limit) for limit in np.quantile(null, 1 - alarms)]
@@ -82,7 +86,9 @@ def test_the_likelihood_ratio_test_meets_the_upper_bound(sigma):
 def test_the_half_space_meets_the_lower_bound():
     x, delta = jnp.array([1.0, 2.0]), jnp.array([0.3, -0.4])
     model = sj.worst_case_classifier(x, delta, 0.5, 0.9)
-    votes = sj.sample_counts(KEY, model, jnp.stack([x, x + delta]), sj.Gaussian(0.5), num_samples=200_000)
+    votes = sj.sample_counts(
+        KEY, model, jnp.stack([x, x + delta]), sj.Gaussian(0.5), num_samples=200_000
+    )
     expected = [0.9, sj.gaussian_shift_bound(0.9, 0.5, 0.5).lower]
     np.testing.assert_allclose(votes[:, 0] / 200_000, expected, atol=0.004)
     with pytest.raises(ValueError, match="`delta` must not be zero"):

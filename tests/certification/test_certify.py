@@ -15,7 +15,9 @@ def test_coverage_and_tightness_on_a_linear_classifier(bound):
     rng = np.random.default_rng(0)
     w, x = rng.standard_normal(5).astype(np.float32), rng.uniform(-0.6, 0.6, (5000, 5))
     distance = x @ w / np.linalg.norm(w)
-    cert = sj.certify(KEY, lambda x: threshold(x @ w), x, NOISE, num_samples=2000, alpha=0.1, bound=bound)
+    cert = sj.certify(
+        KEY, lambda x: threshold(x @ w), x, NOISE, num_samples=2000, alpha=0.1, bound=bound
+    )
     wrong = (cert.prediction != sj.ABSTAIN) & (cert.prediction != (distance > 0))
     overstated = wrong | (cert.radius > np.abs(distance))
     assert_rate_at_most(overstated, 0.1 if bound == "one_vs_rest" else 0.05)
@@ -44,7 +46,9 @@ def test_the_radius_is_that_of_the_counts(strict):
     assert cert.count.tolist() == votes.max(1).tolist()
     assert cert.runner_up_count.tolist() == votes.min(1).tolist()
     assert cert.num_samples.tolist() == [1000] * 3
-    np.testing.assert_allclose(cert.radius, 0.5 * exact_score(np.asarray(cert.count), 1000, 0.001), atol=5e-5)
+    np.testing.assert_allclose(
+        cert.radius, 0.5 * exact_score(np.asarray(cert.count), 1000, 0.001), atol=5e-5
+    )
 
 
 @pytest.mark.parametrize("bound", ["one_vs_rest", "runner_up"])
@@ -70,7 +74,9 @@ def test_inputs_that_are_not_finite_abstain():
 
 @pytest.mark.parametrize("sigma", [0.0, -1.0, np.nan, np.inf])
 def test_a_bad_traced_sigma_abstains(sigma):
-    cert = jax.jit(lambda s: sj.certify(KEY, threshold, column(1), sj.Gaussian(s), num_samples=100))(sigma)
+    cert = jax.jit(
+        lambda s: sj.certify(KEY, threshold, column(1), sj.Gaussian(s), num_samples=100)
+    )(sigma)
     assert cert.prediction == sj.ABSTAIN and cert.radius == 0
 
 
@@ -96,7 +102,9 @@ def test_float64_mode_works():
         assert 0.4 < cert.radius[0] <= 0.5
 
 
-@pytest.mark.parametrize("noise, limit", [(sj.Gaussian(1.0), 5.43), (sj.Laplace(1.0), 16.64)], ids=repr)
+@pytest.mark.parametrize(
+    "noise, limit", [(sj.Gaussian(1.0), 5.43), (sj.Laplace(1.0), 16.64)], ids=repr
+)
 def test_noise_goes_past_the_end_of_a_float32_sampler(noise, limit):
     """`jax.random` would never leave this box, and would certify the ceiling."""
 

@@ -35,16 +35,22 @@ def test_many_outputs_and_a_sigma_for_each_feature():
 
 
 def test_a_side_with_too_few_samples_is_infinite():
-    lower, upper = sj.certify_quantile(KEY, lambda x: x, column(0), NOISE, radius=0.5, quantile=0.95, num_samples=100)
+    lower, upper = sj.certify_quantile(
+        KEY, lambda x: x, column(0), NOISE, radius=0.5, quantile=0.95, num_samples=100
+    )
     assert np.isfinite(lower) and upper == np.inf
 
 
 def test_nan_counts_against_both_sides():
     lower, upper = sj.certify_quantile(KEY, jnp.sqrt, column(0.1, np.nan, 9), NOISE, radius=0.5)
-    assert np.isinf(lower).ravel().tolist() == np.isinf(upper).ravel().tolist() == [True, True, False]
+    assert (
+        np.isinf(lower).ravel().tolist() == np.isinf(upper).ravel().tolist() == [True, True, False]
+    )
 
 
-@pytest.mark.parametrize("options", [{"radius": -1}, {"radius": jnp.ones(2)}, {"radius": 1, "quantile": 1}])
+@pytest.mark.parametrize(
+    "options", [{"radius": -1}, {"radius": jnp.ones(2)}, {"radius": 1, "quantile": 1}]
+)
 def test_bad_options_are_refused(options):
     with pytest.raises(ValueError, match="`radius`|`quantile`"):
         sj.certify_quantile(KEY, lambda x: x, column(0), NOISE, **options)

@@ -21,11 +21,16 @@ def test_both_bounds_are_just_below_scipy(total, share, rival_share, log_alpha):
 
 
 def test_traced_counts():
-    radius = jax.jit(lambda k, n: sj.radius_from_counts(k, n, NOISE))(np.array([100, 0, 101, -1]), 100)
+    radius = jax.jit(lambda k, n: sj.radius_from_counts(k, n, NOISE))(
+        np.array([100, 0, 101, -1]), 100
+    )
     np.testing.assert_allclose(radius, [0.7502, 0, np.nan, np.nan], atol=1e-4)
 
 
-@pytest.mark.parametrize("count, total, rival", [(11, 10, None), (-1, 10, None), (6, 10, 5), (0.9, 10, None), (1, 2**31, None)])
+@pytest.mark.parametrize(
+    "count, total, rival",
+    [(11, 10, None), (-1, 10, None), (6, 10, 5), (0.9, 10, None), (1, 2**31, None)],
+)
 def test_impossible_counts_are_refused(count, total, rival):
     with pytest.raises((TypeError, ValueError), match="`count`|`num_samples`"):
         sj.radius_from_counts(count, total, NOISE, runner_up_count=rival)

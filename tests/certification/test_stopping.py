@@ -32,7 +32,9 @@ def test_each_look_is_paid_for():
     looks, shares = plan_looks(100_000, stop := sj.StopAtRadii([1.0]))
     cert = sj.certify(KEY, threshold, column(9), NOISE, stop=stop)
     used = int(cert.num_samples[0])
-    assert used == cert.count[0] == min(n for n in looks if exact_score(n, n, 0.001 * shares[0]) > 1)
+    assert (
+        used == cert.count[0] == min(n for n in looks if exact_score(n, n, 0.001 * shares[0]) > 1)
+    )
     assert cert.radius[0] == pytest.approx(exact_score(used, used, 0.001 * shares[0]), abs=1e-4)
 
 
@@ -67,7 +69,10 @@ def test_a_radius_above_the_ceiling_says_what_it_needs():
         sj.certify(KEY, threshold, column(9), NOISE, num_samples=1000, stop=sj.StopAtRadii([3.0]))
 
 
-@pytest.mark.parametrize("rule, value", [(sj.StopAtRadii, []), (sj.StopAtRadii, [-1]), (sj.StopWithin, 0), (sj.StopWithin, [1, 2])])
+@pytest.mark.parametrize(
+    "rule, value",
+    [(sj.StopAtRadii, []), (sj.StopAtRadii, [-1]), (sj.StopWithin, 0), (sj.StopWithin, [1, 2])],
+)
 def test_bad_rules_are_refused(rule, value):
     with pytest.raises(ValueError, match="`radii`|`tolerance`"):
         rule(value)

@@ -47,12 +47,16 @@ def smoothjax(tmp_path, monkeypatch, capsys):
 def test_the_fixed_form_in_a_process_of_its_own(smoothjax):
     assert "scaled to [0, 1]" in finish(python("-m", "smoothjax", *CERTIFY.split()))
     run = sj.read_run("run.tsv")
-    assert run.correct.all() and run.settings["seed"] == 0 and run.settings["num_samples"] == 100_000
+    assert (
+        run.correct.all() and run.settings["seed"] == 0 and run.settings["num_samples"] == 100_000
+    )
     assert "100.0" in smoothjax(CERTIFY).out  # Another process finds the same fingerprints.
 
 
 def test_train_certify_resume_and_report(smoothjax, tmp_path):
-    smoothjax("train --data digits --sigma 0.25 --noise quantized-gaussian --levels 17 --epochs 4 --out model")
+    smoothjax(
+        "train --data digits --sigma 0.25 --noise quantized-gaussian --levels 17 --epochs 4 --out model"
+    )
     command = "certify --model model --data digits --every 9 --num-samples 300 --out run.tsv"
     table = smoothjax(command).out
     assert repr(sj.read_run("run.tsv").noise) == "QuantizedGaussian(sigma=0.25, levels=17)"
@@ -60,8 +64,14 @@ def test_train_certify_resume_and_report(smoothjax, tmp_path):
     (log := tmp_path / "run.tsv").write_text(log.read_text()[:500])
     assert smoothjax(command).out == table == smoothjax("report run.tsv").out
     assert "Warning: model was trained for" in smoothjax(command + "2 --sigma 0.2").err
-    both = smoothjax("report run.tsv run.tsv2 --name a --name b --every 18 --envelope --format csv --plot p.png").out
-    assert [line.split(",")[:2] for line in both.splitlines()[1:]] == [["a", "20"], ["b", "20"], ["upper envelope", ""]]
+    both = smoothjax(
+        "report run.tsv run.tsv2 --name a --name b --every 18 --envelope --format csv --plot p.png"
+    ).out
+    assert [line.split(",")[:2] for line in both.splitlines()[1:]] == [
+        ["a", "20"],
+        ["b", "20"],
+        ["upper envelope", ""],
+    ]
     assert Image.open("p.png").size == (900, 600) and not list(tmp_path.glob("*.state"))
 
 
@@ -80,7 +90,11 @@ def test_a_folder_of_images(smoothjax, tmp_path):
 
 def test_the_demo_shows_both_models(smoothjax):
     out = smoothjax("demo --epochs 20 --num-samples 2000").out
-    plain, ours = (float(line.split()[-7]) for line in out.splitlines() if line.startswith(("Gaussian aug", "soft radius")))
+    plain, ours = (
+        float(line.split()[-7])
+        for line in out.splitlines()
+        if line.startswith(("Gaussian aug", "soft radius"))
+    )
     assert 0.3 < plain < ours and "samples per second" in out
 
 

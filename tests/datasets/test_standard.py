@@ -37,7 +37,9 @@ def server(folder, tmp_path, monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         for name, source in _standard._SOURCES.items():
-            sums = [hashlib.sha256((folder / file).read_bytes()).hexdigest() for file in source.files]
+            sums = [
+                hashlib.sha256((folder / file).read_bytes()).hexdigest() for file in source.files
+            ]
             local = source._replace(url=f"http://127.0.0.1:{server.server_port}/", checksums=sums)
             monkeypatch.setitem(_standard._SOURCES, name, local)
         monkeypatch.setenv("SMOOTHJAX_DATA", str(tmp_path / "cache"))
@@ -46,7 +48,14 @@ def server(folder, tmp_path, monkeypatch):
         server.shutdown()
 
 
-@pytest.mark.parametrize("load, image, label", [(sj.datasets.mnist, IMAGES[0, ..., None], 7), (sj.datasets.fashion_mnist, IMAGES[0, ..., None], 7), (sj.datasets.cifar10, COLOUR, 4)])
+@pytest.mark.parametrize(
+    "load, image, label",
+    [
+        (sj.datasets.mnist, IMAGES[0, ..., None], 7),
+        (sj.datasets.fashion_mnist, IMAGES[0, ..., None], 7),
+        (sj.datasets.cifar10, COLOUR, 4),
+    ],
+)
 def test_a_download_is_cached_and_reads_like_the_folder(server, folder, load, image, label):
     results = [load(folder=folder), load()]
     for file in folder.iterdir():

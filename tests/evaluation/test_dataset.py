@@ -138,7 +138,9 @@ def test_an_edited_log_is_refused_and_a_deleted_one_starts_again(log):
     with pytest.raises(ValueError, match="edited"):
         run(log)
     log.unlink()
-    assert run(log, alpha=0.01).settings == {k: v for k, v in sj.read_run(log).settings.items() if "format" not in k}
+    assert run(log, alpha=0.01).settings == {
+        k: v for k, v in sj.read_run(log).settings.items() if "format" not in k
+    }
 
 
 def test_a_full_disk_is_named_and_loses_nothing(log, monkeypatch):

@@ -100,7 +100,10 @@ def test_a_log_of_format_1_resumes(ours):
 @pytest.mark.parametrize("cut", [2, 5, 20])
 def test_a_torn_line_is_left_out(ours, cut):
     ours.write_text(ours.read_text()[:-cut])
-    with pytest.warns(UserWarning, match="unfinished line"), pytest.warns(UserWarning, match="2 of its 3"):
+    with (
+        pytest.warns(UserWarning, match="unfinished line"),
+        pytest.warns(UserWarning, match="2 of its 3"),
+    ):
         assert len(sj.read_run(ours)) == 2
 
 

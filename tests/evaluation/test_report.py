@@ -32,21 +32,42 @@ def test_the_envelope_is_the_best_curve_not_the_best_for_each_input():
 
 
 def test_the_figures_of_a_table():
-    run = make([1, 0.5, 0, 2], prediction=np.array([0, 0, -1, 1]), count=np.array([999, 950, 400, 1000]), num_samples=np.full(4, 1000))
+    run = make(
+        [1, 0.5, 0, 2],
+        prediction=np.array([0, 0, -1, 1]),
+        count=np.array([999, 950, 400, 1000]),
+        num_samples=np.full(4, 1000),
+    )
     (row,) = csv.DictReader(io.StringIO(sj.report(run, radii=[0, 1], format="csv")))
-    assert [row[name] for name in ("inputs", "abstain", "ACR", "r=0", "r=1", "r=1 high")] == ["4", "25.0", "0.375", "50.0", "25.0", "80.6"]
+    assert [row[name] for name in ("inputs", "abstain", "ACR", "r=0", "r=1", "r=1 high")] == [
+        "4",
+        "25.0",
+        "0.375",
+        "50.0",
+        "25.0",
+        "80.6",
+    ]
     shares = sj.report(run, show="top_probability", intervals=False).split()[-5:]
     assert shares == ["50.0", "50.0", "25.0", "25.0", "0.0"]
 
 
 def test_names_stay_text():
     name = "=1+1|<b>*a*_b_ $x$ \\ & [c](d)\n#"
-    text, tidy = {f: sj.report({name: make([1, 2])}, radii=[0], format=f) for f in ("text", "markdown", "csv", "latex")}, name.replace("\n", " ")
+    text, tidy = (
+        {
+            f: sj.report({name: make([1, 2])}, radii=[0], format=f)
+            for f in ("text", "markdown", "csv", "latex")
+        },
+        name.replace("\n", " "),
+    )
     assert text["text"].splitlines()[1].startswith(tidy)
     assert list(csv.reader(io.StringIO(text["csv"])))[1][0] == "'" + tidy
     page = markdown.markdown(text["markdown"], extensions=["tables"])
     assert page.count("</td>") == 10 and not any(tag in page for tag in ("<b>", "<em>", "<a "))
-    assert r"\textless{}b\textgreater{}{*}a{*}\_b\_ \$x\$ \textbackslash{} \& {[}c{]}(d) \#" in text["latex"]
+    assert (
+        r"\textless{}b\textgreater{}{*}a{*}\_b\_ \$x\$ \textbackslash{} \& {[}c{]}(d) \#"
+        in text["latex"]
+    )
 
 
 def test_runs_on_different_inputs_warn_until_they_are_matched():
@@ -68,6 +89,10 @@ def test_figures_that_the_settings_hold_down_warn():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         stopped.certified_accuracy([0, 0.25])
-    for figure in (stopped.average_radius, lambda: stopped.certified_accuracy(0.1), lambda: sj.report(stopped)):
+    for figure in (
+        stopped.average_radius,
+        lambda: stopped.certified_accuracy(0.1),
+        lambda: sj.report(stopped),
+    ):
         with pytest.warns(UserWarning, match="understated"):
             figure()

@@ -17,7 +17,12 @@ NETWORKS = {
     "bandnet": lambda **k: sj.models.BandNet(SHAPE, 3, band=4, features=2, hidden=(), **k),
     "resnet": lambda **k: sj.models.ResNet(8, 3, channels=2, **k),
 }
-NOISES = [sj.Gaussian([0.1, 0.2]), sj.Laplace(0.3), sj.Uniform(0.3), sj.QuantizedGaussian(0.3, levels=17)]
+NOISES = [
+    sj.Gaussian([0.1, 0.2]),
+    sj.Laplace(0.3),
+    sj.Uniform(0.3),
+    sj.QuantizedGaussian(0.3, levels=17),
+]
 
 
 def tiny():
@@ -52,7 +57,10 @@ def test_a_checkpoint_of_format_1_opens():
 
 def test_another_sigma_warns():
     with pytest.warns(UserWarning, match=r"trained for Gaussian\(sigma=0.25\)"):
-        assert sj.models.load(FILES / "checkpoint-v1.safetensors", noise=sj.Gaussian(1)).noise.sigma == 1
+        assert (
+            sj.models.load(FILES / "checkpoint-v1.safetensors", noise=sj.Gaussian(1)).noise.sigma
+            == 1
+        )
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):

@@ -15,7 +15,9 @@ def test_lenet_is_plain_convolutions_and_pools():
     y = (x - jnp.array([0.1, 0.2])) / 2
     for conv in (model.conv1, model.conv2):
         y = nnx.max_pool(nnx.relu(conv(y)), (2, 2), (2, 2))
-    np.testing.assert_allclose(model(x), model.head(nnx.relu(model.hidden(y.reshape(2, -1)))), atol=1e-5)
+    np.testing.assert_allclose(
+        model(x), model.head(nnx.relu(model.hidden(y.reshape(2, -1)))), atol=1e-5
+    )
 
 
 @pytest.mark.parametrize("height", [8, 27, 28])
@@ -30,17 +32,25 @@ def test_bandnet_costs_what_it_says():
     assert round(len(model.starts) * sizes[0] + sum(sizes[1:]), -3) == 345_000
 
 
-@pytest.mark.parametrize("depth, classes, millions", [(20, 10, 0.27), (110, 10, 1.73), (50, 1000, 25.56)])
+@pytest.mark.parametrize(
+    "depth, classes, millions", [(20, 10, 0.27), (110, 10, 1.73), (50, 1000, 25.56)]
+)
 def test_resnets_have_their_published_sizes(depth, classes, millions):
     model = nnx.eval_shape(lambda: sj.models.ResNet(depth, classes, rngs=nnx.Rngs(0)))
-    assert round(sum(leaf.size for leaf in jax.tree.leaves(nnx.state(model, nnx.Param))) / 1e6, 2) == millions
+    assert (
+        round(sum(leaf.size for leaf in jax.tree.leaves(nnx.state(model, nnx.Param))) / 1e6, 2)
+        == millions
+    )
 
 
 def test_a_bfloat16_network_certifies():
     model = sj.models.LeNet((16, 16, 1), 3, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
     x = 5 * jnp.ones((1, 16, 16, 1))
     assert model(x).dtype == jnp.bfloat16
-    assert sj.certify(KEY, model, x, sj.Gaussian(0.01), num_samples=100).prediction == model(x).argmax()
+    assert (
+        sj.certify(KEY, model, x, sj.Gaussian(0.01), num_samples=100).prediction
+        == model(x).argmax()
+    )
 
 
 def test_channels_first_images_are_refused():

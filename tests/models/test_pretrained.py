@@ -30,7 +30,9 @@ def test_a_state_dict_loads_and_its_faults_are_named(tmp_path):
     assert_like_torch(sj.models.load_resnet(path, 18), twin, PHOTOS[:, :64, :64])
     del weights["layer2.0.downsample.1.running_var"]
     safetensors.save_file(weights | {"conv1.weight": torch.zeros(64, 3, 3, 3)}, path)
-    with pytest.raises(ValueError, match=r"downsample\.1\.running_var is missing; conv1\.weight has"):
+    with pytest.raises(
+        ValueError, match=r"downsample\.1\.running_var is missing; conv1\.weight has"
+    ):
         sj.models.load_resnet(path, 18)
 
 
@@ -47,6 +49,8 @@ def test_timm_weights_match_pytorch(depth):
 @pytest.mark.hub
 def test_a_pretrained_resnet_is_certified_on_photographs():
     model = sj.models.pretrained_resnet("timm/resnet18.a1_in1k")
-    cert = sj.certify(KEY, model, PHOTOS, sj.Gaussian(0.02), num_samples=24, num_selection_samples=4)
+    cert = sj.certify(
+        KEY, model, PHOTOS, sj.Gaussian(0.02), num_samples=24, num_selection_samples=4
+    )
     assert cert.prediction[1] == nnx.jit(lambda m, x: m(x))(model, PHOTOS)[1].argmax()
     assert cert.radius[1] > 0.01

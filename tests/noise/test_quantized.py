@@ -35,7 +35,10 @@ def test_low_order_bits_defeat_gaussian_noise_but_not_quantized_noise():
 
 
 def test_the_model_sees_only_the_integer_sum():
-    k, noise = np.arange(256, dtype=np.float32)[:, None] * np.ones(2, np.float32), sj.QuantizedGaussian(0.1)
+    k, noise = (
+        np.arange(256, dtype=np.float32)[:, None] * np.ones(2, np.float32),
+        sj.QuantizedGaussian(0.1),
+    )
     spellings = k / np.float32(255), k * np.float32(1 / 255)
     assert np.any(spellings[0] != spellings[1])
     first, second = (sj.noisy_logits(KEY, lambda x: x, x, noise, num_samples=50) for x in spellings)
@@ -61,7 +64,8 @@ def test_only_shifts_on_the_grid_are_covered():
 
 def test_the_error_of_the_sampler_is_taken_from_p():
     plain, exact = (
-        sj.radius_from_counts(10**9, 10**9, noise) for noise in (sj.Gaussian(1), sj.QuantizedGaussian(1))
+        sj.radius_from_counts(10**9, 10**9, noise)
+        for noise in (sj.Gaussian(1), sj.QuantizedGaussian(1))
     )
     assert exact < 5.1994 < plain  # Phi^-1(1 - 1e-7)
 

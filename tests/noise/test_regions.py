@@ -43,7 +43,9 @@ def test_uniform_l_infinity_radius_is_sound_and_tight():
         lost = inside & (x[:, 0] > 1 - (1 - p) * 8 / side**2)
         return threshold(jnp.where((x <= 1).all(1) & ~lost, 1.0, -1.0))
 
-    votes = sj.sample_counts(KEY, model, jnp.array([[0.0] * 3, [truth] * 3]), noise, num_samples=100_000)
+    votes = sj.sample_counts(
+        KEY, model, jnp.array([[0.0] * 3, [truth] * 3]), noise, num_samples=100_000
+    )
     np.testing.assert_allclose(votes[:, 1] / 100_000, [p, 0.5], atol=0.005)
     cert = sj.certify(KEY, model, jnp.zeros((3000, size)), noise, num_samples=1000, alpha=0.1)
     assert_rate_at_most(cert.radius_in(math.inf) > truth, 0.1)

@@ -24,7 +24,9 @@ def draw(noise):
 
 def bits_of(numbers):
     """Positive noise whose tail probability is `number / 2^63`."""
-    return tuple(np.array(part, np.uint32) for part in zip(*(divmod(n, 2**32) for n in numbers), strict=True))
+    return tuple(
+        np.array(part, np.uint32) for part in zip(*(divmod(n, 2**32) for n in numbers), strict=True)
+    )
 
 
 @pytest.mark.parametrize("noise, truth", CONTINUOUS)
@@ -61,7 +63,10 @@ def test_quantized_steps_change_at_the_exact_tail_probabilities(sigma, levels):
     ks = np.unique(np.linspace(0, int(7.5 * width - 0.5), 300).astype(int))
     with mp.workdps(30):
         tails = [int(mp.erfc((int(k) + 0.5) / width / mp.sqrt(2)) * 2**63) for k in ks]
-    slack = [int(tail * (4 + 3 * ((k + 0.5) / width) ** 2) / 2**53) + 2 for k, tail in zip(ks, tails, strict=True)]
+    slack = [
+        int(tail * (4 + 3 * ((k + 0.5) / width) ** 2) / 2**53) + 2
+        for k, tail in zip(ks, tails, strict=True)
+    ]
     for sign, expected in ((1, ks), (-1, ks + 1)):
         bits = bits_of([tail + sign * error for tail, error in zip(tails, slack, strict=True)])
         np.testing.assert_array_equal(np.round(noise.draw(bits) * (levels - 1)), expected)
@@ -69,7 +74,13 @@ def test_quantized_steps_change_at_the_exact_tail_probabilities(sigma, levels):
 
 def test_each_feature_gets_its_own_sigma():
     sigma = np.array([0.1, 1.0, 10.0])
-    flat = sj.noisy_logits(jax.random.key(0), lambda x: x.reshape(len(x), -1), jnp.zeros((1, 2, 3)), sj.Gaussian(sigma), num_samples=20_000)
+    flat = sj.noisy_logits(
+        jax.random.key(0),
+        lambda x: x.reshape(len(x), -1),
+        jnp.zeros((1, 2, 3)),
+        sj.Gaussian(sigma),
+        num_samples=20_000,
+    )
     np.testing.assert_allclose(flat[0].std(0), np.tile(sigma, 2), rtol=0.02)
 
 

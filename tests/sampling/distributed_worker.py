@@ -23,7 +23,17 @@ def main(port, rank, log):
 
     def run(sigma):
         labels = np.ones(5, int)
-        return sj.certify_dataset(KEY, model, X, labels, sj.Gaussian(sigma), path=log, chunk_size=2, progress=False, **options)
+        return sj.certify_dataset(
+            KEY,
+            model,
+            X,
+            labels,
+            sj.Gaussian(sigma),
+            path=log,
+            chunk_size=2,
+            progress=False,
+            **options,
+        )
 
     result = {"certify": sj.certify(KEY, model, X, sj.Gaussian(0.25), **options).count.tolist()}
     run(0.25)

@@ -33,7 +33,9 @@ def plain_counts(words, num_samples):
 @pytest.mark.parametrize("share_noise", [False, True])
 def test_counts_do_not_depend_on_the_batch_size(batch_size, share_noise):
     words = jnp.tile(jax.random.key_data(KEY), (7, 1)) if share_noise else input_keys(KEY, 7)
-    votes = sj.sample_counts(KEY, identity, X, NOISE, num_samples=101, batch_size=batch_size, share_noise=share_noise)
+    votes = sj.sample_counts(
+        KEY, identity, X, NOISE, num_samples=101, batch_size=batch_size, share_noise=share_noise
+    )
     assert_same(votes, plain_counts(words, 101))
 
 
@@ -60,22 +62,37 @@ def test_batches_stay_full(stop):
 
 def test_memory_and_code_do_not_grow_with_the_samples():
     def compiled(n):
-        return jax.jit(lambda x: sj.certify(KEY, identity, x, NOISE, num_samples=n)).lower(X).compile()
+        return (
+            jax.jit(lambda x: sj.certify(KEY, identity, x, NOISE, num_samples=n)).lower(X).compile()
+        )
 
     small, large = compiled(10**4), compiled(2**31 - 1)
-    assert large.memory_analysis().temp_size_in_bytes <= 1.01 * small.memory_analysis().temp_size_in_bytes
+    assert (
+        large.memory_analysis().temp_size_in_bytes
+        <= 1.01 * small.memory_analysis().temp_size_in_bytes
+    )
     assert large.as_text().count("\n") < 1.1 * small.as_text().count("\n")
 
 
 def test_counts_go_past_the_integers_of_float32():
     n = 2**24 + 3
-    votes = sj.sample_counts(KEY, lambda x: threshold(x).astype(jnp.bfloat16), column(99), NOISE, num_samples=n)
+    votes = sj.sample_counts(
+        KEY, lambda x: threshold(x).astype(jnp.bfloat16), column(99), NOISE, num_samples=n
+    )
     assert votes.dtype == jnp.int32 and votes.tolist() == [[0, n]]
 
 
 @pytest.mark.parametrize("kind", [sj.models.MLP, sj.models.BandNet])
 def test_sharing_the_first_layer_keeps_the_votes(kind):
-    model = kind((8, 8, 1), 4, hidden=(8,), mean=0.3, std=0.5, rngs=nnx.Rngs(0), **({"features": 16} if kind is sj.models.BandNet else {}))
+    model = kind(
+        (8, 8, 1),
+        4,
+        hidden=(8,),
+        mean=0.3,
+        std=0.5,
+        rngs=nnx.Rngs(0),
+        **({"features": 16} if kind is sj.models.BandNet else {}),
+    )
     x = jax.random.uniform(KEY, (5, 8, 8, 1))
     assert split_affine(trace_model(model, x, 8), x).cut.aval.shape[1] < 64
     shared = sj.sample_counts(KEY, model, x, NOISE, num_samples=2000, share_noise=True)
@@ -85,7 +102,12 @@ def test_sharing_the_first_layer_keeps_the_votes(kind):
 
 @pytest.mark.parametrize(
     "model",
-    [lambda x: x * x, lambda x: 1 / x, lambda x: (2 * x) + jnp.sin(x), lambda x: x.astype(jnp.bfloat16) * 2],
+    [
+        lambda x: x * x,
+        lambda x: 1 / x,
+        lambda x: (2 * x) + jnp.sin(x),
+        lambda x: x.astype(jnp.bfloat16) * 2,
+    ],
 )
 def test_what_is_not_affine_is_not_split(model):
     assert split_affine(trace_model(model, X, 8), X) is None

@@ -40,7 +40,9 @@ MODELS = {
     "nnx": with_nnx,
     "nnx method": lambda w: with_nnx(w).__call__,
     "nnx in a closure": lambda w: (lambda layer: lambda x: layer(x))(with_nnx(w)),
-    "linen": lambda w: jax.tree_util.Partial(linen.Dense(2, use_bias=False).apply, {"params": {"kernel": w}}),
+    "linen": lambda w: jax.tree_util.Partial(
+        linen.Dense(2, use_bias=False).apply, {"params": {"kernel": w}}
+    ),
     "equinox": with_equinox,
 }
 
@@ -113,11 +115,17 @@ def test_a_module_can_be_an_argument_of_jit():
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-@pytest.mark.parametrize("noise", [NOISE, sj.Laplace(1), sj.Uniform(1), sj.QuantizedGaussian(1)], ids=repr)
+@pytest.mark.parametrize(
+    "noise", [NOISE, sj.Laplace(1), sj.Uniform(1), sj.QuantizedGaussian(1)], ids=repr
+)
 def test_it_lowers_for_accelerators_without_float64_or_callbacks(platform, noise):
     model = sj.models.LeNet((16, 16, 1), 3, rngs=nnx.Rngs(0))
-    run = jax.jit(lambda key, x, noise: sj.certify(key, model, x, noise, stop=sj.StopWithin(0.1)).radius)
-    code = jax.export.export(run, platforms=[platform])(KEY, jnp.zeros((2, 16, 16, 1)), noise).mlir_module()
+    run = jax.jit(
+        lambda key, x, noise: sj.certify(key, model, x, noise, stop=sj.StopWithin(0.1)).radius
+    )
+    code = jax.export.export(run, platforms=[platform])(
+        KEY, jnp.zeros((2, 16, 16, 1)), noise
+    ).mlir_module()
     assert "convolution" in code and "f64" not in code and "callback" not in code
 
 

@@ -30,7 +30,10 @@ def model(x):
 )
 def test_certify(mesh, size, noise, options):
     assert mesh.size == 8
-    alone, spread = (sj.certify(KEY, model, X[:size], noise, num_samples=1003, mesh=m, **options) for m in (None, mesh))
+    alone, spread = (
+        sj.certify(KEY, model, X[:size], noise, num_samples=1003, mesh=m, **options)
+        for m in (None, mesh)
+    )
     assert_same(alone, spread)
     assert alone.prediction[0] == 1
 
@@ -38,13 +41,22 @@ def test_certify(mesh, size, noise, options):
 def test_predict_and_quantiles_on_a_mesh_with_two_explicit_axes():
     mesh, noise = jax.make_mesh((2, 4), ("a", "b"), devices=jax.devices("cpu")), sj.Gaussian(0.25)
     assert_same(*(sj.predict(KEY, model, X, noise, mesh=m) for m in (None, mesh)))
-    assert_same(*(sj.certify_quantile(KEY, model, X, noise, radius=0.1, num_samples=301, mesh=m) for m in (None, mesh)))
+    assert_same(
+        *(
+            sj.certify_quantile(KEY, model, X, noise, radius=0.1, num_samples=301, mesh=m)
+            for m in (None, mesh)
+        )
+    )
 
 
 def test_a_sharded_certificate_can_be_used(mesh):
     explicit = jax.make_mesh((8,), ("devices",), devices=jax.devices("cpu"))
     for devices in (mesh, explicit):
-        run = jax.jit(lambda x, devices=devices: sj.certify(KEY, model, x, sj.Gaussian(0.25), num_samples=100, mesh=devices))
+        run = jax.jit(
+            lambda x, devices=devices: sj.certify(
+                KEY, model, x, sj.Gaussian(0.25), num_samples=100, mesh=devices
+            )
+        )
         cert = run(X)
         assert cert.covers(0 * X)[0] and cert.radius_in(1)[0] > 0
         assert sj.certified_accuracy(cert, [1, 1, 1, 1, 0], 0.0) >= 0.6
@@ -64,5 +76,9 @@ def test_two_processes(tmp_path):
     alone = sj.certify(KEY, model, X, sj.Gaussian(0.25), num_samples=1003, stop=sj.StopWithin(0.05))
     for output in outputs:
         result = json.loads(output.partition("RESULT ")[2].partition("\n")[0])
-        assert result == {"certify": alone.count.tolist(), "resumed": alone.count.tolist(), "refused": True}
+        assert result == {
+            "certify": alone.count.tolist(),
+            "resumed": alone.count.tolist(),
+            "refused": True,
+        }
     assert sj.read_run(log).count.tolist() == alone.count.tolist()

@@ -51,7 +51,9 @@ def test_each_option_has_its_effect(trained, digits):
 
     def loss(**options):
         moved = attack(trained, x, y, radius=1.0, **options)
-        return sj.gaussian_loss(sj.noisy_logits(jax.random.key(1), trained, moved, NOISE, num_samples=256), y).mean()
+        return sj.gaussian_loss(
+            sj.noisy_logits(jax.random.key(1), trained, moved, NOISE, num_samples=256), y
+        ).mean()
 
     assert loss(num_steps=4, num_samples=64) > loss(num_steps=4, num_samples=1)
     assert loss(num_steps=4, step_size=0.1) > loss(num_steps=1, step_size=0.1)
@@ -82,5 +84,7 @@ def test_the_shift_follows_the_soft_radius():
 
 def test_the_shift_is_measured_in_each_feature_s_own_sigma():
     noise, x = sj.Gaussian([1.0, 100.0]), jnp.array([[50.0, 5000.0]])
-    moved = sj.boundary_shift(KEY, lambda x: threshold(x @ jnp.array([3, 0.04])), x, jnp.array([1]), noise, max_shift=1.0)
+    moved = sj.boundary_shift(
+        KEY, lambda x: threshold(x @ jnp.array([3, 0.04])), x, jnp.array([1]), noise, max_shift=1.0
+    )
     np.testing.assert_allclose(x - moved, [[0.6, 80]], rtol=1e-3)

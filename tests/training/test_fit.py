@@ -32,14 +32,20 @@ def weights(model):
 def test_the_default_beats_gaussian_augmentation(trained, digits):
     model = sj.models.MLP((8, 8, 1), 10, hidden=(64,), mean=0.3, std=0.45, rngs=nnx.Rngs(0))
     plain = fit(model, KEY, *digits.train, epochs=40, loss=sj.gaussian_loss)
-    ours, theirs = (sj.certify_dataset(KEY, m, *digits.test, NOISE, num_samples=5000, progress=False) for m in (trained, plain))
+    ours, theirs = (
+        sj.certify_dataset(KEY, m, *digits.test, NOISE, num_samples=5000, progress=False)
+        for m in (trained, plain)
+    )
     assert ours.average_radius() > theirs.average_radius() + 0.01
     assert ours.certified_accuracy(0) > 0.9
 
 
 def test_the_defaults_serve_a_small_table():
     x, y = datasets.load_wine(return_X_y=True)
-    model, noise = sj.models.MLP(13, 3, mean=x.mean(0), std=x.std(0), rngs=nnx.Rngs(0)), sj.Gaussian(x.std(0) / 2)
+    model, noise = (
+        sj.models.MLP(13, 3, mean=x.mean(0), std=x.std(0), rngs=nnx.Rngs(0)),
+        sj.Gaussian(x.std(0) / 2),
+    )
     model = fit(model, KEY, x[::2], y[::2], noise, epochs=20)
     assert np.mean(sj.predict(KEY, model, x[1::2], noise) == y[1::2]) > 0.9
 
@@ -71,9 +77,18 @@ def test_every_step_has_new_noise_and_the_attack_warms_up():
 
 def test_batch_norm_and_dropout_train_and_then_freeze():
     rngs, metrics = nnx.Rngs(0), []
-    model = nnx.Sequential(nnx.BatchNorm(2, momentum=0.5, rngs=rngs), nnx.Dropout(0.2, rngs=rngs), nnx.Linear(2, 2, rngs=rngs))
+    model = nnx.Sequential(
+        nnx.BatchNorm(2, momentum=0.5, rngs=rngs),
+        nnx.Dropout(0.2, rngs=rngs),
+        nnx.Linear(2, 2, rngs=rngs),
+    )
     model.eval()
-    result = fit(model, loss=sj.gaussian_loss, optimizer=optax.sgd(0.3), on_epoch=lambda _, m: metrics.append(m))
+    result = fit(
+        model,
+        loss=sj.gaussian_loss,
+        optimizer=optax.sgd(0.3),
+        on_epoch=lambda _, m: metrics.append(m),
+    )
     norm, dropout, _ = result.layers
     np.testing.assert_allclose(norm.mean[...], 0.5, atol=0.15)
     assert dropout.rngs.count[...] - model.layers[1].rngs.count[...] == 12
@@ -87,7 +102,13 @@ def test_batch_norm_and_dropout_train_and_then_freeze():
         (sj.Laplace(0.1), {}),
         (sj.Uniform(0.3), {"loss": sj.consistency_loss}),
         (sj.QuantizedGaussian(0.1), {"loss": sj.macer_loss}),
-        (NOISE, {"loss": sj.gaussian_loss, "attack": functools.partial(sj.attack, radius=0.05, num_steps=2)}),
+        (
+            NOISE,
+            {
+                "loss": sj.gaussian_loss,
+                "attack": functools.partial(sj.attack, radius=0.05, num_steps=2),
+            },
+        ),
     ],
 )
 def test_other_noise_losses_and_attacks(noise, options):
@@ -115,7 +136,11 @@ def test_it_resumes_to_the_same_weights_and_refuses_a_changed_call(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         fit(state_path=path, on_epoch=interrupt)
     saved = path.read_bytes()
-    for change, name in [({"epochs": 4}, "epochs"), ({"x": X + 1}, "inputs"), ({"optimizer": optax.adamw(0.1)}, "optimizer")]:
+    for change, name in [
+        ({"epochs": 4}, "epochs"),
+        ({"x": X + 1}, "inputs"),
+        ({"optimizer": optax.adamw(0.1)}, "optimizer"),
+    ]:
         with pytest.raises(ValueError, match=name):
             fit(state_path=path, **change)
     assert path.read_bytes() == saved

@@ -53,7 +53,9 @@ def default(logits, y):
 
 
 @given(st.integers(0, 2**32 - 1))
-@pytest.mark.parametrize("name, formula", zip(FUNCTIONS, [gaussian, consistency, macer, default, soft], strict=True))
+@pytest.mark.parametrize(
+    "name, formula", zip(FUNCTIONS, [gaussian, consistency, macer, default, soft], strict=True)
+)
 def test_against_the_formula(name, formula, seed):
     rng = np.random.default_rng(seed)
     logits = rng.normal(0, 0.5, (6, 5, 4)) + rng.uniform(0, 2, (6, 1, 1)) * np.eye(4)[LABELS, None]
@@ -74,7 +76,10 @@ def test_values_and_gradients_stay_finite(name, dtype):
     for spread in (0, 1e-20, 1, 1e4):
         for gap in (-1e4, 0, 1, 17, 1e4):
             value, gradient = function(jnp.asarray(spread * random + gap * right, dtype))
-            assert np.isfinite(value) and np.isfinite(np.asarray(gradient, float)).all(), (spread, gap)
+            assert np.isfinite(value) and np.isfinite(np.asarray(gradient, float)).all(), (
+                spread,
+                gap,
+            )
 
 
 @pytest.mark.parametrize("name", list(FUNCTIONS)[1:])
@@ -89,4 +94,6 @@ def test_bad_shapes_and_labels(name):
         FUNCTIONS[name](jnp.zeros((6, 4)), LABELS)
     with pytest.raises(ValueError, match="from 0 to 3"):
         FUNCTIONS[name](jnp.zeros((6, 5, 4)), LABELS + 1)
-    assert np.isnan(jitted(name)(jnp.zeros((6, 5, 4)), LABELS + 1)).tolist() == (LABELS == 3).tolist()
+    assert (
+        np.isnan(jitted(name)(jnp.zeros((6, 5, 4)), LABELS + 1)).tolist() == (LABELS == 3).tolist()
+    )

@@ -13,13 +13,17 @@ from tests.helpers import KEY, column, threshold
 def test_it_is_the_signed_distance_of_a_linear_classifier(scale):
     distances, w = np.linspace(-1.5, 1.5, 25), jnp.array([0.6, -0.8])
     x = distances[:, None] * w + jnp.array([0.8, 0.6])
-    logits = sj.noisy_logits(KEY, lambda x: scale * threshold(x @ w), x, sj.Gaussian(0.5), num_samples=4096)
+    logits = sj.noisy_logits(
+        KEY, lambda x: scale * threshold(x @ w), x, sj.Gaussian(0.5), num_samples=4096
+    )
     np.testing.assert_allclose(sj.soft_radius(logits, np.ones(25, int), 0.5), distances, atol=0.1)
 
 
 def test_gradients_reach_the_weights_the_inputs_and_sigma():
     def radius(bias, x, sigma):
-        logits = sj.noisy_logits(KEY, lambda x: threshold(x + bias), x, sj.Gaussian(sigma), num_samples=4096)
+        logits = sj.noisy_logits(
+            KEY, lambda x: threshold(x + bias), x, sj.Gaussian(sigma), num_samples=4096
+        )
         return sj.soft_radius(logits, jnp.array([1]), 1.0)[0]  # (x + bias) / sigma
 
     gradients = jax.jit(jax.grad(radius, (0, 1, 2)))(0.25, column(0.75), 0.5)
@@ -29,8 +33,12 @@ def test_gradients_reach_the_weights_the_inputs_and_sigma():
 def test_other_noise_goes_through_its_own_formula():
     logits, labels = jax.random.normal(KEY, (1, 50, 2)) + jnp.array([0, 2.0]), jnp.array([1])
     p = stats.norm.cdf(sj.soft_radius(logits, labels, 1.0))
-    np.testing.assert_allclose(sj.soft_radius(logits, labels, sj.Laplace(2.0)), -2 * np.log(2 * (1 - p)), rtol=1e-4)
-    np.testing.assert_allclose(sj.soft_radius(logits, 1 - labels, sj.Uniform(2.0)), -4 * (p - 0.5), rtol=1e-4)
+    np.testing.assert_allclose(
+        sj.soft_radius(logits, labels, sj.Laplace(2.0)), -2 * np.log(2 * (1 - p)), rtol=1e-4
+    )
+    np.testing.assert_allclose(
+        sj.soft_radius(logits, 1 - labels, sj.Uniform(2.0)), -4 * (p - 0.5), rtol=1e-4
+    )
 
 
 def test_it_ranks_like_the_certificate_on_a_trained_network(trained, digits):
@@ -43,5 +51,9 @@ def test_it_ranks_like_the_certificate_on_a_trained_network(trained, digits):
 
 def test_batch_statistics_are_updated_under_grad():
     model = nnx.BatchNorm(2, momentum=0, rngs=nnx.Rngs(0))
-    nnx.grad(lambda model: sj.noisy_logits(KEY, model, jnp.full((8, 2), 5.0), sj.Gaussian(0.1), num_samples=4).sum())(model)
+    nnx.grad(
+        lambda model: sj.noisy_logits(
+            KEY, model, jnp.full((8, 2), 5.0), sj.Gaussian(0.1), num_samples=4
+        ).sum()
+    )(model)
     np.testing.assert_allclose(model.mean[...], 5, atol=0.1)
