@@ -1,7 +1,6 @@
 """`smoothjax demo`."""
 
 import time
-from collections.abc import Callable
 
 import click
 import jax
@@ -11,10 +10,7 @@ import smoothjax as sj
 from smoothjax._cli.options import COUNT
 
 _SIGMA = 0.25
-_LOSSES: dict[str, Callable] = {
-    "Gaussian augmentation": sj.gaussian_loss,
-    "soft radius": sj.soft_radius_loss,
-}
+_LOSSES = {"Gaussian augmentation": sj.gaussian_loss, "soft radius": None}  # None is the default.
 
 
 @click.command()

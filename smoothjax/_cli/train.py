@@ -15,7 +15,8 @@ from smoothjax._cli import options
 from smoothjax._cli.options import COUNT, FILE
 from smoothjax._validation import check_batch, check_labels
 
-_LOSSES: dict[str, Callable] = {
+_LOSSES: dict[str, Callable | None] = {
+    "default": None,
     "soft-radius": sj.soft_radius_loss,
     "gaussian": sj.gaussian_loss,
     "macer": sj.macer_loss,
@@ -35,7 +36,12 @@ _PLAIN: dict[str, Any] = {
     "--architecture", type=click.Choice([*_PLAIN, "resnet20", "resnet110"]), default="mlp"
 )
 @click.option("--epochs", type=COUNT, default=30)
-@click.option("--loss", type=click.Choice(list(_LOSSES)), default="soft-radius")
+@click.option(
+    "--loss",
+    type=click.Choice(list(_LOSSES)),
+    default="default",
+    help="default is the soft radius with its shift of the inputs. The others shift nothing.",
+)
 @click.option("--attack-radius", type=float, help="Train on SmoothAdv's attack of this radius.")
 @click.option("--num-samples", type=COUNT, default=4, help="Noisy copies of each input.")
 @click.option("--batch-size", type=COUNT)

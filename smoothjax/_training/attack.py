@@ -7,10 +7,10 @@ from jax.typing import ArrayLike
 from smoothjax._noise.base import Noise
 from smoothjax._sampling.model import Model, evaluation_copy
 from smoothjax._training.noisy import add_noise, draw_noise, logits_of
-from smoothjax._training.radius import checked, leads, margin
+from smoothjax._training.radius import checked, leads
 from smoothjax._validation import as_float, check_count, check_inputs, check_positive
 
-_KEPT = 0.5  # The soft radius, in standard deviations, that `boundary_shift` leaves an input.
+_SHARE, _HEAD_START = 0.6, 0.8  # Chosen on Fashion-MNIST's validation images, at sigma = 0.5.
 
 
 def attack(
@@ -80,32 +80,41 @@ def boundary_shift(
     labels: ArrayLike,
     noise: Noise,
     *,
-    num_samples: int = 4,
+    num_samples: int = 1,
     max_shift: float = 3.0,
 ) -> jax.Array:
-    """Moves each input most of its soft radius towards the boundary, for training there.
+    """Moves each input towards the boundary, as far as its soft radius allows, for training there.
 
     Noise around an input that is far from the boundary seldom crosses it, and so teaches little.
     One step against the gradient of the label's lead brings such inputs back into play, while
-    hard inputs stay where they are. Pass the result to `noisy_logits` with the same key. The model
-    runs as a copy in evaluation mode. No gradient flows through the result.
+    hopeless inputs stay where they are. An input whose soft radius is `z` standard deviations
+    moves by `0.6 z + 0.8` of them. Here the lead's spread is read from its gradient, so one noisy
+    copy is enough. For a linear model, that is the spread that `soft_radius` estimates.
+
+    Pass the result to `noisy_logits` with the same key. The model runs as a copy in evaluation
+    mode. No gradient flows through the result. The first five arguments are those of `attack`.
 
     Args:
-        num_samples: The noisy copies of each input: two or more.
+        num_samples: The noisy copies of each input.
         max_shift: The longest move, in standard deviations of the noise.
     """
     check_positive("max_shift", max_shift, or_zero=True)
-    model, start = evaluation_copy(model), check_inputs(inputs)
+    model, start = evaluation_copy(model), jax.lax.stop_gradient(check_inputs(inputs))
     drawn = draw_noise(key, start, noise, num_samples)
 
     def total_lead(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        pair = checked(logits_of(model, add_noise(x, noise, drawn)), labels, 2, "boundary_shift")
-        return leads(*pair).sum(), margin(*pair).score
+        logits = logits_of(model, add_noise(x, noise, drawn))
+        lead = leads(*checked(logits, labels, 1, "boundary_shift")).mean(1)
+        return lead.sum(), lead
 
-    gradient, z = jax.grad(total_lead, has_aux=True)(start)
+    gradient, lead = jax.grad(total_lead, has_aux=True)(start)
     deviation = jnp.broadcast_to(noise._scale * noise._deviation, start.shape)
-    distance = jnp.clip(z - _KEPT, 0, max_shift).reshape(-1, *[1] * (start.ndim - 1))
-    return jax.lax.stop_gradient(start - distance * deviation * _direction(gradient * deviation))
+    slope = gradient * deviation
+    direction = _direction(slope)
+    spread = jnp.sum(slope * direction, range(1, start.ndim), keepdims=True)
+    z = lead.reshape(spread.shape) / jnp.where(spread > 0, spread, 1)
+    distance = jnp.clip(_SHARE * z + _HEAD_START, 0, max_shift)
+    return jax.lax.stop_gradient(start - distance * deviation * direction)
 
 
 def _per_input(name: str, value: ArrayLike, inputs: jax.Array) -> jax.Array:

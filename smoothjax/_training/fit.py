@@ -29,6 +29,9 @@ from smoothjax._validation import check_batch, check_count, check_inputs, check_
 Module = TypeVar("Module", bound=nnx.Module)
 Function = Callable[..., jax.Array]
 
+_DEFAULT_ATTACK = functools.partial(boundary_shift, num_samples=1)
+_DEFAULT_LOSS = functools.partial(soft_radius_loss, max_handicap=0, consistency_weight=0.7)
+
 
 def fit(
     key: jax.Array,
@@ -38,7 +41,7 @@ def fit(
     noise: Noise,
     *,
     epochs: int,
-    loss: Function = soft_radius_loss,
+    loss: Function | None = None,
     attack: Function | Literal["auto"] | None = "auto",
     warmup: float = 0.1,
     num_samples: int = 4,
@@ -63,11 +66,12 @@ def fit(
         labels: The class of each input.
         noise: The noise that the model will be certified with.
         epochs: The passes over the inputs. Each leaves out a random remainder of under one batch.
-        loss: A function of `(logits, labels)` with a value for each input. If it requires `sigma`
-            too, it is given the noise.
+        loss: A function of `(logits, labels)` with a value for each input. If it takes `sigma`
+            too, it is given the noise. By default, `soft_radius_loss` with the settings that suit
+            shifted inputs: `max_handicap=0` and `consistency_weight=0.7`.
         attack: A function of `(key, model, inputs, labels, noise)` that moves the inputs, such as
             `functools.partial(sj.attack, radius=1.0)`, or None. If it takes `num_samples`, it is
-            given that too. `"auto"` is `boundary_shift` for the default loss, and None for others.
+            given that too. `"auto"` is `boundary_shift` on one copy, or None if `loss` is given.
         warmup: The share of the steps over which the attack grows to its full size.
         num_samples: The noisy copies of each input.
         batch_size: The inputs in a step, on all devices together. By default 128, or down to 16
@@ -89,13 +93,17 @@ def fit(
     if isinstance(attack, str):
         if attack != "auto":
             raise ValueError(f'`attack` must be a function, "auto" or None, not {attack!r}.')
-        attack = boundary_shift if getattr(loss, "func", loss) is soft_radius_loss else None
+        attack = _DEFAULT_ATTACK if loss is None else None
     optimizer = optimizer or _default_optimizer(steps * epochs)
 
     model = nnx.clone(model)
     model.train()
     graph, weights, rest = nnx.split(model, nnx.Param, ...)
-    recipe = _bind(loss, sigma=noise), _bind(attack, num_samples=num_samples), augment
+    recipe = (
+        _bind(loss or _DEFAULT_LOSS, sigma=noise),
+        _bind(attack, num_samples=num_samples),
+        augment,
+    )
     step = functools.partial(
         _step, graph, optimizer, *recipe, noise, num_samples, warmup * steps * epochs
     )

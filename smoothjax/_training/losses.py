@@ -39,8 +39,9 @@ def soft_radius_loss(
         labels: The true classes.
         sigma: The standard deviation of Gaussian noise, or any noise family.
         max_handicap: The largest handicap, in the units of the inputs. By default two standard
-            deviations of the noise.
+            deviations of the noise. After `boundary_shift`, which does the same job, pass 0.
         consistency_weight: The weight of the consistency term. More trades accuracy for radius.
+            After `boundary_shift`, pass 0.7.
     """
     noise = as_noise(sigma)
     logits, is_label = checked(logits, labels, 2, "soft_radius_loss")

@@ -52,5 +52,5 @@ def test_nan_counts_against_both_sides():
     "options", [{"radius": -1}, {"radius": jnp.ones(2)}, {"radius": 1, "quantile": 1}]
 )
 def test_bad_options_are_refused(options):
-    with pytest.raises(ValueError, match="`radius`|`quantile`"):
+    with pytest.raises(ValueError, match=r"`radius`|`quantile`"):
         sj.certify_quantile(KEY, lambda x: x, column(0), NOISE, **options)

@@ -32,7 +32,7 @@ def test_traced_counts():
     [(11, 10, None), (-1, 10, None), (6, 10, 5), (0.9, 10, None), (1, 2**31, None)],
 )
 def test_impossible_counts_are_refused(count, total, rival):
-    with pytest.raises((TypeError, ValueError), match="`count`|`num_samples`"):
+    with pytest.raises((TypeError, ValueError), match=r"`count`|`num_samples`"):
         sj.radius_from_counts(count, total, NOISE, runner_up_count=rival)
 
 

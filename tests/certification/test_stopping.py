@@ -74,5 +74,5 @@ def test_a_radius_above_the_ceiling_says_what_it_needs():
     [(sj.StopAtRadii, []), (sj.StopAtRadii, [-1]), (sj.StopWithin, 0), (sj.StopWithin, [1, 2])],
 )
 def test_bad_rules_are_refused(rule, value):
-    with pytest.raises(ValueError, match="`radii`|`tolerance`"):
+    with pytest.raises(ValueError, match=r"`radii`|`tolerance`"):
         rule(value)

@@ -55,7 +55,8 @@ def test_the_fixed_form_in_a_process_of_its_own(smoothjax):
 
 def test_train_certify_resume_and_report(smoothjax, tmp_path):
     smoothjax(
-        "train --data digits --sigma 0.25 --noise quantized-gaussian --levels 17 --epochs 4 --out model"
+        "train --data digits --sigma 0.25 --noise quantized-gaussian --levels 17 --epochs 4 "
+        "--out model"
     )
     command = "certify --model model --data digits --every 9 --num-samples 300 --out run.tsv"
     table = smoothjax(command).out

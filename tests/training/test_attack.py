@@ -79,7 +79,7 @@ def test_it_leaves_the_model_unchanged_and_passes_no_gradient():
 def test_the_shift_follows_the_soft_radius():
     x, y = column(-0.5, 0.3, 0.5, 2), jnp.ones(4, int)
     moved = sj.boundary_shift(KEY, threshold, x, y, NOISE, num_samples=20_000, max_shift=2.5)
-    np.testing.assert_allclose(moved, column(-0.5, 0, 0, 2 - 2.5 * 0.25), atol=0.015)
+    np.testing.assert_allclose(moved, column(-0.5, 0.4 * 0.3 - 0.2, 0, 2 - 2.5 * 0.25), atol=0.005)
 
 
 def test_the_shift_is_measured_in_each_feature_s_own_sigma():

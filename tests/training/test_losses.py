@@ -49,7 +49,11 @@ def soft(logits, y):
 
 
 def default(logits, y):
-    raise NotImplementedError
+    lead = logits[:, y] - np.delete(logits, y, 1).max(1)
+    spread = max(lead.std(ddof=1), abs(lead.mean()) / 10)
+    handicap = np.clip(lead.mean() - spread, 0, 2 * spread)
+    p = special.softmax(logits - handicap * np.eye(4)[y], -1)[:, y]
+    return np.mean(2 * (1 - np.sqrt(p))) + 3 * divergence(logits)
 
 
 @given(st.integers(0, 2**32 - 1))

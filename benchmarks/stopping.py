@@ -1,0 +1,110 @@
+"""What early stopping saves and costs: samples on a replay of CIFAR-10, and time on a real net."""
+
+import argparse
+import functools
+import time
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from scipy import stats
+
+import smoothjax as sj
+from benchmarks import fashion, timing
+
+KEY = jax.random.key(0)
+CEILING = 3.8  # In sigmas: the radius of unanimous votes, as the logs round it.
+
+
+def questions(sigma: float) -> dict[str, sj.StopAtRadii | sj.StopWithin]:
+    return {
+        "Certified at sigma?": sj.StopAtRadii(sigma),
+        "Table in steps of 0.25": sj.StopAtRadii(np.arange(0, 3.76 * sigma, 0.25)),
+        "Radius within 0.1 sigma": sj.StopWithin(0.1 * sigma),
+    }
+
+
+def replay_model(x: jax.Array) -> jax.Array:
+    """Class 0 where the first feature is positive. The second splits the rest between two."""
+    return jnp.stack([x[:, 0] > 0, x[:, 1] > 0, x[:, 1] <= 0], -1) * jnp.array([2.0, 1.0, 1.0])
+
+
+def replay_data(log: Path, sigma: float) -> tuple[np.ndarray, np.ndarray]:
+    """Inputs at which `replay_model` has the top probabilities that the published network had."""
+    run = sj.read_run(log)
+    z = np.where(run.radius / sigma >= CEILING, 6, run.radius / sigma)
+    unsure, abstained = np.random.default_rng(0).uniform(0.3, 0.5, len(run)), run.prediction < 0
+    z = np.where(abstained, stats.norm.ppf(unsure), z)
+    inputs = sigma * np.stack([z, np.where(abstained, 0, 100)], -1)
+    return inputs.astype(np.float32), np.where(run.correct, 0, 3)
+
+
+def cost(stop, full: sj.Certificate, early: sj.Certificate, labels: np.ndarray) -> str:
+    if isinstance(stop, sj.StopAtRadii):
+        before, after = (sj.certified_accuracy(c, labels, stop.radii) for c in (full, early))
+        return f"{100 * (before - after).max():.2f} points"
+    before, after = (jnp.mean(c.radius * (c.prediction == labels)) for c in (full, early))
+    return f"{100 * (1 - after / before):.1f}% of the ACR"
+
+
+def samples(cert: sj.Certificate) -> int:
+    """The selection samples count too."""
+    return int(np.sum(np.asarray(cert.num_samples, np.int64) + 100))
+
+
+def replay(published: Path) -> None:
+    rows = []
+    for sigma in fashion.SIGMAS:
+        inputs, labels = replay_data(published / "cifar10" / f"gaussian-{sigma}.tsv", sigma)
+        certify = functools.partial(sj.certify, KEY, replay_model, inputs, sj.Gaussian(sigma))
+        full = certify()
+        for question, stop in questions(sigma).items():
+            early = certify(stop=stop)
+            saved = samples(full) / samples(early)
+            rows.append([question, sigma, f"{saved:.1f}x", cost(stop, full, early, labels)])
+    timing.print_table(["Question", "Sigma", "Fewer samples", "Cost"], sorted(rows))
+
+
+def wall_time(options: argparse.Namespace) -> None:
+    data, noise = sj.datasets.fashion_mnist(folder=options.data_dir), sj.Gaussian(0.5)
+    if not (path := options.results / "lenet-0.5.safetensors").exists():
+        model = sj.models.LeNet((28, 28, 1), 10, **fashion.scaling(0.5), rngs=nnx.Rngs(0))
+        model = sj.fit(KEY, model, *data.train, noise, epochs=2, num_samples=2, attack=None)
+        sj.models.save(path, model, noise)
+    inputs, model = data.test.inputs[: options.images], sj.models.load(path).model
+    certify = functools.partial(sj.certify, KEY, model)
+    # A full run costs the same for every image, so a few images give its rate.
+    few = inputs[: options.images if options.full else 2]
+
+    def timed(inputs: np.ndarray, **options) -> tuple[int, float]:
+        jax.block_until_ready(certify(np.nan * inputs, noise, **options))  # Compiles, and no more.
+        start = time.perf_counter()
+        return samples(certify(inputs, noise, **options)), time.perf_counter() - start
+
+    rows = []
+    for question, stop in questions(0.5).items():
+        (full, full_time), (early, early_time) = timed(few), timed(inputs, stop=stop)
+        saved, faster = len(inputs) / len(few) * np.array([full / early, full_time / early_time])
+        rows.append([question, f"{saved:.1f}x", f"{faster:.1f}x", f"{faster / saved:.2f}"])
+    timing.print_table(["Question", "Fewer samples", "Less time", "Ratio"], rows)
+
+
+def main() -> None:
+    parser = fashion.parser(__doc__, published=True)
+    parser.add_argument(
+        "--parts", nargs="+", choices=["replay", "time"], default=["replay", "time"]
+    )
+    parser.add_argument("--images", type=int, default=200)
+    parser.add_argument("--full", action="store_true", help="time the full run on every image")
+    options = parser.parse_args()
+    timing.print_hardware()
+    if "replay" in options.parts:
+        replay(options.published)
+    if "time" in options.parts:
+        wall_time(options)
+
+
+if __name__ == "__main__":
+    main()
