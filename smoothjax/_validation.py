@@ -2,6 +2,7 @@
 
 import importlib
 import numbers
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
@@ -11,6 +12,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 MAX_COUNT = 2**31 - 1
+
+Numbers = ArrayLike | Sequence[float]  # Settings, unlike data, may come as a list.
 
 
 def is_traced(*values: Any) -> bool:

@@ -13,7 +13,14 @@ from jax.typing import ArrayLike
 from smoothjax._display import format_radius, preview_html, preview_text
 from smoothjax._noise.base import Noise, Shape
 from smoothjax._pytree import Pytree, static_field
-from smoothjax._validation import as_float, check_labels, check_norm, check_positive, is_traced
+from smoothjax._validation import (
+    Numbers,
+    as_float,
+    check_labels,
+    check_norm,
+    check_positive,
+    is_traced,
+)
 
 ABSTAIN = -1
 """The prediction where the votes support no class."""
@@ -104,7 +111,7 @@ class Certificate(Pytree):
         )
 
 
-def certified_accuracy(cert: Certificate, labels: ArrayLike, radii: ArrayLike) -> jax.Array:
+def certified_accuracy(cert: Certificate, labels: ArrayLike, radii: Numbers) -> jax.Array:
     """The share of inputs that are predicted correctly with a radius of at least `r`, for each `r`.
 
     Abstentions count as wrong. The result is shaped like `radii`, and NaN if there are no inputs.

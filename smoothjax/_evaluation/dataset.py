@@ -5,6 +5,7 @@ import functools
 import math
 import time
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -27,7 +28,7 @@ from smoothjax._sampling.launch import check_accepted
 from smoothjax._sampling.model import Model, evaluation_copy, trace_model
 from smoothjax._sampling.program import Program, fingerprints
 from smoothjax._storage import PathLike, describe, digest, versions
-from smoothjax._validation import check_batch, check_count, check_inputs, check_labels
+from smoothjax._validation import Numbers, check_batch, check_count, check_inputs, check_labels
 
 _FIRST_CHECK = 100  # Inputs after which accuracy near chance is reported.
 _MOST_ENTRIES = 2**24  # Of the inputs that are in memory at once.
@@ -43,7 +44,7 @@ def certify_dataset(
     *,
     path: PathLike | None = None,
     every: int = 1,
-    indices: ArrayLike | None = None,
+    indices: Numbers | None = None,
     num_samples: int = 100_000,
     num_selection_samples: int = 100,
     alpha: float = 0.001,
@@ -79,7 +80,7 @@ def certify_dataset(
         "num_samples": num_samples, "num_selection_samples": num_selection_samples,
         "alpha": alpha, "bound": bound, "share_noise": share_noise,
     }  # fmt: skip
-    run_chunk = functools.partial(
+    run_chunk: Callable = functools.partial(
         certify, model=model, noise=noise, stop=stop, batch_size=batch_size, mesh=mesh, **options
     )
     # An empty batch has every option checked before a file is touched.
@@ -125,7 +126,7 @@ def certify_dataset(
     return dataclasses.replace(parse_log(log.text(), name, name, settings), noise=noise)
 
 
-def _choose(size: int, every: int, indices: ArrayLike | None) -> np.ndarray:
+def _choose(size: int, every: int, indices: Numbers | None) -> np.ndarray:
     if indices is None:
         return np.arange(0, size, check_count("every", every), dtype=np.int64)
     if every != 1:

@@ -1,5 +1,6 @@
 """Reading logs: ours, published ones, and either after a trip through a spreadsheet."""
 
+import dataclasses
 import io
 import math
 import re
@@ -46,7 +47,7 @@ def read_run(path: PathLike, *, name: str | None = None, sigma: float | None = N
         total = run.settings["num_inputs"]
         warnings.warn(f"{path} holds only {len(run):,} of its {total:,} inputs.", stacklevel=2)
     if sigma is not None and not run.settings:
-        return Run(**vars(run) | {"noise": Gaussian(sigma)})
+        return dataclasses.replace(run, noise=Gaussian(sigma))
     return run
 
 
@@ -66,7 +67,9 @@ def parse_log(text: str, path: PathLike, name: str, settings: Mapping[str, Any])
         most = settings["ceiling"]
         table.require("radius", radius <= most * 1.001, f"within the run's ceiling, {most:.4g}")
     counts: dict[str, Any] = {c: table.integers(c) for c in COUNT_COLUMNS if c in table.cells}
-    norms = table.convert("norm", NORMS.get, "l1, l2 or linf") if "norm" in table.cells else []
+    norm: float = 2
+    if "norm" in table.cells and len(index):
+        norm = NORMS[f"l{table.convert('norm', NORMS.get, 'l1, l2 or linf')[0]:g}"]
     return Run(
         name=name,
         index=index,
@@ -74,7 +77,7 @@ def parse_log(text: str, path: PathLike, name: str, settings: Mapping[str, Any])
         prediction=prediction,
         radius=radius,
         time=table.convert("time", _seconds, "seconds, or hours:minutes:seconds"),
-        norm=NORMS[f"l{norms[0]:g}"] if len(norms) else 2,
+        norm=norm,
         noise=rebuild_noise(settings["noise"]) if settings else None,
         settings=settings,
         **counts,

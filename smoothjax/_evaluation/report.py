@@ -1,15 +1,16 @@
 """The figures of several runs, side by side."""
 
+import dataclasses
 import math
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Literal
 
 import numpy as np
-from jax.typing import ArrayLike
 
 from smoothjax._evaluation.run import Run
 from smoothjax._evaluation.tables import Cell, Row, render
+from smoothjax._validation import Numbers
 
 Runs = Run | Iterable[Run] | Mapping[str, Run]
 
@@ -20,7 +21,7 @@ _PROBABILITIES = (0.6, 0.9, 0.99, 0.999, 0.9999)
 def report(
     runs: Runs,
     *,
-    radii: ArrayLike | None = None,
+    radii: Numbers | None = None,
     show: Literal["accuracy", "top_probability"] = "accuracy",
     envelope: bool = False,
     intervals: bool = True,
@@ -56,7 +57,7 @@ def report(
     return render(header + [f"r={radius:g}" for radius in steps], rows, format, intervals)
 
 
-def upper_envelope(runs: Runs, radii: ArrayLike) -> np.ndarray:
+def upper_envelope(runs: Runs, radii: Numbers) -> np.ndarray:
     """The best certified accuracy of any one run at each radius, as papers give it over sigmas.
 
     No single classifier attains the whole curve. It never picks the best run for each input,
@@ -81,7 +82,7 @@ def comparable(runs: Runs) -> list[Run]:
 
 def _listed(runs: Runs) -> list[Run]:
     if isinstance(runs, Mapping):
-        runs = [Run(**vars(run) | {"name": str(name)}) for name, run in runs.items()]
+        runs = [dataclasses.replace(run, name=str(name)) for name, run in runs.items()]
     listed = [runs] if isinstance(runs, Run) else list(runs)
     if not listed or not all(isinstance(run, Run) for run in listed):
         raise TypeError("`runs` must be one or more results of `certify_dataset` or `read_run`.")

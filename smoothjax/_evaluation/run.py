@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 from jax.scipy.special import ndtr
-from jax.typing import ArrayLike
 
 from smoothjax._bounds.binomial import lower_score
 from smoothjax._certification.certificate import ABSTAIN
@@ -15,7 +14,7 @@ from smoothjax._certification.statistics import describe_shortfall
 from smoothjax._display import format_radius, preview_html, preview_text
 from smoothjax._noise.base import Noise
 from smoothjax._noise.gaussian import Gaussian
-from smoothjax._validation import check_positive
+from smoothjax._validation import Numbers, check_positive
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -58,7 +57,7 @@ class Run:
         """Whether each prediction is the label. An abstention never is."""
         return (self.prediction == self.label) & (self.prediction != ABSTAIN)
 
-    def certified_accuracy(self, radii: ArrayLike) -> np.ndarray:
+    def certified_accuracy(self, radii: Numbers) -> np.ndarray:
         """The share of inputs that are correct with a radius of at least `r`, for each `r`.
 
         It warns of a radius that the run could not have certified, or did not try to.
@@ -67,7 +66,7 @@ class Run:
         return self._hits(radii) / self._size
 
     def accuracy_interval(
-        self, radii: ArrayLike, *, confidence: float = 0.95
+        self, radii: Numbers, *, confidence: float = 0.95
     ) -> tuple[np.ndarray, np.ndarray]:
         """Clopper-Pearson bounds on the certified accuracy of all inputs like these."""
         if not 0.8 <= confidence <= 1 - 1e-9:
@@ -102,10 +101,10 @@ class Run:
                 f"The log of {self.name!r} holds no votes. Read it with its sigma, and they are "
                 "worked out from the radii: `read_run(path, sigma=...)`, or `--sigma`."
             )
-        bound = np.asarray(ndtr(self.radius / self.noise.radius(np.float32(1))), float)
+        bound = np.asarray(ndtr(self.radius / self.noise._scale.min()), float)
         return np.where(self.prediction == ABSTAIN, np.nan, bound)
 
-    def select(self, indices: ArrayLike) -> "Run":
+    def select(self, indices: Numbers) -> "Run":
         """The run on the inputs with these data set indices, to compare like with like."""
         if len(missing := np.setdiff1d(indices, self.index)):
             raise ValueError(f"{self.name!r} lacks {len(missing)} of the indices: {missing[:5]}.")
@@ -124,12 +123,12 @@ class Run:
     def _earned(self) -> np.ndarray:
         return np.where(self.correct, self.radius, 0)
 
-    def _hits(self, radii: ArrayLike) -> np.ndarray:
+    def _hits(self, radii: Numbers) -> np.ndarray:
         check_positive("radii", radii, or_zero=True)
         ordered = np.sort(self.radius[self.correct])
         return len(ordered) - np.searchsorted(ordered, np.asarray(radii, float))
 
-    def _warn_of(self, radii: ArrayLike | None) -> None:
+    def _warn_of(self, radii: Numbers | None) -> None:
         """Warns where the settings hold down a figure: these radii, or the average for None."""
         asked = np.ravel([np.nan] if radii is None else radii)
         targets = (self.settings.get("stop") or {}).get("radii")

@@ -141,7 +141,8 @@ def check_noise(noise: Any) -> None:
 def families(base: type = Noise) -> dict[str, type]:
     """Every noise family that has been defined, by name."""
     found: dict[str, type] = {}
-    for family in base.__subclasses__():
+    subclasses: list[type] = base.__subclasses__()
+    for family in subclasses:
         found = {**families(family), family.__name__: family, **found}
     return found
 

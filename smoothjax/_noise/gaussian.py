@@ -5,9 +5,9 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
 
 from smoothjax._noise.base import Bits, Noise, Shape, exponential, random_sign
+from smoothjax._validation import Numbers
 
 # A minimax fit of -Phi^-1(exp(-w) / 2) / w as a ratio of polynomials in sqrt(w + 1/2), highest
 # power first. Its relative error is 3e-9 for w in [0, 45], and no term cancels in float32.
@@ -28,7 +28,7 @@ class Gaussian(Noise):
             not be chosen from the input that is certified.
     """
 
-    sigma: ArrayLike
+    sigma: Numbers
 
     norm = 2
     _per_feature = True
@@ -51,7 +51,7 @@ class Gaussian(Noise):
         return jnp.linalg.norm((delta / jnp.broadcast_to(self._scale, delta.shape)).ravel()) < z
 
     def _raveled(self, shape: Shape) -> Noise:
-        if not jnp.ndim(self.sigma):
+        if not jnp.ndim(self._raw_scale):
             return self
         return jax.tree.map(lambda sigma: jnp.broadcast_to(sigma, shape).ravel(), self)
 

@@ -177,13 +177,14 @@ class _Loop:
         units_per_input = jnp.maximum((stop - start + (unit - 1)) // unit, 1)
         flat = self.inputs.reshape(len(self.inputs), -1)
 
-        def advance(place: Any, offset: Any, by: Any) -> tuple[jax.Array, jax.Array]:
+        def advance(position: Any, by: Any) -> tuple[jax.Array, jax.Array]:
             """A position is (place in the queue, unit of that input): one index could overflow."""
+            place, offset = position
             return place + (offset + by) // units_per_input, (offset + by) % units_per_input
 
         def step(carry: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
             position, tally = carry
-            places, offsets = advance(*position, by=jnp.arange(units, dtype=jnp.uint32))
+            places, offsets = advance(position, by=jnp.arange(units, dtype=jnp.uint32))
             owners = jnp.take(self.queue, places, mode="clip")
             samples = start + offsets[:, None] * unit + jnp.arange(unit, dtype=jnp.uint32)[None]
             live = (places < self.length)[:, None] & (samples < stop)
@@ -191,7 +192,7 @@ class _Loop:
             outputs = self.model(noisy.reshape(rows, *self.inputs.shape[1:]))
             outputs = outputs.reshape(units, unit, *outputs.shape[1:])
             tally = self.record(tally, owners, samples, live, outputs)
-            return advance(*position, by=devices * units), tally
+            return advance(position, by=devices * units), tally
 
-        first = advance(jnp.uint32(0), jnp.uint32(0), by=device * units)
+        first = advance((jnp.uint32(0), jnp.uint32(0)), by=device * units)
         return jax.lax.while_loop(lambda carry: carry[0][0] < self.length, step, (first, tally))[1]

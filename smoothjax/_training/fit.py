@@ -98,7 +98,7 @@ def fit(
 
     model = nnx.clone(model)
     model.train()
-    graph, weights, rest = nnx.split(model, nnx.Param, ...)
+    graph, (weights, rest) = nnx.graphdef(model), nnx.state(model, nnx.Param, ...)
     recipe = (
         _bind(loss or _DEFAULT_LOSS, sigma=noise),
         _bind(attack, num_samples=num_samples),
@@ -113,11 +113,11 @@ def fit(
 
     @functools.partial(jax.jit, compiler_options=CPU_OPTIONS if on_cpu else None)
     def flat_step(state: list, *arguments: Any) -> tuple[list, jax.Array]:
-        new, metrics = step(layout.unflatten(state), *arguments)
+        new, metrics = step(jax.tree.unflatten(layout, state), *arguments)
         return jax.tree.leaves(new), metrics
 
     def current() -> Module:
-        trained = nnx.merge(graph, *layout.unflatten(state)[:2], copy=True)
+        trained = nnx.merge(graph, *jax.tree.unflatten(layout, state)[:2], copy=True)
         trained.eval()
         return trained
 
@@ -176,7 +176,7 @@ def _step(
         model = nnx.merge(graph, weights, rest, copy=True)
         logits = noisy_logits(key, model, inputs, noise, num_samples=num_samples)
         accuracy = jnp.mean(logits.argmax(-1) == labels[:, None])
-        return loss(logits, labels).mean(), (nnx.split(model, nnx.Param, ...)[2], accuracy)
+        return loss(logits, labels).mean(), (nnx.state(model, nnx.Param, ...)[1], accuracy)
 
     (value, (rest, accuracy)), gradients = jax.value_and_grad(objective, has_aux=True)(weights)
     updates, moments = optax.with_extra_args_support(optimizer).update(gradients, moments, weights)

@@ -45,7 +45,7 @@ def soft_radius_loss(
     """
     noise = as_noise(sigma)
     logits, is_label = checked(logits, labels, 2, "soft_radius_loss")
-    most = 2.0
+    most: ArrayLike = 2.0
     if max_handicap is not None:
         check_positive("max_handicap", max_handicap, or_zero=True)
         most = as_float(max_handicap) / (noise._scale.min() * noise._deviation)

@@ -78,5 +78,5 @@ def _named(state: list[jax.Array]) -> dict[str, np.ndarray]:
 
 def _like(old: jax.Array, stored: np.ndarray) -> jax.Array:
     if jax.dtypes.issubdtype(old.dtype, jax.dtypes.prng_key):
-        return jax.random.wrap_key_data(stored, impl=jax.random.key_impl(old))
+        return jax.random.wrap_key_data(jnp.asarray(stored), impl=jax.random.key_impl(old))
     return jnp.asarray(stored)

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
+from smoothjax._validation import Numbers
 from smoothjax.models._base import Network, Normalize, check_shape
 
 
@@ -37,8 +38,8 @@ class BandNet(Network):
         band: int = 8,
         features: int = 96,
         hidden: Sequence[int] = (256, 256),
-        mean: ArrayLike = 0.0,
-        std: ArrayLike = 1.0,
+        mean: Numbers = 0.0,
+        std: Numbers = 1.0,
         dtype: DTypeLike | None = None,
         rngs: nnx.Rngs,
     ) -> None:

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.typing import ArrayLike
+
+from smoothjax._validation import Numbers
 
 
 class Network(nnx.Module):
@@ -36,7 +37,7 @@ class Statistic(nnx.Variable):
 class Normalize(nnx.Module):
     """Computes `(x - mean) / std`. Inside the model, it comes after the noise, as it must."""
 
-    def __init__(self, mean: ArrayLike, std: ArrayLike, shape: Sequence[int]) -> None:
+    def __init__(self, mean: Numbers, std: Numbers, shape: Sequence[int]) -> None:
         if not np.all(np.asarray(std) > 0):
             raise ValueError(f"`std` must be positive, but is {std}. Use 1 for a constant feature.")
         self.mean = Statistic(jnp.array(np.broadcast_to(np.asarray(mean, np.float32), shape)))

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
+from smoothjax._validation import Numbers
 from smoothjax.models._base import Network, Normalize, check_shape
 
 
@@ -28,8 +29,8 @@ class LeNet(Network):
         input_shape: Sequence[int],
         num_classes: int,
         *,
-        mean: ArrayLike = 0.0,
-        std: ArrayLike = 1.0,
+        mean: Numbers = 0.0,
+        std: Numbers = 1.0,
         dtype: DTypeLike | None = None,
         rngs: nnx.Rngs,
     ) -> None:
@@ -66,6 +67,7 @@ def _pooled_convolution(conv: nnx.Conv, x: jax.Array) -> jax.Array:
     An image has so few channels that gathering its patches costs more than multiplying them. This
     gathers a quarter as many.
     """
+    assert conv.bias is not None
     x, kernel, bias = conv.promote_dtype((x, conv.kernel[...], conv.bias[...]), dtype=conv.dtype)
     shifts = [((i, 1 - i), (j, 1 - j), (0, 0), (0, 0)) for i in (0, 1) for j in (0, 1)]
     kernel = jnp.concatenate([jnp.pad(kernel, shift) for shift in shifts], axis=-1)

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 import jax
 from flax import nnx
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
+from smoothjax._validation import Numbers
 from smoothjax.models._base import Network, Normalize
 
 
@@ -30,8 +31,8 @@ class MLP(Network):
         num_classes: int,
         *,
         hidden: Sequence[int] = (256, 256),
-        mean: ArrayLike = 0.0,
-        std: ArrayLike = 1.0,
+        mean: Numbers = 0.0,
+        std: Numbers = 1.0,
         dtype: DTypeLike | None = None,
         rngs: nnx.Rngs,
     ) -> None:

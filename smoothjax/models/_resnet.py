@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import jax
 from flax import nnx
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
+from smoothjax._validation import Numbers
 from smoothjax.models._base import Network, Normalize, check_shape
 
 # Depth: (blocks in each stage, whether they are bottlenecks).
@@ -39,8 +40,8 @@ class ResNet(Network):
         num_classes: int,
         *,
         channels: int = 3,
-        mean: ArrayLike = 0.0,
-        std: ArrayLike = 1.0,
+        mean: Numbers = 0.0,
+        std: Numbers = 1.0,
         dtype: DTypeLike | None = None,
         rngs: nnx.Rngs,
     ) -> None:
@@ -52,7 +53,7 @@ class ResNet(Network):
         base, kernel, stride = (64, 7, 2) if self.imagenet else (16, 3, 1)
         self.normalize = Normalize(mean, std, (channels,))
         self.stem = _Layer(channels, base, kernel, stride, dtype, rngs)
-        self.stages = nnx.List()
+        self.stages: nnx.List = nnx.List()
         features = base
         for stage, length in enumerate(stages):
             width, blocks = base * 2**stage, []

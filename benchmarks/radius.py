@@ -1,0 +1,109 @@
+"""Our Fashion-MNIST models beside the published ones, at three sigmas.
+
+Training resumes from its last epoch and certification from its last row, so the same command
+carries on after an interruption.
+"""
+
+import argparse
+import time
+
+import jax
+import jax.numpy as jnp
+import matplotlib.pyplot as plt
+import numpy as np
+import optax
+from flax import nnx
+
+import smoothjax as sj
+from benchmarks import fashion, timing
+
+# Chosen at sigma = 0.5, on `fashion.VALIDATION` while training on the images before it.
+NETWORK = {"features": 128, "hidden": (512,)}
+EPOCHS, BATCH, LEARNING_RATE, WEIGHT_DECAY, JITTER = 100, 256, 1e-2, 0.05, 0.25
+
+PUBLISHED = {
+    "cat-rs": "CAT-RS",
+    "smoothadv": "SmoothAdv",
+    "smoothmix": "SmoothMix",
+    "consistency": "Consistency",
+    "macer": "MACER",
+    "gaussian": "Gaussian",
+}
+RADII = np.array([0, 1, 2, 2.5, 3, 3.5])  # In sigmas.
+
+
+def jitter(key: jax.Array, images: jax.Array) -> jax.Array:
+    """Moves some of the images by one pixel."""
+    shares = jnp.array([1 - JITTER] + [JITTER / 4] * 4)
+    move = jax.random.choice(key, 5, (len(images), 1, 1, 1), p=shares)
+    padded = jnp.pad(images, [(0, 0), (1, 1), (1, 1), (0, 0)])
+    for number, (top, left) in enumerate([(0, 1), (2, 1), (1, 0), (1, 2)], 1):
+        images = jnp.where(move == number, padded[:, top : top + 28, left : left + 28], images)
+    return images
+
+
+def trained(options: argparse.Namespace, train: sj.datasets.Split, sigma: float) -> nnx.Module:
+    if not (path := options.results / f"fashion-{sigma}.safetensors").exists():
+        steps, noise, start = EPOCHS * (len(train.labels) // BATCH), sj.Gaussian(sigma), time.time()
+        rate = optax.warmup_cosine_decay_schedule(
+            LEARNING_RATE / 10, LEARNING_RATE, steps // 20, steps
+        )
+        model = sj.fit(
+            jax.random.key(0),
+            sj.models.BandNet(
+                (28, 28, 1), 10, **NETWORK, **fashion.scaling(sigma), rngs=nnx.Rngs(0)
+            ),
+            *train,
+            noise,
+            epochs=EPOCHS,
+            num_samples=2,
+            batch_size=BATCH,
+            optimizer=optax.contrib.muon(rate, weight_decay=WEIGHT_DECAY),
+            augment=jitter,
+            state_path=path.with_suffix(".state"),
+        )
+        sj.models.save(path, model, noise)
+        print(f"sigma = {sigma}: trained for {(time.time() - start) / 60:.0f} minutes\n")
+    return sj.models.load(path).model
+
+
+def compare(options: argparse.Namespace, data: sj.datasets.Dataset, sigma: float) -> dict:
+    ours = sj.certify_dataset(
+        jax.random.key(0), trained(options, data.train, sigma), *data.test, sj.Gaussian(sigma),
+        path=options.results / f"fashion-{sigma}.tsv", every=10, share_noise=True,
+    )  # fmt: skip
+    runs = {"smoothjax": ours}
+    for stem, name in PUBLISHED.items():
+        log = options.published / "fashion-mnist" / f"{stem}-{sigma}.tsv"
+        runs[name] = sj.read_run(log, sigma=sigma).select(ours.index)
+    rows = [
+        [
+            name,
+            f"{run.average_radius():.3f}",
+            "" if run is ours else fashion.paired(fashion.earned(ours) - fashion.earned(run)),
+            *(f"{100 * share:.1f}" for share in run.certified_accuracy(sigma * RADII)),
+        ]
+        for name, run in runs.items()
+    ]
+    header = [f"sigma = {sigma}", "ACR", "Ours less theirs", *(f"r={r:g}" for r in sigma * RADII)]
+    timing.print_table(header, rows)
+    return runs
+
+
+def main() -> None:
+    parser = fashion.parser(__doc__, published=True)
+    parser.add_argument("--sigmas", nargs="+", type=float, default=fashion.SIGMAS)
+    options = parser.parse_args()
+    data = sj.datasets.fashion_mnist(folder=options.data_dir)
+    for sigma in options.sigmas:
+        runs = compare(options, data, sigma)
+        _, (left, right) = plt.subplots(1, 2, figsize=(10, 3.8), layout="constrained")
+        sj.plot.certified_accuracy(runs, ax=left).set_title(f"Fashion-MNIST, sigma = {sigma}")
+        sj.plot.top_probability(runs, ax=right).get_legend().remove()
+        for ax in (left, right):
+            ax.lines[0].set(linewidth=2.5, zorder=3)
+        plt.savefig(options.results / f"fashion-{sigma}.png", dpi=90)
+
+
+if __name__ == "__main__":
+    main()
