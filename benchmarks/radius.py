@@ -18,8 +18,7 @@ import smoothjax as sj
 from benchmarks import fashion, timing
 
 # Chosen at sigma = 0.5, on `fashion.VALIDATION` while training on the images before it.
-NETWORK = {"features": 128, "hidden": (512,)}
-EPOCHS, BATCH, LEARNING_RATE, WEIGHT_DECAY, JITTER = 100, 256, 1e-2, 0.05, 0.25
+EPOCHS, BATCH, LEARNING_RATE, WEIGHT_DECAY, JITTER = 150, 256, 1e-2, 0.03, 0.25
 
 PUBLISHED = {
     "cat-rs": "CAT-RS",
@@ -50,9 +49,7 @@ def trained(options: argparse.Namespace, train: sj.datasets.Split, sigma: float)
         )
         model = sj.fit(
             jax.random.key(0),
-            sj.models.BandNet(
-                (28, 28, 1), 10, **NETWORK, **fashion.scaling(sigma), rngs=nnx.Rngs(0)
-            ),
+            sj.models.BandNet((28, 28, 1), 10, **fashion.scaling(sigma), rngs=nnx.Rngs(0)),
             *train,
             noise,
             epochs=EPOCHS,
