@@ -28,8 +28,9 @@ def radius_from_counts(
     in float32 under `jit`. Traced counts that are impossible give NaN.
 
     Guarantee:
-        The class must be chosen, and `num_samples` fixed, without looking at these votes. The
-        result rounds down: for `Gaussian`, by at most 1e-4 sigma.
+        The class must be chosen, and `num_samples` fixed, without looking at these votes: the
+        counts of a run that stopped early will not do. The result rounds down: for `Gaussian`, by
+        at most 1e-4 sigma.
 
     Args:
         count: The votes for the class.

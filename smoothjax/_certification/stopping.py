@@ -39,7 +39,7 @@ class StopAtRadii(Pytree):
     def __post_init__(self) -> None:
         check_positive("radii", self.radii, or_zero=True)
         xp = jnp if is_traced(self.radii) else np
-        object.__setattr__(self, "radii", xp.asarray(self.radii, np.float32).ravel())
+        object.__setattr__(self, "radii", xp.array(self.radii, np.float32).ravel())
         if not self.radii.size:
             raise ValueError("`radii` must hold at least one radius.")
 

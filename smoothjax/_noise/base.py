@@ -63,7 +63,7 @@ class Noise(Pytree, abc.ABC):
         if np.ndim(value) and not self._per_feature:
             raise ValueError(f"`{name}` must be a scalar, but has shape {np.shape(value)}.")
         if not is_traced(value):  # One type for every spelling, so that none recompiles.
-            value = np.asarray(value, np.float32)[()]
+            value = np.array(value, np.float32)[()]
         object.__setattr__(self, name, value)
 
     def __repr__(self: Any) -> str:

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from smoothjax._sampling.program import Activation, Program
 
 _LINEAR = {"add", "sub", "neg", "reshape", "squeeze", "transpose", "slice", "concatenate"}
-_BILINEAR = {"mul", "dot_general", "conv_general_dilated"}
+_PRODUCTS = {"mul", "div", "dot_general", "conv_general_dilated"}  # Linear in the first operand.
+_ALIGNED = {"add", "sub", "neg", "mul", "div", "slice", "concatenate"}  # They move no axis.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +54,8 @@ def split_affine(program: Program, inputs: jax.Array) -> AffineSplit | None:
     rows = jax.ShapeDtypeStruct((program.output.shape[0], *inputs.shape[1:]), inputs.dtype)
     activations, cut = list(program.activations()), None
     for position, value in enumerate(activations):
-        if not _is_affine(value) or not value.aval.dtype == inputs.dtype == jnp.float32:
+        full_precision = value.aval.dtype == inputs.dtype == jnp.float32
+        if not (full_precision and _is_affine(value) and _keeps_rows(value, rows.shape[0])):
             break
         later = (slot for after in activations[position + 1 :] for slot in after.sources)
         alone = all(slot is None or slot >= value.slot for slot in (*later, program.result.index))
@@ -64,6 +66,30 @@ def split_affine(program: Program, inputs: jax.Array) -> AffineSplit | None:
 
 
 def _is_affine(value: Activation) -> bool:
-    if value.operation in _BILINEAR:
-        return None in value.sources
-    return value.sources[1] is None if value.operation == "div" else value.operation in _LINEAR
+    name = value.equation.primitive.name
+    if name in _PRODUCTS:
+        return value.sources[1] is None or (name == "mul" and value.sources[0] is None)
+    return name in _LINEAR
+
+
+def _keeps_rows(value: Activation, rows: int) -> bool:
+    """Whether each row still owns an equal, consecutive part of axis 0, as in the operands.
+
+    Shapes cannot tell: under `vmap`, `W @ x` puts first a hidden axis that may be as long.
+    """
+    equation, shape = value.equation, value.aval.shape
+    match equation.primitive.name, equation.params:
+        case "reshape", {"dimensions": order}:
+            return order is None and len(shape) > 0 and shape[0] % rows == 0
+        case "transpose", {"permutation": order}:
+            return order[0] == 0
+        case "squeeze", {"dimensions": axes}:
+            return 0 not in axes
+        case "dot_general", {"dimension_numbers": ((summed, _), (paired, _))}:
+            return 0 not in summed and not paired
+        case "conv_general_dilated", {"dimension_numbers": axes, "batch_group_count": groups}:
+            return axes.lhs_spec[0] == axes.out_spec[0] == 0 and groups == 1
+        case name, _:
+            operands = zip(equation.invars, value.sources, strict=True)
+            shapes = (atom.aval.shape for atom, source in operands if source is not None)
+            return name in _ALIGNED and all(own[:1] == shape[:1] for own in shapes)

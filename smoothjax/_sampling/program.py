@@ -47,9 +47,9 @@ class Activation(NamedTuple):
     """A value that depends on the input. `sources` has the slot of each operand that does too."""
 
     slot: int
-    operation: str
     sources: list[int | None]
     aval: Any
+    equation: core.JaxprEqn
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Program(Pytree):
             depends = any(source is not None for source in sources)
             for var in step.equation.outvars:
                 if depends and isinstance(var.aval, jax.core.ShapedArray):
-                    yield Activation(len(varies), step.equation.primitive.name, sources, var.aval)
+                    yield Activation(len(varies), sources, var.aval, step.equation)
                 varies.append(depends)
 
 
@@ -102,7 +102,8 @@ def flatten(closed: Any, output: jax.ShapeDtypeStruct) -> Program:
     slots = map(_Slot, range(1, 2**31))
 
     def load(weight: Any) -> _Slot:
-        weights.append(weight)
+        # JAX may read a NumPy array after the call has returned, and its owner has changed it.
+        weights.append(weight if isinstance(weight, jax.Array) else np.array(weight))
         steps.append(None)
         return next(slots)
 
@@ -138,7 +139,7 @@ def fingerprints(program: Program) -> dict[str, str]:
 
     for weight in program.weights:
         weights.update(repr(_describe(weight)).encode())
-    visit(tuple(step and step.signature for step in program.steps))
+    visit((*(step and step.signature for step in program.steps), program.result))
     return {"weights": weights.hexdigest()[:16], "operations": operations.hexdigest()[:16]}
 
 

@@ -1,5 +1,7 @@
 """The noise depends on the key, the phase and the sample alone."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -111,3 +113,30 @@ def test_sharing_the_first_layer_keeps_the_votes(kind):
 )
 def test_what_is_not_affine_is_not_split(model):
     assert split_affine(trace_model(model, X, 8), X) is None
+
+
+SQUARE = jax.random.normal(KEY, (16, 16)) / 4
+
+
+def convolve(x, layout):
+    x, kernel = x[:, :, None, None], SQUARE[:, :, None, None]
+    return jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", None, None, layout)[..., 0, 0]
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        jax.vmap(lambda x: jnp.tanh(SQUARE @ x)),
+        lambda x: jnp.tanh(x.T).T,
+        lambda x: jnp.tanh(jax.lax.reshape(x, (16, 16), (1, 0))).T,
+        lambda x: jnp.tanh(x.reshape(1, 16, 16)[0].T).T,
+        lambda x: jnp.tanh(jnp.einsum("ij,bj->jb", SQUARE[:1], x)).T,
+        lambda x: jnp.tanh(convolve(x, ("NCHW", "OIHW", "CNHW"))).T,
+        lambda x: jnp.tanh(convolve(x, ("NCHW", "OIHW", "NCHW"))),
+    ],
+)
+def test_sharing_takes_no_other_axis_of_the_same_length_for_the_batch(model):
+    x = jax.random.normal(jax.random.key(1), (5, 16))
+    count = functools.partial(sj.sample_counts, num_samples=200, batch_size=16)
+    shared = count(KEY, model, x, NOISE, share_noise=True)
+    assert np.abs(shared - count(jnp.stack([KEY] * 5), model, x, NOISE)).max() <= 1

@@ -148,3 +148,17 @@ def test_it_lowers_for_accelerators_without_float64_or_callbacks(platform, noise
 def test_bad_models_and_inputs_are_named(model, x, message):
     with pytest.raises((TypeError, ValueError), match=message):
         certify(model, x)
+
+
+def test_numpy_arrays_may_change_as_soon_as_the_call_returns():
+    """JAX computes in the background, and does not copy an array that is aligned in memory."""
+    store = np.zeros(256, np.float32)
+    weights = store[-store.ctypes.data % 64 // 4 :][:128].reshape(64, 2)
+    sigma, x, certs = np.ones(64, np.float32), jnp.ones((4, 64)), []
+    noise = sj.Gaussian(sigma)
+    sigma[:] = 9
+    for _ in range(12):
+        weights[0] = 1, -1
+        certs.append(sj.certify(KEY, lambda x: x @ weights, x, noise, num_samples=5000))
+        weights[0] = -1, 1
+    assert all((cert.prediction == 0).all() for cert in certs) and noise.sigma.max() == 1
