@@ -99,6 +99,7 @@ def certify_dataset(
         "inputs": _check_and_digest(inputs, chosen, noise),
         "labels": digest([labels[chosen].astype(np.int64)]),
         **fingerprints(program),
+        "logits": _first_logits(program, _padded(inputs[chosen[:1]], 1)),
         "versions": versions(),
     }
     if chunk_size is None:
@@ -143,6 +144,15 @@ def _describe_key(key: jax.Array) -> int | str:
     """The seed of `jax.random.key(seed)`, or a fingerprint of many keys."""
     words = np.asarray(seed_words(key))
     return int(words[0]) << 32 | int(words[1]) if words.ndim == 1 else digest([words])
+
+
+def _first_logits(program: Program, row: jax.Array) -> list[float]:
+    """They tell models apart where fingerprints cannot: behind a callback, or across releases."""
+    logits = np.asarray(_call(program, row), np.float32)[0, :16]
+    return np.where(np.isfinite(logits), logits, 0).tolist()
+
+
+_call = jax.jit(Program.__call__)
 
 
 def _check_and_digest(inputs: Any, chosen: np.ndarray, noise: Noise) -> str:

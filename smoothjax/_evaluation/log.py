@@ -114,7 +114,9 @@ def _prepare(path: Path, settings: Mapping[str, Any], indices: np.ndarray) -> li
         )
     # Another release may trace the same model into other operations.
     traced_alike = stored["versions"] == settings["versions"]
-    check_unchanged(stored, settings, (*_MUST_MATCH, *["operations"] * traced_alike), path)
+    moved = not _nearly_equal(stored["logits"], settings["logits"])
+    names = (*_MUST_MATCH, *["operations"] * traced_alike, *["logits"] * moved)
+    check_unchanged(stored, settings, names, path)
     whole = data[: data.rfind(b"\n") + 1]
     header, *rows = whole.decode(errors="replace").replace("\r\n", "\n").splitlines(True) or [""]
     found = [row.partition("\t")[0] for row in rows]
@@ -126,6 +128,11 @@ def _prepare(path: Path, settings: Mapping[str, Any], indices: np.ndarray) -> li
     if whole != data:
         os.truncate(path, len(whole))
     return rows
+
+
+def _nearly_equal(old: list[float], new: list[float]) -> bool:
+    """Allows for the rounding of another device, which may multiply in bfloat16."""
+    return len(old) == len(new) and np.allclose(old, new, rtol=0, atol=0.03 * np.abs(old).max())
 
 
 def _broadcast(value: Any) -> Any:

@@ -67,9 +67,12 @@ def parse_log(text: str, path: PathLike, name: str, settings: Mapping[str, Any])
         most = settings["ceiling"]
         table.require("radius", radius <= most * 1.001, f"within the run's ceiling, {most:.4g}")
     counts: dict[str, Any] = {c: table.integers(c) for c in COUNT_COLUMNS if c in table.cells}
-    norm: float = 2
+    noise = rebuild_noise(settings["noise"]) if settings else None
+    norm = noise.norm if noise else 2
     if "norm" in table.cells and len(index):
-        norm = NORMS[f"l{table.convert('norm', NORMS.get, 'l1, l2 or linf')[0]:g}"]
+        norms = table.convert("norm", NORMS.get, "l1, l2 or linf")
+        norm = norm if noise else NORMS[f"l{norms[0]:g}"]
+        table.require("norm", norms == norm, f"l{norm:g}, like the rest of the run")
     return Run(
         name=name,
         index=index,
@@ -78,7 +81,7 @@ def parse_log(text: str, path: PathLike, name: str, settings: Mapping[str, Any])
         radius=radius,
         time=table.convert("time", _seconds, "seconds, or hours:minutes:seconds"),
         norm=norm,
-        noise=rebuild_noise(settings["noise"]) if settings else None,
+        noise=noise,
         settings=settings,
         **counts,
     )

@@ -124,6 +124,48 @@ def test_a_changed_call_is_refused_by_name(log, change, name):
     assert {path: path.read_bytes() for path in before} == before
 
 
+def two_heads(x):
+    return threshold(x - BIAS), threshold(x - BIAS + 1e-3)
+
+
+def on_host(bias):
+    def model(x):
+        shape = jax.ShapeDtypeStruct(x.shape, x.dtype)
+        return threshold(jax.pure_callback(lambda x: np.asarray(x) - bias, shape, x))
+
+    return model
+
+
+@pytest.mark.parametrize(
+    "first, second, name",
+    [
+        (lambda x: two_heads(x)[0], lambda x: two_heads(x)[1], "operations"),
+        (on_host(BIAS), on_host(BIAS + 0.1), "logits"),
+    ],
+)
+def test_another_model_with_the_same_arrays_is_refused(tmp_path, first, second, name):
+    run(tmp_path / "run", model=first, every=20)
+    with pytest.raises(ValueError, match=name):
+        run(tmp_path / "run", model=second, every=20)
+
+
+def test_after_an_upgrade_only_the_same_model_resumes(log, monkeypatch):
+    monkeypatch.setattr("smoothjax._storage.__version__", "99")
+    assert len(run(log, model=lambda x: threshold(x - BIAS) * 1.001)) == len(X)
+    with pytest.raises(ValueError, match="logits"):
+        run(log, model=lambda x: threshold(BIAS - x))
+
+
+def test_the_norm_of_a_log_is_that_of_its_noise(tmp_path):
+    run(path := tmp_path / "run", noise=sj.Laplace(0.25), every=20)
+    text = path.read_text()
+    pd.read_csv(path, sep="\t").drop(columns="norm").to_csv(path, index=False)
+    assert sj.read_run(path).norm == 1
+    path.write_text(text.removesuffix("l1\n") + "l2\n")
+    with pytest.raises(ValueError, match="line 4: `norm`"):
+        sj.read_run(path)
+
+
 @pytest.mark.parametrize("name", ["notes.tsv", "notes.tsv.json"])
 def test_another_file_is_never_replaced(tmp_path, name):
     (tmp_path / name).write_text("my notes")
