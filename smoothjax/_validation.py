@@ -66,7 +66,7 @@ def check_batch(inputs: np.ndarray | jax.Array) -> None:
             f"`inputs` must be floating point, not {inputs.dtype}: the noise is in their units. "
             "For 8-bit images, pass `inputs / 255`."
         )
-    if inputs.ndim == 0:
+    if not inputs.shape:
         raise ValueError("`inputs` needs a leading batch axis. For one input, pass `x[None]`.")
 
 

@@ -49,6 +49,8 @@ def make_sampler(
     if mesh is not None and not isinstance(mesh, Mesh):
         raise TypeError(f"`mesh` must be a `jax.sharding.Mesh`, not {mesh!r}.")
     inputs = check_inputs(inputs)
+    if mesh is not None:  # JAX checks that all processes pass equal arrays, and NaN equals nothing.
+        inputs = jnp.where(jnp.isnan(inputs), jnp.inf, inputs)
     keys = one_seed(key) if share_noise else input_keys(key, len(inputs))
     work = math.ceil(len(inputs) * math.ceil(num_samples / UNIT) / (mesh.size if mesh else 1))
     most = UNIT * max(work, 1)

@@ -11,6 +11,7 @@ from smoothjax._training.radius import checked, leads
 from smoothjax._validation import as_float, check_count, check_inputs, check_positive
 
 _SHARE, _HEAD_START = 0.6, 0.8  # Chosen on Fashion-MNIST's validation images, at sigma = 0.5.
+_WIDEST_SPREAD = 16.0  # Of the label's lead. Beyond it, each softmax is 0 or 1 and has no gradient.
 
 
 def attack(
@@ -28,9 +29,10 @@ def attack(
 ) -> jax.Array:
     """SmoothAdv: l2 projected gradient ascent on the smoothed classifier (Salman et al., 2019).
 
-    It lowers the mean softmax probability of the label, with the same noise at every step. The
-    model runs as a copy in evaluation mode. No gradient flows through the result. The steps are
-    unrolled, so wrap the call in `jax.jit` to repeat it quickly.
+    It lowers the mean softmax probability of the label, with the same noise at every step. Logits
+    so steep that the softmax has no gradient are scaled down first. The model runs as a copy in
+    evaluation mode. No gradient flows through the result. The steps are unrolled, so wrap the call
+    in `jax.jit` to repeat it quickly.
 
     Args:
         key: One key, or one for each input.
@@ -56,7 +58,8 @@ def attack(
         """Rises and falls with minus the label's probability, but does not saturate."""
         logits = logits_of(model, add_noise(start + delta, noise, drawn))
         logits, is_label = checked(logits, labels, 1, "attack")
-        log_p = jax.nn.log_softmax(logits)
+        spread = jax.lax.stop_gradient(leads(logits, is_label)).std(1)[:, None, None]
+        log_p = jax.nn.log_softmax(logits / jnp.maximum(spread / _WIDEST_SPREAD, 1))
         rest, own = (jax.nn.logsumexp(log_p, (1, 2), where=mask) for mask in (~is_label, is_label))
         return jnp.sum(rest - own)
 
@@ -68,8 +71,8 @@ def attack(
         if clip is not None:  # An input that starts outside the range is not pulled into it.
             low, high = jnp.minimum(clip[0] - start, 0), jnp.maximum(clip[1] - start, 0)
             delta = jnp.clip(delta, low, high)
-    moved = start + delta
-    # Rounding the sum may overshoot, and would then leave the ball.
+    # Rounding the sum may overshoot and leave the ball. Without the barrier, XLA cancels `start`.
+    moved = jax.lax.optimization_barrier(start + delta)
     return jnp.where(jnp.abs(moved - start) > jnp.abs(delta), jnp.nextafter(moved, start), moved)
 
 

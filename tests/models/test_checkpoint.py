@@ -29,7 +29,7 @@ def tiny():
     return sj.models.MLP(2, 2, hidden=(3,), rngs=nnx.Rngs(0))
 
 
-@pytest.mark.parametrize("name, noise", zip(NETWORKS, NOISES, strict=True))
+@pytest.mark.parametrize("name, noise", list(zip(NETWORKS, NOISES, strict=True)))
 def test_round_trip(tmp_path, name, noise):
     x, call = jax.random.normal(KEY, (4, *SHAPE)), nnx.jit(lambda model, x: model(x))
     model = NETWORKS[name](mean=[0.1, 0.7], std=[2, 3], rngs=nnx.Rngs(1))

@@ -1,6 +1,7 @@
 """Every kind of model works, always with its current weights, and compiles once."""
 
 import functools
+import re
 
 import equinox as eqx
 import jax
@@ -126,6 +127,7 @@ def test_it_lowers_for_accelerators_without_float64_or_callbacks(platform, noise
     code = jax.export.export(run, platforms=[platform])(
         KEY, jnp.zeros((2, 16, 16, 1)), noise
     ).mlir_module()
+    code = re.sub(r"loc\(.*|0x\w+", "", code)  # Source locations and bytes may spell anything.
     assert "convolution" in code and "f64" not in code and "callback" not in code
 
 
@@ -154,11 +156,12 @@ def test_numpy_arrays_may_change_as_soon_as_the_call_returns():
     """JAX computes in the background, and does not copy an array that is aligned in memory."""
     store = np.zeros(256, np.float32)
     weights = store[-store.ctypes.data % 64 // 4 :][:128].reshape(64, 2)
-    sigma, x, certs = np.ones(64, np.float32), jnp.ones((4, 64)), []
+    sigma, x = np.ones(64, np.float32), jnp.ones((4, 64))
     noise = sj.Gaussian(sigma)
     sigma[:] = 9
     for _ in range(12):
         weights[0] = 1, -1
-        certs.append(sj.certify(KEY, lambda x: x @ weights, x, noise, num_samples=5000))
+        cert = sj.certify(KEY, lambda x: x @ weights, x, noise, num_samples=5000)
         weights[0] = -1, 1
-    assert all((cert.prediction == 0).all() for cert in certs) and noise.sigma.max() == 1
+        assert cert.prediction.tolist() == [0] * 4
+    assert noise.sigma.max() == 1

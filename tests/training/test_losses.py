@@ -58,7 +58,8 @@ def default(logits, y):
 
 @given(st.integers(0, 2**32 - 1))
 @pytest.mark.parametrize(
-    "name, formula", zip(FUNCTIONS, [gaussian, consistency, macer, default, soft], strict=True)
+    "name, formula",
+    list(zip(FUNCTIONS, [gaussian, consistency, macer, default, soft], strict=True)),
 )
 def test_against_the_formula(name, formula, seed):
     rng = np.random.default_rng(seed)
