@@ -72,8 +72,8 @@ def checked(
         )
     check_labels(labels, len(array), array.shape[2])
     is_label = jax.nn.one_hot(jnp.asarray(labels), array.shape[2], dtype=bool)[:, None]
-    array = array + jnp.where(is_label.any(-1, keepdims=True), 0, jnp.nan)
-    return array, jnp.broadcast_to(is_label, array.shape)
+    known = is_label.any(-1, keepdims=True)
+    return array + jnp.where(known, 0, jnp.nan), jnp.broadcast_to(is_label | ~known, array.shape)
 
 
 def leads(logits: jax.Array, is_label: jax.Array) -> jax.Array:
