@@ -8,7 +8,6 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from scipy import stats
 
 import smoothjax as sj
@@ -68,15 +67,12 @@ def replay(published: Path) -> None:
 
 
 def wall_time(options: argparse.Namespace) -> None:
-    data, noise = sj.datasets.fashion_mnist(folder=options.data_dir), sj.Gaussian(0.5)
-    if not (path := options.results / "lenet-0.5.safetensors").exists():
-        model = sj.models.LeNet((28, 28, 1), 10, **fashion.scaling(0.5), rngs=nnx.Rngs(0))
-        model = sj.fit(KEY, model, *data.train, noise, epochs=2, num_samples=2, attack=None)
-        sj.models.save(path, model, noise)
-    inputs, model = data.test.inputs[: options.images], sj.models.load(path).model
-    certify = functools.partial(sj.certify, KEY, model)
+    """On the convolutional network that `benchmarks.radius` trains."""
+    checkpoint = sj.models.load(options.results / "fashion-0.5.safetensors")
+    inputs = sj.datasets.fashion_mnist(folder=options.data_dir).test.inputs[: options.images]
+    certify, noise = functools.partial(sj.certify, KEY, checkpoint.model), checkpoint.noise
     # A full run costs the same for every image, so a few images give its rate.
-    few = inputs[: options.images if options.full else 2]
+    few = inputs[: options.images if options.full else 10]
 
     def timed(inputs: np.ndarray, **options) -> tuple[int, float]:
         jax.block_until_ready(certify(np.nan * inputs, noise, **options))  # Compiles, and no more.

@@ -17,7 +17,7 @@ from smoothjax._bounds.shift import certified_radius, gaussian_shift_bound
 from smoothjax._certification.certificate import ABSTAIN, Certificate
 from smoothjax._certification.predict import sample_counts
 from smoothjax._display import format_radius
-from smoothjax._evaluation.report import ENVELOPE, Runs, comparable, upper_envelope
+from smoothjax._evaluation.report import ENVELOPE, Runs, comparable, on_equal_terms, upper_envelope
 from smoothjax._noise.base import Noise
 from smoothjax._sampling.model import Model, evaluation_copy
 from smoothjax._training.noisy import noisy_copies
@@ -66,10 +66,13 @@ def certified_accuracy(runs: Runs, *, envelope: bool = False, ax: Axes = None) -
 
 
 def top_probability(runs: Runs, *, ax: Axes = None) -> Axes:
-    """The share of inputs that are correct with at least each probability of the top class."""
+    """The share of inputs that are correct with at least each probability of the top class.
+
+    Beside a published log, which has no votes, every run gives the lower bound behind its radii.
+    """
     ax = _axes(ax, "probability of the top class", "share correct, with at least that")
     levels = 1 - np.geomspace(0.5, 1e-4, 400)
-    for number, run in enumerate(comparable(runs)):
+    for number, run in enumerate(on_equal_terms(comparable(runs))):
         ordered = np.sort(run.top_probability()[run.correct])
         shares = (len(ordered) - np.searchsorted(ordered, levels)) / run._size
         ax.plot(levels, shares, label=_literal(run.name), **_style(number))

@@ -10,6 +10,7 @@ import numpy as np
 
 from smoothjax._evaluation.run import Run
 from smoothjax._evaluation.tables import Cell, Row, render
+from smoothjax._noise.gaussian import Gaussian
 from smoothjax._validation import Numbers
 
 Runs = Run | Iterable[Run] | Mapping[str, Run]
@@ -36,7 +37,8 @@ def report(
         runs: A run, several, or a dictionary that names them.
         radii: The radii of the columns. By default, round steps up to the largest radius.
         show: `"accuracy"` for certified accuracy by radius. `"top_probability"` for the share of
-            inputs that are correct with at least a given share of the votes.
+            inputs that are correct with at least a given share of the votes. Beside a published
+            log, which has no votes, every run gives the lower bound behind its radii instead.
         envelope: Adds the `upper_envelope` of the runs to the table of accuracy.
         intervals: Adds 95% confidence intervals, for the choice of inputs.
         format: `"text"`, `"markdown"`, `"csv"` or `"latex"`.
@@ -47,7 +49,7 @@ def report(
     header = ["run", "inputs", "abstain", "ACR"]
     if show == "top_probability":
         header += [f"p>={p}" for p in _PROBABILITIES]
-        rows = [Row(run.name, _summary(run) + _probabilities(run)) for run in listed]
+        rows = [Row(r.name, _summary(r) + _probabilities(r)) for r in on_equal_terms(listed)]
         return render(header, rows, format, intervals)
     steps = _round_radii(listed) if radii is None else np.ravel(radii).astype(float)
     rows = [Row(run.name, _summary(run) + _accuracies(run, steps)) for run in listed]
@@ -78,6 +80,16 @@ def comparable(runs: Runs) -> list[Run]:
             )
             break
     return listed
+
+
+def on_equal_terms(runs: list[Run]) -> list[Run]:
+    """Drops the votes of all if one has none: a share of votes would outshine a lower bound."""
+    if all(run.count is not None for run in runs):
+        return runs
+    return [
+        dataclasses.replace(run, count=None) if isinstance(run.noise, Gaussian) else run
+        for run in runs
+    ]
 
 
 def _listed(runs: Runs) -> list[Run]:

@@ -51,6 +51,15 @@ def test_the_figures_of_a_table():
     assert shares == ["50.0", "50.0", "25.0", "25.0", "0.0"]
 
 
+def test_votes_do_not_flatter_a_run_beside_a_published_log():
+    published = make([1.5], noise=sj.Gaussian(1.0))
+    ours = dataclasses.replace(published, count=np.array([100]), num_samples=np.array([100]))
+    table = sj.report([ours, published], show="top_probability", intervals=False).splitlines()
+    assert table[1] == table[2] and table[1].split()[-4:] == ["100.0", "0.0", "0.0", "0.0"]
+    first, second = sj.plot.top_probability([ours, published]).lines
+    assert first.get_ydata().tolist() == second.get_ydata().tolist()
+
+
 def test_names_stay_text():
     name = "=1+1|<b>*a*_b_ $x$ \\ & [c](d)\n#"
     text, tidy = (
