@@ -17,6 +17,14 @@ ROOT = Path(__file__).parents[1]
 FILES = ROOT / "tests" / "files"
 
 
+def as_shipped(function):
+    """Compiles without the shortcuts of `conftest.py`, for tests in which rounding matters."""
+    options = {"xla_backend_optimization_level": 3}
+    if jax.__version_info__ < (0, 11):
+        options["xla_cpu_use_fusion_emitters"] = True
+    return jax.jit(function, compiler_options=options)
+
+
 def threshold(x):
     """Class 1 where the first feature is positive. The true radius is that feature's size."""
     first = x.reshape(len(x), -1)[:, 0]

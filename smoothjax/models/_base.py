@@ -1,6 +1,7 @@
 """What the bundled networks share."""
 
 import inspect
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -46,6 +47,15 @@ class Normalize(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         mean, std = (jnp.broadcast_to(part[...], x.shape) for part in (self.mean, self.std))
         return (x - mean) * (1 / std)
+
+
+def as_matrix(initializer: nnx.Initializer) -> nnx.Initializer:
+    """Draws the same kernel as a matrix. With four axes, a CPU takes seconds to compile a draw."""
+
+    def draw(key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
+        return initializer(key, (math.prod(shape[:-1]), shape[-1]), dtype).reshape(shape)
+
+    return draw  # type: ignore[return-value]
 
 
 def variables(model: nnx.Module) -> dict[str, Any]:

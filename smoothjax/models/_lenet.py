@@ -9,7 +9,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from smoothjax._validation import Numbers
-from smoothjax.models._base import Network, Normalize, check_shape
+from smoothjax.models._base import Network, Normalize, as_matrix, check_shape
 
 
 class LeNet(Network):
@@ -42,8 +42,11 @@ class LeNet(Network):
         self.input_shape = tuple(input_shape)
         height, width = (((side - 4) // 2 - 4) // 2 for side in input_shape[:2])
         self.normalize = Normalize(mean, std, input_shape[2:])
-        self.conv1 = nnx.Conv(input_shape[2], 20, (5, 5), padding="VALID", dtype=dtype, rngs=rngs)
-        self.conv2 = nnx.Conv(20, 50, (5, 5), padding="VALID", dtype=dtype, rngs=rngs)
+        start = as_matrix(nnx.initializers.lecun_normal())
+        self.conv1, self.conv2 = (
+            nnx.Conv(*channels, (5, 5), padding="VALID", kernel_init=start, dtype=dtype, rngs=rngs)
+            for channels in [(input_shape[2], 20), (20, 50)]
+        )
         self.hidden = nnx.Linear(height * width * 50, 500, dtype=dtype, rngs=rngs)
         self.head = nnx.Linear(500, num_classes, dtype=dtype, rngs=rngs)
 

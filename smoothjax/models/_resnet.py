@@ -8,7 +8,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from smoothjax._validation import Numbers
-from smoothjax.models._base import Network, Normalize, check_shape
+from smoothjax.models._base import Network, Normalize, as_matrix, check_shape
 
 # Depth: (blocks in each stage, whether they are bottlenecks).
 IMAGENET_LAYOUTS = {
@@ -98,7 +98,7 @@ class _Layer(nnx.Module):
         return self.norm(self.conv(x))
 
 
-_HE_NORMAL = nnx.initializers.variance_scaling(2, "fan_in", "normal")
+_HE_NORMAL = as_matrix(nnx.initializers.variance_scaling(2, "fan_in", "normal"))
 
 
 class _Block(nnx.Module):

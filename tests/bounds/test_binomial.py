@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from smoothjax._bounds import binomial
 from smoothjax._bounds.binomial import MARGIN, lower_score
+from tests.helpers import as_shipped
 
 MOST = 2**31 - 1
 
@@ -60,7 +61,7 @@ def test_oracle_matches_the_closed_form_for_unanimous_votes():
 
 def test_never_above_the_exact_bound_and_close_to_it():
     arguments, exact = cases()
-    shortfall = exact - np.asarray(lower_score(*arguments), float)
+    shortfall = exact - np.asarray(as_shipped(lower_score)(*arguments), float)
     assert shortfall.min() > 0 and shortfall.max() < 1e-4
     assert np.abs(shortfall - MARGIN).max() < 2e-6
 

@@ -9,6 +9,7 @@ from scipy import stats
 
 import smoothjax as sj
 from smoothjax._sampling.keys import random_bits
+from tests.helpers import as_shipped
 
 CONTINUOUS = [
     (sj.Gaussian(0.5), stats.norm(scale=0.5)),
@@ -19,7 +20,7 @@ CONTINUOUS = [
 
 def draw(noise):
     bits = jax.jit(random_bits, static_argnums=2)(jnp.uint32([1, 2]), jnp.arange(2000), 1000)
-    return np.asarray(jax.jit(type(noise).draw)(noise, bits), float)
+    return np.asarray(as_shipped(type(noise).draw)(noise, bits), float)
 
 
 def bits_of(numbers):
@@ -42,7 +43,7 @@ def test_distribution(noise, truth):
 @pytest.mark.parametrize("noise, truth, reach", [(*CONTINUOUS[0], 9), (*CONTINUOUS[1], 43)])
 def test_far_tails_are_the_exact_quantiles(noise, truth, reach):
     numbers = [0, *(int(n) for n in np.geomspace(1e3, 2**63 - 1e6, 2000))]
-    values = np.asarray(noise.draw(bits_of(numbers)))
+    values = np.asarray(as_shipped(type(noise).draw)(noise, bits_of(numbers)))
     expected = truth.isf((np.array(numbers, float) // 2 + 0.5) / 2**63)
     np.testing.assert_allclose(values, expected, rtol=1e-6, atol=1e-7)
     assert values[0] >= reach * 0.5
