@@ -1,6 +1,7 @@
 """Samples per second of `certify`, beside PyTorch and beside the bare forward pass.
 
-It needs no network and no data: speed does not depend on the weights.
+It needs no network and no data: speed does not depend on the weights. `--extras` needs the
+packages adversarial-robustness-toolbox and statsmodels.
 """
 
 import argparse
@@ -50,7 +51,7 @@ CASES = {
         functools.partial(models.LeNet, (28, 28, 1), 10),
         torch_models.lenet,
         (28, 28, 1),
-        (4096, 16384) if GPU else (32, 64, 128, 256),
+        (4096, 16384) if GPU else (64, 128, 256, 512),
     ),
     "resnet20": resnet(20, 10, 32, (1024, 8192) if GPU else (8, 16, 32, 64)),
     "resnet110": resnet(110, 10, 32, (1024, 8192) if GPU else (8, 16, 32)),
@@ -112,7 +113,7 @@ def measure(name: str, options: argparse.Namespace) -> None:
     contenders, best = {"certify, defaults": default}, {}
     for label, make in tunable.items():
         make = functools.cache(make)
-        best[label] = timing.fastest(make, case.batch_sizes, n // 6)
+        best[label] = timing.fastest(make, case.batch_sizes, max(n // 6, warm_up))
         contenders[f"{label}, batch {best[label]}"] = make(best[label])
     if name == "mlp":
         contenders["certify, share_noise, 100 inputs"] = certify(
@@ -121,13 +122,14 @@ def measure(name: str, options: argparse.Namespace) -> None:
     if options.extras:
         half = case.ours(dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
         batch = best["PyTorch loop"]
+        art = torch_rivals.art(case.theirs(), torch_shape, batch)
         contenders |= {
             "certify, bfloat16 model": certify(half, shape),
             "certify, QuantizedGaussian": certify(model, shape, noise=sj.QuantizedGaussian(0.5)),
             "PyTorch loop, compiled": torch_rivals.plain_loop(
                 case.theirs(), torch_shape, batch, True
             ),
-            "ART": torch_rivals.art(case.theirs(), torch_shape, batch),
+            "ART": lambda n: art(max(n // 8, batch)),  # Shorter, since it can be far slower.
         }
     for run in contenders.values():
         run(warm_up)

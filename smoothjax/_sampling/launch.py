@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,10 +19,21 @@ from smoothjax._validation import check_count, check_inputs, is_traced
 
 Result = TypeVar("Result")
 
-# (entries in the largest array of one model call, most rows). A CPU is fastest while the arrays
-# stay in its cache. An accelerator needs enough work to hide the launch of each kernel.
-_CPU_BUDGET = (2**19, 1024)
-_ACCELERATOR_BUDGET = (2**28, 2**15)
+
+class _Budget(NamedTuple):
+    """The most that one model call may have of each."""
+
+    rows: int
+    noise: int  # Entries of the noisy inputs.
+    activation: int  # Entries of the largest array that the model computes.
+
+
+# A CPU is fastest while the arrays stay in its cache. An accelerator needs enough work to hide the
+# launch of each kernel.
+_CPU_BUDGET = _Budget(rows=1024, noise=2**19, activation=2**18)
+_ACCELERATOR_BUDGET = _Budget(rows=2**15, noise=2**28, activation=2**28)
+# Each call reads all the weights again, so large weights earn an activation this many times as big.
+_PER_WEIGHT = 8
 
 CPU_OPTIONS: dict[str, Any] = {
     # Leaves convolutions to Eigen. XLA's default, YNNPACK, takes up to twice as long.
@@ -122,14 +133,15 @@ def _trace_batch(
     trace = functools.partial(trace_model, model, inputs, classifier=classifier)
     if batch_size is not None:
         return trace(min(check_count("batch_size", batch_size), most))
-    rows = min(_fitting_rows(math.prod(inputs.shape[1:])), most)
+    budget = _CPU_BUDGET if jax.default_backend() == "cpu" else _ACCELERATOR_BUDGET
+    rows = min(_fitting_rows(budget.noise, math.prod(inputs.shape[1:])), budget.rows, most)
     program = trace(rows)
-    largest = max((value.aval.size for value in program.activations()), default=1)
-    fitting = _fitting_rows(largest / rows)
+    activation = max((value.aval.size for value in program.activations()), default=1)
+    weight = max((np.size(array) for array in program.weights), default=0)
+    entries = max(budget.activation, min(_PER_WEIGHT * weight, _ACCELERATOR_BUDGET.activation))
+    fitting = _fitting_rows(entries, activation / rows)
     return program if rows <= fitting else trace(fitting)
 
 
-def _fitting_rows(entries_per_row: float) -> int:
-    entries, rows = _CPU_BUDGET if jax.default_backend() == "cpu" else _ACCELERATOR_BUDGET
-    fitting = min(max(entries / max(entries_per_row, 1), UNIT), rows)
-    return 2 ** math.floor(math.log2(fitting))
+def _fitting_rows(entries: int, entries_per_row: float) -> int:
+    return 2 ** math.floor(math.log2(max(entries / max(entries_per_row, 1), UNIT)))

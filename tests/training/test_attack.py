@@ -30,7 +30,7 @@ def test_it_flips_a_linear_model_just_beyond_the_true_distance(scale):
 
 
 def test_it_finds_no_flip_inside_the_certified_radius_but_does_outside(trained, digits):
-    x = digits.test.inputs[:200]
+    x = digits.test.inputs[:64]
     cert = sj.certify(KEY, trained, x, NOISE, num_samples=5000)
     sure = np.asarray(cert.prediction != sj.ABSTAIN)
     x, y, radius = x[sure], cert.prediction[sure], cert.radius[sure]

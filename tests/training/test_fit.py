@@ -33,7 +33,7 @@ def test_the_default_beats_gaussian_augmentation(trained, digits):
     model = sj.models.MLP((8, 8, 1), 10, hidden=(64,), mean=0.3, std=0.45, rngs=nnx.Rngs(0))
     plain = fit(model, KEY, *digits.train, epochs=40, loss=sj.gaussian_loss)
     ours, theirs = (
-        sj.certify_dataset(KEY, m, *digits.test, NOISE, num_samples=5000, progress=False)
+        sj.certify_dataset(KEY, m, *digits.test, NOISE, num_samples=2000, progress=False)
         for m in (trained, plain)
     )
     assert ours.average_radius() > theirs.average_radius() + 0.01

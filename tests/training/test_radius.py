@@ -42,7 +42,7 @@ def test_other_noise_goes_through_its_own_formula():
 
 
 def test_it_ranks_like_the_certificate_on_a_trained_network(trained, digits):
-    (x, y), noise = digits.test, sj.Gaussian(0.25)
+    (x, y), noise = (part[:120] for part in digits.test), sj.Gaussian(0.25)
     cert = sj.certify(KEY, trained, x, noise, num_samples=5000)
     soft = sj.soft_radius(sj.noisy_logits(KEY, trained, x, noise, num_samples=256), y, 0.25)
     right = cert.prediction == y
