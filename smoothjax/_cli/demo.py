@@ -32,11 +32,12 @@ def demo(epochs: int, num_samples: int) -> None:
         )
         start = time.perf_counter()
         runs[name] = sj.certify_dataset(
-            certify_key, model, *data.test, noise, num_samples=num_samples, progress=False
+            certify_key, model, *data.test, noise, num_samples=num_samples
         )
         rate = len(runs[name]) * num_samples / (time.perf_counter() - start)
         click.echo(f"  {rate:,.0f} samples per second, compilation included")
-    click.echo(f"\nCertified accuracy (%) by l2 radius r, with {noise}:\n")
+    click.echo(f"\nThe percentage that is right with an l2 radius of at least r, under {noise}:\n")
     click.echo(sj.report(runs, radii=[0, 0.125, 0.25, 0.375, 0.5, 0.625], intervals=False))
     plain, ours = (run.average_radius() for run in runs.values())
     click.echo(f"Average certified radius (ACR): {plain:.3f}, and {ours:.3f} with the soft radius.")
+    click.echo("Training for radius gives up some accuracy at small radii for more at large ones.")

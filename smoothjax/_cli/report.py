@@ -53,6 +53,7 @@ def report(
         if not len(runs[place]):
             raise ValueError(f"--common and --every leave none of the inputs of {run.name}.")
     click.echo(sj.report(runs, **passed_on), nl=False)
+    click.echo("ACR is the average certified radius. Shares of inputs are in percent.", err=True)
     if plot is not None:
         figure = import_extra("matplotlib.figure", "examples").Figure((6, 4), layout="constrained")
         if passed_on["show"] == "accuracy":
