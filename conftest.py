@@ -11,17 +11,27 @@ import pytest
 
 import smoothjax as sj
 
-# Compiling takes most of the tests' time. `XLA_FLAGS= pytest` compiles as it does for users.
-QUICK = ["--xla_backend_optimization_level=0"]
-if jax.__version_info__ < (0, 11):
-    QUICK.append("--xla_cpu_use_fusion_emitters=false")
-os.environ.setdefault("XLA_FLAGS", " ".join(QUICK))
-
 jax.config.update("jax_num_cpu_devices", 8)
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--as-shipped", action="store_true", help="compile as for users, more slowly")
+
+
+def pytest_configure(config):
+    if jax.__version_info__ < (0, 11) and not config.getoption("as_shipped"):
+        os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+
+
+@pytest.fixture(autouse=True)
+def _compile_quickly(request):
+    """Most tests spend far longer compiling than running."""
+    optimise = request.config.getoption("as_shipped") or "optimised" in request.keywords
+    jax.config.update("jax_disable_most_optimizations", not optimise)
 
 
 @pytest.fixture(autouse=True)

@@ -59,6 +59,7 @@ def test_oracle_matches_the_closed_form_for_unanimous_votes():
     assert true_score(100_000, 100_000, 0.001, 3.811) == pytest.approx(expected, abs=1e-9)
 
 
+@pytest.mark.optimised
 def test_never_above_the_exact_bound_and_close_to_it():
     arguments, exact = cases()
     shortfall = exact - np.asarray(as_shipped(lower_score)(*arguments), float)

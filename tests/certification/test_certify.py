@@ -11,6 +11,7 @@ NOISE = sj.Gaussian(0.5)
 
 
 @pytest.mark.parametrize("bound", ["one_vs_rest", "runner_up"])
+@pytest.mark.optimised
 def test_coverage_and_tightness_on_a_linear_classifier(bound):
     rng = np.random.default_rng(0)
     w, x = rng.standard_normal(5).astype(np.float32), rng.uniform(-0.6, 0.6, (5000, 5))
@@ -105,6 +106,7 @@ def test_float64_mode_works():
 @pytest.mark.parametrize(
     "noise, limit", [(sj.Gaussian(1.0), 5.43), (sj.Laplace(1.0), 16.64)], ids=repr
 )
+@pytest.mark.optimised
 def test_noise_goes_past_the_end_of_a_float32_sampler(noise, limit):
     """`jax.random` would never leave this box, and would certify the ceiling."""
 

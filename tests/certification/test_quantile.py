@@ -14,6 +14,7 @@ def linear(x):
 
 
 @pytest.mark.parametrize("quantile", [0.5, 0.9])
+@pytest.mark.optimised
 def test_coverage_and_tightness(quantile):
     """Within 0.4 of the origin, the quantile of this function moves by exactly 2 either way."""
     centre, x = 2.5 * stats.norm.ppf(quantile), jnp.zeros((3000, 2))

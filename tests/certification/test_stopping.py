@@ -21,6 +21,7 @@ def test_the_looks_spend_exactly_alpha(total):
 
 @pytest.mark.parametrize("bound", ["one_vs_rest", "runner_up"])
 @pytest.mark.parametrize("stop", [sj.StopAtRadii([1.0]), sj.StopWithin(0.02)])
+@pytest.mark.optimised
 def test_coverage_with_a_true_radius_just_under_the_target(stop, bound):
     x = jnp.full((4000, 1), 0.9999)
     cert = sj.certify(KEY, threshold, x, NOISE, num_samples=5000, alpha=0.1, stop=stop, bound=bound)
@@ -38,6 +39,7 @@ def test_each_look_is_paid_for():
     assert cert.radius[0] == pytest.approx(exact_score(used, used, 0.001 * shares[0]), abs=1e-4)
 
 
+@pytest.mark.optimised
 def test_stopping_saves_samples_and_keeps_the_answer():
     x = jnp.linspace(0, 3, 100)[:, None]
     full = sj.certify(KEY, threshold, x, NOISE)

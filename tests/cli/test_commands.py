@@ -53,6 +53,7 @@ def test_the_fixed_form_in_a_process_of_its_own(smoothjax):
     assert "100.0" in smoothjax(CERTIFY).out  # Another process finds the same fingerprints.
 
 
+@pytest.mark.optimised
 def test_train_certify_resume_and_report(smoothjax, tmp_path):
     smoothjax(
         "train --data digits --sigma 0.25 --noise quantized-gaussian --levels 17 --epochs 4 "
@@ -89,6 +90,7 @@ def test_a_folder_of_images(smoothjax, tmp_path):
     assert run.prediction.tolist() == run.label.tolist() == [0, 0, 1, 1] and run.norm == 1
 
 
+@pytest.mark.optimised
 def test_the_demo_shows_both_models(smoothjax):
     out = smoothjax("demo --epochs 20 --num-samples 2000").out
     plain, ours = (

@@ -81,7 +81,7 @@ def test_it_resumes_from_any_byte(log):
 
 
 def test_it_survives_kill_and_refuses_a_second_writer(tmp_path):
-    path, options = tmp_path / "run.tsv", {"num_samples": 200_000, "chunk_size": 2}
+    path, options = tmp_path / "run.tsv", {"chunk_size": 2}
     script = f"""
 import time
 from smoothjax._evaluation.log import Log

@@ -21,6 +21,7 @@ def centred(x):
 
 
 @pytest.mark.parametrize("noise", FAMILIES, ids=repr)
+@pytest.mark.optimised
 def test_coverage_and_tightness(noise):
     """A threshold attains each of these bounds: the true radius is the distance to it."""
     x = column(*[200 / 255] * 3000)
@@ -32,6 +33,7 @@ def test_coverage_and_tightness(noise):
     assert np.all((0.93 * truth < radius) & (radius <= truth))
 
 
+@pytest.mark.optimised
 def test_uniform_l_infinity_radius_is_sound_and_tight():
     """The worst classifier is wrong wherever the shifted box leaves the first, and in a slab."""
     size, p = 3, 0.9
@@ -54,6 +56,7 @@ def test_uniform_l_infinity_radius_is_sound_and_tight():
 
 
 @pytest.mark.parametrize("size", [3072, 150_528])
+@pytest.mark.optimised
 def test_uniform_l_infinity_radius_does_not_cancel(size):
     exact = -2 * math.expm1(math.log(1.5 - stats.norm.cdf(3)) / size)
     radius = sj.Uniform(1.0).radius_in(jnp.float32(3), math.inf, (size,))

@@ -31,6 +31,7 @@ def bits_of(numbers):
 
 
 @pytest.mark.parametrize("noise, truth", CONTINUOUS)
+@pytest.mark.optimised
 def test_distribution(noise, truth):
     sample = draw(noise)
     assert stats.kstest(sample.ravel(), truth.cdf).pvalue > 1e-3
@@ -41,6 +42,7 @@ def test_distribution(noise, truth):
 
 
 @pytest.mark.parametrize("noise, truth, reach", [(*CONTINUOUS[0], 9), (*CONTINUOUS[1], 43)])
+@pytest.mark.optimised
 def test_far_tails_are_the_exact_quantiles(noise, truth, reach):
     numbers = [0, *(int(n) for n in np.geomspace(1e3, 2**63 - 1e6, 2000))]
     values = np.asarray(as_shipped(type(noise).draw)(noise, bits_of(numbers)))

@@ -13,6 +13,7 @@ import smoothjax as sj
 def main(port, rank, log):
     address = f"127.0.0.1:{port}"
     jax.config.update("jax_num_cpu_devices", 2)
+    jax.config.update("jax_disable_most_optimizations", True)
     jax.distributed.initialize(
         address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address
     )

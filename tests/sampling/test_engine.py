@@ -76,6 +76,7 @@ def test_memory_and_code_do_not_grow_with_the_samples():
     assert large.as_text().count("\n") < 1.1 * small.as_text().count("\n")
 
 
+@pytest.mark.optimised
 def test_counts_go_past_the_integers_of_float32():
     n = 2**24 + 3
     votes = sj.sample_counts(

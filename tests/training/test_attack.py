@@ -29,6 +29,7 @@ def test_it_flips_a_linear_model_just_beyond_the_true_distance(scale):
     assert sj.predict(KEY, model, moved, NOISE, num_samples=100_000).tolist() == [1, 0]
 
 
+@pytest.mark.optimised
 def test_it_finds_no_flip_inside_the_certified_radius_but_does_outside(trained, digits):
     x = digits.test.inputs[:64]
     cert = sj.certify(KEY, trained, x, NOISE, num_samples=5000)

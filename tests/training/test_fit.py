@@ -29,6 +29,7 @@ def weights(model):
     return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(nnx.state(model, nnx.Param))])
 
 
+@pytest.mark.optimised
 def test_the_default_beats_gaussian_augmentation(trained, digits):
     model = sj.models.MLP((8, 8, 1), 10, hidden=(64,), mean=0.3, std=0.45, rngs=nnx.Rngs(0))
     plain = fit(model, KEY, *digits.train, epochs=40, loss=sj.gaussian_loss)
