@@ -6,6 +6,7 @@ second term serves every input, and in a small dense network it is most of the a
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -90,6 +91,7 @@ def _keeps_rows(value: Activation, rows: int) -> bool:
         case "conv_general_dilated", {"dimension_numbers": axes, "batch_group_count": groups}:
             return axes.lhs_spec[0] == axes.out_spec[0] == 0 and groups == 1
         case name, _:
-            operands = zip(equation.invars, value.sources, strict=True)
-            shapes = (atom.aval.shape for atom, source in operands if source is not None)
+            avals: list[Any] = [atom.aval for atom in equation.invars]
+            operands = zip(avals, value.sources, strict=True)
+            shapes = (aval.shape for aval, source in operands if source is not None)
             return name in _ALIGNED and all(own[:1] == shape[:1] for own in shapes)

@@ -55,7 +55,7 @@ def as_matrix(initializer: nnx.Initializer) -> nnx.Initializer:
     def draw(key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
         return initializer(key, (math.prod(shape[:-1]), shape[-1]), dtype).reshape(shape)
 
-    return draw  # type: ignore[return-value]
+    return draw
 
 
 def variables(model: nnx.Module) -> dict[str, Any]:
