@@ -96,10 +96,10 @@ def main() -> None:
     parser.add_argument("--full", action="store_true", help="time the full run on every image")
     options = parser.parse_args()
     timing.print_hardware()
+    if "time" in options.parts:  # First, since it fails at once without the model.
+        wall_time(options)
     if "replay" in options.parts:
         replay(options.published)
-    if "time" in options.parts:
-        wall_time(options)
 
 
 if __name__ == "__main__":

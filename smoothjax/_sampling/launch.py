@@ -26,12 +26,13 @@ class _Budget(NamedTuple):
     rows: int
     noise: int  # Entries of the noisy inputs.
     activation: int  # Entries of the largest array that the model computes.
+    beside_large_weights: int  # The same, where the weights earn more.
 
 
 # A CPU is fastest while the arrays stay in its cache. An accelerator needs enough work to hide the
 # launch of each kernel.
-_CPU_BUDGET = _Budget(rows=1024, noise=2**19, activation=2**18)
-_ACCELERATOR_BUDGET = _Budget(rows=2**15, noise=2**28, activation=2**28)
+_CPU_BUDGET = _Budget(rows=1024, noise=2**19, activation=2**18, beside_large_weights=2**28)
+_ACCELERATOR_BUDGET = _Budget(rows=2**15, noise=2**28, activation=2**28, beside_large_weights=2**28)
 # Each call reads all the weights again, so large weights earn an activation this many times as big.
 _PER_WEIGHT = 8
 
@@ -138,7 +139,7 @@ def _trace_batch(
     program = trace(rows)
     activation = max((value.aval.size for value in program.activations()), default=1)
     weight = max((np.size(array) for array in program.weights), default=0)
-    entries = max(budget.activation, min(_PER_WEIGHT * weight, _ACCELERATOR_BUDGET.activation))
+    entries = max(budget.activation, min(_PER_WEIGHT * weight, budget.beside_large_weights))
     fitting = _fitting_rows(entries, activation / rows)
     return program if rows <= fitting else trace(fitting)
 

@@ -2,8 +2,10 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
@@ -87,10 +89,12 @@ class _Layer(nnx.Module):
         dtype: DTypeLike | None,
         rngs: nnx.Rngs,
     ) -> None:
+        narrow = outputs <= 16 and stride == 1
         # Explicit padding: at stride 2, Flax's "SAME" is one pixel off PyTorch's.
         self.conv = nnx.Conv(
             inputs, outputs, (size, size), stride,
             padding=size // 2, use_bias=False, kernel_init=_HE_NORMAL, dtype=dtype, rngs=rngs,
+            conv_general_dilated=_narrow_convolution if narrow else jax.lax.conv_general_dilated,
         )  # fmt: skip
         self.norm = nnx.BatchNorm(outputs, momentum=0.9, dtype=dtype, rngs=rngs)
 
@@ -99,6 +103,27 @@ class _Layer(nnx.Module):
 
 
 _HE_NORMAL = as_matrix(nnx.initializers.variance_scaling(2, "fan_in", "normal"))
+
+
+def _narrow_convolution(
+    x: jax.Array, kernel: jax.Array, strides: Any, padding: Any, **options: Any
+) -> jax.Array:
+    """A convolution of stride 1. On a CPU, two neighbouring pixels are computed from one patch.
+
+    With few output channels, gathering the patches costs more than multiplying them.
+    """
+
+    def plain(x: jax.Array, kernel: jax.Array) -> jax.Array:
+        return jax.lax.conv_general_dilated(x, kernel, strides, padding, **options)
+
+    def paired(x: jax.Array, kernel: jax.Array) -> jax.Array:
+        both = [jnp.pad(kernel, ((0, 0), (j, 1 - j), (0, 0), (0, 0))) for j in (0, 1)]
+        y = jax.lax.conv_general_dilated(x, jnp.concatenate(both, -1), (1, 2), padding, **options)
+        return y.reshape(*x.shape[:3], kernel.shape[-1])
+
+    if x.shape[2] % 2:
+        return plain(x, kernel)
+    return jax.lax.platform_dependent(x, kernel, cpu=paired, default=plain)
 
 
 class _Block(nnx.Module):

@@ -20,6 +20,18 @@ def test_lenet_is_plain_convolutions_and_pools():
     )
 
 
+@pytest.mark.parametrize("width", [5, 6])
+def test_the_narrow_layers_of_a_resnet_are_plain_convolutions(width):
+    conv = nnx.eval_shape(lambda: sj.models.ResNet(8, 10, rngs=nnx.Rngs(0))).stem.conv
+    rng = np.random.default_rng(0)
+    x, kernel = (rng.standard_normal(s, np.float32) for s in [(2, 4, width, 3), (3, 3, 3, 16)])
+    conv.kernel = nnx.Param(jnp.asarray(kernel))
+    padded = np.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)])
+    patches = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))
+    expected = np.einsum("nhwcij,ijco->nhwo", patches, kernel)
+    np.testing.assert_allclose(jax.jit(lambda x: conv(x))(x), expected, atol=1e-5)
+
+
 @pytest.mark.parametrize("height", [8, 27, 28])
 def test_bandnet_sees_every_row(height):
     model = sj.models.BandNet((height, 5, 2), 3, features=4, hidden=(), rngs=nnx.Rngs(0))

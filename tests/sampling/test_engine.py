@@ -47,6 +47,21 @@ def test_batch_size_caps_the_rows_of_a_model_call():
     assert set(shapes) == {(10, 3)}
 
 
+def test_the_default_batch_shrinks_as_the_inputs_and_the_activations_grow():
+    def rows(features, repeats):
+        seen = []
+
+        def model(x):
+            seen.append(len(x))
+            return threshold(jnp.tile(x, (1, repeats)))
+
+        x = jax.ShapeDtypeStruct((1, features), jnp.float32)
+        jax.eval_shape(lambda x: sj.sample_counts(KEY, model, x, NOISE, num_samples=10**5), x)
+        return seen[-1]
+
+    assert rows(8, 1) > rows(8, 2**12) > rows(224 * 224 * 3, 1)
+
+
 @pytest.mark.parametrize("stop", [None, sj.StopAtRadii([0.5])])
 def test_batches_stay_full(stop):
     calls = []

@@ -5,6 +5,7 @@ import socket
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import smoothjax as sj
@@ -34,7 +35,10 @@ def test_certify(mesh, size, noise, options):
         sj.certify(KEY, model, X[:size], noise, num_samples=1003, mesh=m, **options)
         for m in (None, mesh)
     )
-    assert_same(alone, spread)
+    for name in ("prediction", "count", "runner_up_count", "num_samples"):
+        assert_same(getattr(alone, name), getattr(spread, name))
+    # The two programs are fused differently, so the last bit of a radius may differ.
+    np.testing.assert_allclose(alone.radius, spread.radius, rtol=0, atol=5e-7)
     assert alone.prediction[0] == 1
 
 
