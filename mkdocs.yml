@@ -8,7 +8,7 @@ theme:
   features: [content.code.copy, navigation.sections]
 
 nav:
-  - index.md
+  - Home: index.md
   - Guides: [certifying.md, training.md, evaluating.md, scaling.md, noise.md, pytorch.md]
   - Look up:
       - guarantee.md

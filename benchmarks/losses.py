@@ -53,12 +53,13 @@ def macer(copies: int, weight: float) -> dict[str, Any]:
     return recipe(copies, functools.partial(sj.macer_loss, weight=weight))
 
 
-def soft(weight: float, handicap: float | None = None) -> Callable:
-    return functools.partial(sj.soft_radius_loss, consistency_weight=weight, max_handicap=handicap)
+def no_handicap(**settings: float) -> Callable:
+    return functools.partial(sj.soft_radius_loss, max_handicap=0, **settings)
 
 
 def unguided(distance: float) -> dict[str, Any]:
-    return recipe(2, soft(0.7, 0), functools.partial(fixed_shift, distance=distance), 1)
+    loss = no_handicap(consistency_weight=0.7, power=0.8)
+    return recipe(2, loss, functools.partial(fixed_shift, distance=distance), 1)
 
 
 # Ours were tuned before they became the defaults, and are not tuned again.
@@ -73,8 +74,8 @@ METHODS = {
     "SmoothAdv": {
         f"eps={r} steps={s}": smoothadv(r, s) for r, s in [(0.5, 1), (1, 1), (1.5, 1), (1, 2)]
     },
-    "default with a fixed shift": {f"shift={d}": unguided(d) for d in (1, 1.5, 2, 3)},
-    "soft_radius_loss with no handicap": {"m=4": recipe(4, soft(3, 0))},
+    "default with a fixed shift": {f"shift={d}": unguided(d) for d in (0.5, 1, 1.5, 2)},
+    "soft_radius_loss with no handicap": {"m=4": recipe(4, no_handicap())},
 }
 
 

@@ -5,6 +5,7 @@ carries on after an interruption.
 """
 
 import argparse
+import functools
 import time
 
 import jax
@@ -19,6 +20,8 @@ from benchmarks import fashion, timing
 
 # Chosen at sigma = 0.5, on `fashion.VALIDATION` while training on the images before it.
 EPOCHS, BATCH, LEARNING_RATE, WEIGHT_DECAY, JITTER = 150, 256, 1e-2, 0.03, 0.25
+SHIFT = functools.partial(sj.boundary_shift, num_samples=1, max_shift=3.0)
+LOSS = functools.partial(sj.soft_radius_loss, max_handicap=0, consistency_weight=0.7, power=0.5)
 
 PUBLISHED = {
     "cat-rs": "CAT-RS",
@@ -53,6 +56,8 @@ def trained(options: argparse.Namespace, train: sj.datasets.Split, sigma: float)
             *train,
             noise,
             epochs=EPOCHS,
+            loss=LOSS,
+            attack=SHIFT,
             num_samples=2,
             batch_size=BATCH,
             optimizer=optax.contrib.muon(rate, weight_decay=WEIGHT_DECAY),

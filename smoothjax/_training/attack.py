@@ -84,7 +84,7 @@ def boundary_shift(
     noise: Noise,
     *,
     num_samples: int = 1,
-    max_shift: float = 3.0,
+    max_shift: float = 2.0,
 ) -> jax.Array:
     """Moves each input towards the boundary, as far as its soft radius allows, for training there.
 

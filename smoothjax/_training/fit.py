@@ -30,7 +30,9 @@ Module = TypeVar("Module", bound=nnx.Module)
 Function = Callable[..., jax.Array]
 
 _DEFAULT_ATTACK = functools.partial(boundary_shift, num_samples=1)
-_DEFAULT_LOSS = functools.partial(soft_radius_loss, max_handicap=0, consistency_weight=0.7)
+_DEFAULT_LOSS = functools.partial(
+    soft_radius_loss, max_handicap=0, consistency_weight=0.7, power=0.8
+)
 
 
 def fit(
@@ -68,7 +70,7 @@ def fit(
         epochs: The passes over the inputs. Each leaves out a random remainder of under one batch.
         loss: A function of `(logits, labels)` with a value for each input. If it takes `sigma`
             too, it is given the noise. By default, `soft_radius_loss` with the settings that suit
-            shifted inputs: `max_handicap=0` and `consistency_weight=0.7`.
+            shifted inputs: `max_handicap=0`, `consistency_weight=0.7` and `power=0.8`.
         attack: A function of `(key, model, inputs, labels, noise)` that moves the inputs, such as
             `functools.partial(sj.attack, radius=1.0)`, or None. If it takes `num_samples`, it is
             given that too. `"auto"` is `boundary_shift` on one copy, or None if `loss` is given.

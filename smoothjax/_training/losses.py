@@ -13,7 +13,6 @@ from smoothjax._training.radius import as_noise, checked, margin
 from smoothjax._validation import as_float, check_positive
 
 _UNTAXED = 1.0  # The soft radius, in standard deviations, up to which no handicap applies.
-_POWER = 0.5  # Of the generalised cross-entropy. 0 would be cross-entropy, and 1 the error rate.
 _SMALLEST_TAIL = 1e-30
 
 
@@ -24,6 +23,7 @@ def soft_radius_loss(
     *,
     max_handicap: ArrayLike | None = None,
     consistency_weight: float = 3.0,
+    power: float = 0.5,
 ) -> jax.Array:
     """The default loss: a classification loss with a handicap that the soft radius sets.
 
@@ -31,8 +31,8 @@ def soft_radius_loss(
     pays up to 3.8. So each input is judged as if it stood nearer to the boundary: its label's
     logit is lowered by what its soft radius has beyond 1 sigma. The handicap is in units of the
     lead's spread, so gradients both raise the lead and steady it. The loss on these logits is
-    the generalised cross-entropy `2 (1 - sqrt(p))` of Zhang and Sabuncu (2018), which spends little
-    on hopeless inputs, plus the consistency term of Jeong and Shin (2020).
+    the generalised cross-entropy `(1 - p^power) / power` of Zhang and Sabuncu (2018), which spends
+    little on hopeless inputs, plus the consistency term of Jeong and Shin (2020).
 
     Args:
         logits: From `noisy_logits`, with two samples or more. Four are enough.
@@ -42,9 +42,13 @@ def soft_radius_loss(
             deviations of the noise. After `boundary_shift`, which does the same job, pass 0.
         consistency_weight: The weight of the consistency term. More trades accuracy for radius.
             After `boundary_shift`, pass 0.7.
+        power: Near 0 the loss is cross-entropy, and at 1 the probability of an error. More gives
+            up sooner on hard inputs, and learns many classes more slowly. After `boundary_shift`,
+            pass 0.8.
     """
     noise = as_noise(sigma)
     logits, is_label = checked(logits, labels, 2, "soft_radius_loss")
+    check_positive("power", power)
     most: ArrayLike = 2.0
     if max_handicap is not None:
         check_positive("max_handicap", max_handicap, or_zero=True)
@@ -52,7 +56,7 @@ def soft_radius_loss(
     z, spread = margin(logits, is_label)
     handicap = jax.lax.stop_gradient(jnp.clip(z - _UNTAXED, 0, most)) * spread
     log_p = jax.nn.log_softmax(jnp.where(is_label, logits - handicap[:, None, None], logits))
-    error = -jnp.expm1(_POWER * log_p.sum(-1, where=is_label)) / _POWER
+    error = -jnp.expm1(power * log_p.sum(-1, where=is_label)) / power
     return error.mean(1) + consistency_weight * _divergence(jax.nn.log_softmax(logits))
 
 

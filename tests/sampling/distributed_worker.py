@@ -36,7 +36,8 @@ def main(port, rank, log):
             **options,
         )
 
-    result = {"certify": sj.certify(KEY, model, X, sj.Gaussian(0.25), **options).count.tolist()}
+    cert = sj.certify(KEY, model, X[:2], sj.Gaussian(0.25), **options)  # Compiled like a chunk.
+    result = {"certify": cert.count.tolist()}
     run(0.25)
     if rank == 0:
         log.write_text(log.read_text()[:-60])

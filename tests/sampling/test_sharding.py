@@ -81,7 +81,7 @@ def test_two_processes(tmp_path):
     for output in outputs:
         result = json.loads(output.partition("RESULT ")[2].partition("\n")[0])
         assert result == {
-            "certify": alone.count.tolist(),
+            "certify": alone.count[:2].tolist(),
             "resumed": alone.count.tolist(),
             "refused": True,
         }

@@ -68,6 +68,17 @@ def test_against_the_formula(name, formula, seed):
     np.testing.assert_allclose(jitted(name)(logits, LABELS), expected, rtol=2e-4, atol=2e-4)
 
 
+def test_the_power_runs_from_cross_entropy_to_the_error_rate():
+    logits = np.random.default_rng(0).normal(size=(6, 5, 4))
+    loss = functools.partial(FUNCTIONS["soft_radius_loss"], max_handicap=0, consistency_weight=0)
+    at = jax.jit(lambda power: loss(logits, LABELS, power=power))
+    p = special.softmax(logits, -1)[np.arange(6), :, LABELS]
+    np.testing.assert_allclose(at(1e-5), -np.log(p).mean(1), rtol=1e-4)
+    np.testing.assert_allclose(at(1.0), 1 - p.mean(1), rtol=1e-4)
+    with pytest.raises(ValueError, match="`power` must be positive"):
+        loss(logits, LABELS, power=0)
+
+
 @functools.cache
 def jitted(name):
     return jax.jit(FUNCTIONS[name])
