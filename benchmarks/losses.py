@@ -133,6 +133,10 @@ def main() -> None:
         if {"soft_radius_loss", other} <= earned.keys():
             gain = fashion.paired(earned["soft_radius_loss"] - earned[other])
             print(f"soft_radius_loss against {other}: {gain}")
+    if {"fit's default", "default with a fixed shift"} <= pooled.keys():
+        guided, fixed = (pooled[m].correct for m in ("fit's default", "default with a fixed shift"))
+        points = 100 * np.subtract(guided, fixed, dtype=float).reshape(len(SEEDS), -1).mean(0)
+        print(f"Guided against fixed shift, points at r=0: {fashion.paired(points, 1)}")
     sj.plot.certified_accuracy(dict(list(pooled.items())[:6]), ax=ax)
     plt.savefig(options.results / "losses.png", dpi=110)
 
