@@ -1,5 +1,6 @@
 """Getting a `Sampler` ready, and running a computation on it on one device or many."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable
@@ -12,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from smoothjax._noise.base import Noise, check_noise
 from smoothjax._sampling.engine import UNIT, Sampler
+from smoothjax._sampling.extremes import MAY_DROP_NAN
 from smoothjax._sampling.keys import input_keys, one_seed
 from smoothjax._sampling.model import Model, evaluation_copy, trace_model
 from smoothjax._sampling.program import Program
@@ -31,13 +33,14 @@ class _Budget(NamedTuple):
 
 # A CPU is fastest while the arrays stay in its cache. An accelerator needs enough work to hide the
 # launch of each kernel.
-_CPU_BUDGET = _Budget(rows=1024, noise=2**19, activation=2**18, beside_large_weights=2**28)
+_CPU_BUDGET = _Budget(rows=1024, noise=2**19, activation=2**20, beside_large_weights=2**28)
 _ACCELERATOR_BUDGET = _Budget(rows=2**15, noise=2**28, activation=2**28, beside_large_weights=2**28)
 # Each call reads all the weights again, so large weights earn an activation this many times as big.
 _PER_WEIGHT = 8
 
 CPU_OPTIONS: dict[str, Any] = {
-    # Leaves convolutions to Eigen. XLA's default, YNNPACK, takes up to twice as long.
+    # Leaves only products to YNNPACK, whose convolutions take up to twice as long as Eigen's and
+    # whose reductions can drop a NaN. oneDNN's convolutions are faster still, but drop it too.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     # Draws noise faster on processors that have AVX-512.
     "xla_cpu_prefer_vector_width": 512,
@@ -79,12 +82,15 @@ def launch(
     compute: Callable[..., Result], sampler: Sampler, *arrays: Any, **static: Hashable
 ) -> Result:
     """Calls `compute(sampler, *arrays, **static)`, compiled, and on every device of the mesh."""
+    # Only the outermost `jit` may have options. Under another, even a constant is traced.
+    outermost = not is_traced(sampler, arrays, jax.lax.iota(jnp.int32, 1))
+    tuned = outermost and _on_cpu(sampler.inputs, sampler.mesh)
+    if MAY_DROP_NAN and not outermost:
+        program = dataclasses.replace(sampler.program, mend_extremes=True)
+        sampler = dataclasses.replace(sampler, program=program)
     arguments = (sampler, *arrays)
     if sampler.mesh is not None:
         arguments = jax.device_put(arguments, NamedSharding(sampler.mesh, PartitionSpec()))
-    # Only the outermost `jit` may have options. Under another, even a constant is traced.
-    outermost = not is_traced(arguments, jax.lax.iota(jnp.int32, 1))
-    tuned = outermost and _on_cpu(sampler.inputs, sampler.mesh)
     return (_run_tuned if tuned else _run_plain)(compute, tuple(static.items()), *arguments)
 
 

@@ -7,8 +7,9 @@ compare by value, so that new weights are always used and the compiled code is r
 
 import dataclasses
 import enum
+import functools
 import hashlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +17,7 @@ import numpy as np
 from jax.extend import core
 
 from smoothjax._pytree import Pytree, static_field
+from smoothjax._sampling.extremes import keeping_nan
 
 # Calls that only wrap a body, and the parameter that holds it. Sampling takes no derivatives, so
 # their bodies are inlined. That brings out the weights that an inner `jax.jit` has captured.
@@ -60,6 +62,7 @@ class Program(Pytree):
     steps: tuple[_Step | None, ...] = static_field()
     result: _Slot = static_field()
     output: jax.ShapeDtypeStruct = static_field()
+    mend_extremes: bool = static_field(default=False)
 
     def __call__(self, rows: jax.Array) -> jax.Array:
         return self.evaluate({0: rows}, self.result.index)
@@ -72,8 +75,13 @@ class Program(Pytree):
                 values.append(next(weights))
                 continue
             primitive, params = step.equation.primitive, step.equation.params
+            operation: Callable = functools.partial(
+                primitive.bind, **primitive.get_bind_params(params)
+            )
+            if self.mend_extremes:
+                operation = keeping_nan(step.equation, operation)
             operands = (values[x.index] if isinstance(x, _Slot) else x for x in step.operands)
-            results = primitive.bind(*operands, **primitive.get_bind_params(params))
+            results = operation(*operands)
             for result in results if primitive.multiple_results else [results]:
                 values.append(given.get(len(values), result))
         return values[wanted]

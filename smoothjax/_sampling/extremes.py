@@ -1,0 +1,32 @@
+"""Maxima and minima that keep a NaN.
+
+Before JAX 0.12, XLA gives large reductions on a CPU to YNNPACK, whose maximum and minimum drop a
+NaN. After a ReLU and a mean, a model of NaN would then be a constant, certified at the ceiling.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+MAY_DROP_NAN = jax.__version_info__ < (0, 12)
+
+# The primitives, and the side that each picks.
+_SIGNS = {
+    **dict.fromkeys(["max", "reduce_max", "reduce_window_max"], 1),
+    **dict.fromkeys(["min", "reduce_min", "reduce_window_min"], -1),
+}
+
+
+def keeping_nan(equation: Any, operation: Callable[..., Any]) -> Callable[..., Any]:
+    """The equation's operation, mended for a CPU if it is a maximum or a minimum of floats."""
+    sign = _SIGNS.get(equation.primitive.name)
+    if sign is None or not jnp.issubdtype(dtype := equation.outvars[0].aval.dtype, jnp.floating):
+        return operation
+
+    def mended(*operands: Any) -> jax.Array:
+        marks = (jnp.where(jnp.isnan(x), sign, 0).astype(dtype) for x in operands)
+        return jnp.where(operation(*marks) == sign, jnp.nan, operation(*operands))
+
+    return lambda *operands: jax.lax.platform_dependent(*operands, cpu=mended, default=operation)
