@@ -21,12 +21,17 @@ _SIGNS = {
 
 def keeping_nan(equation: Any, operation: Callable[..., Any]) -> Callable[..., Any]:
     """The equation's operation, mended for a CPU if it is a maximum or a minimum of floats."""
-    sign = _SIGNS.get(equation.primitive.name)
+    name = equation.primitive.name
+    if name in ("reduce", "reduce_window") and len(equation.outvars) == 1:
+        body = equation.params["jaxpr"].eqns
+        name = body[0].primitive.name if len(body) == 1 else name
+    sign = _SIGNS.get(name)
     if sign is None or not jnp.issubdtype(dtype := equation.outvars[0].aval.dtype, jnp.floating):
         return operation
 
-    def mended(*operands: Any) -> jax.Array:
+    def mended(*operands: Any) -> Any:
         marks = (jnp.where(jnp.isnan(x), sign, 0).astype(dtype) for x in operands)
-        return jnp.where(operation(*marks) == sign, jnp.nan, operation(*operands))
+        results = operation(*marks), operation(*operands)  # Lists of one, for a generic reduction.
+        return jax.tree.map(lambda mark, x: jnp.where(mark == sign, jnp.nan, x), *results)
 
     return lambda *operands: jax.lax.platform_dependent(*operands, cpu=mended, default=operation)

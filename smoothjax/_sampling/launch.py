@@ -85,7 +85,7 @@ def launch(
     # Only the outermost `jit` may have options. Under another, even a constant is traced.
     outermost = not is_traced(sampler, arrays, jax.lax.iota(jnp.int32, 1))
     tuned = outermost and _on_cpu(sampler.inputs, sampler.mesh)
-    if MAY_DROP_NAN and not outermost:
+    if MAY_DROP_NAN and (not outermost or jax.config.values["jax_disable_jit"]):
         program = dataclasses.replace(sampler.program, mend_extremes=True)
         sampler = dataclasses.replace(sampler, program=program)
     arguments = (sampler, *arrays)

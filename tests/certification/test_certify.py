@@ -66,7 +66,7 @@ def test_nan_logits_vote_for_no_class(bound):
     assert sj.sample_counts(KEY, model, x, NOISE, num_samples=100)[1].tolist() == [0, 0]
 
 
-def test_maxima_and_minima_do_not_hide_a_nan_under_jit():
+def test_maxima_and_minima_do_not_hide_a_nan():
     """Each class is first only if its own way of pooling has dropped the NaN."""
     pools = [
         lambda x: jax.nn.relu(x).mean((1, 2)),
@@ -75,6 +75,10 @@ def test_maxima_and_minima_do_not_hide_a_nan_under_jit():
         lambda x: x.min((1, 2)),
         lambda x: nnx.max_pool(x, (2, 2), (2, 2))[:, 0, 0],
         lambda x: nnx.min_pool(x, (2, 2), (2, 2))[:, 0, 0],
+        lambda x: jax.lax.reduce_window(x, 0.0, jax.lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")[
+            :, 0, 0
+        ],
+        lambda x: jax.lax.reduce(x, 0.0, lambda a, b: jnp.minimum(a, b), (1, 2)),
     ]
 
     def model(weight, x):
@@ -86,6 +90,8 @@ def test_maxima_and_minima_do_not_hide_a_nan_under_jit():
         return sj.sample_counts(KEY, lambda x: model(weight, x), x, NOISE, num_samples=16)
 
     assert jax.jit(count)(jnp.nan).tolist() == [[0] * len(pools) + [16]]
+    with jax.disable_jit():
+        assert count(jnp.nan).tolist() == [[0] * len(pools) + [16]]
 
 
 def test_inputs_that_are_not_finite_abstain():
