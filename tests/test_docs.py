@@ -20,6 +20,7 @@ PAGES = [
 
 
 @pytest.mark.parametrize("page", PAGES)
+@pytest.mark.manual
 @pytest.mark.optimised
 def test_the_code_runs(page, tmp_path, monkeypatch):
     """The pages hold their own assertions."""
