@@ -9,7 +9,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from smoothjax._validation import Numbers
-from smoothjax.models._base import Network, Normalize, check_shape
+from smoothjax.models._base import Network, Normalize, check_shape, dense
 
 
 class BandNet(Network):
@@ -26,7 +26,7 @@ class BandNet(Network):
         hidden: The widths of the dense layers.
         mean: Subtracted from the noisy image: a scalar, or a value for each channel.
         std: Divides the noisy image, like `mean`.
-        dtype: The type to compute in, such as `jnp.bfloat16`. The weights stay in float32.
+        dtype: The type to multiply in, such as `jnp.bfloat16`. Weights and logits stay in float32.
         rngs: The keys for the first weights.
     """
 
@@ -53,9 +53,9 @@ class BandNet(Network):
         rows = (*range(0, height - band, band // 2), height - band)
         self.starts = tuple(row * width * channels for row in rows)
         self.normalize = Normalize(mean, std, (channels,))
-        self.bands = nnx.Linear(band * width * channels, features, dtype=dtype, rngs=rngs)
+        self.bands = dense(band * width * channels, features, dtype, rngs)
         widths = itertools.pairwise([len(rows) * features, *hidden, num_classes])
-        self.layers = nnx.List(nnx.Linear(i, o, dtype=dtype, rngs=rngs) for i, o in widths)
+        self.layers = nnx.List(dense(i, o, dtype, rngs) for i, o in widths)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         check_shape(x, self.input_shape)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.typing import DTypeLike
 
 from smoothjax._validation import Numbers
 
@@ -47,6 +48,15 @@ class Normalize(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         mean, std = (jnp.broadcast_to(part[...], x.shape) for part in (self.mean, self.std))
         return (x - mean) * (1 / std)
+
+
+def dense(inputs: int, outputs: int, dtype: DTypeLike | None, rngs: nnx.Rngs) -> nnx.Linear:
+    """A dense layer whose sums stay in float32 or wider.
+
+    Before JAX 0.12, a CPU uses its bfloat16 instructions only for such a product.
+    """
+    sums = None if dtype is None else jnp.promote_types(dtype, jnp.float32)
+    return nnx.Linear(inputs, outputs, dtype=dtype, preferred_element_type=sums, rngs=rngs)
 
 
 def as_matrix(initializer: nnx.Initializer) -> nnx.Initializer:

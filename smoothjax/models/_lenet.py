@@ -9,7 +9,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from smoothjax._validation import Numbers
-from smoothjax.models._base import Network, Normalize, as_matrix, check_shape
+from smoothjax.models._base import Network, Normalize, as_matrix, check_shape, dense
 
 
 class LeNet(Network):
@@ -20,7 +20,7 @@ class LeNet(Network):
         num_classes: The number of logits.
         mean: Subtracted from the noisy image: a scalar, or a value for each channel.
         std: Divides the noisy image, like `mean`.
-        dtype: The type to compute in, such as `jnp.bfloat16`. The weights stay in float32.
+        dtype: The type to multiply in, such as `jnp.bfloat16`. Weights and logits stay in float32.
         rngs: The keys for the first weights.
     """
 
@@ -47,8 +47,8 @@ class LeNet(Network):
             nnx.Conv(*channels, (5, 5), padding="VALID", kernel_init=start, dtype=dtype, rngs=rngs)
             for channels in [(input_shape[2], 20), (20, 50)]
         )
-        self.hidden = nnx.Linear(height * width * 50, 500, dtype=dtype, rngs=rngs)
-        self.head = nnx.Linear(500, num_classes, dtype=dtype, rngs=rngs)
+        self.hidden = dense(height * width * 50, 500, dtype, rngs)
+        self.head = dense(500, num_classes, dtype, rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         check_shape(x, self.input_shape)

@@ -9,7 +9,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from smoothjax._validation import Numbers
-from smoothjax.models._base import Network, Normalize
+from smoothjax.models._base import Network, Normalize, dense
 
 
 class MLP(Network):
@@ -21,7 +21,7 @@ class MLP(Network):
         hidden: The widths of the hidden layers.
         mean: Subtracted from the noisy input: a scalar, or an array that broadcasts to one input.
         std: Divides the noisy input, like `mean`.
-        dtype: The type to compute in, such as `jnp.bfloat16`. The weights stay in float32.
+        dtype: The type to multiply in, such as `jnp.bfloat16`. Weights and logits stay in float32.
         rngs: The keys for the first weights.
     """
 
@@ -40,7 +40,7 @@ class MLP(Network):
         shape = tuple(input_shape) if isinstance(input_shape, Sequence) else (input_shape,)
         self.normalize = Normalize(mean, std, shape)
         widths = itertools.pairwise([math.prod(shape), *hidden, num_classes])
-        self.layers = nnx.List(nnx.Linear(i, o, dtype=dtype, rngs=rngs) for i, o in widths)
+        self.layers = nnx.List(dense(i, o, dtype, rngs) for i, o in widths)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = self.normalize(x.reshape(len(x), *self.normalize.mean.shape))

@@ -10,7 +10,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from smoothjax._validation import Numbers
-from smoothjax.models._base import Network, Normalize, as_matrix, check_shape
+from smoothjax.models._base import Network, Normalize, as_matrix, check_shape, dense
 
 # Depth: (blocks in each stage, whether they are bottlenecks).
 IMAGENET_LAYOUTS = {
@@ -32,7 +32,7 @@ class ResNet(Network):
         channels: The channels of the images.
         mean: Subtracted from the noisy image: a scalar, or a value for each channel.
         std: Divides the noisy image, like `mean`.
-        dtype: The type to compute in, such as `jnp.bfloat16`. The weights stay in float32.
+        dtype: The type to multiply in, such as `jnp.bfloat16`. Weights and logits stay in float32.
         rngs: The keys for the first weights.
     """
 
@@ -65,7 +65,7 @@ class ResNet(Network):
                 blocks.append(_Block((features, *widths), stride, dtype, rngs))
                 features = widths[-1]
             self.stages.append(nnx.List(blocks))
-        self.head = nnx.Linear(features, num_classes, dtype=dtype, rngs=rngs)
+        self.head = dense(features, num_classes, dtype, rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         check_shape(x, (None, None, self.stem.conv.in_features))

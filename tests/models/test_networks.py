@@ -58,7 +58,9 @@ def test_resnets_have_their_published_sizes(depth, classes, millions):
 def test_a_bfloat16_network_certifies():
     model = sj.models.LeNet((16, 16, 1), 3, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
     x = 5 * jnp.ones((1, 16, 16, 1))
-    assert model(x).dtype == jnp.bfloat16
+    full = sj.models.LeNet((16, 16, 1), 3, rngs=nnx.Rngs(0))
+    assert model(x).dtype == jnp.float32
+    assert 1e-4 < jnp.abs(model(x) - full(x)).max() / jnp.abs(full(x)).max() < 0.05
     assert (
         sj.certify(KEY, model, x, sj.Gaussian(0.01), num_samples=100).prediction
         == model(x).argmax()
