@@ -19,9 +19,15 @@ import smoothjax as sj
 from benchmarks import fashion, timing
 
 # Chosen at sigma = 0.5, on `fashion.VALIDATION` while training on the images before it.
-EPOCHS, BATCH, LEARNING_RATE, WEIGHT_DECAY, JITTER = 150, 256, 1e-2, 0.03, 0.25
+BATCH, LEARNING_RATE, WEIGHT_DECAY, JITTER = 256, 1e-2, 0.03, 0.25
 SHIFT = functools.partial(sj.boundary_shift, num_samples=1, max_shift=3.0)
 LOSS = functools.partial(sj.soft_radius_loss, max_handicap=0, consistency_weight=0.7, power=0.5)
+# The network and its epochs. At 0.25, ConvNet did better on the last 10,000 training images.
+NETWORKS = {
+    0.25: (sj.models.ConvNet, 80),
+    0.5: (sj.models.BandNet, 150),
+    1.0: (sj.models.BandNet, 150),
+}
 
 PUBLISHED = {
     "cat-rs": "CAT-RS",
@@ -46,16 +52,17 @@ def jitter(key: jax.Array, images: jax.Array) -> jax.Array:
 
 def trained(options: argparse.Namespace, train: sj.datasets.Split, sigma: float) -> nnx.Module:
     if not (path := options.results / f"fashion-{sigma}.safetensors").exists():
-        steps, noise, start = EPOCHS * (len(train.labels) // BATCH), sj.Gaussian(sigma), time.time()
+        network, epochs = NETWORKS[sigma]
+        steps, noise, start = epochs * (len(train.labels) // BATCH), sj.Gaussian(sigma), time.time()
         rate = optax.warmup_cosine_decay_schedule(
             LEARNING_RATE / 10, LEARNING_RATE, steps // 20, steps
         )
         model = sj.fit(
             jax.random.key(0),
-            sj.models.BandNet((28, 28, 1), 10, **fashion.scaling(sigma), rngs=nnx.Rngs(0)),
+            network((28, 28, 1), 10, **fashion.scaling(sigma), rngs=nnx.Rngs(0)),
             *train,
             noise,
-            epochs=EPOCHS,
+            epochs=epochs,
             loss=LOSS,
             attack=SHIFT,
             num_samples=2,
@@ -94,7 +101,7 @@ def compare(options: argparse.Namespace, data: sj.datasets.Dataset, sigma: float
 
 def main() -> None:
     parser = fashion.parser(__doc__, published=True)
-    parser.add_argument("--sigmas", nargs="+", type=float, default=fashion.SIGMAS)
+    parser.add_argument("--sigmas", nargs="+", type=float, choices=NETWORKS, default=list(NETWORKS))
     options = parser.parse_args()
     data = sj.datasets.fashion_mnist(folder=options.data_dir)
     for sigma in options.sigmas:

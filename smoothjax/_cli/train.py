@@ -25,6 +25,7 @@ _LOSSES: dict[str, Callable | None] = {
 _PLAIN: dict[str, Any] = {
     "mlp": sj.models.MLP,
     "bandnet": sj.models.BandNet,
+    "convnet": sj.models.ConvNet,
     "lenet": sj.models.LeNet,
 }
 

@@ -2,6 +2,7 @@
 
 from smoothjax.models._bandnet import BandNet
 from smoothjax.models._checkpoint import Checkpoint, load, save
+from smoothjax.models._convnet import ConvNet
 from smoothjax.models._lenet import LeNet
 from smoothjax.models._mlp import MLP
 from smoothjax.models._pretrained import load_resnet, pretrained_resnet
@@ -11,6 +12,7 @@ __all__ = [
     "MLP",
     "BandNet",
     "Checkpoint",
+    "ConvNet",
     "LeNet",
     "ResNet",
     "load",

@@ -19,12 +19,15 @@ from smoothjax._storage import (
 )
 from smoothjax.models._bandnet import BandNet
 from smoothjax.models._base import variables
+from smoothjax.models._convnet import ConvNet
 from smoothjax.models._lenet import LeNet
 from smoothjax.models._mlp import MLP
 from smoothjax.models._resnet import ResNet
 
 _FORMAT = Format("smoothjax checkpoint", 1)
-_ARCHITECTURES: dict[str, Any] = {kind.__name__: kind for kind in (BandNet, LeNet, MLP, ResNet)}
+_ARCHITECTURES: dict[str, Any] = {
+    kind.__name__: kind for kind in (BandNet, ConvNet, LeNet, MLP, ResNet)
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -15,12 +15,14 @@ NETWORKS = {
     "mlp": lambda **k: sj.models.MLP(SHAPE, 3, hidden=[4], dtype=jnp.bfloat16, **k),
     "lenet": lambda **k: sj.models.LeNet(SHAPE, 3, **k),
     "bandnet": lambda **k: sj.models.BandNet(SHAPE, 3, band=4, features=2, hidden=(), **k),
+    "convnet": lambda **k: sj.models.ConvNet(SHAPE, 3, features=(2, 3), hidden=(4,), **k),
     "resnet": lambda **k: sj.models.ResNet(8, 3, channels=2, **k),
 }
 NOISES = [
     sj.Gaussian([0.1, 0.2]),
     sj.Laplace(0.3),
     sj.Uniform(0.3),
+    sj.Gaussian(0.5),
     sj.QuantizedGaussian(0.3, levels=17),
 ]
 

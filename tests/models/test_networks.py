@@ -33,8 +33,9 @@ def test_the_narrow_layers_of_a_resnet_are_plain_convolutions(width):
 
 
 @pytest.mark.parametrize("height", [8, 27, 28])
-def test_bandnet_sees_every_row(height):
-    model = sj.models.BandNet((height, 5, 2), 3, features=4, hidden=(), rngs=nnx.Rngs(0))
+@pytest.mark.parametrize("kind, features", [(sj.models.BandNet, 4), (sj.models.ConvNet, (2, 3))])
+def test_every_pixel_is_seen(kind, features, height):
+    model = kind((height, 5, 2), 3, features=features, hidden=(), rngs=nnx.Rngs(0))
     assert np.all(jax.jit(jax.grad(lambda x: model(x).sum()))(jnp.ones((1, height, 5, 2))) != 0)
 
 
@@ -42,6 +43,22 @@ def test_bandnet_costs_what_it_says():
     model = nnx.eval_shape(lambda: sj.models.BandNet((28, 28, 1), 10, rngs=nnx.Rngs(0)))
     sizes = [np.prod(layer.kernel.shape) for layer in (model.bands, *model.layers)]
     assert round(len(model.starts) * sizes[0] + sum(sizes[1:]), -3) == 345_000
+
+
+def test_convnet_is_dense_layers_on_patches_and_costs_what_it_says():
+    model = sj.models.ConvNet((28, 28, 1), 10, mean=0.5, rngs=nnx.Rngs(0))
+    model.convolutions[0].bias[...] = np.linspace(-1, 1, 24, dtype=np.float32)
+    x = np.random.default_rng(0).random((1, 28, 28, 1), np.float32)
+    y, cost = x[0] - 0.5, 0
+    for layer, stride in zip([*model.convolutions, *model.layers], [2, 3, 0, 0, 0], strict=True):
+        if stride:
+            patches = np.lib.stride_tricks.sliding_window_view(y, (4, 4), (0, 1))
+            y = np.moveaxis(patches[::stride, ::stride], 2, -1)
+        y = y.reshape(*y.shape[:2], -1) if stride else y.ravel()
+        logits = y @ np.asarray(layer.kernel[...]) + np.asarray(layer.bias[...])
+        y, cost = logits / (1 + np.exp(-logits)), cost + logits.size * layer.in_features
+    np.testing.assert_allclose(jax.jit(lambda x: model(x))(x)[0], logits, atol=1e-5)
+    assert round(cost, -3) == 694_000
 
 
 @pytest.mark.parametrize(

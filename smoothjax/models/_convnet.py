@@ -1,0 +1,88 @@
+"""A cheap convolutional network for small images."""
+
+import itertools
+from collections.abc import Sequence
+
+import jax
+from flax import nnx
+from jax.typing import DTypeLike
+
+from smoothjax._validation import Numbers
+from smoothjax.models._base import Network, Normalize, check_shape, dense
+
+_PATCH = 4
+_STRIDES = (2, 3)
+
+
+class ConvNet(Network):
+    """Two 4x4 convolutions, of strides 2 and 3, and then dense layers, with SiLU.
+
+    It is slower than `BandNet`, and more accurate where the noise is weak enough to leave fine
+    detail. On 28x28 grey images, the default sizes cost 694,000 multiply-adds.
+
+    Args:
+        input_shape: Height, width and channels of one image.
+        num_classes: The number of logits.
+        features: The output channels of the two convolutions.
+        hidden: The widths of the dense layers.
+        mean: Subtracted from the noisy image: a scalar, or a value for each channel.
+        std: Divides the noisy image, like `mean`.
+        dtype: The type to multiply in, such as `jnp.bfloat16`. Weights and logits stay in float32.
+        rngs: The keys for the first weights.
+    """
+
+    def __init__(
+        self,
+        input_shape: Sequence[int],
+        num_classes: int,
+        *,
+        features: Sequence[int] = (24, 64),
+        hidden: Sequence[int] = (192, 192),
+        mean: Numbers = 0.0,
+        std: Numbers = 1.0,
+        dtype: DTypeLike | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self._remember(locals())
+        if len(input_shape) != 3 or len(features) != 2:
+            raise ValueError(
+                "`input_shape` must be (height, width, channels), and `features` two numbers, "
+                f"not {input_shape} and {features}."
+            )
+        self.input_shape = height, width, channels = tuple(input_shape)
+        self.normalize = Normalize(mean, std, (channels,))
+        # The kernels are kept as matrices, which is what Muon works on.
+        sizes = itertools.pairwise([channels, *features])
+        self.convolutions = nnx.List(dense(_PATCH**2 * i, o, dtype, rngs) for i, o in sizes)
+        for stride in _STRIDES:
+            height, width = _patches(height, stride), _patches(width, stride)
+        widths = itertools.pairwise([height * width * features[-1], *hidden, num_classes])
+        self.layers = nnx.List(dense(i, o, dtype, rngs) for i, o in widths)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        check_shape(x, self.input_shape)
+        x = self.normalize(x)
+        for layer, stride in zip(self.convolutions, _STRIDES, strict=True):
+            x = nnx.silu(_convolve(layer, x, stride))
+        x = x.reshape(len(x), self.layers[0].in_features)
+        for layer in self.layers[:-1]:
+            x = nnx.silu(layer(x))
+        return self.layers[-1](x)
+
+
+def _patches(side: int, stride: int) -> int:
+    """How many patches it takes to cover a side."""
+    return max(-((_PATCH - side) // stride), 0) + 1
+
+
+def _convolve(layer: nnx.Linear, x: jax.Array, stride: int) -> jax.Array:
+    """Applies the layer to each patch. Zeros fill a patch that reaches past the edge."""
+    assert layer.bias is not None
+    x, kernel, bias = layer.promote_dtype(
+        (x, layer.kernel[...], layer.bias[...]), dtype=layer.dtype
+    )
+    kernel = kernel.reshape(_PATCH, _PATCH, -1, layer.out_features)
+    padding = [(0, (_patches(side, stride) - 1) * stride + _PATCH - side) for side in x.shape[1:3]]
+    layout = ("NHWC", "HWIO", "NHWC")
+    x = jax.lax.conv_general_dilated(x, kernel, (stride, stride), padding, dimension_numbers=layout)
+    return x + bias
