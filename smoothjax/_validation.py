@@ -2,7 +2,7 @@
 
 import importlib
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 MAX_COUNT = 2**31 - 1
 
 Numbers = ArrayLike | Sequence[float]  # Settings, unlike data, may come as a list.
+Context = Any  # A pytree of arrays, each with a row for each input, or None.
 
 
 def is_traced(*values: Any) -> bool:
@@ -54,9 +55,45 @@ def check_count(name: str, value: Any, *, minimum: int = 1) -> int:
 
 def check_inputs(inputs: Any) -> jax.Array:
     """Requires a batch of floating-point inputs, and widens it to float32 at least."""
+    check_one_array(inputs)
     array = inputs if isinstance(inputs, jax.Array) else jnp.asarray(inputs)
     check_batch(array)
     return as_float(array)
+
+
+def check_one_array(inputs: Any) -> None:
+    """Refuses several arrays in a dict or a tuple. A tuple of like rows is one array."""
+    several = isinstance(inputs, Mapping)
+    if isinstance(inputs, tuple):
+        arrays = [part for part in inputs if hasattr(part, "dtype")]
+        several = len({(part.shape, part.dtype.kind == "f") for part in arrays}) > 1
+    if several:
+        raise TypeError(
+            f"`inputs` must be one array, not a {type(inputs).__name__} of arrays. Pass the array "
+            "that gets noise as `inputs` and the others as `context=`: the model is then called "
+            "as `model(noisy, context)`."
+        )
+
+
+def check_context(context: Context, num_inputs: int) -> Context:
+    """Requires a row for each input in every array. Lists become arrays, and none is moved."""
+
+    def holds_numbers(node: Any) -> bool:
+        return isinstance(node, list) and all(map(np.isscalar, jax.tree.leaves(node)))
+
+    def check(path: tuple, leaf: Any) -> Any:
+        array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+        name = f"`context{jax.tree_util.keystr(path)}`"
+        if isinstance(array, np.ndarray) and array.dtype.kind in "OSU":
+            raise TypeError(f"{name} must be an array of numbers, not of {array.dtype}.")
+        if array.shape[:1] != (num_inputs,):
+            raise ValueError(
+                f"{name} must have a row for each of the {num_inputs} inputs, but has shape "
+                f"{array.shape}. What all inputs have in common belongs inside the model."
+            )
+        return array
+
+    return jax.tree.map_with_path(check, context, is_leaf=holds_numbers)
 
 
 def check_batch(inputs: np.ndarray | jax.Array) -> None:

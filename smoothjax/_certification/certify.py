@@ -174,7 +174,9 @@ def _certify(sampler: Sampler, stages: _Stage, stop: Stop | None, runner_up: boo
         num_samples=state.used,
         norm=noise.norm,
         _score=state.score,
-        _noise=jax.tree.map(lambda x: jnp.broadcast_to(x, (size, *jnp.shape(x))), noise._region()),
+        _noise=jax.tree.map(
+            lambda x: jnp.broadcast_to(x, (size, *jnp.shape(x))), noise.for_certificate()
+        ),
         _shape=sampler.inputs.shape[1:],
     )
 

@@ -90,7 +90,7 @@ def _bound_quantile(
     accepted = sampler.accepted() & (radius >= 0)
     values = sampler.outputs(Phase.QUANTILE, num_samples, accepted)
     accepted = accepted.reshape(-1, *[1] * (values.ndim - 2))
-    shift = radius / sampler.noise._scale.min()
+    shift = radius / sampler.noise.checked_scale.min()
 
     def upper(values: jax.Array, z: jax.Array) -> jax.Array:
         """The least order statistic that is, with confidence, above the quantile Phi(z)."""

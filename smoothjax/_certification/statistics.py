@@ -65,10 +65,10 @@ def _radius_from_counts(top: Any, total: Any, rival: Any, noise: Noise, alpha: f
 def score_from_counts(top: Any, total: Any, rival: Any, noise: Noise, alpha: Any) -> jax.Array:
     """The score z that the votes support. The class is certified where it is positive."""
     if rival is None:
-        return noise._score(lower_score(top, total, alpha))
+        return noise.score_from_bounds(lower_score(top, total, alpha))
     top, total, rival = jnp.broadcast_arrays(top, total, rival)
     z_top, z_rest = lower_score(jnp.stack([top, total - rival]), total, alpha / 2)
-    return jnp.where(rival <= total - top, noise._score(z_top, z_rest), jnp.nan)
+    return jnp.where(rival <= total - top, noise.score_from_bounds(z_top, z_rest), jnp.nan)
 
 
 def samples_needed(radius: ArrayLike, noise: Noise, *, alpha: float = 0.001) -> jax.Array:
@@ -112,7 +112,7 @@ def ceiling(num_samples: int, noise: Noise, alpha: float, runner_up: bool = Fals
     tail = -math.expm1(math.log(alpha / 2 if runner_up else alpha) / num_samples)
     z = max(-NormalDist().inv_cdf(tail) - MARGIN, 0)
     with jax.ensure_compile_time_eval():
-        return float(noise.radius(noise._score(jnp.float32(z))))
+        return float(noise.radius(noise.score_from_bounds(jnp.float32(z))))
 
 
 def describe_shortfall(

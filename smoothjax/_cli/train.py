@@ -93,10 +93,12 @@ def _network(name: str, inputs: np.ndarray, classes: int, noise: sj.Noise, seed:
     shape = inputs.shape[1:]
     if name != "mlp" and len(shape) != 3:
         raise ValueError(f"{name} needs images shaped [batch, height, width, channels].")
-    noise._check_shape(shape)
+    noise.check_input_shape(shape)
     sample = inputs[:: len(inputs) // 5000 + 1].astype(np.float64)
     axes = tuple(range(len(shape) if len(shape) in (1, 3) else inputs.ndim))
-    spread = np.broadcast_to(noise._scale * noise._deviation, sample[:1].shape).mean(axes)
+    spread = np.broadcast_to(
+        noise.checked_scale * noise.deviation_in_scales, sample[:1].shape
+    ).mean(axes)
     std = np.sqrt(np.nan_to_num(sample.var(axes)) + spread**2)
     common: dict[str, Any] = {"mean": sample.mean(axes), "std": std, "rngs": nnx.Rngs(seed)}
     if name in _PLAIN:

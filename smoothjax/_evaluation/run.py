@@ -101,7 +101,7 @@ class Run:
                 f"The log of {self.name!r} holds no votes. Read it with its sigma, and they are "
                 "worked out from the radii: `read_run(path, sigma=...)`, or `--sigma`."
             )
-        bound = np.asarray(ndtr(self.radius / self.noise._scale.min()), float)
+        bound = np.asarray(ndtr(self.radius / self.noise.checked_scale.min()), float)
         return np.where(self.prediction == ABSTAIN, np.nan, bound)
 
     def select(self, indices: Numbers) -> "Run":

@@ -32,8 +32,10 @@ class Noise(Pytree, abc.ABC):
     """
 
     norm: ClassVar[float]
-    _per_feature: ClassVar[bool] = False  # Whether the scale may be an array.
-    _deviation: ClassVar[float] = 1.0  # The standard deviation in scales. It guides training only.
+    scale_per_feature: ClassVar[bool] = False  # Whether the scale may be an array.
+    deviation_in_scales: ClassVar[float] = (
+        1.0  # The standard deviation in scales. It guides training only.
+    )
 
     @abc.abstractmethod
     def draw(self, bits: Bits) -> jax.Array:
@@ -60,7 +62,7 @@ class Noise(Pytree, abc.ABC):
         check_positive(name, value)
         if isinstance(value, list | tuple):
             value = jnp.asarray(value) if is_traced(value) else np.asarray(value)
-        if np.ndim(value) and not self._per_feature:
+        if np.ndim(value) and not self.scale_per_feature:
             raise ValueError(f"`{name}` must be a scalar, but has shape {np.shape(value)}.")
         if not is_traced(value):  # One type for every spelling, so that none recompiles.
             value = np.array(value, np.float32)[()]
@@ -80,24 +82,24 @@ class Noise(Pytree, abc.ABC):
         return getattr(self, self._scale_name)
 
     @property
-    def _scale(self) -> jax.Array:
+    def checked_scale(self) -> jax.Array:
         """The scale in float32 or wider, and NaN where a traced one is not positive and finite."""
         scale = as_float(self._raw_scale)
         return jnp.where((scale > 0) & (scale < jnp.inf), scale, jnp.nan)
 
-    def _raveled(self, shape: Shape) -> "Noise":
+    def for_flat_inputs(self, shape: Shape) -> "Noise":
         """The same noise, for inputs of this shape that have been flattened."""
         return self
 
-    def _region(self) -> "Noise":
+    def for_certificate(self) -> "Noise":
         """What a certificate must keep to answer `radius_in` and `covers`."""
         return self
 
-    def _add(self, inputs: jax.Array, noise: jax.Array) -> jax.Array:
+    def add_to_inputs(self, inputs: jax.Array, noise: jax.Array) -> jax.Array:
         """The noisy copies that the model sees."""
         return inputs + noise.astype(inputs.dtype)
 
-    def _score(self, z_top: jax.Array, z_rest: jax.Array | None = None) -> jax.Array:
+    def score_from_bounds(self, z_top: jax.Array, z_rest: jax.Array | None = None) -> jax.Array:
         """The score that binomial bounds support. `z_rest` bounds Phi^-1(1 - p_runner_up)."""
         if z_rest is not None:
             raise ValueError(
@@ -106,7 +108,7 @@ class Noise(Pytree, abc.ABC):
             )
         return z_top
 
-    def _check_shape(self, shape: Shape) -> None:
+    def check_input_shape(self, shape: Shape) -> None:
         """Requires that the noise fits one input of this shape."""
         own = np.shape(self._raw_scale)
         if len(own) > len(shape) or any(
@@ -117,13 +119,13 @@ class Noise(Pytree, abc.ABC):
                 f"shape {shape}. A scale for each input would be unsound, and is not offered."
             )
 
-    def _accepts(self, x: jax.Array) -> jax.Array:
+    def accepts_input(self, x: jax.Array) -> jax.Array:
         """Whether the guarantee extends to one input. False for NaN and infinity."""
-        limit = self._scale * (_COARSEST_SPACING / float(jnp.finfo(x.dtype).eps))
+        limit = self.checked_scale * (_COARSEST_SPACING / float(jnp.finfo(x.dtype).eps))
         return jnp.all(jnp.abs(x) < jnp.broadcast_to(limit, x.shape))
 
-    def _refusal(self) -> str:
-        """Why `_accepts` turns a finite input down, and the remedy."""
+    def describe_refusal(self) -> str:
+        """Why `accepts_input` turns a finite input down, and the remedy."""
         return (
             f"is too large for {self}: rounding would absorb part of the noise. "
             f"Centre or rescale the inputs, or raise `{self._scale_name}`."

@@ -31,31 +31,35 @@ class Gaussian(Noise):
     sigma: Numbers
 
     norm = 2
-    _per_feature = True
+    scale_per_feature = True
 
     def draw(self, bits: Bits) -> jax.Array:
         noise = standard_normal(bits)
-        return noise * jnp.broadcast_to(self._scale, noise.shape)
+        return noise * jnp.broadcast_to(self.checked_scale, noise.shape)
 
     def radius(self, z: jax.Array) -> jax.Array:
-        return z * self._scale.min()
+        return z * self.checked_scale.min()
 
     def radius_in(self, z: jax.Array, norm: float, shape: Shape) -> jax.Array:
         if norm != math.inf:
             return self.radius(z)
-        copies = math.prod(shape) / self._scale.size
-        length = jnp.linalg.norm(self._scale.min() / self._scale.ravel()) * math.sqrt(copies)
+        copies = math.prod(shape) / self.checked_scale.size
+        length = jnp.linalg.norm(self.checked_scale.min() / self.checked_scale.ravel()) * math.sqrt(
+            copies
+        )
         return self.radius(z) / length
 
     def covers(self, z: jax.Array, delta: jax.Array) -> jax.Array:
-        return jnp.linalg.norm((delta / jnp.broadcast_to(self._scale, delta.shape)).ravel()) < z
+        return (
+            jnp.linalg.norm((delta / jnp.broadcast_to(self.checked_scale, delta.shape)).ravel()) < z
+        )
 
-    def _raveled(self, shape: Shape) -> Noise:
+    def for_flat_inputs(self, shape: Shape) -> Noise:
         if not jnp.ndim(self._raw_scale):
             return self
         return jax.tree.map(lambda sigma: jnp.broadcast_to(sigma, shape).ravel(), self)
 
-    def _score(self, z_top: jax.Array, z_rest: jax.Array | None = None) -> jax.Array:
+    def score_from_bounds(self, z_top: jax.Array, z_rest: jax.Array | None = None) -> jax.Array:
         return z_top if z_rest is None else (z_top + z_rest) / 2
 
 

@@ -24,11 +24,11 @@ class Laplace(Noise):
     scale: ArrayLike
 
     norm = 1
-    _deviation = math.sqrt(2)
+    deviation_in_scales = math.sqrt(2)
 
     def draw(self, bits: Bits) -> jax.Array:
-        return self._scale * random_sign(bits, exponential(bits))
+        return self.checked_scale * random_sign(bits, exponential(bits))
 
     def radius(self, z: jax.Array) -> jax.Array:
         x = z / math.sqrt(2)  # 2 (1 - p) = erfc(x) = 1 - erf(x)
-        return self._scale * jnp.where(x < 0.5, -jnp.log1p(-erf(x)), -jnp.log(erfc(x)))
+        return self.checked_scale * jnp.where(x < 0.5, -jnp.log1p(-erf(x)), -jnp.log(erfc(x)))

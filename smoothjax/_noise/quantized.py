@@ -58,7 +58,9 @@ class QuantizedGaussian(Noise):
 
     def draw(self, bits: Bits) -> jax.Array:
         # Float32 narrows the magnitude to k or k + 1. An exact comparison of 63 bits decides.
-        k = (jnp.abs(standard_normal(bits)) * self._scale * (self.levels - 1)).astype(jnp.int32)
+        k = (jnp.abs(standard_normal(bits)) * self.checked_scale * (self.levels - 1)).astype(
+            jnp.int32
+        )
         high, low = (jnp.take(words, k, mode="clip") for words in self._tails)
         first = bits[0] & 0x7FFFFFFF
         beyond = (first < high) | ((first == high) & (bits[1] < low))
@@ -66,40 +68,40 @@ class QuantizedGaussian(Noise):
         return steps.astype(jnp.float32) / (self.levels - 1)
 
     def radius(self, z: jax.Array) -> jax.Array:
-        return z * self._scale
+        return z * self.checked_scale
 
     def covers(self, z: jax.Array, delta: jax.Array) -> jax.Array:
         return self._on_grid(delta) & super().covers(z, self._steps(delta) / (self.levels - 1.0))
 
-    def _region(self) -> Noise:
+    def for_certificate(self) -> Noise:
         region = copy.copy(self)
         object.__setattr__(region, "_tails", None)
         return region
 
-    def _add(self, inputs: jax.Array, noise: jax.Array) -> jax.Array:
+    def add_to_inputs(self, inputs: jax.Array, noise: jax.Array) -> jax.Array:
         top = self.levels - 1
-        reach = jnp.ceil(_CLIP_REACH * self._scale * top).astype(jnp.int32)
+        reach = jnp.ceil(_CLIP_REACH * self.checked_scale * top).astype(jnp.int32)
         steps = jnp.clip(self._steps(inputs) + self._steps(noise), -reach, top + reach)
         # The second term is exactly zero. It lets gradients reach the inputs, for attacks.
         return steps.astype(inputs.dtype) / top + (inputs - jax.lax.stop_gradient(inputs))
 
-    def _score(self, z_top: jax.Array, z_rest: jax.Array | None = None) -> jax.Array:
+    def score_from_bounds(self, z_top: jax.Array, z_rest: jax.Array | None = None) -> jax.Array:
         return _discount(z_top) if z_rest is None else (_discount(z_top) + _discount(z_rest)) / 2
 
-    def _check_shape(self, shape: Shape) -> None:
-        super()._check_shape(shape)
+    def check_input_shape(self, shape: Shape) -> None:
+        super().check_input_shape(shape)
         if not is_traced(self.sigma) and math.prod(shape) > (most := int(self._most_features())):
             raise ValueError(
                 f"{self} is exact enough for {most} features, but the inputs have "
                 f"{math.prod(shape)}. Use fewer `levels`, or `Gaussian`."
             )
 
-    def _accepts(self, x: jax.Array) -> jax.Array:
+    def accepts_input(self, x: jax.Array) -> jax.Array:
         k = self._steps(x)
         inside = jnp.all((k >= 0) & (k < self.levels))
         return inside & self._on_grid(x) & (float(x.size) <= self._most_features())
 
-    def _refusal(self) -> str:
+    def describe_refusal(self) -> str:
         top = self.levels - 1
         return (
             f"is not on the grid k / {top} in [0, 1] that {self} certifies. Move preprocessing "

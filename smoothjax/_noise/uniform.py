@@ -25,14 +25,14 @@ class Uniform(Noise):
     half_width: ArrayLike
 
     norm = 1
-    _deviation = 1 / math.sqrt(3)
+    deviation_in_scales = 1 / math.sqrt(3)
 
     def draw(self, bits: Bits) -> jax.Array:
         step = ((bits[0] >> 8) & 0x7FFFFF).astype(jnp.int32).astype(jnp.float32)
-        return self._scale * random_sign(bits, (step + 0.5) * 2.0**-23)
+        return self.checked_scale * random_sign(bits, (step + 0.5) * 2.0**-23)
 
     def radius(self, z: jax.Array) -> jax.Array:
-        return 2 * self._scale * _lead(z)
+        return 2 * self.checked_scale * _lead(z)
 
     def radius_in(self, z: jax.Array, norm: float, shape: Shape) -> jax.Array:
         if norm == 1:
@@ -40,11 +40,11 @@ class Uniform(Noise):
         # On an l2 sphere the overlap is least along the diagonal, as long as no feature moves by
         # more than w. None can: the l2 radius found here is below w.
         size = math.prod(shape)
-        side = -2 * self._scale * jnp.expm1(jnp.log1p(-_lead(z)) / size)
+        side = -2 * self.checked_scale * jnp.expm1(jnp.log1p(-_lead(z)) / size)
         return side if norm == math.inf else side * math.sqrt(size)
 
     def covers(self, z: jax.Array, delta: jax.Array) -> jax.Array:
-        lost = jnp.minimum(jnp.abs(delta) / (2 * self._scale), 1)
+        lost = jnp.minimum(jnp.abs(delta) / (2 * self.checked_scale), 1)
         return jnp.sum(jnp.log1p(-lost)) > jnp.log1p(-_lead(z))
 
 

@@ -48,7 +48,9 @@ class Sampler(Pytree):
 
     def accepted(self) -> jax.Array:
         """Which inputs the guarantee extends to. The others are never sampled."""
-        return jax.vmap(self.noise._accepts)(self.inputs) & jnp.all(self.noise._scale > 0)
+        return jax.vmap(self.noise.accepts_input)(self.inputs) & jnp.all(
+            self.noise.checked_scale > 0
+        )
 
     def votes(self, phase: Any, start: Any, stop: Any, active: jax.Array) -> jax.Array:
         """Counts the votes of samples `start` to `stop - 1`, as int32 `[inputs, classes + 1]`.
@@ -96,7 +98,7 @@ class Sampler(Pytree):
 
     def _loop(self, active: jax.Array, record: Record) -> "_Loop":
         shape = self.inputs.shape[1:]
-        noise = self.noise._raveled(shape)
+        noise = self.noise.for_flat_inputs(shape)
 
         def draw(key: jax.Array, samples: jax.Array) -> jax.Array:
             return noise.draw(random_bits(key, samples, math.prod(shape)))
@@ -106,7 +108,7 @@ class Sampler(Pytree):
             rows=self.program.output.shape[0],
             inputs=self.inputs,
             draw=draw,
-            add=noise._add,
+            add=noise.add_to_inputs,
             queue=jnp.nonzero(active, size=len(active))[0],
             length=active.sum(dtype=jnp.uint32),
             record=record,

@@ -70,11 +70,13 @@ def make_sampler(
     work = math.ceil(len(inputs) * math.ceil(num_samples / UNIT) / (mesh.size if mesh else 1))
     most = UNIT * max(work, 1)
     program = _trace_batch(evaluation_copy(model), inputs, batch_size, most, classifier)
-    noise._check_shape(inputs.shape[1:])
+    noise.check_input_shape(inputs.shape[1:])
     check_accepted(inputs, noise)
     # Splitting a product in two is harmless only where it is taken in full float32, as on a CPU,
     # and where the noise is simply added.
-    share_start = share_noise and _on_cpu(inputs, mesh) and type(noise)._add is Noise._add
+    share_start = (
+        share_noise and _on_cpu(inputs, mesh) and type(noise).add_to_inputs is Noise.add_to_inputs
+    )
     return Sampler(program, inputs, keys, noise, mesh, share_start)
 
 
@@ -125,12 +127,12 @@ def check_accepted(inputs: Any, noise: Noise, indices: Any = None) -> None:
         refused = np.flatnonzero(_refused(inputs, noise))
     if len(refused):
         index = refused[0] if indices is None else indices[refused[0]]
-        raise ValueError(f"`inputs[{index}]` {noise._refusal()}")
+        raise ValueError(f"`inputs[{index}]` {noise.describe_refusal()}")
 
 
 @jax.jit
 def _refused(inputs: jax.Array, noise: Noise) -> jax.Array:
-    return jax.vmap(lambda x: jnp.isfinite(x).all() & ~noise._accepts(x))(inputs)
+    return jax.vmap(lambda x: jnp.isfinite(x).all() & ~noise.accepts_input(x))(inputs)
 
 
 def _trace_batch(

@@ -111,7 +111,7 @@ def boundary_shift(
         return lead.sum(), lead
 
     gradient, lead = jax.grad(total_lead, has_aux=True)(start)
-    deviation = jnp.broadcast_to(noise._scale * noise._deviation, start.shape)
+    deviation = jnp.broadcast_to(noise.checked_scale * noise.deviation_in_scales, start.shape)
     slope = gradient * deviation
     direction = _direction(slope)
     spread = jnp.sum(slope * direction, range(1, start.ndim), keepdims=True)

@@ -52,7 +52,7 @@ def soft_radius_loss(
     most: ArrayLike = 2.0
     if max_handicap is not None:
         check_positive("max_handicap", max_handicap, or_zero=True)
-        most = as_float(max_handicap) / (noise._scale.min() * noise._deviation)
+        most = as_float(max_handicap) / (noise.checked_scale.min() * noise.deviation_in_scales)
     z, spread = margin(logits, is_label)
     handicap = jax.lax.stop_gradient(jnp.clip(z - _UNTAXED, 0, most)) * spread
     log_p = jax.nn.log_softmax(jnp.where(is_label, logits - handicap[:, None, None], logits))

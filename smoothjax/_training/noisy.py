@@ -40,7 +40,7 @@ def noisy_copies(key: jax.Array, inputs: ArrayLike, noise: Noise, num_samples: i
 def draw_noise(key: jax.Array, inputs: jax.Array, noise: Noise, num_samples: int) -> jax.Array:
     """The noise alone."""
     check_noise(noise)
-    noise._check_shape(inputs.shape[1:])
+    noise.check_input_shape(inputs.shape[1:])
     keys, size = input_keys(key, len(inputs)), check_count("num_samples", num_samples)
     return _draw(keys, noise, size, inputs.shape[1:])
 
@@ -49,14 +49,14 @@ def draw_noise(key: jax.Array, inputs: jax.Array, noise: Noise, num_samples: int
 def _draw(keys: jax.Array, noise: Noise, num_samples: int, shape: tuple[int, ...]) -> jax.Array:
     def draw(key: jax.Array) -> jax.Array:
         bits = random_bits(key, jnp.arange(num_samples, dtype=jnp.uint32), math.prod(shape))
-        return noise._raveled(shape).draw(bits)
+        return noise.for_flat_inputs(shape).draw(bits)
 
     return jax.vmap(draw)(phase_keys(keys, Phase.TRAIN)).reshape(len(keys), num_samples, *shape)
 
 
 def add_noise(inputs: jax.Array, noise: Noise, drawn: jax.Array) -> jax.Array:
     """Adds what `draw_noise` returned."""
-    return noise._add(inputs[:, None], drawn)
+    return noise.add_to_inputs(inputs[:, None], drawn)
 
 
 def logits_of(model: Model, copies: jax.Array) -> jax.Array:
