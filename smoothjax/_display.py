@@ -16,10 +16,16 @@ def format_radius(radius: Any, digits: int = 4) -> str:
     return f"{context.create_decimal_from_float(float(radius)):f}"
 
 
-def progress_bar(shown: bool, unit: str, total: int, done: int) -> tqdm:
+def progress_bar(shown: bool, unit: str, total: int, done: int, scaled: bool = False) -> tqdm:
     """A bar with the time left. What was done before does not count towards its speed."""
     return tqdm(
-        total=total, initial=done, unit=unit, disable=not shown, mininterval=1, smoothing=0.1
+        total=total,
+        initial=done,
+        unit=unit,
+        unit_scale=scaled,
+        disable=not shown,
+        mininterval=1,
+        smoothing=0.1,
     )
 
 

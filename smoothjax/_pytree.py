@@ -14,6 +14,7 @@ class Pytree:
     """
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         jax.tree_util.register_pytree_with_keys(cls, cls._flatten, cls._unflatten)
 
     def _flatten(self: Any) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:

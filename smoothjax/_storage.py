@@ -14,6 +14,7 @@ import jax
 import numpy as np
 import safetensors
 import safetensors.numpy
+from jax.experimental import multihost_utils
 
 from smoothjax._version import __version__
 
@@ -111,10 +112,26 @@ def check_tensors(found: Mapping[str, Any], wanted: Mapping[str, Any], path: Pat
 
 
 def to_numpy(array: Any) -> np.ndarray:
-    """Any array on the host, and a typed key as its words."""
+    """Any array on the host, and a typed key as its words.
+
+    One that is split between processes is gathered, so all of them must ask for it together.
+    """
     if isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
         array = jax.random.key_data(array)
+    if isinstance(array, jax.Array) and not (
+        array.is_fully_addressable or array.is_fully_replicated
+    ):
+        return multihost_utils.process_allgather(array, tiled=True)
     return np.asarray(array)
+
+
+def broadcast(value: Any) -> Any:
+    """Gives every JAX process the first one's value, which must suit JSON."""
+    data = np.frombuffer(json.dumps(value).encode(), np.uint8)
+    with jax.set_mesh(None):
+        size = int(multihost_utils.broadcast_one_to_all(np.int32(len(data))))
+        shared = multihost_utils.broadcast_one_to_all(np.resize(data, size))
+    return json.loads(np.asarray(shared, np.uint8).tobytes())
 
 
 def digest(arrays: Iterable[Any]) -> str:

@@ -1,7 +1,8 @@
 """Certification by Monte Carlo."""
 
+import dataclasses
 import warnings
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +14,14 @@ from smoothjax._bounds.binomial import check_alpha, check_enough_samples
 from smoothjax._certification.certificate import ABSTAIN, Certificate
 from smoothjax._certification.statistics import describe_shortfall, score_from_counts
 from smoothjax._certification.stopping import Stop, StopAtRadii, hopeful_misses, plan_looks
-from smoothjax._noise.base import Noise
-from smoothjax._sampling.engine import Sampler
+from smoothjax._noise.base import Noise, check_noise
+from smoothjax._pytree import static_field
+from smoothjax._sampling.driver import ask
 from smoothjax._sampling.keys import Phase
-from smoothjax._sampling.launch import launch, make_sampler
 from smoothjax._sampling.model import Model
-from smoothjax._validation import check_count, is_traced
+from smoothjax._sampling.question import Counts, Findings, Question, Stages
+from smoothjax._sampling.tally import Votes
+from smoothjax._validation import Context, check_count, is_traced
 
 
 def certify(
@@ -27,6 +30,7 @@ def certify(
     inputs: ArrayLike,
     noise: Noise,
     *,
+    context: Context = None,
     num_samples: int = 100_000,
     num_selection_samples: int = 100,
     alpha: float = 0.001,
@@ -35,19 +39,21 @@ def certify(
     batch_size: int | None = None,
     share_noise: bool = False,
     mesh: Mesh | None = None,
+    progress: bool = False,
 ) -> Certificate:
     """Predicts with the smoothed classifier, and certifies a radius (Cohen et al., 2019).
 
     Selection samples choose a class for each input. Fresh samples then bound its probability. It
-    is one compiled call, which works under `jax.jit` and `jax.vmap`. New weights, noise scales
-    and inputs of the same shapes reuse the compiled code.
+    is compiled, stops at Ctrl-C, and works under `jax.jit` and `jax.vmap`. New weights, noise
+    scales and inputs of the same shapes reuse the compiled code.
 
     Guarantee:
         For each input, with probability at least `1 - alpha`, the call abstains, or the smoothed
         classifier returns `prediction` everywhere strictly within `radius`. The statistics round
         to the safe side. A row of logits with a NaN votes for no class. An input that is not
         finite gets an abstention, and so does whatever would have been an error if it had not
-        been traced. The certificate belongs to the model at the precision that it ran in.
+        been traced. The certificate belongs to the model at the precision that it ran in,
+        and to the context as given: a change of the context is not covered.
 
     Args:
         key: One key, or one for each input.
@@ -57,6 +63,9 @@ def certify(
         inputs: Floating-point inputs with a leading batch axis. Noise is added to them as they
             are, so preprocessing belongs inside the model.
         noise: The noise family, such as `Gaussian(0.5)`.
+        context: Data of each input that gets no noise, such as an attention mask: an array, or a
+            pytree of arrays, with a row for each input. The model is then called as
+            `model(noisy, context_rows)`, where each row has the context of its own input.
         num_samples: The estimation samples for each input. With `stop`, the most.
         num_selection_samples: The samples that choose the class.
         alpha: The probability of a wrong certificate, from 1e-12 to 0.1.
@@ -68,7 +77,9 @@ def certify(
         share_noise: Draws each noise sample once for all inputs, which is faster for small
             models. Each input keeps its own guarantee, but failures become correlated: many
             certificates can be wrong together.
-        mesh: Devices to split the samples between. The noise is the same as on one device.
+        mesh: Devices to split the samples between. The noise is the same as on one device. By
+            default, the mesh that the weights or the inputs are on, or that `jax.set_mesh` set.
+        progress: Whether to show a progress bar. There is none under a JAX transformation.
 
     Examples:
         The input is at distance 1 from this model's boundary.
@@ -78,6 +89,22 @@ def certify(
         >>> print(cert.prediction, (0.97 < cert.radius) & (cert.radius <= 1))
         [0] [ True]
     """
+    question = certification(noise, num_samples, num_selection_samples, alpha, bound, stop)
+    return ask(
+        question, key, model, inputs, noise, context=context,
+        batch_size=batch_size, share_noise=share_noise, mesh=mesh, progress=progress,
+    )  # fmt: skip
+
+
+def certification(
+    noise: Noise,
+    num_samples: int,
+    num_selection_samples: int,
+    alpha: float,
+    bound: str,
+    stop: Stop | None,
+) -> Question[Certificate]:
+    """Checks the options of `certify`, and plans its looks."""
     num_samples = check_count("num_samples", num_samples)
     num_selection_samples = check_count("num_selection_samples", num_selection_samples)
     if bound not in ("one_vs_rest", "runner_up"):
@@ -87,98 +114,79 @@ def certify(
     sides = 2 if runner_up else 1
     alpha = check_alpha(alpha, min(shares) / sides)
     check_enough_samples(num_samples, alpha * shares[-1] / sides)
-    sampler = make_sampler(
-        key,
-        model,
-        inputs,
-        noise,
-        num_samples=max(num_samples, num_selection_samples),
-        batch_size=batch_size,
-        share_noise=share_noise,
-        mesh=mesh,
-    )
+    check_noise(noise)
     if isinstance(stop, StopAtRadii) and not is_traced(stop, noise):
         largest = float(np.max(stop.radii))
         if reason := describe_shortfall(largest, num_samples, noise, alpha * shares[-1], runner_up):
-            warnings.warn(reason, stacklevel=2)
-    # Selection is the first stage of the same loop, so that the model is compiled only once.
-    stages = _Stage(
-        phase=np.array([Phase.SELECT] + [Phase.ESTIMATE] * len(looks), np.int32),
-        start=np.array([0, 0, *looks[:-1]], np.int32),
-        end=np.array([num_selection_samples, *looks], np.int32),
-        alpha=alpha * np.array([shares[0], *shares], np.float32),
-    )
-    return launch(_certify, sampler, stages, stop, runner_up=runner_up)
+            warnings.warn(reason, stacklevel=3)
+    stages = Stages.of(Phase.ESTIMATE, looks, num_selection_samples)
+    levels = alpha * np.array([shares[0], *shares], np.float32)
+    return _Certification(stages, Votes(), levels, stop, runner_up)
 
 
-class _Stage(NamedTuple):
-    """Samples `start` to `end - 1` of a phase, followed by a look at level `alpha`."""
+class _Notes(NamedTuple):
+    """What is known of each input besides its votes."""
 
-    phase: Any
-    start: Any
-    end: Any
-    alpha: Any
-
-
-class _State(NamedTuple):
-    """What is known of each input."""
-
-    candidate: jax.Array
-    votes: jax.Array
-    used: jax.Array
-    score: jax.Array  # The best of all looks so far, and 0 at least.
-    active: jax.Array
+    candidate: Counts
+    used: Counts
+    score: jax.Array | np.ndarray  # The best of all looks so far, and 0 at least.
 
 
-def _certify(sampler: Sampler, stages: _Stage, stop: Stop | None, runner_up: bool) -> Certificate:
-    noise, size = sampler.noise, len(sampler.inputs)
+@dataclasses.dataclass(frozen=True)
+class _Certification(Question[Certificate]):
+    """Stage 0 selects a class. Each later one ends in a look, at its entry of `levels`."""
 
-    def score(top: Any, total: Any, rival: Any, alpha: Any) -> jax.Array:
-        z = score_from_counts(top, total, rival if runner_up else None, noise, alpha)
-        return jnp.where(z > 0, z, 0).astype(jnp.float32)
+    levels: jax.Array | np.ndarray
+    stop: Stop | None
+    runner_up: bool = static_field()
 
-    def select(state: _State, _: _Stage, votes: jax.Array) -> _State:
-        return state._replace(candidate=votes[:, :-1].argmax(1).astype(jnp.int32))
+    def notes(self, size: int) -> _Notes:
+        return _Notes(*(np.zeros(size, dtype) for dtype in (np.int32, np.int32, np.float32)))
 
-    def look(state: _State, stage: _Stage, votes: jax.Array) -> _State:
-        votes, used = state.votes + votes, jnp.where(state.active, stage.end, state.used)
-        top, rival = top_and_rival(votes, state.candidate)
-        best = jnp.maximum(state.score, score(top, used, rival, stage.alpha))
-        # An input that has stopped gets no further looks: each level belongs to one sample count.
-        best = jnp.where(state.active, best, state.score)
-        active = state.active
-        if stop is not None:
-            total = stages.end[-1]
-            misses, rivals = hopeful_misses(jnp.stack([used - top, rival]), stage.end, total)
-            reach = score(total - misses, total, jnp.minimum(rivals, misses), stages.alpha[-1])
-            active &= stop._continues(noise.radius(best), noise.radius(reach))
-        return _State(state.candidate, votes, used, best, active)
+    def look(
+        self, noise: Noise, findings: Findings, stage: jax.Array
+    ) -> tuple[Findings, jax.Array]:
+        (votes, notes), selects = findings, stage == 0
+        looks = jnp.asarray(self.stages.ends - self.stages.selection).astype(jnp.int32)
+        used, level = (jnp.take(x, stage, mode="clip") for x in (looks, jnp.asarray(self.levels)))
+        top, rival = top_and_rival(votes, notes.candidate)
+        cases = [(top, used, rival, level)]
+        if self.stop is not None:  # What all the samples might certify, in the same computation.
+            total, seen = looks[-1], jnp.maximum(used, 1)[None]
+            misses, rivals = hopeful_misses(jnp.stack([used - top, rival]), seen, total)
+            cases.append((total - misses, total, jnp.minimum(rivals, misses), self.levels[-1]))
+        tops, totals, rivals, levels = (
+            jnp.stack(jnp.broadcast_arrays(*column)) for column in zip(*cases, strict=True)
+        )
+        z = score_from_counts(tops, totals, rivals if self.runner_up else None, noise, levels)
+        z = jnp.where((z > 0) & ~selects[None], z, 0).astype(jnp.float32)
+        best, goes_on = jnp.maximum(notes.score, z[0]), jnp.ones_like(selects)
+        if self.stop is not None:
+            goes_on = selects | self.stop._continues(noise.radius(best), noise.radius(z[1]))
+        candidate = jnp.where(selects, votes[:, :-1].argmax(1).astype(jnp.int32), notes.candidate)
+        # The votes that chose the class must not count towards its bound.
+        votes = jnp.where(selects[:, None], 0, votes)
+        return Findings(votes, _Notes(candidate, used, best)), goes_on
 
-    def run_stage(state: _State, stage: _Stage) -> tuple[_State, None]:
-        votes = sampler.votes(stage.phase, stage.start, stage.end, state.active)
-        return jax.lax.cond(stage.phase == Phase.SELECT, select, look, state, stage, votes), None
-
-    zeros = jnp.zeros(size, jnp.int32)
-    no_votes = jnp.zeros((size, sampler.program.output.shape[1] + 1), jnp.int32)
-    state = _State(zeros, no_votes, zeros, zeros.astype(jnp.float32), sampler.accepted())
-    state, _ = jax.lax.scan(run_stage, state, stages)
-
-    radius = noise.radius(state.score)
-    certified = (state.score > 0) & (radius > 0)
-    top, rival = top_and_rival(state.votes, state.candidate)
-    return Certificate(
-        prediction=jnp.where(certified, state.candidate, ABSTAIN),
-        radius=jnp.where(certified, radius, 0),
-        count=top,
-        runner_up_count=rival,
-        num_samples=state.used,
-        norm=noise.norm,
-        _score=state.score,
-        _noise=jax.tree.map(
-            lambda x: jnp.broadcast_to(x, (size, *jnp.shape(x))), noise.for_certificate()
-        ),
-        _shape=sampler.inputs.shape[1:],
-    )
+    def answer(self, noise: Noise, inputs: jax.Array, findings: Findings) -> Certificate:
+        votes, (candidate, used, score) = findings
+        radius = noise.radius(score)
+        certified = (score > 0) & (radius > 0)
+        top, rival = top_and_rival(votes, candidate)
+        region = noise.for_certificate()
+        return Certificate(
+            prediction=jnp.where(certified, candidate, ABSTAIN),
+            radius=jnp.where(certified, radius, 0),
+            count=top,
+            runner_up_count=rival,
+            num_samples=used,
+            norm=noise.norm,
+            _score=score,
+            _noise=jax.tree.map(
+                lambda x: jnp.broadcast_to(x, (len(inputs), *jnp.shape(x))), region
+            ),
+            _shape=inputs.shape[1:],
+        )
 
 
 def top_and_rival(votes: jax.Array, candidate: jax.Array) -> tuple[jax.Array, jax.Array]:

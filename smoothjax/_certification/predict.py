@@ -1,5 +1,7 @@
 """Votes and predictions without a radius."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
@@ -9,11 +11,12 @@ from smoothjax._bounds.binomial import check_alpha, check_enough_samples, lower_
 from smoothjax._certification.certificate import ABSTAIN
 from smoothjax._certification.certify import top_and_rival
 from smoothjax._noise.base import Noise
-from smoothjax._sampling.engine import Sampler
+from smoothjax._sampling.driver import ask
 from smoothjax._sampling.keys import Phase
-from smoothjax._sampling.launch import launch, make_sampler
 from smoothjax._sampling.model import Model
-from smoothjax._validation import check_count
+from smoothjax._sampling.question import Findings, Question, Stages
+from smoothjax._sampling.tally import Votes
+from smoothjax._validation import Context, check_count
 
 
 def predict(
@@ -22,11 +25,13 @@ def predict(
     inputs: ArrayLike,
     noise: Noise,
     *,
+    context: Context = None,
     num_samples: int = 1000,
     alpha: float = 0.001,
     batch_size: int | None = None,
     share_noise: bool = False,
     mesh: Mesh | None = None,
+    progress: bool = False,
 ) -> jax.Array:
     """The class of the smoothed classifier for each input, or `ABSTAIN` (Cohen et al., 2019).
 
@@ -39,18 +44,21 @@ def predict(
     """
     num_samples, level = check_count("num_samples", num_samples), check_alpha(alpha, 0.5) / 2
     check_enough_samples(num_samples, level)
-    sampler = make_sampler(
-        key, model, inputs, noise,
-        num_samples=num_samples, batch_size=batch_size, share_noise=share_noise, mesh=mesh,
+    question = _Prediction(Stages.of(Phase.PREDICT, [num_samples]), Votes(), level)
+    return ask(
+        question, key, model, inputs, noise, context=context,
+        batch_size=batch_size, share_noise=share_noise, mesh=mesh, progress=progress,
     )  # fmt: skip
-    return launch(_predict, sampler, num_samples, level)
 
 
-def _predict(sampler: Sampler, num_samples: int, level: float) -> jax.Array:
-    votes = sampler.votes(Phase.PREDICT, 0, num_samples, sampler.accepted())
-    candidate = votes[:, :-1].argmax(1).astype(jnp.int32)
-    top, rival = top_and_rival(votes, candidate)
-    return jnp.where(lower_score(top, top + rival, level) > 0, candidate, ABSTAIN)
+@dataclasses.dataclass(frozen=True)
+class _Prediction(Question[jax.Array]):
+    level: float
+
+    def answer(self, noise: Noise, inputs: jax.Array, findings: Findings) -> jax.Array:
+        candidate = findings.totals[:, :-1].argmax(1).astype(jnp.int32)
+        top, rival = top_and_rival(findings.totals, candidate)
+        return jnp.where(lower_score(top, top + rival, self.level) > 0, candidate, ABSTAIN)
 
 
 def sample_counts(
@@ -59,10 +67,12 @@ def sample_counts(
     inputs: ArrayLike,
     noise: Noise,
     *,
+    context: Context = None,
     num_samples: int,
     batch_size: int | None = None,
     share_noise: bool = False,
     mesh: Mesh | None = None,
+    progress: bool = False,
 ) -> jax.Array:
     """The votes for each class, as int32 `[inputs, classes]`. The arguments are those of `certify`.
 
@@ -71,12 +81,14 @@ def sample_counts(
     samples from their sum.
     """
     num_samples = check_count("num_samples", num_samples)
-    sampler = make_sampler(
-        key, model, inputs, noise,
-        num_samples=num_samples, batch_size=batch_size, share_noise=share_noise, mesh=mesh,
+    question = _Counting(Stages.of(Phase.ESTIMATE, [num_samples]), Votes())
+    return ask(
+        question, key, model, inputs, noise, context=context,
+        batch_size=batch_size, share_noise=share_noise, mesh=mesh, progress=progress,
     )  # fmt: skip
-    return launch(_count, sampler, num_samples)
 
 
-def _count(sampler: Sampler, num_samples: int) -> jax.Array:
-    return sampler.votes(Phase.ESTIMATE, 0, num_samples, sampler.accepted())[:, :-1]
+@dataclasses.dataclass(frozen=True)
+class _Counting(Question[jax.Array]):
+    def answer(self, noise: Noise, inputs: jax.Array, findings: Findings) -> jax.Array:
+        return findings.totals[:, :-1]

@@ -1,7 +1,7 @@
 """Certified bounds on the quantiles of a real-valued model."""
 
+import dataclasses
 from statistics import NormalDist
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +12,12 @@ from smoothjax._bounds.binomial import check_alpha, lower_score
 from smoothjax._bounds.shift import Interval
 from smoothjax._noise.base import Noise
 from smoothjax._noise.gaussian import Gaussian
-from smoothjax._sampling.engine import Sampler
+from smoothjax._sampling.driver import ask
 from smoothjax._sampling.keys import Phase
-from smoothjax._sampling.launch import launch, make_sampler
 from smoothjax._sampling.model import Model
-from smoothjax._validation import as_float, check_count, check_positive
+from smoothjax._sampling.question import Findings, Question, Stages, accepted
+from smoothjax._sampling.tally import Outputs
+from smoothjax._validation import Context, as_float, check_count, check_positive
 
 
 def certify_quantile(
@@ -26,12 +27,14 @@ def certify_quantile(
     noise: Noise,
     *,
     radius: ArrayLike,
+    context: Context = None,
     quantile: float = 0.5,
     num_samples: int = 10_000,
     alpha: float = 0.001,
     batch_size: int | None = None,
     share_noise: bool = False,
     mesh: Mesh | None = None,
+    progress: bool = False,
 ) -> Interval:
     """Bounds a quantile of `fn` under noise, everywhere within an l2 radius (Chiang et al., 2020).
 
@@ -51,12 +54,14 @@ def certify_quantile(
         inputs: Floating-point inputs with a leading batch axis.
         noise: A `Gaussian`.
         radius: The l2 radius, a scalar.
+        context: As in `certify`.
         quantile: Which quantile to bound. By default, the median.
         num_samples: The samples for each input.
         alpha: The probability that an interval is wrong.
         batch_size: As in `certify`.
         share_noise: As in `certify`.
         mesh: As in `certify`.
+        progress: As in `certify`.
 
     Returns:
         Lower and upper bounds, each shaped like `fn(inputs)`.
@@ -75,34 +80,38 @@ def certify_quantile(
     if not 0 < quantile < 1:
         raise ValueError(f"`quantile` must be strictly between 0 and 1, not {quantile}.")
     num_samples, level = check_count("num_samples", num_samples), check_alpha(alpha, 0.5) / 2
-    sampler = make_sampler(
-        key, fn, inputs, noise,
-        num_samples=num_samples, batch_size=batch_size, share_noise=share_noise, mesh=mesh,
-        classifier=False,
+    stages, z = Stages.of(Phase.QUANTILE, [num_samples]), NormalDist().inv_cdf(quantile)
+    question = _Quantile(stages, Outputs(num_samples), as_float(radius), z, level)
+    return ask(
+        question, key, fn, inputs, noise, context=context,
+        batch_size=batch_size, share_noise=share_noise, mesh=mesh, progress=progress,
     )  # fmt: skip
-    z = NormalDist().inv_cdf(quantile)
-    return launch(_bound_quantile, sampler, as_float(radius), z, level, num_samples=num_samples)
 
 
-def _bound_quantile(
-    sampler: Sampler, radius: jax.Array, z: Any, level: Any, num_samples: int
-) -> Interval:
-    accepted = sampler.accepted() & (radius >= 0)
-    values = sampler.outputs(Phase.QUANTILE, num_samples, accepted)
-    accepted = accepted.reshape(-1, *[1] * (values.ndim - 2))
-    shift = radius / sampler.noise.checked_scale.min()
+@dataclasses.dataclass(frozen=True)
+class _Quantile(Question[Interval]):
+    """The quantile is Phi(z)."""
 
-    def upper(values: jax.Array, z: jax.Array) -> jax.Array:
-        """The least order statistic that is, with confidence, above the quantile Phi(z)."""
-        short = _largest_short_count(z, num_samples, level)
-        ordered = jnp.sort(jnp.where(jnp.isnan(values), jnp.inf, values), axis=1, stable=False)
-        bound = jnp.take(ordered, short, axis=1, mode="clip")
-        return jnp.where(accepted & (short < num_samples), bound, jnp.inf)
+    radius: jax.Array
+    z: float
+    level: float
 
-    return Interval(-upper(-values, shift - z), upper(values, shift + z))
+    def answer(self, noise: Noise, inputs: jax.Array, findings: Findings) -> Interval:
+        values, total = findings.totals, findings.totals.shape[1]
+        valid = (accepted(noise, inputs) & (self.radius >= 0)).reshape(-1, *[1] * (values.ndim - 2))
+        shift = self.radius / noise.checked_scale.min()
+
+        def upper(values: jax.Array, z: jax.Array) -> jax.Array:
+            """The least order statistic that is, with confidence, above the quantile Phi(z)."""
+            short = _largest_short_count(z, total, self.level)
+            ordered = jnp.sort(jnp.where(jnp.isnan(values), jnp.inf, values), axis=1, stable=False)
+            bound = jnp.take(ordered, short, axis=1, mode="clip")
+            return jnp.where(valid & (short < total), bound, jnp.inf)
+
+        return Interval(-upper(-values, shift - self.z), upper(values, shift + self.z))
 
 
-def _largest_short_count(z: jax.Array, total: int, level: Any) -> jax.Array:
+def _largest_short_count(z: jax.Array, total: int, level: float) -> jax.Array:
     """The largest count out of `total` that does not prove a probability above Phi(z)."""
 
     def try_bit(bit: jax.Array, short: jax.Array) -> jax.Array:

@@ -91,7 +91,7 @@ def plan_looks(num_samples: int, stop: Stop | None) -> tuple[list[int], list[flo
     return [*early, num_samples], [(1 - _LAST_SHARE) / len(early)] * len(early) + [_LAST_SHARE]
 
 
-def hopeful_misses(misses: jax.Array, seen: jax.Array, total: int) -> jax.Array:
+def hopeful_misses(misses: jax.Array, seen: jax.Array, total: jax.Array) -> jax.Array:
     """A low guess at how many of all `total` samples will miss, from the first `seen`.
 
     The samples to come miss at the lower end of Wilson's (1927) interval.

@@ -11,6 +11,7 @@ from smoothjax._cli.certify import certify
 from smoothjax._cli.demo import demo
 from smoothjax._cli.report import report
 from smoothjax._cli.train import train
+from smoothjax._sampling.driver import OutOfMemory
 from smoothjax._version import __version__
 
 _MISTAKES = (FloatingPointError, ImportError, MemoryError, OSError, TypeError, ValueError)
@@ -37,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             _fail(error.format_message(), error.exit_code)
         except click.Abort:
             _fail("Interrupted. The same `train` or `certify` command resumes.", 130)
-        except _MISTAKES as error:
+        except (*_MISTAKES, OutOfMemory) as error:
             _fail(error, 1)
 
 

@@ -59,7 +59,7 @@ def certify(
         noise,
         path=out,
         stop=sj.StopAtRadii(stop_at) if stop_at else stop,
-        mesh=jax.make_mesh((jax.device_count(),), ("devices",)) if all_devices else None,
+        mesh=jax.sharding.Mesh(jax.devices(), "devices") if all_devices else None,
         progress=not quiet,
         **passed_on,
     )

@@ -1,38 +1,47 @@
-"""Certifying a whole data set, in parts that survive an interruption."""
+"""Certifying a whole data set, in a way that survives an interruption."""
 
 import dataclasses
-import functools
 import math
-import time
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from smoothjax._certification.certify import certify
+from smoothjax._certification.certify import certification
 from smoothjax._certification.statistics import ceiling
-from smoothjax._certification.stopping import Stop, StopAtRadii
+from smoothjax._certification.stopping import Stop
 from smoothjax._display import progress_bar
 from smoothjax._evaluation.log import format_rows, open_log
 from smoothjax._evaluation.reading import parse_log, run_name
 from smoothjax._evaluation.run import Run
 from smoothjax._noise.base import Noise
-from smoothjax._sampling.keys import as_key, input_keys, seed_words
-from smoothjax._sampling.launch import check_accepted
+from smoothjax._sampling.devices import check_same_everywhere
+from smoothjax._sampling.driver import plain_outputs
+from smoothjax._sampling.engine import Job
+from smoothjax._sampling.fingerprint import fingerprints
+from smoothjax._sampling.forward import Batch
+from smoothjax._sampling.job import check_accepted, make_job
+from smoothjax._sampling.keys import input_keys, one_seed, seed_words
 from smoothjax._sampling.model import Model, evaluation_copy, trace_model
-from smoothjax._sampling.program import Program, fingerprints
-from smoothjax._storage import PathLike, describe, digest, versions
-from smoothjax._validation import Numbers, check_batch, check_count, check_inputs, check_labels
+from smoothjax._sampling.stream import stream
+from smoothjax._storage import PathLike, describe, digest, to_numpy, versions
+from smoothjax._validation import (
+    Context,
+    Numbers,
+    check_batch,
+    check_context,
+    check_count,
+    check_inputs,
+    check_labels,
+    check_one_array,
+)
 
 _FIRST_CHECK = 100  # Inputs after which accuracy near chance is reported.
-_MOST_ENTRIES = 2**24  # Of the inputs that are in memory at once.
-_CPU_WORK, _ACCELERATOR_WORK = 2**33, 2**41  # Activations in a chunk: some seconds' worth.
+_DIGEST_BLOCK = 2**24  # Entries of the inputs. Stored fingerprints depend on it.
 
 
 def certify_dataset(
@@ -42,6 +51,7 @@ def certify_dataset(
     labels: ArrayLike,
     noise: Noise,
     *,
+    context: Context = None,
     path: PathLike | None = None,
     every: int = 1,
     indices: Numbers | None = None,
@@ -62,32 +72,35 @@ def certify_dataset(
     that are not listed here are those of `certify`.
 
     Args:
-        inputs: An array of any size. It may be memory-mapped: only a chunk is read at a time.
+        inputs: An array of any size. It may be memory-mapped: only a part is read at a time.
         labels: The true class of each input.
         path: Where to write the log, with the settings beside it in `<path>.json`. An existing log
-            is resumed, or refused if the settings, weights or data differ. It is never replaced.
+            is resumed, or refused if the settings, weights, data or context differ. It is never
+            replaced.
         every: Certifies only the inputs 0, `every`, `2 * every` and so on.
         indices: Certifies only these inputs.
-        chunk_size: How many inputs are certified, and then written, together. By default it is
-            chosen from the cost of the model.
+        chunk_size: The most inputs that are certified together. By default, enough to keep every
+            batch full. It changes no result, and each row is stored as soon as it is finished.
         progress: Whether to show a progress bar.
     """
-    inputs = inputs if hasattr(inputs, "shape") else np.asarray(inputs)
+    check_one_array(inputs)
+    inputs = _on_host(inputs) if hasattr(inputs, "shape") else np.asarray(inputs)
     check_batch(inputs)
-    chosen, labels = _choose(len(inputs), every, indices), np.asarray(labels)
-    keys = as_key(input_keys(key, len(inputs))[chosen])
-    options: dict[str, Any] = {
+    chosen, labels = _choose(len(inputs), every, indices), to_numpy(labels)
+    context = jax.tree.map(to_numpy, check_context(context, len(inputs)))
+    words = one_seed(key) if share_noise else input_keys(key, len(inputs))
+    data = _Data(inputs, context, np.broadcast_to(to_numpy(words), (len(inputs), 2)))
+    width = None if chunk_size is None else check_count("chunk_size", chunk_size)
+    job = make_job(
+        certification(noise, num_samples, num_selection_samples, alpha, bound, stop),
+        model, data.read(chosen[:0]), noise, batch_size=batch_size, share_noise=share_noise,
+        mesh=mesh, num_inputs=min(width or len(chosen), len(chosen)),
+    )  # fmt: skip
+    check_labels(labels, len(inputs), classes := job.program.output.shape[1])
+    options = {
         "num_samples": num_samples, "num_selection_samples": num_selection_samples,
         "alpha": alpha, "bound": bound, "share_noise": share_noise,
     }  # fmt: skip
-    run_chunk: Callable = functools.partial(
-        certify, model=model, noise=noise, stop=stop, batch_size=batch_size, mesh=mesh, **options
-    )
-    # An empty batch has every option checked before a file is touched.
-    empty = check_inputs(np.zeros((0, *inputs.shape[1:]), inputs.dtype))
-    jax.eval_shape(lambda: run_chunk(key if share_noise else keys[:0], inputs=empty))
-    program = trace_model(evaluation_copy(model), empty, rows=1)
-    check_labels(labels, len(inputs), classes := program.output.shape[1])
     settings = {
         "noise": describe(noise),
         **{name: np.asarray(value).item() for name, value in options.items()},
@@ -96,35 +109,65 @@ def certify_dataset(
         "seed": _describe_key(key),
         "num_inputs": len(chosen),
         "indices": digest([chosen]),
-        "inputs": _check_and_digest(inputs, chosen, noise),
+        **data.check_and_digest(chosen, noise),
         "labels": digest([labels[chosen].astype(np.int64)]),
-        **fingerprints(program),
-        "logits": _first_logits(program, _padded(inputs[chosen[:1]], 1)),
+        **_describe_model(model, job, data.read(chosen[:1])),
         "versions": versions(),
     }
-    if chunk_size is None:
-        chunk_size = _suitable_chunk(program, empty, num_samples, stop, share_noise, mesh)
-    size = max(min(check_count("chunk_size", chunk_size), len(chosen)), 1)
+    shared = {name: repr(value) for name, value in settings.items() if name != "logits"}
+    check_same_everywhere(job.layout.mesh, **shared)
     file = None if path is None else Path(path)
     name, checked = "run" if file is None else run_name(file), False
 
     with open_log(file, settings, chosen) as log:
-        parse_log(log.text(), file or name, name, settings)  # A damaged row shows now, not last.
-        with progress_bar(progress, "input", len(chosen), len(log.rows)) as bar:
-            while (done := len(log.rows)) < len(chosen):
-                # Resuming repeats a chunk whole, so that its arithmetic is the same to the bit.
-                places = np.arange(first := done - done % size, first + size)
-                part, start = chosen[first : first + size], time.perf_counter()
-                chunk_keys = key if share_noise else keys[np.minimum(places, len(chosen) - 1)]
-                cert = run_chunk(chunk_keys, inputs=_padded(inputs[part], size))
-                jax.block_until_ready(cert)
-                rows = format_rows(part, labels[part], cert, time.perf_counter() - start)
-                log.append(rows[done - first :])
-                bar.update(len(log.rows) - done)
+        # A damaged row shows now, not last.
+        parse_log(log.text(waiting=True), file or name, name, settings)
+        missing = log.missing()
+        with progress_bar(progress, "input", len(chosen), len(chosen) - len(missing)) as bar:
+            for part, cert, seconds in stream(job, data.read, missing, width):
+                log.append(format_rows(part, labels[part], cert, seconds))
+                bar.update(len(part))
                 if not checked and len(log.rows) >= min(_FIRST_CHECK, len(chosen)):
                     _warn_near_chance(parse_log(log.text(), name, name, settings), classes)
                     checked = True
     return dataclasses.replace(parse_log(log.text(), name, name, settings), noise=noise)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Data:
+    """The inputs of a run on the host, with their context and the words of their keys."""
+
+    inputs: Any
+    context: Context
+    keys: np.ndarray
+
+    def read(self, indices: np.ndarray) -> Batch:
+        """Some of the inputs, in the types that JAX will hold them in."""
+        wide = jax.dtypes.canonicalize_dtype(self.inputs.dtype) == np.float64
+        rows = self.inputs[indices] if len(indices) else np.zeros((0, *self.inputs.shape[1:]))
+        context = jax.tree.map(
+            lambda x: x[indices].astype(jax.dtypes.canonicalize_dtype(x.dtype)), self.context
+        )
+        return Batch(np.asarray(rows, float if wide else np.float32), context, self.keys[indices])
+
+    def check_and_digest(self, chosen: np.ndarray, noise: Noise) -> dict[str, str | None]:
+        """Reads the chosen inputs once, so that a bad one is found before hours are spent."""
+        step = max(_DIGEST_BLOCK // max(math.prod(self.inputs.shape[1:]), 1), 1)
+        parts = [chosen[first : first + step] for first in range(0, len(chosen), step)]
+
+        def checked(part: np.ndarray) -> jax.Array:
+            check_accepted(block := check_inputs(self.inputs[part]), noise, part)
+            return block
+
+        context = (array[part] for array in jax.tree.leaves(self.context) for part in parts)
+        return {
+            "inputs": digest(map(checked, parts)),
+            "context": None if self.context is None else digest(context),
+        }
+
+
+def _on_host(inputs: Any) -> Any:
+    return to_numpy(inputs) if isinstance(inputs, jax.Array) else inputs
 
 
 def _choose(size: int, every: int, indices: Numbers | None) -> np.ndarray:
@@ -146,43 +189,15 @@ def _describe_key(key: jax.Array) -> int | str:
     return int(words[0]) << 32 | int(words[1]) if words.ndim == 1 else digest([words])
 
 
-def _first_logits(program: Program, row: jax.Array) -> list[float]:
-    """They tell models apart where fingerprints cannot: behind a callback, or across releases."""
-    logits = np.asarray(_call(program, row), np.float32)[0, :16]
-    return np.where(np.isfinite(logits), logits, 0).tolist()
+def _describe_model(model: Model, job: Job, first: Batch) -> dict[str, Any]:
+    """Fingerprints of the model on one row, so that no batch size changes them, and its logits.
 
-
-_call = jax.jit(Program.__call__)
-
-
-def _check_and_digest(inputs: Any, chosen: np.ndarray, noise: Noise) -> str:
-    """Reads the chosen inputs once, so that a bad one is found before hours are spent."""
-    step = max(_MOST_ENTRIES // max(math.prod(inputs.shape[1:]), 1), 1)
-
-    def read(first: int) -> jax.Array:
-        part = chosen[first : first + step]
-        check_accepted(block := check_inputs(inputs[part]), noise, part)
-        return block
-
-    return digest(map(read, range(0, len(chosen), step)))
-
-
-def _suitable_chunk(
-    program: Program, empty: jax.Array, samples: int, stop: Stop | None, shared: bool, mesh: Any
-) -> int:
-    """It depends on no clock, so that a resumed run has the same chunks as an unbroken one."""
-    features = max(math.prod(empty.shape[1:]), 1)
-    cost = samples * (features + sum(value.aval.size for value in program.activations()))
-    work = _CPU_WORK if jax.default_backend() == "cpu" else _ACCELERATOR_WORK
-    work *= (mesh.size if mesh else 1) * (8 if isinstance(stop, StopAtRadii) or shared else 1)
-    return max(min(work // cost, _MOST_ENTRIES // features, 128), 1)
-
-
-def _padded(inputs: Any, size: int) -> jax.Array:
-    """Fills the last chunk with NaN, which is never sampled, so that it needs no compilation."""
-    array = check_inputs(inputs)
-    padding = [(0, size - len(array))] + [(0, 0)] * (array.ndim - 1)
-    return jnp.pad(array, padding, constant_values=jnp.nan)
+    The logits tell models apart where fingerprints cannot: behind a callback, or across releases.
+    """
+    program = trace_model(evaluation_copy(model), first.inputs, 1, first.context)
+    row = jax.tree.map(lambda x: np.resize(x, (1, *x.shape[1:])), first)
+    logits = np.asarray(plain_outputs(program, job.layout, row), np.float32)[0, :16]
+    return {**fingerprints(program), "logits": np.where(np.isfinite(logits), logits, 0).tolist()}
 
 
 def _warn_near_chance(run: Run, classes: int) -> None:

@@ -6,16 +6,34 @@ second term serves every input, and in a small dense network it is most of the a
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from smoothjax._sampling.program import Activation, Program
+from smoothjax._sampling.interpreter import Interpreter, fetch
+from smoothjax._sampling.program import Operand, Program, Step
+from smoothjax._sampling.signature import Slot
 
 _LINEAR = {"add", "sub", "neg", "reshape", "squeeze", "transpose", "slice", "concatenate"}
 _PRODUCTS = {"mul", "div", "dot_general", "conv_general_dilated"}  # Linear in the first operand.
 _ALIGNED = {"add", "sub", "neg", "mul", "div", "slice", "concatenate"}  # They move no axis.
+
+
+class _Value(NamedTuple):
+    """The result of a step that depends on the rows. `sources` has each operand that does too."""
+
+    step: Step
+    sources: list[Slot | None]
+
+    @property
+    def slot(self) -> Slot:
+        return self.step.outputs[0]
+
+    @property
+    def aval(self) -> Any:
+        return self.step.equation.outvars[0].aval
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,8 +41,9 @@ class AffineSplit:
     """A program as `rest(start(rows))`, where `start` is affine and ends at the value `cut`."""
 
     program: Program
-    cut: Activation
+    cut: _Value
     rows: jax.ShapeDtypeStruct
+    run: Interpreter
 
     def start(self, inputs: jax.Array) -> jax.Array:
         """The affine map of any number of inputs."""
@@ -40,45 +59,58 @@ class AffineSplit:
 
     def rest(self, features: jax.Array) -> jax.Array:
         """The outputs, from one batch of values at the cut."""
-        given = {0: jnp.zeros_like(self.rows), self.cut.slot: features}
-        return self.program.evaluate(given, self.program.result.index)
+        body = self.program.body
+        values = self.run.values(self.program, body, {self.cut.slot: features})
+        return fetch(values, body.results[0])
 
     def _start(self, rows: jax.Array) -> jax.Array:
-        return self.program.evaluate({0: rows}, self.cut.slot)
+        body = self.program.body
+        end = next(place for place, step in enumerate(body.steps, 1) if step is self.cut.step)
+        head = dataclasses.replace(body, steps=body.steps[:end])
+        return self.run.values(self.program, head, {body.inputs[0]: rows})[self.cut.slot]
 
 
-def split_affine(program: Program, inputs: jax.Array) -> AffineSplit | None:
+def split_affine(program: Program, inputs: jax.Array, run: Interpreter) -> AffineSplit | None:
     """Cuts the program after its affine start, if all that follows depends on that value alone.
 
-    The value must be no larger than the input, since it is kept for every input.
+    The value must be no larger than the input, since it is kept for every input. The program must
+    take no context.
     """
-    rows = jax.ShapeDtypeStruct((program.output.shape[0], *inputs.shape[1:]), inputs.dtype)
-    activations, cut = list(program.activations()), None
-    for position, value in enumerate(activations):
-        full_precision = value.aval.dtype == inputs.dtype == jnp.float32
-        if not (full_precision and _is_affine(value) and _keeps_rows(value, rows.shape[0])):
+    rows = jax.ShapeDtypeStruct((program.rows, *inputs.shape[1:]), inputs.dtype)
+    varying, cut = program.varying(), None
+
+    def sources(operands: Sequence[Operand]) -> list[Slot | None]:
+        return [x if isinstance(x, Slot) and x in varying else None for x in operands]
+
+    steps = [step for step in program.body.steps if isinstance(step, Step)]
+    values = [_Value(step, found) for step in steps if any(found := sources(step.operands))]
+    for position, value in enumerate(values):
+        if not (_is_affine(value) and _keeps_rows(value, program.rows)):
             break
-        later = (slot for after in activations[position + 1 :] for slot in after.sources)
-        alone = all(slot is None or slot >= value.slot for slot in (*later, program.result.index))
+        if not value.aval.dtype == inputs.dtype == jnp.float32:
+            break
+        later = [slot for after in values[position + 1 :] for slot in after.sources]
+        later += sources(program.body.results)
+        alone = all(slot is None or slot.index >= value.slot.index for slot in later)
         shape = value.aval.shape
         if alone and shape[:1] == rows.shape[:1] and math.prod(shape) <= rows.size:
             cut = value
-    return None if cut is None else AffineSplit(program, cut, rows)
+    return None if cut is None else AffineSplit(program, cut, rows, run)
 
 
-def _is_affine(value: Activation) -> bool:
-    name = value.equation.primitive.name
+def _is_affine(value: _Value) -> bool:
+    name = value.step.name
     if name in _PRODUCTS:
         return value.sources[1] is None or (name == "mul" and value.sources[0] is None)
     return name in _LINEAR
 
 
-def _keeps_rows(value: Activation, rows: int) -> bool:
+def _keeps_rows(value: _Value, rows: int) -> bool:
     """Whether each row still owns an equal, consecutive part of axis 0, as in the operands.
 
     Shapes cannot tell: under `vmap`, `W @ x` puts first a hidden axis that may be as long.
     """
-    equation, shape = value.equation, value.aval.shape
+    equation, shape = value.step.equation, value.aval.shape
     match equation.primitive.name, equation.params:
         case "reshape", {"dimensions": order}:
             return order is None and len(shape) > 0 and shape[0] % rows == 0

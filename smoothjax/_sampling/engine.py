@@ -1,200 +1,217 @@
-"""The sampling loop.
+"""The sampling loop: a state, and a pure function that advances it.
 
-Its unit of work is a short run of sample indices for one input. The units of all active inputs
-form one sequence, and each model call takes the next batch of them. So calls stay full however
-few samples each input needs, and however many inputs have stopped. Devices take turns.
+Each input has a slot, and is at its own stage. A round (see `schedule`) lays the rows of all slots
+end to end, and each model call takes the next batch of them, on every replica. A round can be
+paused after any call, and goes on as if it had not been. So the clock never decides which rows
+share a batch.
 """
 
 import dataclasses
-import math
-from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from smoothjax._noise.base import Noise
 from smoothjax._pytree import Pytree, static_field
-from smoothjax._sampling.affine import split_affine
-from smoothjax._sampling.keys import phase_keys, random_bits
+from smoothjax._sampling import schedule
+from smoothjax._sampling.devices import Layout
+from smoothjax._sampling.forward import Batch, Forward, Sharing
+from smoothjax._sampling.interpreter import Interpreter
+from smoothjax._sampling.nans import weights_are_sound
 from smoothjax._sampling.program import Program
-
-UNIT = 4  # Samples in a unit, if that divides the batch size.
-
-# (tally, input of each unit, sample indices, which samples count, outputs) -> tally.
-# The last three are shaped [units, samples in a unit, ...].
-Record = Callable[[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]
+from smoothjax._sampling.question import Findings, Question, accepted
+from smoothjax._sampling.tuning import Options
 
 
 @dataclasses.dataclass(frozen=True)
-class Sampler(Pytree):
-    """A model, inputs and noise, ready to be sampled under `jit`.
+class Job(Pytree):
+    """All that stays the same while inputs come and go.
 
     Attributes:
-        program: The model, traced at the batch size.
-        inputs: The batch of inputs.
-        keys: Key words, `[inputs, 2]`, or `[2]` if all inputs share their noise.
-        noise: The noise family.
-        mesh: The devices that split the work. The methods must then run in `shard_map`.
-        share_start: Whether shared noise may pass through the model's affine start just once.
+        width: The most inputs that are at work together. Later slots wait. None means all.
+        options: For XLA.
     """
 
     program: Program
-    inputs: jax.Array
-    keys: jax.Array
     noise: Noise
-    mesh: jax.sharding.Mesh | None = static_field()
-    share_start: bool = static_field()
+    question: Question
+    layout: Layout = static_field()
+    interpreter: Interpreter = static_field()
+    sharing: Sharing = static_field()
+    options: Options = static_field()
+    width: int | None = static_field(default=None)
 
-    def accepted(self) -> jax.Array:
-        """Which inputs the guarantee extends to. The others are never sampled."""
-        return jax.vmap(self.noise.accepts_input)(self.inputs) & jnp.all(
-            self.noise.checked_scale > 0
-        )
 
-    def votes(self, phase: Any, start: Any, stop: Any, active: jax.Array) -> jax.Array:
-        """Counts the votes of samples `start` to `stop - 1`, as int32 `[inputs, classes + 1]`.
+class State(NamedTuple):
+    """How far each slot has come. Every array has a row for each.
 
-        The last column counts rows with a NaN, which vote for no class.
-        """
-        classes = self.program.output.shape[1]
+    Attributes:
+        done: Whether it needs no more samples.
+        stage: The stage that it is in.
+        position: How many of its samples have run.
+        share: Its rows that are still to run in this round.
+        block: Where this round's block of shared noise starts.
+    """
 
-        def record(tally: Any, owners: Any, _: Any, live: Any, logits: Any) -> jax.Array:
-            vote = jnp.where(jnp.isnan(logits).any(-1), classes, logits.argmax(-1))
-            ballots = jax.nn.one_hot(jnp.where(live, vote, -1), classes + 1, dtype=jnp.int32)
-            return tally.at[owners].add(ballots.sum(1, dtype=jnp.int32))
+    done: jax.Array
+    stage: jax.Array
+    position: jax.Array
+    share: jax.Array
+    block: jax.Array
+    findings: Findings
 
-        empty = jnp.zeros((len(self.inputs), classes + 1), jnp.int32)
-        return self._sample(phase, start, stop, active, record, empty)
 
-    def outputs(self, phase: Any, num_samples: int, active: jax.Array) -> jax.Array:
-        """Keeps every output, as `[inputs, num_samples, ...]`."""
+class _Call(NamedTuple):
+    """The rows of one model call on one replica. The owner of an empty row is out of range."""
 
-        def record(tally: Any, owners: Any, samples: Any, live: Any, values: Any) -> jax.Array:
-            places = owners[:, None], jnp.where(live, samples, num_samples)
-            return tally.at[places].set(values.astype(tally.dtype), mode="drop")
+    owners: jax.Array
+    positions: jax.Array
+    ballots: jax.Array
 
-        output = self.program.output
-        dtype = jnp.float64 if output.dtype == jnp.float64 else jnp.float32
-        empty = jnp.zeros((len(self.inputs), num_samples, *output.shape[1:]), dtype)
-        return self._sample(phase, 0, num_samples, active, record, empty)
 
-    def _sample(
-        self, phase: Any, start: Any, stop: Any, active: jax.Array, record: Record, zero: jax.Array
-    ) -> jax.Array:
-        """Runs the model on the active inputs' samples, and sums the tallies of all devices."""
-        if not len(self.inputs):
-            return zero
-        # Indices are unsigned, so that stepping past 2^31 - 1 cannot wrap around.
-        start, stop = (jnp.asarray(end).astype(jnp.uint32) for end in (start, stop))
-        device, devices = jnp.uint32(0), 1
-        if self.mesh is not None:
-            device = jax.lax.axis_index(self.mesh.axis_names).astype(jnp.uint32)
-            devices = self.mesh.size
-        loop = self._loop(active, record)
-        run = loop.shared if self.keys.ndim == 1 else loop.independent
-        tally = run(phase_keys(self.keys, phase), start, stop, device, devices, zero)
-        return tally if self.mesh is None else jax.lax.psum(tally, self.mesh.axis_names)
+def first_state(job: Job, size: int) -> State:
+    """The state of `size` inputs before any sample, on the host."""
+    one = job.question.tally.layout(job.program.output)
+    findings = np.zeros((size, *one.shape), one.dtype), job.question.notes(size)
+    counters = (np.zeros(size, dtype) for dtype in (bool, np.int32, *[np.uint32] * 3))
+    return State._make([*counters, Findings._make(findings)])
 
-    def _loop(self, active: jax.Array, record: Record) -> "_Loop":
-        shape = self.inputs.shape[1:]
-        noise = self.noise.for_flat_inputs(shape)
 
-        def draw(key: jax.Array, samples: jax.Array) -> jax.Array:
-            return noise.draw(random_bits(key, samples, math.prod(shape)))
+def advance(
+    job: Job, batch: Batch, state: State, budget: jax.Array | None, more: jax.Array | bool
+) -> tuple[State, jax.Array]:
+    """Makes up to `budget` model calls, or all that are needed. Also returns how many it made.
 
-        loop = _Loop(
-            model=self.program,
-            rows=self.program.output.shape[0],
-            inputs=self.inputs,
-            draw=draw,
-            add=noise.add_to_inputs,
-            queue=jnp.nonzero(active, size=len(active))[0],
-            length=active.sum(dtype=jnp.uint32),
-            record=record,
-        )
-        split = split_affine(self.program, self.inputs) if self.share_start else None
-        if split is None:
-            return loop
-        return dataclasses.replace(
-            loop,
-            model=split.rest,
-            inputs=split.start(self.inputs),
-            draw=lambda key, samples: split.linear(draw(key, samples).astype(self.inputs.dtype)),
-        )
+    If `more` inputs are to come, it pauses where they would have had a part in the next round.
+    It must run inside `Layout.spread`.
+    """
+    forward = Forward.of(job.program, job.interpreter, job.noise, job.question, batch, job.sharing)
+    loop = _Loop(job, forward, weights_are_sound(job.program))
+
+    def goes_on(carry: tuple[State, jax.Array]) -> jax.Array:
+        state, calls = carry
+        fewest = jnp.where(more, job.width or 1, 1)
+        has_work = (state.share > 0).any() | ((~state.done).sum() >= fewest)
+        return has_work if budget is None else has_work & (calls < budget)
+
+    def turn(carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
+        state, calls = loop.plan(carry[0]), carry[1]
+        number = (state.share.sum() + (loop.rows - 1)) // loop.rows
+        number = number if budget is None else jnp.minimum(number, budget - calls)
+        return loop.settle(*loop.run(state, number)), calls + number
+
+    state = state._replace(done=state.done | ~accepted(job.noise, batch.inputs))
+    return jax.lax.while_loop(goes_on, turn, (state, jnp.uint32(0)))
 
 
 @dataclasses.dataclass(frozen=True)
 class _Loop:
-    """One pass over the active inputs, which are the first `length` entries of `queue`."""
+    """The three parts of a round."""
 
-    model: Callable[[jax.Array], jax.Array]
-    rows: int
-    inputs: jax.Array
-    draw: Callable[[jax.Array, jax.Array], jax.Array]  # (key, samples) -> [samples, features]
-    add: Callable[[jax.Array, jax.Array], jax.Array]
-    queue: jax.Array
-    length: jax.Array
-    record: Record
+    job: Job
+    forward: Forward
+    sound: jax.Array
 
-    def independent(
-        self, keys: jax.Array, start: Any, stop: Any, device: Any, devices: int, tally: jax.Array
-    ) -> jax.Array:
-        """Draws each input's noise from its own key."""
+    @property
+    def rows(self) -> int:
+        """The rows of one model call, on all replicas together."""
+        return self.job.program.rows * self.job.layout.replicas
 
-        def draw(owners: jax.Array, samples: jax.Array) -> jax.Array:
-            return jax.vmap(self.draw)(keys[owners], samples)
+    def plan(self, state: State) -> State:
+        """Deals out the rows of a new round, unless one is under way."""
+        ends, working, block = self._ends, ~state.done, state.block
+        if self.job.width is not None:
+            working &= jnp.cumsum(working) <= self.job.width
+        sure = jnp.where(working, self._end_of(state.stage) - state.position, 0)
+        if self.job.sharing.block:
+            sure, start = schedule.within_block(
+                sure, state.position, self.job.program.rows, self.rows
+            )
+            block = jnp.full_like(block, start)
+        share = schedule.plan_round(sure, ends[-1] - state.position, self.rows)
+        under_way = (state.share > 0).any()
+        return state._replace(
+            share=jnp.where(under_way, state.share, share),
+            block=jnp.where(under_way, state.block, block),
+        )
 
-        return self._sweep(draw, start, stop, device, devices, tally)
+    def run(self, state: State, calls: jax.Array) -> tuple[State, _Call]:
+        """Makes the round's next calls. Also returns the last, which alone can have run ahead."""
+        own, tally = self.job.program.rows, self.job.question.tally
+        bounds = jnp.cumsum(state.share, dtype=jnp.uint32)
+        offsets = state.position - (bounds - state.share)
+        first = jnp.arange(own, dtype=jnp.uint32) + jnp.uint32(self.job.layout.replica() * own)
+        model = self.forward.at_block(state.block[jnp.argmax(state.share > 0)])
 
-    def shared(
-        self, key: jax.Array, start: Any, stop: Any, device: Any, devices: int, tally: jax.Array
-    ) -> jax.Array:
-        """Draws one batch of noise at a time, and uses it for every input."""
-        rows = self.rows
-        portion = (stop - start + (devices - 1)) // devices
-        start = start + device * portion
-        stop = jnp.where(self.length > 0, jnp.minimum(start + portion, stop), 0)
+        def call(number: jax.Array, carry: tuple[jax.Array, _Call]) -> tuple[jax.Array, _Call]:
+            rows = first + number * self.rows
+            owners = jnp.searchsorted(bounds, rows, "right", method="scan_unrolled")
+            # An empty row repeats a real one, so that the model sees nothing strange.
+            rows = jnp.minimum(rows, bounds[-1] - 1)
+            sources = jnp.minimum(owners, jnp.argmax(bounds).astype(owners.dtype))
+            positions = offsets[sources] + rows
+            made = _Call(owners, positions, tally.read(model(sources, positions), self.sound))
+            return self._add(carry[0], made, state.stage, state.share > 0), made
 
-        def step(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            first, tally = carry
-            block = self.draw(key, first + jnp.arange(rows, dtype=jnp.uint32))
+        output = self.job.program.output
+        ballots = jax.eval_shape(tally.read, output, self.sound)
+        blank = _Call(first.astype(jnp.int32), first, jnp.zeros_like(ballots))
+        totals, last = jax.lax.fori_loop(jnp.uint32(0), calls, call, (self._own(state), blank))
+        taken = schedule.first_rows(state.share, calls * self.rows)
+        state = state._replace(position=state.position + taken, share=state.share - taken)
+        return self._summed(state, totals), last
 
-            def draw(_: jax.Array, samples: jax.Array) -> jax.Array:
-                units = block.reshape(*samples.shape, -1)
-                return jnp.take(units, (samples[:, 0] - first) // samples.shape[1], 0, mode="clip")
+    def settle(self, state: State, last: _Call) -> State:
+        """Gives a look to each slot that has ended a stage, and then the rows that ran ahead.
 
-            last = jnp.minimum(first + rows, stop)
-            return last, self._sweep(draw, first, last, jnp.uint32(0), 1, tally)
+        So a look sees exactly the samples up to its own count, however many more have run.
+        """
 
-        return jax.lax.while_loop(lambda carry: carry[0] < stop, step, (start, tally))[1]
+        def due(state: State) -> jax.Array:
+            return ~state.done & (state.position >= self._end_of(state.stage))
 
-    def _sweep(
-        self, draw: Callable, start: Any, stop: Any, device: Any, devices: int, tally: jax.Array
-    ) -> jax.Array:
-        """Packs the units into batches, and runs every `devices`-th batch from `device` on."""
-        rows = self.rows
-        unit = math.gcd(rows, UNIT)
-        units = rows // unit
-        units_per_input = jnp.maximum((stop - start + (unit - 1)) // unit, 1)
-        flat = self.inputs.reshape(len(self.inputs), -1)
+        def look(state: State) -> State:
+            ended = due(state)
+            seen, goes_on = self.job.question.look(self.job.noise, state.findings, state.stage)
+            stage = state.stage + ended.astype(jnp.int32)
+            state = state._replace(
+                done=state.done | (ended & (~goes_on | (stage == len(self._ends)))),
+                stage=stage,
+                findings=jax.tree.map(lambda *two: _where(ended, *two), seen, state.findings),
+            )
+            return self._summed(
+                state, self._add(self._own(state), last, stage, ended & ~state.done)
+            )
 
-        def advance(position: Any, by: Any) -> tuple[jax.Array, jax.Array]:
-            """A position is (place in the queue, unit of that input): one index could overflow."""
-            place, offset = position
-            return place + (offset + by) // units_per_input, (offset + by) % units_per_input
+        return jax.lax.while_loop(lambda state: due(state).any(), look, state)
 
-        def step(carry: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
-            position, tally = carry
-            places, offsets = advance(position, by=jnp.arange(units, dtype=jnp.uint32))
-            owners = jnp.take(self.queue, places, mode="clip")
-            samples = start + offsets[:, None] * unit + jnp.arange(unit, dtype=jnp.uint32)[None]
-            live = (places < self.length)[:, None] & (samples < stop)
-            noisy = self.add(flat[owners][:, None], draw(owners, samples))
-            outputs = self.model(noisy.reshape(rows, *self.inputs.shape[1:]))
-            outputs = outputs.reshape(units, unit, *outputs.shape[1:])
-            tally = self.record(tally, owners, samples, live, outputs)
-            return advance(position, by=devices * units), tally
+    @property
+    def _ends(self) -> jax.Array:
+        return jnp.asarray(self.job.question.stages.ends)
 
-        first = advance((jnp.uint32(0), jnp.uint32(0)), by=device * units)
-        return jax.lax.while_loop(lambda carry: carry[0][0] < self.length, step, (first, tally))[1]
+    def _end_of(self, stage: jax.Array) -> jax.Array:
+        return jnp.take(self._ends, stage, mode="clip")
+
+    def _add(self, totals: jax.Array, call: _Call, stage: jax.Array, open_: jax.Array) -> jax.Array:
+        """Adds the rows that belong to an open slot, and to the stage that it is in."""
+        start = jnp.where(stage > 0, self._end_of(stage - 1), 0)
+        stop = jnp.where(open_, self._end_of(stage), 0)
+        start, stop = (jnp.take(x, call.owners, mode="fill", fill_value=0) for x in (start, stop))
+        counts = (start <= call.positions) & (call.positions < stop)
+        owners = jnp.where(counts, call.owners, len(totals))
+        samples = (call.positions - self.job.question.stages.selection).astype(jnp.int32)
+        return self.job.question.tally.add(totals, owners, samples, call.ballots)
+
+    def _own(self, state: State) -> jax.Array:
+        """This replica's part of the totals. The first has all that were there."""
+        totals, layout = state.findings.totals, self.job.layout
+        return totals if layout.replicas == 1 else jnp.where(layout.replica() == 0, totals, 0)
+
+    def _summed(self, state: State, own: jax.Array) -> State:
+        return state._replace(findings=state.findings._replace(totals=self.job.layout.total(own)))
+
+
+def _where(mask: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
+    return jnp.where(mask.reshape(-1, *[1] * (new.ndim - 1)), new, old)

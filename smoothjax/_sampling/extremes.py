@@ -10,13 +10,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-MAY_DROP_NAN = jax.__version_info__ < (0, 12)
+from smoothjax._sampling.tuning import CPU, Tuning
 
 # The primitives, and the side that each picks.
 _SIGNS = {
     **dict.fromkeys(["max", "reduce_max", "reduce_window_max"], 1),
     **dict.fromkeys(["min", "reduce_min", "reduce_window_min"], -1),
 }
+
+
+def may_drop_nan(tuning: Tuning) -> bool:
+    """Whether maxima need mending. The CPU's options keep YNNPACK from them."""
+    return jax.__version_info__ < (0, 12) and tuning.options != CPU.options
 
 
 def keeping_nan(equation: Any, operation: Callable[..., Any]) -> Callable[..., Any]:

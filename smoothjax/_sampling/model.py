@@ -1,7 +1,6 @@
 """From the caller's model to a `Program`: evaluation mode, tracing and clear errors."""
 
 import inspect
-import math
 import types
 from collections.abc import Callable
 from typing import Any
@@ -12,8 +11,12 @@ import numpy as np
 from flax import errors, linen, nnx
 
 from smoothjax._sampling.program import Program, flatten
+from smoothjax._sampling.tally import Tally, Votes
+from smoothjax._validation import Context
 
-Model = Callable[[jax.Array], Any]
+Model = Callable[..., Any]  # Of a batch of rows, and of their context if there is any.
+Shaped = jax.Array | np.ndarray | jax.ShapeDtypeStruct
+_VOTES = Votes()
 
 
 def evaluation_copy(model: Model) -> Model:
@@ -39,13 +42,22 @@ def evaluation_copy(model: Model) -> Model:
     return jax.tree.map(convert, model, is_leaf=lambda leaf: isinstance(leaf, nnx.Module))
 
 
-def trace_model(model: Model, inputs: Any, rows: int, *, classifier: bool = True) -> Program:
+def trace_model(
+    model: Model, inputs: Shaped, rows: int, context: Context = None, tally: Tally = _VOTES
+) -> Program:
     """Traces the model on `rows` copies of an input. `model` is already in evaluation mode."""
+
+    def trace(shape: tuple[int, ...]) -> Program:
+        batch = jax.ShapeDtypeStruct((rows, *shape), inputs.dtype)
+        program = _trace(model, batch, jax.tree.map(lambda x: _rows_like(x, rows), context))
+        tally.check(program.output.shape, rows)
+        return program
+
     try:
-        return _trace(model, (rows, *inputs.shape[1:]), inputs.dtype, classifier)
+        return trace(inputs.shape[1:])
     except (TypeError, ValueError) as error:
         try:
-            _trace(model, (rows, *inputs.shape), inputs.dtype, classifier)
+            trace(inputs.shape)
         except (TypeError, ValueError):
             raise error from error.__cause__
         raise ValueError(
@@ -54,25 +66,21 @@ def trace_model(model: Model, inputs: Any, rows: int, *, classifier: bool = True
         ) from error
 
 
-def check_logits(shape: tuple[int, ...], rows: int) -> None:
-    """Requires a score for each of two or more classes in each row."""
-    if shape in ((rows,), (rows, 1)):
-        raise ValueError(
-            "`model` returns one number for each input, but must return a logit for each class. "
-            "For a binary score `s`, return `jnp.stack([-s, s], axis=-1)`."
-        )
-    if len(shape) != 2 or shape[0] != rows or not shape[1]:
-        raise ValueError(
-            f"`model` must return logits shaped [batch, classes], but for a batch of {rows} "
-            f"returns {shape}."
-        )
+def call_model(model: Model, rows: jax.Array, context: Context) -> Any:
+    """A model gets a second argument only if there is context."""
+    return model(rows) if context is None else model(rows, context)
 
 
-def _trace(model: Model, shape: tuple[int, ...], dtype: Any, classifier: bool) -> Program:
+def _rows_like(array: Shaped, rows: int) -> jax.ShapeDtypeStruct:
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True)
+    return jax.ShapeDtypeStruct((rows, *array.shape[1:]), dtype)
+
+
+def _trace(model: Model, rows: jax.ShapeDtypeStruct, context: Context) -> Program:
     try:
-        # A new lambda defeats JAX's cache of traces, which would hold on to old weights.
-        trace = jax.make_jaxpr(lambda rows: model(rows), return_shape=True)
-        closed, output = trace(jax.ShapeDtypeStruct(shape, dtype))
+        # A new function defeats JAX's cache of traces, which would hold on to old weights.
+        trace = jax.make_jaxpr(lambda *both: call_model(model, *both), return_shape=True)
+        closed, output = trace(rows, context)
     except errors.TraceContextError as error:
         raise TypeError(
             "`model` changes its own state when called, as BatchNorm and Dropout do in training "
@@ -80,18 +88,12 @@ def _trace(model: Model, shape: tuple[int, ...], dtype: Any, classifier: bool) -
         ) from error
     except Exception as error:
         reason = str(error).partition("\n")[0]
+        second = "" if context is None else " and the rows of `context` as a second argument"
         raise TypeError(
-            f"JAX cannot trace `model` on a batch of shape {shape}. It must take that shape, and "
-            f"use `jax.numpy` instead of NumPy, PyTorch or `if` on values. "
+            f"JAX cannot trace `model` on a batch of shape {rows.shape}. It must take that "
+            f"shape{second}, and use `jax.numpy` instead of NumPy, PyTorch or `if` on values. "
             f"{type(error).__name__}: {reason}"
         ) from error
     if not isinstance(output, jax.ShapeDtypeStruct) or output.dtype.kind == "c":
         raise TypeError(f"`model` must return one array of real numbers, but returns {output}.")
-    if classifier:
-        check_logits(output.shape, shape[0])
-    elif output.shape[:1] != shape[:1] or not math.prod(output.shape):
-        raise ValueError(
-            f"`fn` must return an array shaped [batch, ...], but for a batch of {shape[0]} "
-            f"returns {output.shape}."
-        )
     return flatten(closed, jax.ShapeDtypeStruct(output.shape, output.dtype))

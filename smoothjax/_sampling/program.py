@@ -6,193 +6,176 @@ compare by value, so that new weights are always used and the compiled code is r
 """
 
 import dataclasses
-import enum
-import functools
-import hashlib
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import core
+from jax.extend import core, source_info_util
 
 from smoothjax._pytree import Pytree, static_field
-from smoothjax._sampling.extremes import keeping_nan
+from smoothjax._sampling.signature import WRAPPERS, Slot, describe_operand, parts, read, signature
 
-# Calls that only wrap a body, and the parameter that holds it. Sampling takes no derivatives, so
-# their bodies are inlined. That brings out the weights that an inner `jax.jit` has captured.
-_WRAPPERS = {
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-}
+Operand = Slot | np.ndarray | float  # Where a value is kept, or a literal.
+Names = source_info_util.NameStack
 
 
 @dataclasses.dataclass(frozen=True)
-class _Slot:
-    """Where a value is kept: the input is at 0, and the others follow in order of appearance."""
+class Load:
+    """Puts a weight in a slot. A `mutable` one was a `jax.Ref`, and gets a fresh one."""
 
-    index: int
+    weight: int
+    output: Slot
+    mutable: bool
 
 
 @dataclasses.dataclass(frozen=True)
-class _Step:
-    """One primitive. Two steps are equal if they compute the same from the same slots."""
+class Step:
+    """One primitive. Two steps are equal if they compute the same from the same slots.
+
+    Attributes:
+        names: The named scopes around it, which profiles show.
+        bodies: The body of a `scan`, the test and body of a `while`, or the branches of a `cond`.
+    """
 
     signature: Hashable
+    names: Names
+    bodies: tuple["Body", ...]
     equation: core.JaxprEqn = dataclasses.field(compare=False)
-    operands: tuple[Any, ...] = dataclasses.field(compare=False)  # Slots and literal values.
+    operands: tuple[Operand, ...] = dataclasses.field(compare=False)
+    outputs: tuple[Slot, ...] = dataclasses.field(compare=False)
+
+    @property
+    def name(self) -> str:
+        return self.equation.primitive.name
+
+    @property
+    def carried(self) -> slice:
+        """Which operands of a loop are carried from turn to turn. They are its first outputs."""
+        params = self.equation.params
+        if self.name == "while":
+            return slice(params["cond_nconsts"] + params["body_nconsts"], len(self.operands))
+        # JAX's releases disagree on how to say this, but what is scanned has one more axis.
+        inner, _ = parts(params["jaxpr"])
+        stop = _equal_ranks(self.equation.invars, inner.invars)
+        return slice(stop - _equal_ranks(self.equation.outvars, inner.outvars), stop)
+
+    def arguments(self, values: Sequence[Any]) -> list[Sequence[Any]]:
+        """Deals out something known of each operand to the inputs of each body."""
+        if self.name == "while":
+            own = self.equation.params["cond_nconsts"]
+            return [[*values[:own], *values[self.carried]], values[own:]]
+        return [values[1:] if self.name == "cond" else values for _ in self.bodies]
 
 
-class Activation(NamedTuple):
-    """A value that depends on the input. `sources` has the slot of each operand that does too."""
+@dataclasses.dataclass(frozen=True)
+class Body:
+    """A list of steps with its inputs and results. Slots are numbered across all bodies."""
 
-    slot: int
-    sources: list[int | None]
-    aval: Any
-    equation: core.JaxprEqn
+    inputs: tuple[Slot, ...]
+    steps: tuple[Step | Load, ...]
+    results: tuple[Operand, ...] = dataclasses.field(compare=False)
+    result_signature: Hashable
+
+    def walk(self) -> Iterator[Step]:
+        """Every step, those of nested bodies too."""
+        for step in self.steps:
+            if isinstance(step, Step):
+                yield step
+                for body in step.bodies:
+                    yield from body.walk()
 
 
 @dataclasses.dataclass(frozen=True)
 class Program(Pytree):
-    """A function of one array, at one shape. `None` in `steps` loads the next weight."""
+    """A function of a batch of rows and the arrays of their context, at one batch size."""
 
-    weights: tuple[Any, ...]
-    steps: tuple[_Step | None, ...] = static_field()
-    result: _Slot = static_field()
+    weights: tuple[jax.Array | np.ndarray, ...]
+    body: Body = static_field()
     output: jax.ShapeDtypeStruct = static_field()
-    mend_extremes: bool = static_field(default=False)
 
-    def __call__(self, rows: jax.Array) -> jax.Array:
-        return self.evaluate({0: rows}, self.result.index)
+    @property
+    def rows(self) -> int:
+        return self.output.shape[0]
 
-    def evaluate(self, given: dict[int, jax.Array], wanted: int) -> jax.Array:
-        """The value of one slot, when some slots are given. XLA drops what is not needed."""
-        values, weights = [given[0]], iter(self.weights)
-        for step in self.steps:
-            if step is None:
-                values.append(next(weights))
-                continue
-            primitive, params = step.equation.primitive, step.equation.params
-            operation: Callable = functools.partial(
-                primitive.bind, **primitive.get_bind_params(params)
-            )
-            if self.mend_extremes:
-                operation = keeping_nan(step.equation, operation)
-            operands = (values[x.index] if isinstance(x, _Slot) else x for x in step.operands)
-            results = operation(*operands)
-            for result in results if primitive.multiple_results else [results]:
-                values.append(given.get(len(values), result))
-        return values[wanted]
+    @property
+    def has_callbacks(self) -> bool:
+        """Whether it runs Python code, whose cost and weights cannot be seen."""
+        return any("callback" in step.name for step in self.body.walk())
 
-    def activations(self) -> Iterator[Activation]:
-        """The values that depend on the input, in order."""
-        varies = [True]
-        for step in self.steps:
-            if step is None:
-                varies.append(False)
-                continue
-            sources = [
-                x.index if isinstance(x, _Slot) and varies[x.index] else None for x in step.operands
-            ]
-            depends = any(source is not None for source in sources)
-            for var in step.equation.outvars:
-                if depends and isinstance(var.aval, jax.core.ShapedArray):
-                    yield Activation(len(varies), sources, var.aval, step.equation)
-                varies.append(depends)
+    def varying(self) -> set[Slot]:
+        """The slots whose values may depend on the rows or on their context."""
+        found = set(self.body.inputs)
+
+        def visit(body: Body) -> None:
+            for step in body.steps:
+                if isinstance(step, Load):
+                    continue
+                varies = [isinstance(x, Slot) and x in found for x in step.operands]
+                if any(varies):
+                    found.update(step.outputs)
+                    if step.name in ("scan", "while"):
+                        varies[step.carried] = [True] * len(varies[step.carried])
+                for inner, flags in zip(step.bodies, step.arguments(varies), strict=True):
+                    found.update(itertools.compress(inner.inputs, flags))
+                    visit(inner)
+
+        if any(step.name in ("swap", "addupdate") for step in self.body.walk()):
+            # A `jax.Ref` that is written to may hold anything when it is read.
+            reads = (step for step in self.body.walk() if step.name in ("get", "swap", "freeze"))
+            found.update(slot for step in reads for slot in step.outputs)
+        visit(self.body)
+        return found
 
 
-def flatten(closed: Any, output: jax.ShapeDtypeStruct) -> Program:
-    """Turns the result of `jax.make_jaxpr`, with one input and one output, into a `Program`."""
-    weights: list[Any] = []
-    steps: list[_Step | None] = []
-    slots = map(_Slot, range(1, 2**31))
+def flatten(closed: core.ClosedJaxpr, output: jax.ShapeDtypeStruct) -> Program:
+    """Turns the result of `jax.make_jaxpr`, with one output, into a `Program`."""
+    weights: list[jax.Array | np.ndarray] = []
+    slots = map(Slot, itertools.count())
 
-    def load(weight: Any) -> _Slot:
+    def load(weight: Any, steps: list[Step | Load]) -> Slot:
+        mutable = isinstance(weight, jax.Ref)
+        value = weight[...] if mutable else weight
         # JAX may read a NumPy array after the call has returned, and its owner has changed it.
-        weights.append(weight if isinstance(weight, jax.Array) else np.array(weight))
-        steps.append(None)
-        return next(slots)
+        weights.append(value if isinstance(value, jax.Array) else np.array(value))
+        steps.append(Load(len(weights) - 1, slot := next(slots), mutable))
+        return slot
 
-    def inline(body: Any, arguments: list[Any]) -> list[Any]:
-        jaxpr, consts = _parts(body)
-        known = dict(zip(jaxpr.constvars, map(load, consts), strict=True))
-        known.update(zip(jaxpr.invars, arguments, strict=True))
+    def inline(code: Any, arguments: Sequence[Operand], names: Names, steps: list) -> list[Operand]:
+        jaxpr, consts = parts(code)
+        known: dict[core.Var, Operand] = dict(zip(jaxpr.invars, arguments, strict=True))
+        known.update({var: load(x, steps) for var, x in zip(jaxpr.constvars, consts, strict=True)})
         for equation in jaxpr.eqns:
-            operands = [_read(known, atom) for atom in equation.invars]
-            if wrapped := _WRAPPERS.get(equation.primitive.name):
-                results = inline(equation.params[wrapped], operands)
+            operands = tuple(read(known, atom) for atom in equation.invars)
+            scope, params = names + equation.source_info.name_stack, equation.params
+            if wrapped := WRAPPERS.get(equation.primitive.name):
+                scope = scope.extend(params["name"]) if "name" in params else scope
+                results: Sequence[Operand] = inline(params[wrapped], operands, scope, steps)
             else:
-                steps.append(_Step(_signature(equation, operands), equation, tuple(operands)))
-                results = [next(slots) for _ in equation.outvars]
+                nested = _NESTED.get(equation.primitive.name, ())
+                bodies = tuple(map(build, jax.tree.leaves([params[name] for name in nested])))
+                results = outputs = tuple(next(slots) for _ in equation.outvars)
+                same = signature(equation, operands, omit=nested)
+                steps.append(Step(same, scope, bodies, equation, operands, outputs))
             known.update(zip(equation.outvars, results, strict=True))
-        return [_read(known, atom) for atom in jaxpr.outvars]
+        return [read(known, atom) for atom in jaxpr.outvars]
 
-    (result,) = inline(closed, [_Slot(0)])
-    result = result if isinstance(result, _Slot) else load(result)
-    return Program(tuple(weights), tuple(steps), result, output)
+    def build(code: Any) -> Body:
+        inputs = tuple(next(slots) for _ in parts(code)[0].invars)
+        steps: list[Step | Load] = []
+        results = inline(code, inputs, Names(), steps)
+        if code is closed and not isinstance(results[0], Slot):
+            results = [load(results[0], steps)]
+        return Body(inputs, tuple(steps), tuple(results), tuple(map(describe_operand, results)))
 
-
-def fingerprints(program: Program) -> dict[str, str]:
-    """Digests of the weights and of the operations that are the same in every process."""
-    weights, operations = hashlib.sha256(), hashlib.sha256()
-
-    def visit(value: Any) -> None:
-        if isinstance(value, tuple):
-            for part in value:
-                visit(part)
-        elif isinstance(value, str | bytes | int | float | np.dtype | enum.Enum | _Slot):
-            operations.update(repr(value).encode())
-
-    for weight in program.weights:
-        weights.update(repr(_describe(weight)).encode())
-    visit((*(step and step.signature for step in program.steps), program.result))
-    return {"weights": weights.hexdigest()[:16], "operations": operations.hexdigest()[:16]}
+    body = build(closed)
+    return Program(tuple(weights), body, output)
 
 
-def _parts(body: Any) -> tuple[Any, Any]:
-    return getattr(body, "jaxpr", body), getattr(body, "consts", ())
+# Control flow, and the parameters that hold its bodies.
+_NESTED = {"scan": ("jaxpr",), "while": ("cond_jaxpr", "body_jaxpr"), "cond": ("branches",)}
 
 
-def _read(known: dict[Any, Any], atom: Any) -> Any:
-    return atom.val if isinstance(atom, core.Literal) else known[atom]
-
-
-def _signature(equation: core.JaxprEqn, operands: list[Any]) -> Hashable:
-    name, params = equation.primitive.name, equation.params
-    if name in _WRAPPERS:  # Its other parameters are names and rules for derivatives.
-        params = {"body": params[_WRAPPERS[name]]}
-    return (
-        name,
-        equation.primitive,
-        tuple(x if isinstance(x, _Slot) else _describe(x) for x in operands),
-        tuple((key, _describe_parameter(params[key])) for key in sorted(params)),
-        tuple(str(var.aval) for var in equation.outvars),
-    )
-
-
-def _describe_parameter(value: Any) -> Hashable:
-    """Nested bodies, as of `scan`, are described by value, with any arrays that they hold."""
-    if isinstance(value, tuple | list):
-        return tuple(map(_describe_parameter, value))
-    if isinstance(value, np.ndarray | jax.Array):
-        return _describe(value)
-    if not isinstance(value, core.Jaxpr | core.ClosedJaxpr):
-        return value
-    jaxpr, consts = _parts(value)
-    defined = [*jaxpr.constvars, *jaxpr.invars, *(v for eqn in jaxpr.eqns for v in eqn.outvars)]
-    known = {var: _Slot(index) for index, var in enumerate(defined)}
-    results = (_read(known, atom) for atom in jaxpr.outvars)
-    return (
-        tuple(map(_describe, consts)),
-        tuple(_signature(eqn, [_read(known, atom) for atom in eqn.invars]) for eqn in jaxpr.eqns),
-        tuple(x if isinstance(x, _Slot) else _describe(x) for x in results),
-    )
-
-
-def _describe(value: Any) -> Hashable:
-    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
-        value = jax.random.key_data(value)
-    array = np.asarray(value)
-    return array.dtype.name, array.shape, hashlib.sha256(array.tobytes()).digest()
+def _equal_ranks(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+    return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))

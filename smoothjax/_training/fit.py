@@ -17,8 +17,8 @@ from jax.typing import ArrayLike
 from smoothjax._display import progress_bar
 from smoothjax._noise.base import Noise, check_noise
 from smoothjax._sampling.keys import as_key, fold_in, one_seed
-from smoothjax._sampling.launch import CPU_OPTIONS
 from smoothjax._sampling.model import evaluation_copy, trace_model
+from smoothjax._sampling.tuning import tuning_for
 from smoothjax._storage import PathLike
 from smoothjax._training.attack import boundary_shift
 from smoothjax._training.losses import soft_radius_loss
@@ -111,9 +111,8 @@ def fit(
     )
     # A flat state spares each step the flattening of Flax's containers.
     state, layout = jax.tree.flatten((weights, rest, optimizer.init(weights)))
-    on_cpu = jax.default_backend() == "cpu"
 
-    @functools.partial(jax.jit, compiler_options=CPU_OPTIONS if on_cpu else None)
+    @functools.partial(jax.jit, compiler_options=dict(tuning_for().options))
     def flat_step(state: list, *arguments: Any) -> tuple[list, jax.Array]:
         new, metrics = step(jax.tree.unflatten(layout, state), *arguments)
         return jax.tree.leaves(new), metrics

@@ -9,7 +9,8 @@ from jax.typing import ArrayLike
 
 from smoothjax._noise.base import Noise, check_noise
 from smoothjax._sampling.keys import Phase, input_keys, phase_keys, random_bits
-from smoothjax._sampling.model import Model, check_logits
+from smoothjax._sampling.model import Model
+from smoothjax._sampling.tally import Votes
 from smoothjax._validation import check_count, check_inputs
 
 
@@ -63,5 +64,5 @@ def logits_of(model: Model, copies: jax.Array) -> jax.Array:
     """Calls the model on `[batch, samples, ...]`."""
     rows = math.prod(copies.shape[:2])
     logits = model(copies.reshape(rows, *copies.shape[2:]))
-    check_logits(jnp.shape(logits), rows)
+    Votes().check(jnp.shape(logits), rows)
     return logits.reshape(*copies.shape[:2], logits.shape[-1])

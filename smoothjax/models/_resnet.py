@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from smoothjax._sampling.interpreter import FOR_EIGEN
 from smoothjax._validation import Numbers
 from smoothjax.models._base import Network, Normalize, as_matrix, check_shape, dense
 
@@ -123,7 +124,8 @@ def _narrow_convolution(
 
     if x.shape[2] % 2:
         return plain(x, kernel)
-    return jax.lax.platform_dependent(x, kernel, cpu=paired, default=plain)
+    with jax.named_scope(FOR_EIGEN):
+        return jax.lax.platform_dependent(x, kernel, cpu=paired, default=plain)
 
 
 class _Block(nnx.Module):

@@ -10,6 +10,7 @@ from flax import nnx
 
 import smoothjax as sj
 from smoothjax._sampling.affine import split_affine
+from smoothjax._sampling.interpreter import Interpreter
 from smoothjax._sampling.keys import Phase, input_keys, phase_keys, random_bits
 from smoothjax._sampling.model import trace_model
 from tests.helpers import KEY, assert_same, column, threshold
@@ -112,7 +113,7 @@ def test_sharing_the_first_layer_keeps_the_votes(kind):
         **({"features": 16} if kind is sj.models.BandNet else {}),
     )
     x = jax.random.uniform(KEY, (5, 8, 8, 1))
-    assert split_affine(trace_model(model, x, 8), x).cut.aval.shape[1] < 64
+    assert split_affine(trace_model(model, x, 8), x, Interpreter()).cut.aval.shape[1] < 64
     shared = sj.sample_counts(KEY, model, x, NOISE, num_samples=2000, share_noise=True)
     separate = sj.sample_counts(jnp.stack([KEY] * 5), model, x, NOISE, num_samples=2000)
     assert np.abs(shared - separate).max() <= 1 < shared.min(1).max()
@@ -128,7 +129,7 @@ def test_sharing_the_first_layer_keeps_the_votes(kind):
     ],
 )
 def test_what_is_not_affine_is_not_split(model):
-    assert split_affine(trace_model(model, X, 8), X) is None
+    assert split_affine(trace_model(model, X, 8), X, Interpreter()) is None
 
 
 SQUARE = jax.random.normal(KEY, (16, 16)) / 4

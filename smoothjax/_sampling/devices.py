@@ -1,0 +1,215 @@
+"""Where a call runs: which devices hold its arrays, and how they split its rows."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+
+from smoothjax._sampling.interpreter import PLACEMENTS
+from smoothjax._sampling.program import Program
+from smoothjax._storage import digest, to_numpy
+from smoothjax._validation import is_traced
+
+Tree = TypeVar("Tree")
+_REPLICA = "replica"
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How devices share a model. A replica is a group of them that holds one whole copy.
+
+    Attributes:
+        mesh: None for a single device.
+        axes: The axes of the mesh along which there are replicas. The others split the weights.
+        manual: Whether each device is a replica, and runs code of its own. If not, the compiler
+            divides the work.
+    """
+
+    mesh: Mesh | AbstractMesh | None = None
+    axes: tuple[str, ...] = ()
+    manual: bool = True
+
+    @property
+    def replicas(self) -> int:
+        return math.prod(self.mesh.shape[axis] for axis in self.axes) if self.mesh else 1
+
+    def replica(self) -> jax.Array | int:
+        """Which replica this is, inside `spread`."""
+        return jax.lax.axis_index(self._names) if self.replicas > 1 else 0
+
+    def total(self, tree: Tree) -> Tree:
+        """The sum over the replicas, inside `spread`."""
+        return jax.lax.psum(tree, self._names) if self.replicas > 1 else tree
+
+    def spread(self, function: Callable[..., Tree], *arguments: Any) -> Tree:
+        """Runs a function on each replica, under `jit`. They must all return the same."""
+        if self.mesh is None:
+            return function(*arguments)
+        whole = PartitionSpec()
+        if self.manual:
+            # The traced model has no marks of which values vary by device, so none is checked.
+            return jax.shard_map(
+                function, mesh=self.mesh, in_specs=whole, out_specs=whole, check_vma=False
+            )(*jax.tree.map(_gathered, arguments))
+
+        def mapped(*arguments: Any) -> Tree:
+            if self.replicas == 1:
+                return function(*arguments)
+            options: dict[str, Any] = {"axis_name": _REPLICA, "spmd_axis_name": self.axes}
+            return jax.vmap(
+                lambda: function(*arguments), out_axes=None, axis_size=self.replicas, **options
+            )()
+
+        def automatic(*arguments: Any) -> Tree:
+            return jax.lax.with_sharding_constraint(mapped(*arguments), whole)
+
+        mesh = self.mesh.abstract_mesh
+        with jax.sharding.use_abstract_mesh(mesh):
+            if AxisType.Explicit not in mesh.axis_types:
+                return automatic(*arguments)
+            return jax.sharding.auto_axes(automatic, out_sharding=whole)(*arguments)
+
+    def context(self) -> contextlib.AbstractContextManager:
+        """Makes the mesh the ambient one, in place of any other, outside `jit`."""
+        return jax.set_mesh(self.mesh if isinstance(self.mesh, Mesh) else None)
+
+    @property
+    def _names(self) -> tuple[str, ...] | str:
+        return self.axes if self.manual else _REPLICA
+
+
+def check_mesh(mesh: object) -> None:
+    """Requires a mesh of real devices, or None."""
+    if mesh is not None and not isinstance(mesh, Mesh):
+        raise TypeError(f"`mesh` must be a `jax.sharding.Mesh`, not {mesh!r}.")
+
+
+def choose_layout(program: Program, data: object, mesh: Mesh | None, traced: bool) -> Layout:
+    """Uses the mesh that the weights are split on, else the caller's, else one that is in use."""
+    split = [s for s in map(_sharding, program.weights) if s is not None and _axes([s])]
+    if split and mesh is not None and not traced:
+        if set(split[0].mesh.devices.flat) != set(mesh.devices.flat):
+            raise ValueError(
+                "The model's weights are sharded over other devices than those of `mesh`. "
+                "Leave `mesh` out, and the weights' own mesh is used."
+            )
+        mesh = None
+    ambient = jax.sharding.get_abstract_mesh()
+    steps = list(program.body.walk())
+    inner = [step.equation.params["mesh"] for step in steps if step.name == "shard_map"]
+    arrays = map(_sharding, jax.tree.leaves((program.weights, data)))
+    meshes = [mesh, *(s.mesh for s in (*split, *arrays) if s is not None), *inner]
+    meshes.append(ambient if traced else jax.sharding.get_mesh())
+    if traced and mesh is None and AxisType.Manual in ambient.axis_types:
+        return Layout()  # The caller's own `shard_map` has divided the work.
+    chosen = next((m for m in meshes if m is not None and not m.empty), None)
+    if chosen is None:
+        return Layout()
+    # The type of a traced array shows its sharding only along explicit axes.
+    unseen = is_traced(program.weights) and AxisType.Auto in chosen.axis_types
+    if not (split or inner or (unseen and not program.has_callbacks)):
+        return Layout(chosen, chosen.axis_names)
+    if inner or program.has_callbacks:
+        return Layout(chosen, (), manual=False)
+    wishes = [s.equation.params[PLACEMENTS[s.name]] for s in steps if s.name in PLACEMENTS]
+    taken = _axes([*split, *wishes])
+    return Layout(chosen, tuple(a for a in chosen.axis_names if a not in taken), manual=False)
+
+
+def place(tree: Tree, mesh: Mesh, spec: PartitionSpec | None = None) -> Tree:
+    """Puts arrays on a mesh: split as `spec` says, or whole on each device.
+
+    What every process has in full is sliced where it is. `jax.device_put` would first gather it
+    from all of them, to compare.
+    """
+    sharding = NamedSharding(mesh, spec or PartitionSpec())
+
+    def put(leaf: Any) -> jax.Array:
+        if sharding.is_fully_addressable:
+            return jax.device_put(leaf, sharding)
+        if isinstance(leaf, jax.Array) and leaf.sharding.device_set == sharding.device_set:
+            return jax.device_put(leaf, sharding)
+        whole = to_numpy(leaf)
+        array = jax.make_array_from_callback(whole.shape, sharding, whole.__getitem__)
+        if jax.dtypes.issubdtype(getattr(leaf, "dtype", int), jax.dtypes.prng_key):
+            return jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf))
+        return array
+
+    with jax.set_mesh(None):
+        return jax.tree.map(put, tree)
+
+
+def mover(layout: Layout, arrays: object) -> Callable[[Tree], Tree]:
+    """A function that puts arrays where the call runs. Weights that are split stay split."""
+    mesh = layout.mesh
+    if isinstance(mesh, Mesh):
+
+        def put(leaf: Any) -> Any:
+            stays = not layout.manual and _axes([_sharding(leaf)]) and leaf.sharding.mesh == mesh
+            return leaf if stays else place(leaf, mesh)
+
+        return lambda tree: jax.tree.map(put, tree)
+    leaves = (x for x in jax.tree.leaves(arrays) if isinstance(x, jax.Array) and x.committed)
+    return functools.partial(jax.device_put, device=next((x.sharding for x in leaves), None))
+
+
+def home_device(inputs: object, mesh: object) -> jax.Device | None:
+    """A device of this process that the call is known to run on."""
+    if isinstance(mesh, Mesh):
+        return next(iter(mesh.local_devices), None)
+    if isinstance(inputs, jax.Array) and not is_traced(inputs):
+        return next(iter(inputs.sharding.addressable_devices), None)
+    return None
+
+
+def check_same_everywhere(mesh: object, **arrays: object) -> None:
+    """Requires that all processes passed the same, by one exchange of digests."""
+    processes = {d.process_index for d in mesh.devices.flat} if isinstance(mesh, Mesh) else ()
+    if len(processes) < max(jax.process_count(), 2):
+        return
+
+    def own(tree: object) -> list[Any]:
+        return [x for x in jax.tree.leaves(tree) if getattr(x, "is_fully_addressable", True)]
+
+    text = "".join(digest(own(tree)) for tree in arrays.values())
+    with jax.set_mesh(None):
+        found = multihost_utils.process_allgather(np.frombuffer(text.encode(), np.uint8))
+    same = (found == found[0]).all(0).reshape(len(arrays), -1).all(1)
+    if not same.all():
+        names = ", ".join(f"`{name}`" for name, ok in zip(arrays, same, strict=True) if not ok)
+        raise ValueError(
+            f"The processes differ in {names}. Every process must make the same call, with all "
+            "of the data: the library splits the work."
+        )
+
+
+def _sharding(array: object) -> NamedSharding | None:
+    """The sharding of an array that is on a mesh."""
+    sharding = getattr(jax.typeof(array) if is_traced(array) else array, "sharding", None)
+    return sharding if isinstance(sharding, NamedSharding) and not sharding.mesh.empty else None
+
+
+def _axes(shardings: Iterable[object]) -> set[str]:
+    """The axes of more than one device along which the shardings split anything."""
+    return {
+        axis
+        for sharding in shardings
+        if isinstance(sharding, NamedSharding)
+        for axis in jax.tree.leaves(tuple(sharding.spec))
+        if sharding.mesh.shape.get(axis, 1) > 1
+    }
+
+
+def _gathered(array: jax.Array) -> jax.Array:
+    """Along explicit axes, `shard_map` does not gather by itself."""
+    sharding = _sharding(array)
+    if sharding is None or not is_traced(array) or not _axes([sharding]):
+        return array
+    return jax.sharding.reshard(array, NamedSharding(sharding.mesh, PartitionSpec()))

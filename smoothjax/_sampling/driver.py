@@ -1,0 +1,203 @@
+"""Driving the engine to the end.
+
+Under a caller's JAX transformation, that is one loop. From Python, the host runs the engine in
+short slices and stays one ahead, so that the device never waits while the host shows progress,
+takes Ctrl-C, stores results and refills slots.
+"""
+
+import collections
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, PartitionSpec
+from jax.typing import ArrayLike
+
+from smoothjax._display import progress_bar
+from smoothjax._noise.base import Noise
+from smoothjax._sampling.devices import Layout, check_same_everywhere, mover, place
+from smoothjax._sampling.engine import Job, State, advance, first_state
+from smoothjax._sampling.forward import Batch
+from smoothjax._sampling.interpreter import Interpreter
+from smoothjax._sampling.job import is_enclosed, make_batch, make_job
+from smoothjax._sampling.model import Model
+from smoothjax._sampling.program import Program
+from smoothjax._sampling.question import Answer, Question
+from smoothjax._sampling.tuning import Options
+from smoothjax._storage import to_numpy
+from smoothjax._validation import MAX_COUNT, Context
+
+SLICE_SECONDS = 0.4  # With two slices under way, Ctrl-C frees the device within a second.
+_GROWTH = 16  # The most by which a slice may be longer than the one before.
+
+
+class OutOfMemory(jax.errors.JaxRuntimeError):
+    """JAX's own error, cut to the one line that says what to do."""
+
+
+def ask(
+    question: Question[Answer],
+    key: jax.Array,
+    model: Model,
+    inputs: ArrayLike,
+    noise: Noise,
+    *,
+    context: Context,
+    batch_size: int | None,
+    share_noise: bool,
+    mesh: Mesh | None,
+    progress: bool,
+) -> Answer:
+    """Answers a question about every input."""
+    batch = make_batch(key, inputs, context, share_noise)
+    job = make_job(
+        question, model, batch, noise, batch_size=batch_size, share_noise=share_noise, mesh=mesh
+    )
+    size, each = len(batch.inputs), int(question.stages.ends[-1])
+    if is_enclosed(job, batch):
+        # A caller's compiled code keeps its callbacks for good, so they must be this call's own.
+        return (_run_whole if job.program.has_callbacks else _jit(_run_whole, ()))(job, batch)
+    weights = job.program.weights
+    check_same_everywhere(
+        job.layout.mesh, key=batch.keys, inputs=batch[:2], model=weights, noise=noise
+    )
+    driver = Driver(job, batch, first_state(job, size))
+    done = np.zeros(size, bool)
+    with progress_bar(progress, "sample", size * each, 0, scaled=True) as bar:
+        while not done.all():
+            while driver.is_ready:
+                driver.start()
+            done, position = (report := driver.wait()).done, report.position
+            bar.update(int(np.where(done, each, position).sum(dtype=np.int64)) - bar.n)
+    return driver.answer()
+
+
+def plain_outputs(program: Program, layout: Layout, batch: Batch) -> np.ndarray:
+    """The outputs on one batch, without noise."""
+    arguments = program, batch.inputs, batch.context
+    with layout.context():
+        return to_numpy(_run_plainly(layout, *mover(layout, arguments)(arguments)))
+
+
+class Report(NamedTuple):
+    """Where a slice ended."""
+
+    done: np.ndarray
+    position: np.ndarray
+    seconds: float
+
+
+class Driver:
+    """Runs slices of a job. Where processes share a mesh, each must make the same calls."""
+
+    def __init__(self, job: Job, batch: Batch, state: State) -> None:
+        self._move = mover(job.layout, (job, batch))
+        self._job, self._slots = self._move((job, (batch, state)))
+        self._advance = _jit(_run_slice, job.options)
+        self._has_callbacks = job.program.has_callbacks  # They may hold up the host's thread.
+        self._under_way: collections.deque = collections.deque()
+        self._timings: collections.deque = collections.deque(maxlen=2)
+        self._wish, self._budget, self._since = 1, 1, 0.0
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether to start a slice. Where one model call fills a slice, none waits in line."""
+        runs_ahead = self._budget > 1 and not self._has_callbacks
+        return len(self._under_way) <= runs_ahead
+
+    def start(self, more: bool = False) -> None:
+        """Sends off a slice. `more` says that further inputs will come."""
+        if not self._under_way:
+            self._since = time.perf_counter()
+        with self._running():
+            state, *counts = self._advance(self._job, *self._slots, self._wishes(), more)
+        self._slots = self._slots[0], state
+        self._under_way.append((state.done, state.position, *counts))
+
+    def wait(self) -> Report:
+        """Waits for the oldest slice, and fits the length of the next to the model's pace."""
+        with self._running():
+            done, position, calls, budget = jax.device_get(self._under_way.popleft())
+        before, self._since = self._since, time.perf_counter()
+        self._timings.append((int(calls), self._since - before))
+        made, seconds = map(sum, zip(*self._timings, strict=True))
+        self._budget = int(budget)
+        fitting = SLICE_SECONDS * made / max(seconds, 1e-6)
+        self._wish = int(np.clip(fitting, 1, min(_GROWTH * self._budget, MAX_COUNT)))
+        return Report(done, position, self._since - before)
+
+    def refill(self, batch: Batch, state: State, sources: np.ndarray) -> None:
+        """Rearranges the slots. `sources` picks from the present ones, followed by the new."""
+        with self._running():
+            self._slots = _pick(self._slots, *self._move(((batch, state), sources)))
+
+    def answer(self) -> Any:
+        """The answer after the slices that have been started. It holds for slots that are done."""
+        (batch, state), job = self._slots, self._job
+        with self._running():
+            return _answer(job.question, job.noise, batch.inputs, state.findings)
+
+    def _wishes(self) -> jax.Array | np.ndarray:
+        """Each device gets the budget that its own host's clock suggests, and the least counts."""
+        mesh = self._job.layout.mesh
+        if not isinstance(mesh, Mesh) or not mesh.is_multi_process:
+            return np.uint32([self._wish])
+        wishes = np.full(mesh.size, self._wish, np.uint32)
+        return place(wishes, mesh, PartitionSpec(mesh.axis_names))
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        try:
+            with self._job.layout.context():
+                yield
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if "KeyboardInterrupt" in str(error):  # Ctrl-C arrived inside a callback.
+                raise KeyboardInterrupt from None
+            if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
+                raise
+            raise OutOfMemory(
+                f"RESOURCE_EXHAUSTED: The device ran out of memory with {self._job.program.rows:,} "
+                "rows in a model call. Lower `batch_size` (`--batch-size` on the command line)."
+            ) from None
+
+
+@functools.cache
+def _jit(function: Callable, options: Options) -> Callable:
+    return jax.jit(function, compiler_options=dict(options) or None)
+
+
+def _run_slice(
+    job: Job, batch: Batch, state: State, wishes: jax.Array, more: jax.Array
+) -> tuple[State, jax.Array, jax.Array]:
+    budget = wishes.min()
+    return *job.layout.spread(advance, job, batch, state, budget, more), budget
+
+
+def _run_whole(job: Job, batch: Batch) -> Any:
+    def run(job: Job, batch: Batch) -> Any:
+        state = jax.tree.map(jnp.zeros_like, first_state(job, len(batch.inputs)))
+        if len(batch.inputs):
+            state, _ = advance(job, batch, state, None, False)
+        return job.question.answer(job.noise, batch.inputs, state.findings)
+
+    return job.layout.spread(run, job, batch)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _run_plainly(layout: Layout, program: Program, rows: jax.Array, context: Context) -> jax.Array:
+    return layout.spread(Interpreter(), program, rows, context)
+
+
+@jax.jit
+def _answer(question: Question[Answer], noise: Noise, inputs: jax.Array, findings: Any) -> Answer:
+    return question.answer(noise, inputs, findings)
+
+
+@jax.jit
+def _pick(old: Any, new: Any, sources: jax.Array) -> Any:
+    return jax.tree.map(lambda *both: jnp.concatenate(both)[sources], old, new)

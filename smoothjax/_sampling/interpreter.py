@@ -1,0 +1,137 @@
+"""Running a `Program` under the current trace, which may be on another mesh than its own."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.extend import source_info_util
+from jax.sharding import NamedSharding
+
+from smoothjax._sampling.extremes import keeping_nan
+from smoothjax._sampling.program import Body, Load, Operand, Program, Step
+from smoothjax._sampling.signature import Slot
+from smoothjax._validation import Context
+
+# A `platform_dependent` in this named scope helps Eigen's convolutions, and hinders oneDNN's.
+FOR_EIGEN = "for_eigen"
+# Operations that only say where a value should be, and the parameter that says it.
+PLACEMENTS = {"sharding_constraint": "sharding", "reshard": "dst_sharding"}
+
+Values = dict[Slot, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Interpreter:
+    """A way to run programs.
+
+    Attributes:
+        mend_extremes: Whether maxima and minima need help to keep a NaN.
+        fused: Whether oneDNN runs the convolutions.
+    """
+
+    mend_extremes: bool = False
+    fused: bool = False
+
+    def __call__(self, program: Program, rows: jax.Array, context: Context = None) -> jax.Array:
+        arguments = [rows, *jax.tree.leaves(context)]
+        return self._call(program, program.body, *arguments)[0]
+
+    def values(self, program: Program, body: Body, given: Mapping[Slot, jax.Array]) -> Values:
+        """All that follows from the given slots. XLA drops what is not needed."""
+        values = dict(given)
+        for step in body.steps:
+            if isinstance(step, Load):
+                weight = program.weights[step.weight]
+                values.setdefault(step.output, jax.new_ref(weight) if step.mutable else weight)
+            elif all(x in values for x in step.operands if isinstance(x, Slot)):
+                names = source_info_util.current_name_stack() + step.names
+                with source_info_util.user_context(
+                    step.equation.source_info.traceback, name_stack=names
+                ):
+                    results = self._apply(program, step, [fetch(values, x) for x in step.operands])
+                values.update(
+                    (s, x) for s, x in zip(step.outputs, results, strict=True) if s not in given
+                )
+        return values
+
+    def _call(self, program: Program, body: Body, *arguments: Any) -> list[Any]:
+        values = self.values(program, body, dict(zip(body.inputs, arguments, strict=True)))
+        return [fetch(values, result) for result in body.results]
+
+    def _apply(self, program: Program, step: Step, operands: list[Any]) -> Sequence[Any]:
+        bodies = [functools.partial(self._call, program, body) for body in step.bodies]
+        if step.name == "cond" and self.fused and str(step.names).endswith(FOR_EIGEN):
+            return bodies[-1](*operands[1:])
+        if bodies:
+            return {"scan": _scan, "while": _while, "cond": _cond}[step.name](
+                step, bodies, operands
+            )
+        if step.name in PLACEMENTS:
+            return [_constrain(operands[0], step.equation.params[PLACEMENTS[step.name]])]
+        primitive, params = step.equation.primitive, _without_mesh(step)
+        operation: Callable = functools.partial(primitive.bind, **primitive.get_bind_params(params))
+        if self.mend_extremes:
+            operation = keeping_nan(step.equation, operation)
+        results = operation(*operands)
+        return results if primitive.multiple_results else [results]
+
+
+def fetch(values: Values, operand: Operand) -> Any:
+    """The value in a slot, or a literal."""
+    return values[operand] if isinstance(operand, Slot) else operand
+
+
+def _scan(step: Step, bodies: list[Callable], operands: list[Any]) -> Sequence[Any]:
+    carried, options = step.carried, step.equation.params
+
+    def turn(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
+        results = bodies[0](*operands[: carried.start], *carry, *slices)
+        return results[: len(carry)], results[len(carry) :]
+
+    carry, stacked = jax.lax.scan(
+        turn,
+        operands[carried],
+        operands[carried.stop :],
+        **{name: options[name] for name in ("length", "reverse", "unroll")},
+    )
+    return [*carry, *stacked]
+
+
+def _while(step: Step, bodies: list[Callable], operands: list[Any]) -> Sequence[Any]:
+    def call(which: int, carry: list[Any]) -> list[Any]:
+        return bodies[which](*step.arguments([*operands[: step.carried.start], *carry])[which])
+
+    return jax.lax.while_loop(
+        lambda carry: call(0, carry)[0], lambda carry: call(1, carry), operands[step.carried]
+    )
+
+
+def _cond(step: Step, bodies: list[Callable], operands: list[Any]) -> Sequence[Any]:
+    platforms = step.equation.params.get("branches_platforms")
+    if platforms is None:
+        return jax.lax.switch(operands[0], bodies, *operands[1:])
+    pairs = zip(platforms, bodies, strict=True)
+    branches = {name: body for names, body in pairs for name in names or ["default"]}
+    return jax.lax.platform_dependent(*operands[1:], **branches)
+
+
+def _constrain(value: jax.Array, sharding: object) -> jax.Array:
+    """A device that runs the whole model on rows of its own has no use for constraints."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty or not mesh.are_all_axes_auto or not isinstance(sharding, NamedSharding):
+        return value
+    return jax.lax.with_sharding_constraint(value, NamedSharding(mesh, sharding.spec))
+
+
+def _without_mesh(step: Step) -> dict[str, Any]:
+    """The engine leaves shardings to the compiler, so those that were part of types are dropped."""
+    params = step.equation.params
+    if step.name == "shard_map":
+        mesh = jax.sharding.get_abstract_mesh()
+        return params if mesh.empty else {**params, "mesh": mesh}
+    if step.name == "device_put":
+        places = tuple(None if isinstance(x, NamedSharding) else x for x in params["devices"])
+        return {**params, "devices": places}
+    return {key: None if isinstance(x, NamedSharding) else x for key, x in params.items()}

@@ -1,0 +1,123 @@
+"""From the arguments that all Monte Carlo functions share to a `Job` for the engine."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jax.typing import ArrayLike
+
+from smoothjax._noise.base import Noise, check_noise
+from smoothjax._sampling.batching import entries_per_row, trace_default_batch
+from smoothjax._sampling.devices import Layout, check_mesh, choose_layout, home_device
+from smoothjax._sampling.engine import Job
+from smoothjax._sampling.extremes import may_drop_nan
+from smoothjax._sampling.forward import Batch, Sharing
+from smoothjax._sampling.interpreter import Interpreter
+from smoothjax._sampling.keys import input_keys, one_seed
+from smoothjax._sampling.model import Model, evaluation_copy, trace_model
+from smoothjax._sampling.nans import suits_fusion, weights_are_tame
+from smoothjax._sampling.program import Program
+from smoothjax._sampling.question import Question
+from smoothjax._sampling.tuning import Tuning, tuning_for
+from smoothjax._storage import to_numpy
+from smoothjax._validation import Context, check_context, check_count, check_inputs, is_traced
+
+_CHEAP = 256  # A model that computes at most so many entries for each feature gains from sharing.
+
+
+def make_batch(key: jax.Array, inputs: ArrayLike, context: Context, share_noise: bool) -> Batch:
+    """Checks the inputs and their context, and derives their keys."""
+    array = check_inputs(inputs)
+    context = jax.tree.map(jnp.asarray, check_context(context, len(array)))
+    keys = jnp.tile(one_seed(key), (len(array), 1)) if share_noise else input_keys(key, len(array))
+    return Batch(array, context, keys)
+
+
+def make_job(
+    question: Question,
+    model: Model,
+    batch: Batch,
+    noise: Noise,
+    *,
+    batch_size: int | None,
+    share_noise: bool,
+    mesh: Mesh | None,
+    num_inputs: int | None = None,
+) -> Job:
+    """Traces the model, and chooses how to run it on `num_inputs` inputs like the batch's."""
+    check_noise(noise)
+    check_mesh(mesh)
+    size = len(batch.inputs) if num_inputs is None else num_inputs
+    features, device = math.prod(batch.inputs.shape[1:]), home_device(batch.inputs, mesh)
+    trace = functools.partial(
+        trace_model,
+        evaluation_copy(model),
+        batch.inputs,
+        context=batch.context,
+        tally=question.tally,
+    )
+    most = _most_rows(question, size, mesh)
+    if batch_size is None:
+        kind = getattr(model, "__code__", type(model)), batch.inputs.shape[1:]
+        program = trace_default_batch(trace, tuning_for(device, traced=True), features, most, kind)
+    else:
+        program = trace(min(check_count("batch_size", batch_size), most))
+    noise.check_input_shape(batch.inputs.shape[1:])
+    check_accepted(batch.inputs, noise)
+
+    traced = is_enclosed(program, batch, noise, question)
+    tuning = tuning_for(device, traced=traced)
+    layout = choose_layout(program, batch, mesh, traced)
+    fused = _may_fuse(program, batch, noise, tuning, layout)
+    block = share_noise and size > 1 and entries_per_row(program) <= _CHEAP * features
+    # The first layer can be split only where the noise is simply added.
+    added = type(noise).add_to_inputs is Noise.add_to_inputs and batch.context is None
+    return Job(
+        program,
+        noise,
+        question,
+        layout,
+        Interpreter(mend_extremes=may_drop_nan(tuning), fused=fused),
+        Sharing(block, start=block and added and tuning.splits_products and layout.manual),
+        tuning.options + tuning.fused_options * fused,
+    )
+
+
+def is_enclosed(*values: Any) -> bool:
+    """Whether a JAX transformation encloses the call. Under `jit`, even a constant is traced."""
+    return is_traced(values, jax.lax.iota(jnp.int32, 1))
+
+
+def check_accepted(inputs: jax.Array, noise: Noise, indices: np.ndarray | None = None) -> None:
+    """Raises for a concrete, finite input that the noise cannot certify. The rest abstain."""
+    if is_traced(inputs, noise):
+        return
+    with jax.ensure_compile_time_eval():
+        refused = np.flatnonzero(to_numpy(_refused(inputs, noise)))
+    if len(refused):
+        index = refused[0] if indices is None else indices[refused[0]]
+        raise ValueError(f"`inputs[{index}]` {noise.describe_refusal()}")
+
+
+@jax.jit
+def _refused(inputs: jax.Array, noise: Noise) -> jax.Array:
+    return jax.vmap(lambda x: jnp.isfinite(x).all() & ~noise.accepts_input(x))(inputs)
+
+
+def _most_rows(question: Question, size: int, mesh: Mesh | None) -> int:
+    """A batch need be no larger than each device's part of the longest phase, in fours."""
+    selection = int(question.stages.selection)
+    longest = max(selection, int(question.stages.ends[-1]) - selection)
+    return 4 * max(math.ceil(size * math.ceil(longest / 4) / (mesh.size if mesh else 1)), 1)
+
+
+def _may_fuse(program: Program, batch: Batch, noise: Noise, tuning: Tuning, layout: Layout) -> bool:
+    """Whether no NaN can reach a fused ReLU. A user's noise or context might bring one."""
+    own_noise = type(noise).__module__.startswith("smoothjax.")
+    if not (tuning.fused_options and layout.manual and own_noise and batch.context is None):
+        return False
+    return suits_fusion(program) and bool(weights_are_tame(program))

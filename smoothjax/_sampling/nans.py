@@ -1,0 +1,111 @@
+"""Looking for a NaN in the weights, since a fused ReLU may turn it into 0 on the way out.
+
+oneDNN's does, and by default so does cuDNN's. A model of NaN would then be a constant, and be
+certified at the largest radius.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+
+from smoothjax._sampling.interpreter import Interpreter, fetch
+from smoothjax._sampling.program import Body, Load, Operand, Program, Step
+from smoothjax._sampling.signature import Slot
+
+_PRODUCTS = {"conv_general_dilated", "dot_general"}
+_LAYERS = _PRODUCTS | {"add", "sub", "mul", "div", "scan", "while", "cond", "shard_map"}
+# From finite operands, these give a NaN only after an overflow.
+_HARMLESS = _PRODUCTS | {
+    *("add", "sub", "mul", "neg", "abs", "max", "min", "clamp", "tanh", "logistic", "erf", "erfc"),
+    *("reduce_sum", "reduce_max", "reduce_min", "reduce_window_sum", "reduce_window_max"),
+    *("reshape", "squeeze", "transpose", "slice", "concatenate", "pad", "rev", "broadcast_in_dim"),
+    *("select_n", "eq", "ne", "lt", "le", "gt", "ge", "stop_gradient", "platform_index", "cond"),
+}
+# Training that diverges leaves weights far beyond this, which overflow within a few layers.
+_LARGEST_WEIGHT = 2.0**16
+
+
+def weights_are_sound(program: Program) -> jax.Array:
+    """False if a layer has a NaN weight, or multiplies by an infinite one."""
+    flaws = [
+        (~jnp.isfinite(value) if step.name in _PRODUCTS else jnp.isnan(value)).any()
+        for step, operand, value in _constant_operands(program)
+        if isinstance(operand, Slot) and step.name in _LAYERS
+    ]
+    return ~jnp.stack([False, *flaws]).any()
+
+
+def suits_fusion(program: Program) -> bool:
+    """Whether the model has convolutions, and no operation in it can make a NaN.
+
+    That leaves the values of the weights, which `weights_are_tame` looks at.
+    """
+    varying = program.varying()
+    outermost = {id(step) for step in program.body.steps}
+
+    def harmless(step: Step) -> bool:
+        if id(step) in outermost:
+            varies = [isinstance(x, Slot) and x in varying for x in step.operands]
+            if not any(varies) or (step.name == "div" and not varies[1]):
+                return not _calls_back(step)
+        if step.name == "convert_element_type":  # Float16 overflows in ordinary use.
+            return step.equation.params["new_dtype"] in (jnp.float32, jnp.bfloat16)
+        return step.name in _HARMLESS
+
+    steps = list(program.body.walk())
+    nested_weights = len(program.weights) - sum(isinstance(s, Load) for s in program.body.steps)
+    literals = [x for step in steps for x in step.operands if not isinstance(x, Slot)]
+    return (
+        any(step.name == "conv_general_dilated" for step in steps)
+        and all(map(harmless, steps))
+        and not nested_weights
+        and all(abs(x) <= _LARGEST_WEIGHT for x in literals)
+    )
+
+
+@jax.jit
+def weights_are_tame(program: Program) -> jax.Array:
+    """Whether every constant that meets the rows is finite and far from overflow."""
+    tame = [
+        (jnp.abs(1 / value if step.name == "div" else value) <= _LARGEST_WEIGHT).all()
+        for step, _, value in _constant_operands(program)
+    ]
+    return jnp.stack([True, *tame]).all()
+
+
+def _constant_operands(program: Program) -> Iterator[tuple[Step, Operand, jax.Array]]:
+    """The floats that do not depend on the rows, with the steps in which they meet the rows.
+
+    They are taken as the layer gets them, so the root of a negative variance is found too.
+    """
+    varying = program.varying()
+
+    def meets_rows(step: Step | Load) -> bool:
+        return isinstance(step, Step) and not varying.isdisjoint(step.outputs)
+
+    def visit(body: Body) -> Iterator[tuple[Step, Operand, jax.Array]]:
+        steps = (s for s in body.steps if not meets_rows(s) and not _calls_back(s))
+        values = Interpreter().values(program, dataclasses.replace(body, steps=tuple(steps)), {})
+        for step in body.steps:
+            if isinstance(step, Step) and meets_rows(step):
+                for x, atom in zip(step.operands, step.equation.invars, strict=True):
+                    known = not isinstance(x, Slot) or x in values
+                    if known and _is_float(atom.aval):
+                        yield step, x, fetch(values, x)
+                for inner in step.bodies:
+                    yield from visit(inner)
+
+    return visit(program.body)
+
+
+def _is_float(aval: object) -> bool:
+    return isinstance(aval, jax.core.ShapedArray) and jnp.issubdtype(aval.dtype, jnp.floating)
+
+
+def _calls_back(step: Step | Load) -> bool:
+    if isinstance(step, Load):
+        return False
+    inner = (nested for body in step.bodies for nested in body.walk())
+    return any("callback" in each.name for each in (step, *inner))

@@ -1,0 +1,64 @@
+"""Which samples run next.
+
+An input's samples form one sequence, and its position counts those that have run. The sequence
+is cut into stages, and the input may stop at the end of each. So its sure rows, those that will
+be used whatever the votes, are the rest of its stage. A round is as many whole model calls as the
+sure rows of all inputs fill. If they fill none, it is one call, whose spare rows run ahead.
+
+Counts here are uint32, since selection and estimation may each have 2^31 - 1 samples.
+"""
+
+import jax
+import jax.numpy as jnp
+
+_LONGEST_ROUND = 2**30  # In rows.
+_MOST_BLOCKS_BEHIND = 4
+
+
+def plan_round(sure: jax.Array, left: jax.Array, rows: int) -> jax.Array:
+    """How many rows each input gets. The first inputs come first.
+
+    Args:
+        sure: Each input's sure rows. It is 0 for one that gets none.
+        left: Its rows up to the end of its last stage.
+        rows: The rows in one model call, on all devices together.
+    """
+    working = jnp.maximum((sure > 0).sum(dtype=jnp.uint32), 1)
+    sure = jnp.minimum(sure, jnp.maximum(_LONGEST_ROUND // working, 1))
+    calls = sure.sum() // rows
+    level = _level(sure, left, rows, jnp.where(calls > 0, 0, rows.bit_length()))
+    wanted = jnp.where(sure > 0, jnp.clip(level, sure, left), 0)
+    return first_rows(wanted, jnp.maximum(calls, 1) * rows)
+
+
+def within_block(
+    sure: jax.Array, position: jax.Array, block: int, rows: int
+) -> tuple[jax.Array, jax.Array]:
+    """Limits the sure rows to one block of positions, so that its noise is drawn only once.
+
+    Returns them with the block's start, which is the position of the first input at work. Inputs
+    that are a little behind catch up, and those far behind wait for a block of their own.
+    """
+    start = position[jnp.argmax(sure > 0)]
+    behind, ahead = (jnp.maximum(position, start) - x for x in (position, start))
+    room = block + behind - jnp.minimum(ahead, block)
+    limited = jnp.minimum(sure, jnp.where(behind <= _MOST_BLOCKS_BEHIND * block, room, 0))
+    fills = limited.astype(jnp.float32).sum() >= rows
+    return jnp.where(fills, limited, jnp.minimum(sure, rows)), start
+
+
+def first_rows(shares: jax.Array, rows: jax.Array) -> jax.Array:
+    """What each input has of the first `rows` rows, if the inputs take their shares in order."""
+    ends = jnp.cumsum(shares, dtype=jnp.uint32)
+    return jnp.minimum(ends, rows) - jnp.minimum(ends - shares, rows)
+
+
+def _level(sure: jax.Array, left: jax.Array, rows: int, bits: jax.Array) -> jax.Array:
+    """The least number of rows for each input that fills one call, found bit by bit."""
+
+    def try_bit(turn: jax.Array, too_few: jax.Array) -> jax.Array:
+        more = too_few | (jnp.uint32(1) << (bits - 1 - turn).astype(jnp.uint32))
+        given = jnp.where(sure > 0, jnp.clip(more, sure, left), 0)
+        return jnp.where(given.astype(jnp.float32).sum() < rows, more, too_few)
+
+    return jax.lax.fori_loop(0, bits, try_bit, jnp.uint32(0)) + 1

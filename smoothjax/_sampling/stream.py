@@ -1,0 +1,110 @@
+"""More inputs than the device should hold, through a fixed number of slots."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from smoothjax._sampling.devices import home_device
+from smoothjax._sampling.driver import Driver
+from smoothjax._sampling.engine import Job, State, first_state
+from smoothjax._sampling.forward import Batch
+from smoothjax._sampling.tuning import tuning_for
+
+_EMPTY = -1
+_SHORTEST_STAGE = 16  # Shorter ones are too few to matter.
+_SHARERS = 128  # Inputs at work together, where they share their noise.
+_QUEUE = 64  # Inputs that wait on the device, at least.
+
+
+class Finished(NamedTuple):
+    """The inputs that a slice finished, each with its answer and its part of the time."""
+
+    numbers: np.ndarray
+    answers: Any
+    seconds: np.ndarray
+
+
+def stream(
+    job: Job, read: Callable[[np.ndarray], Batch], numbers: np.ndarray, width: int | None
+) -> Iterator[Finished]:
+    """Answers the job's question for the numbered inputs, roughly in order.
+
+    Args:
+        read: Gets the inputs with some of the numbers, as NumPy arrays.
+        width: The most inputs that are at work together. By default, enough to fill each batch.
+    """
+    if not len(numbers):
+        return
+    blank = jax.tree.map(np.zeros_like, read(numbers[:1]))
+    width, queue = _slots(job, blank, width)
+    job = dataclasses.replace(job, width=width)
+
+    def fresh(part: np.ndarray, size: int) -> tuple[Batch, State]:
+        """The inputs in new slots. The slots that are left over are done from the start."""
+        batch = read(part) if len(part) else blank
+        padded = jax.tree.map(lambda x: np.resize(x, (size, *x.shape[1:])), batch)
+        return padded, first_state(job, size)._replace(done=np.arange(size) >= len(part))
+
+    held, waiting = np.full(width + queue, _EMPTY), numbers[width + queue :]
+    held[: len(numbers)] = numbers[: len(held)]
+    driver = Driver(job, *fresh(numbers[: len(held)], len(held)))
+    under_way: collections.deque = collections.deque()
+    clock = _Clock()
+    while len(waiting) or (held != _EMPTY).any():
+        while driver.is_ready:
+            kept = np.flatnonzero(held != _EMPTY)
+            if len(waiting) and len(kept) < len(held):
+                # The slots stay in order of arrival. The last new one is always left over.
+                new, waiting = np.split(waiting, [min(len(held) - len(kept), queue)])
+                sources = np.r_[kept, len(held) + np.minimum(np.arange(len(held)), queue)]
+                driver.refill(*fresh(new, queue + 1), sources[: len(held)].astype(np.int32))
+                held = np.r_[held[kept], new, np.full(len(held), _EMPTY)][: len(held)]
+            driver.start(more=bool(len(waiting)))
+            under_way.append((held, driver.answer()))
+        report, (then, answers) = driver.wait(), under_way.popleft()
+        live = (then != _EMPTY) & np.isin(then, held)
+        clock.share(report.seconds, then[live], report.position[live])
+        slots = np.flatnonzero(live & report.done)
+        held = np.where(np.isin(held, then[slots]), _EMPTY, held)
+        if len(slots):
+            yield Finished(then[slots], _rows(answers, slots), clock.take(then[slots]))
+
+
+class _Clock:
+    """Shares the time of each slice between the inputs, by the samples that each got."""
+
+    def __init__(self) -> None:
+        self._seconds: dict[int, float] = collections.defaultdict(float)
+        self._positions: dict[int, int] = {}
+
+    def share(self, seconds: float, numbers: np.ndarray, positions: np.ndarray) -> None:
+        before = self._positions
+        self._positions = dict(zip(numbers.tolist(), positions.tolist(), strict=True))
+        gains = {number: now - before.get(number, 0) for number, now in self._positions.items()}
+        each = seconds / max(sum(gains.values()), 1)
+        for number, gain in gains.items():
+            self._seconds[number] += gain * each
+
+    def take(self, numbers: np.ndarray) -> np.ndarray:
+        return np.array([self._seconds.pop(number) for number in numbers.tolist()])
+
+
+def _slots(job: Job, one: Batch, width: int | None) -> tuple[int, int]:
+    """How many inputs are at work, and how many more wait on the device."""
+    entries = max(sum(array.size for array in jax.tree.leaves(one)), 1)
+    tuning = tuning_for(home_device(one.inputs, job.layout.mesh), traced=True)
+    most = max(tuning.inputs // entries // 2, 2)
+    if width is None:
+        shortest = max(np.diff(job.question.stages.ends, prepend=0).min(), _SHORTEST_STAGE)
+        width = 2 + math.ceil(2 * job.program.rows * job.layout.replicas / shortest)
+        width = min(max(width, _SHARERS * job.sharing.block), most)
+    return width, min(max(2 * width, _QUEUE), most)
+
+
+def _rows(answers: Any, slots: np.ndarray) -> Any:
+    return jax.tree.map(lambda array: array[slots], jax.device_get(answers))

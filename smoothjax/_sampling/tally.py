@@ -1,0 +1,93 @@
+"""What is kept of a model's outputs. A new kind of certificate adds a tally, not a loop."""
+
+import abc
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+
+
+class Tally(abc.ABC):
+    """A way to add up outputs. Subclasses are frozen dataclasses, so that equal ones compile once.
+
+    Totals have a row for each input, and start as zeros. Those of several devices are summed, so
+    `add` must only add.
+    """
+
+    @abc.abstractmethod
+    def check(self, shape: tuple[int, ...], rows: int) -> None:
+        """Raises `ValueError` unless this is a right shape for the outputs of `rows` rows."""
+
+    @abc.abstractmethod
+    def layout(self, output: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        """The shape and type of one input's totals, from those of a model call."""
+
+    @abc.abstractmethod
+    def read(self, outputs: jax.Array, sound: jax.Array) -> jax.Array:
+        """Reduces each row to its ballot, which is all that `add` needs of it.
+
+        Where the scalar `sound` is false, every output must count as NaN.
+        """
+
+    @abc.abstractmethod
+    def add(
+        self, totals: jax.Array, owners: jax.Array, samples: jax.Array, ballots: jax.Array
+    ) -> jax.Array:
+        """Adds ballots to their inputs' totals. One whose owner is out of range is dropped."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Votes(Tally):
+    """The votes for each class, in int32. A last column counts the rows that vote for none."""
+
+    def check(self, shape: tuple[int, ...], rows: int) -> None:
+        if shape in ((rows,), (rows, 1)):
+            raise ValueError(
+                "`model` returns one number for each input, but must return a logit for each "
+                "class. For a binary score `s`, return `jnp.stack([-s, s], axis=-1)`."
+            )
+        if len(shape) != 2 or shape[0] != rows or not shape[1]:
+            raise ValueError(
+                f"`model` must return logits shaped [batch, classes], but for a batch of {rows} "
+                f"returns {shape}."
+            )
+
+    def layout(self, output: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((output.shape[1] + 1,), jnp.int32)
+
+    def read(self, outputs: jax.Array, sound: jax.Array) -> jax.Array:
+        void = jnp.isnan(outputs).any(-1) | ~sound
+        return jnp.where(void, outputs.shape[-1], outputs.argmax(-1).astype(jnp.int32))
+
+    def add(
+        self, totals: jax.Array, owners: jax.Array, samples: jax.Array, ballots: jax.Array
+    ) -> jax.Array:
+        return totals.at[owners, ballots].add(1, mode="drop")
+
+
+@dataclasses.dataclass(frozen=True)
+class Outputs(Tally):
+    """Every output, as `[inputs, num_samples, ...]`."""
+
+    num_samples: int
+
+    def check(self, shape: tuple[int, ...], rows: int) -> None:
+        if shape[:1] != (rows,) or not math.prod(shape):
+            raise ValueError(
+                f"`fn` must return an array shaped [batch, ...], but for a batch of {rows} "
+                f"returns {shape}."
+            )
+
+    def layout(self, output: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        dtype = jnp.float64 if output.dtype == jnp.float64 else jnp.float32
+        return jax.ShapeDtypeStruct((self.num_samples, *output.shape[1:]), dtype)
+
+    def read(self, outputs: jax.Array, sound: jax.Array) -> jax.Array:
+        dtype = self.layout(jax.ShapeDtypeStruct(outputs.shape, outputs.dtype)).dtype
+        return jnp.where(sound, outputs.astype(dtype), jnp.nan)
+
+    def add(
+        self, totals: jax.Array, owners: jax.Array, samples: jax.Array, ballots: jax.Array
+    ) -> jax.Array:
+        return totals.at[owners, samples].add(ballots, mode="drop")

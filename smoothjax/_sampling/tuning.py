@@ -1,0 +1,98 @@
+"""All that is tuned for a backend, in one record."""
+
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+
+Options = tuple[tuple[str, str | int | bool], ...]  # For XLA, in a form that can be hashed.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Tuning:
+    """What suits a backend. Nothing here changes the noise or the looks.
+
+    Attributes:
+        rows: The most rows in a model call of the default size.
+        noise: The most entries in the noisy inputs of such a call.
+        activation: The most entries in the largest array that the model computes.
+        beside_large_weights: The same for large weights, which each call must read again.
+        inputs: The most entries of a data set's inputs that are on the device at once.
+        memory: The bytes of one device, if it tells.
+        options: What XLA is told, where no `jit` of the caller's encloses the call.
+        fused_options: What it is told besides, for convolutions in which no NaN can arise.
+        splits_products: Whether products are taken in full float32, so that `W (x + e)` may be
+            computed as `W x + W e`.
+    """
+
+    rows: int
+    noise: int
+    activation: int
+    beside_large_weights: int
+    inputs: int
+    memory: int | None = None
+    options: Options = ()
+    fused_options: Options = ()
+    splits_products: bool = False
+
+
+# A CPU is fastest while the arrays stay in its cache.
+CPU = Tuning(
+    rows=1024,
+    noise=2**19,
+    activation=2**20,
+    beside_large_weights=2**28,
+    inputs=2**24,
+    options=(
+        # Leaves only products to YNNPACK, whose convolutions take up to twice as long as Eigen's
+        # and whose reductions can drop a NaN.
+        ("xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"),
+        # Draws noise faster on processors that have AVX-512.
+        ("xla_cpu_prefer_vector_width", 512),
+    ),
+    # oneDNN's convolutions are faster still from JAX 0.12 on, but its ReLU turns a NaN into 0.
+    fused_options=(("xla_cpu_experimental_onednn_custom_call", True),)
+    * (jax.__version_info__ >= (0, 12)),
+    splits_products=True,
+)
+# An accelerator needs enough work to hide the launch of each kernel.
+ACCELERATOR = Tuning(
+    rows=2**15, noise=2**28, activation=2**28, beside_large_weights=2**28, inputs=2**28
+)
+
+
+def tuning_for(device: jax.Device | None = None, *, traced: bool = False) -> Tuning:
+    """The record for a device of this process, by default the one that JAX would use.
+
+    A traced call gets no options, which only the outermost `jit` may have, and no shortcut, since
+    it may be exported for any backend.
+    """
+    platform, memory = _describe(device)
+    tuning = dataclasses.replace(CPU if platform == "cpu" else ACCELERATOR, memory=memory)
+    if traced or jax.config.values["jax_disable_jit"]:
+        return dataclasses.replace(tuning, options=(), fused_options=(), splits_products=False)
+    return dataclasses.replace(
+        tuning, options=known(tuning.options), fused_options=known(tuning.fused_options)
+    )
+
+
+def _describe(device: jax.Device | None) -> tuple[str, int | None]:
+    stats = (device or jax.local_devices()[0]).memory_stats() or {}
+    return device.platform if device else jax.default_backend(), stats.get("bytes_limit")
+
+
+@functools.cache
+def known(options: Options) -> Options:
+    """Leaves out the options that this release of XLA has dropped."""
+
+    def compiles(options: Options) -> bool:
+        try:
+            jax.jit(lambda x: x, compiler_options=dict(options)).lower(np.float32(0)).compile()
+        except (jax.errors.JaxRuntimeError, ValueError):
+            return False
+        return True
+
+    if not options or compiles(options):
+        return options
+    return tuple(option for option in options if compiles((option,)))
