@@ -19,6 +19,8 @@ from smoothjax._sampling.question import Findings, Question, Stages, accepted
 from smoothjax._sampling.tally import Outputs
 from smoothjax._validation import Context, as_float, check_count, check_positive
 
+jax.export.register_namedtuple_serialization(Interval, serialized_name="smoothjax.Interval")
+
 
 def certify_quantile(
     key: jax.Array,
@@ -46,6 +48,7 @@ def certify_quantile(
         interval holds the quantile at every point within `radius`. For all outputs together,
         divide `alpha` by their number. A side is infinite where the samples are too few for it.
         A NaN output counts against both sides. An input that is not finite gets infinite sides.
+        Sides of 2^24 or more move outwards by one float32, since integers are rounded there.
 
     Args:
         key: One key, or one for each input.
@@ -106,6 +109,9 @@ class _Quantile(Question[Interval]):
             short = _largest_short_count(z, total, self.level)
             ordered = jnp.sort(jnp.where(jnp.isnan(values), jnp.inf, values), axis=1, stable=False)
             bound = jnp.take(ordered, short, axis=1, mode="clip")
+            # From here on, an integer output may have been rounded to the nearest float32.
+            rounded = (jnp.abs(bound) >= 2**24) & jnp.isfinite(bound) & (bound.dtype == jnp.float32)
+            bound = jnp.where(rounded, jnp.nextafter(bound, jnp.full_like(bound, jnp.inf)), bound)
             return jnp.where(valid & (short < total), bound, jnp.inf)
 
         return Interval(-upper(-values, shift - self.z), upper(values, shift + self.z))

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from smoothjax._sampling.tuning import CPU, Tuning
+from smoothjax._sampling.tuning import NO_YNNPACK, Tuning
 
 # The primitives, and the side that each picks.
 _SIGNS = {
@@ -20,8 +20,8 @@ _SIGNS = {
 
 
 def may_drop_nan(tuning: Tuning) -> bool:
-    """Whether maxima need mending. The CPU's options keep YNNPACK from them."""
-    return jax.__version_info__ < (0, 12) and tuning.options != CPU.options
+    """Whether maxima need mending, since no option keeps YNNPACK from them."""
+    return jax.__version_info__ < (0, 12) and NO_YNNPACK not in tuning.options
 
 
 def keeping_nan(equation: Any, operation: Callable[..., Any]) -> Callable[..., Any]:

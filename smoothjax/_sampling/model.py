@@ -1,45 +1,23 @@
-"""From the caller's model to a `Program`: evaluation mode, tracing and clear errors."""
+"""From the caller's model to a `Program`: tracing, and errors that name the cause."""
 
-import inspect
-import types
-from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from flax import errors, linen, nnx
+from flax import errors
 
+from smoothjax._sampling.evaluation import Model, evaluation_copy
 from smoothjax._sampling.program import Program, flatten
 from smoothjax._sampling.tally import Tally, Votes
 from smoothjax._validation import Context
 
-Model = Callable[..., Any]  # Of a batch of rows, and of their context if there is any.
+__all__ = ["Model", "call_model", "evaluation_copy", "trace_model"]
+
 Shaped = jax.Array | np.ndarray | jax.ShapeDtypeStruct
 _VOTES = Votes()
-
-
-def evaluation_copy(model: Model) -> Model:
-    """Copies every NNX module that the model exposes, with BatchNorm and Dropout frozen."""
-
-    def convert(leaf: Any) -> Any:
-        if isinstance(leaf, nnx.Module):
-            module = nnx.clone(leaf)
-            module.eval()
-            return module
-        if inspect.ismethod(leaf) and isinstance(leaf.__self__, nnx.Module):
-            return types.MethodType(leaf.__func__, convert(leaf.__self__))
-        # Tracing would bake a NumPy scalar into the program, and a new one would recompile.
-        return jnp.asarray(leaf) if isinstance(leaf, np.floating) else leaf
-
-    if isinstance(model, linen.Module) and model.scope is None:
-        raise TypeError(
-            "`model` is a Linen module without its variables. "
-            "Pass `jax.tree_util.Partial(net.apply, variables)`, with `train=False` if it has that."
-        )
-    if not callable(model):
-        raise TypeError(f"`model` must be a function from a batch to its outputs, not {model!r}.")
-    return jax.tree.map(convert, model, is_leaf=lambda leaf: isinstance(leaf, nnx.Module))
+# Part of the key of each of JAX's caches of traces. A new value makes them all miss, so that no
+# inner `jit`, `checkpoint` or loop body brings back the weights that it once captured.
+_OCCASION = jax.make_user_context()
 
 
 def trace_model(
@@ -47,23 +25,32 @@ def trace_model(
 ) -> Program:
     """Traces the model on `rows` copies of an input. `model` is already in evaluation mode."""
 
-    def trace(shape: tuple[int, ...]) -> Program:
+    def trace(model: Model, shape: tuple[int, ...]) -> Program:
         batch = jax.ShapeDtypeStruct((rows, *shape), inputs.dtype)
         program = _trace(model, batch, jax.tree.map(lambda x: _rows_like(x, rows), context))
         tally.check(program.output.shape, rows)
         return program
 
-    try:
-        return trace(inputs.shape[1:])
-    except (TypeError, ValueError) as error:
+    def works(model: Model, shape: tuple[int, ...]) -> bool:
         try:
-            trace(inputs.shape)
+            return bool(trace(model, shape))
         except (TypeError, ValueError):
-            raise error from error.__cause__
-        raise ValueError(
-            f"`inputs` has shape {inputs.shape}, which the model takes for a single input. "
-            "Add the batch axis: `x[None]`."
-        ) from error
+            return False
+
+    try:
+        return trace(model, inputs.shape[1:])
+    except (TypeError, ValueError) as error:
+        if works(model, inputs.shape):
+            raise ValueError(
+                f"`inputs` has shape {inputs.shape}, which the model takes for a single input. "
+                "Add the batch axis: `x[None]`."
+            ) from error
+        if works(jax.vmap(model), inputs.shape[1:]):
+            raise type(error)(
+                f"{error} It does work on one input without a batch axis, as Equinox modules do. "
+                "If that is what it is for, pass `jax.vmap(model)`."
+            ) from error.__cause__
+        raise
 
 
 def call_model(model: Model, rows: jax.Array, context: Context) -> Any:
@@ -78,13 +65,21 @@ def _rows_like(array: Shaped, rows: int) -> jax.ShapeDtypeStruct:
 
 def _trace(model: Model, rows: jax.ShapeDtypeStruct, context: Context) -> Program:
     try:
-        # A new function defeats JAX's cache of traces, which would hold on to old weights.
         trace = jax.make_jaxpr(lambda *both: call_model(model, *both), return_shape=True)
-        closed, output = trace(rows, context)
+        with _OCCASION(object()):
+            closed, output = trace(rows, context)
     except errors.TraceContextError as error:
         raise TypeError(
-            "`model` changes its own state when called, as BatchNorm and Dropout do in training "
-            "mode. Pass the NNX module itself, or call `.eval()` on it before wrapping it."
+            "`model` changes the state of an NNX module that it has captured, as BatchNorm and "
+            "Dropout do in training mode, and as `nnx.jit` and modules with random keys always "
+            "do. Pass the NNX module itself, or `jax.tree_util.Partial(function, module)` for a "
+            "`function(module, x)` that has no `jax.jit` around it."
+        ) from error
+    except (errors.ModifyScopeVariableError, errors.InvalidRngError) as error:
+        raise TypeError(
+            "`model` is a Linen module in training mode: it updates BatchNorm's statistics or "
+            "draws Dropout's masks. Call it with `train=False`, or whatever turns those off, as in "
+            "`jax.tree_util.Partial(net.apply, variables, train=False)`."
         ) from error
     except Exception as error:
         reason = str(error).partition("\n")[0]

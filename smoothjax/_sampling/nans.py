@@ -5,17 +5,17 @@ certified at the largest radius.
 """
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 
-from smoothjax._sampling.interpreter import Interpreter, fetch
+from smoothjax._sampling.interpreter import Interpreter, Values
 from smoothjax._sampling.program import Body, Load, Operand, Program, Step
 from smoothjax._sampling.signature import Slot
 
 _PRODUCTS = {"conv_general_dilated", "dot_general"}
-_LAYERS = _PRODUCTS | {"add", "sub", "mul", "div", "scan", "while", "cond", "shard_map"}
+_LAYERS = _PRODUCTS | {"add", "sub", "mul", "div", "shard_map", "custom_vmap_call"}
 # From finite operands, these give a NaN only after an overflow.
 _HARMLESS = _PRODUCTS | {
     *("add", "sub", "mul", "neg", "abs", "max", "min", "clamp", "tanh", "logistic", "erf", "erfc"),
@@ -78,26 +78,48 @@ def weights_are_tame(program: Program) -> jax.Array:
 def _constant_operands(program: Program) -> Iterator[tuple[Step, Operand, jax.Array]]:
     """The floats that do not depend on the rows, with the steps in which they meet the rows.
 
-    They are taken as the layer gets them, so the root of a negative variance is found too.
+    They are taken as the layer gets them, so the root of a negative variance is found too. Inside
+    a `scan`, they are stacked over its turns.
     """
     varying = program.varying()
 
     def meets_rows(step: Step | Load) -> bool:
         return isinstance(step, Step) and not varying.isdisjoint(step.outputs)
 
-    def visit(body: Body) -> Iterator[tuple[Step, Operand, jax.Array]]:
+    def visit(body: Body, given: Values, found: list[tuple[Step, Operand]]) -> list[jax.Array]:
         steps = (s for s in body.steps if not meets_rows(s) and not _calls_back(s))
-        values = Interpreter().values(program, dataclasses.replace(body, steps=tuple(steps)), {})
+        values = Interpreter().values(program, dataclasses.replace(body, steps=tuple(steps)), given)
+        arrays = []
         for step in body.steps:
-            if isinstance(step, Step) and meets_rows(step):
-                for x, atom in zip(step.operands, step.equation.invars, strict=True):
-                    known = not isinstance(x, Slot) or x in values
-                    if known and _is_float(atom.aval):
-                        yield step, x, fetch(values, x)
-                for inner in step.bodies:
-                    yield from visit(inner)
+            if not isinstance(step, Step) or not meets_rows(step):
+                continue
+            known = [values.get(x) if isinstance(x, Slot) else x for x in step.operands]
+            for x, atom, value in zip(step.operands, step.equation.invars, known, strict=True):
+                if value is not None and _is_float(atom.aval):
+                    found.append((step, x))
+                    arrays.append(value)
+            for inner, arguments in zip(step.bodies, step.arguments(known), strict=True):
+                arrays += descend(step, inner, arguments, found)
+        return arrays
 
-    return visit(program.body)
+    def descend(step: Step, body: Body, arguments: Sequence, found: list) -> list[jax.Array]:
+        pairs = list(zip(body.inputs, arguments, strict=True))
+        first = step.carried.stop if step.name == "scan" else len(pairs)
+        fixed, scanned = (
+            {slot: x for slot, x in part if x is not None and slot not in varying}
+            for part in (pairs[:first], pairs[first:])
+        )
+        if not scanned:
+            return visit(body, fixed, found)
+
+        def turn(slices: list[jax.Array]) -> list[jax.Array]:
+            return visit(body, fixed | dict(zip(scanned, slices, strict=True)), found)
+
+        return jax.vmap(turn)(list(scanned.values()))
+
+    found: list[tuple[Step, Operand]] = []
+    arrays = visit(program.body, {}, found)
+    return ((step, x, array) for (step, x), array in zip(found, arrays, strict=True))
 
 
 def _is_float(aval: object) -> bool:

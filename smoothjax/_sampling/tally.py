@@ -39,7 +39,10 @@ class Tally(abc.ABC):
 
 @dataclasses.dataclass(frozen=True)
 class Votes(Tally):
-    """The votes for each class, in int32. A last column counts the rows that vote for none."""
+    """The votes for each class, in int32.
+
+    A last column counts the rows that vote for none: those with a NaN, or an infinite tie.
+    """
 
     def check(self, shape: tuple[int, ...], rows: int) -> None:
         if shape in ((rows,), (rows, 1)):
@@ -57,7 +60,9 @@ class Votes(Tally):
         return jax.ShapeDtypeStruct((output.shape[1] + 1,), jnp.int32)
 
     def read(self, outputs: jax.Array, sound: jax.Array) -> jax.Array:
-        void = jnp.isnan(outputs).any(-1) | ~sound
+        # After an overflow, a tie says nothing of which logit was the largest.
+        overflowed = jnp.isneginf(outputs).all(-1) | (jnp.isposinf(outputs).sum(-1) > 1)
+        void = jnp.isnan(outputs).any(-1) | overflowed | ~sound
         return jnp.where(void, outputs.shape[-1], outputs.argmax(-1).astype(jnp.int32))
 
     def add(

@@ -37,6 +37,9 @@ class Tuning:
     splits_products: bool = False
 
 
+# Leaves only products to YNNPACK, whose convolutions take up to twice as long as Eigen's and whose
+# reductions can drop a NaN.
+NO_YNNPACK = ("xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT")
 # A CPU is fastest while the arrays stay in its cache.
 CPU = Tuning(
     rows=1024,
@@ -45,9 +48,7 @@ CPU = Tuning(
     beside_large_weights=2**28,
     inputs=2**24,
     options=(
-        # Leaves only products to YNNPACK, whose convolutions take up to twice as long as Eigen's
-        # and whose reductions can drop a NaN.
-        ("xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"),
+        NO_YNNPACK,
         # Draws noise faster on processors that have AVX-512.
         ("xla_cpu_prefer_vector_width", 512),
     ),

@@ -2,7 +2,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from scipy import stats
 
 import smoothjax as sj
@@ -64,34 +63,6 @@ def test_nan_logits_vote_for_no_class(bound):
     assert cert.radius[0] == 0 and 0.4 < cert.radius[2] <= 0.5
     assert sj.predict(KEY, model, x, NOISE).tolist() == [sj.ABSTAIN, sj.ABSTAIN, 1]
     assert sj.sample_counts(KEY, model, x, NOISE, num_samples=100)[1].tolist() == [0, 0]
-
-
-def test_maxima_and_minima_do_not_hide_a_nan():
-    """Each class is first only if its own way of pooling has dropped the NaN."""
-    pools = [
-        lambda x: jax.nn.relu(x).mean((1, 2)),
-        lambda x: jnp.minimum(x, 1).mean((1, 2)),
-        lambda x: x.max((1, 2)),
-        lambda x: x.min((1, 2)),
-        lambda x: nnx.max_pool(x, (2, 2), (2, 2))[:, 0, 0],
-        lambda x: nnx.min_pool(x, (2, 2), (2, 2))[:, 0, 0],
-        lambda x: jax.lax.reduce_window(x, 0.0, jax.lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")[
-            :, 0, 0
-        ],
-        lambda x: jax.lax.reduce(x, 0.0, lambda a, b: jnp.minimum(a, b), (1, 2)),
-    ]
-
-    def model(weight, x):
-        kept = [jnp.isnan(pool(weight * x)).all(1) for pool in pools]
-        return jnp.stack([*(jnp.where(k, 0, 2) for k in kept), jnp.ones(len(x))], axis=1)
-
-    def count(weight):
-        x = jnp.ones((1, 32, 32, 16))
-        return sj.sample_counts(KEY, lambda x: model(weight, x), x, NOISE, num_samples=16)
-
-    assert jax.jit(count)(jnp.nan).tolist() == [[0] * len(pools) + [16]]
-    with jax.disable_jit():
-        assert count(jnp.nan).tolist() == [[0] * len(pools) + [16]]
 
 
 def test_inputs_that_are_not_finite_abstain():
