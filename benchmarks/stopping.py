@@ -3,6 +3,7 @@
 import argparse
 import functools
 import time
+import warnings
 from pathlib import Path
 
 import jax
@@ -48,7 +49,7 @@ def cost(stop, full: sj.Certificate, early: sj.Certificate, labels: np.ndarray) 
     return f"{100 * (1 - after / before):.1f}% of the ACR"
 
 
-def samples(cert: sj.Certificate) -> int:
+def samples(cert: sj.Certificate | sj.Run) -> int:
     """The selection samples count too."""
     return int(np.sum(np.asarray(cert.num_samples, np.int64) + 100))
 
@@ -64,6 +65,36 @@ def replay(published: Path) -> None:
             saved = samples(full) / samples(early)
             rows.append([question, sigma, f"{saved:.1f}x", cost(stop, full, early, labels)])
     timing.print_table(["Question", "Sigma", "Fewer samples", "Cost"], sorted(rows))
+
+
+def rows_run(published: Path) -> None:
+    """The rows that the model is run on, for each sample that is used, at two batch sizes."""
+    calls: list[int] = []
+
+    def counted(x: jax.Array) -> jax.Array:
+        jax.debug.callback(functools.partial(calls.append, len(x)))
+        return replay_model(x)
+
+    def ratio(size: int, **options) -> str:
+        calls.clear()
+        with warnings.catch_warnings(action="ignore"):
+            run = sj.certify_dataset(
+                KEY, counted, inputs[:size], labels[:size].clip(0, 2), sj.Gaussian(0.5),
+                progress=False, **options,
+            )  # fmt: skip
+        jax.effects_barrier()
+        spare = (sum(calls) - samples(run)) / options["batch_size"]
+        return f"{sum(calls) / samples(run):.3f} ({spare:.1f})"
+
+    inputs, labels = replay_data(published / "cifar10" / "gaussian-0.5.tsv", 0.5)
+    sizes = [(1, 16384), (10, 16384), (100, 16384), (1000, 16384), (1000, 256)]
+    timing.print_table(
+        ["Question", *(f"{size:,} inputs, batch {batch:,}" for size, batch in sizes)],
+        [
+            [question, *(ratio(size, stop=stop, batch_size=batch) for size, batch in sizes)]
+            for question, stop in {"No stopping": None, **questions(0.5)}.items()
+        ],
+    )
 
 
 def wall_time(options: argparse.Namespace) -> None:
@@ -89,9 +120,8 @@ def wall_time(options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = fashion.parser(__doc__, published=True)
-    parser.add_argument(
-        "--parts", nargs="+", choices=["replay", "time"], default=["replay", "time"]
-    )
+    parts = ["replay", "rows", "time"]
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--images", type=int, default=200)
     parser.add_argument("--full", action="store_true", help="time the full run on every image")
     options = parser.parse_args()
@@ -100,6 +130,8 @@ def main() -> None:
         wall_time(options)
     if "replay" in options.parts:
         replay(options.published)
+    if "rows" in options.parts:
+        rows_run(options.published)
 
 
 if __name__ == "__main__":
