@@ -1,6 +1,8 @@
 """A base class that makes frozen dataclasses into pytrees."""
 
+import contextlib
 import dataclasses
+import json
 from typing import Any, Self
 
 import jax
@@ -16,6 +18,15 @@ class Pytree:
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         jax.tree_util.register_pytree_with_keys(cls, cls._flatten, cls._unflatten)
+        # Exported functions store this name, so the library's own are free of its layout.
+        own = cls.__module__.startswith("smoothjax.")
+        with contextlib.suppress(ValueError):  # A notebook may define a class twice.
+            jax.export.register_pytree_node_serialization(
+                cls,
+                serialized_name=f"{'smoothjax' if own else cls.__module__}.{cls.__qualname__}",
+                serialize_auxdata=lambda layout: json.dumps(layout).encode(),
+                deserialize_auxdata=lambda data: _as_tuples(json.loads(data)),
+            )
 
     def _flatten(self: Any) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
         children, static = [], []
@@ -33,6 +44,10 @@ class Pytree:
         instance = object.__new__(cls)
         vars(instance).update(zip(names, children, strict=True), **dict(static))
         return instance
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
 
 
 def static_field(**options: Any) -> Any:

@@ -62,7 +62,7 @@ def check_inputs(inputs: Any) -> jax.Array:
 
 
 def check_one_array(inputs: Any) -> None:
-    """Refuses several arrays in a dict or a tuple. A tuple of like rows is one array."""
+    """Refuses several arrays in a dict or a tuple. A tuple of alike rows counts as one array."""
     several = isinstance(inputs, Mapping)
     if isinstance(inputs, tuple):
         arrays = [part for part in inputs if hasattr(part, "dtype")]

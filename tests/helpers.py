@@ -1,6 +1,7 @@
 """Models with known answers, and oracles that share no code with the library."""
 
 import contextlib
+import functools
 import logging
 import os
 import subprocess
@@ -48,6 +49,25 @@ def assert_rate_at_most(failures, alpha):
 
 def assert_same(first, second):
     jax.tree.map(np.testing.assert_array_equal, first, second)
+
+
+class Counted:
+    """A model that counts the rows it is run on, on all devices."""
+
+    def __init__(self, model=threshold):
+        self.model, self.calls = model, []
+
+    def __call__(self, x):
+        jax.debug.callback(functools.partial(self._count, len(x)))
+        return self.model(x)
+
+    def _count(self, rows):
+        self.calls.append(rows)
+
+    def take_rows(self):
+        jax.effects_barrier()
+        rows, self.calls = sum(self.calls), []
+        return rows
 
 
 @contextlib.contextmanager

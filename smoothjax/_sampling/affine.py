@@ -66,7 +66,9 @@ class AffineSplit:
     def _start(self, rows: jax.Array) -> jax.Array:
         body = self.program.body
         end = next(place for place, step in enumerate(body.steps, 1) if step is self.cut.step)
-        head = dataclasses.replace(body, steps=body.steps[:end])
+        # What only has an effect, such as printing, is left to `rest`.
+        steps = (step for step in body.steps[:end] if not isinstance(step, Step) or step.outputs)
+        head = dataclasses.replace(body, steps=tuple(steps))
         return self.run.values(self.program, head, {body.inputs[0]: rows})[self.cut.slot]
 
 

@@ -64,7 +64,7 @@ def signature(
         equation.primitive,
         tuple(map(describe_operand, operands)),
         tuple((key, _describe_parameter(params[key])) for key in sorted(params) if key not in omit),
-        tuple(str(var.aval) for var in equation.outvars),
+        tuple(_describe_type(var.aval) for var in equation.outvars),
     )
 
 
@@ -87,6 +87,13 @@ def parts(code: Any) -> tuple[core.Jaxpr, Sequence[Any]]:
 def read(known: Mapping[core.Var, Any], atom: core.Var | core.Literal) -> Any:
     """What is known of a variable, or the value of a literal."""
     return atom.val if isinstance(atom, core.Literal) else known[atom]
+
+
+def _describe_type(aval: object) -> Hashable:
+    """A sharding changes no value, so it is left out."""
+    if isinstance(aval, jax.core.ShapedArray):
+        return aval.shape, str(aval.dtype), aval.weak_type
+    return str(aval)
 
 
 def _describe_parameter(value: object) -> Hashable:

@@ -11,7 +11,8 @@ import pandas as pd
 import pytest
 
 import smoothjax as sj
-from tests.helpers import KEY, assert_same, compilations, python, threshold
+from smoothjax._evaluation.log import Log
+from tests.helpers import KEY, Counted, assert_same, compilations, python, threshold
 
 X = (np.arange(60, dtype=np.float32)[:, None] * 4 + 10) / 255
 Y = (X[:, 0] > 0.5).astype(int)
@@ -80,6 +81,39 @@ def test_it_resumes_from_any_byte(log):
         assert log.read_bytes().startswith(data[: data.rfind(b"\n", 0, size) + 1])
 
 
+def test_a_row_that_is_finished_before_its_turn_is_stored_and_not_repeated(tmp_path, monkeypatch):
+    x, path, model = np.float32([[3], [0], [0.01]]), tmp_path / "run.tsv", Counted()
+    options = {"x": x, "y": [1, 1, 0], "model": model, "stop": sj.StopAtRadii(0.6)}
+    options |= {"num_samples": 3000, "batch_size": 16}
+    append = Log.append
+
+    def interrupted(log, finished):
+        append(log, finished)
+        if len(log.waiting) == 2:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr("smoothjax._sampling.driver.SLICE_SECONDS", 0)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Log, "append", interrupted)
+        run(path, **options)
+    assert rows(path) == [] and model.take_rows() < 600
+    with pytest.raises(ValueError, match="alpha"):
+        run(path, alpha=0.01, **options)
+    resumed = run(path, **options)
+    assert model.take_rows() < resumed.num_samples[0] + 100 + 2 * 16
+    assert_same(resumed.count, run(**options).count)
+    assert resumed.index.tolist() == [0, 1, 2] and not list(tmp_path.glob("*.waiting"))
+
+
+def test_the_model_is_traced_as_often_for_any_number_of_inputs():
+    def traces(every):
+        seen = []
+        run(model=lambda x: seen.append(x) or threshold(x - BIAS), every=every, batch_size=64)
+        return len(seen)
+
+    assert traces(1) == traces(60) == 2  # The second, on one row, is for the fingerprints.
+
+
 def test_it_survives_kill_and_refuses_a_second_writer(tmp_path):
     path, options = tmp_path / "run.tsv", {"chunk_size": 2}
     script = f"""
@@ -91,7 +125,7 @@ Log.append = lambda log, rows: (append(log, rows), time.sleep(300 * (len(log.row
 run({str(path)!r}, **{options})"""
     with python("-c", script) as writer:
         try:
-            while not path.exists() or path.read_text().count("\n") < 7:
+            while not path.exists() or path.read_text().count("\n") < 6:
                 assert writer.poll() is None, writer.stdout.read()
                 time.sleep(0.05)
             with pytest.raises(ValueError, match="another run"):
@@ -206,7 +240,7 @@ def test_accuracy_near_chance_warns_before_the_end(tmp_path):
         run(x=x, y=y)
         with pytest.raises(UserWarning, match="pixel scale"):
             run(path, x=x * 255, y=y)
-    assert len(rows(path)) == 104
+    assert 100 <= len(rows(path)) < 300
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The noise depends on the key, the phase and the sample alone."""
 
+import dataclasses
 import functools
 
 import jax
@@ -10,9 +11,12 @@ from flax import nnx
 
 import smoothjax as sj
 from smoothjax._sampling.affine import split_affine
+from smoothjax._sampling.driver import ask
 from smoothjax._sampling.interpreter import Interpreter
 from smoothjax._sampling.keys import Phase, input_keys, phase_keys, random_bits
 from smoothjax._sampling.model import trace_model
+from smoothjax._sampling.question import Question, Stages
+from smoothjax._sampling.tally import Tally
 from tests.helpers import KEY, assert_same, column, threshold
 
 NOISE = sj.Gaussian(0.5)
@@ -48,34 +52,76 @@ def test_batch_size_caps_the_rows_of_a_model_call():
     assert set(shapes) == {(10, 3)}
 
 
-def test_the_default_batch_shrinks_as_the_inputs_and_the_activations_grow():
-    def rows(features, repeats):
-        seen = []
+# The options, and the counts, samples and radii that release 0.1.0 gave for them.
+RELEASED = [
+    (
+        {},
+        [1934, 1217, 2499, 3001, 1015, 2119],
+        [3001] * 6,
+        [0.148756, 0, 0.440332, 1.416926, 0, 0.233532],
+    ),
+    (
+        {"stop": sj.StopWithin(0.1)},
+        [771, 47, 1523, 3001, 10, 1289],
+        [1212, 108, 1816, 3001, 32, 1816],
+        [0.101724, 0, 0.425559, 1.401596, 0, 0.215391],
+    ),
+    (
+        {"stop": sj.StopAtRadii([0.25, 0.5]), "bound": "runner_up"},
+        [1934, 13, 2499, 72, 10, 1289],
+        [3001, 32, 3001, 72, 32, 1816],
+        [0.275867, 0, 0.483189, 0.544651, 0, 0.212865],
+    ),
+    (
+        {"stop": sj.StopAtRadii([0.25]), "share_noise": True},
+        [154, 11, 93, 32, 11, 2129],
+        [240, 32, 108, 32, 32, 3001],
+        [0.048589, 0, 0.25348, 0.30887, 0, 0.235903],
+    ),
+]
 
-        def model(x):
-            seen.append(len(x))
-            return threshold(jnp.tile(x, (1, repeats)))
 
-        x = jax.ShapeDtypeStruct((1, features), jnp.float32)
-        jax.eval_shape(lambda x: sj.sample_counts(KEY, model, x, NOISE, num_samples=10**5), x)
-        return seen[-1]
+@pytest.mark.parametrize("batch_size", [7, 4096])
+@pytest.mark.parametrize("options, count, used, radius", RELEASED)
+def test_results_are_those_of_the_first_release(batch_size, options, count, used, radius):
+    """With 4,096 rows, one call spans selection and many looks."""
+    x = np.float32([[10, 0, 0], [1, 0, -4], [0, 22, 6], [0, 0, 60], [4, 4, 4], [0, 8, -40]]) / 20
+    sizes = {"num_samples": 3001, "num_selection_samples": 37, "batch_size": batch_size}
+    cert = sj.certify(KEY, identity, x, NOISE, **sizes, **options)
+    assert (cert.count.tolist(), cert.num_samples.tolist()) == (count, used)
+    np.testing.assert_allclose(cert.radius, radius, rtol=0, atol=1e-5)
 
-    assert rows(8, 1) > rows(8, 2**12) > rows(224 * 224 * 3, 1)
+
+@dataclasses.dataclass(frozen=True)
+class Signs(Tally):
+    """For each output, how often it is positive."""
+
+    def check(self, shape, rows):
+        assert shape[0] == rows
+
+    def layout(self, output):
+        return jax.ShapeDtypeStruct(output.shape[1:], jnp.int32)
+
+    def read(self, outputs, sound):
+        return (outputs > 0) & sound
+
+    def add(self, totals, owners, samples, ballots):
+        return totals.at[owners].add(ballots.astype(jnp.int32), mode="drop")
 
 
-@pytest.mark.parametrize("stop", [None, sj.StopAtRadii([0.5])])
-def test_batches_stay_full(stop):
-    calls = []
+@dataclasses.dataclass(frozen=True)
+class Totals(Question):
+    def answer(self, noise, inputs, findings):
+        return findings.totals
 
-    def model(x):
-        jax.debug.callback(lambda: calls.append(1))
-        return threshold(x)
 
-    x = jnp.linspace(-2, 2, 300)[:, None]
-    cert = sj.certify(KEY, model, x, NOISE, num_samples=1000, batch_size=256, stop=stop)
-    jax.effects_barrier()
-    stages = 2 if stop is None else 10
-    assert 0 <= len(calls) - (int(cert.num_samples.sum()) + 100 * 300) / 256 < stages
+def test_another_tally_needs_no_other_loop(mesh):
+    question = Totals(Stages.of(Phase.ESTIMATE, [101]), Signs())
+    options = {"context": None, "batch_size": 8, "share_noise": False, "progress": False}
+    found = ask(question, KEY, lambda x: x[:, :, None], X, NOISE, mesh=mesh, **options)
+    keys = phase_keys(input_keys(KEY, 7), Phase.ESTIMATE)
+    drawn = jax.vmap(lambda key: NOISE.draw(random_bits(key, jnp.arange(101), 3)))(keys)
+    assert_same(found[..., 0], (X[:, None] + drawn > 0).sum(1))
 
 
 def test_memory_and_code_do_not_grow_with_the_samples():

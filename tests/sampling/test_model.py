@@ -11,6 +11,8 @@ import pytest
 from flax import linen, nnx
 
 import smoothjax as sj
+from smoothjax._sampling.fingerprint import fingerprints
+from smoothjax._sampling.model import trace_model
 from tests.helpers import KEY, assert_same, column, compilations, threshold
 
 NOISE, X = sj.Gaussian(0.5), column(3, -3)
@@ -32,12 +34,26 @@ def with_equinox(w):
     return eqx.filter_vmap(eqx.tree_at(lambda layer: layer.weight, layer, jnp.asarray(w.T)))
 
 
+def in_control_flow(w):
+    """Each of the three kinds has a `jit` inside, which keeps the weights as its own constants."""
+    layer = jax.jit(lambda x: x @ w)
+
+    def model(x):
+        first = jax.lax.scan(lambda h, _: (h + layer(x), None), 0 * layer(x), length=2)[0]
+        second = jax.lax.cond(jnp.sum(w**2) > 0, layer, lambda x: -layer(x), x)
+        turn = lambda state: (state[0] + 1, state[1] + layer(x))  # noqa: E731
+        return jax.lax.while_loop(lambda state: state[0] < 2, turn, (0, first + second))[1]
+
+    return model
+
+
 MODELS = {
     "closure": lambda w: lambda x: x @ w,
     "jitted closure": lambda w: jax.jit(lambda x: x @ w),
     "leaves and a closure": lambda w: jax.tree_util.Partial(lambda b, x: x @ w + b, jnp.zeros(2)),
     "partial": lambda w: functools.partial(lambda w, x: x @ w, w),
     "scan": lambda w: lambda x: jax.lax.map(lambda row: row @ w, x),
+    "jitted closure in control flow": in_control_flow,
     "nnx": with_nnx,
     "nnx method": lambda w: with_nnx(w).__call__,
     "nnx in a closure": lambda w: (lambda layer: lambda x: layer(x))(with_nnx(w)),
@@ -61,6 +77,51 @@ def test_the_counter_of_compilations_counts():
     with compilations() as compiled:
         certify(lambda x: threshold(jnp.tanh(x) ** 3))
     assert any("_run" in line for line in compiled)
+
+
+def on_host(function):
+    return lambda x: jax.pure_callback(lambda x: function(np.asarray(x)), threshold(x), x)
+
+
+def test_an_unchanged_callback_does_not_recompile_and_a_changed_one_is_used():
+    def models():
+        for w in (W, flipped):  # Both closures see one variable, which the loop rebinds.
+            yield on_host(lambda x: x @ w)  # noqa: B023
+
+    flipped, model = -W, on_host(lambda x: x @ W)
+    certify(model)
+    with compilations() as compiled:
+        certify(model)
+    assert compiled == []
+    assert [certify(each).prediction[0] for _ in range(2) for each in models()] == [1, 0, 1, 0]
+
+
+def test_the_names_of_layers_reach_the_compiled_code():
+    @jax.jit
+    def block(x):
+        with jax.named_scope("first_layer"):
+            return jnp.tanh(x @ W)
+
+    def model(x):
+        with jax.named_scope("trunk"):
+            return jax.lax.map(block, x[None])[0]
+
+    code = jax.jit(lambda x: certify(model, x).radius).lower(X).compile().as_text()
+    assert re.search(r"model/trunk/.*block/first_layer/tanh", code)
+
+
+def test_the_fingerprint_of_the_weights_is_that_of_the_first_release():
+    def digests(inside):
+        w = np.arange(9, dtype=np.float32).reshape(3, 3)
+        outer, inner = (jax.jit(lambda h, shift=shift: h @ (w + shift)) for shift in (1, inside))
+
+        def model(x):
+            return jax.lax.scan(lambda h, _: (inner(h) @ (w + 2), None), outer(x) @ w, length=2)[0]
+
+        return fingerprints(trace_model(model, jnp.ones((1, 3)), 1))
+
+    assert digests(1)["weights"] == digests(5)["weights"] == "e29dc921675d5e0b"
+    assert digests(1)["operations"] != digests(5)["operations"]
 
 
 def test_weights_changed_in_place_are_used():

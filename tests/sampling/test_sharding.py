@@ -7,8 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from jax.tree_util import Partial
 
 import smoothjax as sj
+from smoothjax._sampling import driver
 from tests.helpers import KEY, ROOT, assert_same, finish, python, threshold
 
 X = jnp.array([200, 140, 130, 255, 10], jnp.float32)[:, None] / 255
@@ -84,5 +88,102 @@ def test_two_processes(tmp_path):
             "certify": alone.count[:2].tolist(),
             "resumed": alone.count.tolist(),
             "refused": True,
+            "split weights": votes(Partial(network, HIDDEN, HEAD)).tolist(),
+            "exchanges": 1,
+            "other key": True,
         }
     assert sj.read_run(log).count.tolist() == alone.count.tolist()
+
+
+ROWS = jax.random.normal(KEY, (4, 8))
+HIDDEN, HEAD = jax.random.normal(KEY, (8, 16)), jax.random.normal(KEY, (16, 4))
+
+
+def network(hidden, head, x):
+    return jax.lax.map(lambda x: jnp.tanh(x @ hidden), x[None])[0] @ head
+
+
+def votes(model, x=ROWS, **options):
+    return sj.sample_counts(KEY, model, x, sj.Gaussian(1.0), num_samples=40, **options)
+
+
+def grid(kind):
+    return Mesh(
+        np.reshape(jax.devices("cpu")[:4], (2, 2)), ("data", "model"), axis_types=(kind,) * 2
+    )
+
+
+def on(mesh, array, *spec):
+    return jax.device_put(array, NamedSharding(mesh, P(*spec)))
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return votes(Partial(network, HIDDEN, HEAD))
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("under_jit", [False, True])
+@pytest.mark.parametrize("case", ["inputs", "ambient", "weights", "ambient weights", "constraint"])
+def test_shardings_change_no_vote(kind, under_jit, case, expected):
+    mesh = grid(kind)
+    x = on(mesh, ROWS, "data") if case == "inputs" else ROWS
+    head = on(mesh, HEAD, None, "model") if "weights" in case else HEAD
+    constrain = jax.lax.with_sharding_constraint if kind == AxisType.Auto else jax.sharding.reshard
+
+    def run(head, x):
+        if case != "constraint":
+            return votes(Partial(network, HIDDEN, head), x)
+        rows = NamedSharding(mesh, P("data"))
+        return votes(lambda x: constrain(network(HIDDEN, head, x), rows), x, mesh=mesh)
+
+    with jax.set_mesh(mesh if "ambient" in case else None):
+        assert_same((jax.jit(run) if under_jit else run)(head, x), expected)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_sharded_weights_stay_sharded(kind, monkeypatch):
+    """No device may hold the whole of the large matrix, at any point in the compiled code."""
+    mesh, large, seen = grid(kind), jax.random.normal(KEY, (8, 1022)), []
+    weights, jit = on(mesh, large, None, "model"), driver._jit
+
+    def spy(function, options):
+        def run(*arguments):
+            seen.append(jit(function, options).lower(*arguments).compile().as_text())
+            return jit(function, options)(*arguments)
+
+        return run
+
+    expected = votes(lambda x: x @ large, batch_size=20)
+    monkeypatch.setattr(driver, "_jit", spy)
+    assert_same(votes(lambda x: x @ weights, batch_size=20, mesh=mesh), expected)
+    assert "[8,511]" in seen[0] and "[8,1022]" not in seen[0]
+    assert "[1,20,511]" in seen[0] and "[2,20," not in seen[0]  # The other axis splits the rows.
+
+
+def test_a_data_set_with_sharded_inputs_and_weights(tmp_path):
+    mesh, labels = grid(AxisType.Explicit), np.arange(4)
+
+    def run(head, x):
+        return sj.certify_dataset(
+            KEY, Partial(network, HIDDEN, head), x, labels, sj.Gaussian(1.0),
+            num_samples=40, path=tmp_path / "run", progress=False,
+        )  # fmt: skip
+
+    whole = run(HEAD, ROWS)
+    (tmp_path / "run").write_text("".join((tmp_path / "run").read_text().splitlines(True)[:2]))
+    with jax.set_mesh(mesh):
+        assert_same(run(on(mesh, HEAD, None, "model"), on(mesh, ROWS, "data")).count, whole.count)
+
+
+def test_a_model_with_a_shard_map_of_its_own(expected):
+    mesh = grid(AxisType.Auto)
+    specs = {"in_specs": (P(None, "model"), P("data")), "out_specs": P("data", "model")}
+    inner = jax.shard_map(lambda head, x: network(HIDDEN, head, x), mesh=mesh, **specs)
+    assert_same(votes(lambda x: inner(HEAD, x), batch_size=8), expected)
+
+
+def test_weights_on_other_devices_than_the_mesh_are_refused(mesh):
+    head = on(grid(AxisType.Auto), HEAD, None, "model")
+    with pytest.raises(ValueError, match="other devices"):
+        votes(Partial(network, HIDDEN, head), mesh=mesh)
