@@ -9,7 +9,6 @@ result is the normal score z = Phi^-1(p).
 import math
 import numbers
 from statistics import NormalDist
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +27,7 @@ _NEWTON_STEPS = 6
 _TAIL_DEPTH = 20  # The integral stops where the density has fallen by a further exp(-20).
 
 
-def check_alpha(alpha: Any, smallest_share: float = 1.0) -> float:
+def check_alpha(alpha: object, smallest_share: float = 1.0) -> float:
     """Requires a level that stays in the verified range after it is split."""
     if not isinstance(alpha, numbers.Real):
         raise TypeError(

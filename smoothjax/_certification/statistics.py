@@ -2,7 +2,6 @@
 
 import math
 from statistics import NormalDist
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -58,11 +57,15 @@ def radius_from_counts(
 
 
 @jax.jit
-def _radius_from_counts(top: Any, total: Any, rival: Any, noise: Noise, alpha: float) -> jax.Array:
+def _radius_from_counts(
+    top: jax.Array, total: jax.Array, rival: jax.Array | None, noise: Noise, alpha: float
+) -> jax.Array:
     return noise.radius(jnp.maximum(score_from_counts(top, total, rival, noise, alpha), 0))
 
 
-def score_from_counts(top: Any, total: Any, rival: Any, noise: Noise, alpha: Any) -> jax.Array:
+def score_from_counts(
+    top: ArrayLike, total: ArrayLike, rival: ArrayLike | None, noise: Noise, alpha: ArrayLike
+) -> jax.Array:
     """The score z that the votes support. The class is certified where it is positive."""
     if rival is None:
         return noise.score_from_bounds(lower_score(top, total, alpha))
@@ -132,7 +135,7 @@ def describe_shortfall(
     )
 
 
-def _as_counts(name: str, value: Any) -> jax.Array:
+def _as_counts(name: str, value: ArrayLike) -> jax.Array:
     array = jnp.asarray(value) if is_traced(value) else np.asarray(value)
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"`{name}` must be integers up to {MAX_COUNT}, not {array.dtype}.")

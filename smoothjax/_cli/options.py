@@ -94,7 +94,9 @@ def make_noise(
         if "levels" not in fields:
             raise ValueError("--levels needs --noise quantized-gaussian.")
         values["levels"] = levels
-    return kind(stored._raw_scale if stored and not scale else np.squeeze(scale or []), **values)
+    return kind(
+        stored.scale_as_given if stored and not scale else np.squeeze(scale or []), **values
+    )
 
 
 def import_object(option: str, spec: str) -> Any:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from smoothjax._noise.former_names import alias_former_names
 from smoothjax._pytree import Pytree
 from smoothjax._validation import as_float, check_positive, is_traced
 
@@ -23,42 +24,173 @@ _COARSEST_SPACING = 2.0**-9
 class Noise(Pytree, abc.ABC):
     """The base class of noise families: subclass it as a frozen dataclass to add one.
 
-    The first field is the family's scale, a positive number. Votes reach a family as the score
-    `z = Phi^-1(p)`, where `p` is a lower bound on the probability of the top class: unlike `p`,
-    the score keeps its precision near `p = 1`.
+    A family must define `norm`, `draw` and `radius`. The other members have defaults, which suit
+    noise that is added to the input and certifies a ball. The library uses no member that is not
+    listed here, and checks no proof: each method says what the guarantee needs from it.
+
+    The first field is the family's scale, a positive number. Every field is a leaf of the pytree
+    and may be traced, unless it is declared with `dataclasses.field(metadata={"static": True})`.
+    A field declared with `init=False` is derived: `__post_init__` sets it, and files omit it.
+
+    Votes reach a family as the score `z = Phi^-1(p)`, where `p` is a lower bound on the
+    probability of the top class: unlike `p`, the score keeps its precision near `p = 1`.
 
     Attributes:
         norm: The norm in which the family states its radius: 1, 2 or `math.inf`.
+        scale_per_feature: Whether the scale may be an array that broadcasts to one input. If so,
+            `radius` must hold in every direction, and `for_flat_inputs` must flatten the scale.
+        deviation_in_scales: The standard deviation of the noise, divided by the scale. It guides
+            training, and no certificate depends on it.
     """
 
     norm: ClassVar[float]
-    scale_per_feature: ClassVar[bool] = False  # Whether the scale may be an array.
-    deviation_in_scales: ClassVar[float] = (
-        1.0  # The standard deviation in scales. It guides training only.
-    )
+    scale_per_feature: ClassVar[bool] = False
+    deviation_in_scales: ClassVar[float] = 1.0
 
     @abc.abstractmethod
     def draw(self, bits: Bits) -> jax.Array:
-        """Turns random bits into noise, entry by entry.
+        """Turns random bits into noise of the same shape, in float32 or wider.
+
+        The result must have the distribution that `radius` assumes, far into its tails. Each row
+        must depend only on that row's bits and on the fields.
 
         Args:
-            bits: Two arrays of uniform uint32 words, shaped `[..., features]`.
+            bits: Two arrays of independent, uniform uint32 words, shaped `[..., features]`.
         """
 
     @abc.abstractmethod
     def radius(self, z: jax.Array) -> jax.Array:
-        """The radius, in the family's `norm`, that a score `z >= 0` proves. It must round down."""
+        """The radius, in the family's `norm`, that each score `z >= 0` proves.
+
+        It must round down, and must not fall as `z` grows. Training differentiates it.
+        """
 
     def radius_in(self, z: jax.Array, norm: float, shape: Shape) -> jax.Array:
-        """The radius in any norm, for inputs of this shape. By default, of the inscribed ball."""
+        """The radius that one score proves in another norm, for one input of this shape.
+
+        It must round down. By default, it is that of the largest ball inside the family's own.
+        """
         return self.radius(z) * inscribed(norm, self.norm, math.prod(shape))
 
     def covers(self, z: jax.Array, delta: jax.Array) -> jax.Array:
-        """Whether one score proves one perturbation harmless. By default, if it is in the ball."""
+        """Whether one score proves harmless the perturbation `delta` of one input.
+
+        It must be false where rounding leaves doubt, and for NaN. By default, it is true strictly
+        inside the ball of `radius`.
+        """
         return jnp.linalg.norm(delta.ravel(), self.norm) * (1 + 1e-6) < self.radius(z)
 
-    def __post_init__(self: Any) -> None:
-        name, value = self._scale_name, self._raw_scale
+    def score_from_bounds(self, z_top: jax.Array, z_rest: jax.Array | None = None) -> jax.Array:
+        """Turns the confidence bounds into the score that `radius`, `radius_in` and `covers` get.
+
+        The class is certified where the score is positive. It must round down, must not fall as
+        a bound grows, and must not be positive where a bound is NaN or minus infinity. This is
+        the place to allow for a sampler's error. By default the score is `z_top`.
+
+        Args:
+            z_top: Lower bounds on `Phi^-1(p_top)`.
+            z_rest: With `bound="runner_up"`, lower bounds on `Phi^-1(1 - p_runner_up)`.
+
+        Raises:
+            ValueError: If `z_rest` is given and the family has no proof that uses it.
+        """
+        if z_rest is not None:
+            raise ValueError(
+                f"The runner-up bound is not proved for {type(self).__name__} noise. "
+                'Use `bound="one_vs_rest"`, without a runner-up count.'
+            )
+        return z_top
+
+    def add_to_inputs(self, inputs: jax.Array, noise: jax.Array) -> jax.Array:
+        """The noisy copies that the model sees. By default, the sum.
+
+        It must work entry by entry and keep the dtype of `inputs`. `radius` must be proved for
+        these copies. `attack` needs gradients to reach `inputs`.
+
+        Args:
+            inputs: Inputs, which broadcast against `noise`.
+            noise: What `draw` returned, with its last axis in the shape of one input.
+        """
+        return inputs + noise.astype(inputs.dtype)
+
+    def check_input_shape(self, shape: Shape) -> None:
+        """Raises `ValueError` unless the proof holds for one input of this shape.
+
+        It runs before any sampling, and the fields may be traced. An override should call this
+        one, which refuses a scale that does not broadcast to one input.
+        """
+        own = np.shape(self.scale_as_given)
+        if len(own) > len(shape) or any(
+            mine not in (1, size) for mine, size in zip(own[::-1], shape[::-1], strict=False)
+        ):
+            raise ValueError(
+                f"`{self.scale_field_name}` has shape {own}, which does not broadcast to one "
+                f"input, of shape {shape}. A scale for each input would be unsound, and is not "
+                "offered."
+            )
+
+    def accepts_input(self, x: jax.Array) -> jax.Array:
+        """Whether the proof holds for the one input `x`, as a boolean scalar.
+
+        It must be false if `x` has a NaN or an infinity. A finite input that is turned down
+        raises `ValueError`, or abstains if it is traced. By default, an input is turned down if
+        it is so large that rounding would absorb part of the noise.
+        """
+        limit = self.checked_scale * (_COARSEST_SPACING / float(jnp.finfo(x.dtype).eps))
+        return jnp.all(jnp.abs(x) < jnp.broadcast_to(limit, x.shape))
+
+    def describe_refusal(self) -> str:
+        """Why `accepts_input` turns a finite input down, and the remedy.
+
+        The text completes an error message that begins with the input's name.
+        """
+        return (
+            f"is too large for {self}: rounding would absorb part of the noise. "
+            f"Centre or rescale the inputs, or raise `{self.scale_field_name}`."
+        )
+
+    def for_flat_inputs(self, shape: Shape) -> "Noise":
+        """The noise whose `draw` is called for inputs of this shape. By default, this one.
+
+        `draw` sees the features on one axis, in row-major order. A family with a value for each
+        feature must return a copy that holds its values in that order, and is otherwise the same.
+        """
+        return self
+
+    def for_certificate(self) -> "Noise":
+        """The noise that a certificate keeps for each input. By default, this one.
+
+        A family may return a copy without the large fields that only sampling needs. The copy
+        must give the same answers from `radius`, `radius_in` and `covers`.
+        """
+        return self
+
+    @property
+    def checked_scale(self) -> jax.Array:
+        """The scale in float32 or wider, and NaN where a traced one is not positive and finite.
+
+        Use it in formulas. Every input abstains unless all of its entries are positive.
+        """
+        scale = as_float(self.scale_as_given)
+        return jnp.where((scale > 0) & (scale < jnp.inf), scale, jnp.nan)
+
+    @property
+    def scale_as_given(self) -> Any:
+        """The value of the scale's field. Unlike `checked_scale`, it stays concrete under `jit`."""
+        return getattr(self, self.scale_field_name)
+
+    @property
+    def scale_field_name(self: Any) -> str:
+        """The name of the field that holds the scale: the first."""
+        return dataclasses.fields(self)[0].name
+
+    def __post_init__(self) -> None:
+        """Requires a positive, finite scale, and stores a concrete one as float32.
+
+        An override should call this one, then check its other fields and set the derived ones
+        with `object.__setattr__`. It does not run when JAX rebuilds the object from its leaves.
+        """
+        name, value = self.scale_field_name, self.scale_as_given
         check_positive(name, value)
         if isinstance(value, list | tuple):
             value = jnp.asarray(value) if is_traced(value) else np.asarray(value)
@@ -68,71 +200,17 @@ class Noise(Pytree, abc.ABC):
             value = np.array(value, np.float32)[()]
         object.__setattr__(self, name, value)
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        alias_former_names(cls)
+
     def __repr__(self: Any) -> str:
         fields = [field.name for field in dataclasses.fields(self) if field.init]
         values = ", ".join(f"{name}={getattr(self, name)!s}" for name in fields)
         return f"{type(self).__name__}({values})"
 
-    @property
-    def _scale_name(self: Any) -> str:
-        return dataclasses.fields(self)[0].name
 
-    @property
-    def _raw_scale(self) -> Any:
-        return getattr(self, self._scale_name)
-
-    @property
-    def checked_scale(self) -> jax.Array:
-        """The scale in float32 or wider, and NaN where a traced one is not positive and finite."""
-        scale = as_float(self._raw_scale)
-        return jnp.where((scale > 0) & (scale < jnp.inf), scale, jnp.nan)
-
-    def for_flat_inputs(self, shape: Shape) -> "Noise":
-        """The same noise, for inputs of this shape that have been flattened."""
-        return self
-
-    def for_certificate(self) -> "Noise":
-        """What a certificate must keep to answer `radius_in` and `covers`."""
-        return self
-
-    def add_to_inputs(self, inputs: jax.Array, noise: jax.Array) -> jax.Array:
-        """The noisy copies that the model sees."""
-        return inputs + noise.astype(inputs.dtype)
-
-    def score_from_bounds(self, z_top: jax.Array, z_rest: jax.Array | None = None) -> jax.Array:
-        """The score that binomial bounds support. `z_rest` bounds Phi^-1(1 - p_runner_up)."""
-        if z_rest is not None:
-            raise ValueError(
-                f"The runner-up bound is not proved for {type(self).__name__} noise. "
-                'Use `bound="one_vs_rest"`, without a runner-up count.'
-            )
-        return z_top
-
-    def check_input_shape(self, shape: Shape) -> None:
-        """Requires that the noise fits one input of this shape."""
-        own = np.shape(self._raw_scale)
-        if len(own) > len(shape) or any(
-            mine not in (1, size) for mine, size in zip(own[::-1], shape[::-1], strict=False)
-        ):
-            raise ValueError(
-                f"`{self._scale_name}` has shape {own}, which does not broadcast to one input, of "
-                f"shape {shape}. A scale for each input would be unsound, and is not offered."
-            )
-
-    def accepts_input(self, x: jax.Array) -> jax.Array:
-        """Whether the guarantee extends to one input. False for NaN and infinity."""
-        limit = self.checked_scale * (_COARSEST_SPACING / float(jnp.finfo(x.dtype).eps))
-        return jnp.all(jnp.abs(x) < jnp.broadcast_to(limit, x.shape))
-
-    def describe_refusal(self) -> str:
-        """Why `accepts_input` turns a finite input down, and the remedy."""
-        return (
-            f"is too large for {self}: rounding would absorb part of the noise. "
-            f"Centre or rescale the inputs, or raise `{self._scale_name}`."
-        )
-
-
-def check_noise(noise: Any) -> None:
+def check_noise(noise: object) -> None:
     """Requires a noise family, where a bare sigma is the usual mistake."""
     if not isinstance(noise, Noise):
         raise TypeError(

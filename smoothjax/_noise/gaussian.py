@@ -43,19 +43,16 @@ class Gaussian(Noise):
     def radius_in(self, z: jax.Array, norm: float, shape: Shape) -> jax.Array:
         if norm != math.inf:
             return self.radius(z)
-        copies = math.prod(shape) / self.checked_scale.size
-        length = jnp.linalg.norm(self.checked_scale.min() / self.checked_scale.ravel()) * math.sqrt(
-            copies
-        )
+        sigma = self.checked_scale.ravel()
+        length = jnp.linalg.norm(sigma.min() / sigma) * math.sqrt(math.prod(shape) / sigma.size)
         return self.radius(z) / length
 
     def covers(self, z: jax.Array, delta: jax.Array) -> jax.Array:
-        return (
-            jnp.linalg.norm((delta / jnp.broadcast_to(self.checked_scale, delta.shape)).ravel()) < z
-        )
+        sigma = jnp.broadcast_to(self.checked_scale, delta.shape)
+        return jnp.linalg.norm((delta / sigma).ravel()) < z
 
     def for_flat_inputs(self, shape: Shape) -> Noise:
-        if not jnp.ndim(self._raw_scale):
+        if not jnp.ndim(self.scale_as_given):
             return self
         return jax.tree.map(lambda sigma: jnp.broadcast_to(sigma, shape).ravel(), self)
 

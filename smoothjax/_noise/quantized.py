@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +39,7 @@ class QuantizedGaussian(Noise):
     sigma: ArrayLike
     _: dataclasses.KW_ONLY
     levels: int = static_field(default=256)
-    _tails: Any = dataclasses.field(init=False, compare=False)
+    _tails: tuple[np.ndarray, np.ndarray] = dataclasses.field(init=False, compare=False)
 
     norm = 2
 
@@ -51,16 +50,15 @@ class QuantizedGaussian(Noise):
                 "transformation, and pass it in as an argument."
             )
         super().__post_init__()
-        steps = float(self._raw_scale) * (check_count("levels", self.levels, minimum=2) - 1)
+        steps = float(self.scale_as_given) * (check_count("levels", self.levels, minimum=2) - 1)
         if max(steps, self.levels) > _MAX_STEPS:
             raise ValueError(f"`levels` and `sigma * (levels - 1)` must be at most {_MAX_STEPS}.")
         object.__setattr__(self, "_tails", _tabulate_tails(steps))
 
     def draw(self, bits: Bits) -> jax.Array:
         # Float32 narrows the magnitude to k or k + 1. An exact comparison of 63 bits decides.
-        k = (jnp.abs(standard_normal(bits)) * self.checked_scale * (self.levels - 1)).astype(
-            jnp.int32
-        )
+        magnitude = jnp.abs(standard_normal(bits)) * self.checked_scale * (self.levels - 1)
+        k = magnitude.astype(jnp.int32)
         high, low = (jnp.take(words, k, mode="clip") for words in self._tails)
         first = bits[0] & 0x7FFFFFFF
         beyond = (first < high) | ((first == high) & (bits[1] < low))
@@ -108,14 +106,14 @@ class QuantizedGaussian(Noise):
             f"into the model, or snap the inputs: `jnp.round(inputs.clip(0, 1) * {top}) / {top}`."
         )
 
-    def _most_features(self) -> Any:
+    def _most_features(self) -> float | jax.Array:
         """How many features keep the sampler within its allowance.
 
         For one feature, the total variation distance is at most the sum of the table's errors.
         Entry k is off by (4 + 3 x^2) 2^-53 of itself, at x sigmas, and by 2^-63: in all, under
         7e-16 for each step in sigma. The further step covers coarse grids.
         """
-        return _SAMPLER_ERROR / (7e-16 * (self._raw_scale * (self.levels - 1) + 1))
+        return _SAMPLER_ERROR / (7e-16 * (self.scale_as_given * (self.levels - 1) + 1))
 
     def _steps(self, x: jax.Array) -> jax.Array:
         return jnp.round(x * (self.levels - 1)).astype(jnp.int32)
