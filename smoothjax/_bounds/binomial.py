@@ -13,17 +13,22 @@ from statistics import NormalDist
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import ndtri
 from jax.typing import ArrayLike
+
+from smoothjax._bounds.elementary import divide, exp_remainder, expm1, log, log1p, normal_quantile
 
 MIN_ALPHA, MAX_ALPHA = 1e-12, 0.1
 
 # Subtracted from z to make its error one-sided. The figure is empirical: the tests find errors
-# under 2e-6 against mpmath, and under 3e-5 when exp and log are wrong by a relative 1e-5.
+# under 2e-6 against mpmath, and under 1e-5 with a TPU's arithmetic. The rest covers the rounding of
+# the noise families' formulas, which is worth under 1e-5 in z.
 MARGIN = 5e-5
 
-_NODES, _WEIGHTS = (part.astype(np.float32) for part in np.polynomial.legendre.leggauss(24))
-_NEWTON_STEPS = 6
+# The Gauss-Legendre rule on [0, 1], after a node at 0 that has no weight.
+_ROOTS, _MASSES = np.polynomial.legendre.leggauss(24)
+_NODES = np.array([0, *(_ROOTS + 1) / 2], np.float32)
+_WEIGHTS = np.array([0, *_MASSES / 2], np.float32)
+_NEWTON_STEPS = 4  # Each squares the error, which is under 1e-4 after three and on the safe side.
 _TAIL_DEPTH = 20  # The integral stops where the density has fallen by a further exp(-20).
 
 
@@ -64,63 +69,57 @@ def lower_score(count: ArrayLike, total: ArrayLike, alpha: ArrayLike) -> jax.Arr
     count, total, alpha = jnp.broadcast_arrays(count, total, jnp.asarray(alpha, jnp.float32))
     a = jnp.maximum(count, 1).astype(jnp.float32)
     b = (total - count).astype(jnp.float32) + 1
-    log_odds = jnp.log(a / b) - _upper_quantile(a, b, jnp.log(alpha))
-    z = -jnp.sign(log_odds) * ndtri(jax.nn.sigmoid(-jnp.abs(log_odds)))
+    log_odds = log(divide(a, b)) - _upper_quantile(a, b, log(alpha))
+    depth = log1p(expm1(jnp.abs(log_odds)) * 0.5)  # -log(2 min(p, 1 - p))
+    z = jnp.sign(log_odds) * normal_quantile(depth)
     z = jnp.where(count == 0, -jnp.inf, z - MARGIN)
     return jnp.where((count >= 0) & (count <= total), z, jnp.nan)
 
 
 def _upper_quantile(a: jax.Array, b: jax.Array, log_alpha: jax.Array) -> jax.Array:
     """Solves P(T > t) = alpha by Newton's method on the logarithm of the tail."""
-    log_normaliser = jnp.log(2 * math.pi * (1 / a + 1 / b)) / 2 + (
-        _stirling_error(a) + _stirling_error(b) - _stirling_error(a + b)
-    )
+    peak = jax.lax.rsqrt(2 * math.pi * divide(a + b, a * b))  # 1 / Z, by Stirling's formula.
+    log_target = log_alpha + _stirling_error(a) + _stirling_error(b) - _stirling_error(a + b)
     start, end = _solve_energy(a, b, jnp.stack([-log_alpha, _TAIL_DEPTH - log_alpha]))
     nodes, weights = (part.reshape(-1, *[1] * a.ndim) for part in (_NODES, _WEIGHTS))
 
     def step(_: int, t: jax.Array) -> jax.Array:
-        half_width, energy = (end - t) / 2, _energy(a, b, t)
-        relative = jnp.exp(energy[None] - _energy(a, b, t[None] + half_width[None] * (nodes + 1)))
-        tail_over_density = half_width * jnp.sum(weights * relative, axis=0)
-        log_tail = jnp.log(tail_over_density) - energy - log_normaliser
-        return t + (log_tail - log_alpha) * tail_over_density
+        width = end - t
+        energy = _energy(a, b, t[None] + width[None] * nodes)
+        tail_over_density = width * jnp.sum(weights * jnp.exp(energy[:1] - energy), axis=0)
+        return t + (log(tail_over_density * peak) - energy[0] - log_target) * tail_over_density
 
     return jax.lax.fori_loop(0, _NEWTON_STEPS, step, start)
 
 
 def _solve_energy(a: jax.Array, b: jax.Array, level: jax.Array) -> jax.Array:
-    """The positive t with h(t) = level. Newton's method converges because h is convex."""
+    """The positive t with h(t) = level. Newton's method converges because h is convex.
+
+    The result need not be accurate, so the backend's division will do.
+    """
     a, b, level = jnp.broadcast_arrays(a, b, level)
 
     def step(_: int, t: jax.Array) -> jax.Array:
-        slope = -a * b * jnp.expm1(-t) / (b + a * jnp.exp(-t))
-        return t - (_energy(a, b, t) - level) / slope
+        inverse_slope = (1 + (a + b) / (b * expm1(t))) / a
+        return t - (_energy(a, b, t) - level) * inverse_slope
 
     # For small b, h grows exponentially at first, and the Gaussian guess would overshoot by far.
     gaussian = jnp.sqrt(2 * level * (1 / a + 1 / b))
-    guess = jnp.minimum(gaussian, jnp.log1p((level + jnp.sqrt(2 * level * b)) / b) + level / a)
+    guess = jnp.minimum(gaussian, log1p((level + jnp.sqrt(2 * level * b)) / b) + level / a)
     return jax.lax.fori_loop(0, 10, step, guess)
 
 
 def _energy(a: jax.Array, b: jax.Array, t: jax.Array) -> jax.Array:
     """h(t): minus the log density of T, up to a constant."""
-    a, b, t = jnp.broadcast_arrays(a, b, t)
-    p, q = a / (a + b), b / (a + b)
-    return (a + b) * jnp.log1p(q * _exp_remainder(p * t) + p * _exp_remainder(-q * t))
-
-
-def _exp_remainder(x: jax.Array) -> jax.Array:
-    """exp(x) - 1 - x, without cancellation near 0."""
-    series = jnp.zeros_like(x)
-    for power in range(11, 1, -1):
-        series = series * x + 1 / math.factorial(power)
-    return jnp.where(jnp.abs(x) < 1, series * x * x, jnp.exp(x) - 1 - x)
+    share = divide(1, a + b)
+    p, q, total, t = jnp.broadcast_arrays(a * share, b * share, a + b, t)
+    return total * log1p(q * exp_remainder(p * t) + p * exp_remainder(-q * t))
 
 
 def _stirling_error(x: jax.Array) -> jax.Array:
-    """log Gamma(x) minus Stirling's formula, for whole x."""
+    """log Gamma(x) minus Stirling's formula, for whole x. It is too small for division to hurt."""
     r = 1 / x
-    error = r * (1 / 12 - r**2 * (1 / 360 - r**2 / 1260))
+    error = r * (1 / 12 - r**2 * (1 / 360 - r**2 * (1 / 1260)))
     for k in range(1, 5):
         exact = math.lgamma(k) - (k - 0.5) * math.log(k) + k - math.log(2 * math.pi) / 2
         error = jnp.where(x == k, exact, error)

@@ -70,7 +70,7 @@ def score_from_counts(
     if rival is None:
         return noise.score_from_bounds(lower_score(top, total, alpha))
     top, total, rival = jnp.broadcast_arrays(top, total, rival)
-    z_top, z_rest = lower_score(jnp.stack([top, total - rival]), total, alpha / 2)
+    z_top, z_rest = lower_score(jnp.stack([top, total - rival]), total, alpha * 0.5)
     return jnp.where(rival <= total - top, noise.score_from_bounds(z_top, z_rest), jnp.nan)
 
 

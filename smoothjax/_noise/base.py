@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from smoothjax._bounds.elementary import log
 from smoothjax._noise.former_names import alias_former_names
 from smoothjax._pytree import Pytree
 from smoothjax._validation import as_float, check_positive, is_traced
@@ -249,4 +250,4 @@ def exponential(bits: Bits) -> jax.Array:
     """A standard exponential from the bits after the sign. It reaches 43; 24 bits stop at 17."""
     high = (bits[0] & 0x7FFFFFFF).astype(jnp.int32).astype(jnp.float32)
     low = (bits[1] >> 1).astype(jnp.int32).astype(jnp.float32)
-    return -jnp.log(high * 2.0**-31 + (low + 0.5) * 2.0**-62)
+    return -log(high * 2.0**-31 + (low + 0.5) * 2.0**-62)

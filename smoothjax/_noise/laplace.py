@@ -4,10 +4,9 @@ import dataclasses
 import math
 
 import jax
-import jax.numpy as jnp
-from jax.scipy.special import erf, erfc
 from jax.typing import ArrayLike
 
+from smoothjax._bounds.elementary import normal_depth
 from smoothjax._noise.base import Bits, Noise, exponential, random_sign
 
 
@@ -30,5 +29,4 @@ class Laplace(Noise):
         return self.checked_scale * random_sign(bits, exponential(bits))
 
     def radius(self, z: jax.Array) -> jax.Array:
-        x = z / math.sqrt(2)  # 2 (1 - p) = erfc(x) = 1 - erf(x)
-        return self.checked_scale * jnp.where(x < 0.5, -jnp.log1p(-erf(x)), -jnp.log(erfc(x)))
+        return self.checked_scale * normal_depth(z)

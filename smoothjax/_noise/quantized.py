@@ -7,9 +7,9 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import erfc, ndtri
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
+from smoothjax._bounds.elementary import expm1, log1p, normal_depth, normal_quantile
 from smoothjax._noise.base import Bits, Noise, Shape, random_sign
 from smoothjax._noise.gaussian import standard_normal
 from smoothjax._pytree import static_field
@@ -63,13 +63,14 @@ class QuantizedGaussian(Noise):
         first = bits[0] & 0x7FFFFFFF
         beyond = (first < high) | ((first == high) & (bits[1] < low))
         steps = random_sign(bits, k + beyond.astype(jnp.int32))
-        return steps.astype(jnp.float32) / (self.levels - 1)
+        return self._from_steps(steps, jnp.float32)
 
     def radius(self, z: jax.Array) -> jax.Array:
         return z * self.checked_scale
 
     def covers(self, z: jax.Array, delta: jax.Array) -> jax.Array:
-        return self._on_grid(delta) & super().covers(z, self._steps(delta) / (self.levels - 1.0))
+        nearest = self._from_steps(self._steps(delta), delta.dtype)
+        return self._on_grid(delta) & super().covers(z, nearest)
 
     def for_certificate(self) -> Noise:
         region = copy.copy(self)
@@ -81,10 +82,10 @@ class QuantizedGaussian(Noise):
         reach = jnp.ceil(_CLIP_REACH * self.checked_scale * top).astype(jnp.int32)
         steps = jnp.clip(self._steps(inputs) + self._steps(noise), -reach, top + reach)
         # The second term is exactly zero. It lets gradients reach the inputs, for attacks.
-        return steps.astype(inputs.dtype) / top + (inputs - jax.lax.stop_gradient(inputs))
+        return self._from_steps(steps, inputs.dtype) + (inputs - jax.lax.stop_gradient(inputs))
 
     def score_from_bounds(self, z_top: jax.Array, z_rest: jax.Array | None = None) -> jax.Array:
-        return _discount(z_top) if z_rest is None else (_discount(z_top) + _discount(z_rest)) / 2
+        return _discount(z_top) if z_rest is None else (_discount(z_top) + _discount(z_rest)) * 0.5
 
     def check_input_shape(self, shape: Shape) -> None:
         super().check_input_shape(shape)
@@ -118,9 +119,13 @@ class QuantizedGaussian(Noise):
     def _steps(self, x: jax.Array) -> jax.Array:
         return jnp.round(x * (self.levels - 1)).astype(jnp.int32)
 
+    def _from_steps(self, steps: jax.Array, dtype: DTypeLike) -> jax.Array:
+        """Multiplies, because a TPU's division can be off by more than a step."""
+        return steps.astype(dtype) * (1 / (self.levels - 1))
+
     def _on_grid(self, x: jax.Array) -> jax.Array:
         """To a few ulps of 1: `k / 255` and `k * (1 / 255)` are different floats."""
-        nearest = self._steps(x).astype(x.dtype) / (self.levels - 1)
+        nearest = self._from_steps(self._steps(x), x.dtype)
         return jnp.all(jnp.abs(x - nearest) <= 2.0**-21)
 
 
@@ -135,6 +140,7 @@ def _tabulate_tails(steps: float) -> tuple[np.ndarray, np.ndarray]:
 
 def _discount(z: jax.Array) -> jax.Array:
     """Phi^-1(Phi(z) - error), computed in the smaller tail. Rounds down."""
-    tail = erfc(jnp.abs(z) / math.sqrt(2)) / 2
-    below = ndtri(jnp.maximum(tail - _SAMPLER_ERROR, 0))
-    return jnp.where(z > 0, -ndtri(tail + _SAMPLER_ERROR), below) - 1e-5
+    side = jnp.where(z > 0, 1, -1).astype(z.dtype)
+    depth = normal_depth(jnp.abs(z))
+    growth = side * (2 * _SAMPLER_ERROR) * (1 + expm1(depth))  # Of that tail, as a share of it.
+    return jnp.where(growth <= -1, -jnp.inf, side * normal_quantile(depth - log1p(growth)) - 1e-5)

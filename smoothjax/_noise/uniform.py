@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.scipy.special import erf
 from jax.typing import ArrayLike
 
+from smoothjax._bounds.elementary import divide, expm1, log1p
 from smoothjax._noise.base import Bits, Noise, Shape, random_sign
 
 
@@ -40,14 +41,15 @@ class Uniform(Noise):
         # On an l2 sphere the overlap is least along the diagonal, as long as no feature moves by
         # more than w. None can: the l2 radius found here is below w.
         size = math.prod(shape)
-        side = -2 * self.checked_scale * jnp.expm1(jnp.log1p(-_lead(z)) / size)
+        side = -2 * self.checked_scale * expm1(log1p(-_lead(z)) * (1 / size))
         return side if norm == math.inf else side * math.sqrt(size)
 
     def covers(self, z: jax.Array, delta: jax.Array) -> jax.Array:
-        lost = jnp.minimum(jnp.abs(delta) / (2 * self.checked_scale), 1)
-        return jnp.sum(jnp.log1p(-lost)) > jnp.log1p(-_lead(z))
+        # A feature that loses half of the overlap fails the test alone, so the cap changes nothing.
+        lost = jnp.minimum(divide(jnp.abs(delta), 2 * self.checked_scale), 0.75)
+        return jnp.sum(log1p(-lost)) > log1p(-_lead(z))
 
 
 def _lead(z: jax.Array) -> jax.Array:
     """p - 1/2, rounded down: where p is near 1, the margin in z no longer covers rounding."""
-    return erf(z / math.sqrt(2)) * (0.5 - 1e-5)
+    return erf(z * math.sqrt(0.5)) * (0.5 - 1e-5)

@@ -2,7 +2,6 @@
 
 import functools
 
-import jax
 import jax.numpy as jnp
 import mpmath as mp
 import numpy as np
@@ -10,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from smoothjax._bounds import binomial
 from smoothjax._bounds.binomial import MARGIN, lower_score
+from tests.bounds.tpu import PATTERNS, tpu_errors
 from tests.helpers import as_shipped
 
 MOST = 2**31 - 1
@@ -67,21 +66,12 @@ def test_never_above_the_exact_bound_and_close_to_it():
     assert np.abs(shortfall - MARGIN).max() < 2e-6
 
 
-@pytest.mark.parametrize("error", [1e-5, -1e-5])
-def test_margin_covers_an_inexact_exp_and_log(monkeypatch, error):
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_margin_covers_the_errors_of_a_tpu(pattern):
     arguments, exact = cases()
-
-    class Inexact:
-        def __getattr__(self, name):
-            function = getattr(jnp, name)
-            if name not in ("exp", "expm1", "log", "log1p"):
-                return function
-            return lambda x: function(x) * (1 + error)
-
-    monkeypatch.setattr(binomial, "jnp", Inexact())
-    inexact = jax.jit(lambda *arguments: lower_score.__wrapped__(*arguments))(*arguments)
-    drift = np.abs(exact - MARGIN - np.asarray(inexact, float))[exact > -4]
-    assert 2e-6 < drift.max() < MARGIN
+    with tpu_errors(pattern):
+        shortfall = exact - np.asarray(lower_score(*arguments), float)
+    assert np.abs(shortfall - MARGIN).max() < 1e-5
 
 
 @given(st.integers(2, MOST), st.floats(0, 1), st.floats(-12, -1))
