@@ -3,14 +3,13 @@
 import copy
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import erfc, ndtri
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
+from smoothjax._bounds.elementary import expm1, log1p, normal_depth, normal_quantile
 from smoothjax._noise.base import Bits, Noise, Shape, random_sign
 from smoothjax._noise.gaussian import standard_normal
 from smoothjax._pytree import static_field
@@ -40,7 +39,7 @@ class QuantizedGaussian(Noise):
     sigma: ArrayLike
     _: dataclasses.KW_ONLY
     levels: int = static_field(default=256)
-    _tails: Any = dataclasses.field(init=False, compare=False)
+    _tails: tuple[np.ndarray, np.ndarray] = dataclasses.field(init=False, compare=False)
 
     norm = 2
 
@@ -51,27 +50,27 @@ class QuantizedGaussian(Noise):
                 "transformation, and pass it in as an argument."
             )
         super().__post_init__()
-        steps = float(self._raw_scale) * (check_count("levels", self.levels, minimum=2) - 1)
+        steps = float(self.scale_as_given) * (check_count("levels", self.levels, minimum=2) - 1)
         if max(steps, self.levels) > _MAX_STEPS:
             raise ValueError(f"`levels` and `sigma * (levels - 1)` must be at most {_MAX_STEPS}.")
         object.__setattr__(self, "_tails", _tabulate_tails(steps))
 
     def draw(self, bits: Bits) -> jax.Array:
         # Float32 narrows the magnitude to k or k + 1. An exact comparison of 63 bits decides.
-        k = (jnp.abs(standard_normal(bits)) * self.checked_scale * (self.levels - 1)).astype(
-            jnp.int32
-        )
+        magnitude = jnp.abs(standard_normal(bits)) * self.checked_scale * (self.levels - 1)
+        k = magnitude.astype(jnp.int32)
         high, low = (jnp.take(words, k, mode="clip") for words in self._tails)
         first = bits[0] & 0x7FFFFFFF
         beyond = (first < high) | ((first == high) & (bits[1] < low))
         steps = random_sign(bits, k + beyond.astype(jnp.int32))
-        return steps.astype(jnp.float32) / (self.levels - 1)
+        return self._from_steps(steps, jnp.float32)
 
     def radius(self, z: jax.Array) -> jax.Array:
         return z * self.checked_scale
 
     def covers(self, z: jax.Array, delta: jax.Array) -> jax.Array:
-        return self._on_grid(delta) & super().covers(z, self._steps(delta) / (self.levels - 1.0))
+        nearest = self._from_steps(self._steps(delta), delta.dtype)
+        return self._on_grid(delta) & super().covers(z, nearest)
 
     def for_certificate(self) -> Noise:
         region = copy.copy(self)
@@ -83,10 +82,10 @@ class QuantizedGaussian(Noise):
         reach = jnp.ceil(_CLIP_REACH * self.checked_scale * top).astype(jnp.int32)
         steps = jnp.clip(self._steps(inputs) + self._steps(noise), -reach, top + reach)
         # The second term is exactly zero. It lets gradients reach the inputs, for attacks.
-        return steps.astype(inputs.dtype) / top + (inputs - jax.lax.stop_gradient(inputs))
+        return self._from_steps(steps, inputs.dtype) + (inputs - jax.lax.stop_gradient(inputs))
 
     def score_from_bounds(self, z_top: jax.Array, z_rest: jax.Array | None = None) -> jax.Array:
-        return _discount(z_top) if z_rest is None else (_discount(z_top) + _discount(z_rest)) / 2
+        return _discount(z_top) if z_rest is None else (_discount(z_top) + _discount(z_rest)) * 0.5
 
     def check_input_shape(self, shape: Shape) -> None:
         super().check_input_shape(shape)
@@ -108,21 +107,25 @@ class QuantizedGaussian(Noise):
             f"into the model, or snap the inputs: `jnp.round(inputs.clip(0, 1) * {top}) / {top}`."
         )
 
-    def _most_features(self) -> Any:
+    def _most_features(self) -> float | jax.Array:
         """How many features keep the sampler within its allowance.
 
         For one feature, the total variation distance is at most the sum of the table's errors.
         Entry k is off by (4 + 3 x^2) 2^-53 of itself, at x sigmas, and by 2^-63: in all, under
         7e-16 for each step in sigma. The further step covers coarse grids.
         """
-        return _SAMPLER_ERROR / (7e-16 * (self._raw_scale * (self.levels - 1) + 1))
+        return _SAMPLER_ERROR / (7e-16 * (self.scale_as_given * (self.levels - 1) + 1))
 
     def _steps(self, x: jax.Array) -> jax.Array:
         return jnp.round(x * (self.levels - 1)).astype(jnp.int32)
 
+    def _from_steps(self, steps: jax.Array, dtype: DTypeLike) -> jax.Array:
+        """Multiplies, because a TPU's division can be off by more than a step."""
+        return steps.astype(dtype) * (1 / (self.levels - 1))
+
     def _on_grid(self, x: jax.Array) -> jax.Array:
         """To a few ulps of 1: `k / 255` and `k * (1 / 255)` are different floats."""
-        nearest = self._steps(x).astype(x.dtype) / (self.levels - 1)
+        nearest = self._from_steps(self._steps(x), x.dtype)
         return jnp.all(jnp.abs(x - nearest) <= 2.0**-21)
 
 
@@ -137,6 +140,7 @@ def _tabulate_tails(steps: float) -> tuple[np.ndarray, np.ndarray]:
 
 def _discount(z: jax.Array) -> jax.Array:
     """Phi^-1(Phi(z) - error), computed in the smaller tail. Rounds down."""
-    tail = erfc(jnp.abs(z) / math.sqrt(2)) / 2
-    below = ndtri(jnp.maximum(tail - _SAMPLER_ERROR, 0))
-    return jnp.where(z > 0, -ndtri(tail + _SAMPLER_ERROR), below) - 1e-5
+    side = jnp.where(z > 0, 1, -1).astype(z.dtype)
+    depth = normal_depth(jnp.abs(z))
+    growth = side * (2 * _SAMPLER_ERROR) * (1 + expm1(depth))  # Of that tail, as a share of it.
+    return jnp.where(growth <= -1, -jnp.inf, side * normal_quantile(depth - log1p(growth)) - 1e-5)
