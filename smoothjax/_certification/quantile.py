@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from smoothjax._bounds.binomial import check_alpha, lower_score
+from smoothjax._bounds.elementary import divide
 from smoothjax._bounds.shift import Interval
 from smoothjax._noise.base import Noise
 from smoothjax._noise.gaussian import Gaussian
@@ -102,7 +103,7 @@ class _Quantile(Question[Interval]):
     def answer(self, noise: Noise, inputs: jax.Array, findings: Findings) -> Interval:
         values, total = findings.totals, findings.totals.shape[1]
         valid = (accepted(noise, inputs) & (self.radius >= 0)).reshape(-1, *[1] * (values.ndim - 2))
-        shift = self.radius / noise.checked_scale.min()
+        shift = divide(self.radius, noise.checked_scale.min())
 
         def upper(values: jax.Array, z: jax.Array) -> jax.Array:
             """The least order statistic that is, with confidence, above the quantile Phi(z)."""

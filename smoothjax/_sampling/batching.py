@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
+from smoothjax._sampling.nans import suits_fusion
 from smoothjax._sampling.program import Body, Program, Step
 from smoothjax._sampling.signature import Slot, parts
 from smoothjax._sampling.tuning import Tuning
@@ -49,7 +50,9 @@ def _fitting_rows(program: Program, tuning: Tuning, features: int) -> int:
     sizes = (aval.size for step in program.body.walk() for aval in _made(step, varying))
     activation = max(sizes, default=1) / program.rows
     weight = max((array.size for array in program.weights), default=0)
-    entries = max(tuning.activation, min(_PER_WEIGHT * weight, tuning.beside_large_weights))
+    fused = tuning.fused_options and suits_fusion(program)
+    least = tuning.fused_activation if fused else tuning.activation
+    entries = max(least, min(_PER_WEIGHT * weight, tuning.beside_large_weights))
     rows = max(entries / max(activation, 1e-9), _FEWEST_ROWS)
     if tuning.memory is not None:
         free = tuning.memory - sum(map(_bytes_on_a_device, program.weights))

@@ -98,7 +98,7 @@ def advance(
 
     def turn(carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
         state, calls = loop.plan(carry[0]), carry[1]
-        number = (state.share.sum() + (loop.rows - 1)) // loop.rows
+        number = (state.share.sum(dtype=jnp.uint32) + (loop.rows - 1)) // loop.rows
         number = number if budget is None else jnp.minimum(number, budget - calls)
         return loop.settle(*loop.run(state, number)), calls + number
 
@@ -130,7 +130,9 @@ class _Loop:
                 sure, state.position, self.job.program.rows, self.rows
             )
             block = jnp.full_like(block, start)
-        share = schedule.plan_round(sure, ends[-1] - state.position, self.rows)
+        share = schedule.plan_round(
+            sure, ends[-1] - state.position, state.position < block, self.rows
+        )
         under_way = (state.share > 0).any()
         return state._replace(
             share=jnp.where(under_way, state.share, share),

@@ -10,12 +10,11 @@ from jax.extend import source_info_util
 from jax.sharding import NamedSharding
 
 from smoothjax._sampling.extremes import keeping_nan
+from smoothjax._sampling.folding import Folded, fold
 from smoothjax._sampling.program import Body, Load, Operand, Program, Step
 from smoothjax._sampling.signature import Slot
 from smoothjax._validation import Context
 
-# A `platform_dependent` in this named scope helps Eigen's convolutions, and hinders oneDNN's.
-FOR_EIGEN = "for_eigen"
 # Operations that only say where a value should be, and the parameter that says it.
 PLACEMENTS = {"sharding_constraint": "sharding", "reshard": "dst_sharding"}
 
@@ -36,7 +35,9 @@ class Interpreter:
 
     def __call__(self, program: Program, rows: jax.Array, context: Context = None) -> jax.Array:
         arguments = [rows, *jax.tree.leaves(context)]
-        return self._call(program, program.body, *arguments)[0]
+        return self._call(program, fold(program.body) if self.fused else program.body, *arguments)[
+            0
+        ]
 
     def values(self, program: Program, body: Body, given: Mapping[Slot, jax.Array]) -> Values:
         """All that follows from the given slots. XLA drops what is not needed."""
@@ -62,8 +63,6 @@ class Interpreter:
 
     def _apply(self, program: Program, step: Step, operands: list[Any]) -> Sequence[Any]:
         bodies = [functools.partial(self._call, program, body) for body in step.bodies]
-        if step.name == "cond" and self.fused and str(step.names).endswith(FOR_EIGEN):
-            return bodies[-1](*operands[1:])
         if bodies:
             return {"scan": _scan, "while": _while, "cond": _cond}[step.name](
                 step, bodies, operands
@@ -74,7 +73,9 @@ class Interpreter:
         operation: Callable = functools.partial(primitive.bind, **primitive.get_bind_params(params))
         if self.mend_extremes:
             operation = keeping_nan(step.equation, operation)
-        results = operation(*operands)
+        results = (
+            step.apply(operation, operands) if isinstance(step, Folded) else operation(*operands)
+        )
         return results if primitive.multiple_results else [results]
 
 

@@ -63,7 +63,8 @@ def make_job(
     most = _most_rows(question, size, mesh)
     if batch_size is None:
         kind = getattr(model, "__code__", type(model)), batch.inputs.shape[1:]
-        program = trace_default_batch(trace, tuning_for(device, traced=True), features, most, kind)
+        tuning = tuning_for(device, traced=is_enclosed(batch, noise, question))
+        program = trace_default_batch(trace, tuning, features, most, kind)
     else:
         program = trace(min(check_count("batch_size", batch_size), most))
     noise.check_input_shape(batch.inputs.shape[1:])

@@ -15,20 +15,23 @@ _LONGEST_ROUND = 2**30  # In rows.
 _MOST_BLOCKS_BEHIND = 4
 
 
-def plan_round(sure: jax.Array, left: jax.Array, rows: int) -> jax.Array:
-    """How many rows each input gets. The first inputs come first.
+def plan_round(sure: jax.Array, left: jax.Array, urgent: jax.Array, rows: int) -> jax.Array:
+    """How many rows each input gets. Those that do not fill a call are cut from the last inputs.
 
     Args:
         sure: Each input's sure rows. It is 0 for one that gets none.
         left: Its rows up to the end of its last stage.
+        urgent: Whether it is spared from the cut, as far as possible.
         rows: The rows in one model call, on all devices together.
     """
     working = jnp.maximum((sure > 0).sum(dtype=jnp.uint32), 1)
     sure = jnp.minimum(sure, jnp.maximum(_LONGEST_ROUND // working, 1))
-    calls = sure.sum() // rows
+    calls = sure.sum(dtype=jnp.uint32) // rows
     level = _level(sure, left, rows, jnp.where(calls > 0, 0, rows.bit_length()))
     wanted = jnp.where(sure > 0, jnp.clip(level, sure, left), 0)
-    return first_rows(wanted, jnp.maximum(calls, 1) * rows)
+    total = jnp.maximum(calls, 1) * rows
+    spared = first_rows(jnp.where(urgent, wanted, 0), total)
+    return spared + first_rows(jnp.where(urgent, 0, wanted), total - spared.sum(dtype=jnp.uint32))
 
 
 def within_block(

@@ -22,6 +22,7 @@ class Tuning:
         memory: The bytes of one device, if it tells.
         options: What XLA is told, where no `jit` of the caller's encloses the call.
         fused_options: What it is told besides, for convolutions in which no NaN can arise.
+        fused_activation: Takes the place of `activation` for such a model.
         splits_products: Whether products are taken in full float32, so that `W (x + e)` may be
             computed as `W x + W e`.
     """
@@ -34,6 +35,7 @@ class Tuning:
     memory: int | None = None
     options: Options = ()
     fused_options: Options = ()
+    fused_activation: int = 0
     splits_products: bool = False
 
 
@@ -55,6 +57,7 @@ CPU = Tuning(
     # oneDNN's convolutions are faster still from JAX 0.12 on, but its ReLU turns a NaN into 0.
     fused_options=(("xla_cpu_experimental_onednn_custom_call", True),)
     * (jax.__version_info__ >= (0, 12)),
+    fused_activation=2**21,
     splits_products=True,
 )
 # An accelerator needs enough work to hide the launch of each kernel.

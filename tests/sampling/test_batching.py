@@ -121,13 +121,16 @@ def test_convolutions_are_fused_only_where_no_nan_can_arise(monkeypatch, model, 
 
 
 @pytest.mark.skipif(not tuning.CPU.fused_options, reason="oneDNN is used from JAX 0.12 on")
-def test_a_fused_resnet_votes_as_a_plain_one():
+def test_a_fused_resnet_computes_what_a_plain_one_does():
     model = sj.models.ResNet(8, 3, rngs=nnx.Rngs(1))
-    x = jax.random.normal(KEY, (2, 4, 4, 3)) / 10
+    x, rng = jax.random.normal(KEY, (2, 4, 4, 3)) / 10, np.random.default_rng(0)
+    for _, node in nnx.iter_graph(model):
+        if isinstance(node, nnx.BatchNorm):
+            for array in (node.mean, node.var, node.scale, node.bias):
+                array[...] += rng.uniform(-0.5, 0.5, array.shape).astype(np.float32)
     assert make_job(model, x.shape[1:]).interpreter.fused
 
-    def votes(x):
-        return sj.sample_counts(KEY, model, x, sj.Gaussian(5.0), num_samples=200)
+    def medians(x):
+        return sj.certify_quantile(KEY, model, x, NOISE, radius=0, num_samples=40)
 
-    fused, plain = votes(x), jax.jit(votes)(x)
-    assert np.abs(fused - plain).max() <= 1 < np.sort(plain)[:, -2].max()
+    np.testing.assert_allclose(medians(x), jax.jit(medians)(x), rtol=1e-4, atol=1e-5)

@@ -1,5 +1,7 @@
 """The model runs on few rows beyond the samples that are used."""
 
+import dataclasses
+
 import hypothesis
 import hypothesis.strategies as st
 import jax
@@ -8,11 +10,11 @@ import pytest
 
 import smoothjax as sj
 from smoothjax._sampling.schedule import plan_round
-from tests.helpers import KEY, Counted
+from tests.helpers import KEY, Counted, threshold
 
 NOISE, MODEL = sj.Gaussian(0.5), Counted()
 STOPS = [None, sj.StopWithin(0.05), sj.StopAtRadii([0.25, 0.5, 0.75, 1.0])]
-_plan = jax.jit(plan_round, static_argnums=2)
+_plan = jax.jit(lambda sure, left: plan_round(sure, left, sure % 3 == 0, 128))
 
 
 def assert_few_wasted(used, batch_size, devices=1):
@@ -26,7 +28,7 @@ def assert_few_wasted(used, batch_size, devices=1):
 def test_a_round_fills_its_calls_and_runs_ahead_only_in_a_lone_call(slots):
     sure, further = np.uint32(slots).T
     left = np.where(sure > 0, sure + further, 0)
-    share = np.asarray(_plan(sure, left, 128), np.int64)
+    share = np.asarray(_plan(sure, left), np.int64)
     assert (share <= left).all()
     if sure.sum() >= 128:
         assert (share <= sure).all() and share.sum() == sure.sum() // 128 * 128
@@ -36,7 +38,7 @@ def test_a_round_fills_its_calls_and_runs_ahead_only_in_a_lone_call(slots):
 
 def test_the_largest_counts_do_not_overflow():
     most = np.full(5, 2**31 - 1, np.uint32)
-    share = np.asarray(_plan(most, 2 * most, 128), np.int64)
+    share = np.asarray(_plan(most, 2 * most), np.int64)
     assert 2**29 < share.sum() <= 2**30 and share.sum() % 128 == 0
 
 
@@ -65,6 +67,21 @@ def test_a_data_set(stop, batch_size, share_noise):
         KEY, MODEL, x, np.int32(x[:, 0] > 0), NOISE, num_samples=1001, progress=False, **options
     )
     assert_few_wasted(run.num_samples, batch_size)
+
+
+def test_shared_noise_is_drawn_about_once_for_all_inputs():
+    draws = []
+
+    @dataclasses.dataclass(frozen=True)
+    class Watched(sj.Gaussian):
+        def draw(self, bits):
+            jax.debug.callback(lambda: draws.append(None))
+            return super().draw(bits)
+
+    x, options = np.zeros((50, 1), np.float32), {"batch_size": 512, "share_noise": True}
+    sj.certify(KEY, threshold, x, Watched(0.5), num_samples=16 * 512, **options)
+    jax.effects_barrier()
+    assert 17 <= len(draws) < 17 * 3
 
 
 def test_on_a_mesh_under_jit(mesh):
