@@ -32,6 +32,7 @@ class Job(Pytree):
     Attributes:
         width: The most inputs that are at work together. Later slots wait. None means all.
         options: For XLA.
+        independent: Whether the model's rows are, if only a caller's compiled code can tell.
     """
 
     program: Program
@@ -42,6 +43,7 @@ class Job(Pytree):
     sharing: Sharing = static_field()
     options: Options = static_field()
     width: int | None = static_field(default=None)
+    independent: jax.Array | None = None
 
 
 class State(NamedTuple):
@@ -88,7 +90,8 @@ def advance(
     It must run inside `Layout.spread`.
     """
     forward = Forward.of(job.program, job.interpreter, job.noise, job.question, batch, job.sharing)
-    loop = _Loop(job, forward, weights_are_sound(job.program))
+    sound = weights_are_sound(job.program)
+    loop = _Loop(job, forward, sound if job.independent is None else sound & job.independent)
 
     def goes_on(carry: tuple[State, jax.Array]) -> jax.Array:
         state, calls = carry

@@ -20,6 +20,7 @@ from smoothjax._sampling.interpreter import Interpreter
 from smoothjax._sampling.keys import input_keys, one_seed
 from smoothjax._sampling.model import Model, evaluation_copy, trace_model
 from smoothjax._sampling.nans import suits_fusion, weights_are_tame
+from smoothjax._sampling.probe import check_rows
 from smoothjax._sampling.program import Program
 from smoothjax._sampling.question import Question
 from smoothjax._sampling.tuning import Tuning, tuning_for
@@ -47,8 +48,12 @@ def make_job(
     share_noise: bool,
     mesh: Mesh | None,
     num_inputs: int | None = None,
+    examples: Batch | None = None,
 ) -> Job:
-    """Traces the model, and chooses how to run it on `num_inputs` inputs like the batch's."""
+    """Traces the model, and chooses how to run it on `num_inputs` inputs like the batch's.
+
+    If its rows need a probe, that uses `examples`, or else the batch.
+    """
     check_noise(noise)
     check_mesh(mesh)
     size = len(batch.inputs) if num_inputs is None else num_inputs
@@ -76,7 +81,7 @@ def make_job(
     block = share_noise and size > 1 and entries_per_row(program) <= _CHEAP * features
     # The first layer can be split only where the noise is simply added.
     added = type(noise).add_to_inputs is Noise.add_to_inputs and batch.context is None
-    return Job(
+    job = Job(
         program,
         noise,
         question,
@@ -85,6 +90,7 @@ def make_job(
         Sharing(block, start=block and added and tuning.splits_products and layout.manual),
         tuning.options + tuning.fused_options * fused,
     )
+    return check_rows(job, trace, examples or batch, traced) if size else job
 
 
 def is_enclosed(*values: Any) -> bool:

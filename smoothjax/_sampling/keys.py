@@ -27,6 +27,7 @@ class Phase(enum.IntEnum):
     PREDICT = 2
     QUANTILE = 3
     TRAIN = 4
+    PROBE = 5
 
 
 def seed_words(key: Any) -> jax.Array:
