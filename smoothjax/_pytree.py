@@ -7,6 +7,8 @@ from typing import Any, Self
 
 import jax
 
+STATIC = {"static": True}  # The metadata of a field that is not a child.
+
 
 class Pytree:
     """Registers each dataclass that inherits from it, with every field as a child.
@@ -52,4 +54,4 @@ def _as_tuples(value: Any) -> Any:
 
 def static_field(**options: Any) -> Any:
     """A dataclass field that is part of the pytree's structure instead of a child."""
-    return dataclasses.field(metadata={"static": True}, **options)
+    return dataclasses.field(metadata=STATIC, **options)

@@ -11,7 +11,7 @@ from smoothjax._cli.certify import certify
 from smoothjax._cli.demo import demo
 from smoothjax._cli.report import report
 from smoothjax._cli.train import train
-from smoothjax._sampling.driver import OutOfMemory
+from smoothjax._sampling.failures import OutOfMemory
 from smoothjax._version import __version__
 
 _MISTAKES = (FloatingPointError, ImportError, MemoryError, OSError, TypeError, ValueError)

@@ -41,6 +41,7 @@ from smoothjax._validation import (
 )
 
 _FIRST_CHECK = 100  # Inputs after which accuracy near chance is reported.
+_EXAMPLES = 8  # Inputs on which a model is tried, if its rows may depend on each other.
 _DIGEST_BLOCK = 2**24  # Entries of the inputs. Stored fingerprints depend on it.
 
 
@@ -93,7 +94,7 @@ def certify_dataset(
     width = None if chunk_size is None else check_count("chunk_size", chunk_size)
     job = make_job(
         certification(noise, num_samples, num_selection_samples, alpha, bound, stop),
-        model, data.read(chosen[:0]), noise, batch_size=batch_size, share_noise=share_noise,
+        model, data.read(chosen[:_EXAMPLES]), noise, batch_size=batch_size, share_noise=share_noise,
         mesh=mesh, num_inputs=min(width or len(chosen), len(chosen)),
     )  # fmt: skip
     check_labels(labels, len(inputs), classes := job.program.output.shape[1])
@@ -148,7 +149,8 @@ class _Data:
         context = jax.tree.map(
             lambda x: x[indices].astype(jax.dtypes.canonicalize_dtype(x.dtype)), self.context
         )
-        return Batch(np.asarray(rows, float if wide else np.float32), context, self.keys[indices])
+        rows = np.asarray(rows, float if wide else np.float32)
+        return Batch._make([rows, context, self.keys[indices]])
 
     def check_and_digest(self, chosen: np.ndarray, noise: Noise) -> dict[str, str | None]:
         """Reads the chosen inputs once, so that a bad one is found before hours are spent."""

@@ -22,6 +22,7 @@ from smoothjax._display import progress_bar
 from smoothjax._noise.base import Noise
 from smoothjax._sampling.devices import Layout, check_same_everywhere, mover, place
 from smoothjax._sampling.engine import Job, State, advance, first_state
+from smoothjax._sampling.failures import explained
 from smoothjax._sampling.forward import Batch
 from smoothjax._sampling.interpreter import Interpreter
 from smoothjax._sampling.job import is_enclosed, make_batch, make_job
@@ -34,10 +35,6 @@ from smoothjax._validation import MAX_COUNT, Context
 
 SLICE_SECONDS = 0.4  # With two slices under way, Ctrl-C frees the device within a second.
 _GROWTH = 16  # The most by which a slice may be longer than the one before.
-
-
-class OutOfMemory(jax.errors.JaxRuntimeError):
-    """JAX's own error, cut to the one line that says what to do."""
 
 
 def ask(
@@ -66,7 +63,7 @@ def ask(
     check_same_everywhere(
         job.layout.mesh, key=batch.keys, inputs=batch[:2], model=weights, noise=noise
     )
-    driver = Driver(job, batch, first_state(job, size))
+    driver = Driver(job, batch, first_state(job, size, size))
     done = np.zeros(size, bool)
     with progress_bar(progress, "sample", size * each, 0, scaled=True) as bar:
         while not done.all():
@@ -80,7 +77,7 @@ def ask(
 def plain_outputs(program: Program, layout: Layout, batch: Batch) -> np.ndarray:
     """The outputs on one batch, without noise."""
     arguments = program, batch.inputs, batch.context
-    with layout.context():
+    with explained(program.rows), layout.context():
         return to_numpy(_run_plainly(layout, *mover(layout, arguments)(arguments)))
 
 
@@ -146,24 +143,14 @@ class Driver:
         """Each device gets the budget that its own host's clock suggests, and the least counts."""
         mesh = self._job.layout.mesh
         if not isinstance(mesh, Mesh) or not mesh.is_multi_process:
-            return np.uint32([self._wish])
+            return np.array([self._wish], np.uint32)
         wishes = np.full(mesh.size, self._wish, np.uint32)
         return place(wishes, mesh, PartitionSpec(mesh.axis_names))
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
-        try:
-            with self._job.layout.context():
-                yield
-        except (jax.errors.JaxRuntimeError, ValueError) as error:
-            if "KeyboardInterrupt" in str(error):  # Ctrl-C arrived inside a callback.
-                raise KeyboardInterrupt from None
-            if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
-                raise
-            raise OutOfMemory(
-                f"RESOURCE_EXHAUSTED: The device ran out of memory with {self._job.program.rows:,} "
-                "rows in a model call. Lower `batch_size` (`--batch-size` on the command line)."
-            ) from None
+        with explained(self._job.program.rows), self._job.layout.context():
+            yield
 
 
 @functools.cache
@@ -179,9 +166,11 @@ def _run_slice(
 
 
 def _run_whole(job: Job, batch: Batch) -> Any:
+    size = len(batch.inputs)
+
     def run(job: Job, batch: Batch) -> Any:
-        state = jax.tree.map(jnp.zeros_like, first_state(job, len(batch.inputs)))
-        if len(batch.inputs):
+        state = jax.tree.map(jnp.zeros_like, first_state(job, size, size))
+        if size:
             state, _ = advance(job, batch, state, None, False)
         return job.question.answer(job.noise, batch.inputs, state.findings)
 

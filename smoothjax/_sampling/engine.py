@@ -73,12 +73,12 @@ class _Call(NamedTuple):
     ballots: jax.Array
 
 
-def first_state(job: Job, size: int) -> State:
-    """The state of `size` inputs before any sample, on the host."""
+def first_state(job: Job, size: int, filled: int) -> State:
+    """The state of `size` slots before any sample, on the host. The last may be empty."""
     one = job.question.tally.layout(job.program.output)
     findings = np.zeros((size, *one.shape), one.dtype), job.question.notes(size)
-    counters = (np.zeros(size, dtype) for dtype in (bool, np.int32, *[np.uint32] * 3))
-    return State._make([*counters, Findings._make(findings)])
+    counters = (np.zeros(size, dtype) for dtype in (np.int32, *[np.uint32] * 3))
+    return State._make([np.arange(size) >= filled, *counters, Findings._make(findings)])
 
 
 def advance(

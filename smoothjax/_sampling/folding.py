@@ -7,6 +7,7 @@ scale for each channel is moved into the kernel, which changes only the rounding
 import collections
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -80,8 +81,8 @@ def _scales_channels(step: Step, convolution: Step) -> bool:
     if step.name not in ("add", "sub", "mul"):
         return False
     channels = convolution.equation.params["dimension_numbers"].out_spec[1]
-    other = step.equation.invars[1].aval
-    types = {atom.aval.dtype for atom in (*convolution.equation.invars, *step.equation.invars)}
-    same_shape = step.equation.outvars[0].aval.shape == step.equation.invars[0].aval.shape
+    atoms: list[Any] = [*step.equation.invars, *step.equation.outvars, *convolution.equation.invars]
+    before, other, after, *_ = avals = [atom.aval for atom in atoms]
+    types, same_shape = {aval.dtype for aval in avals}, before.shape == after.shape
     flat = all(size == 1 for axis, size in enumerate(other.shape) if axis != channels)
     return types == {jnp.dtype("float32")} and same_shape and flat

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend import source_info_util
 from jax.sharding import NamedSharding
 
@@ -41,7 +42,7 @@ class Interpreter:
 
     def values(self, program: Program, body: Body, given: Mapping[Slot, jax.Array]) -> Values:
         """All that follows from the given slots. XLA drops what is not needed."""
-        values = dict(given)
+        values: Values = dict(given)
         for step in body.steps:
             if isinstance(step, Load):
                 weight = program.weights[step.weight]
@@ -73,7 +74,7 @@ class Interpreter:
         operation: Callable = functools.partial(primitive.bind, **primitive.get_bind_params(params))
         if self.mend_extremes:
             operation = keeping_nan(step.equation, operation)
-        results = (
+        results: Any = (
             step.apply(operation, operands) if isinstance(step, Folded) else operation(*operands)
         )
         return results if primitive.multiple_results else [results]
@@ -84,7 +85,7 @@ def fetch(values: Values, operand: Operand) -> Any:
     return values[operand] if isinstance(operand, Slot) else operand
 
 
-def _scan(step: Step, bodies: list[Callable], operands: list[Any]) -> Sequence[Any]:
+def _scan(step: Step, bodies: Sequence[Callable], operands: list[Any]) -> Sequence[Any]:
     carried, options = step.carried, step.equation.params
 
     def turn(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
@@ -100,16 +101,24 @@ def _scan(step: Step, bodies: list[Callable], operands: list[Any]) -> Sequence[A
     return [*carry, *stacked]
 
 
-def _while(step: Step, bodies: list[Callable], operands: list[Any]) -> Sequence[Any]:
+def _while(step: Step, bodies: Sequence[Callable], operands: list[Any]) -> Sequence[Any]:
     def call(which: int, carry: list[Any]) -> list[Any]:
         return bodies[which](*step.arguments([*operands[: step.carried.start], *carry])[which])
 
+    def turn(carry: list[Any]) -> list[Any]:
+        """Under `vmap` there is a test for each lane, and a lane that fails it stands still."""
+        if not step.equation.params["cond_jaxpr"].out_avals[0].shape:
+            return call(1, carry)
+        (lanes,) = call(0, carry)
+        masks = (jax.lax.broadcast_in_dim(lanes, x.shape, range(lanes.ndim)) for x in carry)
+        return list(map(jax.lax.select, masks, call(1, carry), carry))
+
     return jax.lax.while_loop(
-        lambda carry: call(0, carry)[0], lambda carry: call(1, carry), operands[step.carried]
+        lambda carry: jnp.any(call(0, carry)[0]), turn, operands[step.carried]
     )
 
 
-def _cond(step: Step, bodies: list[Callable], operands: list[Any]) -> Sequence[Any]:
+def _cond(step: Step, bodies: Sequence[Callable], operands: list[Any]) -> Sequence[Any]:
     platforms = step.equation.params.get("branches_platforms")
     if platforms is None:
         return jax.lax.switch(operands[0], bodies, *operands[1:])

@@ -48,12 +48,8 @@ def make_job(
     share_noise: bool,
     mesh: Mesh | None,
     num_inputs: int | None = None,
-    examples: Batch | None = None,
 ) -> Job:
-    """Traces the model, and chooses how to run it on `num_inputs` inputs like the batch's.
-
-    If its rows need a probe, that uses `examples`, or else the batch.
-    """
+    """Traces the model, and chooses how to run it on `num_inputs` inputs like the batch's."""
     check_noise(noise)
     check_mesh(mesh)
     size = len(batch.inputs) if num_inputs is None else num_inputs
@@ -67,13 +63,14 @@ def make_job(
     )
     most = _most_rows(question, size, mesh)
     if batch_size is None:
-        kind = getattr(model, "__code__", type(model)), batch.inputs.shape[1:]
+        kind: Any = getattr(model, "__code__", type(model)), batch.inputs.shape[1:]
         tuning = tuning_for(device, traced=is_enclosed(batch, noise, question))
         program = trace_default_batch(trace, tuning, features, most, kind)
     else:
         program = trace(min(check_count("batch_size", batch_size), most))
     noise.check_input_shape(batch.inputs.shape[1:])
-    check_accepted(batch.inputs, noise)
+    if num_inputs is None:  # A caller that has more inputs knows their numbers.
+        check_accepted(batch.inputs, noise)
 
     traced = is_enclosed(program, batch, noise, question)
     tuning = tuning_for(device, traced=traced)
@@ -91,7 +88,7 @@ def make_job(
         Sharing(block, start=block and added and tuning.splits_products and layout.manual),
         tuning.options + tuning.fused_options * fused,
     )
-    return check_rows(job, trace, examples or batch, traced) if size else job
+    return check_rows(job, trace, batch, traced) if size else job
 
 
 def is_enclosed(*values: Any) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from smoothjax._sampling.interpreter import Interpreter, Values
 from smoothjax._sampling.program import Body, Load, Operand, Program, Step
@@ -61,7 +62,7 @@ def suits_fusion(program: Program) -> bool:
         any(step.name == "conv_general_dilated" for step in steps)
         and all(map(harmless, steps))
         and not nested_weights
-        and all(abs(x) <= _LARGEST_WEIGHT for x in literals)
+        and all(np.all(np.abs(x) <= _LARGEST_WEIGHT) for x in literals)
     )
 
 
@@ -89,7 +90,7 @@ def _constant_operands(program: Program) -> Iterator[tuple[Step, Operand, jax.Ar
     def visit(body: Body, given: Values, found: list[tuple[Step, Operand]]) -> list[jax.Array]:
         steps = (s for s in body.steps if not meets_rows(s) and not _calls_back(s))
         values = Interpreter().values(program, dataclasses.replace(body, steps=tuple(steps)), given)
-        arrays = []
+        arrays: list = []
         for step in body.steps:
             if not isinstance(step, Step) or not meets_rows(step):
                 continue

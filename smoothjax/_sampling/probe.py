@@ -19,6 +19,7 @@ import numpy as np
 from smoothjax._noise.base import Noise
 from smoothjax._sampling.devices import Layout, mover
 from smoothjax._sampling.engine import Job
+from smoothjax._sampling.failures import explained
 from smoothjax._sampling.forward import Batch
 from smoothjax._sampling.independence import Verdict, prove_independent
 from smoothjax._sampling.interpreter import Interpreter
@@ -70,7 +71,7 @@ def check_rows(job: Job, trace: Callable[[int], Program], batch: Batch, traced: 
         # A caller's compiled code keeps its callbacks for good, so they must be this call's own.
         probe: Callable = _probe if program.has_callbacks else _compiled(())
         return dataclasses.replace(job, independent=probe(*how, *arrays))
-    with job.layout.context():
+    with explained(program.rows), job.layout.context():
         if not _compiled(job.options)(*how, *mover(job.layout, arrays)(arrays)):
             raise ValueError(_REFUSAL)
     return job

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from smoothjax._noise.base import Noise
-from smoothjax._pytree import Pytree, static_field
+from smoothjax._pytree import STATIC, Pytree
 from smoothjax._sampling.keys import Phase
 from smoothjax._sampling.tally import Tally
 
@@ -53,7 +53,7 @@ class Question(Pytree, abc.ABC, Generic[Answer]):
     """
 
     stages: Stages
-    tally: Tally = static_field()
+    tally: Tally = dataclasses.field(metadata=STATIC)
 
     def notes(self, size: int) -> Any:
         """The notes on `size` inputs before any sample: a pytree of NumPy arrays."""

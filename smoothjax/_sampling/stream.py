@@ -48,7 +48,7 @@ def stream(
         """The inputs in new slots. The slots that are left over are done from the start."""
         batch = read(part) if len(part) else blank
         padded = jax.tree.map(lambda x: np.resize(x, (size, *x.shape[1:])), batch)
-        return padded, first_state(job, size)._replace(done=np.arange(size) >= len(part))
+        return padded, first_state(job, size, len(part))
 
     held, waiting = np.full(width + queue, _EMPTY), numbers[width + queue :]
     held[: len(numbers)] = numbers[: len(held)]

@@ -96,6 +96,16 @@ def test_an_unchanged_callback_does_not_recompile_and_a_changed_one_is_used():
     assert [certify(each).prediction[0] for _ in range(2) for each in models()] == [1, 0, 1, 0]
 
 
+def test_a_loop_that_ends_at_another_turn_in_each_row():
+    def halved(x):
+        """Odd where `x` is from 2 to 4."""
+        turns = jax.lax.while_loop(lambda s: s[0] > 2, lambda s: (s[0] / 2, s[1] + 1), (x[0], 0))[1]
+        return jax.nn.one_hot(turns % 2, 2)
+
+    cert = certify(jax.vmap(halved), column(3, 6, 12), sj.Gaussian(0.1))
+    assert cert.prediction.tolist() == [1, 0, 1] and cert.count.tolist() == [200] * 3
+
+
 def test_the_names_of_layers_reach_the_compiled_code():
     @jax.jit
     def block(x):

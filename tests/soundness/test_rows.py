@@ -390,7 +390,7 @@ def test_a_proved_model_is_traced_once_and_another_costs_six_small_batches():
     prepare(lambda x: traces.append(len(x)) or threshold(x), column(1))
     assert traces == [100]
     model = behind_callback(lambda x: calls.append(x) or np.c_[-x, x])
-    prepare(model, column(), num_inputs=1, examples=make_batch(KEY, column(50), None, False))
+    prepare(model, column(50))
     assert np.shape(calls) == (6, 8, 1) and 0 < np.abs(np.array(calls) - 50).max() < 3
 
 
