@@ -21,7 +21,7 @@ from smoothjax._evaluation.report import ENVELOPE, Runs, comparable, on_equal_te
 from smoothjax._noise.base import Noise
 from smoothjax._sampling.model import Model, evaluation_copy
 from smoothjax._training.noisy import noisy_copies
-from smoothjax._validation import import_extra
+from smoothjax._validation import check_one_array, import_extra
 
 __all__ = [
     "certified_accuracy",
@@ -126,7 +126,8 @@ def decision_regions(
     """The classes of a model on the plane around two-dimensional inputs.
 
     Args:
-        model: A classifier of `[batch, 2]`.
+        model: A classifier of `[batch, 2]`. It runs on a grid, not on the inputs, so there is no
+            `context`. For a model that needs one, fix a single row of it for the whole plane.
         inputs: Points that set the extent of the picture.
         labels: If given, the points are drawn in the colours of these classes.
         noise: If given, the regions are the smoothed classifier's, from `num_samples` votes.
@@ -219,13 +220,14 @@ def _style(number: int) -> dict[str, str]:
     return {"color": _colour(number), "linestyle": _DASHES[number % len(_DASHES)]}
 
 
-def _literal(name: Any) -> str:
+def _literal(name: object) -> str:
     """Matplotlib reads `$` as mathematics, and hides labels that start with `_`."""
     text = str(name).replace("$", r"\$")
     return " " + text if text.startswith("_") else text
 
 
 def _planar(inputs: ArrayLike) -> np.ndarray:
+    check_one_array(inputs)
     points = np.asarray(inputs)
     if points.shape[1:] != (2,):
         raise ValueError(f"`inputs` must be shaped [batch, 2] to be drawn, not {points.shape}.")

@@ -53,6 +53,11 @@ def test_decision_regions_meet_at_the_boundary(noise):
     assert abs(right.get_paths()[0].vertices[:, 0].min()) < 0.04
 
 
+def test_several_arrays_as_inputs_are_refused():
+    with pytest.raises(TypeError, match="one array"):
+        sj.plot.decision_regions(threshold, {"points": POINTS})
+
+
 def test_votes_and_noisy_images():
     assert [
         bar.get_height() for bar in sj.plot.votes([3, 1], class_names=["cat", "$"]).patches

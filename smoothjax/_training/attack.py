@@ -8,7 +8,7 @@ from smoothjax._noise.base import Noise
 from smoothjax._sampling.model import Model, evaluation_copy
 from smoothjax._training.noisy import add_noise, draw_noise, logits_of
 from smoothjax._training.radius import checked, leads
-from smoothjax._validation import as_float, check_count, check_inputs, check_positive
+from smoothjax._validation import Context, as_float, check_count, check_inputs, check_positive
 
 _SHARE, _HEAD_START = 0.6, 0.8  # Chosen on Fashion-MNIST's validation images, at sigma = 0.5.
 _WIDEST_SPREAD = 16.0  # Of the label's lead. Beyond it, each softmax is 0 or 1 and has no gradient.
@@ -22,6 +22,7 @@ def attack(
     noise: Noise,
     *,
     radius: ArrayLike,
+    context: Context = None,
     num_steps: int = 10,
     num_samples: int = 16,
     step_size: ArrayLike | None = None,
@@ -41,6 +42,7 @@ def attack(
         labels: The classes to move away from.
         noise: The noise family.
         radius: The l2 radius of the ball to stay in: a scalar, or one for each input.
+        context: Data of each input that is neither noised nor moved, as in `certify`.
         num_steps: The number of steps.
         num_samples: The noisy copies of each input.
         step_size: The length of a step, like `radius`. By default `2 * radius / num_steps`.
@@ -49,14 +51,14 @@ def attack(
     Returns:
         The perturbed inputs.
     """
-    model, start = evaluation_copy(model), jax.lax.stop_gradient(check_inputs(inputs))
+    start = jax.lax.stop_gradient(check_inputs(inputs))
     drawn = draw_noise(key, start, noise, num_samples)
     reach, steps = _per_input("radius", radius, start), check_count("num_steps", num_steps)
     stride = 2 * reach / steps if step_size is None else _per_input("step_size", step_size, start)
 
     def odds_against(delta: jax.Array) -> jax.Array:
         """Rises and falls with minus the label's probability, but does not saturate."""
-        logits = logits_of(model, add_noise(start + delta, noise, drawn))
+        logits = _frozen_logits(model, add_noise(start + delta, noise, drawn), context)
         logits, is_label = checked(logits, labels, 1, "attack")
         spread = jax.lax.stop_gradient(leads(logits, is_label)).std(1)[:, None, None]
         log_p = jax.nn.log_softmax(logits / jnp.maximum(spread / _WIDEST_SPREAD, 1))
@@ -83,6 +85,7 @@ def boundary_shift(
     labels: ArrayLike,
     noise: Noise,
     *,
+    context: Context = None,
     num_samples: int = 1,
     max_shift: float = 2.0,
 ) -> jax.Array:
@@ -98,15 +101,16 @@ def boundary_shift(
     mode. No gradient flows through the result. The first five arguments are those of `attack`.
 
     Args:
+        context: Data of each input that is neither noised nor moved, as in `certify`.
         num_samples: The noisy copies of each input.
         max_shift: The longest move, in standard deviations of the noise.
     """
     check_positive("max_shift", max_shift, or_zero=True)
-    model, start = evaluation_copy(model), jax.lax.stop_gradient(check_inputs(inputs))
+    start = jax.lax.stop_gradient(check_inputs(inputs))
     drawn = draw_noise(key, start, noise, num_samples)
 
     def total_lead(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        logits = logits_of(model, add_noise(x, noise, drawn))
+        logits = _frozen_logits(model, add_noise(x, noise, drawn), context)
         lead = leads(*checked(logits, labels, 1, "boundary_shift")).mean(1)
         return lead.sum(), lead
 
@@ -118,6 +122,11 @@ def boundary_shift(
     z = lead.reshape(spread.shape) / jnp.where(spread > 0, spread, 1)
     distance = jnp.clip(_SHARE * z + _HEAD_START, 0, max_shift)
     return jax.lax.stop_gradient(start - distance * deviation * direction)
+
+
+def _frozen_logits(model: Model, copies: jax.Array, context: Context) -> jax.Array:
+    """Copies the model under `jax.grad`, where Flax lets only a new module draw from its `Rngs`."""
+    return logits_of(evaluation_copy(model), copies, context)
 
 
 def _per_input(name: str, value: ArrayLike, inputs: jax.Array) -> jax.Array:

@@ -9,13 +9,19 @@ from jax.typing import ArrayLike
 
 from smoothjax._noise.base import Noise, check_noise
 from smoothjax._sampling.keys import Phase, input_keys, phase_keys, random_bits
-from smoothjax._sampling.model import Model
+from smoothjax._sampling.model import Model, call_model
 from smoothjax._sampling.tally import Votes
-from smoothjax._validation import check_count, check_inputs
+from smoothjax._validation import Context, check_context, check_count, check_inputs
 
 
 def noisy_logits(
-    key: jax.Array, model: Model, inputs: ArrayLike, noise: Noise, *, num_samples: int
+    key: jax.Array,
+    model: Model,
+    inputs: ArrayLike,
+    noise: Noise,
+    *,
+    num_samples: int,
+    context: Context = None,
 ) -> jax.Array:
     """The logits of `num_samples` noisy copies of each input: `[batch, samples, classes]`.
 
@@ -24,12 +30,15 @@ def noisy_logits(
     the noise. The same key gives the noise that `attack` and `boundary_shift` use, and never the
     noise of `certify`.
 
+    With `context`, a pytree of arrays with a row for each input, the model is called as
+    `model(noisy, context_rows)`. Each copy has the context of its input, without noise.
+
     Examples:
         >>> model, x = lambda x: x @ jnp.ones((5, 3)), jnp.zeros((2, 5))
         >>> sj.noisy_logits(jax.random.key(0), model, x, sj.Gaussian(0.5), num_samples=4).shape
         (2, 4, 3)
     """
-    return logits_of(model, noisy_copies(key, inputs, noise, num_samples))
+    return logits_of(model, noisy_copies(key, inputs, noise, num_samples), context)
 
 
 def noisy_copies(key: jax.Array, inputs: ArrayLike, noise: Noise, num_samples: int) -> jax.Array:
@@ -60,9 +69,15 @@ def add_noise(inputs: jax.Array, noise: Noise, drawn: jax.Array) -> jax.Array:
     return noise.add_to_inputs(inputs[:, None], drawn)
 
 
-def logits_of(model: Model, copies: jax.Array) -> jax.Array:
-    """Calls the model on `[batch, samples, ...]`."""
+def logits_of(model: Model, copies: jax.Array, context: Context) -> jax.Array:
+    """Calls the model on `[batch, samples, ...]`, with context that is `[batch, ...]`."""
     rows = math.prod(copies.shape[:2])
-    logits = model(copies.reshape(rows, *copies.shape[2:]))
+
+    def for_each_copy(array: jax.Array) -> jax.Array:
+        repeated = jnp.broadcast_to(array[:, None], (*copies.shape[:2], *array.shape[1:]))
+        return repeated.reshape(rows, *array.shape[1:])
+
+    context = jax.tree.map(for_each_copy, check_context(context, len(copies)))
+    logits = call_model(model, copies.reshape(rows, *copies.shape[2:]), context)
     Votes().check(jnp.shape(logits), rows)
     return logits.reshape(*copies.shape[:2], logits.shape[-1])

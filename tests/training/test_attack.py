@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
+from flax import linen, nnx
 
 import smoothjax as sj
 from tests.helpers import KEY, assert_rate_at_most, column, threshold
@@ -89,3 +89,10 @@ def test_the_shift_is_measured_in_each_feature_s_own_sigma():
         KEY, lambda x: threshold(x @ jnp.array([3, 0.04])), x, jnp.array([1]), noise, max_shift=1.0
     )
     np.testing.assert_allclose(x - moved, [[0.6, 80]], rtol=1e-3)
+
+
+def test_a_module_may_draw_from_its_rngs_in_evaluation_mode():
+    x, y = jnp.zeros((1, 2)), jnp.array([0])
+    bridged = nnx.bridge.ToNNX(linen.Dense(2), rngs=nnx.Rngs(0)).lazy_init(x)
+    assert lengths(sj.boundary_shift(KEY, bridged, x, y, NOISE)) > 0
+    assert lengths(attack(bridged, x, y, radius=0.5, num_steps=2)) == pytest.approx(0.5)
