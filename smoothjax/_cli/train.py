@@ -57,9 +57,11 @@ def train(
     quiet: bool,
     out: Path,
     architecture: str,
+    epochs: int,
     loss: str,
     attack_radius: float | None,
-    **passed_on: Any,
+    num_samples: int,
+    batch_size: int | None,
 ) -> None:
     """Train a network for a large certified radius. The same command resumes it."""
     if out.exists():
@@ -77,11 +79,13 @@ def train(
         inputs,
         labels,
         noise,
+        epochs=epochs,
         loss=_LOSSES[loss],
         attack=functools.partial(sj.attack, radius=attack_radius) if attack_radius else "auto",
+        num_samples=num_samples,
+        batch_size=batch_size,
         state_path=state,
         progress=not quiet,
-        **passed_on,
     )
     sj.models.save(out, model, noise)
     state.unlink()
