@@ -92,14 +92,14 @@ class StateFile:
         """Uses the disk. An error is raised on every process, or the others would wait for ever."""
         if not self._together:
             return action()
+        result, failure = None, None
         try:
             result = action() if jax.process_index() == 0 else None
         except Exception as error:
-            broadcast([isinstance(error, OSError), str(error)])
-            raise
-        if failure := broadcast(None):
-            from_disk, message = failure
-            raise (OSError if from_disk else ValueError)(message)
+            failure = error
+        if report := broadcast(failure and [isinstance(failure, OSError), str(failure)]):
+            from_disk, message = report
+            raise failure or (OSError if from_disk else ValueError)(message)
         return result
 
 
