@@ -78,9 +78,9 @@ class StateFile:
         if self._together or jax.process_index() == 0:
             self._on_first(lambda: write_tensors(self._path, tensors, _FORMAT, content))
 
-    def _read(self) -> tuple[int, dict[str, np.ndarray]] | None:
+    def _read(self) -> tuple[int, dict[str, np.ndarray]]:
         if not self._path.exists():
-            return None
+            return 0, {}
         tensors, header = read_tensors(self._path)
         stored = _FORMAT.parse(header, self._path)
         wanted = self._settings | (self._traced if stored["versions"] == versions() else {})
@@ -106,9 +106,10 @@ class StateFile:
 def _broadcast_array(array: np.ndarray) -> np.ndarray:
     """Gives every process the first one's array. It travels as bytes, so that no bit changes."""
     data = array.ravel().view(np.uint8)
+    # Each byte is widened, since a broadcast of uint8 can hang between CPU processes on JAX 0.12.
     with jax.set_mesh(None):
         pieces = [
-            np.asarray(multihost_utils.broadcast_one_to_all(piece), np.uint8)
+            np.asarray(multihost_utils.broadcast_one_to_all(piece.astype(np.int32)), np.uint8)
             for piece in np.array_split(data, len(data) // _PIECE + 1)
         ]
     return np.concatenate(pieces).view(array.dtype).reshape(array.shape)
