@@ -126,8 +126,11 @@ def to_numpy(array: Any) -> np.ndarray:
 
 
 def broadcast(value: Any) -> Any:
-    """Gives every JAX process the first one's value, which must suit JSON."""
-    data = np.frombuffer(json.dumps(value).encode(), np.uint8)
+    """Gives every JAX process the first one's value, which must suit JSON.
+
+    The bytes travel as int32: as uint8, they hung two CPU processes under JAX 0.12.1.
+    """
+    data = np.frombuffer(json.dumps(value).encode(), np.uint8).astype(np.int32)
     with jax.set_mesh(None):
         size = int(multihost_utils.broadcast_one_to_all(np.int32(len(data))))
         shared = multihost_utils.broadcast_one_to_all(np.resize(data, size))
