@@ -22,6 +22,14 @@ def is_traced(*values: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
 
 
+def is_enclosed(*values: Any) -> bool:
+    """Whether a JAX transformation encloses a call on the values.
+
+    Under `jit`, even a constant is traced.
+    """
+    return is_traced(values, jax.lax.iota(jnp.int32, 1))
+
+
 def as_float(value: Any) -> jax.Array:
     """Converts to a JAX array of float32 or wider."""
     array = jnp.asarray(value)

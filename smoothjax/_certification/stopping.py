@@ -99,4 +99,6 @@ def hopeful_misses(misses: jax.Array, seen: jax.Array, total: jax.Array) -> jax.
     k, n = misses.astype(jnp.float32), seen.astype(jnp.float32)
     spread = _OPTIMISM * jnp.sqrt(k * (n - k) / n + _OPTIMISM**2 / 4)
     rate = jnp.maximum(k + _OPTIMISM**2 / 2 - spread, 0) / (n + _OPTIMISM**2)
-    return misses + jnp.minimum((rate * (total - n)).astype(jnp.int32), total - seen)
+    return misses + jnp.minimum(
+        (rate * (total.astype(jnp.float32) - n)).astype(jnp.int32), total - seen
+    )

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from smoothjax._sampling.nans import suits_fusion
+from smoothjax._sampling.fusion import suits_fusion
 from smoothjax._sampling.program import Body, Program, Step
 from smoothjax._sampling.signature import Slot, parts
 from smoothjax._sampling.tuning import Tuning

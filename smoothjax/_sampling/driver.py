@@ -9,6 +9,7 @@ import collections
 import contextlib
 import functools
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -25,16 +26,20 @@ from smoothjax._sampling.engine import Job, State, advance, first_state
 from smoothjax._sampling.failures import explained
 from smoothjax._sampling.forward import Batch
 from smoothjax._sampling.interpreter import Interpreter
-from smoothjax._sampling.job import is_enclosed, make_batch, make_job
+from smoothjax._sampling.job import make_batch, make_job
 from smoothjax._sampling.model import Model
 from smoothjax._sampling.program import Program
 from smoothjax._sampling.question import Answer, Question
 from smoothjax._sampling.tuning import Options
 from smoothjax._storage import to_numpy
-from smoothjax._validation import MAX_COUNT, Context
+from smoothjax._validation import MAX_COUNT, Context, is_enclosed
 
 SLICE_SECONDS = 0.4  # With two slices under way, Ctrl-C frees the device within a second.
 _GROWTH = 16  # The most by which a slice may be longer than the one before.
+_UNSOUND = (
+    "The model has a NaN among its weights, an infinite kernel or a negative variance. No row "
+    "votes for any class, so every input gets an abstention."
+)
 
 
 def ask(
@@ -57,8 +62,7 @@ def ask(
     )
     size, each = len(batch.inputs), int(question.stages.ends[-1])
     if is_enclosed(job, batch):
-        # A caller's compiled code keeps its callbacks for good, so they must be this call's own.
-        return (_run_whole if job.program.has_callbacks else _jit(_run_whole, ()))(job, batch)
+        return _jit(_run_whole, ())(job, batch)
     weights = job.program.weights
     check_same_everywhere(
         job.layout.mesh, key=batch.keys, inputs=batch[:2], model=weights, noise=noise
@@ -119,7 +123,9 @@ class Driver:
     def wait(self) -> Report:
         """Waits for the oldest slice, and fits the length of the next to the model's pace."""
         with self._running():
-            done, position, calls, budget = jax.device_get(self._under_way.popleft())
+            done, position, calls, sound, budget = jax.device_get(self._under_way.popleft())
+        if not (sound or self._timings):
+            warnings.warn(_UNSOUND, stacklevel=4)
         before, self._since = self._since, time.perf_counter()
         self._timings.append((int(calls), self._since - before))
         made, seconds = map(sum, zip(*self._timings, strict=True))
@@ -160,7 +166,7 @@ def _jit(function: Callable, options: Options) -> Callable:
 
 def _run_slice(
     job: Job, batch: Batch, state: State, wishes: jax.Array, more: jax.Array
-) -> tuple[State, jax.Array, jax.Array]:
+) -> tuple[State, jax.Array, jax.Array, jax.Array]:
     budget = wishes.min()
     return *job.layout.spread(advance, job, batch, state, budget, more), budget
 
@@ -171,7 +177,7 @@ def _run_whole(job: Job, batch: Batch) -> Any:
     def run(job: Job, batch: Batch) -> Any:
         state = jax.tree.map(jnp.zeros_like, first_state(job, size, size))
         if size:
-            state, _ = advance(job, batch, state, None, False)
+            state, *_ = advance(job, batch, state, None, False)
         return job.question.answer(job.noise, batch.inputs, state.findings)
 
     return job.layout.spread(run, job, batch)

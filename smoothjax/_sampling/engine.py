@@ -83,9 +83,10 @@ def first_state(job: Job, size: int, filled: int) -> State:
 
 def advance(
     job: Job, batch: Batch, state: State, budget: jax.Array | None, more: jax.Array | bool
-) -> tuple[State, jax.Array]:
-    """Makes up to `budget` model calls, or all that are needed. Also returns how many it made.
+) -> tuple[State, jax.Array, jax.Array]:
+    """Makes up to `budget` model calls, or all that are needed.
 
+    Also returns how many it made, and whether the weights are free of NaN.
     If `more` inputs are to come, it pauses where they would have had a part in the next round.
     It must run inside `Layout.spread`.
     """
@@ -106,7 +107,7 @@ def advance(
         return loop.settle(*loop.run(state, number)), calls + number
 
     state = state._replace(done=state.done | ~accepted(job.noise, batch.inputs))
-    return jax.lax.while_loop(goes_on, turn, (state, jnp.uint32(0)))
+    return *jax.lax.while_loop(goes_on, turn, (state, jnp.uint32(0))), sound
 
 
 @dataclasses.dataclass(frozen=True)

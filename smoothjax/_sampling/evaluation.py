@@ -60,7 +60,7 @@ def _call_guarded(model: Model, arguments: Sequence[Any]) -> Any:
 
     `nnx.jit` and its kin empty each module that they are given, to fill it with its new state.
     Under a JAX transformation the filling fails. Then the modules are put back, and the call is
-    made again while they hold the contents of copies.
+    made again while they hold the contents of copies in evaluation mode.
     """
     nodes = list(_reachable_nodes(model))
     contents = [dict(vars(node)) for node in nodes]
@@ -73,8 +73,12 @@ def _call_guarded(model: Model, arguments: Sequence[Any]) -> Any:
         for node, content in zip(nodes, contents, strict=True):
             if not vars(node):
                 vars(node).update(content)
+    copies = nnx.clone(nodes)
+    for copy in copies:
+        if isinstance(copy, nnx.Module):
+            copy.eval()
     with contextlib.ExitStack() as stack:
-        for node, content, copy in zip(nodes, contents, nnx.clone(nodes), strict=True):
+        for node, content, copy in zip(nodes, contents, copies, strict=True):
             stack.callback(_fill, node, content)
             _fill(node, vars(copy))
         return model(*arguments)
@@ -122,6 +126,7 @@ def _named(code: types.CodeType, scope: dict[str, Any]) -> list[object]:
         return set(code.co_names).union(*map(names_in, inner))
 
     names, found, scopes = names_in(code), list[object](), [scope]
+    scopes.append({name: sys.modules[name] for name in names & sys.modules.keys()})  # Its imports.
     for scope in scopes:
         found += (values := [scope[name] for name in names if name in scope])
         modules = (x for x in values if type(x) is types.ModuleType and not _is_library(x.__name__))

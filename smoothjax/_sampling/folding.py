@@ -42,7 +42,7 @@ class Folded(Step):
 
 def fold(body: Body) -> Body:
     """The same function, with each convolution joined to the scales and shifts that follow it."""
-    steps = [_unpaired(step) for step in body.steps]
+    steps = [unpaired(step) for step in body.steps]
     operands = (x for step in steps if isinstance(step, Step) for x in step.operands)
     uses = collections.Counter(x for x in (*operands, *body.results) if isinstance(x, Slot))
     convolutions: dict[Slot, Step] = {}  # Those whose output has one use, which is still to come.
@@ -66,7 +66,7 @@ def _joined(convolution: Step, step: Step) -> Folded:
     return Folded(None, convolution.names, (), convolution.equation, operands, step.outputs, after)
 
 
-def _unpaired(step: Step | Load) -> Step | Load:
+def unpaired(step: Step | Load) -> Step | Load:
     """Takes the plain convolution where a model offers Eigen another."""
     if isinstance(step, Load) or step.name != "cond" or not str(step.names).endswith(FOR_EIGEN):
         return step

@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding
 from smoothjax._sampling.extremes import keeping_nan
 from smoothjax._sampling.folding import Folded, fold
 from smoothjax._sampling.program import Body, Load, Operand, Program, Step
-from smoothjax._sampling.signature import Slot
+from smoothjax._sampling.signature import Slot, partitionable
 from smoothjax._validation import Context
 
 # Operations that only say where a value should be, and the parameter that says it.
@@ -72,6 +72,9 @@ class Interpreter:
             return [_constrain(operands[0], step.equation.params[PLACEMENTS[step.name]])]
         primitive, params = step.equation.primitive, _without_mesh(step)
         operation: Callable = functools.partial(primitive.bind, **primitive.get_bind_params(params))
+        if step.name.startswith("random_"):  # The bits depend on a setting at the time of tracing.
+            with jax.threefry_partitionable(partitionable(step.equation)):
+                return [operation(*operands)]
         if self.mend_extremes:
             operation = keeping_nan(step.equation, operation)
         results: Any = (

@@ -16,16 +16,23 @@ from smoothjax._sampling.devices import Layout, check_mesh, choose_layout, home_
 from smoothjax._sampling.engine import Job
 from smoothjax._sampling.extremes import may_drop_nan
 from smoothjax._sampling.forward import Batch, Sharing
+from smoothjax._sampling.fusion import stays_finite, suits_fusion
 from smoothjax._sampling.interpreter import Interpreter
 from smoothjax._sampling.keys import input_keys, one_seed
 from smoothjax._sampling.model import Model, evaluation_copy, trace_model
-from smoothjax._sampling.nans import suits_fusion, weights_are_tame
 from smoothjax._sampling.probe import check_rows
 from smoothjax._sampling.program import Program
 from smoothjax._sampling.question import Question
 from smoothjax._sampling.tuning import Tuning, tuning_for
 from smoothjax._storage import to_numpy
-from smoothjax._validation import Context, check_context, check_count, check_inputs, is_traced
+from smoothjax._validation import (
+    Context,
+    check_context,
+    check_count,
+    check_inputs,
+    is_enclosed,
+    is_traced,
+)
 
 _CHEAP = 256  # A model that computes at most so many entries for each feature gains from sharing.
 
@@ -91,11 +98,6 @@ def make_job(
     return check_rows(job, trace, batch, traced) if size else job
 
 
-def is_enclosed(*values: Any) -> bool:
-    """Whether a JAX transformation encloses the call. Under `jit`, even a constant is traced."""
-    return is_traced(values, jax.lax.iota(jnp.int32, 1))
-
-
 def check_accepted(inputs: jax.Array, noise: Noise, indices: np.ndarray | None = None) -> None:
     """Raises for a concrete, finite input that the noise cannot certify. The rest abstain."""
     if is_traced(inputs, noise):
@@ -120,8 +122,10 @@ def _most_rows(question: Question, size: int, mesh: Mesh | None) -> int:
 
 
 def _may_fuse(program: Program, batch: Batch, noise: Noise, tuning: Tuning, layout: Layout) -> bool:
-    """Whether no NaN can reach a fused ReLU. A user's noise or context might bring one."""
+    """Whether oneDNN may run the model. The size of a user's own noise is not known."""
     own_noise = type(noise).__module__.startswith("smoothjax.")
-    if not (tuning.fused_options and layout.manual and own_noise and batch.context is None):
+    if not (tuning.fused_options and layout.manual and own_noise and suits_fusion(program)):
         return False
-    return suits_fusion(program) and bool(weights_are_tame(program))
+    # Inputs that are accepted in float32 are within 2^14 scales, or within [0, 1].
+    largest = np.float32(2**15 * float(np.max(noise.scale_as_given)) + 1)
+    return batch.inputs.dtype == jnp.float32 and bool(stays_finite(program, largest))

@@ -9,23 +9,14 @@ from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from smoothjax._sampling.interpreter import Interpreter, Values
 from smoothjax._sampling.program import Body, Load, Operand, Program, Step
 from smoothjax._sampling.signature import Slot
 
 _PRODUCTS = {"conv_general_dilated", "dot_general"}
-_LAYERS = _PRODUCTS | {"add", "sub", "mul", "div", "shard_map", "custom_vmap_call"}
-# From finite operands, these give a NaN only after an overflow.
-_HARMLESS = _PRODUCTS | {
-    *("add", "sub", "mul", "neg", "abs", "max", "min", "clamp", "tanh", "logistic", "erf", "erfc"),
-    *("reduce_sum", "reduce_max", "reduce_min", "reduce_window_sum", "reduce_window_max"),
-    *("reshape", "squeeze", "transpose", "slice", "concatenate", "pad", "rev", "broadcast_in_dim"),
-    *("select_n", "eq", "ne", "lt", "le", "gt", "ge", "stop_gradient", "platform_index", "cond"),
-}
-# Training that diverges leaves weights far beyond this, which overflow within a few layers.
-_LARGEST_WEIGHT = 2.0**16
+_LAYERS = _PRODUCTS | {"add", "sub", "mul", "div", "dynamic_slice", "gather"}
+_LAYERS |= {"shard_map", "custom_vmap_call"}  # Their bodies are not looked into.
 
 
 def weights_are_sound(program: Program) -> jax.Array:
@@ -36,44 +27,6 @@ def weights_are_sound(program: Program) -> jax.Array:
         if isinstance(operand, Slot) and step.name in _LAYERS
     ]
     return ~jnp.stack([False, *flaws]).any()
-
-
-def suits_fusion(program: Program) -> bool:
-    """Whether the model has convolutions, and no operation in it can make a NaN.
-
-    That leaves the values of the weights, which `weights_are_tame` looks at.
-    """
-    varying = program.varying()
-    outermost = {id(step) for step in program.body.steps}
-
-    def harmless(step: Step) -> bool:
-        if id(step) in outermost:
-            varies = [isinstance(x, Slot) and x in varying for x in step.operands]
-            if not any(varies) or (step.name == "div" and not varies[1]):
-                return not _calls_back(step)
-        if step.name == "convert_element_type":  # Float16 overflows in ordinary use.
-            return step.equation.params["new_dtype"] in (jnp.float32, jnp.bfloat16)
-        return step.name in _HARMLESS
-
-    steps = list(program.body.walk())
-    nested_weights = len(program.weights) - sum(isinstance(s, Load) for s in program.body.steps)
-    literals = [x for step in steps for x in step.operands if not isinstance(x, Slot)]
-    return (
-        any(step.name == "conv_general_dilated" for step in steps)
-        and all(map(harmless, steps))
-        and not nested_weights
-        and all(np.all(np.abs(x) <= _LARGEST_WEIGHT) for x in literals)
-    )
-
-
-@jax.jit
-def weights_are_tame(program: Program) -> jax.Array:
-    """Whether every constant that meets the rows is finite and far from overflow."""
-    tame = [
-        (jnp.abs(1 / value if step.name == "div" else value) <= _LARGEST_WEIGHT).all()
-        for step, _, value in _constant_operands(program)
-    ]
-    return jnp.stack([True, *tame]).all()
 
 
 def _constant_operands(program: Program) -> Iterator[tuple[Step, Operand, jax.Array]]:

@@ -68,9 +68,7 @@ def check_rows(job: Job, trace: Callable[[int], Program], batch: Batch, traced: 
         batch = jax.tree.map(lambda x: np.zeros((1, *x.shape[1:]), x.dtype), batch)
     how, arrays = (job.layout, job.interpreter), (program, job.noise, batch)
     if traced:
-        # A caller's compiled code keeps its callbacks for good, so they must be this call's own.
-        probe: Callable = _probe if program.has_callbacks else _compiled(())
-        return dataclasses.replace(job, independent=probe(*how, *arrays))
+        return dataclasses.replace(job, independent=_compiled(())(*how, *arrays))
     with explained(program.rows), job.layout.context():
         if not _compiled(job.options)(*how, *mover(job.layout, arrays)(arrays)):
             raise ValueError(_REFUSAL)

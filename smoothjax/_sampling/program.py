@@ -15,7 +15,9 @@ import numpy as np
 from jax.extend import core, source_info_util
 
 from smoothjax._pytree import Pytree, static_field
+from smoothjax._sampling.callbacks import Callback, recognise
 from smoothjax._sampling.signature import WRAPPERS, Slot, describe_operand, parts, read, signature
+from smoothjax._validation import is_enclosed
 
 Operand = Slot | np.ndarray | float  # Where a value is kept, or a literal.
 Names = source_info_util.NameStack
@@ -156,7 +158,12 @@ def flatten(closed: core.ClosedJaxpr, output: jax.ShapeDtypeStruct) -> Program:
                 nested = _NESTED.get(equation.primitive.name, ())
                 bodies = tuple(map(build, jax.tree.leaves([params[name] for name in nested])))
                 results = outputs = tuple(next(slots) for _ in equation.outvars)
-                same = signature(equation, operands, omit=nested)
+                same = signature(equation, operands, omit=(*nested, "callback"))
+                if "callback" in params:
+                    # A caller's compiled code keeps its callbacks for good, so they are its own.
+                    callback = (Callback if is_enclosed() else recognise)(params["callback"])
+                    equation = equation.replace(params={**params, "callback": callback.function})
+                    same = same, callback
                 steps.append(Step(same, scope, bodies, equation, operands, outputs))
             known.update(zip(equation.outvars, results, strict=True))
         return [read(known, atom) for atom in jaxpr.outvars]

@@ -41,7 +41,7 @@ def stream(
     if not len(numbers):
         return
     blank = jax.tree.map(np.zeros_like, read(numbers[:1]))
-    width, queue = _slots(job, blank, width)
+    width, queue = _slots(job, blank, width and min(width, len(numbers)))
     job = dataclasses.replace(job, width=width)
 
     def fresh(part: np.ndarray, size: int) -> tuple[Batch, State]:

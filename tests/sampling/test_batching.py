@@ -88,13 +88,31 @@ def test_an_option_that_xla_has_dropped_is_left_out(monkeypatch):
     assert make_job(threshold, (1,)).options == kept
 
 
-def convolution(x, kernel):
+def convolve(x, kernel):
     layout = ("NHWC", "HWIO", "NHWC")
-    y = jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=layout)
-    return jax.nn.relu(y).mean((1, 2))
+    return jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=layout)
+
+
+def convolution(x, kernel):
+    return jax.nn.relu(convolve(x, kernel)).mean((1, 2))
 
 
 KERNEL = np.ones((3, 3, 2, 2), np.float32)
+
+
+def repeated(times):
+    """Each layer multiplies by up to 1,800."""
+
+    def model(x):
+        for _ in range(times):
+            x = jax.nn.relu(convolve(x, 100 * KERNEL))
+        return x.mean((1, 2))
+
+    return model
+
+
+def biased(bias):
+    return lambda x: jax.nn.relu(convolve(x, KERNEL) + bias(x)).mean((1, 2))
 
 
 @pytest.mark.parametrize(
@@ -104,7 +122,14 @@ KERNEL = np.ones((3, 3, 2, 2), np.float32)
         (lambda x: convolution(x, KERNEL / jnp.sqrt(KERNEL)), True),
         (lambda x: convolution(x, KERNEL / jnp.sqrt(-KERNEL)), False),
         (lambda x: convolution(x, KERNEL * np.nan), False),
-        (lambda x: convolution(x, KERNEL * 1e30), False),
+        (lambda x: convolution(x, KERNEL * 1e36), False),
+        (repeated(6), True),
+        (repeated(14), False),
+        (biased(lambda x: KERNEL[0, 0, 0]), True),
+        (biased(lambda x: x), True),
+        (biased(lambda x: np.arange(4, dtype=np.float32)[:, None, None]), False),
+        (biased(lambda x: jnp.broadcast_to(jnp.arange(4.0)[:, None], x.shape)), False),
+        (biased(lambda x: x.mean((1, 2, 3), keepdims=True)), False),
         (lambda x: convolution(x * np.inf, KERNEL), False),
         (lambda x: convolution(x / (0 * KERNEL[0, 0, 0]), KERNEL), False),
         (lambda x: convolution(1 / x, KERNEL), False),
@@ -114,7 +139,7 @@ KERNEL = np.ones((3, 3, 2, 2), np.float32)
         (lambda x: convolution(jax.pure_callback(np.sqrt, x, x), KERNEL), False),
     ],
 )
-def test_convolutions_are_fused_only_where_no_nan_can_arise(monkeypatch, model, fused):
+def test_convolutions_are_fused_only_where_onednn_is_right(monkeypatch, model, fused):
     options = (("xla_cpu_experimental_onednn_custom_call", True),)
     monkeypatch.setattr(tuning, "CPU", dataclasses.replace(tuning.CPU, fused_options=options))
     assert (options[0] in make_job(model, (4, 4, 2)).options) == fused

@@ -83,7 +83,7 @@ RELEASED = [
 
 @pytest.mark.parametrize("batch_size", [7, 4096])
 @pytest.mark.parametrize("options, count, used, radius", RELEASED)
-def test_results_are_those_of_the_first_release(batch_size, options, count, used, radius):
+def test_results_are_those_of_the_first_release(batch_size, options, count, used, radius, strict):
     """With 4,096 rows, one call spans selection and many looks."""
     x = np.float32([[10, 0, 0], [1, 0, -4], [0, 22, 6], [0, 0, 60], [4, 4, 4], [0, 8, -40]]) / 20
     sizes = {"num_samples": 3001, "num_selection_samples": 37, "batch_size": batch_size}

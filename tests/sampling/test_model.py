@@ -1,5 +1,6 @@
 """Every kind of model works, always with its current weights, and compiles once."""
 
+import dataclasses
 import functools
 import re
 
@@ -94,6 +95,45 @@ def test_an_unchanged_callback_does_not_recompile_and_a_changed_one_is_used():
         certify(model)
     assert compiled == []
     assert [certify(each).prediction[0] for _ in range(2) for each in models()] == [1, 0, 1, 0]
+
+
+def test_a_callback_is_not_mistaken_for_one_whose_variable_has_changed():
+    def sweep(weights, x):
+        classes = []
+        for w in weights:
+            classes.append(certify(on_host(lambda x: x @ w), x).prediction[0])  # noqa: B023
+        return classes
+
+    flipped = -W
+    assert sweep([W, flipped], X) == [1, 0]
+    assert sweep([flipped, W], jax.device_put(X, jax.devices()[0])) == [0, 1]
+
+
+def test_a_callback_that_has_cached_old_weights_is_not_reused():
+    @dataclasses.dataclass(frozen=True)
+    class Loaded:
+        name: str
+
+        @functools.cached_property
+        def weights(self):
+            return disk[self.name]
+
+        def __call__(self, x):
+            return x @ self.weights
+
+    disk = {"file": W}
+    assert certify(on_host(Loaded("file"))).prediction[0] == 1
+    disk["file"] = -W
+    assert certify(on_host(Loaded("file"))).prediction[0] == 0
+
+
+@pytest.mark.parametrize("partitionable", [False, True])
+def test_fixed_random_features_are_those_that_the_model_draws(partitionable):
+    def model(x):
+        with jax.threefry_partitionable(partitionable):
+            return jax.random.normal(jax.random.key(0), (1, 50)) + 0 * x
+
+    assert certify(model).prediction[0] == model(X)[0].argmax()
 
 
 def test_a_loop_that_ends_at_another_turn_in_each_row():

@@ -1,6 +1,7 @@
 """However a model is wrapped, its current weights vote, and the caller's objects stay whole."""
 
 import functools
+import sys
 import types
 
 import equinox as eqx
@@ -157,6 +158,23 @@ def test_a_module_behind_nnx_jit_is_certified_attacked_and_left_whole(wrap):
     assert np.any(sj.boundary_shift(KEY, model, X, (X @ kernel).argmax(1), NOISE) != X)
     assert contents(net) == before
     assert_same(net(X), X @ kernel)
+
+
+def test_a_module_that_the_model_imports_is_left_whole(monkeypatch):
+    def model(x):
+        from zoo import net
+
+        return net(x)
+
+    monkeypatch.setitem(sys.modules, "zoo", ZOO)
+    ZOO.net = Jitted()
+    assert_same(votes(model), plain_votes(np.asarray(ZOO.net.layer.kernel[...])))
+
+
+def test_a_module_in_training_mode_behind_nnx_jit_is_evaluated():
+    norm, forward = nnx.BatchNorm(3, rngs=nnx.Rngs(0)), nnx.jit(lambda net, x: net(x))
+    assert_same(votes(lambda x: forward(norm, x)), plain_votes(np.eye(3)))
+    assert not norm.use_running_average and not norm.mean[...].any()
 
 
 def test_a_module_is_left_whole_when_the_model_fails():

@@ -1,0 +1,111 @@
+"""Which models may run on oneDNN, whose fused operations are right only for some.
+
+Its ReLU turns a NaN into 0, so none may arise: no operation may make one from finite values, and
+no value may overflow. XLA also mistakes any vector that is added to a convolution for the bias of
+its channels. So only plain convolutional networks with their channels last are let through.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from smoothjax._sampling.folding import unpaired
+from smoothjax._sampling.interpreter import Interpreter, fetch
+from smoothjax._sampling.program import Load, Program, Step
+from smoothjax._sampling.signature import Slot
+
+_CONVOLUTION = "conv_general_dilated"
+_BINARY = {"add", "sub", "mul", "div", "max", "min"}
+_SUMS = {"reduce_sum", "reduce_window_sum"}
+# No result of these is larger than the largest operand, or than 2.
+_BOUNDED = {"neg", "abs", "tanh", "logistic", "erf", "erfc", "reduce_max", "reduce_window_max"}
+_BOUNDED |= {"reshape", "squeeze", "slice", "concatenate", "pad", "stop_gradient"}
+_WIDE = (jnp.float32, jnp.bfloat16)
+_LARGEST = 2.0**120  # A little below the largest float32.
+
+
+def suits_fusion(program: Program) -> bool:
+    """Whether the operations allow it. `stays_finite` then looks at the weights."""
+    varying = program.varying()
+    steps = [unpaired(step) for step in program.body.steps]
+    on_rows = [s for s in steps if isinstance(s, Step) and not varying.isdisjoint(s.outputs)]
+    names = [step.name for step in on_rows]
+    if _CONVOLUTION not in names or len(program.body.inputs) > 1 or program.has_callbacks:
+        return False
+    first = min(place for place, name in enumerate(names) if name in (_CONVOLUTION, "dot_general"))
+    return all(_is_plain(step, varying, place < first) for place, step in enumerate(on_rows))
+
+
+@jax.jit
+def stays_finite(program: Program, largest_input: jax.Array) -> jax.Array:
+    """Whether no value can overflow, by bounds on their sizes, channel by channel."""
+    varying, steps = program.varying(), tuple(map(unpaired, program.body.steps))
+    fixed = tuple(s for s in steps if isinstance(s, Load) or varying.isdisjoint(s.outputs))
+    constants = Interpreter().values(program, dataclasses.replace(program.body, steps=fixed), {})
+    bounds = {program.body.inputs[0]: largest_input}
+    for step in steps:
+        if isinstance(step, Step) and not varying.isdisjoint(step.outputs):
+            sizes = [
+                bounds[x] if isinstance(x, Slot) and x in bounds else jnp.abs(fetch(constants, x))
+                for x in step.operands
+            ]
+            bounds[step.outputs[0]] = _bound(step, [size.astype(jnp.float32) for size in sizes])
+    return jnp.stack([(bound < _LARGEST).all() for bound in bounds.values()]).all()
+
+
+def _is_plain(step: Step, varying: set[Slot], before_products: bool) -> bool:
+    atoms: list[Any] = [*step.equation.invars, *step.equation.outvars]
+    *operands, output = avals = [atom.aval for atom in atoms]
+    varies = [isinstance(x, Slot) and x in varying for x in step.operands]
+    params = step.equation.params
+    if step.name == "convert_element_type":
+        return output.dtype in _WIDE
+    if step.bodies or any(getattr(x, "dtype", None) not in _WIDE for x in avals):
+        return False
+    if step.name == _CONVOLUTION:
+        axes, rank = params["dimension_numbers"], output.ndim
+        channels_last = axes.lhs_spec == axes.out_spec == (0, rank - 1, *range(1, rank - 1))
+        return channels_last and not varies[1] and params["batch_group_count"] == 1
+    if step.name == "dot_general":
+        dense = (((operands[0].ndim - 1,), (0,)), ((), ()))
+        return params["dimension_numbers"] == dense and operands[1].ndim == 2 and not varies[1]
+    if step.name in _BINARY:  # With a like activation, or with a value for each channel.
+        return not (step.name == "div" and varies[1]) and all(
+            aval.shape == output.shape if flag else before_products or _by_channel(aval)
+            for aval, flag in zip(operands, varies, strict=True)
+        )
+    transposes = step.name == "reshape" and params["dimensions"] is not None
+    return step.name in _SUMS | _BOUNDED and not transposes
+
+
+def _by_channel(array: Any) -> bool:
+    return math.prod(array.shape[:-1]) == 1
+
+
+def _bound(step: Step, sizes: list[jax.Array]) -> jax.Array:
+    """A NaN among the sizes must come out, so it becomes infinity before a maximum can drop it."""
+    sizes = [sizes[0], 1 / sizes[1]] if step.name == "div" else sizes
+    sizes = [jnp.where(jnp.isnan(size), jnp.inf, size) for size in sizes]
+    params = step.equation.params
+    if step.name in (_CONVOLUTION, "dot_general"):
+        axes = params["dimension_numbers"].rhs_spec[:2] if step.name == _CONVOLUTION else (1, 0)
+        kernel = jnp.moveaxis(sizes[1], axes, (0, 1))
+        gains = kernel.reshape(*kernel.shape[:2], -1).sum(2)  # [outputs, inputs]
+        inputs = sizes[0] if sizes[0].shape == gains.shape[1:] else sizes[0].max()
+        return (gains * jnp.broadcast_to(jnp.maximum(inputs, 1), gains.shape)).sum(1)
+    if step.name in _BINARY:
+        first, second = jnp.broadcast_arrays(
+            *(jnp.ravel(size if _by_channel(size) else size.max()) for size in sizes)
+        )
+        return first * second if step.name in ("mul", "div") else first + second
+    if step.name in _SUMS:
+        atom: Any = step.equation.invars[0]
+        terms = params.get("window_dimensions") or [
+            atom.aval.shape[axis] for axis in params["axes"]
+        ]
+        return sizes[0].max() * math.prod(terms)
+    return functools.reduce(jnp.maximum, (size.max() for size in sizes), jnp.float32(2))
