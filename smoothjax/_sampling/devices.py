@@ -44,6 +44,12 @@ class Layout:
         """Which replica this is, inside `spread`."""
         return jax.lax.axis_index(self._names) if self.replicas > 1 else 0
 
+    def own(self, array: jax.Array) -> jax.Array:
+        """Keeps an array that differs between the replicas on each one's own devices."""
+        if self.manual or self.replicas == 1:
+            return array
+        return jax.lax.with_sharding_constraint(array, PartitionSpec())
+
     def total(self, tree: Tree) -> Tree:
         """The sum over the replicas, inside `spread`."""
         return jax.lax.psum(tree, self._names) if self.replicas > 1 else tree

@@ -145,10 +145,10 @@ class _Loop:
 
     def run(self, state: State, calls: jax.Array) -> tuple[State, _Call]:
         """Makes the round's next calls. Also returns the last, which alone can have run ahead."""
-        own, tally = self.job.program.rows, self.job.question.tally
+        own, tally, layout = self.job.program.rows, self.job.question.tally, self.job.layout
         bounds = jnp.cumsum(state.share, dtype=jnp.uint32)
         offsets = state.position - (bounds - state.share)
-        first = jnp.arange(own, dtype=jnp.uint32) + jnp.uint32(self.job.layout.replica() * own)
+        first = jnp.arange(own, dtype=jnp.uint32) + jnp.uint32(layout.replica() * own)
         model = self.forward.at_block(state.block[jnp.argmax(state.share > 0)])
 
         def call(number: jax.Array, carry: tuple[jax.Array, _Call]) -> tuple[jax.Array, _Call]:
@@ -157,8 +157,9 @@ class _Loop:
             # An empty row repeats a real one, so that the model sees nothing strange.
             rows = jnp.minimum(rows, bounds[-1] - 1)
             sources = jnp.minimum(owners, jnp.argmax(bounds).astype(owners.dtype))
-            positions = offsets[sources] + rows
-            made = _Call(owners, positions, tally.read(model(sources, positions), self.sound))
+            sources, positions = layout.own(sources), layout.own(offsets[sources] + rows)
+            ballots = layout.own(tally.read(model(sources, positions), self.sound))
+            made = _Call(owners, positions, ballots)
             return self._add(carry[0], made, state.stage, state.share > 0), made
 
         output = self.job.program.output

@@ -17,6 +17,14 @@ from tests.helpers import KEY, assert_same, column, threshold
 NOISE = sj.Gaussian(0.5)
 
 
+@pytest.fixture(autouse=True)
+def _hear_ctrl_c():
+    """A job that a shell starts in the background ignores it."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def watched(see):
     def model(x):
         jax.debug.callback(see, x)

@@ -158,7 +158,7 @@ def test_sharded_weights_stay_sharded(kind, monkeypatch):
     monkeypatch.setattr(driver, "_jit", spy)
     assert_same(votes(lambda x: x @ weights, batch_size=20, mesh=mesh), expected)
     assert "[8,511]" in seen[0] and "[8,1022]" not in seen[0]
-    assert "[1,20,511]" in seen[0] and "[2,20," not in seen[0]  # The other axis splits the rows.
+    assert "20,511]" in seen[0] and "40,511]" not in seen[0]  # The other axis splits the rows.
 
 
 def test_a_data_set_with_sharded_inputs_and_weights(tmp_path):

@@ -17,7 +17,7 @@ from smoothjax._certification.certify import certification
 from smoothjax._sampling.independence import Verdict, prove_independent
 from smoothjax._sampling.interpreter import Interpreter
 from smoothjax._sampling.job import make_batch, make_job
-from smoothjax._sampling.model import evaluation_copy, trace_model
+from smoothjax._sampling.model import trace_model
 from smoothjax._sampling.probe import _fails
 from tests.helpers import KEY, column, compilations, threshold
 
@@ -38,7 +38,8 @@ def verdict(model, shape, context=None, rows=4):
 def blank(build):
     """A model whose weights are zeros, which costs no compilation."""
     shapes = nnx.eval_shape(build)
-    graph, state = nnx.split(evaluation_copy(shapes))
+    shapes.eval()
+    graph, state = nnx.split(shapes)
     return nnx.merge(graph, jax.tree.map(zeros_like, state))
 
 
