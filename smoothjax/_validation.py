@@ -111,6 +111,8 @@ def check_batch(inputs: np.ndarray | jax.Array) -> None:
             f"`inputs` must be floating point, not {inputs.dtype}: the noise is in their units. "
             "For 8-bit images, pass `inputs / 255`."
         )
+    if any(map(jax.export.is_symbolic_dim, inputs.shape)):
+        raise ValueError("`inputs` needs a fixed shape. Export once for each number of inputs.")
     if not inputs.shape:
         raise ValueError("`inputs` needs a leading batch axis. For one input, pass `x[None]`.")
 

@@ -70,10 +70,11 @@ def _trace(model: Model, rows: jax.ShapeDtypeStruct, context: Context) -> Progra
             closed, output = trace(rows, context)
     except errors.TraceContextError as error:
         raise TypeError(
-            "`model` changes the state of an NNX module that it has captured, as BatchNorm and "
-            "Dropout do in training mode, and as `nnx.jit` and modules with random keys always "
-            "do. Pass the NNX module itself, or `jax.tree_util.Partial(function, module)` for a "
-            "`function(module, x)` that has no `jax.jit` around it."
+            "`model` changes the state of an NNX module that it has captured. If BatchNorm or "
+            "Dropout is in training mode, call `.eval()` on the module first. If it has random "
+            "keys or uses `nnx.jit`, pass the NNX module itself, or "
+            "`jax.tree_util.Partial(function, module)` for a `function(module, x)` that has no "
+            "`jax.jit` around it."
         ) from error
     except (errors.ModifyScopeVariableError, errors.InvalidRngError) as error:
         raise TypeError(
@@ -83,12 +84,25 @@ def _trace(model: Model, rows: jax.ShapeDtypeStruct, context: Context) -> Progra
         ) from error
     except Exception as error:
         reason = str(error).partition("\n")[0]
-        second = "" if context is None else " and the rows of `context` as a second argument"
         raise TypeError(
-            f"JAX cannot trace `model` on a batch of shape {rows.shape}. It must take that "
-            f"shape{second}, and use `jax.numpy` instead of NumPy, PyTorch or `if` on values. "
-            f"{type(error).__name__}: {reason}"
+            f"JAX cannot trace `model` on a batch of shape {rows.shape}. "
+            f"{_advice(reason, context)} {type(error).__name__}: {reason}"
         ) from error
     if not isinstance(output, jax.ShapeDtypeStruct) or output.dtype.kind == "c":
         raise TypeError(f"`model` must return one array of real numbers, but returns {output}.")
     return flatten(closed, jax.ShapeDtypeStruct(output.shape, output.dtype))
+
+
+def _advice(reason: str, context: Context) -> str:
+    if "positional argument" in reason:
+        return "It gets a second argument if `context=` is passed, and only then."
+    if "shape" in reason:
+        return (
+            "It must take any number of rows, since a batch holds many noisy copies of the inputs. "
+            "Pass an array with a row for each input as `context=`."
+        )
+    second = "" if context is None else " and the rows of `context` as a second argument"
+    return (
+        f"It must take that shape{second}, and use `jax.numpy` instead of NumPy, PyTorch or `if` "
+        "on values."
+    )

@@ -4,6 +4,7 @@ import json
 
 import jax
 import numpy as np
+import pytest
 from flax import nnx
 
 import smoothjax as sj
@@ -40,3 +41,9 @@ def test_certify_and_predict_run_in_another_process(tmp_path):
     assert whole == [classes.tolist(), cert.prediction.tolist(), cert.count.tolist()]
     np.testing.assert_allclose(radius, cert.radius_in(np.inf), atol=1e-6)
     assert max(radius) > 0
+
+
+def test_a_symbolic_number_of_inputs_is_refused():
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 2"), np.float32)
+    with pytest.raises(ValueError, match="fixed shape"):
+        jax.export.export(jax.jit(lambda x: sj.predict(KEY, lambda x: x, x, sj.Gaussian(1))))(x)

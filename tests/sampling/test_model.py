@@ -254,6 +254,8 @@ def test_it_lowers_for_accelerators_without_float64_or_callbacks(platform, noise
         (lambda x: x @ jnp.ones((3, 2)), jnp.ones(3), "batch axis"),
         (threshold, jnp.float32(1), "batch axis"),
         (threshold, np.ones((2, 3), np.uint8), "floating point"),
+        (lambda x: threshold(x * X), X, "row for each input as `context=`"),
+        (lambda x, mask: x * mask, X, "second argument"),
         (linen.Dense(2), X, "without its variables"),
         ("model", X, "must be a function"),
     ],

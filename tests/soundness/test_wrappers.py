@@ -181,7 +181,7 @@ def test_a_module_is_left_whole_when_the_model_fails():
     before = contents(net := Jitted())
     with pytest.raises(TypeError, match="cannot trace"):
         votes(lambda x: np.asarray(net(x)))
-    with pytest.raises(TypeError, match="Pass the NNX module itself"):  # Flax cannot run this.
+    with pytest.raises(TypeError, match="pass the NNX module itself"):  # Flax cannot run this.
         votes(jax.jit(lambda x: net(x)))
     assert contents(net) == before
 
