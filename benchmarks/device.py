@@ -11,6 +11,7 @@ import os
 import resource
 import sys
 import time
+import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -100,7 +101,8 @@ def nan_guards() -> Iterator[Check]:
     }
     for (name, (model, inputs)), wrap in itertools.product(cases.items(), ("plain", "in jit")):
         count = functools.partial(sj.sample_counts, KEY, model, noise=NOISE, num_samples=64)
-        votes = int((count if wrap == "plain" else jax.jit(count))(inputs).sum())
+        with warnings.catch_warnings(action="ignore"):
+            votes = int((count if wrap == "plain" else jax.jit(count))(inputs).sum())
         wanted = 64 if name == "A sound model" else 0
         yield Check(f"{name}, {wrap}", f"{votes} votes", f"{wanted} votes", votes == wanted)
 

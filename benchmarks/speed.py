@@ -80,7 +80,10 @@ def certify(
 
 
 def dataset(model: nnx.Module, shape: tuple[int, ...], stop: Any) -> Contender:
-    """`certify_dataset` at n = 1,000, with its fingerprints and a log. Only used samples count."""
+    """`certify_dataset` at n = 1,000, with its fingerprints and a log. Only used samples count.
+
+    Its runs are three times as long as the others, since it traces and digests the model first.
+    """
     x = np.random.default_rng(0).random((64, *shape), np.float32)
 
     def certified(size: int) -> int:
@@ -93,7 +96,7 @@ def dataset(model: nnx.Module, shape: tuple[int, ...], stop: Any) -> Contender:
         return int(run.num_samples.sum()) + 100 * size
 
     each = certified(4) / 4
-    return lambda n: certified(max(round(n / each), 1))
+    return lambda n: certified(max(round(3 * n / each), 1))
 
 
 def forward(model: nnx.Module, shape: tuple[int, ...], batch: int) -> Contender:
