@@ -70,7 +70,9 @@ def unpaired(step: Step | Load) -> Step | Load:
     """Takes the plain convolution where a model offers Eigen another."""
     if isinstance(step, Load) or step.name != "cond" or not str(step.names).endswith(FOR_EIGEN):
         return step
-    (plain,) = step.bodies[-1].walk()
+    plain, *others = step.bodies[-1].walk()
+    if others or plain.operands != step.bodies[-1].inputs:  # `vmap` has rewritten it.
+        return step
     return dataclasses.replace(
         plain, names=step.names, operands=step.operands[1:], outputs=step.outputs
     )

@@ -1,17 +1,20 @@
 """Which models may run on oneDNN, whose fused operations are right only for some.
 
 Its ReLU turns a NaN into 0, so none may arise: no operation may make one from finite values, and
-no value may overflow. XLA also mistakes any vector that is added to a convolution for the bias of
-its channels. So only plain convolutional networks with their channels last are let through.
+no value may overflow. XLA's rewriting for it has faults too. It takes any vector that is added to
+a convolution for the bias of its channels, applies a SiLU for every user of a convolution, and
+rounds a float32 bias to a bfloat16 product's type. So only one family is let through: float32
+networks with their channels last, made of convolutions, dense layers, scales and shifts for each
+channel, shortcuts, ReLU and pooling.
 """
 
 import dataclasses
-import functools
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend import core
 
 from smoothjax._sampling.folding import unpaired
 from smoothjax._sampling.interpreter import Interpreter, fetch
@@ -19,12 +22,9 @@ from smoothjax._sampling.program import Load, Program, Step
 from smoothjax._sampling.signature import Slot
 
 _CONVOLUTION = "conv_general_dilated"
-_BINARY = {"add", "sub", "mul", "div", "max", "min"}
+_PRODUCTS = {_CONVOLUTION, "dot_general"}
+_BINARY = {"add", "sub", "mul", "div", "max"}
 _SUMS = {"reduce_sum", "reduce_window_sum"}
-# No result of these is larger than the largest operand, or than 2.
-_BOUNDED = {"neg", "abs", "tanh", "logistic", "erf", "erfc", "reduce_max", "reduce_window_max"}
-_BOUNDED |= {"reshape", "squeeze", "slice", "concatenate", "pad", "stop_gradient"}
-_WIDE = (jnp.float32, jnp.bfloat16)
 _LARGEST = 2.0**120  # A little below the largest float32.
 
 
@@ -33,10 +33,13 @@ def suits_fusion(program: Program) -> bool:
     varying = program.varying()
     steps = [unpaired(step) for step in program.body.steps]
     on_rows = [s for s in steps if isinstance(s, Step) and not varying.isdisjoint(s.outputs)]
+    fixed = [s for s in steps if isinstance(s, Step) and varying.isdisjoint(s.outputs)]
     names = [step.name for step in on_rows]
     if _CONVOLUTION not in names or len(program.body.inputs) > 1 or program.has_callbacks:
         return False
-    first = min(place for place, name in enumerate(names) if name in (_CONVOLUTION, "dot_general"))
+    if any(s.name in _PRODUCTS or any(core.jaxprs_in_params(s.equation.params)) for s in fixed):
+        return False
+    first = min(place for place, name in enumerate(names) if name in _PRODUCTS)
     return all(_is_plain(step, varying, place < first) for place, step in enumerate(on_rows))
 
 
@@ -59,27 +62,33 @@ def stays_finite(program: Program, largest_input: jax.Array) -> jax.Array:
 
 def _is_plain(step: Step, varying: set[Slot], before_products: bool) -> bool:
     atoms: list[Any] = [*step.equation.invars, *step.equation.outvars]
-    *operands, output = avals = [atom.aval for atom in atoms]
+    avals = [atom.aval for atom in atoms]
     varies = [isinstance(x, Slot) and x in varying for x in step.operands]
-    params = step.equation.params
-    if step.name == "convert_element_type":
-        return output.dtype in _WIDE
-    if step.bodies or any(getattr(x, "dtype", None) not in _WIDE for x in avals):
+    params, output = step.equation.params, avals[-1]
+    if any(getattr(aval, "dtype", None) != jnp.float32 for aval in avals):
         return False
-    if step.name == _CONVOLUTION:
-        axes, rank = params["dimension_numbers"], output.ndim
-        channels_last = axes.lhs_spec == axes.out_spec == (0, rank - 1, *range(1, rank - 1))
-        return channels_last and not varies[1] and params["batch_group_count"] == 1
-    if step.name == "dot_general":
-        dense = (((operands[0].ndim - 1,), (0,)), ((), ()))
-        return params["dimension_numbers"] == dense and operands[1].ndim == 2 and not varies[1]
-    if step.name in _BINARY:  # With a like activation, or with a value for each channel.
-        return not (step.name == "div" and varies[1]) and all(
-            aval.shape == output.shape if flag else before_products or _by_channel(aval)
-            for aval, flag in zip(operands, varies, strict=True)
-        )
-    transposes = step.name == "reshape" and params["dimensions"] is not None
-    return step.name in _SUMS | _BOUNDED and not transposes
+    match step.name:
+        case "conv_general_dilated":
+            axes, rank = params["dimension_numbers"], output.ndim
+            channels_last = axes.lhs_spec == axes.out_spec == (0, rank - 1, *range(1, rank - 1))
+            return channels_last and not varies[1] and params["batch_group_count"] == 1
+        case "dot_general":
+            dense = (((avals[0].ndim - 1,), (0,)), ((), ()))
+            return params["dimension_numbers"] == dense and avals[1].ndim == 2 and not varies[1]
+        case "add" | "sub" if all(varies):
+            return avals[0].shape == avals[1].shape
+        case "add" | "sub" | "mul" | "div" | "max" if not all(varies):
+            rows, constant = avals[:2] if varies[0] else avals[1::-1]
+            suits = constant.size == 1 if step.name == "max" else _by_channel(constant)
+            divides_by_rows = step.name == "div" and varies[1]
+            return rows.shape == output.shape and (suits or before_products) and not divides_by_rows
+        case "reduce_window_max" | "reduce_window_sum":  # A window of padding alone is infinite.
+            sides = zip(params["padding"], params["window_dimensions"], strict=True)
+            dense = {*params["base_dilation"], *params["window_dilation"]} == {1}
+            return dense and all(max(padding) < window for padding, window in sides)
+        case "reshape":
+            return params["dimensions"] is None
+    return step.name in ("reduce_sum", "reduce_max", "squeeze")
 
 
 def _by_channel(array: Any) -> bool:
@@ -91,7 +100,7 @@ def _bound(step: Step, sizes: list[jax.Array]) -> jax.Array:
     sizes = [sizes[0], 1 / sizes[1]] if step.name == "div" else sizes
     sizes = [jnp.where(jnp.isnan(size), jnp.inf, size) for size in sizes]
     params = step.equation.params
-    if step.name in (_CONVOLUTION, "dot_general"):
+    if step.name in _PRODUCTS:
         axes = params["dimension_numbers"].rhs_spec[:2] if step.name == _CONVOLUTION else (1, 0)
         kernel = jnp.moveaxis(sizes[1], axes, (0, 1))
         gains = kernel.reshape(*kernel.shape[:2], -1).sum(2)  # [outputs, inputs]
@@ -108,4 +117,4 @@ def _bound(step: Step, sizes: list[jax.Array]) -> jax.Array:
             atom.aval.shape[axis] for axis in params["axes"]
         ]
         return sizes[0].max() * math.prod(terms)
-    return functools.reduce(jnp.maximum, (size.max() for size in sizes), jnp.float32(2))
+    return sizes[0].max()

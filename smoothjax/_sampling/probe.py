@@ -1,7 +1,7 @@
 """Finding out by trial whether a model's rows are independent, where that cannot be proved.
 
-A few noisy inputs are run in several batches: twice as they are, then in other places and among
-other neighbours. Each must always get the same output, up to rounding. How a model rounds cannot
+A few noisy inputs are run in several batches: as they are, then in other places and among other
+neighbours. Each must always get the same output, up to rounding. How a model rounds cannot
 be seen behind a callback, so it is measured: a slight nudge of a row moves its output along a
 line, and what is off the line is rounding, or a jump that rounding could set off.
 """
@@ -31,7 +31,8 @@ from smoothjax._validation import as_float
 
 _ROWS = 8
 _ATTEMPTS = 4  # At most. A model that passes the first with ease makes no other.
-_TRIALS = 6  # The batches of `_orders`.
+_REPEATS = 8  # Of the first batch, to find a model that tosses one coin for all its rows.
+_TRIALS = _REPEATS + 4  # The batches of `_orders`.
 _NUDGES = 8  # The most pairs of nudged batches. They run only while a difference is unexplained.
 _NUDGE = 2.0**-5  # Of the way to another noisy copy.
 _MARGIN = 4  # A difference counts from this many times the rounding that was measured.
@@ -149,7 +150,7 @@ def _orders(size: int) -> np.ndarray:
     """
     places = np.arange(size, dtype=np.int32)
     alone = [(places == size - 1) & (size > 2), (places != 0) | (size <= 2)]
-    trials = [places, places, np.roll(places, 1), *alone, np.full(size, size - 1)]
+    trials = [*[places] * _REPEATS, np.roll(places, 1), *alone, np.full(size, size - 1)]
     return np.minimum(np.array([*trials, *[places] * (2 * _NUDGES)], np.int32), size - 1)
 
 
@@ -188,11 +189,12 @@ def _differs(outputs: jax.Array, count: jax.Array) -> jax.Array:
 
 def _is_random(outputs: jax.Array) -> jax.Array:
     """Whether the same batch gave other outputs, which the nudges would take for rounding."""
-    first, second = as_float(outputs[:2])
+    first, again = as_float(outputs[:1]), as_float(outputs[1:_REPEATS])
     # The middle entry of a row is a scale that no masked logit inflates.
     sizes = jnp.sort(_sizes(outputs))
     allowed = _REPEATABLE * sizes[(len(sizes) - 1) // 2] + _last_places(outputs)
-    return 4 * (_gap(first, second) > allowed[None]).any(-1).sum() >= len(first)
+    changed = (_gap(first, again) > allowed[None, None]).any(-1)
+    return 4 * changed.sum(1).max() >= changed.shape[1]
 
 
 def _last_places(outputs: jax.Array) -> jax.Array:
@@ -201,7 +203,10 @@ def _last_places(outputs: jax.Array) -> jax.Array:
     if not jnp.issubdtype(outputs.dtype, jnp.floating):
         return jnp.zeros_like(first[0])
     narrow = (_gap(jax.lax.reduce_precision(first, 8, 10), first) == 0).all()
-    return _sizes(outputs) * jnp.where(narrow | (outputs.dtype.itemsize < 4), 2.0**-6, 2.0**-20)
+    sizes = _sizes(outputs)
+    # An entry that is small by cancellation rounds as a typical one does.
+    wide = 2.0**-18 * jnp.maximum(sizes, jnp.sort(sizes)[(len(sizes) - 1) // 2])
+    return jnp.where(narrow | (outputs.dtype.itemsize < 4), 2.0**-6 * sizes, wide)
 
 
 def _sizes(outputs: jax.Array) -> jax.Array:

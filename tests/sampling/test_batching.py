@@ -127,6 +127,13 @@ def biased(bias):
         (repeated(14), False),
         (biased(lambda x: KERNEL[0, 0, 0]), True),
         (biased(lambda x: x), True),
+        (biased(lambda x: jax.nn.silu(convolve(x, KERNEL))), False),
+        (
+            lambda x: convolution(x + convolve(np.ones((1, 4, 4, 2), np.float32), KERNEL), KERNEL),
+            False,
+        ),
+        (lambda x: convolution(x.astype(jnp.bfloat16), KERNEL.astype(jnp.bfloat16)), False),
+        (lambda x: convolution(nnx.max_pool(x, (1, 1), padding=((1, 1),) * 2), KERNEL), False),
         (biased(lambda x: np.arange(4, dtype=np.float32)[:, None, None]), False),
         (biased(lambda x: jnp.broadcast_to(jnp.arange(4.0)[:, None], x.shape)), False),
         (biased(lambda x: x.mean((1, 2, 3), keepdims=True)), False),

@@ -386,13 +386,21 @@ def test_it_runs_on_a_mesh_and_new_weights_compile_nothing(mesh):
     assert not lines
 
 
-def test_a_proved_model_is_traced_once_and_another_costs_six_small_batches():
+def test_one_coin_for_the_whole_batch_is_found():
+    rng = np.random.default_rng(0)
+    model = behind_callback(lambda x: np.c_[-x, x] * rng.choice(np.float32([-1, 1])))
+    for _ in range(8):
+        with refused():
+            prepare(model, column(50))
+
+
+def test_a_proved_model_is_traced_once_and_another_costs_twelve_small_batches():
     traces, calls = [], []
     prepare(lambda x: traces.append(len(x)) or threshold(x), column(1))
     assert traces == [100]
     model = behind_callback(lambda x: calls.append(x) or np.c_[-x, x])
     prepare(model, column(50))
-    assert np.shape(calls) == (6, 8, 1) and 0 < np.abs(np.array(calls) - 50).max() < 3
+    assert np.shape(calls) == (12, 8, 1) and 0 < np.abs(np.array(calls) - 50).max() < 3
 
 
 class Outside:
