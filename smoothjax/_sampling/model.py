@@ -43,7 +43,8 @@ def trace_model(
         if works(model, inputs.shape):
             raise ValueError(
                 f"`inputs` has shape {inputs.shape}, which the model takes for a single input. "
-                "Add the batch axis: `x[None]`."
+                "Add the batch axis: `x[None]`. Or has the model captured an array of that shape? "
+                "Pass an array with a row for each input as `context=`."
             ) from error
         if works(jax.vmap(model), inputs.shape[1:]):
             raise type(error)(

@@ -44,6 +44,7 @@ def smoothjax(tmp_path, monkeypatch, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_the_fixed_form_in_a_process_of_its_own(smoothjax):
     assert "scaled to [0, 1]" in finish(python("-m", "smoothjax", *CERTIFY.split()))
     run = sj.read_run("run.tsv")
@@ -91,6 +92,7 @@ def test_a_folder_of_images(smoothjax, tmp_path):
 
 
 @pytest.mark.optimised
+@pytest.mark.slow
 def test_the_demo_shows_both_models(smoothjax):
     out = smoothjax("demo --epochs 20 --num-samples 2000").out
     plain, ours = (

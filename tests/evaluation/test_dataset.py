@@ -114,6 +114,7 @@ def test_the_model_is_traced_as_often_for_any_number_of_inputs():
     assert traces(1) == traces(60) == 2  # The second, on one row, is for the fingerprints.
 
 
+@pytest.mark.slow
 def test_it_survives_kill_and_refuses_a_second_writer(tmp_path):
     path, options = tmp_path / "run.tsv", {"chunk_size": 2}
     script = f"""

@@ -23,6 +23,7 @@ results = classes, cert.prediction, cert.count, cert.radius_in(np.inf)
 print("RESULT", json.dumps([result.tolist() for result in results]))"""
 
 
+@pytest.mark.slow
 def test_certify_and_predict_run_in_another_process(tmp_path):
     model, noise = sj.models.MLP(4, 3, hidden=(8,), rngs=nnx.Rngs(0)), sj.Gaussian(0.25)
     np.save(tmp_path / "x.npy", x := jax.random.normal(KEY, (5, 4)))

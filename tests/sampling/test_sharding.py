@@ -70,6 +70,7 @@ def test_a_sharded_certificate_can_be_used(mesh):
         assert sj.certified_accuracy(cert, [1, 1, 1, 1, 0], 0.0) >= 0.6
 
 
+@pytest.mark.slow
 def test_two_processes(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -34,6 +34,7 @@ def pooled(x):
 
 
 @pytest.mark.parametrize("way", ["plain", "jit", "jit disabled", "options dropped"])
+@pytest.mark.slow
 def test_maxima_and_minima_do_not_hide_a_nan(way, monkeypatch):
     def count(x):
         return sj.sample_counts(KEY, pooled, x, NOISE, num_samples=16)

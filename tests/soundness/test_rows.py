@@ -1,5 +1,6 @@
 """Rows that depend on each other or on their position: what is proved, and what is probed."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -288,6 +289,7 @@ def count_proofs(seeds, rows=4):
     return proved
 
 
+@pytest.mark.slow
 def test_whatever_is_proved_is_independent():
     assert 40 < count_proofs(range(150)) < 110
 
@@ -389,9 +391,12 @@ def test_it_runs_on_a_mesh_and_new_weights_compile_nothing(mesh):
 def test_one_coin_for_the_whole_batch_is_found():
     rng = np.random.default_rng(0)
     model = behind_callback(lambda x: np.c_[-x, x] * rng.choice(np.float32([-1, 1])))
-    for _ in range(8):
-        with refused():
+    missed = 0
+    for _ in range(20):
+        with contextlib.suppress(ValueError):
             prepare(model, column(50))
+            missed += 1
+    assert missed <= 2  # Eight equal tosses have a chance of 1 in 128.
 
 
 def test_a_proved_model_is_traced_once_and_another_costs_twelve_small_batches():

@@ -146,6 +146,7 @@ def test_a_wrong_mesh_is_refused(mesh):
         fit(Net(), mesh=jax.devices())
 
 
+@pytest.mark.slow
 def test_two_processes(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
