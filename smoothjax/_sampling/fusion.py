@@ -84,8 +84,8 @@ def _is_plain(step: Step, varying: set[Slot], before_products: bool) -> bool:
             return rows.shape == output.shape and (suits or before_products) and not divides_by_rows
         case "reduce_window_max" | "reduce_window_sum":  # A window of padding alone is infinite.
             sides = zip(params["padding"], params["window_dimensions"], strict=True)
-            dense = {*params["base_dilation"], *params["window_dilation"]} == {1}
-            return dense and all(max(padding) < window for padding, window in sides)
+            undilated = {*params["base_dilation"], *params["window_dilation"]} == {1}
+            return undilated and all(max(padding) < window for padding, window in sides)
         case "reshape":
             return params["dimensions"] is None
     return step.name in ("reduce_sum", "reduce_max", "squeeze")
