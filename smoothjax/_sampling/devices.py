@@ -97,15 +97,20 @@ def check_mesh(mesh: object) -> None:
         raise TypeError(f"`mesh` must be a `jax.sharding.Mesh`, not {mesh!r}.")
 
 
+def check_same_devices(weights: NamedSharding, mesh: Mesh) -> None:
+    """Requires that sharded weights are on the devices of the caller's mesh."""
+    if weights.device_set != set(mesh.devices.flat):
+        raise ValueError(
+            "The model's weights are sharded over other devices than those of `mesh`. "
+            "Leave `mesh` out, and the weights' own mesh is used."
+        )
+
+
 def choose_layout(program: Program, data: object, mesh: Mesh | None, traced: bool) -> Layout:
     """Uses the mesh that the weights are split on, else the caller's, else one that is in use."""
     split = [s for s in map(_sharding, program.weights) if s is not None and _axes([s])]
     if split and mesh is not None and not traced:
-        if set(split[0].mesh.devices.flat) != set(mesh.devices.flat):
-            raise ValueError(
-                "The model's weights are sharded over other devices than those of `mesh`. "
-                "Leave `mesh` out, and the weights' own mesh is used."
-            )
+        check_same_devices(split[0], mesh)
         mesh = None
     ambient = jax.sharding.get_abstract_mesh()
     steps = list(program.body.walk())

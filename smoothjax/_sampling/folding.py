@@ -12,12 +12,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from smoothjax._sampling.program import Body, Load, Step
+from smoothjax._sampling.program import CONVOLUTION, Body, Load, Step
 from smoothjax._sampling.signature import Slot
 
 # A `platform_dependent` in this named scope helps Eigen's convolutions, and hinders oneDNN's.
 FOR_EIGEN = "for_eigen"
-_CONVOLUTION = "conv_general_dilated"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +53,7 @@ def fold(body: Body) -> Body:
             if before is not None and _scales_channels(step, before):
                 kept = [other for other in kept if other is not before]
                 step = _joined(before, step)
-            if step.name == _CONVOLUTION and uses[step.outputs[0]] == 1:
+            if step.name == CONVOLUTION and uses[step.outputs[0]] == 1:
                 convolutions[step.outputs[0]] = step
         kept.append(step)
     return dataclasses.replace(body, steps=tuple(kept))

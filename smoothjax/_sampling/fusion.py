@@ -18,11 +18,9 @@ from jax.extend import core
 
 from smoothjax._sampling.folding import unpaired
 from smoothjax._sampling.interpreter import Interpreter, fetch
-from smoothjax._sampling.program import Load, Program, Step
+from smoothjax._sampling.program import CONVOLUTION, PRODUCTS, Load, Program, Step
 from smoothjax._sampling.signature import Slot
 
-_CONVOLUTION = "conv_general_dilated"
-_PRODUCTS = {_CONVOLUTION, "dot_general"}
 _BINARY = {"add", "sub", "mul", "div", "max"}
 _SUMS = {"reduce_sum", "reduce_window_sum"}
 _LARGEST = 2.0**120  # A little below the largest float32.
@@ -35,11 +33,11 @@ def suits_fusion(program: Program) -> bool:
     on_rows = [s for s in steps if isinstance(s, Step) and not varying.isdisjoint(s.outputs)]
     fixed = [s for s in steps if isinstance(s, Step) and varying.isdisjoint(s.outputs)]
     names = [step.name for step in on_rows]
-    if _CONVOLUTION not in names or len(program.body.inputs) > 1 or program.has_callbacks:
+    if CONVOLUTION not in names or len(program.body.inputs) > 1 or program.has_callbacks:
         return False
-    if any(s.name in _PRODUCTS or any(core.jaxprs_in_params(s.equation.params)) for s in fixed):
+    if any(s.name in PRODUCTS or any(core.jaxprs_in_params(s.equation.params)) for s in fixed):
         return False
-    first = min(place for place, name in enumerate(names) if name in _PRODUCTS)
+    first = min(place for place, name in enumerate(names) if name in PRODUCTS)
     return all(_is_plain(step, varying, place < first) for place, step in enumerate(on_rows))
 
 
@@ -100,8 +98,8 @@ def _bound(step: Step, sizes: list[jax.Array]) -> jax.Array:
     sizes = [sizes[0], 1 / sizes[1]] if step.name == "div" else sizes
     sizes = [jnp.where(jnp.isnan(size), jnp.inf, size) for size in sizes]
     params = step.equation.params
-    if step.name in _PRODUCTS:
-        axes = params["dimension_numbers"].rhs_spec[:2] if step.name == _CONVOLUTION else (1, 0)
+    if step.name in PRODUCTS:
+        axes = params["dimension_numbers"].rhs_spec[:2] if step.name == CONVOLUTION else (1, 0)
         kernel = jnp.moveaxis(sizes[1], axes, (0, 1))
         gains = kernel.reshape(*kernel.shape[:2], -1).sum(2)  # [outputs, inputs]
         inputs = sizes[0] if sizes[0].shape == gains.shape[1:] else sizes[0].max()

@@ -11,18 +11,17 @@ import jax
 import jax.numpy as jnp
 
 from smoothjax._sampling.interpreter import Interpreter, Values
-from smoothjax._sampling.program import Body, Load, Operand, Program, Step
+from smoothjax._sampling.program import PRODUCTS, Body, Load, Operand, Program, Step
 from smoothjax._sampling.signature import Slot
 
-_PRODUCTS = {"conv_general_dilated", "dot_general"}
-_LAYERS = _PRODUCTS | {"add", "sub", "mul", "div", "dynamic_slice", "gather"}
+_LAYERS = PRODUCTS | {"add", "sub", "mul", "div", "dynamic_slice", "gather"}
 _LAYERS |= {"shard_map", "custom_vmap_call"}  # Their bodies are not looked into.
 
 
 def weights_are_sound(program: Program) -> jax.Array:
     """False if a layer has a NaN weight, or multiplies by an infinite one."""
     flaws = [
-        (~jnp.isfinite(value) if step.name in _PRODUCTS else jnp.isnan(value)).any()
+        (~jnp.isfinite(value) if step.name in PRODUCTS else jnp.isnan(value)).any()
         for step, operand, value in _constant_operands(program)
         if isinstance(operand, Slot) and step.name in _LAYERS
     ]

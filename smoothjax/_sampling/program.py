@@ -21,6 +21,8 @@ from smoothjax._validation import is_enclosed
 
 Operand = Slot | np.ndarray | float  # Where a value is kept, or a literal.
 Names = source_info_util.NameStack
+CONVOLUTION = "conv_general_dilated"
+PRODUCTS = {CONVOLUTION, "dot_general"}
 
 
 @dataclasses.dataclass(frozen=True)

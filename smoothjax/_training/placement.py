@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from smoothjax._sampling.devices import check_mesh, place
+from smoothjax._sampling.devices import check_mesh, check_same_devices, place
 from smoothjax._storage import to_numpy
 
 Tree = TypeVar("Tree")
@@ -38,11 +38,8 @@ class Placement:
         shardings = [s for s in map(_sharding, jax.tree.leaves(nnx.state(model))) if s is not None]
         split = [s for s in shardings if not s.is_fully_replicated]
         home = next((s.mesh for s in split + shardings if isinstance(s.mesh, Mesh)), None)
-        if split and mesh is not None and split[0].device_set != set(mesh.devices.flat):
-            raise ValueError(
-                "The model's weights are sharded over other devices than those of `mesh`. "
-                "Leave `mesh` out, and the weights' own mesh is used."
-            )
+        if split and mesh is not None:
+            check_same_devices(split[0], mesh)
         if any(s.mesh != home for s in split):
             raise ValueError("The model's weights are sharded over several meshes. Use just one.")
         chosen = (home if split else mesh) or home or jax.sharding.get_mesh()
