@@ -3,10 +3,13 @@
 from smoothjax.models._bandnet import BandNet
 from smoothjax.models._checkpoint import Checkpoint, load, save
 from smoothjax.models._convnet import ConvNet
+from smoothjax.models._denoiser import pretrained_denoiser
 from smoothjax.models._lenet import LeNet
 from smoothjax.models._mlp import MLP
 from smoothjax.models._pretrained import load_resnet, pretrained_resnet
+from smoothjax.models._pretrained_vit import pretrained_vit
 from smoothjax.models._resnet import ResNet
+from smoothjax.models._vit import ViT
 
 __all__ = [
     "MLP",
@@ -15,8 +18,11 @@ __all__ = [
     "ConvNet",
     "LeNet",
     "ResNet",
+    "ViT",
     "load",
     "load_resnet",
+    "pretrained_denoiser",
     "pretrained_resnet",
+    "pretrained_vit",
     "save",
 ]

@@ -23,10 +23,11 @@ from smoothjax.models._convnet import ConvNet
 from smoothjax.models._lenet import LeNet
 from smoothjax.models._mlp import MLP
 from smoothjax.models._resnet import ResNet
+from smoothjax.models._vit import ViT
 
 _FORMAT = Format("smoothjax checkpoint", 1)
 _ARCHITECTURES: dict[str, Any] = {
-    kind.__name__: kind for kind in (BandNet, ConvNet, LeNet, MLP, ResNet)
+    kind.__name__: kind for kind in (BandNet, ConvNet, LeNet, MLP, ResNet, ViT)
 }
 
 

@@ -1,0 +1,182 @@
+"""One step of a diffusion model as a denoiser (Carlini et al., 2023)."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+
+from smoothjax._storage import PathLike, read_tensors
+from smoothjax._validation import check_positive, is_traced
+from smoothjax.models._porting import (
+    check_dtype,
+    check_implemented,
+    check_known,
+    fill,
+    find_file,
+    read_config,
+    renamer,
+)
+from smoothjax.models._unet import UNet, UNetConfig
+
+Predictor = Callable[[jax.Array, jax.Array], jax.Array]
+
+_SCHEDULER = {
+    "_class_name": ["DDPMScheduler", "DDIMScheduler"],
+    "beta_schedule": ["linear", "scaled_linear", "squaredcos_cap_v2"],
+    "prediction_type": ["epsilon"],
+    "predict_epsilon": [True],
+    "rescale_betas_zero_snr": [False],
+    "thresholding": [False],
+    "clip_sample_range": [1],
+}
+_UNET: dict[str, list] = {
+    "_class_name": ["UNet2DModel"],
+    "act_fn": ["silu", "swish"],
+    "add_attention": [True],
+    "attn_norm_num_groups": [None],
+    "center_input_sample": [False],
+    "class_embed_type": [None],
+    "downsample_padding": [0, 1],
+    "downsample_type": ["conv"],
+    "mid_block_scale_factor": [1],
+    "mid_block_type": ["UNetMidBlock2D"],
+    "num_class_embeds": [None],
+    "resnet_time_scale_shift": ["default"],
+    "time_embedding_dim": [None],
+    "time_embedding_type": ["positional"],
+    "upsample_type": ["conv"],
+}
+_BLOCKS = {
+    "down_block_types": ["DownBlock2D", "AttnDownBlock2D"],
+    "up_block_types": ["UpBlock2D", "AttnUpBlock2D"],
+}
+_WITHOUT_EFFECT = {"dropout", "num_train_timesteps", "sample_size"}
+# Our names for layers, and those of diffusers. Early releases named attention's layers otherwise.
+_RENAMES = {
+    r"^linear": "time_embedding.linear",
+    r"^(down|up)(.*)resample$": r"\1\2\1samplers.0.conv",
+}
+_ATTENTION = {r"\.(q|k|v)(uery|ey|alue)$": r".to_\1", r"\.out$": ".to_out.0"}
+_EARLY_ATTENTION = {r"\.out$": ".proj_attn"}
+
+
+class Denoiser(nnx.Module):
+    """Scales a noisy image to a timestep of the diffusion, and removes the predicted noise."""
+
+    def __init__(self, predictor: Predictor, timestep: int, signal: float) -> None:
+        has_arrays = any(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(predictor))
+        self.predictor = nnx.data(predictor) if has_arrays else predictor
+        self.timestep, self.signal = timestep, signal
+
+    def __call__(self, noisy: jax.Array) -> jax.Array:
+        if noisy.ndim != 4:
+            raise ValueError(
+                f"A denoiser takes images [batch, height, width, channels], not {noisy.shape}."
+            )
+        centred, channels = 2 * noisy - 1, noisy.shape[-1]
+        timesteps = jnp.full(len(noisy), self.timestep, jnp.int32)
+        noise = self.predictor(math.sqrt(self.signal) * centred, timesteps)
+        # A model that learns its variance returns that too, after the noise.
+        if getattr(noise, "shape", None) not in (noisy.shape, (*noisy.shape[:3], 2 * channels)):
+            raise ValueError(
+                f"`predictor` must return one array with its input's shape, {noisy.shape}, or "
+                f"twice the channels, but returns {jax.tree.map(jnp.shape, noise)}."
+            )
+        noise = noise[..., :channels].astype(centred.dtype)
+        return (jnp.clip(centred - math.sqrt(1 / self.signal - 1) * noise, -1, 1) + 1) / 2
+
+
+def pretrained_denoiser(
+    name_or_folder: PathLike,
+    sigma: float,
+    *,
+    predictor: Predictor | None = None,
+    dtype: DTypeLike | None = None,
+) -> Denoiser:
+    """Reads a diffusion model of diffusers as a one-step denoiser (Carlini et al., 2023).
+
+    The result is an NNX module. It takes noisy images `[batch, height, width, channels]` whose
+    clean pixels are in [0, 1], and returns images in [0, 1]. `nnx.Sequential(denoiser, classifier)`
+    is then a model like any other. Its `timestep` is the first with at least `sigma` of noise.
+
+    It reads a `UNet2DModel` that predicts noise, and its DDPM or DDIM schedule, without PyTorch.
+    A setting that is not implemented is named in a `ValueError`.
+
+    Args:
+        name_or_folder: A repository on Hugging Face, such as `"google/ddpm-cifar10-32"`, which
+            needs the `hub` extra. Or a folder, as a pipeline's `save_pretrained` writes it.
+        sigma: The standard deviation of the Gaussian noise, in pixel units. Certifying at another
+            sigma is sound, but less accurate.
+        predictor: Takes the UNet's place, and then only the schedule is read. It is called as
+            `predictor(x, timesteps)`, with images in the diffusion's scale, channels last, and an
+            integer for each. It returns the noise, channels last.
+        dtype: The type that the UNet multiplies in, such as `jnp.bfloat16`.
+    """
+    if is_traced(sigma) or np.ndim(sigma):
+        raise TypeError(f"`sigma` must be one concrete number, to choose a timestep, not {sigma}.")
+    check_positive("sigma", sigma)
+    check_dtype(dtype)
+    if predictor is not None and not callable(predictor):
+        raise TypeError(f"`predictor` must be a function of images and timesteps: {predictor!r}.")
+    if predictor is not None and dtype is not None:
+        raise ValueError("`dtype` is the UNet's. A `predictor` chooses its own, so pass only one.")
+    signals = np.cumprod(1 - _read_betas(name_or_folder))
+    sigmas = np.sqrt(1 / signals - 1) / 2  # The diffusion's pixels span [-1, 1], twice our range.
+    if sigma > sigmas[-1]:
+        raise ValueError(f"`sigma` is {sigma}, but this schedule ends at {sigmas[-1]:.3g}.")
+    timestep = int(np.searchsorted(sigmas, sigma))
+    if predictor is None:
+        predictor = _read_unet(name_or_folder, dtype)
+    return Denoiser(predictor, timestep, float(signals[timestep]))
+
+
+def _read_betas(source: PathLike) -> np.ndarray:
+    """The variance that each step of the diffusion adds."""
+    path = find_file(source, "scheduler_config.json", "scheduler/scheduler_config.json")
+    check_implemented(config := read_config(path), _SCHEDULER, path)
+    steps = config.get("num_train_timesteps", 1000)
+    ends = np.array([config.get("beta_start", 1e-4), config.get("beta_end", 0.02)])
+    if config.get("trained_betas") is not None:
+        betas = np.array(config["trained_betas"], float)
+    elif config.get("beta_schedule") == "squaredcos_cap_v2":  # Nichol and Dhariwal (2021).
+        signals = np.cos((np.linspace(0, 1, steps + 1) + 0.008) / 1.008 * np.pi / 2) ** 2
+        betas = np.minimum(1 - signals[1:] / signals[:-1], 0.999)
+    else:
+        power = 2 if config.get("beta_schedule") == "scaled_linear" else 1
+        betas = np.linspace(ends[0] ** (1 / power), ends[1] ** (1 / power), steps) ** power
+    if betas.ndim != 1 or not betas.size or not np.all((betas >= 0) & (betas < 1)):
+        raise ValueError(f"{path} must give a list of betas, each at least 0 and below 1.")
+    return betas
+
+
+def _read_unet(source: PathLike, dtype: DTypeLike | None) -> UNet:
+    path = find_file(source, "config.json", "unet/config.json")
+    config = _unet_config(read_config(path), dtype, path)
+    model = nnx.eval_shape(lambda: UNet(config, nnx.Rngs(0)))
+    weights = "diffusion_pytorch_model.safetensors"
+    path = find_file(source, weights, f"unet/{weights}")
+    tensors = {  # A 1x1 convolution is a dense layer.
+        name: tensor[:, :, 0, 0] if tensor.shape[2:] == (1, 1) else tensor
+        for name, tensor in read_tensors(path)[0].items()
+    }
+    early = any("proj_attn" in name for name in tensors)
+    fill(model, tensors, renamer(_RENAMES | (_EARLY_ATTENTION if early else _ATTENTION)), path)
+    return model
+
+
+def _unet_config(stored: dict[str, Any], dtype: DTypeLike | None, path: PathLike) -> UNetConfig:
+    check_implemented(stored, _UNET, path)
+    for name, kinds in _BLOCKS.items():
+        for kind in stored.get(name, ()):
+            check_implemented({name: kind}, {name: kinds}, path)
+    fields = {field.name for field in dataclasses.fields(UNetConfig)} - {"dtype"}
+    check_known(stored, fields | _UNET.keys() | _WITHOUT_EFFECT, path)
+    given = {name: value for name, value in stored.items() if name in fields}
+    given |= {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
+    return UNetConfig(**given, dtype=dtype)

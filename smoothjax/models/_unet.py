@@ -1,0 +1,165 @@
+"""The UNet of Ho et al. (2020), with the settings and the layer names of diffusers."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+
+from smoothjax.models._attention import Attention
+from smoothjax.models._base import check_shape, dense
+from smoothjax.models._convolution import Convolution
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class UNetConfig:
+    """The settings of `UNet2DModel` that may vary, with the values that it assumes."""
+
+    in_channels: int = 3
+    out_channels: int = 3
+    block_out_channels: Sequence[int] = (224, 448, 672, 896)
+    down_block_types: Sequence[str] = ("DownBlock2D", *["AttnDownBlock2D"] * 3)
+    up_block_types: Sequence[str] = (*["AttnUpBlock2D"] * 3, "UpBlock2D")
+    layers_per_block: int = 2
+    attention_head_dim: int | None = 8  # None stands for a single head.
+    downsample_padding: int = 1
+    norm_num_groups: int = 32
+    norm_eps: float = 1e-5
+    flip_sin_to_cos: bool = True
+    freq_shift: float = 0
+    dtype: DTypeLike | None = None
+
+
+class UNet(nnx.Module):
+    """Predicts the noise in images `[batch, height, width, channels]` at timesteps `[batch]`."""
+
+    def __init__(self, config: UNetConfig, rngs: nnx.Rngs) -> None:
+        self.config, dtype = config, config.dtype
+        widths, layers = config.block_out_channels, config.layers_per_block
+        width, last = widths[0], len(widths) - 1
+        self.linear_1 = dense(width, 4 * width, None, rngs)
+        self.linear_2 = dense(4 * width, 4 * width, None, rngs)
+        self.conv_in = Convolution(config.in_channels, width, dtype, rngs)
+
+        skips, down, up = [width], [], []
+        for level, kind in enumerate(config.down_block_types):
+            inputs, width = [width] + [widths[level]] * (layers - 1), widths[level]
+            down.append(block := _Level(inputs, width, "Attn" in kind, config, rngs))
+            skips += [width] * (layers + (level < last))
+            if level < last:
+                padding = (config.downsample_padding, 1)
+                block.resample = Convolution(width, width, dtype, rngs, stride=2, padding=padding)
+        self.mid_block = _Level([width, width], width, True, config, rngs)
+        del self.mid_block.attentions[1]
+        for level, kind in zip(range(last, -1, -1), config.up_block_types, strict=True):
+            inputs, width = [width] + [widths[level]] * layers, widths[level]
+            inputs = [own + skips.pop() for own in inputs]
+            up.append(block := _Level(inputs, width, "Attn" in kind, config, rngs))
+            if level:
+                block.resample = Convolution(width, width, dtype, rngs)
+        self.down_blocks, self.up_blocks = nnx.List(down), nnx.List(up)
+
+        self.conv_norm_out = _GroupNorm(width, config)
+        self.conv_out = Convolution(width, config.out_channels, dtype, rngs)
+
+    def __call__(self, x: jax.Array, timesteps: jax.Array) -> jax.Array:
+        check_shape(x, (None, None, self.config.in_channels))
+        factor = 2 ** (len(self.down_blocks) - 1)
+        if x.shape[1] % factor or x.shape[2] % factor:
+            raise ValueError(
+                f"This UNet needs a height and a width that are multiples of {factor}, not "
+                f"{x.shape[1]} and {x.shape[2]}."
+            )
+        time = nnx.silu(self.linear_2(nnx.silu(self.linear_1(self._waves(timesteps)))))
+        skips = [x := self.conv_in(x)]
+        for block in self.down_blocks:
+            for layer in range(len(block.resnets)):
+                skips.append(x := block(layer, x, time))
+            if block.resample is not None:
+                skips.append(x := block.resample(x))
+        x = self.mid_block(1, self.mid_block(0, x, time), time)
+        for block in self.up_blocks:
+            for layer in range(len(block.resnets)):
+                x = block(layer, jnp.concatenate([x, skips.pop()], -1), time)
+            if block.resample is not None:
+                x = block.resample(x.repeat(2, axis=1).repeat(2, axis=2))
+        return self.conv_out(nnx.silu(self.conv_norm_out(x)))
+
+    def _waves(self, timesteps: jax.Array) -> jax.Array:
+        """The sinusoidal embedding of the timesteps."""
+        half = self.linear_1.in_features // 2
+        rates = np.exp(-math.log(10_000) * np.arange(half) / (half - self.config.freq_shift))
+        angles = jnp.outer(timesteps.astype(jnp.float32), rates.astype(np.float32))
+        waves = [jnp.sin(angles), jnp.cos(angles)]
+        return jnp.concatenate(waves[::-1] if self.config.flip_sin_to_cos else waves, -1)
+
+
+class _Level(nnx.Module):
+    """The layers at one resolution, and the convolution that leads to the next."""
+
+    def __init__(
+        self, inputs: Sequence[int], width: int, attends: bool, config: UNetConfig, rngs: nnx.Rngs
+    ) -> None:
+        self.resnets = nnx.List(_Residual(size, width, config, rngs) for size in inputs)
+        self.attentions = nnx.List(_PixelAttention(width, config, rngs) for _ in inputs if attends)
+        self.resample: Convolution | None = nnx.data(None)
+
+    def __call__(self, layer: int, x: jax.Array, time: jax.Array) -> jax.Array:
+        x = self.resnets[layer](x, time)
+        return self.attentions[layer](x) if layer < len(self.attentions) else x
+
+
+class _Residual(nnx.Module):
+    """Two convolutions beside a shortcut. The timestep is added between them."""
+
+    def __init__(self, inputs: int, width: int, config: UNetConfig, rngs: nnx.Rngs) -> None:
+        self.norm1, self.norm2 = _GroupNorm(inputs, config), _GroupNorm(width, config)
+        self.conv1 = Convolution(inputs, width, config.dtype, rngs)
+        self.conv2 = Convolution(width, width, config.dtype, rngs)
+        self.time_emb_proj = dense(4 * config.block_out_channels[0], width, None, rngs)
+        self.conv_shortcut = None if inputs == width else dense(inputs, width, config.dtype, rngs)
+
+    def __call__(self, x: jax.Array, time: jax.Array) -> jax.Array:
+        y = self.conv1(nnx.silu(self.norm1(x))) + self.time_emb_proj(time)[:, None, None]
+        y = self.conv2(nnx.silu(self.norm2(y)))
+        return y + (x if self.conv_shortcut is None else self.conv_shortcut(x))
+
+
+class _PixelAttention(Attention):
+    """Attention between all pixels of an image, beside a shortcut."""
+
+    def __init__(self, width: int, config: UNetConfig, rngs: nnx.Rngs) -> None:
+        size = config.attention_head_dim or width
+        super().__init__(width, width // size, config.dtype, rngs)
+        self.group_norm = _GroupNorm(width, config)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        batch, height, width, channels = x.shape
+        tokens = self.group_norm(x).reshape(batch, height * width, channels)
+        return x + super().__call__(tokens).reshape(x.shape)
+
+
+class _GroupNorm(nnx.Module):
+    """Group normalisation that sums over pixels first, so that a CPU reads memory in order."""
+
+    def __init__(self, width: int, config: UNetConfig) -> None:
+        self.scale = nnx.Param(jnp.ones(width, jnp.float32))
+        self.bias = nnx.Param(jnp.zeros(width, jnp.float32))
+        self.groups, self.epsilon = config.norm_num_groups, config.norm_eps
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = x - self._mean(x)
+        factor = jax.lax.rsqrt(self._mean(x * x) + self.epsilon) * self.scale[...][None, None, None]
+        return x * factor + self.bias[...][None, None, None]
+
+    def _mean(self, x: jax.Array) -> jax.Array:
+        """The mean of each channel's group, shaped `[batch, 1, 1, channels]`."""
+        size = x.shape[-1] // self.groups
+        group = jnp.arange(x.shape[-1]) // size
+        # XLA would merge a second mean with the first, into one that jumps about in memory.
+        average = (group[:, None] == group[None]).astype(jnp.float32) / size
+        return jnp.matmul(x.mean((1, 2)), average, precision="highest")[:, None, None]

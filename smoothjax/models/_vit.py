@@ -1,0 +1,129 @@
+"""The vision transformer, plain and as DINOv2 has it."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from smoothjax._validation import Numbers, check_count
+from smoothjax.models._attention import Attention
+from smoothjax.models._base import Network, Normalize, check_shape, dense
+
+
+class ViT(Network):
+    """A vision transformer (Dosovitskiy et al., 2021), for `[batch, height, width, channels]`.
+
+    Images of any size are resized inside the model, after the noise, and are never cropped.
+    `pretrained_vit` gives one with weights. Its `blocks` and its `head` can be trained apart.
+
+    Args:
+        num_classes: The number of logits.
+        image_size: The side of the square that images are resized to.
+        patch_size: The side of a patch. It must divide `image_size`.
+        width: The features of a token.
+        depth: The number of blocks.
+        heads: The heads of attention in a block.
+        hidden: The width of a block's hidden layer.
+        dinov2: Whether to scale each block's outputs, and give the head the mean of the patches
+            beside the class token, as Oquab et al. (2024) do.
+        epsilon: Added to the variance in layer normalisation.
+        bicubic: Whether images are resized by bicubic interpolation, instead of bilinear.
+        channels: The channels of the images.
+        mean: Subtracted from the noisy image: a scalar, or a value for each channel.
+        std: Divides the noisy image, like `mean`.
+        dtype: The type to multiply in, such as `jnp.bfloat16`. Weights and logits stay in float32.
+        rngs: The keys for the first weights.
+    """
+
+    def __init__(
+        self,
+        num_classes: int,
+        *,
+        image_size: int = 224,
+        patch_size: int = 16,
+        width: int = 768,
+        depth: int = 12,
+        heads: int = 12,
+        hidden: int = 3072,
+        dinov2: bool = False,
+        epsilon: float = 1e-6,
+        bicubic: bool = False,
+        channels: int = 3,
+        mean: Numbers = 0.0,
+        std: Numbers = 1.0,
+        dtype: DTypeLike | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self._remember(locals())
+        if check_count("image_size", image_size) % check_count("patch_size", patch_size):
+            raise ValueError(
+                f"`image_size` must be a multiple of the patch size, {patch_size}: {image_size}."
+            )
+        self.side, self.patch_size = image_size // patch_size, patch_size
+        self.dinov2, self.interpolation = dinov2, "bicubic" if bicubic else "bilinear"
+        self.normalize = Normalize(mean, std, (channels,))
+        self.patches = dense(channels * patch_size**2, width, dtype, rngs)
+        self.token = nnx.Param(jnp.zeros((1, 1, width), jnp.float32))
+        shape = (1, 1 + self.side**2, width)
+        self.positions = nnx.Param(0.02 * jax.random.normal(rngs.params(), shape, jnp.float32))
+        self.blocks = nnx.List(
+            _Block(width, heads, hidden, dinov2, epsilon, dtype, rngs) for _ in range(depth)
+        )
+        self.norm = _layer_norm(width, epsilon, rngs)
+        self.head = dense(2 * width if dinov2 else width, num_classes, None, rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = self._embed(x)
+        for block in self.blocks:
+            x = block(x)
+        x = self.norm(x)
+        return self.head(jnp.hstack([x[:, 0], x[:, 1:].mean(1)]) if self.dinov2 else x[:, 0])
+
+    def _embed(self, x: jax.Array) -> jax.Array:
+        """The class token, and then a token for each patch."""
+        (channels,), side, patch = self.normalize.mean.shape, self.side, self.patch_size
+        check_shape(x, (None, None, channels))
+        batch, size = len(x), side * patch
+        x = jax.image.resize(self.normalize(x), (batch, size, size, channels), self.interpolation)
+        x = x.reshape(batch, side, patch, side, patch, channels).swapaxes(2, 3)
+        x = self.patches(x.reshape(batch, side**2, self.patches.in_features))
+        token = jnp.broadcast_to(self.token[...].astype(x.dtype), (batch, 1, x.shape[-1]))
+        return jnp.concatenate([token, x], axis=1) + self.positions[...]
+
+
+class _Block(nnx.Module):
+    """Attention and then two dense layers, each beside a shortcut."""
+
+    def __init__(
+        self,
+        width: int,
+        heads: int,
+        hidden: int,
+        scaled: bool,
+        epsilon: float,
+        dtype: DTypeLike | None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.norm1, self.norm2 = (_layer_norm(width, epsilon, rngs) for _ in range(2))
+        self.attention = Attention(width, heads, dtype, rngs)
+        self.fc1, self.fc2 = dense(width, hidden, dtype, rngs), dense(hidden, width, dtype, rngs)
+        self.gain1, self.gain2 = (
+            nnx.Param(jnp.ones(width, jnp.float32)) if scaled else None for _ in range(2)
+        )
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x += _scale(self.gain1, self.attention(self.norm1(x)))
+        return x + _scale(self.gain2, self.fc2(_gelu(self.fc1(self.norm2(x)))))
+
+
+def _layer_norm(width: int, epsilon: float, rngs: nnx.Rngs) -> nnx.LayerNorm:
+    return nnx.LayerNorm(width, epsilon=epsilon, use_fast_variance=False, rngs=rngs)
+
+
+def _scale(gain: nnx.Param | None, x: jax.Array) -> jax.Array:
+    return x if gain is None else gain[...][None, None] * x
+
+
+def _gelu(x: jax.Array) -> jax.Array:
+    """The exact GELU. JAX's own goes through `erfc`, which is slower on a CPU."""
+    return x / 2 * (1 + jax.lax.erf(x * 0.5**0.5))
