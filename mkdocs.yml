@@ -9,7 +9,8 @@ theme:
 
 nav:
   - Home: index.md
-  - Guides: [certifying.md, training.md, evaluating.md, scaling.md, noise.md, pytorch.md]
+  - Guides:
+      [certifying.md, training.md, evaluating.md, scaling.md, noise.md, pytorch.md, denoising.md]
   - Look up:
       - guarantee.md
       - migrating.md
