@@ -26,7 +26,7 @@ from smoothjax.models._unet import UNet, UNetConfig
 
 Predictor = Callable[[jax.Array, jax.Array], jax.Array]
 
-_SCHEDULER = {
+_SCHEDULER: dict[str, list] = {
     "_class_name": ["DDPMScheduler", "DDIMScheduler"],
     "beta_schedule": ["linear", "scaled_linear", "squaredcos_cap_v2"],
     "prediction_type": ["epsilon"],

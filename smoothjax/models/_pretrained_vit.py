@@ -21,13 +21,13 @@ from smoothjax.models._porting import (
 from smoothjax.models._vit import ViT
 
 _BILINEAR, _BICUBIC = 2, 3  # Their numbers in Pillow.
-_MODEL = {
+_MODEL: dict[str, list] = {
     "model_type": ["vit", "dinov2"],
     "hidden_act": ["gelu"],
     "qkv_bias": [True],
     "use_swiglu_ffn": [False],
 }
-_PROCESSOR = {"do_rescale": [True], "resample": [_BILINEAR, _BICUBIC]}
+_PROCESSOR: dict[str, list] = {"do_rescale": [True], "resample": [_BILINEAR, _BICUBIC]}
 # Their names for tensors, and ours. Only the last part, such as `weight`, stays theirs.
 _RENAMES = {
     r"^(vit|dinov2)\.": "",

@@ -93,7 +93,7 @@ class UNet(nnx.Module):
         """The sinusoidal embedding of the timesteps."""
         half = self.linear_1.in_features // 2
         rates = np.exp(-math.log(10_000) * np.arange(half) / (half - self.config.freq_shift))
-        angles = jnp.outer(timesteps.astype(jnp.float32), rates.astype(np.float32))
+        angles = jnp.outer(timesteps.astype(jnp.float32), jnp.asarray(rates, jnp.float32))
         waves = [jnp.sin(angles), jnp.cos(angles)]
         return jnp.concatenate(waves[::-1] if self.config.flip_sin_to_cos else waves, -1)
 
