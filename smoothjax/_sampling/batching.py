@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
+from smoothjax._sampling.foreign import foreign
 from smoothjax._sampling.nans import suits_fusion
 from smoothjax._sampling.program import Body, Program, Step
 from smoothjax._sampling.signature import Slot, parts
@@ -50,6 +51,7 @@ def _fitting_rows(program: Program, tuning: Tuning, features: int) -> int:
     sizes = (aval.size for step in program.body.walk() for aval in _made(step, varying))
     activation = max(sizes, default=1) / program.rows
     weight = max((array.size for array in program.weights), default=0)
+    weight = max([weight, *(n.largest_weight for n in map(foreign, program.body.walk()) if n)])
     fused = tuning.fused_options and suits_fusion(program)
     least = tuning.fused_activation if fused else tuning.activation
     entries = max(least, min(_PER_WEIGHT * weight, tuning.beside_large_weights))
@@ -86,7 +88,7 @@ def _made(step: Step, varying: set[Slot]) -> Iterator[Any]:
 
 
 def _hidden(step: Step, varying: set[Slot]) -> Iterator[Any]:
-    """Those inside a body that is not unpacked, as of `shard_map` or `custom_vmap`."""
+    """Those inside a body that is not unpacked, as of `shard_map`, or in another framework."""
 
     def inside(equation: core.JaxprEqn) -> Iterator[Any]:
         for code in core.jaxprs_in_params(equation.params):
@@ -98,6 +100,9 @@ def _hidden(step: Step, varying: set[Slot]) -> Iterator[Any]:
 
     if not step.bodies and not varying.isdisjoint(step.outputs):
         yield from inside(step.equation)
+        if network := foreign(step):
+            batch: Any = step.equation.invars[0].aval
+            yield jax.core.ShapedArray((batch.shape[0], network.activation), batch.dtype)
 
 
 def _bytes(aval: Any) -> int:

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import errors, linen, nnx
 
+from smoothjax._sampling.foreign import is_torch_module
+
 Model = Callable[..., Any]  # Of a batch of rows, and of their context if there is any.
 
 # No model hides among the globals of these packages, and there are very many of those.
@@ -32,6 +34,8 @@ def evaluation_copy(model: Model) -> Model:
             "`model` is a Linen module without its variables. "
             "Pass `jax.tree_util.Partial(net.apply, variables)`, with `train=False` if it has that."
         )
+    if is_torch_module(model):
+        raise TypeError("`model` is a PyTorch module. Pass `smoothjax.from_torch(model)`.")
     if not callable(model):
         raise TypeError(f"`model` must be a function from a batch to its outputs, not {model!r}.")
     leaves, structure = jax.tree.flatten(model, lambda leaf: isinstance(leaf, nnx.Module))
@@ -108,7 +112,7 @@ def _neighbours(value: Any) -> list[object]:
         return [] if _is_library(value.__module__) else [*vars(value).values(), *value.__bases__]
     if issubclass(kind, _BARREN) or (kind in (list, tuple, dict) and len(value) > _MOST_ENTRIES):
         return []
-    return gc.get_referents(value)
+    return [] if is_torch_module(value) else gc.get_referents(value)
 
 
 _BARREN = (types.ModuleType, types.FrameType, jax.core.Tracer, nnx.Variable)

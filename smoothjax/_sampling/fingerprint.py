@@ -5,6 +5,7 @@ import hashlib
 
 import numpy as np
 
+from smoothjax._sampling.foreign import foreign
 from smoothjax._sampling.program import Body, Load, Program, Step
 from smoothjax._sampling.signature import Slot, describe_array
 
@@ -25,6 +26,8 @@ def fingerprints(program: Program) -> dict[str, str]:
             visit((value.steps, value.result_signature))
         elif isinstance(value, Step):
             visit((value.signature, value.bodies))
+            if network := foreign(value):
+                weights.update(network.fingerprint())
         elif isinstance(value, Load):
             digest = weights if value in outermost else operations
             digest.update(repr(describe_array(program.weights[value.weight])).encode())

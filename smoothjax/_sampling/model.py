@@ -7,6 +7,7 @@ import numpy as np
 from flax import errors
 
 from smoothjax._sampling.evaluation import Model, evaluation_copy
+from smoothjax._sampling.foreign import ForeignError
 from smoothjax._sampling.program import Program, flatten
 from smoothjax._sampling.tally import Tally, Votes
 from smoothjax._validation import Context
@@ -81,13 +82,15 @@ def _trace(model: Model, rows: jax.ShapeDtypeStruct, context: Context) -> Progra
             "draws Dropout's masks. Call it with `train=False`, or whatever turns those off, as in "
             "`jax.tree_util.Partial(net.apply, variables, train=False)`."
         ) from error
+    except ForeignError:
+        raise
     except Exception as error:
         reason = str(error).partition("\n")[0]
         second = "" if context is None else " and the rows of `context` as a second argument"
         raise TypeError(
             f"JAX cannot trace `model` on a batch of shape {rows.shape}. It must take that "
             f"shape{second}, and use `jax.numpy` instead of NumPy, PyTorch or `if` on values. "
-            f"{type(error).__name__}: {reason}"
+            f"A PyTorch module needs `from_torch`. {type(error).__name__}: {reason}"
         ) from error
     if not isinstance(output, jax.ShapeDtypeStruct) or output.dtype.kind == "c":
         raise TypeError(f"`model` must return one array of real numbers, but returns {output}.")
