@@ -16,6 +16,7 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None
 )
 hypothesis.settings.load_profile("seeded")
+collect_ignore = ["smoothjax/_torch"]  # Looking for examples there would import PyTorch.
 
 
 def pytest_addoption(parser):

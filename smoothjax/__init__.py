@@ -23,6 +23,7 @@ from smoothjax._noise.gaussian import Gaussian
 from smoothjax._noise.laplace import Laplace
 from smoothjax._noise.quantized import QuantizedGaussian
 from smoothjax._noise.uniform import Uniform
+from smoothjax._torch.model import from_torch
 from smoothjax._training.attack import attack, boundary_shift
 from smoothjax._training.fit import fit
 from smoothjax._training.losses import consistency_loss, gaussian_loss, macer_loss, soft_radius_loss
@@ -53,6 +54,7 @@ __all__ = [
     "consistency_loss",
     "datasets",
     "fit",
+    "from_torch",
     "gaussian_loss",
     "gaussian_shift_bound",
     "macer_loss",

@@ -14,6 +14,7 @@ LAYERS = [
     {"plot", "models", "datasets"},
     {"_evaluation"},
     {"_certification", "_training"},
+    {"_torch"},
     {"_sampling"},
     {"_noise"},
     {"_bounds"},
@@ -43,7 +44,8 @@ before = dict(jax.config.values)
 import smoothjax
 assert all(jax.config.values[name] == value for name, value in before.items())
 jax.config.update("jax_num_cpu_devices", 3)
-print(jax.device_count("cpu"), {"matplotlib", "sklearn", "pandas", "PIL"} & set(sys.modules))"""
+extras = {"matplotlib", "sklearn", "pandas", "PIL", "torch"}
+print(jax.device_count("cpu"), extras & set(sys.modules))"""
     assert finish(python("-c", script)).endswith("3 set()\n")
 
 

@@ -9,6 +9,7 @@ import jax
 import smoothjax as sj
 from smoothjax._cli import options
 from smoothjax._cli.options import COUNT, FILE
+from smoothjax._sampling.foreign import is_torch_module
 
 
 @click.command()
@@ -69,9 +70,13 @@ def certify(
 def _call_factory(spec: str) -> Any:
     factory = options.import_object("--model", spec)
     try:
-        return factory()
+        model = factory()
     except Exception as error:
         raise ValueError(
             f"--model {spec} must return a model when called without arguments, but raised "
             f"{type(error).__name__}: {error}"
         ) from error
+    if not is_torch_module(model):
+        return model
+    # Images are read with their channels last. Inputs of any other rank are passed as they are.
+    return lambda x: sj.from_torch(model, channels_last=x.ndim == 4)(x)

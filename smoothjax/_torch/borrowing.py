@@ -1,0 +1,70 @@
+"""Using the caller's module, and giving it back as it was."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+import torch
+
+# Each of JAX's devices calls from a thread of its own, and two models may share a layer.
+_LOCK = threading.RLock()
+
+
+@contextlib.contextmanager
+def evaluating(module: torch.nn.Module) -> Iterator[None]:
+    """Evaluation mode. Afterwards each layer is in the mode that it had."""
+    with _LOCK:
+        # A frozen TorchScript module has no mode.
+        modes = [(x, x.training) for x in module.modules() if hasattr(x, "training")]
+        if not any(training for _, training in modes):
+            yield
+            return
+        try:
+            _set_modes([(layer, False) for layer, _ in modes])
+            yield
+        finally:
+            _set_modes(modes)
+
+
+def _set_modes(modes: list[tuple[torch.nn.Module, bool]]) -> None:
+    """Calls `eval` and `train`, which may be overridden. They reach down, so parents come first."""
+    for layer, training in modes:
+        if layer.training != training:
+            with contextlib.suppress(NotImplementedError):  # `torch.export` has fixed the mode.
+                layer.train() if training else layer.eval()
+    for layer, training in modes:
+        if layer.training != training:  # It has two parents, or it ignores those calls.
+            layer.training = training
+
+
+@contextlib.contextmanager
+def copied_buffers(module: torch.nn.Module) -> Iterator[None]:
+    """Lets the module write to copies of its buffers, which are then dropped."""
+    held = [(layer._buffers, dict(layer._buffers.items())) for layer in module.modules()]
+    originals = {id(x): x for _, saved in held for x in saved.values() if x is not None}
+    copies = {address: x.clone() for address, x in originals.items()}
+    try:
+        for buffers, saved in held:
+            for name, buffer in saved.items():
+                buffers[name] = copies.get(id(buffer))
+        yield
+    finally:
+        for buffers, saved in held:
+            for name in dict(buffers.items()).keys() - saved.keys():
+                del buffers[name]
+            for name, buffer in saved.items():
+                buffers[name] = buffer
+
+
+@contextlib.contextmanager
+def settled(device: str, *, gradients: bool) -> Iterator[None]:
+    """Fixes the modes that belong to a thread, since JAX may call from the caller's or its own.
+
+    Inference mode is off: a tensor that the module cached in it could never be trained with.
+    """
+    with (
+        torch.inference_mode(False),
+        torch.set_grad_enabled(gradients),
+        torch.autocast(torch.device(device).type, enabled=False),
+    ):
+        yield

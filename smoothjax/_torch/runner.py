@@ -1,0 +1,146 @@
+"""The callback in which PyTorch runs a module on XLA's buffers."""
+
+import contextlib
+import dataclasses
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import torch
+from jax.experimental.buffer_callback import Buffer, ExecutionContext
+
+from smoothjax._sampling.foreign import Foreign, ForeignError
+from smoothjax._torch.borrowing import copied_buffers, evaluating, settled
+from smoothjax._validation import Context
+
+_DLPACK_CPU = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Runner(Foreign):
+    """Runs a module. Compiled code is reused for an equal runner, so it holds no state of its own.
+
+    Attributes:
+        device: Where the module is.
+        dtype: The type that it takes real numbers in.
+        memory_format: The order in memory of the batch that it gets.
+        writes_buffers: Whether it changes its buffers even in evaluation mode.
+    """
+
+    module: torch.nn.Module = dataclasses.field(repr=False)
+    call: Callable[..., Any] | None
+    channels_last: bool
+    device: str
+    dtype: torch.dtype
+    memory_format: torch.memory_format = torch.contiguous_format
+    writes_buffers: bool = False
+    activation: int = 0
+    largest_weight: int = 0
+
+    def __call__(
+        self,
+        execution: ExecutionContext,
+        result: Buffer,
+        inputs: Buffer,
+        context: Context,
+        cotangent: Buffer | None = None,
+    ) -> None:
+        """Fills `result` with the outputs or, given their cotangent, with that of the inputs."""
+        with (
+            evaluating(self.module),
+            settled(self.device, gradients=cotangent is not None),
+            _on_stream(execution, result),
+            copied_buffers(self.module) if self.writes_buffers else contextlib.nullcontext(),
+        ):
+            target, x, context = jax.tree.map(torch.from_dlpack, (result, inputs, context))
+            if cotangent is None:
+                values = self.forward(x, context)
+            else:
+                values = self.backward(x, context, torch.from_dlpack(cotangent))
+            target.copy_(_shaped(values, target.shape))
+
+    def forward(self, x: torch.Tensor, context: Context) -> torch.Tensor:
+        """The module's output. The batch and the result are in the caller's order of axes."""
+        arguments = [self._copy(x.movedim(3, 1) if self.channels_last else x, self.memory_format)]
+        if context is not None:
+            arguments.append(jax.tree.map(self._copy, context))
+        output = _tensor_in(
+            self.module(*arguments) if self.call is None else self.call(self.module, *arguments)
+        )
+        return output.movedim(1, 3) if self.channels_last and output.ndim == 4 else output
+
+    def backward(self, x: torch.Tensor, context: Context, cotangent: torch.Tensor) -> torch.Tensor:
+        """Runs the module again, so that nothing is kept between callbacks. No `.grad` is set."""
+        output = _shaped(self.forward(x.requires_grad_(), context), cotangent.shape)
+        return torch.autograd.grad(output, x, cotangent.to(output, copy=True))[0]
+
+    def fingerprint(self) -> bytes:
+        """Names are left out, since wrappers such as `torch.compile` change them."""
+        digest = hashlib.sha256()
+        with evaluating(self.module):
+            # Only the first has packed quantised weights, and only the second has every buffer.
+            stored = [*self.module.state_dict().values(), *self.module.buffers()]
+            for tensor in filter(torch.is_tensor, jax.tree.leaves(stored)):
+                plain = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+                digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+                flat = plain.cpu().flatten().clone(memory_format=torch.contiguous_format)
+                digest.update(flat.view(torch.uint8).numpy())
+        return digest.digest()
+
+    def _copy(
+        self, tensor: torch.Tensor, memory_format: torch.memory_format = torch.contiguous_format
+    ) -> torch.Tensor:
+        """The module may change or keep what it is given, so it never gets XLA's own memory."""
+        usual = torch.int64 if tensor.dtype == torch.int32 else tensor.dtype
+        dtype = self.dtype if tensor.is_floating_point() else usual
+        return tensor.to(self.device, dtype, copy=True, memory_format=memory_format)
+
+
+@contextlib.contextmanager
+def _on_stream(execution: ExecutionContext, buffer: Buffer) -> Iterator[None]:
+    """On a GPU, queues PyTorch's kernels on XLA's stream, between its noise and its tally.
+
+    The weights are written on PyTorch's default stream, so each stream waits for the other. The
+    host waits for neither.
+    """
+    kind, index = buffer.__dlpack_device__()
+    if kind == _DLPACK_CPU:
+        yield
+        return
+    stream = torch.cuda.ExternalStream(execution.stream, device=index)
+    default = torch.cuda.default_stream(index)
+    stream.wait_stream(default)
+    try:
+        with torch.cuda.device(index), torch.cuda.stream(stream):
+            yield
+    finally:
+        default.wait_stream(stream)
+
+
+def _tensor_in(output: Any) -> torch.Tensor:
+    """Finds the result among a module's outputs. It never guesses between several."""
+    for name in ("logits", "sample"):
+        found = output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
+        if torch.is_tensor(found):
+            return _tensor_in(found)
+    if isinstance(output, tuple | list) and len(output) == 1:
+        return _tensor_in(output[0])
+    if torch.is_tensor(output) and not output.is_complex():
+        return output
+    names = f" of {list(output)}" if isinstance(output, Mapping) else ""
+    raise ForeignError(
+        "The PyTorch module must return a real tensor, or an object with `logits` or `sample`, but "
+        f"returns a {type(output).__name__}{names}. Pick the logits in `from_torch`, as with "
+        "`call=lambda module, x: module(x)[0]`."
+    )
+
+
+def _shaped(values: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    """Restores the batch axis that `squeeze()` takes from one row. Nothing is broadcast."""
+    if values.shape != shape and (1, *values.shape) != shape:
+        raise ValueError(
+            f"The PyTorch module returned shape {tuple(values.shape)}, not {tuple(shape)}. It must "
+            "return a row for each row of the batch, always of the same shape."
+        )
+    return values.reshape(shape)
