@@ -25,7 +25,7 @@ PAGES = [
 def test_the_code_runs(page, tmp_path, monkeypatch):
     """The pages hold their own assertions."""
     if "import torch" in page.read_text():
-        pytest.importorskip("torch2jax")
+        pytest.importorskip("torch")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(jax.distributed, "initialize", lambda: None)  # See `test_two_processes`.
     monkeypatch.setitem(sys.modules, "page", module := types.ModuleType("page"))
