@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import warnings
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,6 +14,13 @@ from smoothjax._certification.certify import certification
 from smoothjax._certification.statistics import ceiling
 from smoothjax._certification.stopping import Stop
 from smoothjax._display import progress_bar
+from smoothjax._evaluation.items import Items, has_items
+from smoothjax._evaluation.labels import (
+    compare_classes,
+    from_one_hot,
+    rows_to_judge,
+    warn_near_chance,
+)
 from smoothjax._evaluation.log import format_rows, open_log
 from smoothjax._evaluation.reading import parse_log, run_name
 from smoothjax._evaluation.run import Run
@@ -40,7 +46,6 @@ from smoothjax._validation import (
     check_one_array,
 )
 
-_FIRST_CHECK = 100  # Inputs after which accuracy near chance is reported.
 _DIGEST_BLOCK = 2**24  # Entries of the inputs. Stored fingerprints depend on it.
 
 
@@ -48,7 +53,7 @@ def certify_dataset(
     key: jax.Array,
     model: Model,
     inputs: Any,
-    labels: ArrayLike,
+    labels: ArrayLike | None,
     noise: Noise,
     *,
     context: Context = None,
@@ -72,8 +77,11 @@ def certify_dataset(
     that are not listed here are those of `certify`.
 
     Args:
-        inputs: An array of any size. It may be memory-mapped: only a part is read at a time.
-        labels: The true class of each input.
+        inputs: An array of any size. It may be memory-mapped: only a part is read at a time. Or
+            a data set with `__len__` and `__getitem__`, such as PyTorch's or Grain's, which is
+            read only at the indices that are certified.
+        labels: The true class of each input, as an index or one-hot. None takes them from the data
+            set, whose items are then pairs `(input, label)` or dicts such as `{"image", "label"}`.
         path: Where to write the log, with the settings beside it in `<path>.json`. An existing log
             is resumed, or refused if the settings, weights, data or context differ. It is never
             replaced.
@@ -83,10 +91,7 @@ def certify_dataset(
             batch full. It changes no result, and each row is stored as soon as it is finished.
         progress: Whether to show a progress bar.
     """
-    check_one_array(inputs)
-    inputs = _on_host(inputs) if hasattr(inputs, "shape") else np.asarray(inputs)
-    check_batch(inputs)
-    chosen, labels = _choose(len(inputs), every, indices), to_numpy(labels)
+    inputs, labels, chosen = _open_data(inputs, labels, every, indices)
     context = jax.tree.map(to_numpy, check_context(context, len(inputs)))
     words = one_seed(key) if share_noise else input_keys(key, len(inputs))
     data = _Data(inputs, context, np.broadcast_to(to_numpy(words), (len(inputs), 2)))
@@ -96,7 +101,11 @@ def certify_dataset(
         model, data.read(chosen[:0]), noise, batch_size=batch_size, share_noise=share_noise,
         mesh=mesh, num_inputs=min(width or len(chosen), len(chosen)),
     )  # fmt: skip
-    check_labels(labels, len(inputs), classes := job.program.output.shape[1])
+    num_logits = job.program.output.shape[1]
+    compare_classes(getattr(inputs, "classes", None), labels, num_logits)
+    check_labels(labels, len(inputs), num_logits)
+    digests = data.check_and_digest(chosen, noise)
+    check_labels(labels, len(inputs), num_logits)  # Those that came with the items are now known.
     options = {
         "num_samples": num_samples, "num_selection_samples": num_selection_samples,
         "alpha": alpha, "bound": bound, "share_noise": share_noise,
@@ -109,7 +118,7 @@ def certify_dataset(
         "seed": _describe_key(key),
         "num_inputs": len(chosen),
         "indices": digest([chosen]),
-        **data.check_and_digest(chosen, noise),
+        **digests,
         "labels": digest([labels[chosen].astype(np.int64)]),
         **_describe_model(model, job, data.read(chosen[:1])),
         "versions": versions(),
@@ -117,18 +126,18 @@ def certify_dataset(
     shared = {name: repr(value) for name, value in settings.items() if name != "logits"}
     check_same_everywhere(job.layout.mesh, **shared)
     file = None if path is None else Path(path)
-    name, checked = "run" if file is None else run_name(file), False
+    name, judged_at = "run" if file is None else run_name(file), rows_to_judge(labels[chosen])
 
     with open_log(file, settings, chosen) as log:
         # A damaged row shows now, not last.
         parse_log(log.text(waiting=True), file or name, name, settings)
-        missing = log.missing()
+        missing, checked = log.missing(), False
         with progress_bar(progress, "input", len(chosen), len(chosen) - len(missing)) as bar:
             for part, cert, seconds in stream(job, data.read, missing, width):
                 log.append(format_rows(part, labels[part], cert, seconds))
                 bar.update(len(part))
-                if not checked and len(log.rows) >= min(_FIRST_CHECK, len(chosen)):
-                    _warn_near_chance(parse_log(log.text(), name, name, settings), classes)
+                if not checked and len(log.rows) >= judged_at:
+                    warn_near_chance(parse_log(log.text(), name, name, settings), num_logits)
                     checked = True
     return dataclasses.replace(parse_log(log.text(), name, name, settings), noise=noise)
 
@@ -166,8 +175,25 @@ class _Data:
         }
 
 
-def _on_host(inputs: Any) -> Any:
-    return to_numpy(inputs) if isinstance(inputs, jax.Array) else inputs
+def _open_data(
+    inputs: Any, labels: ArrayLike | None, every: int, indices: Numbers | None
+) -> tuple[Any, np.ndarray, np.ndarray]:
+    """The inputs as something like an array on the host, their labels, and the chosen indices."""
+    check_one_array(inputs)
+    given = None if labels is None else from_one_hot(to_numpy(labels), "`labels`")
+    if has_items(inputs, labelled=given is not None):
+        chosen = _choose(len(inputs), every, indices)
+        items = Items(inputs, given, first=int(chosen[0]) if len(chosen) else 0)
+        return items, items.labels, chosen
+    if given is None:
+        raise TypeError(
+            "`labels` can be None only for a data set whose items hold them. Pass the labels, or "
+            "unpack what `image_folder` returns: `*folder`."
+        )
+    if hasattr(inputs, "__dlpack__") or not hasattr(inputs, "dtype"):
+        inputs = to_numpy(inputs)  # A tensor or a list. Other arrays may be on a disk.
+    check_batch(inputs)
+    return inputs, given, _choose(len(inputs), every, indices)
 
 
 def _choose(size: int, every: int, indices: Numbers | None) -> np.ndarray:
@@ -198,15 +224,3 @@ def _describe_model(model: Model, job: Job, first: Batch) -> dict[str, Any]:
     row = jax.tree.map(lambda x: np.resize(x, (1, *x.shape[1:])), first)
     logits = np.asarray(plain_outputs(program, job.layout, row), np.float32)[0, :16]
     return {**fingerprints(program), "logits": np.where(np.isfinite(logits), logits, 0).tolist()}
-
-
-def _warn_near_chance(run: Run, classes: int) -> None:
-    chance, accuracy = 1 / classes, run.correct.mean()
-    margin = max(2.5 * math.sqrt(chance * (1 - chance) / len(run)), 0.03)
-    if len(run) >= _FIRST_CHECK // 4 and accuracy < chance + margin:
-        warnings.warn(
-            f"Accuracy is {accuracy:.0%} on the first {len(run)} inputs, where chance is "
-            f"{chance:.1%}. The usual causes: the pixel scale ([0, 1] or [0, 255]), normalisation "
-            "that is missing from the model, the label order, or a model not trained with noise.",
-            stacklevel=3,
-        )

@@ -1,0 +1,104 @@
+"""Data sets that give one item at a time, as those of PyTorch and Grain do."""
+
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from smoothjax._evaluation.labels import from_one_hot
+
+INPUT_NAMES = ("inputs", "input", "images", "image", "img", "pixel_values", "features", "data", "x")
+LABEL_NAMES = ("labels", "label", "targets", "target", "y")
+
+
+def has_items(inputs: Any, labelled: bool) -> bool:
+    """Whether the inputs are a data set. A plain list is one only if it must hold the labels."""
+    if hasattr(inputs, "__array__") or (hasattr(inputs, "shape") and hasattr(inputs, "dtype")):
+        return False
+    if isinstance(inputs, list | tuple):
+        return not labelled
+    return hasattr(inputs, "__len__") and hasattr(inputs, "__getitem__")
+
+
+class Items:
+    """Shows a data set as an array of inputs, and reads only the indices that are asked for.
+
+    Attributes:
+        labels: The given labels. Without any, those of the items read so far, and 0 for the rest.
+    """
+
+    def __init__(self, source: Any, labels: np.ndarray | None, first: int) -> None:
+        if not len(source):
+            raise ValueError("`inputs` is an empty data set.")
+        self._source, self._labelled, self._checksums = source, labels is not None, dict[int, int]()
+        self.labels = np.zeros(len(source), np.int64) if labels is None else labels
+        self.classes = None if self._labelled else getattr(source, "classes", None)
+        example = self._read(first)
+        self.shape, self.dtype = (len(source), *example.shape), example.dtype
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, indices: np.ndarray) -> np.ndarray:
+        rows = [self._read(index) for index in indices.tolist()]
+        for index, row in zip(indices, rows, strict=True):
+            if row.shape != self.shape[1:]:
+                raise ValueError(
+                    f"`inputs[{index}]` has shape {row.shape}, but the first input has "
+                    f"{self.shape[1:]}. Resize them in the data set's transform."
+                )
+        return np.stack(rows)
+
+    def _read(self, index: int) -> np.ndarray:
+        name = f"`inputs[{index}]`"
+        given, label = self._split(self._source[index], name)
+        row = np.asarray(given).copy()  # The data set may write its next item to the same memory.
+        if not jnp.issubdtype(row.dtype, jnp.floating):
+            raise TypeError(
+                f"{name} must be floating point, not {row.dtype}: the noise is in its units. "
+                "Divide 8-bit images by 255 in the data set's transform, as `ToTensor` does."
+            )
+        checksum = zlib.crc32(row.tobytes())
+        if self._checksums.setdefault(index, checksum) != checksum:
+            raise ValueError(
+                f"{name} changed between two reads, and a certificate is for one input. Turn off "
+                "the data set's random transforms."
+            )
+        if not self._labelled:
+            self.labels[index] = _class_index(label, name)
+        return row
+
+    def _split(self, item: Any, name: str) -> tuple[Any, Any]:
+        """The input and the label of an item."""
+        if isinstance(item, Mapping):
+            label = None if self._labelled else _field(item, LABEL_NAMES, name)
+            return _field(item, INPUT_NAMES, name), label
+        pair = isinstance(item, tuple | list) and len(item) == 2
+        # Beside given labels, two parts of one shape are an input with two rows.
+        if pair and (not self._labelled or np.shape(item[0]) != np.shape(item[1])):
+            return item[0], item[1]
+        if not self._labelled:
+            raise TypeError(
+                f"With `labels=None`, {name} must be a pair (input, label) or a dict of the two, "
+                f"not this {type(item).__name__}."
+            )
+        return item, None
+
+
+def _field(item: Mapping, names: tuple[str, ...], name: str) -> Any:
+    found = [key for key in names if key in item]
+    if len(found) != 1:
+        raise ValueError(
+            f"{name} must have exactly one of the keys {', '.join(names)}, but has {list(item)}. "
+            "Map the data set to pairs (input, label)."
+        )
+    return item[found[0]]
+
+
+def _class_index(label: Any, name: str) -> int:
+    array = from_one_hot(np.asarray(label)[None], f"The label of {name}")
+    if array.shape != (1,) or array.dtype.kind not in "iubf" or array[0] % 1 != 0:
+        raise TypeError(f"The label of {name} must be a class index, not {label!r:.80}.")
+    return int(array[0])
