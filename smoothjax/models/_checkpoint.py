@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from flax import nnx
 
+from smoothjax._evaluation.labels import Classes, ClassesLike, check_classes, count_logits
 from smoothjax._noise.base import Noise, check_noise, rebuild_noise
 from smoothjax._storage import (
     Format,
@@ -25,7 +26,7 @@ from smoothjax.models._mlp import MLP
 from smoothjax.models._resnet import ResNet
 from smoothjax.models._vit import ViT
 
-_FORMAT = Format("smoothjax checkpoint", 1)
+_FORMAT = Format("smoothjax checkpoint", 2)
 _ARCHITECTURES: dict[str, Any] = {
     kind.__name__: kind for kind in (BandNet, ConvNet, LeNet, MLP, ResNet, ViT)
 }
@@ -38,16 +39,24 @@ class Checkpoint:
     Attributes:
         model: The network, in evaluation mode.
         noise: The noise to certify it with.
+        classes: The names of its classes as they were saved, for `image_folder`, or None.
     """
 
     model: Any = dataclasses.field(repr=False)
     noise: Noise
+    classes: Classes | None = dataclasses.field(default=None, repr=False)
 
 
-def save(path: PathLike, model: nnx.Module, noise: Noise) -> None:
+def save(
+    path: PathLike, model: nnx.Module, noise: Noise, *, classes: ClassesLike | None = None
+) -> None:
     """Writes a network of `smoothjax.models`, and the noise it was trained for, as safetensors.
 
     The file is replaced in one step, so an interruption leaves the old one whole.
+
+    Args:
+        classes: The names of the classes in the order of the logits, or a map from names to labels.
+            `smoothjax certify` labels a folder of images by them.
     """
     check_noise(noise)
     if type(model) not in _ARCHITECTURES.values():
@@ -57,14 +66,17 @@ def save(path: PathLike, model: nnx.Module, noise: Noise) -> None:
         )
     network: Any = model
     tensors = {name: variable[...] for name, variable in variables(model).items()}
-    content = {
+    content: dict[str, Any] = {
         "architecture": type(model).__name__,
         "settings": dict(network.settings),
         "noise": describe(noise),
         "versions": versions(),
     }
+    if classes is not None:
+        content["classes"] = _check_fit(check_classes(classes), content["settings"]["num_classes"])
     _build(content, tensors, path)  # What could not be loaded must not replace a good file.
-    write_tensors(path, tensors, _FORMAT, content)
+    # A reader of version 1 would pass over the classes and mislabel a folder. It can read the rest.
+    write_tensors(path, tensors, _FORMAT._replace(version=1 if classes is None else 2), content)
 
 
 def load(path: PathLike, *, noise: Noise | None = None) -> Checkpoint:
@@ -87,7 +99,16 @@ def load(path: PathLike, *, noise: Noise | None = None) -> Checkpoint:
             )
     if (chosen := noise or trained) is None:
         raise ValueError(f"{path} needs the noise {content['noise']}. Import its family first.")
-    return Checkpoint(model=_build(content, tensors, path), noise=chosen)
+    classes = check_classes(content["classes"]) if "classes" in content else None
+    return Checkpoint(model=_build(content, tensors, path), noise=chosen, classes=classes)
+
+
+def _check_fit(classes: Classes, num_logits: int) -> Classes:
+    """A list names every logit. A map may leave some out."""
+    needed = count_logits(classes)
+    if needed > num_logits or (needed < num_logits and not isinstance(classes, dict)):
+        raise ValueError(f"`classes` is for {needed} logits, but the model has {num_logits}.")
+    return classes
 
 
 def _build(content: dict[str, Any], tensors: dict[str, Any], path: PathLike) -> nnx.Module:

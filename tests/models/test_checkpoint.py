@@ -8,6 +8,7 @@ import pytest
 from flax import nnx
 
 import smoothjax as sj
+from smoothjax._storage import read_tensors
 from tests.helpers import FILES, KEY, assert_same
 
 SHAPE = (16, 16, 2)
@@ -55,6 +56,25 @@ def test_a_checkpoint_of_format_1_opens():
     assert checkpoint.noise.sigma == 0.25
     assert checkpoint.model(jnp.array([[0.1, 0.1], [0.9, 0.9]])).argmax(1).tolist() == [0, 1]
     assert checkpoint.model.normalize.mean[...].tolist() == [0.5, 0.5]
+
+
+def test_a_checkpoint_of_format_2_opens():
+    assert sj.models.load(FILES / "checkpoint-v2.safetensors").classes == ("dark", "light")
+
+
+@pytest.mark.parametrize(
+    "classes, version", [(None, 1), (("b", "a"), 2), ({"a": 1, "b": 1, "c": 0}, 2)]
+)
+def test_only_a_file_with_classes_needs_a_new_reader(tmp_path, classes, version):
+    sj.models.save(path := tmp_path / "model", tiny(), sj.Gaussian(1), classes=classes)
+    assert sj.models.load(path).classes == classes
+    assert f'"format_version": {version}' in read_tensors(path)[1]
+
+
+@pytest.mark.parametrize("classes", [["a"], ["a", "b", "c"], {"a": 2}])
+def test_classes_must_fit_the_logits(tmp_path, classes):
+    with pytest.raises(ValueError, match="the model has 2"):
+        sj.models.save(tmp_path / "model", tiny(), sj.Gaussian(1), classes=classes)
 
 
 def test_another_sigma_warns():
