@@ -8,6 +8,7 @@ import jax
 
 import smoothjax as sj
 from smoothjax._cli import options
+from smoothjax._cli.channels import arrange_for, note_channels_first
 from smoothjax._cli.options import COUNT, FILE
 
 
@@ -31,7 +32,6 @@ def certify(
     model: str,
     data: str,
     data_dir: str | None,
-    image_size: int | None,
     sigma: list[float] | None,
     family: str | None,
     levels: int | None,
@@ -47,15 +47,21 @@ def certify(
     if stop_at is not None and stop_within is not None:
         raise click.UsageError("Pass --stop-at or --stop-within, not both.")
     stop: Any = None if stop_within is None else sj.StopWithin(stop_within)
+    reading = options.take_folder_options(passed_on)
     if Path(model).exists() or ":" not in model:
         noise = options.make_noise(family, sigma, levels, sj.models.load(model).noise)
-        network = sj.models.load(model, noise=noise).model
+        checkpoint = sj.models.load(model, noise=noise)
+        inputs, labels = options.load_data(data, data_dir, reading, "test", checkpoint.classes)
+        network, inputs = checkpoint.model, arrange_for(checkpoint.model, data, inputs)
     else:
         noise, network = options.make_noise(family, sigma, levels), _call_factory(model)
+        inputs, labels = options.load_data(data, data_dir, reading, "test")
+        note_channels_first(data, inputs)
     run = sj.certify_dataset(
         jax.random.key(seed),
         network,
-        *options.load_data(data, data_dir, image_size, "test"),
+        inputs,
+        labels,
         noise,
         path=out,
         stop=sj.StopAtRadii(stop_at) if stop_at else stop,

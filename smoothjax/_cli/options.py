@@ -3,8 +3,11 @@
 import dataclasses
 import functools
 import importlib
+import json
 import os
+import re
 import sys
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,12 +16,16 @@ import click
 import numpy as np
 
 from smoothjax import datasets
+from smoothjax._evaluation.labels import Classes, check_classes, label_map
 from smoothjax._noise.base import Noise, families
 from smoothjax._noise.gaussian import Gaussian
-from smoothjax.datasets._files import ScaledImages, read_image_folder, read_npz
+from smoothjax.datasets._images import Images
+from smoothjax.datasets._npz import read_npz
 
 FILE = click.Path(dir_okay=False, path_type=Path)
 COUNT = click.IntRange(min=1)
+
+Inputs = np.ndarray | Images
 
 _DOWNLOADED: dict[str, Callable[..., datasets.Dataset]] = {
     "fashion-mnist": datasets.fashion_mnist,
@@ -26,6 +33,7 @@ _DOWNLOADED: dict[str, Callable[..., datasets.Dataset]] = {
     "cifar10": datasets.cifar10,
 }
 _NAMES = ", ".join(["digits", *_DOWNLOADED])
+_FOLDER_OPTIONS = ("image_size", "resize", "crop", "classes", "channels", "background", "upright")
 
 
 def numbers(text: str) -> list[float]:
@@ -41,7 +49,20 @@ def shared_options(command: Callable) -> Callable:
     options = [
         click.option("--data", required=True, help=f"{_NAMES}, an .npz file or a folder."),
         click.option("--data-dir", help="A folder with the files of the named data set."),
-        click.option("--image-size", type=COUNT, help="Resize a folder's images to this square."),
+        click.option(
+            "--classes", type=read_classes, metavar="CLASSES",
+            help="The model's classes, to label a folder: ant,bee or 0..119, a file with a name on "
+            "each line, or a .json list or map from names to labels.",
+        ),
+        click.option("--resize", type=COUNT, help="Scale the shorter side of a folder's images."),
+        click.option("--crop", type=COUNT, help="Then cut out a central square, as torchvision."),
+        click.option("--image-size", type=COUNT, help="Or fit a folder's images to this square."),
+        click.option("--channels", type=int, help="Read a folder as grey (1) or as RGB (3)."),
+        click.option("--background", metavar="COLOUR", help="What is behind transparent pixels."),
+        click.option(
+            "--upright/--no-upright", default=None,
+            help="Turn photos by their EXIF data. It is on, except with --resize or --crop.",
+        ),
         click.option(
             "--sigma", "--scale", type=numbers, metavar="NUMBER",
             help="The scale of the noise. With commas, one for each channel or column.",
@@ -57,28 +78,77 @@ def shared_options(command: Callable) -> Callable:
     return functools.reduce(lambda inner, option: option(inner), reversed(options), command)
 
 
+def take_folder_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Removes the options of `image_folder` from a command's, and returns those that are set."""
+    return {name: value for name in _FOLDER_OPTIONS if (value := options.pop(name)) is not None}
+
+
 def load_data(
-    source: str, folder: str | None, image_size: int | None, split: str
-) -> tuple[Any, np.ndarray]:
-    """The inputs and labels of `--data`. A named data set gives its `split`."""
-    path = Path(source)
+    source: str,
+    data_dir: str | None,
+    folder_options: dict[str, Any] | None,
+    split: str,
+    trained_on: Classes | None = None,
+) -> tuple[Inputs, np.ndarray]:
+    """The inputs and labels of `--data`.
+
+    Args:
+        split: What to take from a named data set, or from a file with splits.
+        trained_on: The model's classes, which label a folder unless `--classes` is given.
+    """
+    path, named = Path(source), source == "digits" or source in _DOWNLOADED
+    if not named and not path.exists():
+        raise ValueError(f"--data {source} is no file or folder, and none of {_NAMES}.")
+    if folder_options and (named or not path.is_dir()):
+        flags = ", ".join(f"--{name.replace('_', '-')}" for name in folder_options)
+        warnings.warn(f"{source} is not a folder of images, so it ignores {flags}.", stacklevel=2)
     if source == "digits":
         return getattr(datasets.digits(), split)
-    if source in _DOWNLOADED:
-        data = _DOWNLOADED[source](folder=folder)
-        click.echo(f"{source}: 8-bit pixels are scaled to [0, 1].", err=True)
-        return getattr(data, split)
-    if path.is_dir():
-        inputs, labels, names = read_image_folder(path, image_size)
-        first = ", ".join(f"{label} is {name!r}" for label, name in enumerate(names[:3]))
-        click.echo(f"{source}: {len(names)} classes in sorted order ({first}).", err=True)
-    elif path.exists():
-        inputs, labels = read_npz(path)
+    if named:
+        inputs, labels = getattr(_DOWNLOADED[source](folder=data_dir), split)
+    elif path.is_dir():
+        inputs, labels = _read_folder(source, folder_options or {}, trained_on)
     else:
-        raise ValueError(f"--data {source} is no file or folder, and none of {_NAMES}.")
-    if isinstance(inputs, ScaledImages):
-        click.echo(f"{source}: 8-bit pixels are scaled to [0, 1].", err=True)
+        inputs, labels = read_npz(path, split)
+    if named or isinstance(inputs, Images):
+        note(source, "8-bit pixels are scaled to [0, 1]")
     return inputs, labels
+
+
+def _read_folder(
+    source: str, options: dict[str, Any], trained_on: Classes | None
+) -> datasets.ImageFolder:
+    settings: dict[str, Any] = {"classes": trained_on, **options}
+    folder = datasets.image_folder(source, **settings)
+    order = "the given" if "classes" in options else "the checkpoint's" if trained_on else "sorted"
+    labels = label_map(folder.classes)
+    first = ", ".join(f"{label} is {name!r}" for name, label in list(labels.items())[:3])
+    note(source, f"{len(folder.paths):,} images, {len(labels)} classes in {order} order ({first})")
+    return folder
+
+
+def read_classes(text: str) -> Classes:
+    """Parses `--classes`: a file, `ant,bee,cat` or `0..119`."""
+    if span := re.fullmatch(r"(\d+)\.\.(\d+)", text):
+        return check_classes(range(int(span[1]), int(span[2]) + 1))
+    try:
+        if "," in text and not os.path.isfile(text):
+            names = text.split(",")
+        elif text.lower().endswith(".json"):
+            return check_classes(json.loads(Path(text).read_bytes()))
+        else:
+            names = Path(text).read_text("utf-8-sig").rstrip().splitlines()
+    except (OSError, TypeError, ValueError) as error:
+        raise ValueError(f"{text} cannot be read as classes, in JSON or UTF-8: {error}") from error
+    names = [name.strip() for name in names]
+    if "" in names:
+        raise ValueError(f"Entry {names.index('') + 1} of {text} is blank. Name it or remove it.")
+    return check_classes(names)
+
+
+def note(source: str, text: str) -> None:
+    """Says how the data are read."""
+    click.echo(f"{source}: {text}.", err=True)
 
 
 def make_noise(

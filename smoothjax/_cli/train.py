@@ -12,7 +12,9 @@ from flax import nnx
 
 import smoothjax as sj
 from smoothjax._cli import options
+from smoothjax._cli.channels import is_channels_first, move_channels
 from smoothjax._cli.options import COUNT, FILE
+from smoothjax._evaluation.labels import count_logits
 from smoothjax._validation import check_batch, check_labels
 
 _LOSSES: dict[str, Callable | None] = {
@@ -49,7 +51,6 @@ _PLAIN: dict[str, Any] = {
 def train(
     data: str,
     data_dir: str | None,
-    image_size: int | None,
     sigma: list[float] | None,
     family: str | None,
     levels: int | None,
@@ -65,15 +66,23 @@ def train(
     if out.exists():
         raise ValueError(f"{out} exists already. Remove it, or choose another --out.")
     noise = options.make_noise(family, sigma, levels)
-    inputs, labels = options.load_data(data, data_dir, image_size, "train")
+    reading = options.take_folder_options(passed_on)
+    source, labels = options.load_data(data, data_dir, reading, "train")
+    if architecture != "mlp" and is_channels_first(source):
+        source = move_channels(data, source, 1, 3)
+    inputs, state = np.asarray(source), out.with_name(out.name + ".state")
     check_batch(inputs)
     check_labels(labels, len(inputs))
     if len(np.unique(labels)) < 2:
         raise ValueError(f"--data {data} must have inputs of at least two classes.")
-    inputs, state = inputs[np.arange(len(inputs))], out.with_name(out.name + ".state")
+    classes, num_logits = getattr(source, "classes", None), int(labels.max()) + 1
+    if "classes" in reading:
+        num_logits = count_logits(reading["classes"])
+    elif classes is not None:
+        classes = classes[:num_logits]  # Empty folders at the end get no logit.
     model = sj.fit(
         jax.random.key(seed),
-        _network(architecture, inputs, int(labels.max()) + 1, noise, seed),
+        _network(architecture, inputs, num_logits, noise, seed),
         inputs,
         labels,
         noise,
@@ -83,7 +92,7 @@ def train(
         progress=not quiet,
         **passed_on,
     )
-    sj.models.save(out, model, noise)
+    sj.models.save(out, model, noise, classes=classes)
     state.unlink()
     click.echo(f"Saved {out}, trained for {noise}.")
 

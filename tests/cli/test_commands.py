@@ -1,11 +1,17 @@
+import shutil
 import sys
 
 import numpy as np
 import pytest
+from flax import nnx
 from PIL import Image
 
 import smoothjax as sj
 from smoothjax._cli import main
+from smoothjax._cli.channels import arrange_for
+from smoothjax._cli.options import read_classes
+from smoothjax._evaluation.labels import label_map
+from tests.datasets.test_folder import put
 from tests.helpers import FILES, finish, python
 
 NET = """
@@ -90,6 +96,72 @@ def test_a_folder_of_images(smoothjax, tmp_path):
     assert run.prediction.tolist() == run.label.tolist() == [0, 0, 1, 1] and run.norm == 1
 
 
+def test_a_checkpoint_labels_a_folder_that_lacks_a_class(smoothjax, tmp_path):
+    for name, colour in {"ant": "red", "bee": "lime", "cat": "blue"}.items():
+        for number in range(8):
+            put(tmp_path / f"all/{name}/{number}.png", Image.new("RGB", (5, 6), colour))
+    smoothjax("train --data all --sigma 0.1 --epochs 8 --loss gaussian --out model")
+    shutil.rmtree("all/bee")
+    command = "certify --model model --num-samples 100 --every 4"
+    assert "Warning" not in smoothjax(f"{command} --data all --out a.tsv").err
+    run = sj.read_run("a.tsv")
+    assert run.label.tolist() == run.prediction.tolist() == [0, 0, 2, 2]
+
+    pixels = np.uint8(np.asarray(sj.datasets.image_folder("all").inputs) * 255)
+    np.savez("chw.npz", x_test=pixels.transpose(0, 3, 1, 2), y_test=np.eye(3)[[0] * 8 + [2] * 8])
+    assert "channels first" in smoothjax(f"{command} --data chw.npz --out a.tsv").err  # It resumes.
+    shutil.move("all/cat", "all/dog")
+    assert "images in 'dog'" in smoothjax(f"{command} --data all --out b.tsv", 1).err
+    smoothjax(f"{command} --data all --out a.tsv --classes ant,bee,dog")
+
+
+def test_a_log_and_a_model_of_release_0_1_0_keep_their_numbered_folders(smoothjax, tmp_path):
+    """That release trained the model, and wrote the first half of the log."""
+    for number in range(12):
+        put(
+            tmp_path / f"data/{number}/a.png",
+            Image.fromarray(np.eye(12, dtype=np.uint8)[[number]] * 255),
+        )
+    for file in FILES.glob("numbered-0.1.0.*"):
+        shutil.copy(file, tmp_path)
+    result = smoothjax(
+        "certify --model numbered-0.1.0.safetensors --data data --num-samples 100 "
+        "--out numbered-0.1.0.tsv"
+    )
+    run = sj.read_run("numbered-0.1.0.tsv")
+    assert "--classes 0..11" in result.err and len(run) == 12 and run.correct.all()
+
+
+@pytest.mark.parametrize(
+    "name, data",
+    [
+        ("names.txt", "\ufeffb \r\nété\r\n\r\n".encode()),
+        ("names.json", '["b", "été"]'.encode("utf-16")),
+        ("a,b.JSON", '{"été": 1, "b": 0}'.encode()),
+    ],
+)
+def test_a_file_of_classes(tmp_path, name, data):
+    (tmp_path / name).write_bytes(data)
+    assert label_map(read_classes(str(tmp_path / name))) == {"b": 0, "été": 1}
+    assert read_classes("9..11") == ("9", "10", "11")
+
+
+@pytest.mark.parametrize(
+    "kind, arguments, given, expected",
+    [
+        ("MLP", [(5, 6, 3)], (3, 5, 6), (5, 6, 3)),
+        ("MLP", [(3, 5, 6)], (5, 6, 3), (3, 5, 6)),
+        ("MLP", [(3, 5, 6)], (3, 5, 6), (3, 5, 6)),
+        ("MLP", [(5, 6, 1)], (1, 5, 6), (1, 5, 6)),
+        ("ResNet", [8], (3, 5, 6), (5, 6, 3)),
+        ("ResNet", [8], (3, 5, 3), (3, 5, 3)),
+    ],
+)
+def test_channels_move_to_where_a_checkpoint_has_them(kind, arguments, given, expected):
+    network = nnx.eval_shape(lambda: getattr(sj.models, kind)(*arguments, 2, rngs=nnx.Rngs(0)))
+    assert arrange_for(network, "data", np.zeros((2, *given))).shape == (2, *expected)
+
+
 @pytest.mark.optimised
 def test_the_demo_shows_both_models(smoothjax):
     out = smoothjax("demo --epochs 20 --num-samples 2000").out
@@ -116,6 +188,8 @@ def test_the_demo_shows_both_models(smoothjax):
         (CERTIFY.replace("test.npz", "objects.npz"), "plain arrays"),
         (CERTIFY.replace("run.tsv", "net.py"), "left as it is"),
         (CERTIFY.replace("run.tsv", "net.py/run.tsv"), "net.py"),
+        (CERTIFY + " --classes names.txt", "names.txt cannot be read as classes"),
+        (CERTIFY + " --classes a,,b", "Entry 2"),
         (CERTIFY + " --noise cauchy", "no noise family"),
         (CERTIFY + " --stop-at 1 --stop-within 1", "not both"),
         ("certify", "Missing option"),
@@ -125,7 +199,7 @@ def test_the_demo_shows_both_models(smoothjax):
     ],
 )
 def test_a_mistake_is_one_line(smoothjax, capsys, line, message):
-    np.savez("names.npz", x=[1], y=[1])
+    np.savez("names.npz", a=[1], b=[1])
     np.savez("objects.npz", inputs=np.array([{}]), labels=[0])
     with pytest.raises(SystemExit) as exit:
         main(line.split())

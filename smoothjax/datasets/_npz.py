@@ -1,0 +1,87 @@
+"""A user's own arrays, as the command line takes them: an `.npz` file."""
+
+import contextlib
+import warnings
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from smoothjax._evaluation.items import INPUT_NAMES, LABEL_NAMES
+from smoothjax._evaluation.labels import from_one_hot
+from smoothjax.datasets._images import Images
+
+
+def read_npz(path: Path, split: str) -> tuple[np.ndarray | Images, np.ndarray]:
+    """The inputs and labels, of `split` if the file has splits. 8-bit inputs are scaled."""
+    if not zipfile.is_zipfile(path):
+        raise ValueError(f"{path} is not an .npz file. Write one with `numpy.savez`.")
+    with _reading(path):
+        file = np.load(path, allow_pickle=False)
+    with file:
+        keys = _choose_keys(path, file.files, split)
+        with _reading(path):
+            inputs, labels = (np.asarray(file[key]) for key in keys)
+    if not inputs.ndim or inputs.shape[:1] != labels.shape[:1]:
+        raise ValueError(
+            f"{path} must have a label for each input, but `{keys[0]}` has shape {inputs.shape} "
+            f"and `{keys[1]}` has shape {labels.shape}."
+        )
+    labels = _class_indices(labels, f"`{keys[1]}` in {path}")
+    if inputs.dtype == np.uint8:
+        return Images(inputs.__getitem__, inputs.shape), labels
+    if _looks_unscaled(inputs):
+        warnings.warn(
+            f"`{keys[0]}` in {path} holds floats up to {inputs.max():g}, which are used as they "
+            "are. If the model and the noise are for pixels in [0, 1], divide them by 255, or save "
+            "them as uint8.",
+            stacklevel=2,
+        )
+    return inputs, labels
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (EOFError, OSError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+        raise ValueError(f"{path} does not hold plain arrays of numbers: {error}") from error
+
+
+def _choose_keys(path: Path, keys: list[str], split: str) -> tuple[str, str]:
+    """The names of the inputs and the labels. Those of the split come before general ones."""
+    if {"inputs", "labels"} <= set(keys):
+        return "inputs", "labels"
+    if keys == ["arr_0", "arr_1"]:  # From `np.savez(path, x, y)`.
+        return "arr_0", "arr_1"
+    for forms in ([f"{{}}_{split}", f"{split}_{{}}"], ["{}"]):
+        inputs, labels = (
+            [key for key in keys if key.lower() in {f.format(n) for f in forms for n in names}]
+            for names in (INPUT_NAMES, LABEL_NAMES)
+        )
+        if len(inputs) == len(labels) == 1:
+            return inputs[0], labels[0]
+        if inputs or labels:
+            break
+    raise ValueError(
+        f"{path} must hold one array of inputs and one of labels, named like `inputs` and `labels` "
+        f"or `x_{split}` and `y_{split}`, but holds {keys[:9]}."
+    )
+
+
+def _class_indices(labels: np.ndarray, name: str) -> np.ndarray:
+    if labels.dtype.kind not in "iubf":
+        raise ValueError(f"{name} must hold class indices, not {labels.dtype}. Number the classes.")
+    labels = from_one_hot(labels, name)
+    if not np.all(np.isfinite(labels) & (labels == labels.round())):
+        raise ValueError(f"{name} must hold class indices, but has fractions or missing values.")
+    return labels if labels.dtype.kind in "iu" else labels.astype(np.int64)
+
+
+def _looks_unscaled(inputs: np.ndarray) -> bool:
+    """Whether they seem to be pixels from 0 to 255. A table counts only if it spans just that."""
+    if inputs.dtype.kind != "f" or not inputs.size or inputs.min() < 0:
+        return False
+    return bool(2 < inputs.max() <= 255 if inputs.ndim > 2 else inputs.max() == 255)

@@ -1,0 +1,148 @@
+"""Folders of images: their pixels, their labels, and what is said about the rest."""
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from smoothjax.datasets import image_folder
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def put(path, image=None, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (image or Image.new("L", (4, 4))).save(path, **options)
+
+
+def speckles(width, height):
+    return Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8))
+
+
+def pixels(folder, **options):
+    return np.rint(np.asarray(image_folder(folder, **options).inputs) * 255)
+
+
+@pytest.mark.parametrize(
+    "size, resized, left, top",
+    [
+        ((500, 375), (341, 256), 58, 16),  # 58.5 rounds down to an even number,
+        ((375, 503), (256, 343), 16, 60),  # and 59.5 up.
+        ((500, 333), (384, 256), 80, 16),
+        ((100, 67), (382, 256), 79, 16),
+        ((403, 300), (343, 256), 60, 16),  # 343.9 is cut off.
+        ((256, 256), (256, 256), 16, 16),
+    ],
+)
+def test_resize_and_crop_follow_torchvision(tmp_path, size, resized, left, top):
+    put(tmp_path / "a/1.png", image := speckles(*size), compress_level=0)
+    whole = np.asarray(image.resize(resized, Image.Resampling.BILINEAR), np.float32) / 255
+    found = image_folder(tmp_path, resize=256, crop=224).inputs[0]
+    np.testing.assert_array_equal(found, whole[top : top + 224, left : left + 224], strict=True)
+
+
+def test_a_small_image_is_padded_more_on_the_right(tmp_path):
+    put(tmp_path / "a/1.png", image := speckles(3, 9))
+    expected = np.pad(np.asarray(image)[2:8], [(0, 0), (1, 2), (0, 0)])
+    np.testing.assert_array_equal(pixels(tmp_path, crop=6)[0], expected)
+
+
+def test_photos_are_turned_unless_torchvision_is_followed(tmp_path):
+    (exif := Image.Exif())[0x0112] = 3
+    put(tmp_path / "a/1.png", image := speckles(4, 4), exif=exif)
+    stored = np.asarray(image)
+    np.testing.assert_array_equal(pixels(tmp_path)[0], stored[::-1, ::-1])
+    np.testing.assert_array_equal(pixels(tmp_path, crop=4)[0], stored)
+    np.testing.assert_array_equal(pixels(tmp_path, crop=4, upright=True)[0], stored[::-1, ::-1])
+
+
+def test_only_the_images_that_are_asked_for_are_read(tmp_path):
+    for number in range(4):
+        put(tmp_path / f"a/{number}.png", Image.new("L", (3, 2), 51 * number))
+    (tmp_path / "a/1.png").write_text("damaged")
+    inputs, labels = image_folder(tmp_path)
+    assert inputs.shape == (4, 2, 3, 1) and labels.tolist() == [0] * 4
+    assert inputs[-1].shape == (2, 3, 1) and inputs[:0].shape == (0, 2, 3, 1)
+    np.testing.assert_allclose(inputs[[3, 0, 2]].mean((1, 2, 3)), [0.6, 0, 0.4], rtol=1e-6)
+    assert image_folder(tmp_path, channels=3).inputs[2:].shape == (2, 2, 3, 3)
+    with pytest.raises(ValueError, match=r"1\.png cannot be read"):
+        inputs[:2]
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA"])
+@pytest.mark.parametrize("stroke, under", [(0, 0), (255, 255), (255, 0)])
+def test_a_stroke_on_nothing_stays_visible(tmp_path, mode, stroke, under):
+    image = Image.fromarray(np.uint8([[[stroke, 255], [under, 0]]]))
+    put(tmp_path / "a/1.png", image.convert(mode))
+    with pytest.warns(UserWarning, match=r"1\.png has transparent pixels"):
+        assert pixels(tmp_path)[0, 0, :, 0].tolist() == [stroke, 255 - stroke]
+    assert pixels(tmp_path, background="#808080")[0, 0, :, 0].tolist() == [stroke, 128]
+
+
+def test_a_palette_can_be_transparent(tmp_path):
+    put(tmp_path / "a/1.gif", Image.new("P", (1, 1)), transparency=0)
+    assert pixels(tmp_path, background="red").ravel().tolist() == [255, 0, 0]
+
+
+def test_skipped_files_are_named_and_litter_is_not(tmp_path):
+    for name in ("a/1.jpg", "a/2.jfif", "a/deep/3.pgm", "b/1.JPEG", "b/@eaDir/1.jpg", "loose.png"):
+        put(tmp_path / name)
+    (tmp_path / "__pycache__").mkdir()
+    for name in ("__pycache__/net.pyc", "README", "a/Thumbs.db", "a/._1.jpg", "b/2.heic"):
+        (tmp_path / name).touch()
+    (tmp_path / "b/link").symlink_to(tmp_path / "a")
+    with pytest.warns(UserWarning, match=r"skipped 'loose.png', 'b/2.heic', 'b/link'\. "):
+        folder = image_folder(tmp_path)
+    assert folder.labels.tolist() == [0, 0, 0, 1] and folder.classes == ("a", "b")
+
+
+@pytest.mark.parametrize(
+    "classes, labels",
+    [(["cat", "bee", "ant"], [2, 0]), ({"ant": 7, "cat": np.int64(7), "dog": 0}, [7, 7])],
+)
+def test_given_classes_label_the_folders(tmp_path, classes, labels):
+    put(tmp_path / "ant/1.png"), put(tmp_path / "cat/1.png"), (tmp_path / "logs").mkdir()
+    assert image_folder(tmp_path, classes=classes).labels.tolist() == labels
+
+
+def test_numbered_folders_are_sorted_as_text_with_a_warning(tmp_path):
+    for number in range(10):
+        put(tmp_path / f"{number}/1.png")
+    assert image_folder(tmp_path).labels.tolist() == list(range(10))
+    put(tmp_path / "10/1.png")
+    with pytest.warns(UserWarning, match=r"folder 10 has label 2.*range\(11\)"):
+        assert image_folder(tmp_path).labels.tolist() == list(range(11))
+    folder = image_folder(tmp_path, classes=range(11))
+    assert folder.labels.tolist() == [int(path.parent.name) for path in folder.paths]
+
+
+def test_doubtful_subfolders_are_named(tmp_path):
+    put(tmp_path / "train/a/1.png"), put(tmp_path / "val/a/1.png")
+    with pytest.warns(UserWarning, match="splits"):
+        image_folder(tmp_path)
+    (tmp_path / "logs").mkdir()
+    with pytest.warns(UserWarning, match="no images in 'logs'"):
+        assert image_folder(tmp_path).labels.tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"classes": ["a", "c"]}, "has images in 'b'"),
+        ({"classes": ["a", "b", "a"]}, "'a' more than once"),
+        ({"classes": {"a", "b"}}, "not a set"),
+        ({"classes": []}, "is empty"),
+        ({"classes": "ab"}, "not a str"),
+        ({"classes": {0: "a", 1: "b"}}, "names to labels"),
+        ({"resize": 0}, "`resize`"),
+        ({"crop": 2, "image_size": 2}, "not both"),
+        ({"channels": 4}, "1 or 3"),
+        ({"background": "clear"}, "a colour"),
+        ({"resize": 4}, r"b.1\.png has height and width \(4, 8\)"),
+        ({"crop": 4}, "not 8-bit"),
+    ],
+)
+def test_mistakes_are_named(tmp_path, options, message):
+    put(tmp_path / "a/1.png"), put(tmp_path / "b/1.png", speckles(8, 4))
+    put(tmp_path / "b/2.png", Image.new("I;16", (4, 4)))
+    with pytest.raises((TypeError, ValueError), match=message):
+        pixels(tmp_path, **options)
