@@ -14,7 +14,7 @@ from flax import nnx
 
 import smoothjax as sj
 from benchmarks import fashion, timing
-from smoothjax._sampling.launch import CPU_OPTIONS
+from smoothjax._sampling.tuning import CPU
 from smoothjax._storage import write_atomically
 
 DENOISER, CLASSIFIER, IMAGE_SIZE = "google/ddpm-cifar10-32", "facebook/dinov2-small", 112
@@ -24,7 +24,7 @@ PART, BATCH, SELECTION = 400, 16, 8  # Images in a cached file, rows in a call, 
 RATE, HEAD_RATE, FROZEN = 5e-5, 3e-4, 6  # Of the twelve blocks, the first FROZEN are not trained.
 
 jit = functools.partial(
-    jax.jit, compiler_options=CPU_OPTIONS if jax.default_backend() == "cpu" else None
+    jax.jit, compiler_options=dict(CPU.options) if jax.default_backend() == "cpu" else None
 )
 forward = jit(lambda model, x: model(x))
 

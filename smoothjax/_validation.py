@@ -22,6 +22,14 @@ def is_traced(*values: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
 
 
+def is_enclosed(*values: Any) -> bool:
+    """Whether a JAX transformation encloses a call on the values.
+
+    Under `jit`, even a constant is traced.
+    """
+    return is_traced(values, jax.lax.iota(jnp.int32, 1))
+
+
 def as_float(value: Any) -> jax.Array:
     """Converts to a JAX array of float32 or wider."""
     array = jnp.asarray(value)
@@ -103,6 +111,8 @@ def check_batch(inputs: np.ndarray | jax.Array) -> None:
             f"`inputs` must be floating point, not {inputs.dtype}: the noise is in their units. "
             "For 8-bit images, pass `inputs / 255`."
         )
+    if any(map(jax.export.is_symbolic_dim, inputs.shape)):
+        raise ValueError("`inputs` needs a fixed shape. Export once for each number of inputs.")
     if not inputs.shape:
         raise ValueError("`inputs` needs a leading batch axis. For one input, pass `x[None]`.")
 

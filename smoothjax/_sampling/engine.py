@@ -32,6 +32,7 @@ class Job(Pytree):
     Attributes:
         width: The most inputs that are at work together. Later slots wait. None means all.
         options: For XLA.
+        independent: Whether the model's rows are, if only a caller's compiled code can tell.
     """
 
     program: Program
@@ -42,6 +43,7 @@ class Job(Pytree):
     sharing: Sharing = static_field()
     options: Options = static_field()
     width: int | None = static_field(default=None)
+    independent: jax.Array | None = None
 
 
 class State(NamedTuple):
@@ -71,24 +73,26 @@ class _Call(NamedTuple):
     ballots: jax.Array
 
 
-def first_state(job: Job, size: int) -> State:
-    """The state of `size` inputs before any sample, on the host."""
+def first_state(job: Job, size: int, filled: int) -> State:
+    """The state of `size` slots before any sample, on the host. The last may be empty."""
     one = job.question.tally.layout(job.program.output)
     findings = np.zeros((size, *one.shape), one.dtype), job.question.notes(size)
-    counters = (np.zeros(size, dtype) for dtype in (bool, np.int32, *[np.uint32] * 3))
-    return State._make([*counters, Findings._make(findings)])
+    counters = (np.zeros(size, dtype) for dtype in (np.int32, *[np.uint32] * 3))
+    return State._make([np.arange(size) >= filled, *counters, Findings._make(findings)])
 
 
 def advance(
     job: Job, batch: Batch, state: State, budget: jax.Array | None, more: jax.Array | bool
-) -> tuple[State, jax.Array]:
-    """Makes up to `budget` model calls, or all that are needed. Also returns how many it made.
+) -> tuple[State, jax.Array, jax.Array]:
+    """Makes up to `budget` model calls, or all that are needed.
 
+    Also returns how many it made, and whether the weights are free of NaN.
     If `more` inputs are to come, it pauses where they would have had a part in the next round.
     It must run inside `Layout.spread`.
     """
     forward = Forward.of(job.program, job.interpreter, job.noise, job.question, batch, job.sharing)
-    loop = _Loop(job, forward, weights_are_sound(job.program))
+    sound = weights_are_sound(job.program)
+    loop = _Loop(job, forward, sound if job.independent is None else sound & job.independent)
 
     def goes_on(carry: tuple[State, jax.Array]) -> jax.Array:
         state, calls = carry
@@ -103,7 +107,7 @@ def advance(
         return loop.settle(*loop.run(state, number)), calls + number
 
     state = state._replace(done=state.done | ~accepted(job.noise, batch.inputs))
-    return jax.lax.while_loop(goes_on, turn, (state, jnp.uint32(0)))
+    return *jax.lax.while_loop(goes_on, turn, (state, jnp.uint32(0))), sound
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,10 +145,10 @@ class _Loop:
 
     def run(self, state: State, calls: jax.Array) -> tuple[State, _Call]:
         """Makes the round's next calls. Also returns the last, which alone can have run ahead."""
-        own, tally = self.job.program.rows, self.job.question.tally
+        own, tally, layout = self.job.program.rows, self.job.question.tally, self.job.layout
         bounds = jnp.cumsum(state.share, dtype=jnp.uint32)
         offsets = state.position - (bounds - state.share)
-        first = jnp.arange(own, dtype=jnp.uint32) + jnp.uint32(self.job.layout.replica() * own)
+        first = jnp.arange(own, dtype=jnp.uint32) + jnp.uint32(layout.replica() * own)
         model = self.forward.at_block(state.block[jnp.argmax(state.share > 0)])
 
         def call(number: jax.Array, carry: tuple[jax.Array, _Call]) -> tuple[jax.Array, _Call]:
@@ -153,8 +157,9 @@ class _Loop:
             # An empty row repeats a real one, so that the model sees nothing strange.
             rows = jnp.minimum(rows, bounds[-1] - 1)
             sources = jnp.minimum(owners, jnp.argmax(bounds).astype(owners.dtype))
-            positions = offsets[sources] + rows
-            made = _Call(owners, positions, tally.read(model(sources, positions), self.sound))
+            sources, positions = layout.own(sources), layout.own(offsets[sources] + rows)
+            ballots = layout.own(tally.read(model(sources, positions), self.sound))
+            made = _Call(owners, positions, ballots)
             return self._add(carry[0], made, state.stage, state.share > 0), made
 
         output = self.job.program.output

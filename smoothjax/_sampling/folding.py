@@ -7,6 +7,7 @@ scale for each channel is moved into the kernel, which changes only the rounding
 import collections
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -41,7 +42,7 @@ class Folded(Step):
 
 def fold(body: Body) -> Body:
     """The same function, with each convolution joined to the scales and shifts that follow it."""
-    steps = [_unpaired(step) for step in body.steps]
+    steps = [unpaired(step) for step in body.steps]
     operands = (x for step in steps if isinstance(step, Step) for x in step.operands)
     uses = collections.Counter(x for x in (*operands, *body.results) if isinstance(x, Slot))
     convolutions: dict[Slot, Step] = {}  # Those whose output has one use, which is still to come.
@@ -65,11 +66,13 @@ def _joined(convolution: Step, step: Step) -> Folded:
     return Folded(None, convolution.names, (), convolution.equation, operands, step.outputs, after)
 
 
-def _unpaired(step: Step | Load) -> Step | Load:
+def unpaired(step: Step | Load) -> Step | Load:
     """Takes the plain convolution where a model offers Eigen another."""
     if isinstance(step, Load) or step.name != "cond" or not str(step.names).endswith(FOR_EIGEN):
         return step
-    (plain,) = step.bodies[-1].walk()
+    plain, *others = step.bodies[-1].walk()
+    if others or plain.operands != step.bodies[-1].inputs:  # `vmap` has rewritten it.
+        return step
     return dataclasses.replace(
         plain, names=step.names, operands=step.operands[1:], outputs=step.outputs
     )
@@ -80,8 +83,8 @@ def _scales_channels(step: Step, convolution: Step) -> bool:
     if step.name not in ("add", "sub", "mul"):
         return False
     channels = convolution.equation.params["dimension_numbers"].out_spec[1]
-    other = step.equation.invars[1].aval
-    types = {atom.aval.dtype for atom in (*convolution.equation.invars, *step.equation.invars)}
-    same_shape = step.equation.outvars[0].aval.shape == step.equation.invars[0].aval.shape
+    atoms: list[Any] = [*step.equation.invars, *step.equation.outvars, *convolution.equation.invars]
+    before, other, after, *_ = avals = [atom.aval for atom in atoms]
+    types, same_shape = {aval.dtype for aval in avals}, before.shape == after.shape
     flat = all(size == 1 for axis, size in enumerate(other.shape) if axis != channels)
     return types == {jnp.dtype("float32")} and same_shape and flat

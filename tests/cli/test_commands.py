@@ -50,6 +50,7 @@ def smoothjax(tmp_path, monkeypatch, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_the_fixed_form_in_a_process_of_its_own(smoothjax):
     assert "scaled to [0, 1]" in finish(python("-m", "smoothjax", *CERTIFY.split()))
     run = sj.read_run("run.tsv")
@@ -163,6 +164,7 @@ def test_channels_move_to_where_a_checkpoint_has_them(kind, arguments, given, ex
 
 
 @pytest.mark.optimised
+@pytest.mark.slow
 def test_the_demo_shows_both_models(smoothjax):
     out = smoothjax("demo --epochs 20 --num-samples 2000").out
     plain, ours = (

@@ -70,6 +70,7 @@ def test_a_sharded_certificate_can_be_used(mesh):
         assert sj.certified_accuracy(cert, [1, 1, 1, 1, 0], 0.0) >= 0.6
 
 
+@pytest.mark.slow
 def test_two_processes(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -158,7 +159,7 @@ def test_sharded_weights_stay_sharded(kind, monkeypatch):
     monkeypatch.setattr(driver, "_jit", spy)
     assert_same(votes(lambda x: x @ weights, batch_size=20, mesh=mesh), expected)
     assert "[8,511]" in seen[0] and "[8,1022]" not in seen[0]
-    assert "[1,20,511]" in seen[0] and "[2,20," not in seen[0]  # The other axis splits the rows.
+    assert "20,511]" in seen[0] and "40,511]" not in seen[0]  # The other axis splits the rows.
 
 
 def test_a_data_set_with_sharded_inputs_and_weights(tmp_path):
