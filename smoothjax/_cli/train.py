@@ -63,6 +63,7 @@ def train(
     attack_radius: float | None,
     num_samples: int,
     batch_size: int | None,
+    **passed_on: Any,
 ) -> None:
     """Train a network for a large certified radius. The same command resumes it."""
     if out.exists():
