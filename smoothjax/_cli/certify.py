@@ -8,7 +8,9 @@ import jax
 
 import smoothjax as sj
 from smoothjax._cli import options
+from smoothjax._cli.channels import arrange_for, note_channels_first
 from smoothjax._cli.options import COUNT, FILE
+from smoothjax._sampling.foreign import is_torch_module
 
 
 @click.command()
@@ -31,7 +33,6 @@ def certify(
     model: str,
     data: str,
     data_dir: str | None,
-    image_size: int | None,
     sigma: list[float] | None,
     family: str | None,
     levels: int | None,
@@ -47,15 +48,21 @@ def certify(
     if stop_at is not None and stop_within is not None:
         raise click.UsageError("Pass --stop-at or --stop-within, not both.")
     stop: Any = None if stop_within is None else sj.StopWithin(stop_within)
+    reading = options.take_folder_options(passed_on)
     if Path(model).exists() or ":" not in model:
         noise = options.make_noise(family, sigma, levels, sj.models.load(model).noise)
-        network = sj.models.load(model, noise=noise).model
+        checkpoint = sj.models.load(model, noise=noise)
+        inputs, labels = options.load_data(data, data_dir, reading, "test", checkpoint.classes)
+        network, inputs = checkpoint.model, arrange_for(checkpoint.model, data, inputs)
     else:
         noise, network = options.make_noise(family, sigma, levels), _call_factory(model)
+        inputs, labels = options.load_data(data, data_dir, reading, "test")
+        note_channels_first(data, inputs)
     run = sj.certify_dataset(
         jax.random.key(seed),
         network,
-        *options.load_data(data, data_dir, image_size, "test"),
+        inputs,
+        labels,
         noise,
         path=out,
         stop=sj.StopAtRadii(stop_at) if stop_at else stop,
@@ -69,9 +76,13 @@ def certify(
 def _call_factory(spec: str) -> Any:
     factory = options.import_object("--model", spec)
     try:
-        return factory()
+        model = factory()
     except Exception as error:
         raise ValueError(
             f"--model {spec} must return a model when called without arguments, but raised "
             f"{type(error).__name__}: {error}"
         ) from error
+    if not is_torch_module(model):
+        return model
+    # Images are read with their channels last. Inputs of any other rank are passed as they are.
+    return lambda x: sj.from_torch(model, channels_last=x.ndim == 4)(x)

@@ -7,6 +7,7 @@ import numpy as np
 from flax import errors
 
 from smoothjax._sampling.evaluation import Model, evaluation_copy
+from smoothjax._sampling.foreign import ForeignError
 from smoothjax._sampling.program import Program, flatten
 from smoothjax._sampling.tally import Tally, Votes
 from smoothjax._validation import Context
@@ -83,6 +84,8 @@ def _trace(model: Model, rows: jax.ShapeDtypeStruct, context: Context) -> Progra
             "draws Dropout's masks. Call it with `train=False`, or whatever turns those off, as in "
             "`jax.tree_util.Partial(net.apply, variables, train=False)`."
         ) from error
+    except ForeignError:
+        raise
     except Exception as error:
         reason = str(error).partition("\n")[0]
         raise TypeError(
@@ -105,5 +108,5 @@ def _advice(reason: str, context: Context) -> str:
     second = "" if context is None else " and the rows of `context` as a second argument"
     return (
         f"It must take that shape{second}, and use `jax.numpy` instead of NumPy, PyTorch or `if` "
-        "on values."
+        "on values. A PyTorch module needs `from_torch`."
     )
