@@ -18,13 +18,16 @@ from benchmarks.torch_rivals import DEVICE, SELECTION, SIGMA, plain_loop
 
 
 class ViT(torch.nn.Module):
-    """ViT-Tiny/16, from Transformers."""
+    """Six blocks of ViT-Tiny from Transformers, on patches of 4 pixels."""
 
     def __init__(self) -> None:
         from transformers import ViTConfig, ViTForImageClassification
 
         super().__init__()
-        config = ViTConfig(hidden_size=192, num_attention_heads=3, intermediate_size=768)
+        config = ViTConfig(
+            hidden_size=192, num_attention_heads=3, intermediate_size=768, num_hidden_layers=6,
+            image_size=32, patch_size=4,
+        )  # fmt: skip
         self.network = ViTForImageClassification(config)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -33,8 +36,8 @@ class ViT(torch.nn.Module):
 
 # The module, its input, the batch sizes that PyTorch chooses from, and the samples in a round.
 CASES = {
-    "resnet20": (lambda: resnet(20, 10), (3, 32, 32), (32, 64, 128), 2048),
-    "vit": (ViT, (3, 224, 224), (4, 8, 16), 160),
+    "resnet20": (lambda: resnet(20, 10), (3, 32, 32), (32, 64, 128), 10_000),
+    "vit": (ViT, (3, 32, 32), (16, 32, 64), 4000),
 }
 
 
@@ -80,7 +83,7 @@ def main() -> None:
     contenders = {"from_torch": ours(module, shape)}
     for name, rival in {"plain loop": plain_loop, "forward pass": forward_pass}.items():
         at = functools.partial(rival, module, shape)
-        contenders[name] = at(batch := fastest(at, sizes, max(sizes)))
+        contenders[name] = at(batch := fastest(at, sizes, 4 * max(sizes)))
     pairs = [("from_torch", "forward pass"), ("from_torch", "plain loop")]
     if arguments.compiled:
         contenders["compiled from_torch"] = ours(torch.compile(module, dynamic=False), shape)

@@ -8,9 +8,10 @@ import jax
 
 import smoothjax as sj
 from smoothjax._cli import options
-from smoothjax._cli.channels import arrange_for, note_channels_first
+from smoothjax._cli.channels import arrange_for, is_channels_first, note_channels_first
 from smoothjax._cli.options import COUNT, FILE
 from smoothjax._sampling.foreign import is_torch_module
+from smoothjax.datasets._folder import classes_with_litter
 
 
 @click.command()
@@ -49,15 +50,24 @@ def certify(
         raise click.UsageError("Pass --stop-at or --stop-within, not both.")
     stop: Any = None if stop_within is None else sj.StopWithin(stop_within)
     reading = options.take_folder_options(passed_on)
+    network: Any
     if Path(model).exists() or ":" not in model:
         noise = options.make_noise(family, sigma, levels, sj.models.load(model).noise)
         checkpoint = sj.models.load(model, noise=noise)
-        inputs, labels = options.load_data(data, data_dir, reading, "test", checkpoint.classes)
+        classes = checkpoint.classes
+        if classes is None and Path(data).is_dir():
+            classes = classes_with_litter(
+                Path(data), dict(checkpoint.model.settings)["num_classes"]
+            )
+        inputs, labels = options.load_data(data, data_dir, reading, "test", classes)
         network, inputs = checkpoint.model, arrange_for(checkpoint.model, data, inputs)
     else:
         noise, network = options.make_noise(family, sigma, levels), _call_factory(model)
         inputs, labels = options.load_data(data, data_dir, reading, "test")
         note_channels_first(data, inputs)
+        if is_torch_module(network):
+            last = len(inputs.shape) == 4 and not is_channels_first(inputs)
+            network = sj.from_torch(network, channels_last=last)
     run = sj.certify_dataset(
         jax.random.key(seed),
         network,
@@ -76,13 +86,9 @@ def certify(
 def _call_factory(spec: str) -> Any:
     factory = options.import_object("--model", spec)
     try:
-        model = factory()
+        return factory()
     except Exception as error:
         raise ValueError(
             f"--model {spec} must return a model when called without arguments, but raised "
             f"{type(error).__name__}: {error}"
         ) from error
-    if not is_torch_module(model):
-        return model
-    # Images are read with their channels last. Inputs of any other rank are passed as they are.
-    return lambda x: sj.from_torch(model, channels_last=x.ndim == 4)(x)

@@ -60,14 +60,15 @@ class Items:
                 f"{name} must be floating point, not {row.dtype}: the noise is in its units. "
                 "Divide 8-bit images by 255 in the data set's transform, as `ToTensor` does."
             )
-        checksum = zlib.crc32(row.tobytes())
+        label = None if self._labelled else _class_index(label, name)
+        checksum = zlib.crc32(row.tobytes() + repr(label).encode())
         if self._checksums.setdefault(index, checksum) != checksum:
             raise ValueError(
                 f"{name} changed between two reads, and a certificate is for one input. Turn off "
                 "the data set's random transforms."
             )
-        if not self._labelled:
-            self.labels[index] = _class_index(label, name)
+        if label is not None:
+            self.labels[index] = label
         return row
 
     def _split(self, item: Any, name: str) -> tuple[Any, Any]:

@@ -44,7 +44,9 @@ them, or on chance. No certificate would be true. The usual causes:
 - BatchNorm or Dropout in training mode behind `jax.jit` or a closure. Call `.eval()` on the NNX \
 module first, or pass the module itself.
 - A Linen module that is applied with `train=True`. Pass `train=False`.
-- A PyTorch module behind a callback. Call `.eval()` on it.
+- In PyTorch: BatchNorm with `track_running_stats=False`, `F.dropout` without \
+`training=self.training`, a sequence layer without `batch_first=True` or, behind a callback of \
+your own, a module in training mode.
 - A captured array with a row for each input, such as a mask. Pass it as `context=`: a batch holds \
 noisy copies of any inputs, in any order."""
 

@@ -27,8 +27,9 @@ def from_torch(
 
     Batches pass through DLPack, on a CPU or on CUDA, and are cast to the type of the module's
     first parameter. The module runs in evaluation mode with the weights that it has at that time,
-    and is left as it was. It may be compiled with `torch.compile`. It must return a tensor, or an
-    object with `logits` or `sample`, as the models of Transformers and diffusers do.
+    and is left as it was, unless its own code writes to its parameters. It may be compiled with
+    `torch.compile`. It must return a tensor, or an object with `logits` or `sample`, as the models
+    of Transformers and diffusers do.
 
     Gradients reach the inputs, but neither the weights nor the context. So `attack` works, and
     `fit` cannot train the module.
@@ -52,7 +53,7 @@ def from_torch(
     return TorchModel(module, channels_last, call)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class TorchModel:
     """What `from_torch` returns."""
 

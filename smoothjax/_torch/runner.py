@@ -17,7 +17,7 @@ from smoothjax._validation import Context
 _DLPACK_CPU = 1
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Runner(Foreign):
     """Runs a module. Compiled code is reused for an equal runner, so it holds no state of its own.
 
@@ -37,6 +37,17 @@ class Runner(Foreign):
     writes_buffers: bool = False
     activation: int = 0
     largest_weight: int = 0
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Runner) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def _identity(self) -> tuple:
+        """A module's own `==` may hold for one with other weights."""
+        module, call, *rest = (getattr(self, field.name) for field in dataclasses.fields(self))
+        return id(module), id(call), *rest
 
     def __call__(
         self,
@@ -79,8 +90,9 @@ class Runner(Foreign):
         """Names are left out, since wrappers such as `torch.compile` change them."""
         digest = hashlib.sha256()
         with evaluating(self.module):
-            # Only the first has packed quantised weights, and only the second has every buffer.
+            # The state has packed quantised weights, but not every buffer.
             stored = [*self.module.state_dict().values(), *self.module.buffers()]
+            stored += map(_constants, self.module.modules())
             for tensor in filter(torch.is_tensor, jax.tree.leaves(stored)):
                 plain = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
                 digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
@@ -95,6 +107,12 @@ class Runner(Foreign):
         usual = torch.int64 if tensor.dtype == torch.int32 else tensor.dtype
         dtype = self.dtype if tensor.is_floating_point() else usual
         return tensor.to(self.device, dtype, copy=True, memory_format=memory_format)
+
+
+def _constants(layer: torch.nn.Module) -> list[Any]:
+    """`torch.jit.freeze` turns weights into constants of the code, and removes the mode."""
+    frozen = isinstance(layer, torch.jit.ScriptModule) and not hasattr(layer, "training")
+    return list(layer.code_with_constants[1].const_mapping.values()) if frozen else []
 
 
 @contextlib.contextmanager

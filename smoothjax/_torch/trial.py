@@ -30,6 +30,7 @@ def plan(
     context: Context,
 ) -> tuple[Runner, tuple[int, ...]]:
     """How to run the module on such a batch, and the shape of one row of its output."""
+    _check_quantisation(module)
     tensors = [*module.parameters(), *module.buffers()]
     device = _shared_device(tensors[0].device if tensors else None)
     real = (weight.dtype for weight in module.parameters() if weight.is_floating_point())
@@ -49,6 +50,19 @@ def plan(
     if x.ndim == 4 and shape[1] > 4 >= min(shape[2:]):
         message += f" Should `from_torch` have `channels_last={not channels_last}`?"
     raise ForeignError(f"{message} {type(failure).__name__}: {failure}") from failure
+
+
+def _check_quantisation(module: torch.nn.Module) -> None:
+    """The probe of a model's rows would take this dependence between them for rounding."""
+    for name, layer in module.named_modules():
+        scripted = isinstance(layer, torch.jit.ScriptModule)
+        kind = layer._c.qualified_name if scripted else type(layer).__module__
+        if ".quantized.dynamic." in kind:
+            raise ForeignError(
+                f"The layer {name!r} is quantised dynamically: it takes one scale from the whole "
+                "batch, so each row depends on the others and no certificate would be true. Use "
+                "static quantisation, or the module before `quantize_dynamic`."
+            )
 
 
 def _try(

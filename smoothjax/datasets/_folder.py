@@ -114,6 +114,22 @@ def image_folder(
     return ImageFolder(inputs=inputs, labels=labels, classes=known, paths=paths)
 
 
+def classes_with_litter(folder: Path, num_logits: int) -> Classes | None:
+    """The classes of a model of release 0.1.0, if a stray folder took one of its labels."""
+    found = sorted(entry.name for entry in folder.iterdir() if entry.is_dir())
+    names = [name for name in found if not name.startswith((".", "__MACOSX"))]
+    while names and names[-1] in _LITTER:
+        names.pop()
+    if len(names) != num_logits or not (stray := sorted(_LITTER.intersection(names))):
+        return None
+    warnings.warn(
+        f"{folder}: the model has a logit for {_some(stray)} too, as it does if release 0.1.0 "
+        "trained it on these folders. If a class is missing instead, pass `--classes`.",
+        stacklevel=2,
+    )
+    return tuple(names)
+
+
 def _check_options(
     resize: int | None, crop: int | None, size: int | None, channels: int | None, colour: str | None
 ) -> None:

@@ -1,5 +1,6 @@
 """One step of a diffusion model as a denoiser (Carlini et al., 2023)."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable
@@ -34,6 +35,12 @@ _SCHEDULER: dict[str, list] = {
     "rescale_betas_zero_snr": [False],
     "thresholding": [False],
     "clip_sample_range": [1],
+}
+_SCHEDULE = {"num_train_timesteps", "beta_start", "beta_end", "trained_betas"}
+# These steer the many steps of sampling, which a denoiser does not take.
+_SAMPLER = {
+    *("clip_sample", "dynamic_thresholding_ratio", "sample_max_value", "set_alpha_to_one"),
+    *("steps_offset", "tensor_format", "timestep_spacing", "timestep_values", "variance_type"),
 }
 _UNET: dict[str, list] = {
     "_class_name": ["UNet2DModel"],
@@ -140,6 +147,7 @@ def _read_betas(source: PathLike) -> np.ndarray:
     """The variance that each step of the diffusion adds."""
     path = find_file(source, "scheduler_config.json", "scheduler/scheduler_config.json")
     check_implemented(config := read_config(path), _SCHEDULER, path)
+    check_known(config, _SCHEDULER.keys() | _SCHEDULE | _SAMPLER, path)
     steps = config.get("num_train_timesteps", 1000)
     ends = np.array([config.get("beta_start", 1e-4), config.get("beta_end", 0.02)])
     if config.get("trained_betas") is not None:
@@ -156,6 +164,9 @@ def _read_betas(source: PathLike) -> np.ndarray:
 
 
 def _read_unet(source: PathLike, dtype: DTypeLike | None) -> UNet:
+    with contextlib.suppress(FileNotFoundError):
+        if {"vae", "vqvae"} & read_config(find_file(source, "model_index.json")).keys():
+            raise ValueError(f"{source} is a latent diffusion model, which cannot denoise pixels.")
     path = find_file(source, "config.json", "unet/config.json")
     config = _unet_config(read_config(path), dtype, path)
     model = nnx.eval_shape(lambda: UNet(config, nnx.Rngs(0)))

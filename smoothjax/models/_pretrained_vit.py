@@ -129,6 +129,7 @@ def _preprocessing(source: PathLike, dinov2: bool, size: int | None) -> tuple[An
         mean, std = config["image_mean"], config["image_std"]
     scale = 255 * config.get("rescale_factor", 1 / 255)
     if size is None:
+        check_implemented(config, {"do_resize": [True]}, path)
         name = "crop_size" if config.get("do_center_crop") else "size"
         size = _side(config.get(name, 224), name, path)
     resample = config.get("resample", _BICUBIC if dinov2 else _BILINEAR)

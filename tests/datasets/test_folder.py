@@ -5,6 +5,7 @@ import pytest
 from PIL import Image
 
 from smoothjax.datasets import image_folder
+from smoothjax.datasets._folder import classes_with_litter
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -146,3 +147,11 @@ def test_mistakes_are_named(tmp_path, options, message):
     put(tmp_path / "b/2.png", Image.new("I;16", (4, 4)))
     with pytest.raises((TypeError, ValueError), match=message):
         pixels(tmp_path, **options)
+
+
+def test_a_stray_folder_keeps_the_label_that_release_0_1_0_gave_it(tmp_path):
+    for name in ("__pycache__", "cat", "dog", "lost+found", ".git"):
+        (tmp_path / name).mkdir()
+    assert classes_with_litter(tmp_path, 2) is None
+    with pytest.warns(UserWarning, match="__pycache__"):
+        assert classes_with_litter(tmp_path, 3) == ("__pycache__", "cat", "dog")

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import smoothjax as sj
+from smoothjax._evaluation.items import Items
 from smoothjax._evaluation.labels import compare_classes, rows_to_judge, warn_near_chance
 from tests.datasets.test_folder import put
 from tests.evaluation.test_dataset import X, Y, run
@@ -117,3 +118,14 @@ def test_the_order_of_the_classes_does_not_decide_the_warning(labels, answers, w
 def test_a_constant_model_is_noticed_on_sorted_data():
     with pytest.warns(UserWarning, match="where chance is"):
         run(x=np.zeros((300, 1), np.float32), y=np.repeat([0, 1], 150))
+
+
+def test_a_label_that_changes_between_reads_is_refused():
+    class Fickle(list):
+        def __getitem__(self, index):
+            self.append(0)
+            return np.zeros(1, np.float32), len(self) % 2
+
+    items = Items(Fickle([0]), None, first=0)
+    with pytest.raises(ValueError, match="changed between two reads"):
+        items[np.array([0])]

@@ -114,6 +114,7 @@ def test_the_cifar10_model_matches_diffusers():
         ("scheduler_config.json", "prediction_type", "v_prediction"),
         ("scheduler_config.json", "beta_schedule", "sigmoid"),
         ("scheduler_config.json", "rescale_betas_zero_snr", True),
+        ("scheduler_config.json", "diffusion_steps", 4000),
     ],
 )
 def test_another_function_is_refused(folder, file, name, value):
@@ -139,6 +140,12 @@ def test_another_function_is_refused(folder, file, name, value):
 def test_bad_arguments_are_named(folder, arguments, error, message):
     with pytest.raises(error, match=message):
         sj.models.pretrained_denoiser(**{"name_or_folder": folder, "sigma": 0.25} | arguments)
+
+
+def test_a_latent_pipeline_is_refused(folder):
+    write_config(folder / "model_index.json", unet=[], vqvae=[])
+    with pytest.raises(ValueError, match="latent"):
+        sj.models.pretrained_denoiser(folder, 0.25)
 
 
 def test_a_predictor_with_channels_first_is_refused(folder):

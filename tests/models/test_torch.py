@@ -259,6 +259,49 @@ def test_the_command_line_takes_a_module_and_notices_new_weights(tmp_path, monke
     assert "weights" in capsys.readouterr().err
 
 
+def test_the_command_line_leaves_channels_first_where_they_are(tmp_path, monkeypatch):
+    def make():
+        module = nn.Sequential(nn.Flatten(), nn.Linear(3 * 5 * 5, 2, bias=False))
+        module[1].weight.data.zero_()[:, 25] = torch.tensor([-1.0, 1.0])  # Green, top left.
+        return module
+
+    monkeypatch.setitem(sys.modules, "zoo", types.SimpleNamespace(make=make))
+    monkeypatch.chdir(tmp_path)
+    x = np.full((1, 3, 5, 5), -2, np.float32)
+    x[0, 1, 0, 0] = 2
+    np.savez("data.npz", inputs=x, labels=[1])
+    command = "certify --model zoo:make --data data.npz --sigma 0.25 --num-samples 32 --out a.tsv"
+    main(command.split())
+    assert sj.read_run("a.tsv").correct.all()
+
+
+def test_modules_that_compare_equal_keep_their_own_weights():
+    class Equal(nn.Linear):
+        __eq__, __hash__ = lambda *_: True, lambda _: 0
+
+    second = copy.deepcopy(first := scrambled(Equal(3, 2)))
+    second.bias += 1
+    assert_close(sj.from_torch(second)(POINTS) - sj.from_torch(first)(POINTS), np.ones((2, 2)))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("wrap", [lambda module: module, lambda module: torch.jit.script(module)])
+def test_dynamic_quantisation_is_refused(wrap):
+    module = wrap(torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(3, 2))))
+    with pytest.raises(TypeError, match="one scale from the whole batch"):
+        sj.certify(KEY, sj.from_torch(module), POINTS, NOISE, **FEW)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_the_fingerprint_covers_the_weights_of_a_frozen_module():
+    def fingerprint(change):
+        (module := linear()).weight[3, 2] += change
+        model = sj.from_torch(torch.jit.freeze(torch.jit.script(module)))
+        return fingerprints(trace_model(model, POINTS, 1))["weights"]
+
+    assert fingerprint(0) == fingerprint(0) != fingerprint(1e-3)
+
+
 def test_a_cifar_resnet():
     from benchmarks.torch_models import resnet
 
