@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from tabulate import tabulate
 
 # Runs about n samples, waits for the result, and returns how many it ran.
 Contender = Callable[[int], int]
@@ -47,9 +48,8 @@ def spread(values: np.ndarray, style: str = ".2f") -> str:
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
     """Prints Markdown."""
-    for row in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(map(str, row)) + " |")
-    print(flush=True)
+    cells = [[str(cell) for cell in row] for row in rows]
+    print(tabulate(cells, header, "github", disable_numparse=True), end="\n\n", flush=True)
 
 
 def print_hardware() -> None:
