@@ -5,6 +5,7 @@ import html
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tabulate import SEPARATING_LINE, tabulate
 from tqdm.auto import tqdm
 
 _PREVIEW_ROWS = 8
@@ -29,30 +30,30 @@ def progress_bar(shown: bool, unit: str, total: int, done: int, scaled: bool = F
     )
 
 
-def text_table(rows: Sequence[Sequence[Any]]) -> str:
-    """Aligns the first column to the left and the others to the right."""
-    cells = [[str(cell) for cell in row] for row in rows]
-    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
-    lines = ([name.ljust(first), *map(str.rjust, rest, widths)] for name, *rest in cells)
-    return "\n".join("  ".join(line).rstrip() for line in lines)
+def format_table(header: Sequence[str], rows: Sequence[Any], style: str, *, left: int = 1) -> str:
+    """A table in one of tabulate's styles, with the first `left` columns aligned to the left.
+
+    Cells are shown as they are. Read as numbers, they would be rounded again, perhaps upwards.
+    """
+    return tabulate(
+        [row if row is SEPARATING_LINE else [str(cell) for cell in row] for row in rows],
+        header,
+        style,
+        disable_numparse=True,
+        preserve_whitespace=True,
+        colglobalalign="right",
+        colalign=["left"] * left,
+    )
 
 
 def preview_text(title: str, header: list[str], length: int, row: Callable[[int], list]) -> str:
     """A title, and the first and last rows of a table."""
-    return f"{title}\n{text_table([header, *_ends(length, row)])}"
+    return f"{title}\n{format_table(header, _ends(length, row), 'plain')}"
 
 
 def preview_html(title: str, header: list[str], length: int, row: Callable[[int], list]) -> str:
     """`preview_text` for a notebook."""
-
-    def line(tag: str, cells: list[Any]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{html.escape(str(c))}</{tag}>" for c in cells) + "</tr>"
-
-    body = "".join(line("td", cells) for cells in _ends(length, row))
-    return (
-        f"<p>{html.escape(title)}</p>"
-        f"<table><thead>{line('th', header)}</thead><tbody>{body}</tbody></table>"
-    )
+    return f"<p>{html.escape(title)}</p>{format_table(header, _ends(length, row), 'html', left=0)}"
 
 
 def _ends(length: int, row: Callable[[int], list]) -> list[list[Any]]:

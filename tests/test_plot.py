@@ -1,9 +1,12 @@
+import dataclasses
+
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 
 import smoothjax as sj
+from tests.evaluation.test_report import make
 from tests.helpers import FILES, KEY, threshold
 
 POINTS = jnp.array([[1.0, 0.0], [0.0, 1.0]])
@@ -26,6 +29,68 @@ def test_curves_follow_the_run_and_mark_its_ceiling():
     assert ax.collections[0].get_segments()[0][0, 0] == run.settings["ceiling"]
     assert len(ax.get_legend().texts) == 3
     assert sj.plot.top_probability(run).lines[0].get_ydata()[[0, -1]].tolist() == [2 / 3, 0]
+
+
+def many_runs():
+    """Seven methods at three sigmas. Method `m` certifies `m + 1` of 8 inputs, to 2 sigma."""
+    logged = sj.read_run(FILES / "run-v1.tsv").settings
+    return [
+        make(
+            [2 * sigma] * (m + 1) + [0] * (7 - m),
+            f"method {'abcdefg'[m]}-{sigma}",
+            noise=sj.Gaussian(sigma),
+            settings={**logged, "ceiling": 2.1 * sigma},
+        )
+        for sigma in (1.0, 0.25, 0.5)
+        for m in range(7)
+    ]
+
+
+def assert_legend_is_clear(figure):
+    """Samples points along every line, and looks for them in the legend."""
+    figure.draw_without_rendering()
+    (legend,) = figure.legends + [ax.get_legend() for ax in figure.axes if ax.get_legend()]
+    box = legend.get_window_extent()
+    assert figure.bbox.contains(*box.min) and figure.bbox.contains(*box.max)
+    for ax in figure.axes:
+        lines = [line.get_xydata() for line in ax.lines]
+        for line in lines + [s for marks in ax.collections for s in marks.get_segments()]:
+            points = ax.transData.transform(np.linspace(line[:-1], line[1:], 40).reshape(-1, 2))
+            assert not box.count_contains(points[points[:, 1] <= ax.bbox.y1])
+    return [text.get_text() for text in legend.texts]
+
+
+def test_each_sigma_has_a_panel_and_each_method_a_colour():
+    with pytest.warns(UserWarning, match="no run of method a at 0.25"):
+        runs = [run for run in many_runs() if run.name != "method a-0.25"]
+        axes = sj.plot.certified_accuracy(runs, group=True, envelope=True)
+    assert [ax.get_title().split()[-1] for ax in axes] == ["0.25", "0.5", "1", "envelopes"]
+    styles = {(line.get_label(), line.get_color()) for ax in axes for line in ax.lines}
+    assert len(styles) == len({colour for _, colour in styles}) == 7
+    for ax, radius in zip(axes, [0.4, 0.9, 1.9, 1.9], strict=True):
+        for line in ax.lines:
+            share = ("abcdefg".index(line.get_label()[-1]) + 1) / 8
+            assert np.interp(radius, *line.get_data()) == share
+    assert len(assert_legend_is_clear(axes[0].figure)) == 8
+    plt.close("all")
+
+
+@pytest.mark.parametrize(("count", "own_axes"), [(2, False), (21, False), (7, True)])
+def test_no_line_crosses_a_legend(count, own_axes):
+    ax = sj.plot.certified_accuracy(many_runs()[:count], ax=plt.axes() if own_axes else None)
+    assert len(assert_legend_is_clear(ax.figure)) == count + 1
+    plt.close("all")
+
+
+def test_panels_can_be_the_callers_and_other_data_warn():
+    runs = many_runs()[::7]
+    runs[0] = dataclasses.replace(runs[0], label=np.ones(8, int))
+    _, axes = plt.subplots(3)
+    with pytest.warns(UserWarning, match="different data sets"):
+        assert list(sj.plot.top_probability(runs, group=True, ax=axes)) == list(axes)
+    with pytest.raises(ValueError, match="must hold 2 axes"):
+        sj.plot.certified_accuracy(runs[1:], group=True, ax=axes[0])
+    plt.close("all")
 
 
 def test_the_bounds_cross_at_the_marked_radius():

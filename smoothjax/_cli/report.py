@@ -2,6 +2,7 @@
 
 import functools
 import io
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +11,29 @@ import numpy as np
 
 import smoothjax as sj
 from smoothjax._cli import options
+from smoothjax._evaluation.grouping import Runs
+from smoothjax._evaluation.sigmas import with_sigma
+from smoothjax._evaluation.tables import FORMATS
 from smoothjax._storage import write_atomically
 from smoothjax._validation import import_extra
+from smoothjax.plot._curves import draw_accuracy, draw_probability
 
 
 @click.command()
 @click.argument("logs", nargs=-1, required=True, type=click.Path(exists=True, dir_okay=False))
-@click.option("--name", "names", multiple=True, help="Give once for each log, to name its run.")
+@click.option(
+    "--name", "names", multiple=True,
+    help="Give once for each log, to name its run, or with --group its method.",
+)  # fmt: skip
+@click.option("--group", is_flag=True, help="Arrange by sigma and method, as in macer-0.25.tsv.")
+@click.option("--baseline", metavar="NAME", help="Add paired differences from this run or method.")
 @click.option("--radii", type=options.numbers, metavar="RADII", help="Such as 0,0.5,1.")
-@click.option("--format", type=click.Choice(["text", "markdown", "csv", "latex"]), default="text")
+@click.option("--format", type=click.Choice(FORMATS), default="text")
 @click.option("--show", type=click.Choice(["accuracy", "top_probability"]), default="accuracy")
-@click.option("--sigma", type=float, help="The noise of published logs, for top_probability.")
+@click.option(
+    "--sigma", "sigmas", type=options.numbers, metavar="SIGMAS",
+    help="The noise of published logs: one for all, or one for each log, such as 0.25,0.5.",
+)  # fmt: skip
 @click.option("--common", is_flag=True, help="Use only the inputs that all logs have.")
 @click.option("--every", type=options.COUNT, default=1, help="Use only indices divisible by k.")
 @click.option("--envelope", is_flag=True, help="Add the best accuracy at each radius.")
@@ -29,7 +42,7 @@ from smoothjax._validation import import_extra
 def report(
     logs: tuple[str, ...],
     names: tuple[str, ...],
-    sigma: float | None,
+    sigmas: list[float] | None,
     common: bool,
     every: int,
     plot: Path | None,
@@ -40,25 +53,60 @@ def report(
         raise click.UsageError(f"Give --name once for each of the {len(logs)} logs, or not at all.")
     if plot is not None and plot.suffix.lower() not in (".png", ".pdf", ".svg"):
         raise click.UsageError(f"--plot must end in .png, .pdf or .svg, unlike {plot}.")
-    if not names and len({Path(log).name for log in logs}) < len(logs):
-        names = logs
-    runs = [
-        sj.read_run(log, name=name, sigma=sigma)
-        for log, name in zip(logs, names or [None] * len(logs), strict=True)
+    if sigmas and len(sigmas) not in (1, len(logs)):
+        raise click.UsageError(f"Give --sigma one number, or one for each of the {len(logs)} logs.")
+    methods = names if passed_on["group"] else ()
+    if methods or not names:
+        names = logs if len({Path(log).name for log in logs}) < len(logs) else ()
+    listed = [
+        sj.read_run(
+            log,
+            name=names[place] if names else None,
+            sigma=sigmas[place % len(sigmas)] if sigmas else None,
+        )
+        for place, log in enumerate(logs)
     ]
-    shared = functools.reduce(np.intersect1d, (run.index for run in runs)) if common else None
-    for place, run in enumerate(runs):
-        indices = run.index if shared is None else shared
-        runs[place] = run.select(indices[indices % every == 0])
-        if not len(runs[place]):
-            raise ValueError(f"--common and --every leave none of the inputs of {run.name}.")
+    if passed_on["group"]:  # All of a log's radii bear on its sigma, not only those that are kept.
+        listed = [
+            with_sigma(run, method)
+            for run, method in zip(listed, methods or [run.name for run in listed], strict=True)
+        ]
+    listed = _select(listed, common, every)
+    runs = _by_method(listed, methods) if methods else listed
     click.echo(sj.report(runs, **passed_on), nl=False)
     click.echo("ACR is the average certified radius. Shares of inputs are in percent.", err=True)
+    if passed_on["baseline"] is not None:
+        click.echo("Differences are paired by index. s.e. is their standard error.", err=True)
     if plot is not None:
-        figure = import_extra("matplotlib.figure", "examples").Figure((6, 4), layout="constrained")
-        if passed_on["show"] == "accuracy":
-            sj.plot.certified_accuracy(runs, envelope=passed_on["envelope"], ax=figure.subplots())
+        _draw(runs, plot, passed_on["show"], passed_on["envelope"], passed_on["group"])
+
+
+def _select(runs: list[sj.Run], common: bool, every: int) -> list[sj.Run]:
+    shared = functools.reduce(np.intersect1d, (run.index for run in runs)) if common else None
+    selected = []
+    for run in runs:
+        indices = run.index if shared is None else shared
+        selected.append(run.select(indices[indices % every == 0]))
+        if not len(selected[-1]):
+            raise ValueError(f"--common and --every leave none of the inputs of {run.name}.")
+    return selected
+
+
+def _by_method(runs: list[sj.Run], methods: tuple[str, ...]) -> Runs:
+    grouped: dict[str, list[sj.Run]] = {}
+    for method, run in zip(methods, runs, strict=True):
+        grouped.setdefault(method, []).append(run)
+    return grouped
+
+
+def _draw(runs: Runs, path: Path, show: str, envelope: bool, group: bool) -> None:
+    """Draws without pyplot, which would look for a screen."""
+    new = import_extra("matplotlib.figure", "examples").Figure
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # The table gave them.
+        if show == "accuracy":
+            axes = draw_accuracy(runs, envelope, group, None, new)
         else:
-            sj.plot.top_probability(runs, ax=figure.subplots())
-        figure.savefig(picture := io.BytesIO(), format=plot.suffix[1:].lower(), dpi=150)
-        write_atomically(plot, picture.getvalue())
+            axes = draw_probability(runs, group, None, new)
+    picture = io.BytesIO()
+    np.ravel(axes)[0].figure.savefig(picture, format=path.suffix[1:].lower(), dpi=150)
+    write_atomically(path, picture.getvalue())

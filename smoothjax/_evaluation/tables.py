@@ -1,14 +1,17 @@
 """Tables as text, Markdown, CSV and LaTeX. In each, a run's name stays plain text."""
 
-import csv
-import io
 import re
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
-from smoothjax._display import text_table
+from tabulate import SEPARATING_LINE
 
-_LATEX = {
+from smoothjax._display import format_table
+
+TableFormat = Literal["text", "markdown", "csv", "latex", "booktabs"]
+FORMATS = get_args(TableFormat)
+
+_LATEX_ESCAPES = {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",
@@ -18,85 +21,161 @@ _LATEX = {
     **{char: "\\" + char for char in "&%$#_{}"},
     **{char: "{" + char + "}" for char in "[]*"},  # After `\\`, these would be its arguments.
 }
+_CSV_SUFFIXES = {
+    "value": "",
+    "low": " low",
+    "high": " high",
+    "difference": " difference",
+    "error": " standard error",
+}
 
 
 class Cell(NamedTuple):
-    """A figure, and the ends of its confidence interval if it has one."""
+    """A figure as it is printed, with its interval and its difference from the baseline's."""
 
     value: str
     low: str = ""
     high: str = ""
+    difference: str = ""
+    error: str = ""
+    best: bool = False
 
 
 class Row(NamedTuple):
+    """A run or an envelope. An envelope has no sigma."""
+
     name: str
     cells: list[Cell]
+    method: str = ""
+    sigma: str = ""
 
 
-def render(header: list[str], rows: list[Row], format: str, intervals: bool) -> str:
+class Table(NamedTuple):
+    """Blocks of rows that are compared with each other, under the titles of their cells."""
+
+    titles: list[str]
+    blocks: list[list[Row]]
+    grouped: bool = False
+    baseline: str = ""
+
+
+class _Markup(NamedTuple):
+    """How a format writes each part of a table."""
+
+    escape: Callable[[str], str] = str
+    title: Callable[[str], str] = str
+    bold: str = "{}"
+    interval: str = "{}-{}"
+    difference: str = "{} ({})"
+    indent: str = "  "
+    rules: bool = True
+    repeats_sigma: bool = True
+
+
+def render(table: Table, format: TableFormat) -> str:
     """The table, ending in a line break."""
-    if format not in _FORMATS:
-        raise ValueError(f"`format` must be one of {', '.join(_FORMATS)}, not {format!r}.")
-    tidy = [
-        Row(
-            "".join(char if char.isprintable() else " " for char in name),
-            cells if intervals else [Cell(cell.value) for cell in cells],
-        )
-        for name, cells in rows
-    ]
-    return _FORMATS[format](header, tidy)
+    if format not in FORMATS:
+        raise ValueError(f"`format` must be one of {', '.join(FORMATS)}, not {format!r}.")
+    if format == "csv":
+        return _csv(table)
+    style, markup = _STYLES[format]
+    names = ["sigma", "method"] if table.grouped else ["run"]
+    header = [markup.title(title) for title in names + table.titles]
+    text = format_table(header, _lines(table, markup), style, left=len(names))
+    if format == "booktabs":  # Tabulate's own booktabs style would escape our markup.
+        top, *middle, bottom = text.split(r"\hline")
+        text = top + r"\toprule" + r"\midrule".join(middle) + r"\bottomrule" + bottom
+    return text + "\n"
 
 
-def _lines(rows: list[Row], escape: Callable[[str], str], dash: str = "-") -> list[list[str]]:
-    """Puts the intervals on a line of their own, under their run."""
-    lines = []
-    for name, cells in rows:
-        lines.append([escape(name), *(cell.value for cell in cells)])
-        if any(cell.low for cell in cells):
-            spans = (cell.low and cell.low + dash + cell.high for cell in cells)
-            lines.append([escape("  95% interval"), *spans])
+def _lines(table: Table, markup: _Markup) -> list[Any]:
+    lines: list[Any] = []
+    for block in table.blocks:
+        if lines and markup.rules:
+            lines.append(SEPARATING_LINE)
+        for place, row in enumerate(block):
+            sigma = (row.sigma or "envelope") if markup.repeats_sigma or not place else ""
+            for line in _lines_of(row, table, markup):
+                lines.append([sigma, *line] if table.grouped else line)
+                sigma = ""
     return lines
 
 
-def _text(header: list[str], rows: list[Row]) -> str:
-    return text_table([header, *_lines(rows, str)]) + "\n"
-
-
-def _markdown(header: list[str], rows: list[Row]) -> str:
-    def escape(text: str) -> str:
-        text = re.sub(r"([\\`*_\[\]|!])", r"\\\1", text.strip())
-        return re.sub(r"[&<>$~]", lambda match: f"&#{ord(match[0])};", text)
-
-    lines = [header, ["---"] + ["---:"] * (len(header) - 1), *_lines(rows, escape)]
-    return "".join("| " + " | ".join(line) + " |\n" for line in lines)
-
-
-def _latex(header: list[str], rows: list[Row]) -> str:
-    def escape(text: str) -> str:
-        return "".join(_LATEX.get(char, char) for char in text)
-
-    titles = [f"${title}$".replace(">=", r" \geq ") if "=" in title else title for title in header]
-    top, *body = (" & ".join(line) + r" \\" for line in [titles, *_lines(rows, escape, "--")])
-    start = r"\begin{tabular}{l" + "r" * (len(header) - 1) + "}"
-    return "\n".join([start, r"\hline", top, r"\hline", *body, r"\hline", r"\end{tabular}", ""])
-
-
-def _csv(header: list[str], rows: list[Row]) -> str:
-    """Gives each end of an interval a column."""
-    columns = [
-        (place, end)
-        for place in range(len(header) - 1)
-        for end in Cell._fields
-        if end == "value" or any(row.cells[place].low for row in rows)
+def _lines_of(row: Row, table: Table, markup: _Markup) -> list[list[str]]:
+    """The figures, then the intervals and the differences on lines of their own."""
+    name = markup.escape(_printable(row.method if table.grouped else row.name))
+    lines = [[name, *(markup.bold.format(c.value) if c.best else c.value for c in row.cells)]]
+    notes = {
+        "95% interval": [c.low and markup.interval.format(c.low, c.high) for c in row.cells],
+        f"vs {_printable(table.baseline)} (s.e.)": [_difference(c, markup) for c in row.cells],
+    }
+    return lines + [
+        [markup.indent + markup.escape(label), *note] for label, note in notes.items() if any(note)
     ]
-    writer = csv.writer(buffer := io.StringIO(), lineterminator="\n")
-    titles = (f"{header[place + 1]} {end}".removesuffix(" value") for place, end in columns)
-    writer.writerow([header[0], *titles])
-    for name, cells in rows:
-        # The apostrophe keeps a spreadsheet from running the name as a formula.
-        text = "'" + name if name.lstrip().startswith(("=", "+", "-", "@")) else name
-        writer.writerow([text, *(getattr(cells[place], end) for place, end in columns)])
-    return buffer.getvalue()
 
 
-_FORMATS = {"text": _text, "markdown": _markdown, "csv": _csv, "latex": _latex}
+def _difference(cell: Cell, markup: _Markup) -> str:
+    """Nothing where neither run certifies any input, as beyond the reach of a small sigma."""
+    if not cell.difference or not any(map(float, (cell.value, cell.difference, cell.error))):
+        return ""
+    return markup.difference.format(cell.difference, cell.error)
+
+
+def _csv(table: Table) -> str:
+    """Gives each end of an interval, each difference and each standard error a column."""
+    import pandas as pd  # Slow to import.
+
+    rows = [row for block in table.blocks for row in block]
+    columns = [("run", [_no_formula(row.name) for row in rows])]
+    if table.grouped:
+        columns.append(("method", [_no_formula(row.method) for row in rows]))
+        columns.append(("sigma", [row.sigma for row in rows]))
+    for place, title in enumerate(table.titles):
+        for part, suffix in _CSV_SUFFIXES.items():
+            if any(texts := [getattr(row.cells[place], part) for row in rows]):
+                columns.append((title + suffix, texts))
+    frame = pd.concat([pd.Series(texts, name=title) for title, texts in columns], axis=1)
+    return frame.to_csv(index=False, lineterminator="\n")
+
+
+def _printable(name: str) -> str:
+    return "".join(char if char.isprintable() else " " for char in name)
+
+
+def _no_formula(name: str) -> str:
+    """The apostrophe keeps a spreadsheet from running the name as a formula."""
+    text = _printable(name)
+    return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def _escape_markdown(text: str) -> str:
+    text = re.sub(r"([\\`*_\[\]|!])", r"\\\1", text.strip())
+    return re.sub(r"[&<>$~]", lambda match: f"&#{ord(match[0])};", text)
+
+
+def _escape_latex(text: str) -> str:
+    return text.translate(str.maketrans(_LATEX_ESCAPES))
+
+
+def _latex_title(title: str) -> str:
+    if title == "sigma":
+        return r"$\sigma$"
+    return f"${title}$".replace(">=", r" \geq ") if "=" in title else title
+
+
+_MARKDOWN = _Markup(escape=_escape_markdown, bold="**{}**", indent="", rules=False)
+_LATEX = _Markup(
+    escape=_escape_latex,
+    title=_latex_title,
+    bold=r"\textbf{{{}}}",
+    interval="{}--{}",
+    difference=r"{{\scriptsize ${}$\,({})}}",
+    indent=r"\quad ",
+    repeats_sigma=False,
+)
+_STYLES = {
+    "text": ("plain", _Markup()),
+    "markdown": ("pipe", _MARKDOWN),
+    "latex": ("latex_raw", _LATEX),
+    "booktabs": ("latex_raw", _LATEX),
+}

@@ -1,0 +1,122 @@
+"""The runs that a table or a plot compares: as they are listed, or by method and sigma."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from smoothjax._evaluation.pairing import warn
+from smoothjax._evaluation.run import Run
+from smoothjax._evaluation.sigmas import known_sigma, split_name, with_sigma
+from smoothjax._noise.gaussian import Gaussian
+
+Runs = Run | Iterable[Run] | Mapping[str, Run | Iterable[Run]]
+
+
+class Entry(NamedTuple):
+    """A run in its place. Without grouping, the method is the run's name and there is no sigma."""
+
+    method: str
+    sigma: float | None
+    run: Run
+
+
+def arrange(runs: Runs, group: bool) -> list[Entry]:
+    """An entry for each run, in the order given."""
+    named = _named(runs, group)
+    if len({run.norm for _, _, run in named}) > 1:
+        raise ValueError("`runs` have radii in different norms, which cannot share an axis.")
+    if not group:
+        return [Entry(name, None, dataclasses.replace(run, name=name)) for name, _, run in named]
+    entries: dict[tuple[str, float | None], Entry] = {}
+    for entry in (_place(*item) for item in named):
+        if (other := entries.setdefault((entry.method, entry.sigma), entry)) is not entry:
+            raise ValueError(
+                f"{other.run.name} and {entry.run.name} are both {entry.method} at sigma "
+                f"{entry.sigma:g}. Give their methods different names, with a dictionary or --name."
+            )
+    return list(entries.values())
+
+
+def by_sigma(entries: list[Entry]) -> list[list[Entry]]:
+    """The entries at each sigma, from the smallest up, with the methods in one order."""
+    if entries[0].sigma is None:
+        return [entries]
+    methods = list(by_method(entries))
+    ordered = sorted(entries, key=lambda entry: (entry.sigma, methods.index(entry.method)))
+    sigmas = dict.fromkeys(entry.sigma for entry in ordered)
+    return [[entry for entry in ordered if entry.sigma == sigma] for sigma in sigmas]
+
+
+def by_method(entries: list[Entry]) -> dict[str, list[Run]]:
+    """The runs of each method, in the order that the methods first appear."""
+    methods: dict[str, list[Run]] = {}
+    for entry in entries:
+        methods.setdefault(entry.method, []).append(entry.run)
+    return methods
+
+
+def check_envelopes(entries: list[Entry], group: bool) -> None:
+    """Warns where an envelope would mix methods, or has fewer sigmas to choose from than others."""
+    if group:
+        sigmas = sorted({entry.sigma or 0 for entry in entries})
+        present = {(entry.method, entry.sigma) for entry in entries}
+        gaps = [
+            f"{m} at {s:g}" for m in by_method(entries) for s in sigmas if (m, s) not in present
+        ]
+        if gaps:
+            warn(f"The envelopes are over different sigmas: there is no run of {', '.join(gaps)}.")
+        return
+    seen: dict[float, Run] = {}
+    for _, _, run in entries:
+        if (sigma := known_sigma(run)) and (other := seen.setdefault(sigma, run)) is not run:
+            warn(
+                f"One envelope pools {other.name} and {run.name}, which have the same sigma. For "
+                "an envelope of each method, use `group=True` or `--group`."
+            )
+            return
+
+
+def on_equal_terms(entries: list[Entry]) -> list[Entry]:
+    """Drops the votes of all if one has none: a share of votes would outshine a lower bound."""
+    if all(entry.run.count is not None for entry in entries):
+        return entries
+    return [
+        entry._replace(run=dataclasses.replace(entry.run, count=None))
+        if isinstance(entry.run.noise, Gaussian)
+        else entry
+        for entry in entries
+    ]
+
+
+def _named(runs: Runs, group: bool) -> list[tuple[str, bool, Run]]:
+    """Each run, with what the caller calls it and whether that is its method's name."""
+    named: list[tuple[str, bool, Run]] = []
+    if not isinstance(runs, Mapping):
+        listed = [runs] if isinstance(runs, Run) else runs
+        named = [(getattr(run, "name", ""), False, run) for run in listed]
+    else:
+        for name, value in runs.items():
+            if isinstance(value, Iterable):
+                named += [(str(name), True, run) for run in value]
+            else:
+                named.append((str(name), False, value))
+    if not named or not all(isinstance(run, Run) for _, _, run in named):
+        raise TypeError("`runs` must be one or more results of `certify_dataset` or `read_run`.")
+    if not group and any(is_method for _, is_method, _ in named):
+        raise TypeError("`runs` holds a list of runs for a method, which needs `group=True`.")
+    return named
+
+
+def _place(name: str, is_method: bool, run: Run) -> Entry:
+    run = with_sigma(run, name)
+    if (sigma := known_sigma(run)) is None:
+        raise ValueError(
+            f"{name} has a sigma for each feature, so it cannot be grouped by sigma. Compare it "
+            "without `group`."
+        )
+    if is_method:
+        if run.name == "run":  # As `certify_dataset` calls a run without a log.
+            run = dataclasses.replace(run, name=f"{name}-{sigma:g}")
+        return Entry(name, sigma, run)
+    method, ending = split_name(name)
+    return Entry(method if ending == sigma else name, sigma, dataclasses.replace(run, name=name))

@@ -1,0 +1,97 @@
+"""Whether runs are of the same inputs, and their differences input by input."""
+
+import inspect
+import itertools
+import math
+import warnings
+from collections.abc import Callable
+
+import numpy as np
+
+from smoothjax._evaluation.run import Run
+
+# A row for each input of a run, with a column for each figure. The figures are the means.
+Scores = Callable[[Run], np.ndarray]
+
+
+def warn(message: str) -> None:
+    """Warns at the caller's own line, however deep in the library the cause was found."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("smoothjax."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
+
+
+def check_same_data(runs: list[Run], *, needed_for: str | None = None) -> None:
+    """Warns, once for each cause, if the runs are not of the same inputs.
+
+    Other labels prove that the data differ, which is an error if they are `needed_for` something.
+    Other fingerprints do not: the same images may have their axes in another order.
+    """
+    pairs = list(itertools.combinations(runs, 2))
+    if reason := _first(_other_labels, pairs):
+        if needed_for:
+            raise ValueError(f"{reason} For {needed_for}, pass runs of one data set.")
+        warn(f"{reason} Their figures cannot be compared, or joined in an envelope.")
+    elif reason := _first(_other_fingerprints, pairs):
+        warn(reason)
+    if reason := _first(_other_indices, pairs[: len(runs) - 1]):
+        warn(reason)
+
+
+def paired_difference(run: Run, baseline: Run, scores: Scores) -> tuple[np.ndarray, np.ndarray]:
+    """The mean of each score less the baseline's at the same index, and its standard error."""
+    own, theirs = _shared(run, baseline)
+    if len(own) < 2:
+        raise ValueError(
+            f"{run.name} and the baseline {baseline.name} have {len(own)} inputs in common, and a "
+            "paired difference with its standard error needs at least 2."
+        )
+    if len(own) < max(len(run), len(baseline)):
+        warn(
+            f"The differences between {run.name} and {baseline.name} are those on the "
+            f"{len(own):,} inputs that both have, and not those between their rows."
+        )
+    gaps = scores(run)[own] - scores(baseline)[theirs]
+    return gaps.mean(axis=0), gaps.std(axis=0, ddof=1) / math.sqrt(len(gaps))
+
+
+def _shared(one: Run, other: Run) -> tuple[np.ndarray, np.ndarray]:
+    """Where each run has the indices that both have."""
+    _, own, theirs = np.intersect1d(one.index, other.index, return_indices=True)
+    return own, theirs
+
+
+def _first(find: Callable[[Run, Run], str | None], pairs: list[tuple[Run, Run]]) -> str | None:
+    return next(filter(None, itertools.starmap(find, pairs)), None)
+
+
+def _other_labels(one: Run, other: Run) -> str | None:
+    own, theirs = _shared(one, other)
+    if not (count := np.sum(one.label[own] != other.label[theirs])):
+        return None
+    return (
+        f"{one.name} and {other.name} are of different data sets: their labels differ on "
+        f"{count:,} of the {len(own):,} indices that both have."
+    )
+
+
+def _other_fingerprints(one: Run, other: Run) -> str | None:
+    """A fingerprint covers all that was certified, so it tells only where that was the same."""
+    indices, inputs = ([run.settings.get(k) for run in (one, other)] for k in ("indices", "inputs"))
+    if not all(indices + inputs) or indices[0] != indices[1] or inputs[0] == inputs[1]:
+        return None
+    return (
+        f"{one.name} and {other.name} have different inputs at the same indices. They are of "
+        "different data sets, or of one in another scale, type or order of axes. Their figures, "
+        "differences and envelopes hold only if a radius means the same in both."
+    )
+
+
+def _other_indices(one: Run, other: Run) -> str | None:
+    if not len(np.setxor1d(one.index, other.index)):
+        return None
+    return (
+        f"{one.name} and {other.name} cover different inputs, and a subset can be easier than the "
+        "whole. Compare on the same ones, with `Run.select` or `--common`."
+    )

@@ -1,0 +1,114 @@
+"""Pictures of single inputs: their regions, votes and noisy copies."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from smoothjax._certification.certificate import ABSTAIN, Certificate
+from smoothjax._certification.predict import sample_counts
+from smoothjax._noise.base import Noise
+from smoothjax._sampling.model import Model, evaluation_copy
+from smoothjax._training.noisy import noisy_copies
+from smoothjax._validation import check_one_array
+from smoothjax.plot._style import Axes, colour, labelled_axes, literal
+
+
+def decision_regions(
+    model: Model,
+    inputs: ArrayLike,
+    *,
+    labels: ArrayLike | None = None,
+    noise: Noise | None = None,
+    num_samples: int = 1000,
+    ax: Axes = None,
+) -> Axes:
+    """The classes of a model on the plane around two-dimensional inputs.
+
+    Args:
+        model: A classifier of `[batch, 2]`. It runs on a grid, not on the inputs, so there is no
+            `context`. For a model that needs one, fix a single row of it for the whole plane.
+        inputs: Points that set the extent of the picture.
+        labels: If given, the points are drawn in the colours of these classes.
+        noise: If given, the regions are the smoothed classifier's, from `num_samples` votes.
+        num_samples: The votes at each point of the grid.
+    """
+    points, ax = _planar(inputs), labelled_axes(ax, "feature 0", "feature 1")
+    margin = 0.2 * np.ptp(points, axis=0).max() or 1
+    grid = _grid(points.min(0) - margin, points.max(0) + margin, 120)
+    flat = jnp.asarray(grid.reshape(-1, 2))
+    if noise is None:
+        scores = jax.nn.log_softmax(evaluation_copy(model)(flat))
+    else:
+        key = jax.random.key(0)
+        scores = sample_counts(key, model, flat, noise, num_samples=num_samples, share_noise=True)
+    field = np.asarray(scores, float).reshape(*grid.shape[:2], -1)
+    for label in range(field.shape[-1]):
+        lead = field[..., label] - np.delete(field, label, axis=-1).max(-1)
+        ax.contourf(*grid.T, lead.T, [0, np.inf], colors=[colour(label)], alpha=0.2)
+    if labels is not None:
+        ax.scatter(*points.T, s=6, c=[colour(label) for label in np.asarray(labels)], lw=0)
+    ax.set_aspect("equal")
+    return ax
+
+
+def certified_regions(cert: Certificate, inputs: ArrayLike, *, ax: Axes = None) -> Axes:
+    """The region that each two-dimensional input is certified in. A cross marks an abstention."""
+    points, ax = _planar(inputs), labelled_axes(ax, "feature 0", "feature 1")
+    angles = np.linspace(0, 2 * np.pi, 241)
+    rays = np.stack([np.cos(angles), np.sin(angles)], axis=-1)[:, None]
+    # Every region is star-shaped about its input, so bisection along each ray finds its edge.
+    inside = np.zeros((len(angles), len(points), 1))
+    step = 1024 * np.asarray(cert.radius)[:, None]
+    covers = jax.jit(jax.vmap(cert.covers))
+    for _ in range(22):
+        inside += step * np.asarray(covers((inside + step) * rays))[..., None]
+        step = step / 2
+    for point, label, edge in zip(
+        points, np.asarray(cert.prediction), (inside * rays).swapaxes(0, 1), strict=True
+    ):
+        if label != ABSTAIN:
+            ax.plot(*(point + edge).T, color=colour(label), linewidth=1.2)
+        ax.plot(*point, "x" if label == ABSTAIN else ".", color="black", markersize=5)
+    ax.set_aspect("equal")
+    return ax
+
+
+def votes(counts: ArrayLike, *, class_names: Sequence[str] | None = None, ax: Axes = None) -> Axes:
+    """One input's row of `sample_counts`, as bars."""
+    heights = np.asarray(counts)
+    if heights.ndim != 1:
+        raise ValueError(f"`counts` must be the votes of one input, not shaped {heights.shape}.")
+    ax, classes = labelled_axes(ax, "class", "votes"), range(len(heights))
+    ax.bar(classes, heights, color=colour(0))
+    names = [literal(name) for name in class_names or classes]
+    ax.set_xticks(classes, names, rotation=90 if max(map(len, names)) > 3 else 0)
+    return ax
+
+
+def noisy_images(
+    key: jax.Array, image: ArrayLike, noise: Noise, *, num_samples: int = 7, ax: Axes = None
+) -> Axes:
+    """An image in [0, 1], shaped `[height, width, channels]`, beside noisy copies of it."""
+    pixels, ax = np.atleast_3d(np.asarray(image)), labelled_axes(ax, "noisy copy", "row")
+    copies = np.asarray(noisy_copies(key, pixels[None], noise, num_samples)[0])
+    gapped = np.pad([pixels, *copies], [(0, 0), (0, 0), (0, 1), (0, 0)], constant_values=1)
+    ax.imshow(np.hstack(list(gapped))[:, :-1].clip(0, 1), cmap="gray", vmin=0, vmax=1)
+    centres = np.arange(num_samples + 1) * (pixels.shape[1] + 1) + (pixels.shape[1] - 1) / 2
+    ax.set_xticks(centres, ["clean", *range(1, num_samples + 1)])
+    return ax
+
+
+def _planar(inputs: ArrayLike) -> np.ndarray:
+    check_one_array(inputs)
+    points = np.asarray(inputs)
+    if points.shape[1:] != (2,):
+        raise ValueError(f"`inputs` must be shaped [batch, 2] to be drawn, not {points.shape}.")
+    return points
+
+
+def _grid(low: np.ndarray, high: np.ndarray, size: int) -> np.ndarray:
+    sides = np.linspace(low, high, size, dtype=np.float32).T
+    return np.stack(np.meshgrid(*sides, indexing="ij"), axis=-1)
