@@ -18,6 +18,7 @@ LAYERS = [
     {"_sampling"},
     {"_noise"},
     {"_bounds"},
+    {"_locking"},
     {"_storage", "_display", "_pytree"},
     {"_validation", "_version"},
 ]
