@@ -2,14 +2,19 @@
 
 import contextlib
 import dataclasses
+import errno
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import re
+import secrets
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+import filelock
 import jax
 import numpy as np
 import safetensors
@@ -19,13 +24,22 @@ from jax.experimental import multihost_utils
 from smoothjax._version import __version__
 
 PathLike = str | os.PathLike
+Result = TypeVar("Result")
+
+_PIECE = 2**24  # The most bytes that go from one process to the others at once.
+_IDLE_SECONDS = 600  # After this, a partial file that no lock speaks for counts as abandoned.
 
 
 class Format(NamedTuple):
-    """A kind of file, and the newest version of it. Every earlier version must stay readable."""
+    """A kind of file, and the newest version of it. Every earlier version must stay readable.
+
+    Attributes:
+        required: The keys that a file of any version must have, or a dict from them to their types.
+    """
 
     name: str
     version: int
+    required: Collection[str] | Mapping[str, type] = ()
 
     def stamp(self, content: Mapping[str, Any]) -> dict[str, Any]:
         return {"format": self.name, "format_version": self.version, **content}
@@ -44,6 +58,15 @@ class Format(NamedTuple):
                 f"{path} has format version {content['format_version']}, but this release reads "
                 f"up to {self.version}. Upgrade smoothjax."
             )
+        kinds = self.required if isinstance(self.required, Mapping) else {}
+        problems = [f"`{key}` is missing" for key in self.required if key not in content]
+        problems += [
+            f"`{key}` must be of type {kind.__name__}, not {content[key]!r:.40}"
+            for key, kind in kinds.items()
+            if key in content and not isinstance(content[key], kind)
+        ]
+        if problems:
+            raise ValueError(f"{path} is a damaged {self.name} file: {'; '.join(problems)}.")
         return content
 
 
@@ -59,17 +82,50 @@ def writing(path: PathLike, comfort: str) -> Iterator[None]:
 def write_atomically(path: PathLike, data: bytes) -> None:
     """Replaces the file in one step, once the data is on the disk."""
     path = Path(path)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     with writing(path, "Any earlier file of that name is intact."):
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with open(partial, "wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(partial, path)
-        finally:
-            partial.unlink(missing_ok=True)
+        clear_partials(path)
+        while not _try_to_replace(path, data):
+            pass
+
+
+def _try_to_replace(path: Path, data: bytes) -> bool:
+    """False if another writer cleared the partial file, as one that cannot see its lock may."""
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(8)}.partial")
+    partial.touch(exist_ok=False)
+    try:
+        with open(partial, "r+b") as file:
+            with contextlib.suppress(OSError):  # Not every file system has locks.
+                filelock.lock_descriptor(file.fileno(), blocking=False)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ESTALE) and not partial.exists():
+            return False
+        raise
+    finally:
+        partial.unlink(missing_ok=True)
+    return True
+
+
+def clear_partials(path: Path) -> None:
+    """Deletes what killed writers of this file left behind. What cannot be deleted stays."""
+    # Release 0.1.0 puts its process number in the name, and takes no lock.
+    pattern = re.compile(rf"\.{re.escape(path.name)}\.(?:(?P<locks>[0-9a-f]{{16}})|\d+)\.partial")
+    for partial in path.parent.glob(".*.partial"):
+        if match := pattern.fullmatch(partial.name):
+            with contextlib.suppress(OSError):
+                if _is_abandoned(partial, locks=bool(match["locks"])):
+                    partial.unlink()
+
+
+def _is_abandoned(partial: Path, locks: bool) -> bool:
+    if locks:
+        with contextlib.suppress(OSError), open(partial, "r+b") as file:
+            return filelock.lock_descriptor(file.fileno(), blocking=False)
+    return time.time() - partial.stat().st_mtime > _IDLE_SECONDS
 
 
 def write_tensors(
@@ -125,16 +181,44 @@ def to_numpy(array: Any) -> np.ndarray:
     return np.asarray(array)
 
 
-def broadcast(value: Any) -> Any:
-    """Gives every JAX process the first one's value, which must suit JSON.
+def broadcast_array(array: np.ndarray) -> np.ndarray:
+    """Gives every JAX process the first one's array. All pass one of its shape and type.
 
-    The bytes travel as int32: as uint8, they hung two CPU processes under JAX 0.12.1.
+    It travels as bytes, so that no bit changes. Each is widened to int32, since a broadcast of
+    uint8 can hang between CPU processes on JAX 0.12.
     """
-    data = np.frombuffer(json.dumps(value).encode(), np.uint8).astype(np.int32)
+    data = array.ravel().view(np.uint8)
     with jax.set_mesh(None):
-        size = int(multihost_utils.broadcast_one_to_all(np.int32(len(data))))
-        shared = multihost_utils.broadcast_one_to_all(np.resize(data, size))
-    return json.loads(np.asarray(shared, np.uint8).tobytes())
+        pieces = [
+            np.asarray(multihost_utils.broadcast_one_to_all(piece.astype(np.int32)), np.uint8)
+            for piece in np.array_split(data, len(data) // _PIECE + 1)
+        ]
+    return np.concatenate(pieces).view(array.dtype).reshape(array.shape)
+
+
+def broadcast(value: Any) -> Any:
+    """Gives every JAX process the first one's value, which must suit JSON."""
+    data = np.frombuffer(json.dumps(value).encode(), np.uint8)
+    size = int(broadcast_array(np.array(len(data), np.int64)))
+    return json.loads(broadcast_array(np.resize(data, size)).tobytes())
+
+
+def on_first_process(action: Callable[[], Result]) -> Result | None:
+    """Runs the action on the first JAX process. The others must call this too, and get None.
+
+    An error is raised on every process, or the others would wait for ever.
+    """
+    if jax.process_count() == 1:
+        return action()
+    result, failure = None, None
+    try:
+        result = action() if jax.process_index() == 0 else None
+    except Exception as error:
+        failure = error
+    if report := broadcast(failure and [isinstance(failure, OSError), str(failure)]):
+        from_disk, message = report
+        raise failure or (OSError if from_disk else ValueError)(message)
+    return result
 
 
 def digest(arrays: Iterable[Any]) -> str:
