@@ -1,10 +1,14 @@
 """Checkpoints: a bundled network with its weights, its preprocessing and its noise."""
 
+import contextlib
 import dataclasses
+import math
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from smoothjax._evaluation.labels import Classes, ClassesLike, check_classes, count_logits
@@ -19,14 +23,14 @@ from smoothjax._storage import (
     write_tensors,
 )
 from smoothjax.models._bandnet import BandNet
-from smoothjax.models._base import variables
+from smoothjax.models._base import Network, variables
 from smoothjax.models._convnet import ConvNet
 from smoothjax.models._lenet import LeNet
 from smoothjax.models._mlp import MLP
 from smoothjax.models._resnet import ResNet
 from smoothjax.models._vit import ViT
 
-_FORMAT = Format("smoothjax checkpoint", 2)
+_FORMAT = Format("smoothjax checkpoint", 2, {"architecture": str, "settings": dict, "noise": dict})
 _ARCHITECTURES: dict[str, Any] = {
     kind.__name__: kind for kind in (BandNet, ConvNet, LeNet, MLP, ResNet, ViT)
 }
@@ -88,7 +92,8 @@ def load(path: PathLike, *, noise: Noise | None = None) -> Checkpoint:
     """
     tensors, header = read_tensors(path)
     content = _FORMAT.parse(header, path)
-    trained = rebuild_noise(content["noise"])
+    with _reading("noise", path):
+        trained = rebuild_noise(content["noise"])
     if noise is not None:
         check_noise(noise)
         if describe(noise) != content["noise"]:
@@ -99,8 +104,29 @@ def load(path: PathLike, *, noise: Noise | None = None) -> Checkpoint:
             )
     if (chosen := noise or trained) is None:
         raise ValueError(f"{path} needs the noise {content['noise']}. Import its family first.")
-    classes = check_classes(content["classes"]) if "classes" in content else None
-    return Checkpoint(model=_build(content, tensors, path), noise=chosen, classes=classes)
+    model, classes = _build(content, tensors, path), None
+    settings = dict(model.settings)
+    if "classes" in content:
+        with _reading("classes", path):
+            classes = _check_fit(check_classes(content["classes"]), settings["num_classes"])
+    # No tensor shows a setting such as `heads` or `levels`, so a default may be wrong unnoticed.
+    for key, used in {"settings": settings, "noise": describe(trained) or {}}.items():
+        if filled := [f"{name}={used[name]}" for name in used if name not in content[key]]:
+            warnings.warn(
+                f"`{key}` in {path} is incomplete, so it is read with {', '.join(filled)}.",
+                stacklevel=2,
+            )
+    return Checkpoint(model=model, noise=chosen, classes=classes)
+
+
+@contextlib.contextmanager
+def _reading(key: str, path: PathLike) -> Iterator[None]:
+    """Blames the file for an error in building something from one of its entries."""
+    try:
+        yield
+    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+        reason = f"{error} is missing." if isinstance(error, KeyError) else error
+        raise ValueError(f"`{key}` in {path} cannot be used: {reason}") from error
 
 
 def _check_fit(classes: Classes, num_logits: int) -> Classes:
@@ -111,13 +137,41 @@ def _check_fit(classes: Classes, num_logits: int) -> Classes:
     return classes
 
 
-def _build(content: dict[str, Any], tensors: dict[str, Any], path: PathLike) -> nnx.Module:
+def _build(content: dict[str, Any], tensors: dict[str, Any], path: PathLike) -> Network:
     if (architecture := _ARCHITECTURES.get(content["architecture"])) is None:
         raise ValueError(f"{path} holds a {content['architecture']}. Upgrade smoothjax to read it.")
-    model = nnx.eval_shape(lambda: architecture(**content["settings"], rngs=nnx.Rngs(0)))
+    with _reading("settings", path):
+        _check_sizes(architecture, content["settings"], tensors)
+        model = nnx.eval_shape(lambda: architecture(**content["settings"], rngs=nnx.Rngs(0)))
     slots = variables(model)
     check_tensors(tensors, slots, path)
     for name, variable in slots.items():
         variable.set_value(jnp.asarray(tensors[name]))
     model.eval()
     return model
+
+
+def _check_sizes(architecture: type, settings: dict[str, Any], tensors: dict[str, Any]) -> None:
+    """Holds the settings that cost time or memory, even without weights, against the tensors.
+
+    Each layer has a tensor, `Normalize` makes real arrays, and `BandNet` lists its bands, each of
+    which has a row in a kernel.
+    """
+    entries = max((tensor.size for tensor in tensors.values()), default=0)
+    shape = [int(side) for side in np.ravel(settings.get("input_shape", 0))]
+    features = math.prod(shape if architecture is MLP else shape[2:])
+    claims = [
+        ("depth", settings.get("depth", 0), len(tensors)),
+        ("hidden", np.size(settings.get("hidden", ())), len(tensors)),
+        ("channels", settings.get("channels", 0), entries),
+        ("input_shape", features, entries),
+    ]
+    if architecture is BandNet:
+        side = max((max(tensor.shape, default=0) for tensor in tensors.values()), default=0)
+        claims.append(("input_shape", shape[0] // settings.get("band", 8), side))
+    for name, needed, held in claims:
+        if name in settings and needed > held:
+            raise ValueError(
+                f"`{name}` is {settings[name]!s:.40}, which needs more weights than the file's "
+                f"{len(tensors)} tensors hold."
+            )

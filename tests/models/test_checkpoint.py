@@ -1,5 +1,7 @@
+import json
 import os
 import pickle
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +10,8 @@ import pytest
 from flax import nnx
 
 import smoothjax as sj
-from smoothjax._storage import read_tensors
+from smoothjax._storage import read_tensors, write_tensors
+from smoothjax.models._checkpoint import _FORMAT
 from tests.helpers import FILES, KEY, assert_same
 
 SHAPE = (16, 16, 2)
@@ -103,3 +106,66 @@ def test_other_files_and_models_are_refused(tmp_path):
         sj.models.load(FILES / "training-v1.state")
     with pytest.raises(TypeError, match="Orbax"):
         sj.models.save(tmp_path / "model", nnx.Linear(1, 2, rngs=nnx.Rngs(0)), sj.Gaussian(1))
+
+
+def edited(folder, **changes):
+    tensors, header = read_tensors(FILES / "checkpoint-v1.safetensors")
+    content = {k: v for k, v in (json.loads(header) | changes).items() if v is not None}
+    write_tensors(folder / "edited", tensors, _FORMAT, content)
+    return folder / "edited"
+
+
+@pytest.mark.parametrize(
+    "key, value",
+    [
+        *[(key, value) for key in ("architecture", "settings", "noise") for value in (None, [1])],
+        ("noise", {"sigma": 1}),
+        ("noise", {"kind": "Gaussian"}),
+        ("noise", {"kind": "Gaussian", "sigma": "wide"}),
+        ("settings", {"input_shape": 2}),
+        ("settings", {"input_shape": 2, "num_classes": "two"}),
+        ("classes", 2),
+        ("classes", ["only"]),
+    ],
+)
+def test_a_damaged_entry_is_named_with_the_file(tmp_path, key, value):
+    with pytest.raises(ValueError, match=f"edited is .*`{key}`|`{key}` in .*edited"):
+        sj.models.load(edited(tmp_path, **{key: value}))
+
+
+def test_only_a_default_that_fills_a_gap_warns(tmp_path):
+    with warnings.catch_warnings(action="error"):
+        for path in FILES.glob("*.safetensors"):
+            sj.models.load(path)
+    with pytest.warns(UserWarning, match="incomplete.*levels=256"):
+        sj.models.load(edited(tmp_path, noise={"kind": "QuantizedGaussian", "sigma": 0.25}))
+
+
+@pytest.mark.parametrize(
+    "architecture, settings",
+    [
+        ("ResNet", {"depth": 6_000_002}),
+        ("ResNet", {"channels": 10**10, "depth": 2}),
+        ("ViT", {"depth": 10**6}),
+        ("MLP", {"hidden": [1] * 10**4, "input_shape": 2}),
+        ("MLP", {"input_shape": [10**5, 10**5]}),
+        ("LeNet", {"input_shape": [16, 16, 10**10]}),
+        ("BandNet", {"input_shape": [10**10, 1, 1]}),
+    ],
+)
+def test_sizes_beyond_the_tensors_are_refused_unbuilt(
+    tmp_path, monkeypatch, architecture, settings
+):
+    monkeypatch.setattr(nnx, "eval_shape", lambda _: pytest.fail("It was built."))
+    path = edited(tmp_path, architecture=architecture, settings=settings | {"num_classes": 2})
+    with pytest.raises(ValueError, match=f"`{next(iter(settings))}` is .*more weights"):
+        sj.models.load(path)
+
+
+def test_a_tall_network_with_few_weights_is_not_taken_for_damaged(tmp_path):
+    model = nnx.eval_shape(
+        lambda: sj.models.BandNet((1000, 1, 1), 2, band=50, features=1, hidden=(), rngs=nnx.Rngs(0))
+    )
+    nnx.update(model, jax.tree.map(lambda x: np.ones(x.shape, x.dtype), nnx.state(model)))
+    sj.models.save(tmp_path / "model", model, sj.Gaussian(1))
+    assert sj.models.load(tmp_path / "model").model.input_shape == (1000, 1, 1)
