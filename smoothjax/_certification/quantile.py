@@ -1,6 +1,8 @@
 """Certified bounds on the quantiles of a real-valued model."""
 
 import dataclasses
+import math
+import warnings
 from statistics import NormalDist
 
 import jax
@@ -13,12 +15,21 @@ from smoothjax._bounds.elementary import divide
 from smoothjax._bounds.shift import Interval
 from smoothjax._noise.base import Noise
 from smoothjax._noise.gaussian import Gaussian
+from smoothjax._sampling.devices import home_device
 from smoothjax._sampling.driver import ask
 from smoothjax._sampling.keys import Phase
+from smoothjax._sampling.memory import memory_shortage
 from smoothjax._sampling.model import Model
 from smoothjax._sampling.question import Findings, Question, Stages, accepted
 from smoothjax._sampling.tally import Outputs
-from smoothjax._validation import Context, as_float, check_count, check_positive
+from smoothjax._validation import (
+    Context,
+    as_float,
+    check_count,
+    check_inputs,
+    check_positive,
+    is_enclosed,
+)
 
 jax.export.register_namedtuple_serialization(Interval, serialized_name="smoothjax.Interval")
 
@@ -42,7 +53,8 @@ def certify_quantile(
     """Bounds a quantile of `fn` under noise, everywhere within an l2 radius (Chiang et al., 2020).
 
     Unlike `certify`, it keeps every output: it needs `4 * inputs * num_samples * outputs` bytes
-    on each device, and up to three times that while it sorts.
+    on each device, and up to three times that while it sorts. If the device has less than that
+    in all, the call is refused. Under `jit`, which may be for another machine, it warns instead.
 
     Guarantee:
         For each input and each output separately, with probability at least `1 - alpha`, the
@@ -85,11 +97,36 @@ def certify_quantile(
         raise ValueError(f"`quantile` must be strictly between 0 and 1, not {quantile}.")
     num_samples, level = check_count("num_samples", num_samples), check_alpha(alpha, 0.5) / 2
     stages, z = Stages.of(Phase.QUANTILE, [num_samples]), NormalDist().inv_cdf(quantile)
-    question = _Quantile(stages, Outputs(num_samples), as_float(radius), z, level)
+    inputs = check_inputs(inputs)
+    tally = _Sorted(num_samples, len(inputs), home_device(inputs, mesh), is_enclosed())
+    question = _Quantile(stages, tally, as_float(radius), z, level)
     return ask(
         question, key, fn, inputs, noise, context=context,
         batch_size=batch_size, share_noise=share_noise, mesh=mesh, progress=progress,
     )  # fmt: skip
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sorted(Outputs):
+    """Outputs that must fit on a device while they are sorted."""
+
+    num_inputs: int
+    device: jax.Device | None
+    traced: bool
+
+    def layout(self, output: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        one = super().layout(output)
+        needed = 3 * self.num_inputs * one.size * one.dtype.itemsize
+        if shortage := memory_shortage(needed, self.device):
+            message = (
+                f"`certify_quantile` {shortage}: it keeps and sorts {self.num_inputs:,} inputs x "
+                f"{self.num_samples:,} samples x {math.prod(one.shape[1:]):,} outputs. Pass fewer "
+                "`inputs` in each call, lower `num_samples`, or let `fn` return fewer values."
+            )
+            if not self.traced:
+                raise ValueError(message)
+            warnings.warn(message, stacklevel=1)
+        return one
 
 
 @dataclasses.dataclass(frozen=True)

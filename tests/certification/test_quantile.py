@@ -1,9 +1,11 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import stats
 
 import smoothjax as sj
+from smoothjax._sampling import tuning
 from tests.helpers import KEY, assert_rate_at_most, column
 
 NOISE = sj.Gaussian(0.5)
@@ -65,3 +67,18 @@ def test_an_interval_holds_integers_that_float32_cannot():
     )  # fmt: skip
     lower, upper = np.float64(band)[:, 0]
     assert np.all((lower <= values) & (values <= upper) & (upper - lower <= 3e-7 * np.abs(values)))
+
+
+def test_outputs_that_the_host_cannot_hold_are_refused():
+    inputs = np.zeros((1000, 3072), np.float32)
+    with pytest.raises(ValueError, match=r"needs 36,864.0 GB.*1,000 inputs x 1,000,000 samples x"):
+        sj.certify_quantile(KEY, jnp.sin, inputs, NOISE, radius=0.1, num_samples=10**6)
+
+
+def test_a_traced_call_that_the_device_cannot_hold_only_warns(monkeypatch):
+    def lower(x):
+        return sj.certify_quantile(KEY, jnp.sin, x, NOISE, radius=0.1).lower
+
+    monkeypatch.setattr(tuning, "_describe", lambda device: ("gpu", 16 * 10**9))
+    with pytest.warns(UserWarning, match=r"needs 36.9 GB, but the device has 16.0 GB"):
+        assert jax.eval_shape(lower, jnp.zeros((100, 3072))).shape == (100, 3072)
