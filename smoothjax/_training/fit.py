@@ -1,5 +1,6 @@
 """A training loop for NNX and Optax, made of the public pieces."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Literal
@@ -13,8 +14,9 @@ from jax.typing import ArrayLike
 
 from smoothjax._display import progress_bar
 from smoothjax._noise.base import Noise, check_noise
-from smoothjax._sampling.devices import check_same_everywhere
+from smoothjax._sampling.devices import check_same_everywhere, home_device
 from smoothjax._sampling.keys import one_seed
+from smoothjax._sampling.memory import memory_shortage
 from smoothjax._storage import PathLike, broadcast, describe, digest, to_numpy
 from smoothjax._training.data import Examples
 from smoothjax._training.placement import Placement, local
@@ -77,7 +79,8 @@ def fit(
             that of `jax.set_mesh`. Sharded weights stay sharded, and so does the optimiser's
             state. On several processes, each makes the same call, with all of the data.
         state_path: A file that holds the state after each epoch. The same call resumes from it.
-            Of the processes that share a mesh, only the first reads and writes it.
+            Of the processes that share a mesh, only the first reads and writes it. A second
+            call is refused while this one runs.
         on_epoch: Called after each epoch with the model and its metrics: `epoch`, `loss`, and the
             `accuracy` on the noisy copies that the loss saw.
         progress: Whether to show a progress bar.
@@ -101,16 +104,19 @@ def fit(
         state_path = broadcast(None if state_path is None else str(state_path))
     placement, num_classes = try_model(model, data, placement)
     data.check_values(num_classes)
+    _check_memory(data, size, num_samples, placement.mesh)
 
     recipe = Recipe.of(noise, loss, attack, augment, optimizer, num_samples, warmup, steps, epochs)
     recipe.check_context(context)
     trainer, first, file = Trainer(model, recipe, seed, placement), 0, None
-    if state_path is not None:
-        call = settings | {"noise": describe(noise), "key": digest([seed])} | data.fingerprints()
-        text = trainer.step_text(data.take(np.arange(size)))
-        file = StateFile(state_path, call, trainer.state, text, placement.spans_processes)
-        first, trainer.state = file.restore()
-    with progress_bar(progress, "step", steps * epochs, steps * first) as bar:
+    with contextlib.ExitStack() as stack:
+        if state_path is not None:
+            call = settings | {"noise": describe(noise), "key": digest([seed])}
+            call |= data.fingerprints()
+            text = trainer.step_text(data.take(np.arange(size)))
+            file = StateFile(state_path, call, trainer.state, text, placement.spans_processes)
+            first, trainer.state = stack.enter_context(file).restore()
+        bar = stack.enter_context(progress_bar(progress, "step", steps * epochs, steps * first))
         for epoch in range(first, epochs):
             order = np.random.default_rng([*seed, epoch]).permutation(len(data.inputs))
             total, behind = np.zeros(2), None
@@ -137,6 +143,16 @@ def _batch_size(asked: int | None, num_inputs: int, devices: int) -> int:
     if check_count("batch_size", asked) % devices:
         raise ValueError(f"`batch_size` must be a multiple of the mesh's {devices} devices.")
     return min(asked, num_inputs - num_inputs % devices)
+
+
+def _check_memory(data: Examples, size: int, num_samples: int, mesh: Mesh | None) -> None:
+    """Counts only the noisy copies of a batch, so that nothing which could fit is refused."""
+    needed = 4 * size * num_samples * data.inputs[0].size // (mesh.size if mesh else 1)
+    if shortage := memory_shortage(needed, home_device(None, mesh)):
+        raise ValueError(
+            f"A step with {num_samples:,} noisy copies of {size:,} inputs {shortage}. Lower "
+            "`num_samples` or `batch_size`."
+        )
 
 
 def _finite(metrics: jax.Array | None, epoch: int) -> np.ndarray:

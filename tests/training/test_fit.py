@@ -1,5 +1,8 @@
 import functools
+import json
 import shutil
+import tempfile
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +13,10 @@ from flax import nnx
 from sklearn import datasets
 
 import smoothjax as sj
+from smoothjax._locking import locked
+from smoothjax._sampling import tuning
+from smoothjax._storage import read_tensors, write_tensors
+from smoothjax._training import state, trainer
 from tests.helpers import FILES, KEY, assert_same
 
 NOISE = sj.Gaussian(0.25)
@@ -128,6 +135,12 @@ def test_a_loss_that_turns_nan_stops_it():
         fit(optimizer=optax.sgd(1e30), loss=sj.gaussian_loss)
 
 
+def test_a_step_that_cannot_fit_is_refused(monkeypatch, no_steps):
+    monkeypatch.setattr(tuning, "_describe", lambda device: ("gpu", 10**9))
+    with pytest.raises(ValueError, match=r"needs 12\.8 GB.*`num_samples`"):
+        fit(num_samples=10**8)
+
+
 def interrupt(model, metrics):
     raise KeyboardInterrupt
 
@@ -148,6 +161,46 @@ def test_it_resumes_to_the_same_weights_and_refuses_a_changed_call(tmp_path):
     resumed = fit(state_path=path, on_epoch=lambda _, metrics: epochs.append(metrics["epoch"]))
     assert epochs == [2, 3]
     assert_same(weights(resumed), weights(fit()))
+
+
+@pytest.fixture
+def no_steps(monkeypatch):
+    monkeypatch.setattr(trainer.Trainer, "step", mock.Mock(side_effect=AssertionError("A step.")))
+    monkeypatch.setattr(trainer.Trainer, "step_text", lambda *_: "")
+
+
+def edited_state(folder, **changes):
+    tensors, header = read_tensors(FILES / "training-v1.state")
+    content = {k: v for k, v in (json.loads(header) | changes).items() if v is not None}
+    write_tensors(folder / "state", tensors, state._FORMAT, content)
+    return folder / "state"
+
+
+def test_a_second_call_is_refused_while_the_first_runs(tmp_path, no_steps):
+    trainer.Trainer.step.side_effect = lambda *_: fit(state_path=tmp_path / "state", epochs=4)
+    with pytest.raises(ValueError, match=r"another run.*\.state\.lock"):
+        fit(state_path=tmp_path / "state")
+    with locked(tmp_path / "state"):
+        assert trainer.Trainer.step.call_count == 1
+
+
+def test_only_a_finished_training_can_do_with_a_read_only_folder(tmp_path, monkeypatch, no_steps):
+    monkeypatch.setattr(tempfile, "TemporaryFile", mock.Mock(side_effect=PermissionError(13, "No")))
+    for path in (tmp_path / "new", edited_state(tmp_path)):
+        with pytest.raises(OSError, match="Cannot write"):
+            fit(state_path=path)
+    assert np.any(
+        weights(fit(state_path=edited_state(tmp_path, epochs_done=3))) != weights(small())
+    )
+
+
+@pytest.mark.parametrize(
+    "key, value",
+    [("versions", None), *[("epochs_done", value) for value in (None, "1", -1, 4)]],
+)
+def test_a_damaged_state_is_named(tmp_path, no_steps, key, value):
+    with pytest.raises(ValueError, match=f"state is .*damaged.*`{key}`"):
+        fit(state_path=edited_state(tmp_path, **{key: value}))
 
 
 def test_a_state_of_format_1_resumes(tmp_path):
