@@ -8,6 +8,7 @@ from flax import nnx
 
 import smoothjax as sj
 from smoothjax._cli.options import COUNT
+from smoothjax._validation import MAX_COUNT
 
 _SIGMA = 0.25
 _LOSSES = {"Gaussian augmentation": sj.gaussian_loss, "soft radius": None}  # None is the default.
@@ -15,7 +16,7 @@ _LOSSES = {"Gaussian augmentation": sj.gaussian_loss, "soft radius": None}  # No
 
 @click.command()
 @click.option("--epochs", type=COUNT, default=100)
-@click.option("--num-samples", type=COUNT, default=100_000)
+@click.option("--num-samples", type=click.IntRange(1, MAX_COUNT), default=100_000)
 def demo(epochs: int, num_samples: int) -> None:
     """Train two small networks on handwritten digits, and certify them. It needs no network."""
     data, noise = sj.datasets.digits(), sj.Gaussian(_SIGMA)

@@ -14,7 +14,8 @@ import smoothjax as sj
 from smoothjax._cli import options
 from smoothjax._cli.channels import is_channels_first, move_channels
 from smoothjax._cli.options import COUNT, FILE
-from smoothjax._evaluation.labels import count_logits
+from smoothjax._evaluation.labels import Classes, count_logits, label_map
+from smoothjax._locking import locked
 from smoothjax._validation import check_batch, check_labels
 
 _LOSSES: dict[str, Callable | None] = {
@@ -30,6 +31,7 @@ _PLAIN: dict[str, Any] = {
     "convnet": sj.models.ConvNet,
     "lenet": sj.models.LeNet,
 }
+_MANY_CLASSES = 100_000  # Beyond this, the labels must show that they are classes.
 
 
 @click.command()
@@ -66,8 +68,9 @@ def train(
     **passed_on: Any,
 ) -> None:
     """Train a network for a large certified radius. The same command resumes it."""
-    if out.exists():
-        raise ValueError(f"{out} exists already. Remove it, or choose another --out.")
+    _check_absent(out)
+    click.get_current_context().with_resource(locked(out))
+    _check_absent(out)  # The last holder of the lock may have written it meanwhile.
     noise = options.make_noise(family, sigma, levels)
     reading = options.take_folder_options(passed_on)
     source, labels = options.load_data(data, data_dir, reading, "train")
@@ -83,6 +86,7 @@ def train(
         num_logits = count_logits(reading["classes"])
     elif classes is not None:
         classes = classes[:num_logits]  # Empty folders at the end get no logit.
+    _check_not_ids(labels, num_logits, reading.get("classes", ()))
     model = sj.fit(
         jax.random.key(seed),
         _network(architecture, inputs, num_logits, noise, seed),
@@ -97,9 +101,28 @@ def train(
         state_path=state,
         progress=not quiet,
     )
+    _check_absent(out)  # Other programs take no lock. The state file keeps this model.
     sj.models.save(out, model, noise, classes=classes)
     state.unlink()
     click.echo(f"Saved {out}, trained for {noise}.")
+
+
+def _check_absent(out: Path) -> None:
+    if out.exists():
+        raise ValueError(f"{out} exists already. Remove it, or choose another --out.")
+
+
+def _check_not_ids(labels: np.ndarray, num_logits: int, named: Classes) -> None:
+    """Refuses a huge last layer, most of whose classes have no name and under two inputs."""
+    repeated = np.count_nonzero(np.unique(labels, return_counts=True)[1] > 1)
+    real = max(int(repeated), len(set(label_map(named).values())))
+    if num_logits > max(_MANY_CLASSES, 2 * real):
+        raise ValueError(
+            f"The labels look like ID numbers: they ask for {num_logits:,} classes, of which most "
+            f"have under two inputs. The limit for such labels is {_MANY_CLASSES:,} classes. "
+            "Number the classes from 0, as `np.unique(labels, return_inverse=True)[1]` does, or "
+            "build the network yourself for `smoothjax.fit`."
+        )
 
 
 def _network(name: str, inputs: np.ndarray, classes: int, noise: sj.Noise, seed: int) -> nnx.Module:

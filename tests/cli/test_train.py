@@ -1,0 +1,67 @@
+"""What `train` and `demo` refuse before they train."""
+
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import smoothjax as sj
+from smoothjax._cli import main
+from smoothjax._cli.train import _check_not_ids
+from smoothjax._locking import locked
+
+TRAIN = "train --data data.npz --sigma 1 --out"
+
+
+@pytest.fixture
+def refusal(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sj, "fit", mock.Mock(side_effect=AssertionError("It trained.")))
+    monkeypatch.setattr(sj.models.MLP, "__init__", lambda *_, **__: None)
+
+    def run(line, labels=(0, 1)):
+        np.savez("data.npz", inputs=np.eye(2, dtype=np.float32), labels=labels)
+        with pytest.raises(SystemExit):
+            main(line.split())
+        return capsys.readouterr().err
+
+    return run
+
+
+def test_a_second_command_is_refused_while_the_first_trains(refusal):
+    def second(*_, **__):
+        raise ValueError(refusal(f"{TRAIN} model --seed 1"))
+
+    sj.fit.side_effect = second
+    assert ".model.lock" in refusal(f"{TRAIN} model") and sj.fit.call_count == 1
+    with locked("model"):
+        pass
+
+
+def test_a_file_that_appears_during_training_is_kept(refusal):
+    sj.fit.side_effect = lambda *_, **__: Path("model").write_text("theirs")
+    assert "exists already" in refusal(f"{TRAIN} model")
+    assert Path("model").read_text() == "theirs"
+
+
+def test_an_unwritable_folder_is_found_at_once(refusal):
+    assert "Cannot write data.npz/model: Not a directory" in refusal(f"{TRAIN} data.npz/model")
+
+
+def test_id_numbers_are_refused(refusal):
+    assert "ID numbers: they ask for 7,000,001" in refusal(f"{TRAIN} model", (12, 7_000_000))
+
+
+def test_only_many_classes_that_are_mostly_empty_count_as_ids():
+    many = np.arange(100_001)
+    _check_not_ids(np.array([0, 99_999]), 100_000, ())
+    _check_not_ids(many.repeat(2), len(many), ())
+    _check_not_ids(many[:2], len(many), tuple(map(str, many)))
+    for labels, named in [(many, ()), (many[:2], {"a": 0, "b": 100_000})]:
+        with pytest.raises(ValueError, match="ID numbers"):
+            _check_not_ids(labels, len(many), named)
+
+
+def test_the_demo_checks_its_samples_first(refusal):
+    assert "--num-samples" in refusal("demo --num-samples 3000000000")
