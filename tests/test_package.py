@@ -19,7 +19,7 @@ LAYERS = [
     {"_noise"},
     {"_bounds"},
     {"_locking"},
-    {"_storage", "_display", "_pytree"},
+    {"_storage", "_display", "_pytree", "_items"},
     {"_validation", "_version"},
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}

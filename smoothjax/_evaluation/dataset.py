@@ -14,16 +14,11 @@ from smoothjax._certification.certify import certification
 from smoothjax._certification.statistics import ceiling
 from smoothjax._certification.stopping import Stop
 from smoothjax._display import progress_bar
-from smoothjax._evaluation.items import Items, has_items
-from smoothjax._evaluation.labels import (
-    compare_classes,
-    from_one_hot,
-    rows_to_judge,
-    warn_near_chance,
-)
+from smoothjax._evaluation.labels import compare_classes, rows_to_judge, warn_near_chance
 from smoothjax._evaluation.log import format_rows, open_log
 from smoothjax._evaluation.reading import parse_log, run_name
 from smoothjax._evaluation.run import Run
+from smoothjax._items import Items, from_one_hot, has_items
 from smoothjax._noise.base import Noise
 from smoothjax._sampling.devices import check_same_everywhere
 from smoothjax._sampling.driver import plain_outputs

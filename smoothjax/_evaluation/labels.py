@@ -49,20 +49,6 @@ def count_logits(classes: Classes) -> int:
     return max(label_map(classes).values(), default=-1) + 1
 
 
-def from_one_hot(labels: np.ndarray, name: str) -> np.ndarray:
-    """Class indices from one-hot rows or from a single column. Other shapes pass unchanged."""
-    if labels.ndim != 2:
-        return labels
-    if labels.shape[1] == 1:
-        return labels[:, 0]
-    if not (np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all()):
-        raise ValueError(
-            f"{name} has {labels.shape[1]} columns, but not a single 1 among zeros in each row. "
-            "Give one class index for each input."
-        )
-    return labels.argmax(1)
-
-
 def compare_classes(classes: object, labels: np.ndarray, num_logits: int) -> None:
     """Objects if a data set lists another number of `classes` than the model has logits."""
     if not isinstance(classes, list | tuple) or len(classes) == num_logits:

@@ -9,8 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from smoothjax._evaluation.items import INPUT_NAMES, LABEL_NAMES
-from smoothjax._evaluation.labels import from_one_hot
+from smoothjax._items import INPUT_NAMES, LABEL_NAMES, from_one_hot
 from smoothjax.datasets._images import Images
 
 

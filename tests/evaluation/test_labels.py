@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import smoothjax as sj
-from smoothjax._evaluation.items import Items
 from smoothjax._evaluation.labels import compare_classes, rows_to_judge, warn_near_chance
+from smoothjax._items import Items
 from tests.datasets.test_folder import put
 from tests.evaluation.test_dataset import X, Y, run
 from tests.helpers import assert_same, threshold

@@ -7,10 +7,22 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from smoothjax._evaluation.labels import from_one_hot
-
 INPUT_NAMES = ("inputs", "input", "images", "image", "img", "pixel_values", "features", "data", "x")
 LABEL_NAMES = ("labels", "label", "targets", "target", "y")
+
+
+def from_one_hot(labels: np.ndarray, name: str) -> np.ndarray:
+    """Class indices from one-hot rows or from a single column. Other shapes pass unchanged."""
+    if labels.ndim != 2:
+        return labels
+    if labels.shape[1] == 1:
+        return labels[:, 0]
+    if not (np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all()):
+        raise ValueError(
+            f"{name} has {labels.shape[1]} columns, but not a single 1 among zeros in each row. "
+            "Give one class index for each input."
+        )
+    return labels.argmax(1)
 
 
 def has_items(inputs: Any, labelled: bool) -> bool:
@@ -25,14 +37,20 @@ def has_items(inputs: Any, labelled: bool) -> bool:
 class Items:
     """Shows a data set as an array of inputs, and reads only the indices that are asked for.
 
+    A certificate needs floating-point items that never change. For `training`, an item may also
+    have 8-bit pixels, and may differ from one read to the next.
+
     Attributes:
         labels: The given labels. Without any, those of the items read so far, and 0 for the rest.
     """
 
-    def __init__(self, source: Any, labels: np.ndarray | None, first: int) -> None:
+    def __init__(
+        self, source: Any, labels: np.ndarray | None, first: int, *, training: bool = False
+    ) -> None:
         if not len(source):
             raise ValueError("`inputs` is an empty data set.")
         self._source, self._labelled, self._checksums = source, labels is not None, dict[int, int]()
+        self._training = training
         self.labels = np.zeros(len(source), np.int64) if labels is None else labels
         self.classes = None if self._labelled else getattr(source, "classes", None)
         example = self._read(first)
@@ -44,6 +62,11 @@ class Items:
     def __getitem__(self, indices: np.ndarray) -> np.ndarray:
         rows = [self._read(index) for index in indices.tolist()]
         for index, row in zip(indices, rows, strict=True):
+            if (row.dtype == np.uint8) != (self.dtype == np.uint8):
+                raise TypeError(
+                    f"`inputs[{index}]` is {row.dtype}, but the first input is {self.dtype}. "
+                    "Either all inputs have 8-bit pixels, or none has."
+                )
             if row.shape != self.shape[1:]:
                 raise ValueError(
                     f"`inputs[{index}]` has shape {row.shape}, but the first input has "
@@ -55,27 +78,32 @@ class Items:
         name = f"`inputs[{index}]`"
         given, label = self._split(self._source[index], name)
         row = np.asarray(given).copy()  # The data set may write its next item to the same memory.
-        if not jnp.issubdtype(row.dtype, jnp.floating):
+        pixels = self._training and row.dtype == np.uint8
+        if not (pixels or jnp.issubdtype(row.dtype, jnp.floating)):
             raise TypeError(
                 f"{name} must be floating point, not {row.dtype}: the noise is in its units. "
                 "Divide 8-bit images by 255 in the data set's transform, as `ToTensor` does."
             )
         label = None if self._labelled else _class_index(label, name)
-        checksum = zlib.crc32(row.tobytes() + repr(label).encode())
-        if self._checksums.setdefault(index, checksum) != checksum:
-            raise ValueError(
-                f"{name} changed between two reads, and a certificate is for one input. Turn off "
-                "the data set's random transforms."
-            )
+        if not self._training:
+            self._check_unchanged(index, row, label)
         if label is not None:
             self.labels[index] = label
         return row
 
+    def _check_unchanged(self, index: int, row: np.ndarray, label: int | None) -> None:
+        checksum = zlib.crc32(row.tobytes() + repr(label).encode())
+        if self._checksums.setdefault(index, checksum) != checksum:
+            raise ValueError(
+                f"`inputs[{index}]` changed between two reads, and a certificate is for one input. "
+                "Turn off the data set's random transforms."
+            )
+
     def _split(self, item: Any, name: str) -> tuple[Any, Any]:
         """The input and the label of an item."""
         if isinstance(item, Mapping):
-            label = None if self._labelled else _field(item, LABEL_NAMES, name)
-            return _field(item, INPUT_NAMES, name), label
+            label = None if self._labelled else named_field(item, LABEL_NAMES, name)
+            return named_field(item, INPUT_NAMES, name), label
         pair = isinstance(item, tuple | list) and len(item) == 2
         # Beside given labels, two parts of one shape are an input with two rows.
         if pair and (not self._labelled or np.shape(item[0]) != np.shape(item[1])):
@@ -88,7 +116,8 @@ class Items:
         return item, None
 
 
-def _field(item: Mapping, names: tuple[str, ...], name: str) -> Any:
+def named_field(item: Mapping, names: tuple[str, ...], name: str) -> Any:
+    """The one entry of a dict that has any of these names."""
     found = [key for key in names if key in item]
     if len(found) != 1:
         raise ValueError(
