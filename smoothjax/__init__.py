@@ -24,11 +24,16 @@ from smoothjax._noise.laplace import Laplace
 from smoothjax._noise.quantized import QuantizedGaussian
 from smoothjax._noise.uniform import Uniform
 from smoothjax._torch.model import from_torch
+from smoothjax._training.adversarial import catrs_loss, smoothmix_loss
 from smoothjax._training.attack import attack, boundary_shift
+from smoothjax._training.augment import crop_and_flip
 from smoothjax._training.fit import fit
 from smoothjax._training.losses import consistency_loss, gaussian_loss, macer_loss, soft_radius_loss
 from smoothjax._training.noisy import noisy_logits
+from smoothjax._training.parts import TrainState
 from smoothjax._training.radius import soft_radius
+from smoothjax._training.recipe import Recipe
+from smoothjax._training.target import Target
 from smoothjax._version import __version__
 
 __all__ = [
@@ -39,19 +44,24 @@ __all__ = [
     "Laplace",
     "Noise",
     "QuantizedGaussian",
+    "Recipe",
     "Run",
     "StopAtRadii",
     "StopWithin",
+    "Target",
+    "TrainState",
     "Uniform",
     "__version__",
     "attack",
     "boundary_shift",
+    "catrs_loss",
     "certified_accuracy",
     "certified_radius",
     "certify",
     "certify_dataset",
     "certify_quantile",
     "consistency_loss",
+    "crop_and_flip",
     "datasets",
     "fit",
     "from_torch",
@@ -68,6 +78,7 @@ __all__ = [
     "sample_counts",
     "samples_needed",
     "shift_log_likelihood_ratio",
+    "smoothmix_loss",
     "soft_radius",
     "soft_radius_loss",
     "upper_envelope",

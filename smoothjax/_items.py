@@ -41,6 +41,7 @@ class Items:
     have 8-bit pixels, and may differ from one read to the next.
 
     Attributes:
+        labelled: Whether the labels were given apart from the items.
         labels: The given labels. Without any, those of the items read so far, and 0 for the rest.
     """
 
@@ -49,10 +50,10 @@ class Items:
     ) -> None:
         if not len(source):
             raise ValueError("`inputs` is an empty data set.")
-        self._source, self._labelled, self._checksums = source, labels is not None, dict[int, int]()
+        self._source, self.labelled, self._checksums = source, labels is not None, dict[int, int]()
         self._training = training
         self.labels = np.zeros(len(source), np.int64) if labels is None else labels
-        self.classes = None if self._labelled else getattr(source, "classes", None)
+        self.classes = None if self.labelled else getattr(source, "classes", None)
         example = self._read(first)
         self.shape, self.dtype = (len(source), *example.shape), example.dtype
 
@@ -84,7 +85,7 @@ class Items:
                 f"{name} must be floating point, not {row.dtype}: the noise is in its units. "
                 "Divide 8-bit images by 255 in the data set's transform, as `ToTensor` does."
             )
-        label = None if self._labelled else _class_index(label, name)
+        label = None if self.labelled else _class_index(label, name)
         if not self._training:
             self._check_unchanged(index, row, label)
         if label is not None:
@@ -102,13 +103,13 @@ class Items:
     def _split(self, item: Any, name: str) -> tuple[Any, Any]:
         """The input and the label of an item."""
         if isinstance(item, Mapping):
-            label = None if self._labelled else named_field(item, LABEL_NAMES, name)
+            label = None if self.labelled else named_field(item, LABEL_NAMES, name)
             return named_field(item, INPUT_NAMES, name), label
         pair = isinstance(item, tuple | list) and len(item) == 2
         # Beside given labels, two parts of one shape are an input with two rows.
-        if pair and (not self._labelled or np.shape(item[0]) != np.shape(item[1])):
+        if pair and (not self.labelled or np.shape(item[0]) != np.shape(item[1])):
             return item[0], item[1]
-        if not self._labelled:
+        if not self.labelled:
             raise TypeError(
                 f"With `labels=None`, {name} must be a pair (input, label) or a dict of the two, "
                 f"not this {type(item).__name__}."

@@ -58,7 +58,7 @@ def attack(
 
     def odds_against(delta: jax.Array) -> jax.Array:
         """Rises and falls with minus the label's probability, but does not saturate."""
-        logits = _frozen_logits(model, add_noise(start + delta, noise, drawn), context)
+        logits = frozen_logits(model, add_noise(start + delta, noise, drawn), context)
         logits, is_label = checked(logits, labels, 1, "attack")
         spread = jax.lax.stop_gradient(leads(logits, is_label)).std(1)[:, None, None]
         log_p = jax.nn.log_softmax(logits / jnp.maximum(spread / _WIDEST_SPREAD, 1))
@@ -67,8 +67,8 @@ def attack(
 
     delta = jnp.zeros_like(start)
     for _ in range(steps):
-        delta = delta + stride * _direction(jax.grad(odds_against)(delta))
-        length = _length(delta)
+        delta = delta + stride * unit_vectors(jax.grad(odds_against)(delta))
+        length = length_of(delta)
         delta = jax.lax.stop_gradient(delta * jnp.where(length > reach, reach / length, 1))
         if clip is not None:  # An input that starts outside the range is not pulled into it.
             low, high = jnp.minimum(clip[0] - start, 0), jnp.maximum(clip[1] - start, 0)
@@ -107,24 +107,42 @@ def boundary_shift(
     """
     check_positive("max_shift", max_shift, or_zero=True)
     start = jax.lax.stop_gradient(check_inputs(inputs))
+    z, deviation, direction = locate_boundary(
+        key, model, start, labels, noise, context, num_samples
+    )
+    distance = jnp.clip(_SHARE * z + _HEAD_START, 0, max_shift)
+    return jax.lax.stop_gradient(start - distance * deviation * direction)
+
+
+def locate_boundary(
+    key: jax.Array,
+    model: Model,
+    start: jax.Array,
+    labels: ArrayLike,
+    noise: Noise,
+    context: Context,
+    num_samples: int,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Each input's soft radius `z`, the noise's standard deviation, and a unit vector.
+
+    To first order, the boundary is at `start - z * deviation * direction`.
+    """
     drawn = draw_noise(key, start, noise, num_samples)
 
     def total_lead(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        logits = _frozen_logits(model, add_noise(x, noise, drawn), context)
+        logits = frozen_logits(model, add_noise(x, noise, drawn), context)
         lead = leads(*checked(logits, labels, 1, "boundary_shift")).mean(1)
         return lead.sum(), lead
 
     gradient, lead = jax.grad(total_lead, has_aux=True)(start)
     deviation = jnp.broadcast_to(noise.checked_scale * noise.deviation_in_scales, start.shape)
     slope = gradient * deviation
-    direction = _direction(slope)
+    direction = unit_vectors(slope)
     spread = jnp.sum(slope * direction, range(1, start.ndim), keepdims=True)
-    z = lead.reshape(spread.shape) / jnp.where(spread > 0, spread, 1)
-    distance = jnp.clip(_SHARE * z + _HEAD_START, 0, max_shift)
-    return jax.lax.stop_gradient(start - distance * deviation * direction)
+    return lead.reshape(spread.shape) / jnp.where(spread > 0, spread, 1), deviation, direction
 
 
-def _frozen_logits(model: Model, copies: jax.Array, context: Context) -> jax.Array:
+def frozen_logits(model: Model, copies: jax.Array, context: Context) -> jax.Array:
     """Copies the model under `jax.grad`, where Flax lets only a new module draw from its `Rngs`."""
     return logits_of(evaluation_copy(model), copies, context)
 
@@ -136,13 +154,13 @@ def _per_input(name: str, value: ArrayLike, inputs: jax.Array) -> jax.Array:
     return array.reshape(-1, *[1] * (inputs.ndim - 1))
 
 
-def _length(x: jax.Array) -> jax.Array:
+def length_of(x: jax.Array) -> jax.Array:
     return jnp.sqrt(jnp.square(x).sum(range(1, x.ndim), keepdims=True))
 
 
-def _direction(gradient: jax.Array) -> jax.Array:
+def unit_vectors(gradient: jax.Array) -> jax.Array:
     """Unit vectors, and zero where the gradient is. Scaling first keeps the squares in range."""
     gradient = jax.lax.stop_gradient(gradient)
     largest = jnp.abs(gradient).max(range(1, gradient.ndim), keepdims=True)
     gradient = gradient / jnp.where(largest > 0, largest, 1)
-    return gradient / jnp.maximum(_length(gradient), 1)
+    return gradient / jnp.maximum(length_of(gradient), 1)

@@ -1,132 +1,148 @@
-"""What one step of `fit` computes."""
+"""How a model is trained, as a value with `init` and a pure `step`."""
 
 import dataclasses
-import functools
-import inspect
-from collections.abc import Callable
-from typing import Literal, NamedTuple, Self
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from flax import nnx
+from jax.typing import ArrayLike
 
-from smoothjax._noise.base import Noise
-from smoothjax._sampling.keys import as_key, fold_in
-from smoothjax._training.attack import boundary_shift
-from smoothjax._training.data import Examples
-from smoothjax._training.losses import soft_radius_loss
-from smoothjax._training.noisy import noisy_logits
-from smoothjax._validation import Context, check_inputs
-
-Function = Callable[..., jax.Array]
-
-_DEFAULT_ATTACK = functools.partial(boundary_shift, num_samples=1)
-_DEFAULT_LOSS = functools.partial(
-    soft_radius_loss, max_handicap=0, consistency_weight=0.7, power=0.8
-)
-
-
-class State(NamedTuple):
-    """All that a step changes. A state file numbers the leaves in this order."""
-
-    weights: nnx.State
-    rest: nnx.State
-    moments: optax.OptState
+from smoothjax._noise.base import Noise, check_noise
+from smoothjax._pytree import Pytree, static_field
+from smoothjax._sampling.keys import one_seed
+from smoothjax._sampling.model import Model
+from smoothjax._training.parts import TrainState, split
+from smoothjax._training.step import Batch, Function, advance, averaged, optimizer_of
+from smoothjax._training.target import Target
+from smoothjax._validation import Context, Numbers, check_count, check_positive, is_traced
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
-    """The arguments of `fit` that shape a step, with their defaults filled in."""
+class Recipe(Pytree):
+    """What `fit` does in each step, for a loop of your own.
+
+    It is a pytree whose leaves are the numbers of the noise and of the target. Passed as an
+    argument to a jitted function, a recipe with a new sigma or a new target compiles nothing.
+
+    Attributes:
+        noise: The noise that the model will be certified with.
+        steps: The number of steps of the whole training, which the schedules need.
+        target_radius: As in `fit`, like all that follow. It is kept as a `Target`.
+
+    Examples:
+        >>> from flax import nnx
+        >>> recipe = sj.Recipe(sj.Gaussian(0.5), steps=100, target_radius=0.5)
+        >>> state = recipe.init(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), num_inputs=50)
+        >>> state.memory.shape
+        (50, 2)
+    """
 
     noise: Noise
-    loss: Function
-    attack: Function | None
-    augment: Function | None
-    optimizer: optax.GradientTransformation
-    num_samples: int
-    warmup_steps: float
+    _: dataclasses.KW_ONLY
+    steps: int = static_field()
+    target_radius: Numbers | Target | None = None
+    loss: Function | None = static_field(default=None)
+    attack: Function | Literal["auto"] | None = static_field(default="auto")
+    warmup: float = static_field(default=0.1)
+    num_samples: int = static_field(default=4)
+    optimizer: optax.GradientTransformation | None = static_field(default=None)
+    learning_rate: float | None = static_field(default=None)
+    augment: Function | None = static_field(default=None)
+    average: float | None = static_field(default=None)
 
-    @classmethod
-    def of(
-        cls,
-        noise: Noise,
-        loss: Function | None,
-        attack: Function | Literal["auto"] | None,
-        augment: Function | None,
-        optimizer: optax.GradientTransformation | None,
-        num_samples: int,
-        warmup: float,
-        steps: int,
-        epochs: int,
-    ) -> Self:
-        """For `epochs` epochs of `steps` steps each."""
-        if not 0 <= warmup <= 1:
-            raise ValueError(f"`warmup` is a share of the steps, from 0 to 1, not {warmup}.")
-        if isinstance(attack, str):
-            if attack != "auto":
-                raise ValueError(f'`attack` must be a function, "auto" or None, not {attack!r}.')
-            attack = _DEFAULT_ATTACK if loss is None else None
-        return cls(
-            noise,
-            _bind(loss or _DEFAULT_LOSS, sigma=noise),
-            None if attack is None else _bind(attack, num_samples=num_samples),
-            augment,
-            optimizer or _default_optimizer(steps * epochs),
-            num_samples,
-            warmup * steps * epochs,
+    def __post_init__(self) -> None:
+        check_noise(self.noise)
+        check_count("steps", self.steps)
+        check_count("num_samples", self.num_samples)
+        if not 0 <= self.warmup <= 1:
+            raise ValueError(f"`warmup` is a share of the steps, from 0 to 1, not {self.warmup}.")
+        if isinstance(self.attack, str) and self.attack != "auto":
+            raise ValueError(f'`attack` must be a function, "auto" or None, not {self.attack!r}.')
+        if self.average is not None and not 0 < self.average < 1:
+            raise ValueError(f"`average` is a decay such as 0.999, or None, not {self.average}.")
+        if self.learning_rate is not None:
+            check_positive("learning_rate", self.learning_rate)
+            if self.optimizer is not None:
+                raise ValueError("Pass `learning_rate` or an `optimizer` that has one, not both.")
+        if self.target_radius is not None:
+            if self.attack != "auto":
+                raise ValueError("`target_radius` moves the inputs itself. Leave out `attack`.")
+            if not isinstance(self.target_radius, Target):
+                object.__setattr__(self, "target_radius", Target(self.target_radius))
+
+    @property
+    def target(self) -> Target | None:
+        """The `target_radius`, with the constants that steer training towards it."""
+        return self.target_radius if isinstance(self.target_radius, Target) else None
+
+    def init(
+        self,
+        model: Model,
+        *,
+        num_inputs: int | None = None,
+        wrt: nnx.filterlib.Filter = nnx.Param,
+        share_frozen: bool = False,
+    ) -> TrainState:
+        """The state before the first step. It holds copies, so it is safe to donate.
+
+        Args:
+            model: An NNX module. Or a callable pytree, all of whose arrays are then trained, such
+                as `jax.tree_util.Partial(net.apply, variables)` for Linen without BatchNorm.
+            num_inputs: The size of the data set. A target needs it, unless its `rate` is 1.
+            wrt: As in `fit`.
+            share_frozen: Saves memory by not copying the frozen arrays. They must then not be
+                donated, since the model would lose them.
+        """
+        memory, target = None, self.target
+        if target is not None and num_inputs is not None:
+            memory = target.init(num_inputs)
+        elif target is not None and (is_traced(target.rate) or target.rate < 1):
+            raise ValueError(
+                "`target_radius` remembers a radius for each input, so it needs `num_inputs`, and "
+                "an `index` with each batch. `Target(radius, rate=1)` remembers nothing."
+            )
+        graph, weights, rest, frozen = split(model, wrt)
+        state = TrainState(
+            weights=weights,
+            rest=rest,
+            moments=optimizer_of(self).init(weights),
+            average=None if self.average is None else averaged(weights, rest),
+            memory=memory,
+            frozen=None if share_frozen else frozen,
+            step=jnp.zeros((), jnp.uint32),
+            graph=graph,
         )
-
-    def check_context(self, context: Context) -> None:
-        """Requires that the attack can be given the context, if there is any."""
-        if context is None or self.attack is None:
-            return
-        try:
-            inspect.signature(self.attack).bind_partial(context=context)
-        except TypeError:
-            raise TypeError(
-                "`attack` must take the keyword `context`, since `fit` was given one. Write it as "
-                "`attack(key, model, inputs, labels, noise, *, context)`, and call the model as "
-                "`model(noisy, context_rows)`."
-            ) from None
+        state = jax.tree.map(jnp.copy, state)
+        return state.replace(frozen=frozen) if share_frozen else state
 
     def step(
-        self, graph: nnx.GraphDef, state: State, seed: jax.Array, number: jax.Array, batch: Examples
-    ) -> tuple[State, jax.Array]:
-        """The next state, with the batch's mean loss and accuracy."""
-        (weights, rest, moments), (_, labels, context) = state, batch
-        key, augment_key = as_key(fold_in(fold_in(seed, number), np.arange(2, dtype=np.uint32)))
-        augment = self.augment or (lambda key, inputs: inputs)
-        inputs = check_inputs(augment(augment_key, batch.inputs))
-        if self.attack is not None:
-            model = nnx.merge(graph, weights, rest, copy=True)
-            clean = {} if context is None else {"context": context}
-            moved = self.attack(key, model, inputs, labels, self.noise, **clean)
-            strength = jnp.minimum((number.astype(jnp.float32) + 1) / max(self.warmup_steps, 1), 1)
-            inputs = inputs + strength * (moved - inputs)
+        self,
+        key: jax.Array,
+        state: TrainState,
+        inputs: ArrayLike,
+        labels: ArrayLike,
+        *,
+        index: ArrayLike | None = None,
+        sample_weights: ArrayLike | None = None,
+        context: Context = None,
+    ) -> tuple[TrainState, dict[str, jax.Array]]:
+        """Trains on one batch. Compile it as `jax.jit(Recipe.step, donate_argnames="state")`.
 
-        def objective(weights: nnx.State) -> tuple[jax.Array, tuple[nnx.State, jax.Array]]:
-            model = nnx.merge(graph, weights, rest, copy=True)
-            logits = noisy_logits(
-                key, model, inputs, self.noise, num_samples=self.num_samples, context=context
-            )
-            accuracy = jnp.mean(logits.argmax(-1) == labels[:, None])
-            return self.loss(logits, labels).mean(), (nnx.state(model, nnx.Param, ...)[1], accuracy)
+        Args:
+            key: One key. It may be the same in every step, since the step's number is folded in.
+            state: From `init` or from the last step.
+            inputs: Floating-point inputs, or 8-bit pixels, which are divided by 255.
+            labels: Their classes.
+            index: Each input's position in the data set, by which a target remembers it.
+            sample_weights: A factor for each input's loss.
+            context: Data of each input that gets no noise, as in `certify`.
 
-        (value, (rest, accuracy)), gradients = jax.value_and_grad(objective, has_aux=True)(weights)
-        optimizer = optax.with_extra_args_support(self.optimizer)
-        updates, moments = optimizer.update(gradients, moments, weights)
-        metrics = jnp.stack([value.astype(jnp.float32), accuracy.astype(jnp.float32)])
-        return State(optax.apply_updates(weights, updates), rest, moments), metrics
-
-
-def _default_optimizer(steps: int) -> optax.GradientTransformation:
-    schedule = optax.warmup_cosine_decay_schedule(4e-4, 4e-3, steps // 20, steps)
-    return optax.adamw(schedule, weight_decay=0.05)
-
-
-def _bind(function: Function, **known: object) -> Function:
-    """Passes on the arguments that the function takes, unless the caller has bound them."""
-    free = inspect.signature(function).parameters.keys() - getattr(function, "keywords", {}).keys()
-    return functools.partial(function, **{name: known[name] for name in known.keys() & free})
+        Returns:
+            The next state, and the batch's mean `loss` and `accuracy` on noisy copies.
+        """
+        arrays = (None if x is None else jnp.asarray(x) for x in (sample_weights, index))
+        batch = Batch(jnp.asarray(inputs), jnp.asarray(labels), context, *arrays)
+        state, (loss, accuracy) = advance(self, one_seed(key), state, batch)
+        return state, {"loss": loss, "accuracy": accuracy}

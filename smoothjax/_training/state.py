@@ -27,7 +27,12 @@ from smoothjax._storage import (
 )
 from smoothjax._training.placement import is_key, put_like
 
-_FORMAT = Format("smoothjax training state", 1, {"epochs_done": int, "versions": dict})
+_FORMAT = Format("smoothjax training state", 2, {"epochs_done": int, "versions": dict})
+# A reader of version 1 would pass over these, and resume another training than the one stored.
+_SINCE_VERSION_2 = (
+    *("target_radius", "average", "learning_rate", "frozen weights"),
+    *("sample_weights", "steps_per_epoch", "num_inputs"),
+)
 
 
 class StateFile(contextlib.ExitStack):
@@ -77,8 +82,12 @@ class StateFile(contextlib.ExitStack):
             tensors = {str(place): to_numpy(array) for place, array in enumerate(state)}
         content = {"epochs_done": epochs_done, "versions": versions()}
         content |= self._settings | self._traced
+        kind = _FORMAT
+        if all(content.get(name) is None for name in _SINCE_VERSION_2):
+            kind = kind._replace(version=1)
+            content = {name: content[name] for name in content if name not in _SINCE_VERSION_2}
         if self._together or jax.process_index() == 0:
-            self._on_first(lambda: write_tensors(self._path, tensors, _FORMAT, content))
+            self._on_first(lambda: write_tensors(self._path, tensors, kind, content))
 
     def _lock_and_read(self) -> tuple[int, dict[str, np.ndarray]]:
         try:

@@ -3,22 +3,29 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.tree_util import PyTreeDef
 
 from smoothjax._sampling.devices import home_device
 from smoothjax._sampling.model import Model, call_model, evaluation_copy, trace_model
 from smoothjax._sampling.tuning import tuning_for
 from smoothjax._training.data import Examples
+from smoothjax._training.parts import TrainState
 from smoothjax._training.placement import Placement
-from smoothjax._training.recipe import Recipe, State
+from smoothjax._training.recipe import Recipe
+from smoothjax._training.reuse import reused
+from smoothjax._training.step import Batch, advance, scaled
 from smoothjax._validation import check_inputs
 
 Module = TypeVar("Module", bound=nnx.Module)
+Leaves = list[Any]
+
+_CHANGING = ("weights", "rest", "moments", "average", "memory")  # In the order of a state file.
 
 
 def try_model(model: nnx.Module, data: Examples, placement: Placement) -> tuple[Placement, int]:
@@ -28,11 +35,13 @@ def try_model(model: nnx.Module, data: Examples, placement: Placement) -> tuple[
     """
     graph, state = nnx.split(model)
     rows = 2 * (placement.mesh.size if placement.mesh else 1)
+    batch = data.take(np.zeros(rows, int))
+    inputs = scaled(batch.inputs)
 
     def trace(placement: Placement) -> tuple[Model, int]:
         with placement.context():
             placed = evaluation_copy(nnx.merge(graph, placement.keep(state), copy=True))
-            program = trace_model(placed, check_inputs(data.inputs[:1]), rows, data.context)
+            program = trace_model(placed, check_inputs(inputs[:1]), rows, batch.context)
         return placed, program.output.shape[1]
 
     automatic = placement.automatic()
@@ -41,9 +50,9 @@ def try_model(model: nnx.Module, data: Examples, placement: Placement) -> tuple[
     except TypeError:
         if placement == automatic:
             raise
-    (placed, classes), batch = trace(placement), data.take(np.zeros(rows, int))
+    placed, classes = trace(placement)
     with placement.context():
-        logits = jax.eval_shape(functools.partial(call_model, placed), batch.inputs, batch.context)
+        logits = jax.eval_shape(functools.partial(call_model, placed), inputs, batch.context)
     # Explicit axes must agree, so the labels are split as the model splits its logits.
     axes = tuple(jax.tree.leaves(tuple(logits.sharding.spec)[:1]))
     return dataclasses.replace(placement, axes=axes), classes
@@ -53,65 +62,107 @@ class Trainer(Generic[Module]):
     """Trains a copy of a model.
 
     Attributes:
-        state: The leaves of a `State`. A flat list spares each step the flattening of Flax's
-            containers.
+        state: The leaves of a `TrainState` that change. Each step donates them. A flat list spares
+            the step the flattening of Flax's containers.
+        frozen: Its frozen leaves. They are the caller's own arrays, and are never donated.
     """
 
     def __init__(
-        self, model: Module, recipe: Recipe, seed: np.ndarray, placement: Placement
+        self,
+        model: Module,
+        recipe: Recipe,
+        seed: np.ndarray,
+        placement: Placement,
+        num_inputs: int | None,
+        wrt: nnx.filterlib.Filter,
     ) -> None:
-        model = nnx.clone(model)
-        model.train()
-        self._graph, self._recipe, self._placement = nnx.graphdef(model), recipe, placement
-        weights, rest = placement.keep(nnx.state(model, nnx.Param, ...))
+        graph, arrays = nnx.split(model)
+        placed = nnx.merge(graph, placement.keep(arrays), copy=True)
         with placement.context():
-            moments = placement.keep(recipe.optimizer.init(weights))
-        self.state, self._layout = jax.tree.flatten(State(weights, rest, moments))
-        self._seed = placement.keep(seed)
+            state = recipe.init(placed, num_inputs=num_inputs, wrt=wrt, share_frozen=True)
+            state = placement.keep(state)
+        self.state, changing = jax.tree.flatten([getattr(state, name) for name in _CHANGING])
+        self.frozen, frozen = jax.tree.flatten(state.frozen)
+        numbers, plan = jax.tree.flatten(recipe)
+        self._layout = _Layout(state.graph, changing, frozen, plan)
+        self._recipe, self._placement = recipe, placement
+        self._seed, self._numbers = placement.keep((seed, numbers))
+        self._compiled: jax.stages.Wrapped | None = None
 
-    def step(self, number: int, batch: Examples) -> jax.Array:
+    def step(self, number: int, batch: Batch) -> jax.Array:
         """Takes a step, and returns its loss and accuracy without waiting for them."""
-        step, batch = self._compiled, self._placement.split(batch)
+        arguments = self._arguments(number, self._placement.split(batch))
         with self._placement.context():
-            self.state, metrics = step(self.state, self._seed, np.uint32(number), batch)
+            if self._compiled is None:
+                self._compiled = self._compile(arguments)
+            self.state, metrics = self._compiled(*arguments)
         return metrics
 
     def model(self) -> Module:
         """The model as it is now, in evaluation mode."""
-        weights, rest, _ = jax.tree.unflatten(self._layout, self.state)
-        model = nnx.merge(self._graph, *self._placement.hand_back((weights, rest)), copy=True)
-        model.eval()
-        return model
+        with self._placement.context():
+            graph, arrays = nnx.split(self._layout.state(self.state, self.frozen, None).model())
+        return nnx.merge(graph, self._placement.hand_back(arrays), copy=True)
 
-    def step_text(self, batch: Examples) -> str:
+    def step_text(self, batch: Batch) -> str:
         """The program of a step. It is the same for any devices, unless the model names them."""
-        step, arguments = jax.jit(self._flat_step), (self.state, self._seed, np.uint32(0))
+        step = jax.jit(self._layout.flat_step(self._recipe))
         try:
             with jax.set_mesh(None):
-                return step.lower(*jax.tree.map(_unplaced, (*arguments, batch))).as_text()
+                return step.lower(*jax.tree.map(_unplaced, self._arguments(0, batch))).as_text()
         except Exception:  # JAX has no one type of error for a missing mesh.
             if self._placement.mesh is None:
                 raise
         with self._placement.context():
-            return step.lower(*arguments, self._placement.split(batch)).as_text()
+            return step.lower(*self._arguments(0, self._placement.split(batch))).as_text()
 
-    @functools.cached_property
-    def _compiled(self) -> Callable[..., tuple[list[jax.Array], jax.Array]]:
+    def _arguments(self, number: int, batch: Batch) -> tuple:
+        return self.state, self._seed, np.uint32(number), batch, self.frozen, self._numbers
+
+    def _compile(self, arguments: tuple) -> jax.stages.Wrapped:
         mesh = self._placement.mesh
         with jax.set_mesh(None):
-            options = dict(tuning_for(home_device(None, mesh)).options)
-        if mesh is None:
-            return jax.jit(self._flat_step, compiler_options=options)
-        # Left to itself, the compiler may gather weights that were split.
-        shardings = [leaf.sharding for leaf in self.state], NamedSharding(mesh, PartitionSpec())
-        return jax.jit(self._flat_step, out_shardings=shardings, compiler_options=options)
+            options = tuning_for(home_device(None, mesh)).options
+        settings: dict[str, Any] = {"compiler_options": dict(options), "donate_argnums": 0}
+        if mesh is not None:  # Left to itself, the compiler may gather weights that were split.
+            whole = NamedSharding(mesh, PartitionSpec())
+            settings["out_shardings"] = [leaf.sharding for leaf in self.state], whole
+        try:
+            return reused(jax.jit(self._layout.flat_step(), **settings), arguments, (mesh, options))
+        except TypeError:  # A loss or an attack of the caller's may need a concrete sigma.
+            return jax.jit(self._layout.flat_step(self._recipe), **settings)
 
-    def _flat_step(
-        self, leaves: list[jax.Array], seed: jax.Array, number: jax.Array, batch: Examples
-    ) -> tuple[list[jax.Array], jax.Array]:
-        state = jax.tree.unflatten(self._layout, leaves)
-        state, metrics = self._recipe.step(self._graph, state, seed, number, batch)
-        return jax.tree.leaves(state), metrics
+
+@dataclasses.dataclass(frozen=True)
+class _Layout:
+    """How flat lists make up a state and a recipe. It holds no arrays, so it may be kept."""
+
+    graph: nnx.GraphDef | None
+    changing: PyTreeDef
+    frozen: PyTreeDef
+    recipe: PyTreeDef
+
+    def state(self, leaves: Leaves, frozen: Leaves, number: Any) -> TrainState:
+        parts = dict(zip(_CHANGING, jax.tree.unflatten(self.changing, leaves), strict=True))
+        fixed = jax.tree.unflatten(self.frozen, frozen)
+        return TrainState(**parts, frozen=fixed, step=number, graph=self.graph)
+
+    def flat_step(self, constant: Recipe | None = None) -> Callable[..., tuple[Leaves, jax.Array]]:
+        """The step. The recipe's numbers are among its arguments, unless it is given here."""
+
+        def _flat_step(  # The name is part of a state file's fingerprint.
+            leaves: Leaves,
+            seed: jax.Array,
+            number: jax.Array,
+            batch: Batch,
+            frozen: Leaves,
+            numbers: Leaves,
+        ) -> tuple[Leaves, jax.Array]:
+            recipe = constant or jax.tree.unflatten(self.recipe, numbers)
+            state, metrics = advance(recipe, seed, self.state(leaves, frozen, number), batch)
+            return jax.tree.leaves([getattr(state, name) for name in _CHANGING]), metrics
+
+        return _flat_step
 
 
 def _unplaced(array: jax.Array) -> jax.ShapeDtypeStruct:

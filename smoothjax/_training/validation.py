@@ -1,0 +1,111 @@
+"""Certified accuracy on held-out data, while a model trains."""
+
+import dataclasses
+import math
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from smoothjax._bounds.binomial import lower_score
+from smoothjax._noise.base import Noise
+from smoothjax._sampling.driver import ask
+from smoothjax._sampling.keys import Phase, as_key, fold_in
+from smoothjax._sampling.model import Model
+from smoothjax._sampling.question import Findings, Question, Stages
+from smoothjax._sampling.tally import Votes
+from smoothjax._storage import to_numpy
+from smoothjax._training.data import Examples
+from smoothjax._training.recipe import Recipe
+from smoothjax._training.step import scaled
+from smoothjax._validation import check_count
+
+_ALPHA = 0.001
+_CHUNK = 2**24  # The most entries of the inputs that are read at once.
+_STEP = np.uint32(2**32 - 1)  # No step of training has this number, or its keys.
+
+
+class Validation:
+    """Bounds the probability of each input's label. It is known, so no samples choose a class."""
+
+    def __init__(
+        self, data: Any, num_samples: int, recipe: Recipe, seed: np.ndarray, mesh: Mesh | None
+    ) -> None:
+        if isinstance(data, list) or (isinstance(data, tuple) and len(data) not in (2, 3)):
+            raise TypeError(
+                "`validation` must be a tuple (inputs, labels) or (inputs, labels, context), or a "
+                "data set of items."
+            )
+        self._data = Examples.of(*data) if isinstance(data, tuple) else Examples.of(data, None)
+        if not len(self._data):
+            raise ValueError("`validation` holds no inputs.")
+        self._num_samples = check_count("validation_samples", num_samples)
+        self._noise, self._target, self._mesh = recipe.noise, recipe.target, mesh
+        self._seed = seed
+
+    def check(self, training: Examples, num_classes: int) -> None:
+        """Finds now what would otherwise end the training after its first epoch."""
+        own, theirs = (
+            (data.inputs.shape[1:], jax.tree.structure(data.context))
+            for data in (self._data, training)
+        )
+        if own[1] != theirs[1] or len(own[0]) != len(theirs[0]):
+            raise ValueError(
+                "`validation` must have inputs and context like those of the training data, but "
+                f"has {own[0]} and {own[1]}, against {theirs[0]} and {theirs[1]}."
+            )
+        self._data.check_values(num_classes)
+        self._num_classes = num_classes
+        if self._target is not None:
+            low = np.asarray(self._target.radius)[0]
+            if (most := self._radii(np.array([self._num_samples]))[0]) < low:
+                warnings.warn(
+                    f"{self._num_samples:,} samples certify at most {most:.3g}, which is below the "
+                    f"target of {low:g}. Raise `validation_samples`.",
+                    stacklevel=3,
+                )
+
+    def metrics(self, model: Model) -> dict[str, float]:
+        """The figures of one epoch. All epochs use the same noise, to be comparable."""
+        count = math.prod(self._data.inputs.shape) // _CHUNK + 1
+        parts = np.array_split(np.arange(len(self._data)), min(count, len(self._data)))
+        radius = self._radii(np.concatenate([self._votes(model, rows) for rows in parts]))
+        found = {"validation_accuracy": radius > 0, "validation_radius": radius}
+        if self._target is not None:
+            low, high = np.asarray(self._target.radius)
+            found["validation_target"] = (
+                np.clip((radius - low) / (high - low), 0, 1)
+                if high > low
+                else (radius > 0) & (radius >= low)
+            )
+        return {name: float(np.mean(values)) for name, values in found.items()}
+
+    def _votes(self, model: Model, rows: np.ndarray) -> np.ndarray:
+        batch = self._data.checked(rows, self._num_classes)
+        with jax.set_mesh(None):
+            keys = as_key(fold_in(fold_in(self._seed, _STEP), rows.astype(np.uint32)))
+        votes = ask(
+            _Counting(Stages.of(Phase.ESTIMATE, [self._num_samples]), Votes()),
+            keys, model, scaled(batch.inputs), self._noise, context=batch.context,
+            batch_size=None, share_noise=False, mesh=self._mesh, progress=False,
+        )  # fmt: skip
+        return to_numpy(votes)[np.arange(len(rows)), batch.labels]
+
+    def _radii(self, votes: np.ndarray) -> np.ndarray:
+        with jax.set_mesh(None):
+            return np.asarray(_radius(votes.astype(np.int32), self._num_samples, self._noise))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Counting(Question[jax.Array]):
+    def answer(self, noise: Noise, inputs: jax.Array, findings: Findings) -> jax.Array:
+        return findings.totals
+
+
+@jax.jit
+def _radius(votes: jax.Array, num_samples: jax.Array, noise: Noise) -> jax.Array:
+    z = noise.score_from_bounds(lower_score(votes, num_samples, _ALPHA))
+    return jnp.where(z > 0, noise.radius(jnp.maximum(z, 0)), 0)
