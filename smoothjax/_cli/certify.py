@@ -16,6 +16,7 @@ from smoothjax.datasets._folder import classes_with_litter
 
 @click.command()
 @click.option("--model", required=True, help="A checkpoint, or module:factory.")
+@click.option("--checkpoint", type=FILE, help="Weights and noise for module:factory.")
 @options.shared_options
 @click.option("--out", type=FILE, required=True, help="The log. The same command resumes it.")
 @click.option("--every", type=COUNT, default=1, help="Certify every k-th input.")
@@ -32,6 +33,7 @@ from smoothjax.datasets._folder import classes_with_litter
 @click.option("--all-devices", is_flag=True, help="Split the samples between all devices.")
 def certify(
     model: str,
+    checkpoint: Path | None,
     data: str,
     data_dir: str | None,
     sigma: list[float] | None,
@@ -51,18 +53,28 @@ def certify(
     stop: Any = None if stop_within is None else sj.StopWithin(stop_within)
     reading = options.take_folder_options(passed_on)
     network: Any
-    if Path(model).exists() or ":" not in model:
+    is_file = Path(model).exists() or ":" not in model
+    if checkpoint is not None:
+        if is_file:
+            raise click.UsageError("--checkpoint needs --model module:factory.")
+        blank = options.call_factory("--model", model, "a model")
+        stored = sj.models.load(checkpoint, model=blank).noise
+        noise = options.make_noise(family, sigma, levels, stored)
+        saved = sj.models.load(checkpoint, noise=noise, model=blank)
+        inputs, labels = options.load_data(data, data_dir, reading, "test", saved.classes)
+        note_channels_first(data, inputs)
+        network = saved.model
+    elif is_file:
         noise = options.make_noise(family, sigma, levels, sj.models.load(model).noise)
-        checkpoint = sj.models.load(model, noise=noise)
-        classes = checkpoint.classes
+        saved = sj.models.load(model, noise=noise)
+        classes = saved.classes
         if classes is None and Path(data).is_dir():
-            classes = classes_with_litter(
-                Path(data), dict(checkpoint.model.settings)["num_classes"]
-            )
+            classes = classes_with_litter(Path(data), dict(saved.model.settings)["num_classes"])
         inputs, labels = options.load_data(data, data_dir, reading, "test", classes)
-        network, inputs = checkpoint.model, arrange_for(checkpoint.model, data, inputs)
+        network, inputs = saved.model, arrange_for(saved.model, data, inputs)
     else:
-        noise, network = options.make_noise(family, sigma, levels), _call_factory(model)
+        noise = options.make_noise(family, sigma, levels)
+        network = options.call_factory("--model", model, "a model")
         inputs, labels = options.load_data(data, data_dir, reading, "test")
         note_channels_first(data, inputs)
         if is_torch_module(network):
@@ -81,14 +93,3 @@ def certify(
         **passed_on,
     )
     click.echo(sj.report(run), nl=False)
-
-
-def _call_factory(spec: str) -> Any:
-    factory = options.import_object("--model", spec)
-    try:
-        return factory()
-    except Exception as error:
-        raise ValueError(
-            f"--model {spec} must return a model when called without arguments, but raised "
-            f"{type(error).__name__}: {error}"
-        ) from error

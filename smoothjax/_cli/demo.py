@@ -1,6 +1,7 @@
 """`smoothjax demo`."""
 
 import time
+from typing import Any
 
 import click
 import jax
@@ -11,22 +12,31 @@ from smoothjax._cli.options import COUNT
 from smoothjax._validation import MAX_COUNT
 
 _SIGMA = 0.25
-_LOSSES = {"Gaussian augmentation": sj.gaussian_loss, "soft radius": None}  # None is the default.
 
 
 @click.command()
 @click.option("--epochs", type=COUNT, default=100)
 @click.option("--num-samples", type=click.IntRange(1, MAX_COUNT), default=100_000)
-def demo(epochs: int, num_samples: int) -> None:
+@click.option(
+    "--target-radius",
+    type=click.FloatRange(0, 1),
+    default=0.5,
+    help="The radius at which the second network is to be right most often.",
+)
+def demo(epochs: int, num_samples: int, target_radius: float) -> None:
     """Train two small networks on handwritten digits, and certify them. It needs no network."""
     data, noise = sj.datasets.digits(), sj.Gaussian(_SIGMA)
     train_key, certify_key = jax.random.split(jax.random.key(0))
     network = sj.models.MLP((8, 8, 1), 10, hidden=(128,), mean=0.3, std=0.45, rngs=nnx.Rngs(0))
+    methods: dict[str, dict[str, Any]] = {
+        "Gaussian augmentation": {"loss": sj.gaussian_loss},
+        f"soft radius, for r = {target_radius:g}": {"target_radius": target_radius},
+    }
     runs = {}
-    for name, loss in _LOSSES.items():
-        click.echo(f"Training with {name} on {len(data.train.labels):,} digits ...")
+    for name, method in methods.items():
+        click.echo(f"Training on {len(data.train.labels):,} digits with {name} ...")
         model = sj.fit(
-            train_key, network, *data.train, noise, epochs=epochs, loss=loss, progress=False
+            train_key, network, *data.train, noise, epochs=epochs, progress=False, **method
         )
         click.echo(
             f"Certifying {len(data.test.labels)} others with {num_samples:,} samples each ..."
@@ -41,4 +51,6 @@ def demo(epochs: int, num_samples: int) -> None:
     click.echo(sj.report(runs, radii=[0, 0.125, 0.25, 0.375, 0.5, 0.625], intervals=False))
     plain, ours = (run.average_radius() for run in runs.values())
     click.echo(f"Average certified radius (ACR): {plain:.3f}, and {ours:.3f} with the soft radius.")
-    click.echo("Training for radius gives up some accuracy at small radii for more at large ones.")
+    before, after = (float(run.certified_accuracy(target_radius)) for run in runs.values())
+    click.echo(f"At the target radius of {target_radius:g}: {before:.1%}, and {after:.1%}.")
+    click.echo("A large target costs accuracy at small radii. To keep it, try --target-radius 0.1.")

@@ -180,6 +180,18 @@ def import_object(option: str, spec: str) -> Any:
         raise ValueError(f"{option} {spec} failed: {type(error).__name__}: {error}") from error
 
 
+def call_factory(option: str, spec: str, product: str) -> Any:
+    """Calls `module:factory`. Only the command line ever names one, and never a file."""
+    factory = import_object(option, spec)
+    try:
+        return factory()
+    except Exception as error:
+        raise ValueError(
+            f"{option} {spec} must return {product} when called without arguments, but raised "
+            f"{type(error).__name__}: {error}"
+        ) from error
+
+
 def _family(name: str) -> type:
     if ":" in name:
         found = import_object("--noise", name)

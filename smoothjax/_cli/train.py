@@ -9,14 +9,12 @@ import click
 import jax
 import numpy as np
 from flax import nnx
+from tqdm import tqdm
 
 import smoothjax as sj
-from smoothjax._cli import options
-from smoothjax._cli.channels import is_channels_first, move_channels
-from smoothjax._cli.options import COUNT, FILE
-from smoothjax._evaluation.labels import Classes, count_logits, label_map
+from smoothjax._cli import examples, options
+from smoothjax._cli.options import COUNT, FILE, Inputs
 from smoothjax._locking import locked
-from smoothjax._validation import check_batch, check_labels
 
 _LOSSES: dict[str, Callable | None] = {
     "default": None,
@@ -24,6 +22,8 @@ _LOSSES: dict[str, Callable | None] = {
     "gaussian": sj.gaussian_loss,
     "macer": sj.macer_loss,
     "consistency": sj.consistency_loss,
+    "smoothmix": sj.smoothmix_loss,
+    "cat-rs": sj.catrs_loss,
 }
 _PLAIN: dict[str, Any] = {
     "mlp": sj.models.MLP,
@@ -31,7 +31,6 @@ _PLAIN: dict[str, Any] = {
     "convnet": sj.models.ConvNet,
     "lenet": sj.models.LeNet,
 }
-_MANY_CLASSES = 100_000  # Beyond this, the labels must show that they are classes.
 
 
 @click.command()
@@ -39,6 +38,19 @@ _MANY_CLASSES = 100_000  # Beyond this, the labels must show that they are class
 @click.option("--out", type=FILE, required=True, help="The checkpoint to write.")
 @click.option(
     "--architecture", type=click.Choice([*_PLAIN, "resnet20", "resnet110"]), default="mlp"
+)
+@click.option("--model", metavar="MODULE:FACTORY", help="Train the NNX module that this returns.")
+@click.option(
+    "--wrt",
+    multiple=True,
+    metavar="PATH",
+    help="Train only this part, such as head or layers.2, and freeze the rest. It may be repeated.",
+)
+@click.option(
+    "--target-radius",
+    type=options.numbers,
+    metavar="RADIUS",
+    help="Maximise certified accuracy at this radius, or between two with a comma.",
 )
 @click.option("--epochs", type=COUNT, default=30)
 @click.option(
@@ -50,6 +62,13 @@ _MANY_CLASSES = 100_000  # Beyond this, the labels must show that they are class
 @click.option("--attack-radius", type=float, help="Train on SmoothAdv's attack of this radius.")
 @click.option("--num-samples", type=COUNT, default=4, help="Noisy copies of each input.")
 @click.option("--batch-size", type=COUNT)
+@click.option("--learning-rate", type=float, help="The peak of AdamW's schedule, if not 0.004.")
+@click.option("--random-crop", type=COUNT, metavar="PIXELS", help="Move images up to this far.")
+@click.option("--flip", is_flag=True, help="Mirror half of the images.")
+@click.option("--average", type=float, metavar="DECAY", help="Average the weights, as with 0.999.")
+@click.option("--sample-weights", type=FILE, help="An .npy file with a weight for each input.")
+@click.option("--hold-out", type=COUNT, help="Set this many inputs aside, to certify each epoch.")
+@click.option("--validation-samples", type=COUNT, default=2000, help="For each held-out input.")
 def train(
     data: str,
     data_dir: str | None,
@@ -60,49 +79,59 @@ def train(
     quiet: bool,
     out: Path,
     architecture: str,
-    epochs: int,
+    model: str | None,
+    wrt: tuple[str, ...],
+    target_radius: list[float] | None,
     loss: str,
     attack_radius: float | None,
-    num_samples: int,
-    batch_size: int | None,
+    random_crop: int | None,
+    flip: bool,
+    sample_weights: Path | None,
+    hold_out: int | None,
     **passed_on: Any,
 ) -> None:
     """Train a network for a large certified radius. The same command resumes it."""
+    source = click.get_current_context().get_parameter_source("architecture")
+    if model is not None and source is not click.core.ParameterSource.DEFAULT:
+        raise click.UsageError("Pass --model or --architecture, not both.")
+    if target_radius is not None and attack_radius:
+        raise click.UsageError("Pass --target-radius or --attack-radius, not both.")
     _check_absent(out)
     click.get_current_context().with_resource(locked(out))
     _check_absent(out)  # The last holder of the lock may have written it meanwhile.
     noise = options.make_noise(family, sigma, levels)
     reading = options.take_folder_options(passed_on)
-    source, labels = options.load_data(data, data_dir, reading, "train")
-    if architecture != "mlp" and is_channels_first(source):
-        source = move_channels(data, source, 1, 3)
-    inputs, state = np.asarray(source), out.with_name(out.name + ".state")
-    check_batch(inputs)
-    check_labels(labels, len(inputs))
-    if len(np.unique(labels)) < 2:
-        raise ValueError(f"--data {data} must have inputs of at least two classes.")
-    classes, num_logits = getattr(source, "classes", None), int(labels.max()) + 1
-    if "classes" in reading:
-        num_logits = count_logits(reading["classes"])
-    elif classes is not None:
-        classes = classes[:num_logits]  # Empty folders at the end get no logit.
-    _check_not_ids(labels, num_logits, reading.get("classes", ()))
-    model = sj.fit(
+    given = examples.read_examples(data, data_dir, reading, None if model else architecture)
+    if sample_weights is not None:
+        given = examples.with_weights(given, sample_weights)
+    if hold_out is not None:
+        given = examples.hold_out(given, hold_out)
+    if model is None:
+        network = _network(architecture, given.inputs, given.num_logits, noise, seed)
+    else:
+        network = options.call_factory("--model", model, "a model")
+    augment = functools.partial(sj.crop_and_flip, padding=random_crop or 0, flip=flip)
+    state = out.with_name(out.name + ".state")
+    trained = sj.fit(
         jax.random.key(seed),
-        _network(architecture, inputs, num_logits, noise, seed),
-        inputs,
-        labels,
+        network,
+        given.inputs,
+        given.labels,
         noise,
-        epochs=epochs,
+        target_radius=None if target_radius is None else np.squeeze(target_radius),
+        wrt=_filter(wrt, network),
+        sample_weights=given.sample_weights,
         loss=_LOSSES[loss],
         attack=functools.partial(sj.attack, radius=attack_radius) if attack_radius else "auto",
-        num_samples=num_samples,
-        batch_size=batch_size,
+        augment=augment if random_crop or flip else None,
+        validation=given.validation,
+        on_epoch=_show_validation if hold_out else None,
         state_path=state,
         progress=not quiet,
+        **passed_on,
     )
     _check_absent(out)  # Other programs take no lock. The state file keeps this model.
-    sj.models.save(out, model, noise, classes=classes)
+    sj.models.save(out, trained, noise, classes=given.classes)
     state.unlink()
     click.echo(f"Saved {out}, trained for {noise}.")
 
@@ -112,27 +141,42 @@ def _check_absent(out: Path) -> None:
         raise ValueError(f"{out} exists already. Remove it, or choose another --out.")
 
 
-def _check_not_ids(labels: np.ndarray, num_logits: int, named: Classes) -> None:
-    """Refuses a huge last layer, most of whose classes have no name and under two inputs."""
-    repeated = np.count_nonzero(np.unique(labels, return_counts=True)[1] > 1)
-    real = max(int(repeated), len(set(label_map(named).values())))
-    if num_logits > max(_MANY_CLASSES, 2 * real):
-        raise ValueError(
-            f"The labels look like ID numbers: they ask for {num_logits:,} classes, of which most "
-            f"have under two inputs. The limit for such labels is {_MANY_CLASSES:,} classes. "
-            "Number the classes from 0, as `np.unique(labels, return_inverse=True)[1]` does, or "
-            "build the network yourself for `smoothjax.fit`."
-        )
+def _filter(parts: tuple[str, ...], network: nnx.Module) -> nnx.filterlib.Filter:
+    """Selects the variables whose dotted paths begin with one of the parts."""
+    if not parts or not isinstance(network, nnx.Module):
+        return nnx.Param
+
+    def within(path: tuple, part: str) -> bool:
+        return (".".join(map(str, path)) + ".").startswith(part + ".")
+
+    paths = [path for path, _ in nnx.to_flat_state(nnx.state(network, nnx.Param))]
+    for part in parts:
+        if not any(within(path, part) for path in paths):
+            layers = dict.fromkeys(".".join(map(str, path[:-1] or path)) for path in paths)
+            raise ValueError(
+                f"--wrt {part} is no part of the network, whose last layers by name are "
+                f"{', '.join(list(layers)[-8:])}."
+            )
+    return lambda path, _: any(within(path, part) for part in parts)
 
 
-def _network(name: str, inputs: np.ndarray, classes: int, noise: sj.Noise, seed: int) -> nnx.Module:
+def _show_validation(_: nnx.Module, metrics: dict[str, float]) -> None:
+    target = metrics.get("validation_target")
+    tqdm.write(
+        f"Epoch {metrics['epoch']}: certified accuracy {metrics['validation_accuracy']:.1%} at "
+        f"radius 0{'' if target is None else f' and {target:.1%} at the target'}, "
+        f"average radius {metrics['validation_radius']:.3f}."
+    )
+
+
+def _network(name: str, inputs: Inputs, classes: int, noise: sj.Noise, seed: int) -> nnx.Module:
     """Builds it to standardise its noisy inputs: by column for a table, else by channel."""
     shape = inputs.shape[1:]
     if name != "mlp" and len(shape) != 3:
         raise ValueError(f"{name} needs images shaped [batch, height, width, channels].")
     noise.check_input_shape(shape)
     sample = inputs[:: len(inputs) // 5000 + 1].astype(np.float64)
-    axes = tuple(range(len(shape) if len(shape) in (1, 3) else inputs.ndim))
+    axes = tuple(range(len(shape) if len(shape) in (1, 3) else len(shape) + 1))
     spread = np.broadcast_to(
         noise.checked_scale * noise.deviation_in_scales, sample[:1].shape
     ).mean(axes)

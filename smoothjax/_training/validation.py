@@ -61,7 +61,7 @@ class Validation:
         self._num_classes = num_classes
         if self._target is not None:
             low = np.asarray(self._target.radius)[0]
-            if (most := self._radii(np.array([self._num_samples]))[0]) < low:
+            if (most := self._radii(np.full(len(self._data), self._num_samples))[0]) < low:
                 warnings.warn(
                     f"{self._num_samples:,} samples certify at most {most:.3g}, which is below the "
                     f"target of {low:g}. Raise `validation_samples`.",

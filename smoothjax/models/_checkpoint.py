@@ -1,4 +1,4 @@
-"""Checkpoints: a bundled network with its weights, its preprocessing and its noise."""
+"""Checkpoints: a network with its weights, its preprocessing and its noise."""
 
 import contextlib
 import dataclasses
@@ -27,10 +27,11 @@ from smoothjax.models._base import Network, variables
 from smoothjax.models._convnet import ConvNet
 from smoothjax.models._lenet import LeNet
 from smoothjax.models._mlp import MLP
+from smoothjax.models._own import filled, tensors_of
 from smoothjax.models._resnet import ResNet
 from smoothjax.models._vit import ViT
 
-_FORMAT = Format("smoothjax checkpoint", 2, {"architecture": str, "settings": dict, "noise": dict})
+_FORMAT = Format("smoothjax checkpoint", 3, {"architecture": str, "settings": dict, "noise": dict})
 _ARCHITECTURES: dict[str, Any] = {
     kind.__name__: kind for kind in (BandNet, ConvNet, LeNet, MLP, ResNet, ViT)
 }
@@ -54,7 +55,10 @@ class Checkpoint:
 def save(
     path: PathLike, model: nnx.Module, noise: Noise, *, classes: ClassesLike | None = None
 ) -> None:
-    """Writes a network of `smoothjax.models`, and the noise it was trained for, as safetensors.
+    """Writes an NNX network, and the noise it was trained for, as safetensors.
+
+    `load` builds a network of `smoothjax.models` from the file alone. Of any other, the file holds
+    only the arrays, and `load` must be given the network.
 
     The file is replaced in one step, so an interruption leaves the old one whole.
 
@@ -63,11 +67,13 @@ def save(
             `smoothjax certify` labels a folder of images by them.
     """
     check_noise(noise)
+    _check_module(model)
     if type(model) not in _ARCHITECTURES.values():
-        raise TypeError(
-            f"`model` must be one of {', '.join(_ARCHITECTURES)}, not {type(model).__name__}: the "
-            "file names the architecture. Save a network of your own with Orbax."
-        )
+        own = {"architecture": type(model).__name__, "own": True, "settings": {}}
+        own |= {"noise": describe(noise), "versions": versions()}
+        own |= {} if classes is None else {"classes": check_classes(classes)}
+        write_tensors(path, tensors_of(model), _FORMAT, own)
+        return
     network: Any = model
     tensors = {name: variable[...] for name, variable in variables(model).items()}
     content: dict[str, Any] = {
@@ -83,13 +89,19 @@ def save(
     write_tensors(path, tensors, _FORMAT._replace(version=1 if classes is None else 2), content)
 
 
-def load(path: PathLike, *, noise: Noise | None = None) -> Checkpoint:
+def load(
+    path: PathLike, *, noise: Noise | None = None, model: nnx.Module | None = None
+) -> Checkpoint:
     """Reads what `save` wrote.
 
     Args:
         path: The file.
         noise: A noise to use instead of the stored one. It warns if the two differ.
+        model: A network like the one that was saved, with any weights. A copy of it gets the stored
+            ones. A network of your own needs this, since no file makes the library import code.
     """
+    if model is not None:
+        _check_module(model)
     tensors, header = read_tensors(path)
     content = _FORMAT.parse(header, path)
     with _reading("noise", path):
@@ -104,19 +116,33 @@ def load(path: PathLike, *, noise: Noise | None = None) -> Checkpoint:
             )
     if (chosen := noise or trained) is None:
         raise ValueError(f"{path} needs the noise {content['noise']}. Import its family first.")
-    model, classes = _build(content, tensors, path), None
-    settings = dict(model.settings)
+    classes, settings = None, {}
+    if model is None:
+        model = _build(content, tensors, path)
+        settings = dict(model.settings)
+    else:
+        model = filled(model, tensors, path)
     if "classes" in content:
         with _reading("classes", path):
-            classes = _check_fit(check_classes(content["classes"]), settings["num_classes"])
+            classes = check_classes(content["classes"])
+            if settings:
+                _check_fit(classes, settings["num_classes"])
     # No tensor shows a setting such as `heads` or `levels`, so a default may be wrong unnoticed.
     for key, used in {"settings": settings, "noise": describe(trained) or {}}.items():
-        if filled := [f"{name}={used[name]}" for name in used if name not in content[key]]:
+        if gaps := [f"{name}={used[name]}" for name in used if name not in content[key]]:
             warnings.warn(
-                f"`{key}` in {path} is incomplete, so it is read with {', '.join(filled)}.",
+                f"`{key}` in {path} is incomplete, so it is read with {', '.join(gaps)}.",
                 stacklevel=2,
             )
     return Checkpoint(model=model, noise=chosen, classes=classes)
+
+
+def _check_module(model: object) -> None:
+    if not isinstance(model, nnx.Module):
+        raise TypeError(
+            f"`model` must be a Flax NNX module, not {type(model).__name__}. Keep the weights of "
+            "any other with Orbax."
+        )
 
 
 @contextlib.contextmanager
@@ -138,6 +164,12 @@ def _check_fit(classes: Classes, num_logits: int) -> Classes:
 
 
 def _build(content: dict[str, Any], tensors: dict[str, Any], path: PathLike) -> Network:
+    if content.get("own"):
+        raise ValueError(
+            f"{path} holds the weights of a network of your own, but not"
+            " its code. Build it again: `load(path, model=network)`, or `--model "
+            f"module:factory --checkpoint {path}`."
+        )
     if (architecture := _ARCHITECTURES.get(content["architecture"])) is None:
         raise ValueError(f"{path} holds a {content['architecture']}. Upgrade smoothjax to read it.")
     with _reading("settings", path):

@@ -8,7 +8,7 @@ import pytest
 
 import smoothjax as sj
 from smoothjax._cli import main
-from smoothjax._cli.train import _check_not_ids
+from smoothjax._cli.examples import check_not_ids
 from smoothjax._locking import locked
 
 TRAIN = "train --data data.npz --sigma 1 --out"
@@ -55,12 +55,12 @@ def test_id_numbers_are_refused(refusal):
 
 def test_only_many_classes_that_are_mostly_empty_count_as_ids():
     many = np.arange(100_001)
-    _check_not_ids(np.array([0, 99_999]), 100_000, ())
-    _check_not_ids(many.repeat(2), len(many), ())
-    _check_not_ids(many[:2], len(many), tuple(map(str, many)))
+    check_not_ids(np.array([0, 99_999]), 100_000, ())
+    check_not_ids(many.repeat(2), len(many), ())
+    check_not_ids(many[:2], len(many), tuple(map(str, many)))
     for labels, named in [(many, ()), (many[:2], {"a": 0, "b": 100_000})]:
         with pytest.raises(ValueError, match="ID numbers"):
-            _check_not_ids(labels, len(many), named)
+            check_not_ids(labels, len(many), named)
 
 
 def test_the_demo_checks_its_samples_first(refusal):

@@ -105,7 +105,7 @@ def test_other_files_and_models_are_refused(tmp_path):
     with pytest.raises(ValueError, match="not a smoothjax checkpoint"):
         sj.models.load(FILES / "training-v1.state")
     with pytest.raises(TypeError, match="Orbax"):
-        sj.models.save(tmp_path / "model", nnx.Linear(1, 2, rngs=nnx.Rngs(0)), sj.Gaussian(1))
+        sj.models.save(tmp_path / "model", jnp.sin, sj.Gaussian(1))
 
 
 def edited(folder, **changes):
@@ -136,7 +136,8 @@ def test_a_damaged_entry_is_named_with_the_file(tmp_path, key, value):
 def test_only_a_default_that_fills_a_gap_warns(tmp_path):
     with warnings.catch_warnings(action="error"):
         for path in FILES.glob("*.safetensors"):
-            sj.models.load(path)
+            own = nnx.Linear(2, 2, rngs=nnx.Rngs(0)) if "v3" in path.name else None
+            sj.models.load(path, model=own)
     with pytest.warns(UserWarning, match="incomplete.*levels=256"):
         sj.models.load(edited(tmp_path, noise={"kind": "QuantizedGaussian", "sigma": 0.25}))
 

@@ -1,0 +1,61 @@
+"""Long trainings for the whole curve, beside the published models, on every tenth test image.
+
+They use the settings that `benchmarks.tune` chose. At a sigma that has no search, they use those
+of the nearest that has one. Stopping early, as here, can only lower our figures.
+"""
+
+import matplotlib.pyplot as plt
+import numpy as np
+
+import smoothjax as sj
+from benchmarks import trials, tune
+from benchmarks.cifar_network import SIZES
+from benchmarks.radius import PUBLISHED
+from benchmarks.trials import Lab, Trial
+
+SIGMAS = {"cifar10": (1.0, 0.5), "fashion-mnist": (0.5,)}
+BUDGETS = {"cifar10": 360, "fashion-mnist": 600}
+
+
+def compare(lab: Lab, trial: Trial) -> None:
+    sigma, name = trial.sigma, f"{trial.data}-{trial.sigma}"
+    ours = lab.certify(trial, "published", stop=sj.StopWithin(0.02 * sigma), progress=True)
+    runs = {"smoothjax": ours}
+    for stem, method in PUBLISHED.items():
+        if (log := lab.options.published / trial.data / f"{stem}-{sigma}.tsv").exists():
+            runs[method] = sj.read_run(log, sigma=sigma).select(ours.index)
+    radii = sigma * np.array([0, 1, 2, 3])
+    table = sj.report(runs, radii=radii, baseline="smoothjax", intervals=False, format="markdown")
+    wall, cpu = (lab.cost(trial)[kind] / 3600 for kind in ("wall", "cpu"))
+    cost = f"Training took {wall:.2f} hours, and {cpu:.2f} core-hours, with {trial.settings}."
+    lab.keep(f"{name}.md", f"{table}\n{cost}")
+    _, (left, right) = plt.subplots(1, 2, figsize=(10, 3.8), layout="constrained")
+    sj.plot.certified_accuracy(runs, ax=left).set_title(f"{trial.data}, sigma = {sigma}")
+    sj.plot.top_probability(runs, ax=right).get_legend().remove()
+    for ax in (left, right):
+        ax.lines[0].set(linewidth=2.5, zorder=3)
+    plt.savefig(lab.folder / f"{name}.png", dpi=90)
+
+
+def main() -> None:
+    parser = trials.parser(__doc__, published=True)
+    parser.add_argument("--data", choices=SIGMAS, default="cifar10")
+    parser.add_argument("--sigmas", nargs="+", type=float, choices=(0.25, 0.5, 1.0))
+    parser.add_argument("--budget", type=int, help="passes of each image; an epoch takes three")
+    parser.add_argument("--network", choices=[*SIZES, "resnet110"], help="for CIFAR-10")
+    parser.add_argument("--untuned", action="store_true", help="use the starting settings")
+    options = parser.parse_args()
+    if not (options.published / options.data).is_dir():
+        parser.error(f"{options.published} has no folder {options.data}")
+    if options.network and options.data != "cifar10":
+        parser.error("--network is for CIFAR-10")
+    lab, budget = Lab(options), options.budget or BUDGETS[options.data]
+    for sigma in options.sigmas or SIGMAS[options.data]:
+        nearest = min(SIGMAS[options.data], key=lambda other: abs(other - sigma))
+        changes = {} if options.untuned else tune.tuned(lab, f"{options.data}-{nearest}").changes
+        changes = changes | ({"network": options.network} if options.network else {})
+        compare(lab, Trial(options.data, sigma, "target", budget, changes, seed=1, final=True))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""Whether the model that was trained for a radius is the best there, with no further tuning.
+
+Every method has its starting settings and the same budget. The last row holds the target's
+certified accuracy less that of the best other row, paired by image, with its standard error.
+"""
+
+import json
+
+import numpy as np
+from tabulate import tabulate
+
+import smoothjax as sj
+from benchmarks import fashion, trials
+from benchmarks.trials import Lab, Trial
+
+TARGETS = (0.25, 1, 2.5)  # In sigmas.
+RIVALS = (
+    *("default", "gaussian", "consistency", "macer"),
+    *("fixed-shift", "smoothadv", "smoothmix", "cat-rs"),
+)
+TASKS = {"digits": (0.25, 300), "fashion-mnist": (0.5, 48), "cifar10": (1.0, 48)}  # And budgets.
+
+
+def table(lab: Lab, data: str) -> str:
+    (sigma, budget), options = TASKS[data], lab.options
+    base = Trial(data, sigma, "target", budget, final=not options.validation)
+    ours = {f"target {z} sigma": {"target": [z, z], **options.constants} for z in TARGETS}
+    contenders = {name: base.but(changes=changes) for name, changes in ours.items()}
+    contenders |= {name: base.but(method=name) for name in options.rivals}
+    radii, hits = sigma * np.array([0, *TARGETS]), {}
+    for name, trial in contenders.items():
+        stop = sj.StopAtRadii(radii[1:])
+        seeds = (trial.but(seed=seed) for seed in range(options.seeds))
+        runs = [lab.certify(one, "targets", num_samples=10_000, stop=stop) for one in seeds]
+        hits[name] = 100 * np.mean([r.correct & (r.radius >= radii[:, None]) for r in runs], 0)
+    rows = [[name, *(f"{share:.1f}" for share in found.mean(1))] for name, found in hits.items()]
+    leads = []
+    for column, own in enumerate(ours, 1):
+        best = max((n for n in hits if n != own), key=lambda n: hits[n][column].mean())
+        leads.append(f"{fashion.paired(hits[own][column] - hits[best][column], 1)} ({best})")
+    header = [f"{data}, sigma = {sigma}", *(f"r={r:g}" for r in radii)]
+    rows.append(["Target less the best other", "", *leads])
+    return tabulate(rows, header, "github", disable_numparse=True)
+
+
+def main() -> None:
+    parser = trials.parser(__doc__)
+    parser.add_argument("--data", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--rivals", nargs="*", choices=RIVALS, default=list(RIVALS))
+    parser.add_argument("--seeds", type=int, default=1, help="how many seeds to average over")
+    parser.add_argument("--validation", action="store_true", help="use no test image")
+    parser.add_argument(
+        "--constants", type=json.loads, default={}, help='for --validation, as in {"reach": 0.5}'
+    )
+    options = parser.parse_args()
+    if unknown := options.constants.keys() - Trial("digits", 1, "target", 1).settings.keys():
+        parser.error(f"--constants has unknown names: {', '.join(unknown)}")
+    if options.constants and not options.validation:
+        parser.error("--constants needs --validation: nothing is tuned on the test images")
+    lab = Lab(options)
+    for data in options.data:
+        lab.keep(f"targets-{data}{'-validation' * options.validation}.md", table(lab, data))
+
+
+if __name__ == "__main__":
+    main()

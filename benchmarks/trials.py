@@ -1,0 +1,180 @@
+"""One training and its certification, kept in a results folder so that neither is done twice.
+
+A file's name holds a digest of all its settings, so a changed setting never meets old results.
+Training resumes from its last epoch, and certification from its last row.
+"""
+
+import argparse
+import dataclasses
+import functools
+import hashlib
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from flax import nnx
+
+import smoothjax as sj
+from benchmarks import fashion, radius
+from benchmarks.cifar_network import SIZES, CifarNet
+from benchmarks.methods import METHODS, Settings
+from smoothjax._storage import write_atomically
+
+_MUON = {"batch": 256, "learning_rate": 1e-2, "weight_decay": 0.03, "average": None}
+# What all methods share on a data set, unless they tune it.
+COMMON: dict[str, Settings] = {
+    "digits": _MUON | {"batch": 32, "network": "mlp"},
+    "fashion-mnist": _MUON | {"network": "bandnet"},
+    "cifar10": _MUON | {"network": "small", "padding": 1},
+}
+_HELD_OUT = {"digits": 360, "fashion-mnist": 2000, "cifar10": 2000}  # The last training images.
+_TINY = 64
+
+
+def parser(description: str, published: bool = False) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    if published:
+        parser.add_argument("published", type=Path, help="the folder of published logs")
+    for name in ("cifar10", "fashion-mnist"):
+        parser.add_argument(f"--{name}-dir", help=f"a folder with {name}; by default it is fetched")
+    parser.add_argument(
+        "--results", type=Path, default=Path("results"), help="finished parts are kept here"
+    )
+    parser.add_argument(
+        "--tiny", action="store_true", help="try the command on a few images, in a folder apart"
+    )
+    return parser
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """A model to train.
+
+    Attributes:
+        budget: The passes of each training image through the network, those of attacks included.
+        changes: The settings that differ from those at which the method starts.
+        final: Whether it trains on all training images, and is certified on the test images.
+            Otherwise the last training images are held out, and it is certified on those.
+    """
+
+    data: str
+    sigma: float
+    method: str
+    budget: int
+    changes: Settings = dataclasses.field(default_factory=dict)
+    seed: int = 0
+    final: bool = False
+
+    @property
+    def settings(self) -> Settings:
+        return COMMON[self.data] | METHODS[self.method].start | self.changes
+
+    def but(self, **changes: Any) -> "Trial":
+        return dataclasses.replace(self, **changes)
+
+
+class Lab:
+    """Runs trials, or finds them done."""
+
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options, self.tiny = options, options.tiny
+        self.folder = options.results / ("tiny" if self.tiny else "training")
+        self._data: dict[str, sj.datasets.Dataset] = {}
+
+    def certify(self, trial: Trial, name: str, **options: Any) -> sj.Run:
+        """Certifies every tenth test image, or all of the digits or of the held-out images."""
+        options = {"share_noise": not trial.final, "progress": False} | options
+        if self.tiny:
+            options["num_samples"] = 200
+        every = 10 if trial.final and trial.data != "digits" else 1
+        return sj.certify_dataset(
+            jax.random.key(1000), self.model(trial), *self._splits(trial)[1],
+            sj.Gaussian(trial.sigma), path=self._path(trial, f"-{name}.tsv"), every=every,
+            **options,
+        )  # fmt: skip
+
+    def model(self, trial: Trial) -> nnx.Module:
+        network, path = _network(trial), self._path(trial, ".safetensors")
+        if not path.exists():
+            sj.models.save(path, self._train(trial, network), sj.Gaussian(trial.sigma))
+            self._path(trial, ".state").unlink()
+        return sj.models.load(path, model=network).model
+
+    def cost(self, trial: Trial) -> dict[str, float]:
+        """The seconds that training took, on the clock and on all cores together."""
+        path = self._path(trial, ".json")
+        return json.loads(path.read_text())["seconds"] if path.exists() else {"wall": 0, "cpu": 0}
+
+    def keep(self, name: str, text: str) -> None:
+        """Prints a table, and writes it to the results folder."""
+        print(text, end="\n\n", flush=True)
+        write_atomically(self.folder / name, f"{text}\n".encode())
+
+    def _train(self, trial: Trial, network: nnx.Module) -> nnx.Module:
+        s, (inputs, labels) = trial.settings, self._splits(trial)[0]
+        options, passes = METHODS[trial.method].build(trial.sigma, s)
+        if s.get("teacher"):  # Its training is free, which favours the method that uses it.
+            teacher = self.model(trial.but(method="gaussian", changes={}, seed=0))
+            options["loss"] = functools.partial(options["loss"], teacher=teacher)
+        epochs = 2 if self.tiny else max(round(trial.budget / passes), 1)
+        batch = _TINY // 2 if self.tiny else s["batch"]
+        steps, peak = epochs * (len(labels) // batch), s["learning_rate"]
+        rate = optax.warmup_cosine_decay_schedule(peak / 10, peak, steps // 20, steps)
+        before, wall, cpu = self.cost(trial), time.perf_counter(), time.process_time()
+
+        def record(_: nnx.Module, metrics: dict[str, float]) -> None:
+            seconds = {
+                "wall": before["wall"] + time.perf_counter() - wall,
+                "cpu": before["cpu"] + time.process_time() - cpu,
+            }
+            note = vars(trial) | {"settings": s, "seconds": seconds, "last epoch": metrics}
+            write_atomically(self._path(trial, ".json"), json.dumps(note, indent=1).encode())
+
+        print(f"Training {self._path(trial, '')} for {epochs} epochs: {trial.changes}", flush=True)
+        return sj.fit(
+            jax.random.key(trial.seed), network, inputs, labels, sj.Gaussian(trial.sigma),
+            epochs=epochs, batch_size=batch, num_samples=s["copies"], average=s["average"],
+            optimizer=optax.contrib.muon(rate, weight_decay=s["weight_decay"]),
+            augment=_augment(trial), state_path=self._path(trial, ".state"), on_epoch=record,
+            progress=False, **options,
+        )  # fmt: skip
+
+    def _splits(self, trial: Trial) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """What to train on, and what to certify. Only a final trial sees a test image."""
+        if trial.data not in self._data:
+            name = trial.data.replace("-", "_")
+            folder = {} if name == "digits" else {"folder": getattr(self.options, f"{name}_dir")}
+            self._data[trial.data] = getattr(sj.datasets, name)(**folder)
+        data, cut = self._data[trial.data], -_HELD_OUT[trial.data]
+        train = [part if trial.final else part[:cut] for part in data.train]
+        judged = list(data.test) if trial.final else [part[cut:] for part in data.train]
+        size = _TINY if self.tiny else None
+        return [part[:size] for part in train], [part[:size] for part in judged]
+
+    def _path(self, trial: Trial, ending: str) -> Path:
+        text = json.dumps([trial.budget, trial.settings], sort_keys=True)
+        digest = hashlib.sha256(text.encode()).hexdigest()[:10]
+        name = f"{trial.method}-{digest}-{'test' if trial.final else 'validation'}-{trial.seed}"
+        return self.folder / f"{trial.data}-{trial.sigma:g}" / (name + ending)
+
+
+def _network(trial: Trial) -> nnx.Module:
+    name, sigma, rngs = trial.settings["network"], trial.sigma, nnx.Rngs(trial.seed)
+    if name == "mlp":
+        return sj.models.MLP((8, 8, 1), 10, hidden=(128,), mean=0.3, std=0.45, rngs=rngs)
+    if name in ("bandnet", "convnet"):
+        kind = sj.models.BandNet if name == "bandnet" else sj.models.ConvNet
+        return kind((28, 28, 1), 10, **fashion.scaling(sigma), rngs=rngs)
+    if name == "resnet110":
+        return sj.models.ResNet(110, 10, mean=0.47, std=float(np.hypot(0.25, sigma)), rngs=rngs)
+    return CifarNet(sigma, **SIZES[name], rngs=rngs)
+
+
+def _augment(trial: Trial) -> Any:
+    if trial.data == "cifar10":
+        return functools.partial(sj.crop_and_flip, padding=trial.settings["padding"])
+    return radius.jitter if trial.data == "fashion-mnist" else None

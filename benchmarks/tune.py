@@ -1,0 +1,90 @@
+"""Chooses the settings of the training benchmarks, on held-out training images only.
+
+Each search makes one change at a time, and keeps it if the score rises. The score is the average
+certified radius, less a penalty where accuracy at radius 0 is below the search's goal. The other
+commands repeat these searches, which takes no training once this one has finished.
+"""
+
+import json
+from typing import NamedTuple
+
+import numpy as np
+from tabulate import tabulate
+
+import smoothjax as sj
+from benchmarks import fashion, trials
+from benchmarks.methods import METHODS, Settings, tries
+from benchmarks.trials import Lab, Trial
+
+BUDGET = 48
+ABLATED = ("target", "no-memory", "fixed-shift", "cat-rs", "smoothadv")
+_PENALTY = 4  # Each missing point of accuracy costs 0.04 sigma, which is more than it could buy.
+
+
+class Search(NamedTuple):
+    """Where to start, what to try, and the accuracy at radius 0 that must be kept.
+
+    Attributes:
+        after: The search whose result this one starts from.
+    """
+
+    start: Trial
+    tries: tuple[Settings, ...]
+    accuracy: float = 0
+    after: str | None = None
+
+
+SEARCHES = {
+    **{m: Search(Trial("cifar10", 1.0, m, BUDGET), METHODS[m].tries) for m in ABLATED},
+    "cifar10-1.0": Search(
+        Trial("cifar10", 1.0, "target", BUDGET),
+        tries(network=["wide", "deep"], padding=[2], average=[0.995], floor=[0.15]),
+        accuracy=0.41,
+        after="target",
+    ),
+    "cifar10-0.5": Search(
+        Trial("cifar10", 0.5, "target", BUDGET),
+        tries(network=["fine"], floor=[0.3], slack=[1.2]),
+        accuracy=0.57,
+        after="cifar10-1.0",
+    ),
+    "fashion-mnist-0.5": Search(
+        Trial("fashion-mnist", 0.5, "target", 2 * BUDGET),
+        tries(slack=[0, 1], head_start=[0, 0.8], average=[0.995], network=["convnet"]),
+        accuracy=0.85,
+    ),
+}
+
+
+def tuned(lab: Lab, name: str) -> Trial:
+    """The best trial of a search."""
+    best, changes, goal, after = SEARCHES[name]
+    if after is not None:
+        best = best.but(changes=tuned(lab, after).changes)
+    rows, top = [], -np.inf
+    for change in ({}, *changes[: 1 if lab.tiny else None]):
+        trial = best.but(changes=best.changes | change)
+        stop = sj.StopWithin(0.25 * trial.sigma)
+        run = lab.certify(trial, "tuning", num_samples=10_000, stop=stop)
+        radius, accuracy = fashion.earned(run).mean(), run.correct.mean()
+        score = radius - _PENALTY * trial.sigma * max(goal - accuracy, 0)
+        if kept := score > top:
+            best, top = trial, score
+        minutes = lab.cost(trial)["cpu"] / 60
+        rows.append([json.dumps(change), radius, 100 * accuracy, minutes, "kept" * bool(kept)])
+    header = [f"Tuning {name}", "ACR", "r=0", "Core-minutes", ""]
+    lab.keep(f"tuning-{name}.md", tabulate(rows, header, "github", ("", ".3f", ".1f", ".1f")))
+    return best
+
+
+def main() -> None:
+    parser = trials.parser(__doc__)
+    parser.add_argument("--searches", nargs="+", choices=SEARCHES, default=list(SEARCHES))
+    options = parser.parse_args()
+    lab = Lab(options)
+    for name in options.searches:
+        print(f"{name}: {json.dumps(tuned(lab, name).changes)}\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""`train` and `certify` for a network that the user's code builds."""
+
+import sys
+from unittest import mock
+
+import numpy as np
+import pytest
+from flax import nnx
+
+import smoothjax as sj
+from smoothjax._cli import main
+from tests.helpers import FILES, assert_same
+
+OWN = """
+import jax.numpy as jnp
+from flax import nnx
+
+def make():
+    rngs, ones = nnx.Rngs(0), nnx.initializers.ones
+    body, head = (nnx.Linear(2, 2, kernel_init=ones, rngs=rngs) for _ in range(2))
+    return nnx.Sequential(body, nnx.Dropout(0.1, rngs=rngs), head)
+"""
+
+
+def test_train_and_certify(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    (tmp_path / "own_network.py").write_text(OWN)
+    labels = np.arange(40) % 2
+    np.savez("data.npz", np.float32([[-2, -2], [2, 2]])[labels], labels)
+    np.save("weights.npy", np.ones(40))
+    train = "train --model own_network:make --data data.npz --sigma 0.3 --quiet --out model"
+    certify = "certify --data data.npz --out run.tsv --model"
+
+    def refusal(line):
+        with pytest.raises(SystemExit):
+            main(line.split())
+        return capsys.readouterr().err
+
+    assert "layers.0, layers.2" in refusal(f"{train} --wrt layers.")
+    main(
+        f"{train} --wrt layers.2 --target-radius 0,0.4 --learning-rate 0.2 --average 0.5 "
+        "--epochs 2 --sample-weights weights.npy --hold-out 4 --validation-samples 100".split()
+    )
+    assert "Epoch 2: certified accuracy 100.0% at radius 0 and" in capsys.readouterr().out
+    blank = sys.modules.pop("own_network").make()
+    assert "module:factory --checkpoint" in refusal(f"{certify} model")
+    assert "own_network" not in sys.modules
+    monkeypatch.setattr(sj, "certify_dataset", spy := mock.Mock(side_effect=ValueError("Enough.")))
+    assert "Enough." in refusal(f"{certify} own_network:make --checkpoint model")
+    _, trained, inputs, _, noise = spy.call_args.args
+    assert np.all(trained(inputs).argmax(1) == labels) and noise.sigma == np.float32(0.3)
+    assert_same(nnx.state(trained.layers[0]), nnx.state(blank.layers[0]))
+    assert np.all(blank.layers[2].kernel[...] == 1) and trained.layers[1].deterministic
+
+
+def test_a_checkpoint_of_format_3_opens_only_for_its_network():
+    path = FILES / "checkpoint-v3.safetensors"
+    checkpoint = sj.models.load(path, model=nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
+    assert checkpoint.model.kernel[...].tolist() == [[-1, 1], [0.5, -0.5]]
+    assert checkpoint.noise.sigma == 0.25 and checkpoint.classes == ("dark", "light")
+    with pytest.raises(ValueError, match="bias is not expected"):
+        sj.models.load(path, model=nnx.Linear(2, 2, use_bias=False, rngs=nnx.Rngs(0)))

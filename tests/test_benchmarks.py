@@ -1,0 +1,37 @@
+"""What the training benchmarks promise of their networks and their tuning."""
+
+import math
+
+import jax
+import jax.extend
+import numpy as np
+import pytest
+from flax import nnx
+
+from benchmarks.cifar_network import SIZES, CifarNet
+from benchmarks.tune import ABLATED, SEARCHES
+
+
+def multiply_adds(jaxpr):
+    total = sum(map(multiply_adds, jax.extend.core.subjaxprs(jaxpr)))
+    for step in jaxpr.eqns:
+        if step.primitive.name in ("dot_general", "conv_general_dilated"):
+            total += step.outvars[0].aval.size * math.prod(step.invars[1].aval.shape[:-1])
+    return total
+
+
+@pytest.mark.parametrize("name", SIZES)
+def test_a_cifar_network_costs_at_most_five_million_multiply_adds(name):
+    def run(x):
+        return CifarNet(1.0, **SIZES[name], rngs=nnx.Rngs(0))(x)
+
+    count = multiply_adds(jax.make_jaxpr(run)(np.zeros((1, 32, 32, 3), np.float32)).jaxpr)
+    by_hand = 49 * 48 * 48 + 9 * 432 * 96 + 864 * 384 + 384 * 256 + 256 * 10
+    assert count == by_hand if name == "small" else by_hand < count <= 5_000_000
+
+
+def test_tuning_is_even_handed_and_sees_no_test_image():
+    assert len({(len(SEARCHES[m].tries), SEARCHES[m].start.budget) for m in ABLATED}) == 1
+    for search in SEARCHES.values():
+        assert not search.start.final
+        assert all(change.keys() <= search.start.settings.keys() for change in search.tries)

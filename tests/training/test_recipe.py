@@ -1,0 +1,175 @@
+"""The public step, and what `fit` builds on it: freezing, averaging, validation and resuming."""
+
+import json
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from scipy import special
+
+import smoothjax as sj
+from smoothjax._storage import read_tensors
+from tests.helpers import FILES, KEY, assert_same, exact_score
+
+NOISE = sj.Gaussian(0.25)
+X = np.random.default_rng(0).random((16, 2), np.float32)
+Y = (X[:, 0] > 0.5).astype(int)
+
+
+def linear(kernel=((-1.0, 1.0), (0.5, -0.5))):
+    return nnx.Linear(2, 2, kernel_init=lambda *_: jnp.array(kernel), rngs=nnx.Rngs(0))
+
+
+class Tower(nnx.Module):
+    def __init__(self):
+        self.body = nnx.Sequential(linear(), nnx.BatchNorm(2, rngs=nnx.Rngs(0)))
+        self.head = nnx.Sequential(nnx.BatchNorm(2, rngs=nnx.Rngs(0)), linear())
+
+    def __call__(self, x):
+        return self.head(self.body(x))
+
+
+def fit(model, noise=NOISE, **options):
+    return sj.fit(KEY, model, X, Y, noise, **{"epochs": 3, "progress": False} | options)
+
+
+def fine_tune(**options):
+    """Uses all that a state of version 2 holds. `training-v2.state` is its first epoch."""
+    usual = {"target_radius": (0, 0.5), "wrt": nnx.PathContains("head"), "average": 0.5}
+    return fit(Tower(), batch_size=8, sample_weights=1 + Y, **usual | options)
+
+
+def interrupt(model, metrics):
+    raise KeyboardInterrupt
+
+
+def test_steps_with_weights_and_an_average_against_numpy():
+    pixels, weights = np.uint8(X * 255), np.linspace(0, 2, 16)
+    recipe = sj.Recipe(
+        sj.Gaussian(1e-6), steps=3, loss=sj.gaussian_loss, optimizer=optax.sgd(2.0), average=0.6
+    )
+    model = jax.tree_util.Partial(lambda w, x: x @ w, jnp.eye(2))
+    state, step = recipe.init(model), jax.jit(sj.Recipe.step, donate_argnames="state")
+    kernels, x = [np.eye(2)], pixels / 255
+    for _ in range(3):
+        old, (state, _) = state, step(recipe, KEY, state, pixels, Y, sample_weights=weights)
+        error = special.softmax(x @ kernels[-1], 1) - np.eye(2)[Y]
+        kernels.append(kernels[-1] - 2 * x.T @ (weights[:, None] * error) / 16)
+    np.testing.assert_allclose(state.weights.args[0], kernels[-1], atol=1e-4)
+    average = np.average(kernels[1:], 0, [0.36, 0.6, 1])
+    np.testing.assert_allclose(state.model().args[0], average, atol=1e-4)
+    assert old.weights.args[0].is_deleted() and not model.args[0].is_deleted()
+
+
+def test_a_new_sigma_compiles_nothing_but_a_changed_capture_is_seen():
+    scale = [1.0]
+
+    def run(sigma):
+        def loss(logits, labels):
+            return scale[0] * sj.gaussian_loss(logits, labels)
+
+        model = fit(linear(), sj.Gaussian(sigma), loss=loss, optimizer=optax.sgd(1.0))
+        return np.asarray(model.kernel[...])
+
+    first = run(0.25)
+    assert not compiled(run, 0.5) and np.any(first != run(0.5))
+    scale[0] = 0.0
+    assert compiled(run, 0.5)
+    assert_same(run(0.5), linear().kernel[...])
+
+
+def compiled(function, *arguments):
+    """The compilations by XLA. JAX's log also lists programs that are only lowered."""
+    events = []
+
+    def listen(event, *_, **__):
+        events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        function(*arguments)
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    return [event for event in events if "backend_compile" in event]
+
+
+def test_a_loss_may_still_need_a_concrete_sigma():
+    def loss(logits, labels, sigma):
+        return float(sigma.sigma) * sj.gaussian_loss(logits, labels)
+
+    assert np.any(fit(linear(), loss=loss).kernel[...] != linear().kernel[...])
+
+
+def test_fine_tuning_freezes_the_rest_and_resumes_exactly(tmp_path):
+    path, models, start = tmp_path / "state", [], Tower()
+    whole = fine_tune(on_epoch=lambda model, _: models.append(model))
+    assert_same(nnx.state(whole.body), nnx.state(start.body))
+    for before, after in zip(*map(jax.tree.leaves, (start.head, models[0].head)), strict=True):
+        assert np.any(before != after)
+    # A body that normalised by each batch would have kept this variance at 1.
+    assert whole.head.layers[0].var[...].max() < 0.98
+    with pytest.raises(KeyboardInterrupt):
+        fine_tune(state_path=path, on_epoch=interrupt)
+    assert json.loads(read_tensors(path)[1])["format_version"] == 2
+    with pytest.raises(ValueError, match=r"differ: target_radius .*; frozen weights"):
+        fine_tune(state_path=path, target_radius=None, wrt=nnx.Param)
+    assert_same(nnx.state(fine_tune(state_path=path)), nnx.state(whole))
+
+
+def test_a_state_of_format_2_resumes(tmp_path):
+    epochs, path = [], shutil.copy(FILES / "training-v2.state", tmp_path)
+    fine_tune(state_path=path, on_epoch=lambda _, metrics: epochs.append(metrics["epoch"]))
+    assert epochs == [2, 3]
+
+
+def test_frozen_weights_are_arguments_of_the_program():
+    recipe, model = sj.Recipe(NOISE, steps=1, loss=sj.gaussian_loss), Tower()
+    model.body.layers[0] = linear(((1234.5, 0.0), (0.0, 1.0)))
+    state = recipe.init(model, wrt=nnx.PathContains("head"))
+    traced = jax.jit(sj.Recipe.step).trace(recipe, KEY, state, X, Y)
+    assert not any(np.any(np.asarray(array) == 1234.5) for array in traced.jaxpr.consts)
+    assert sum(leaf.size for leaf in jax.tree.leaves(state.frozen)) == 6 + 8
+
+
+def test_validation_gives_the_known_certified_accuracy():
+    x, rows = np.float32([[9, 0], [-9, 0], [9, 0], [0.25, 0]]), []
+    fit(
+        linear(((-1.0, 1.0), (0.0, 0.0))), epochs=1, optimizer=optax.sgd(0.0),
+        target_radius=(0.4, 0.5), validation=(x, [1, 0, 0, 1]),
+        on_epoch=lambda _, metrics: rows.append(metrics),
+    )  # fmt: skip
+    radii = 0.25 * exact_score(np.array([2000, 2000, 2000 * special.ndtr(1)]), 2000, 0.001)
+    assert (rows[0]["validation_accuracy"], rows[0]["validation_target"]) == (0.75, 0.5)
+    assert rows[0]["validation_radius"] == pytest.approx(radii.sum() / 4, abs=0.006)
+
+
+def test_crop_and_flip_gives_each_image_one_of_the_allowed_changes():
+    image = np.arange(20, dtype=np.float32).reshape(4, 5, 1)
+    padded = np.pad(image, [(1, 1), (1, 1), (0, 0)], "edge")
+    crops = [padded[i : i + 4, j : j + 5] for i in range(3) for j in range(3)]
+    allowed = {crop[:, ::side].tobytes() for crop in crops for side in (1, -1)}
+    changed = jax.jit(lambda x: sj.crop_and_flip(KEY, x, padding=1))(np.stack([image] * 200))
+    assert {one.tobytes() for one in np.asarray(changed)} == allowed
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"wrt": nnx.PathContains("tail")}, "selects no `nnx.Param`"),
+        ({"target_radius": 1, "attack": sj.boundary_shift}, "Leave out `attack`"),
+        ({"learning_rate": 1, "optimizer": optax.sgd(1)}, "not both"),
+        ({"average": 1}, "`average`"),
+        ({"sample_weights": -X[:, 0]}, "`sample_weights`"),
+        ({"sample_weights": X}, "each of the 16 inputs"),
+        ({"validation": (X, Y + 1)}, "from 0 to 1"),
+        ({"validation": (X, Y, Y)}, "`validation`"),
+        ({"steps_per_epoch": 1}, "only for an iterable"),
+    ],
+)
+def test_bad_arguments_are_named(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        fit(linear(), **options)
