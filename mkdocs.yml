@@ -10,7 +10,15 @@ theme:
 nav:
   - Home: index.md
   - Guides:
-      [certifying.md, training.md, evaluating.md, scaling.md, noise.md, pytorch.md, denoising.md]
+      - certifying.md
+      - training.md
+      - evaluating.md
+      - runs.md
+      - comparing.md
+      - scaling.md
+      - noise.md
+      - pytorch.md
+      - denoising.md
   - Look up:
       - guarantee.md
       - migrating.md

@@ -15,6 +15,7 @@ from smoothjax._certification.quantile import certify_quantile
 from smoothjax._certification.statistics import radius_from_counts, samples_needed
 from smoothjax._certification.stopping import StopAtRadii, StopWithin
 from smoothjax._evaluation.dataset import certify_dataset
+from smoothjax._evaluation.merging import merge_runs
 from smoothjax._evaluation.reading import read_run
 from smoothjax._evaluation.report import report, upper_envelope
 from smoothjax._evaluation.run import Run
@@ -58,6 +59,7 @@ __all__ = [
     "gaussian_loss",
     "gaussian_shift_bound",
     "macer_loss",
+    "merge_runs",
     "models",
     "noisy_logits",
     "plot",

@@ -249,17 +249,21 @@ def versions() -> dict[str, str]:
     return {"smoothjax": __version__, **others}
 
 
+def differences(first: Mapping[str, Any], second: Mapping[str, Any], names: Iterable[str]) -> str:
+    """Lists the named settings that differ. It is empty if none does."""
+    return "; ".join(
+        f"{name} (was {first.get(name)!s:.80}, now {second.get(name)!s:.80})"
+        for name in names
+        if first.get(name) != second.get(name)
+    )
+
+
 def check_unchanged(
     stored: Mapping[str, Any], wanted: Mapping[str, Any], names: Iterable[str], path: PathLike
 ) -> None:
     """Refuses to resume a file whose named settings differ."""
-    changes = [
-        f"{name} (was {stored.get(name)!s:.80}, now {wanted[name]!s:.80})"
-        for name in names
-        if stored.get(name) != wanted[name]
-    ]
-    if changes:
+    if changes := differences(stored, wanted, names):
         raise ValueError(
-            f"{path} cannot be resumed, because these differ: {'; '.join(changes)}. "
+            f"{path} cannot be resumed, because these differ: {changes}. "
             "Repeat the first call, or choose another path."
         )

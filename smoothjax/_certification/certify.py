@@ -19,7 +19,7 @@ from smoothjax._pytree import static_field
 from smoothjax._sampling.driver import ask
 from smoothjax._sampling.keys import Phase
 from smoothjax._sampling.model import Model
-from smoothjax._sampling.question import Counts, Findings, Question, Stages
+from smoothjax._sampling.question import Counts, Findings, Question, Stages, Start
 from smoothjax._sampling.tally import Votes
 from smoothjax._validation import Context, check_count, is_traced
 
@@ -130,6 +130,7 @@ class _Notes(NamedTuple):
     candidate: Counts
     used: Counts
     score: jax.Array | np.ndarray  # The best of all looks so far, and 0 at least.
+    best_look: Counts  # The votes, the rival's votes and the samples behind that score.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,7 +142,8 @@ class _Certification(Question[Certificate]):
     runner_up: bool = static_field()
 
     def notes(self, size: int) -> _Notes:
-        return _Notes(*(np.zeros(size, dtype) for dtype in (np.int32, np.int32, np.float32)))
+        zeros = np.zeros(size, np.int32)
+        return _Notes(zeros, zeros, zeros.astype(np.float32), np.zeros((size, 3), np.int32))
 
     def look(
         self, noise: Noise, findings: Findings, stage: jax.Array
@@ -166,10 +168,12 @@ class _Certification(Question[Certificate]):
         candidate = jnp.where(selects, votes[:, :-1].argmax(1).astype(jnp.int32), notes.candidate)
         # The votes that chose the class must not count towards its bound.
         votes = jnp.where(selects[:, None], 0, votes)
-        return Findings(votes, _Notes(candidate, used, best)), goes_on
+        look = jnp.stack([top, rival, used], axis=1)
+        look = jnp.where((z[0] >= notes.score)[:, None], look, notes.best_look)
+        return Findings(votes, _Notes(candidate, used, best, look)), goes_on
 
     def answer(self, noise: Noise, inputs: jax.Array, findings: Findings) -> Certificate:
-        votes, (candidate, used, score) = findings
+        votes, (candidate, used, score, _) = findings
         radius = noise.radius(score)
         certified = (score > 0) & (radius > 0)
         top, rival = top_and_rival(votes, candidate)
@@ -187,6 +191,17 @@ class _Certification(Question[Certificate]):
             ),
             _shape=inputs.shape[1:],
         )
+
+
+def continued(question: Question, candidate: np.ndarray, votes: np.ndarray) -> Start:
+    """Where inputs go on that have these classes and votes from a smaller fixed-size run.
+
+    An input without votes starts at the beginning.
+    """
+    used = votes.sum(1)
+    begun, notes = used > 0, question.notes(len(votes))
+    position = np.where(begun, used + question.stages.selection, 0)
+    return Start(begun, position, Findings._make([votes, notes._replace(candidate=candidate)]))
 
 
 def top_and_rival(votes: jax.Array, candidate: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -82,8 +82,13 @@ def plan_looks(num_samples: int, stop: Stop | None) -> tuple[list[int], list[flo
             f"`stop` must be `sj.StopAtRadii(radii)`, `sj.StopWithin(tolerance)` or None, "
             f"not {stop!r}."
         )
+    return looks_up_to(num_samples, stops=stop is not None)
+
+
+def looks_up_to(num_samples: int, stops: bool) -> tuple[list[int], list[float]]:
+    """The same for every rule. Stored radii are checked by this plan, so it must not change."""
     early, look = [], _FIRST_LOOK
-    while stop is not None and look * 1.2 < num_samples:
+    while stops and look * 1.2 < num_samples:
         early.append(look)
         look = 4 * round(look * _GROWTH / 4)
     if not early:

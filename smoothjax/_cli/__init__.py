@@ -9,6 +9,7 @@ import click
 
 from smoothjax._cli.certify import certify
 from smoothjax._cli.demo import demo
+from smoothjax._cli.merge import merge
 from smoothjax._cli.report import report
 from smoothjax._cli.train import train
 from smoothjax._sampling.failures import OutOfMemory
@@ -18,7 +19,7 @@ _MISTAKES = (FloatingPointError, ImportError, MemoryError, OSError, TypeError, V
 
 
 @click.group(
-    commands=[demo, train, certify, report],
+    commands=[demo, train, certify, merge, report],
     context_settings={"show_default": True, "help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__)

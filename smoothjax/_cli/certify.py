@@ -1,5 +1,6 @@
 """`smoothjax certify`."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,15 @@ import smoothjax as sj
 from smoothjax._cli import options
 from smoothjax._cli.channels import arrange_for, is_channels_first, note_channels_first
 from smoothjax._cli.options import COUNT, FILE
+from smoothjax._evaluation.data import check_shard
 from smoothjax._sampling.foreign import is_torch_module
 from smoothjax.datasets._folder import classes_with_litter
+
+
+def _shard(text: str) -> tuple[int, int]:
+    if not (parts := re.fullmatch(r"(\d+)/(\d+)", text.strip())):
+        raise ValueError(f"{text!r} is not K/COUNT, such as 0/8 for the first of eight shards.")
+    return check_shard((int(parts[1]), int(parts[2])))
 
 
 @click.command()
@@ -19,10 +27,15 @@ from smoothjax.datasets._folder import classes_with_litter
 @options.shared_options
 @click.option("--out", type=FILE, required=True, help="The log. The same command resumes it.")
 @click.option("--every", type=COUNT, default=1, help="Certify every k-th input.")
+@click.option("--shard", type=_shard, metavar="K/COUNT", help="Certify one part, with K from 0.")
+@click.option(
+    "--reuse", type=click.Path(exists=True, dir_okay=False),
+    help="An earlier log. Only new inputs and new samples are run.",
+)  # fmt: skip
 @click.option("--num-samples", type=COUNT, default=100_000)
 @click.option("--num-selection-samples", type=COUNT, default=100)
 @click.option("--alpha", default=0.001, help="The probability of a wrong certificate.")
-@click.option("--bound", type=click.Choice(["one_vs_rest", "runner_up"]), default="one_vs_rest")
+@click.option("--bound", type=options.BOUND, default="one_vs_rest")
 @click.option(
     "--stop-at", type=options.numbers, metavar="RADII", help="Stop once these radii are decided."
 )
@@ -56,9 +69,8 @@ def certify(
         checkpoint = sj.models.load(model, noise=noise)
         classes = checkpoint.classes
         if classes is None and Path(data).is_dir():
-            classes = classes_with_litter(
-                Path(data), dict(checkpoint.model.settings)["num_classes"]
-            )
+            num_logits = dict(checkpoint.model.settings)["num_classes"]
+            classes = classes_with_litter(Path(data), num_logits)
         inputs, labels = options.load_data(data, data_dir, reading, "test", classes)
         network, inputs = checkpoint.model, arrange_for(checkpoint.model, data, inputs)
     else:
@@ -80,7 +92,7 @@ def certify(
         progress=not quiet,
         **passed_on,
     )
-    click.echo(sj.report(run), nl=False)
+    click.echo(sj.report(run) if len(run) else "This shard has no inputs.\n", nl=False)
 
 
 def _call_factory(spec: str) -> Any:

@@ -24,6 +24,7 @@ from smoothjax.datasets._npz import read_npz
 
 FILE = click.Path(dir_okay=False, path_type=Path)
 COUNT = click.IntRange(min=1)
+BOUND = click.Choice(["one_vs_rest", "runner_up"])
 
 Inputs = np.ndarray | Images
 
@@ -32,6 +33,7 @@ _DOWNLOADED: dict[str, Callable[..., datasets.Dataset]] = {
     "mnist": datasets.mnist,
     "cifar10": datasets.cifar10,
 }
+_LONGEST_RANGE = 10**7
 _NAMES = ", ".join(["digits", *_DOWNLOADED])
 _FOLDER_OPTIONS = ("image_size", "resize", "crop", "classes", "channels", "background", "upright")
 
@@ -130,6 +132,8 @@ def _read_folder(
 def read_classes(text: str) -> Classes:
     """Parses `--classes`: a file, `ant,bee,cat` or `0..119`."""
     if span := re.fullmatch(r"(\d+)\.\.(\d+)", text):
+        if int(span[2]) - int(span[1]) >= _LONGEST_RANGE:
+            raise ValueError(f"A range can name at most {_LONGEST_RANGE:,} classes, unlike {text}.")
         return check_classes(range(int(span[1]), int(span[2]) + 1))
     try:
         if "," in text and not os.path.isfile(text):

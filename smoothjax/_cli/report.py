@@ -34,6 +34,8 @@ from smoothjax.plot._curves import draw_accuracy, draw_probability
     "--sigma", "sigmas", type=options.numbers, metavar="SIGMAS",
     help="The noise of published logs: one for all, or one for each log, such as 0.25,0.5.",
 )  # fmt: skip
+@click.option("--alpha", type=float, help="Read our logs again at this alpha.")
+@click.option("--bound", type=options.BOUND, help="Read our logs again with this bound.")
 @click.option("--common", is_flag=True, help="Use only the inputs that all logs have.")
 @click.option("--every", type=options.COUNT, default=1, help="Use only indices divisible by k.")
 @click.option("--envelope", is_flag=True, help="Add the best accuracy at each radius.")
@@ -43,6 +45,8 @@ def report(
     logs: tuple[str, ...],
     names: tuple[str, ...],
     sigmas: list[float] | None,
+    alpha: float | None,
+    bound: Any,
     common: bool,
     every: int,
     plot: Path | None,
@@ -66,6 +70,8 @@ def report(
         )
         for place, log in enumerate(logs)
     ]
+    if alpha is not None or bound is not None:
+        listed = [run.reanalyze(alpha=alpha, bound=bound) for run in listed]
     if passed_on["group"]:  # All of a log's radii bear on its sigma, not only those that are kept.
         listed = [
             with_sigma(run, method)

@@ -1,7 +1,6 @@
 """Certifying a whole data set, in a way that survives an interruption."""
 
 import dataclasses
-import math
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,19 +9,18 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from smoothjax._certification.certify import certification
+from smoothjax._certification.certificate import ABSTAIN
+from smoothjax._certification.certify import certification, continued
 from smoothjax._certification.statistics import ceiling
 from smoothjax._certification.stopping import Stop
 from smoothjax._display import progress_bar
-from smoothjax._evaluation.items import Items, has_items
-from smoothjax._evaluation.labels import (
-    compare_classes,
-    from_one_hot,
-    rows_to_judge,
-    warn_near_chance,
-)
-from smoothjax._evaluation.log import format_rows, open_log
-from smoothjax._evaluation.reading import parse_log, run_name
+from smoothjax._evaluation.columns import COLUMNS, sparse_votes
+from smoothjax._evaluation.data import Data, check_shard, open_data
+from smoothjax._evaluation.labels import compare_classes, rows_to_judge, warn_near_chance
+from smoothjax._evaluation.log import Log, open_log
+from smoothjax._evaluation.proofs import proven_radius
+from smoothjax._evaluation.reading import run_name
+from smoothjax._evaluation.reuse import Earlier, read_earlier
 from smoothjax._evaluation.run import Run
 from smoothjax._noise.base import Noise
 from smoothjax._sampling.devices import check_same_everywhere
@@ -30,24 +28,15 @@ from smoothjax._sampling.driver import plain_outputs
 from smoothjax._sampling.engine import Job
 from smoothjax._sampling.fingerprint import fingerprints
 from smoothjax._sampling.forward import Batch
-from smoothjax._sampling.job import check_accepted, make_job
+from smoothjax._sampling.job import make_job
 from smoothjax._sampling.keys import input_keys, one_seed, seed_words
 from smoothjax._sampling.model import Model, evaluation_copy, trace_model
-from smoothjax._sampling.stream import stream
+from smoothjax._sampling.question import Start
+from smoothjax._sampling.stream import Finished, stream
 from smoothjax._storage import PathLike, describe, digest, to_numpy, versions
-from smoothjax._validation import (
-    Context,
-    Numbers,
-    check_batch,
-    check_context,
-    check_count,
-    check_inputs,
-    check_labels,
-    check_one_array,
-)
+from smoothjax._validation import Context, Numbers, check_context, check_count, check_labels
 
 _EXAMPLES = 8  # Inputs on which a model is tried, if its rows may depend on each other.
-_DIGEST_BLOCK = 2**24  # Entries of the inputs. Stored fingerprints depend on it.
 
 
 def certify_dataset(
@@ -61,6 +50,8 @@ def certify_dataset(
     path: PathLike | None = None,
     every: int = 1,
     indices: Numbers | None = None,
+    shard: tuple[int, int] | None = None,
+    reuse: PathLike | None = None,
     num_samples: int = 100_000,
     num_selection_samples: int = 100,
     alpha: float = 0.001,
@@ -88,25 +79,41 @@ def certify_dataset(
             replaced.
         every: Certifies only the inputs 0, `every`, `2 * every` and so on.
         indices: Certifies only these inputs.
+        shard: `(k, count)`, with `k` from 0, certifies every `count`-th of those inputs, starting
+            at the `k`-th. Give each shard a `path` of its own, and join them with `merge_runs`.
+        reuse: An earlier log of the same model, data, noise and key. Only the inputs that it lacks
+            are sampled and, if neither run stops early, the samples beyond its own. The result is
+            that of a fresh run. Keeping the better of the two results is still two tries.
         chunk_size: The most inputs that are certified together. By default, enough to keep every
             batch full. It changes no result, and each row is stored as soon as it is finished.
         progress: Whether to show a progress bar.
     """
-    inputs, labels, chosen = _open_data(inputs, labels, every, indices)
+    number, count = check_shard(shard)
+    file = None if path is None else Path(path)
+    if reuse is not None and file is not None and Path(reuse).resolve() == file.resolve():
+        raise ValueError("`path` must differ from `reuse`: the earlier log is left as it is.")
+    inputs, labels, chosen = open_data(inputs, labels, every, indices)
     context = jax.tree.map(to_numpy, check_context(context, len(inputs)))
     words = one_seed(key) if share_noise else input_keys(key, len(inputs))
-    data = _Data(inputs, context, np.broadcast_to(to_numpy(words), (len(inputs), 2)))
+    data = Data(inputs, labels, context, np.broadcast_to(to_numpy(words), (len(inputs), 2)))
+    own = chosen[number::count]
     width = None if chunk_size is None else check_count("chunk_size", chunk_size)
     job = make_job(
         certification(noise, num_samples, num_selection_samples, alpha, bound, stop),
         model, data.read(chosen[:_EXAMPLES]), noise, batch_size=batch_size, share_noise=share_noise,
-        mesh=mesh, num_inputs=min(width or len(chosen), len(chosen)),
+        mesh=mesh, num_inputs=min(width or len(own), len(own)),
     )  # fmt: skip
     num_logits = job.program.output.shape[1]
     compare_classes(getattr(inputs, "classes", None), labels, num_logits)
     check_labels(labels, len(inputs), num_logits)
-    digests = data.check_and_digest(chosen, noise)
-    check_labels(labels, len(inputs), num_logits)  # Those that came with the items are now known.
+
+    def describe_at(indices: np.ndarray) -> dict[str, Any]:
+        if indices.max(initial=-1) >= len(inputs):
+            raise ValueError(f"{reuse} has input {indices.max()}, but there are {len(inputs)}.")
+        found = data.describe(indices, noise)
+        check_labels(labels, len(inputs), num_logits)  # Now also those that came with the items.
+        return found | _describe_model(model, job, data.read(indices[:1]))
+
     options = {
         "num_samples": num_samples, "num_selection_samples": num_selection_samples,
         "alpha": alpha, "bound": bound, "share_noise": share_noise,
@@ -117,98 +124,72 @@ def certify_dataset(
         "stop": describe(stop),
         "ceiling": ceiling(num_samples, noise, alpha),
         "seed": _describe_key(key),
-        "num_inputs": len(chosen),
-        "indices": digest([chosen]),
-        **digests,
-        "labels": digest([labels[chosen].astype(np.int64)]),
-        **_describe_model(model, job, data.read(chosen[:1])),
+        **describe_at(chosen),  # Every shard describes the whole, so that a merge can compare them.
         "versions": versions(),
+        **({"shard": [number, count]} if count > 1 else {}),
     }
+    blank = _without_rows("run" if file is None else run_name(file), noise, settings)
+    earlier = Earlier(blank, blank)
+    if reuse is not None:
+        earlier = read_earlier(Path(reuse), blank, own, describe_at)
     shared = {name: repr(value) for name, value in settings.items() if name != "logits"}
-    check_same_everywhere(job.layout.mesh, **shared)
-    file = None if path is None else Path(path)
-    name, judged_at = "run" if file is None else run_name(file), rows_to_judge(labels[chosen])
-
-    with open_log(file, settings, chosen) as log:
-        # A damaged row shows now, not last.
-        parse_log(log.text(waiting=True), file or name, name, settings)
-        missing, checked = log.missing(), False
-        with progress_bar(progress, "input", len(chosen), len(chosen) - len(missing)) as bar:
-            for part, cert, seconds in stream(job, data.read, missing, width):
-                log.append(format_rows(part, labels[part], cert, seconds))
-                bar.update(len(part))
-                if not checked and len(log.rows) >= judged_at:
-                    warn_near_chance(parse_log(log.text(), name, name, settings), num_logits)
-                    checked = True
-    return dataclasses.replace(parse_log(log.text(), name, name, settings), noise=noise)
+    reused = repr([digest([rows.index, rows.count]) for rows in earlier])
+    check_same_everywhere(job.layout.mesh, **{"shard": "", **shared}, reuse=reused)
+    with open_log(file, own, earlier.finished) as log:
+        _fill(log, job, data, earlier, width, progress)
+    return log.rows
 
 
-@dataclasses.dataclass(frozen=True)
-class _Data:
-    """The inputs of a run on the host, with their context and the words of their keys."""
+def _fill(
+    log: Log, job: Job, data: Data, earlier: Earlier, width: int | None, progress: bool
+) -> None:
+    """Certifies the inputs that the log lacks."""
+    missing, total, num_logits = log.missing(), len(log.indices), job.program.output.shape[1]
+    judged_at = rows_to_judge(data.labels[log.indices])
 
-    inputs: Any
-    context: Context
-    keys: np.ndarray
+    def start(indices: np.ndarray) -> Start:
+        return continued(job.question, *earlier.votes(indices, num_logits))
 
-    def read(self, indices: np.ndarray) -> Batch:
-        """Some of the inputs, in the types that JAX will hold them in."""
-        wide = jax.dtypes.canonicalize_dtype(self.inputs.dtype) == np.float64
-        rows = self.inputs[indices] if len(indices) else np.zeros((0, *self.inputs.shape[1:]))
-        context = jax.tree.map(
-            lambda x: x[indices].astype(jax.dtypes.canonicalize_dtype(x.dtype)), self.context
-        )
-        rows = np.asarray(rows, float if wide else np.float32)
-        return Batch._make([rows, context, self.keys[indices]])
-
-    def check_and_digest(self, chosen: np.ndarray, noise: Noise) -> dict[str, str | None]:
-        """Reads the chosen inputs once, so that a bad one is found before hours are spent."""
-        step = max(_DIGEST_BLOCK // max(math.prod(self.inputs.shape[1:]), 1), 1)
-        parts = [chosen[first : first + step] for first in range(0, len(chosen), step)]
-
-        def checked(part: np.ndarray) -> jax.Array:
-            check_accepted(block := check_inputs(self.inputs[part]), noise, part)
-            return block
-
-        context = (array[part] for array in jax.tree.leaves(self.context) for part in parts)
-        return {
-            "inputs": digest(map(checked, parts)),
-            "context": None if self.context is None else digest(context),
-        }
+    with progress_bar(progress, "input", total, total - len(missing)) as bar:
+        for part in stream(job, data.read, missing, width, start if len(earlier.begun) else None):
+            log.append(_as_rows(log.rows, part, data.labels, earlier.seconds(part.numbers)))
+            bar.update(len(part.numbers))
+            if len(log.rows) >= judged_at:
+                warn_near_chance(log.rows, num_logits)
+                judged_at = total + 1
 
 
-def _open_data(
-    inputs: Any, labels: ArrayLike | None, every: int, indices: Numbers | None
-) -> tuple[Any, np.ndarray, np.ndarray]:
-    """The inputs as something like an array on the host, their labels, and the chosen indices."""
-    check_one_array(inputs)
-    given = None if labels is None else from_one_hot(to_numpy(labels), "`labels`")
-    if has_items(inputs, labelled=given is not None):
-        chosen = _choose(len(inputs), every, indices)
-        items = Items(inputs, given, first=int(chosen[0]) if len(chosen) else 0)
-        return items, items.labels, chosen
-    if given is None:
-        raise TypeError(
-            "`labels` can be None only for a data set whose items hold them. Pass the labels, or "
-            "unpack what `image_folder` returns: `*folder`."
-        )
-    if hasattr(inputs, "__dlpack__") or not hasattr(inputs, "dtype"):
-        inputs = to_numpy(inputs)  # A tensor or a list. Other arrays may be on a disk.
-    check_batch(inputs)
-    return inputs, given, _choose(len(inputs), every, indices)
+def _without_rows(name: str, noise: Noise, settings: dict[str, Any]) -> Run:
+    types = {"integer": np.int64, "radius": float, "seconds": float, "votes": object}
+    columns: dict[str, Any] = {
+        column.attribute: np.zeros(0, types[column.kind])
+        for column in COLUMNS
+        if column.kind in types
+    }
+    return Run(name=name, norm=noise.norm, noise=noise, settings=settings, **columns)
 
 
-def _choose(size: int, every: int, indices: Numbers | None) -> np.ndarray:
-    if indices is None:
-        return np.arange(0, size, check_count("every", every), dtype=np.int64)
-    if every != 1:
-        raise ValueError("Pass `every` or `indices`, not both.")
-    chosen = np.asarray(indices)
-    if chosen.ndim != 1 or (chosen.size and chosen.dtype.kind not in "iu"):
-        raise TypeError("`indices` must be a list of integers. For a mask, use `np.flatnonzero`.")
-    if np.any((chosen < 0) | (chosen >= size)) or len(np.unique(chosen)) < len(chosen):
-        raise ValueError(f"`indices` must be distinct, and from 0 to {size - 1}.")
-    return chosen.astype(np.int64)
+def _as_rows(run: Run, part: Finished, labels: np.ndarray, earlier_seconds: np.ndarray) -> Run:
+    assert run.noise is not None
+    totals, notes = np.asarray(part.findings.totals), part.findings.notes
+    chosen = np.arange(totals.shape[1]) == notes.candidate[:, None]
+    radius = proven_radius(notes.best_look.T, run.noise, run.settings)
+    return dataclasses.replace(
+        run,
+        index=part.numbers,
+        label=labels[part.numbers].astype(np.int64),
+        prediction=np.where(radius > 0, notes.candidate, ABSTAIN),
+        radius=radius,
+        time=np.round(earlier_seconds + part.seconds, 6),
+        candidate=notes.candidate,
+        count=totals[chosen],
+        runner_up_count=np.where(chosen, 0, totals).max(1),
+        num_samples=notes.used,
+        _look_count=notes.best_look[:, 0],
+        _look_runner_up_count=notes.best_look[:, 1],
+        _look_samples=notes.best_look[:, 2],
+        _votes=sparse_votes(totals),
+    )
 
 
 def _describe_key(key: jax.Array) -> int | str:

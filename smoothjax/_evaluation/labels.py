@@ -104,5 +104,5 @@ def warn_near_chance(run: Run, num_logits: int) -> None:
             f"{chance:.1%}. The usual causes: the pixel scale ([0, 1] or [0, 255]), channels first "
             "or last, normalisation that is missing from the model, the label order, or a model "
             "not trained with noise.",
-            stacklevel=3,
+            stacklevel=4,
         )

@@ -5,175 +5,192 @@ import dataclasses
 import io
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import filelock
 import jax
 import numpy as np
 
-from smoothjax._certification.certificate import Certificate
-from smoothjax._display import format_radius
-from smoothjax._evaluation.reading import COLUMNS
-from smoothjax._evaluation.settings import RUN_FORMAT, read_settings, settings_path
-from smoothjax._storage import Format, broadcast, check_unchanged, write_atomically, writing
-
-HEADER = "\t".join(COLUMNS) + "\n"
-
-_MUST_MATCH = (
-    *("noise", "num_samples", "num_selection_samples", "alpha", "bound", "stop", "share_noise"),
-    *("seed", "num_inputs", "indices", "inputs", "context", "labels", "weights"),
+from smoothjax._evaluation.columns import header, lines
+from smoothjax._evaluation.reading import parse_log
+from smoothjax._evaluation.run import Run, at_indices, joined, take
+from smoothjax._evaluation.settings import (
+    DATA,
+    RUN_FORMAT,
+    SAMPLING,
+    STATISTICS,
+    read_settings,
+    settings_path,
+    with_model,
+    write_settings,
 )
-_WAITING_FORMAT = Format("smoothjax waiting rows", 1)
+from smoothjax._locking import locked
+from smoothjax._storage import (
+    Format,
+    broadcast,
+    check_unchanged,
+    clear_partials,
+    on_first_process,
+    write_atomically,
+    writing,
+)
+
+_WAITING_FORMAT = Format("smoothjax waiting rows", 1, {"settings": dict, "rows": list})
 _COMFORT = "The finished rows are safe: the same call resumes once that is put right."
 
 
 @dataclasses.dataclass(frozen=True)
 class _Files:
-    """The open log, and the settings that are stored beside it."""
+    """The open log, and the settings that are stored beside it. A log keeps its version."""
 
     path: Path
     file: io.FileIO
     settings: Mapping[str, Any]
 
-    def append(self, rows: Sequence[str]) -> None:
-        data = "".join(rows).encode()
+    def append(self, rows: Run) -> None:
+        data = "".join(lines(rows, self.settings["format_version"])).encode()
         with writing(self.path, _COMFORT):
             while data:
                 data = data[self.file.write(data) :]
             os.fsync(self.file.fileno())
 
-    def keep_waiting(self, rows: Sequence[str]) -> None:
-        if rows:
-            content = _WAITING_FORMAT.stamp({"settings": self.settings, "rows": rows})
+    def keep_waiting(self, rows: Run) -> None:
+        if len(rows):
+            text = lines(rows, self.settings["format_version"])
+            content = _WAITING_FORMAT.stamp({"settings": self.settings, "rows": text})
             write_atomically(_waiting_path(self.path), json.dumps(content).encode())
         else:
             _waiting_path(self.path).unlink(missing_ok=True)
 
 
-def format_rows(
-    indices: np.ndarray, labels: np.ndarray, cert: Certificate, seconds: np.ndarray
-) -> list[str]:
-    """A line for each input of a certificate that is on the host."""
-    return [
-        f"{index}\t{label}\t{cert.prediction[i]}\t{format_radius(cert.radius[i], 6)}\t"
-        f"{int(label == cert.prediction[i])}\t{seconds[i]:.6f}\t"
-        f"{cert.count[i]}\t{cert.runner_up_count[i]}\t{cert.num_samples[i]}\tl{cert.norm:g}\n"
-        for i, (index, label) in enumerate(zip(indices, labels, strict=True))
-    ]
-
-
+@dataclasses.dataclass
 class Log:
     """The rows of a run so far. If it has a file, they are on the disk too.
 
     Rows enter the log in the order of the indices, so that an unfinished log is not biased towards
     inputs that stop early. One that is finished before its turn waits in a file of its own.
+
+    Attributes:
+        reused: Rows that wait too, but are safe in another log.
     """
 
-    def __init__(self, indices: np.ndarray, rows: Sequence[str] = (), files: _Files | None = None):
-        self.rows, self.waiting = list(rows), dict[str, str]()
-        self._indices, self._files = indices, files
+    indices: np.ndarray
+    rows: Run
+    waiting: Run
+    reused: Run
+    files: _Files | None = None
 
-    def append(self, rows: Sequence[str]) -> None:
+    def append(self, rows: Run) -> None:
         """Takes finished rows, in any order."""
-        before = self.waiting
-        waiting, ready = before | {_index(row): row for row in rows}, []
-        for index in map(str, self._indices[len(self.rows) :]):
-            if index not in waiting:
-                break
-            ready.append(waiting.pop(index))
-        if self._files is not None:
-            self._files.append(ready)
-            if waiting or before:
-                self._files.keep_waiting(list(waiting.values()))
-        self.rows, self.waiting = self.rows + ready, waiting
+        waiting = joined([self.waiting, rows])
+        at_hand, rest = joined([waiting, self.reused]), self.indices[len(self.rows) :]
+        ready = at_indices(at_hand, rest[: np.r_[np.isin(rest, at_hand.index), False].argmin()])
+        waiting = _without(waiting, ready.index)
+        if self.files is not None:
+            self.files.append(ready)
+            self.files.keep_waiting(waiting)
+        self.rows, self.waiting = joined([self.rows, ready]), waiting
 
     def missing(self) -> np.ndarray:
         """The indices that are still to be certified."""
-        rest = self._indices[len(self.rows) :]
-        return rest[~np.isin(rest, list(map(int, self.waiting)))]
-
-    def text(self, waiting: bool = False) -> str:
-        return HEADER + "".join([*self.rows, *(self.waiting.values() if waiting else ())])
+        rest = self.indices[len(self.rows) :]
+        return rest[~np.isin(rest, np.r_[self.waiting.index, self.reused.index])]
 
 
 @contextlib.contextmanager
-def open_log(path: Path | None, settings: Mapping[str, Any], indices: np.ndarray) -> Iterator[Log]:
-    """Starts or resumes a log. Of several JAX processes, the first writes and tells the others."""
+def open_log(path: Path | None, indices: np.ndarray, reused: Run) -> Iterator[Log]:
+    """Starts or resumes a log. Of several JAX processes, the first writes and tells the others.
+
+    Args:
+        reused: The run's name, noise and settings, with the rows that another log has supplied.
+    """
+    blank = take(reused, indices[:0])
+    log = Log(indices, blank, blank, reused)
     with contextlib.ExitStack() as stack:
-        log, failure = Log(indices), None
-        if path is not None and jax.process_index() == 0:
-            try:
-                stack.enter_context(_lock(path))
-                rows, waiting = _prepare(path, settings, indices)
-                file = stack.enter_context(open(path, "ab", buffering=0))
-                log = Log(indices, rows, files := _Files(path, file, read_settings(path)))
-                rest = set(map(str, indices[len(rows) :]))
-                log.append([row for row in waiting if _index(row) in rest])
-                files.keep_waiting(list(log.waiting.values()))
-            except (OSError, ValueError) as error:
-                failure = error
-        if path is not None and jax.process_count() > 1:
-            log.rows, log.waiting, message = broadcast(
-                [log.rows, log.waiting, failure and str(failure)]
-            )
-            failure = failure or (ValueError(message) if message else None)
-        if failure is not None:
-            raise failure
+
+        def start(path: Path) -> tuple[list[str], dict[str, Any]]:
+            stack.enter_context(locked(path))
+            found, stored = _prepare(path, blank.settings)
+            _resume(log, path, found, stored)
+            file = stack.enter_context(open(path, "ab", buffering=0))
+            file.truncate(path.read_bytes().rfind(b"\n") + 1)
+            for written in (_waiting_path(path), settings_path(path)):
+                clear_partials(written)
+            log.files = _Files(path, file, stored)
+            return found, stored
+
+        if path is not None:
+            started = on_first_process(lambda: start(path))
+            if jax.process_count() > 1:
+                _resume(log, path, *broadcast(started))
+        log.append(blank)
         yield log
 
 
-@contextlib.contextmanager
-def _lock(path: Path) -> Iterator[None]:
-    """The operating system holds the lock, and frees it however the process ends."""
-    real = path.resolve()
-    lock = filelock.FileLock(real.with_name(f".{real.name}.lock"), timeout=0)
-    with writing(path, "Nothing was changed."), contextlib.suppress(filelock.Timeout):
-        lock.acquire()
-    if not lock.is_locked:
-        raise ValueError(f"{path} is being written by another run. Wait, or choose another path.")
-    try:
-        yield
-    finally:
-        lock.release()
+def write_log(path: Path, run: Run) -> None:
+    """Writes a whole run. A file that holds anything else is not replaced."""
+    data = (header(RUN_FORMAT.version) + "".join(lines(run, RUN_FORMAT.version))).encode()
+    with locked(path):
+        read_settings(path)  # It refuses a file of that name that is not ours.
+        if path.exists() and path.read_bytes() != data:
+            raise ValueError(f"{path} exists, and is left as it is. Choose another path.")
+        write_settings(path, run.settings)
+        write_atomically(path, data)
 
 
-def _prepare(
-    path: Path, settings: Mapping[str, Any], indices: np.ndarray
-) -> tuple[list[str], list[str]]:
-    """Returns the rows of the log and those that wait, and leaves the log ready for the next."""
-    data = path.read_bytes() if path.exists() else b""
-    stored = read_settings(path)
-    waiting = _read_waiting(path, stored)
-    if HEADER.encode().startswith(data) and not (waiting and data == HEADER.encode()):
-        # No rows, so there is nothing to lose.
-        stamped = json.dumps(RUN_FORMAT.stamp(settings), indent=2) + "\n"
-        write_atomically(settings_path(path), stamped.encode())
+def _prepare(path: Path, settings: Mapping[str, Any]) -> tuple[list[str], dict[str, Any]]:
+    """Returns the text of the log and of the rows that wait, and the settings that are stored."""
+    data, stored = path.read_bytes() if path.exists() else b"", read_settings(path)
+    waiting, newest = _read_waiting(path, stored), header(RUN_FORMAT.version)
+    titles = header(stored.get("format_version", RUN_FORMAT.version))
+    has_no_rows = titles.encode().startswith(data) or newest.encode().startswith(data)
+    if has_no_rows and not (waiting and data == titles.encode()):
+        write_settings(path, settings)
         with writing(path, "Nothing was certified yet."):
-            path.write_bytes(HEADER.encode())
-        return [], []
+            path.write_bytes(newest.encode())
+        return [newest, newest], read_settings(path)
     if not stored:
         raise ValueError(
             f"{path} exists without its settings, {settings_path(path).name}, so it cannot be "
             "resumed. It is left as it is: choose another path."
         )
-    # Another release may trace the same model into other operations.
-    traced_alike = stored["versions"] == settings["versions"]
-    moved = not _nearly_equal(stored["logits"], settings["logits"])
-    names = (*_MUST_MATCH, *["operations"] * traced_alike, *["logits"] * moved)
+    names = with_model((*SAMPLING, *STATISTICS, *DATA, "shard"), stored, settings)
     check_unchanged(stored, settings, names, path)
-    whole = data[: data.rfind(b"\n") + 1]
-    header, *rows = whole.decode(errors="replace").replace("\r\n", "\n").splitlines(True) or [""]
-    found = list(map(_index, rows))
-    if header != HEADER or found != [str(index) for index in indices[: len(rows)]]:
-        raise ValueError(
-            f"{path} was edited or saved by another program, so it cannot be resumed. "
-            "`read_run` may still open it."
-        )
-    if whole != data:
-        os.truncate(path, len(whole))
-    return rows, waiting
+    text = data[: data.rfind(b"\n") + 1].decode(errors="replace").replace("\r\n", "\n")
+    if not text.startswith(titles):
+        raise _edited(path)
+    return [text, titles + "".join(waiting)], stored
+
+
+def _resume(log: Log, path: Path, texts: list[str], stored: Mapping[str, Any]) -> None:
+    """Fills the log with the stored rows, which are checked now rather than at the end."""
+    blank, parts = take(log.rows, log.indices[:0]), []
+    for text, file in zip(texts, (path, _waiting_path(path)), strict=True):
+        if text.count("\n") == 1:
+            parts.append(blank)
+            continue
+        rows, overstated = parse_log(text, file, stored, blank.noise)
+        if overstated:
+            raise ValueError(
+                f"{overstated} So it cannot be resumed. To keep its rows, choose another path and "
+                "pass this one as `reuse`."
+            )
+        parts.append(joined([blank, rows]))
+    log.rows, log.waiting = parts[0], _without(parts[1], parts[0].index)
+    if not np.array_equal(log.rows.index, log.indices[: len(log.rows)]):
+        raise _edited(path)
+
+
+def _edited(path: Path) -> ValueError:
+    return ValueError(
+        f"{path} was edited or saved by another program, so it cannot be resumed. To keep its "
+        "rows, choose another path and pass this one as `reuse`."
+    )
+
+
+def _without(run: Run, indices: np.ndarray) -> Run:
+    return take(run, ~np.isin(run.index, indices))
 
 
 def _waiting_path(log: Path) -> Path:
@@ -185,12 +202,3 @@ def _read_waiting(log: Path, settings: Mapping[str, Any]) -> list[str]:
     path = _waiting_path(log)
     content = _WAITING_FORMAT.parse(path.read_bytes(), path) if path.exists() else {}
     return content["rows"] if content.get("settings") == settings else []
-
-
-def _index(row: str) -> str:
-    return row.partition("\t")[0]
-
-
-def _nearly_equal(old: list[float], new: list[float]) -> bool:
-    """Allows for the rounding of another device, which may multiply in bfloat16."""
-    return len(old) == len(new) and np.allclose(old, new, rtol=0, atol=0.03 * np.abs(old).max())

@@ -1,53 +1,59 @@
 """Reading logs: ours, published ones, and either after a trip through a spreadsheet."""
 
 import dataclasses
-import io
-import math
-import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import charset_normalizer
 import numpy as np
 
+from smoothjax._bounds.binomial import MARGIN
+from smoothjax._certification.certificate import ABSTAIN
+from smoothjax._evaluation.columns import COLUMNS
+from smoothjax._evaluation.proofs import DIGITS, proven_radius
 from smoothjax._evaluation.run import Run
-from smoothjax._evaluation.settings import read_settings
-from smoothjax._noise.base import rebuild_noise
+from smoothjax._evaluation.settings import expected_rows, read_settings
+from smoothjax._noise.base import Noise, rebuild_noise
 from smoothjax._noise.gaussian import Gaussian
 from smoothjax._storage import PathLike
 
 if TYPE_CHECKING:
-    import pandas as pd
+    from smoothjax._evaluation.cells import Cells
 
-FIELD_COLUMNS = ("idx", "label", "predict", "radius", "correct", "time")
-COUNT_COLUMNS = ("count", "runner_up_count", "num_samples")
-COLUMNS = (*FIELD_COLUMNS, *COUNT_COLUMNS, "norm")
-NORMS = {"l1": 1, "l2": 2, "linf": math.inf}
-
-_HEADER = re.compile(r"^[^\n]*?\bidx\b\"? *([\t,;])[^\n]*\bradius\b", re.IGNORECASE | re.MULTILINE)
+_SLACK = MARGIN / 2  # By how much another device's score may differ. It is still a lower bound.
 
 
 def read_run(path: PathLike, *, name: str | None = None, sigma: float | None = None) -> Run:
     """Opens a log from `certify_dataset`, or one in the format of Cohen et al. (2019).
 
+    In a log with counts and settings, a radius above what its counts prove is lowered to that, with
+    a warning. A spreadsheet that shows fewer digits saves such radii.
+
     Args:
-        path: A table with the columns `idx label predict radius correct time`. Tabs, commas or
-            semicolons separate them. Times are seconds, or like `0:00:14.03`.
+        path: A table with the columns `idx label predict radius correct time`, in any order. Tabs,
+            commas or semicolons separate them. Times are seconds, or like `0:00:14.03`.
         name: What tables and plots call the run. By default, the name of the file.
         sigma: The Gaussian noise of a log without settings, for `Run.top_probability`.
     """
-    path = Path(path)
-    text = charset_normalizer.from_bytes(path.read_bytes()).best()
-    run = parse_log(str(text or ""), path, name or run_name(path), read_settings(path))
-    if not len(run):
+    run = read_rows(path := Path(path))
+    total = expected_rows(run.settings) if run.settings else None
+    if not len(run) and total != 0:
         raise ValueError(f"{path} has no rows yet.")
-    if len(run) < run.settings.get("num_inputs", 0):
-        total = run.settings["num_inputs"]
+    if len(run) < (total or 0):
         warnings.warn(f"{path} holds only {len(run):,} of its {total:,} inputs.", stacklevel=2)
-    if sigma is not None and not run.settings:
-        return dataclasses.replace(run, noise=Gaussian(sigma))
+    noise = Gaussian(sigma) if sigma is not None and not run.settings else run.noise
+    return dataclasses.replace(run, name=name or run.name, noise=noise)
+
+
+def read_rows(path: Path) -> Run:
+    """The rows of a log, however few."""
+    text, settings = charset_normalizer.from_bytes(path.read_bytes()).best(), read_settings(path)
+    noise = rebuild_noise(settings["noise"]) if settings else None
+    run, overstated = parse_log(str(text or ""), path, settings, noise)
+    if overstated:
+        warnings.warn(f"{overstated} They are lowered to that.", stacklevel=3)
     return run
 
 
@@ -56,124 +62,90 @@ def run_name(path: Path) -> str:
     return path.stem if path.suffix.lower() in (".tsv", ".csv", ".txt", ".log") else path.name
 
 
-def parse_log(text: str, path: PathLike, name: str, settings: Mapping[str, Any]) -> Run:
-    """Checks every cell: a misread radius would be a false certificate."""
-    table = _Table(text.replace("\r\n", "\n").replace("\r", "\n"), path)
-    index, label, prediction = (table.integers(column) for column in FIELD_COLUMNS[:3])
-    radius, correct = table.radii(), table.convert("correct", _truth, "1 or 0")
-    table.require("idx", ~table.cells["idx"].duplicated().to_numpy(), "an index of its own")
-    table.require("correct", correct == (label == prediction), "what `label` and `predict` say")
-    if settings:
-        most = settings["ceiling"]
-        table.require("radius", radius <= most * 1.001, f"within the run's ceiling, {most:.4g}")
-    counts: dict[str, Any] = {c: table.integers(c) for c in COUNT_COLUMNS if c in table.cells}
-    noise = rebuild_noise(settings["noise"]) if settings else None
-    norm = noise.norm if noise else 2
-    if "norm" in table.cells and len(index):
-        norms = table.convert("norm", NORMS.get, "l1, l2 or linf")
-        norm = norm if noise else NORMS[f"l{norms[0]:g}"]
-        table.require("norm", norms == norm, f"l{norm:g}, like the rest of the run")
-    return Run(
-        name=name,
-        index=index,
-        label=label,
-        prediction=prediction,
-        radius=radius,
-        time=table.convert("time", _seconds, "seconds, or hours:minutes:seconds"),
-        norm=norm,
-        noise=noise,
-        settings=settings,
-        **counts,
+def parse_log(
+    text: str, path: Path, settings: Mapping[str, Any], noise: Noise | None
+) -> tuple[Run, str | None]:
+    """Checks every cell, since a misread radius would be a false certificate.
+
+    Also returns a sentence on the radii that had to be lowered, if there are any.
+    """
+    from smoothjax._evaluation.cells import Cells
+
+    cells = Cells(text, path)
+    found: dict[str, Any] = {
+        column.attribute: cells.read(column.name)
+        for column in COLUMNS
+        if column.name in cells.texts
+    }
+    correct, norms = found.pop("correct"), found.pop("norm", np.zeros(0))
+    norm = noise.norm if noise else norms[0] if len(norms) else 2
+    cells.require("norm", norms == norm, f"l{norm:g}, like the rest of the run")
+    norm = int(norm) if np.isfinite(norm) else float(norm)
+    run = Run(name=run_name(path), norm=norm, noise=noise, settings=settings, **found)
+    _check_rows(cells, run, correct)
+    if any(counts is None for counts in (run.count, run.runner_up_count, run.num_samples)):
+        return run, None
+    if run.candidate is None:
+        run = _from_version_1(run)
+    else:
+        _check_votes(cells, run)
+    return (run, None) if noise is None else _lowered(cells, run, noise)
+
+
+def _check_rows(cells: "Cells", run: Run, correct: np.ndarray) -> None:
+    first = np.isin(np.arange(len(run)), np.unique(run.index, return_index=True)[1])
+    cells.require("idx", first, "an index of its own")
+    hits = run.label == run.prediction
+    if not np.array_equal(correct, np.cumsum(hits)):  # Some scripts log a running total.
+        cells.require("correct", (correct != 0) == hits, "what `label` and `predict` say")
+    if run.settings:
+        most = run.settings["ceiling"]
+        cells.require("radius", run.radius <= most * 1.001, f"within the run's ceiling, {most:.4g}")
+
+
+def _check_votes(cells: "Cells", run: Run) -> None:
+    """The columns of version 2 repeat each other, so damage to one shows."""
+    assert run._votes is not None and run.candidate is not None
+
+    def fits(votes: dict[int, int], candidate: int, *counts: int) -> bool:
+        rival = max((count for c, count in votes.items() if c != candidate), default=0)
+        return not votes or (votes.get(candidate, 0), rival, sum(votes.values())) == counts
+
+    counts = np.array([run.count, run.runner_up_count, run.num_samples])
+    fitting = np.array(list(map(fits, run._votes, run.candidate, *counts)))
+    cells.require("votes", fitting, "what the row's counts say")
+    chosen = (run.prediction == ABSTAIN) | (run.prediction == run.candidate)
+    cells.require("predict", chosen, "the `candidate` or -1")
+
+
+def _from_version_1(run: Run) -> Run:
+    """Fills in the later columns, as far as they are known."""
+    known = bool(run.settings) and run.settings["stop"] is None
+    top, rival, samples = known * np.array([run.count, run.runner_up_count, run.num_samples])
+    return dataclasses.replace(
+        run, candidate=run.prediction.copy(), _votes=np.full(len(run), {}, object),
+        _look_count=top, _look_runner_up_count=rival, _look_samples=samples,
+    )  # fmt: skip
+
+
+def _lowered(cells: "Cells", run: Run, noise: Noise) -> tuple[Run, str | None]:
+    """Holds each radius to what its counts prove.
+
+    A stopped run of version 1 has only the counts of its last look, and an earlier one may have
+    given the radius. Such a radius is believed while it still has its digits.
+    """
+    look = np.array([run._look_count, run._look_runner_up_count, run._look_samples])
+    counts = np.where(
+        look[2] > 0, look, np.array([run.count, run.runner_up_count, run.num_samples])
     )
-
-
-class _Table:
-    """The cells of a log as text, indexed by line number."""
-
-    def __init__(self, text: str, path: PathLike) -> None:
-        import pandas as pd  # Slow to import, and only logs need it.
-
-        self.path = path
-        if not (header := _HEADER.search(text)):
-            raise ValueError(
-                f"{path} is not a certification log. It must be text, with the header "
-                f"`{' '.join(FIELD_COLUMNS)}` separated by tabs, commas or semicolons."
-            )
-        try:
-            cells = pd.read_csv(
-                io.StringIO(text), sep=header[1], skiprows=text.count("\n", 0, header.start()),
-                header=None, dtype=object, keep_default_na=False, skip_blank_lines=False,
-            )  # fmt: skip
-        except pd.errors.ParserError as error:
-            raise ValueError(f"{path} has uneven rows. {str(error).strip()}") from error
-        cells.index += text.count("\n", 0, header.start()) + 1
-        cells.columns = names = [name.strip().lower() for name in cells.iloc[0]]
-        for column in FIELD_COLUMNS:
-            if names.count(column) != 1:
-                raise ValueError(f"{path} must have exactly one column named `{column}`.")
-        cells = cells.iloc[1:][[column for column in COLUMNS if names.count(column) == 1]]
-        self.cells: pd.DataFrame = cells[(cells != "").any(axis=1)]
-        if len(self.cells) and not text.endswith("\n") and _torn(self.cells.iloc[-1]):
-            warnings.warn(f"{path} ends in an unfinished line, which is left out.", stacklevel=4)
-            self.cells = self.cells.iloc[:-1]
-
-    def require(self, column: str, valid: np.ndarray, expected: str) -> None:
-        if not valid.all():
-            line = self.cells.index[valid.argmin()]
-            value = self.cells[column][line]
-            raise ValueError(f"{self.path}, line {line}: `{column}` is {value!r}, not {expected}.")
-
-    def convert(self, column: str, parse: Callable[[str], Any], expected: str) -> np.ndarray:
-        codes, texts = self.cells[column].factorize()
-        values = np.array([_attempt(parse, text) for text in texts.to_numpy()], float)[codes]
-        self.require(column, ~np.isnan(values), expected)
-        return values
-
-    def integers(self, column: str) -> np.ndarray:
-        return self.convert(column, _whole, "a whole number").astype(np.int64)
-
-    def radii(self) -> np.ndarray:
-        """Takes decimal commas too, unless they could be separators of thousands."""
-        texts = self.cells["radius"].to_numpy()
-        if "," in (joined := " ".join(texts)):
-            sure = "." not in joined and re.search(r"\b0,|,\d{1,2}\b|,\d{4}", joined)
-            valid = np.array([bool(sure) or "," not in text for text in texts])
-            self.require("radius", valid, "clear: its comma may be a decimal or a thousands mark")
-        radius = self.convert("radius", _number, "a number")
-        self.require("radius", np.isfinite(radius) & (radius >= 0), "a finite length")
-        return radius
-
-
-def _torn(row: "pd.Series") -> bool:
-    """Whether a last line, without its line end, was cut short. Ours end in the norm."""
-    if "norm" in row:
-        return row["norm"].strip() not in NORMS
-    return math.isnan(_attempt(_seconds, row["time"]))
-
-
-def _attempt(parse: Callable[[str], Any], text: str) -> float:
-    try:
-        return float(parse(text.strip().replace("\N{MINUS SIGN}", "-")))
-    except (TypeError, ValueError):
-        return math.nan
-
-
-def _number(text: str) -> float:
-    return float(text.replace(",", "."))
-
-
-def _whole(text: str) -> int:
-    """Allows `7.0`, but not `7.000`, which may be seven thousand."""
-    return int(text if text.isdigit() else re.sub(r"[.,]00?$", "", text))
-
-
-def _truth(text: str) -> bool:
-    return text.lower() == "true" if text.lower() in ("true", "false") else bool(_whole(text))
-
-
-def _seconds(text: str) -> float:
-    """Also takes a spreadsheet's `00:14.0`. Without the tenths, that could be hours and minutes."""
-    parts = text.replace(",", ".").split(":")
-    if len(parts) > 3 or (len(parts) == 2 and "." not in parts[1]):
-        raise ValueError(text)
-    return sum(float(part) * 60**place for place, part in enumerate(reversed(parts)))
+    most = proven_radius(counts, noise, run.settings, _SLACK)
+    believed = (look[2] == 0) & (cells.digits("radius") >= DIGITS - 1)
+    over = ~believed & ((run.radius > most) | ((most == 0) & (run.prediction != ABSTAIN)))
+    if not over.any():
+        return run, None
+    radius = np.where(over, proven_radius(counts, noise, run.settings), run.radius)
+    prediction = np.where(over & (radius == 0), ABSTAIN, run.prediction)
+    return dataclasses.replace(run, radius=radius, prediction=prediction), (
+        f"{cells.path} has {over.sum():,} radii above what their counts prove, the first on line "
+        f"{cells.texts.index[over.argmax()]}. A spreadsheet may have rounded them."
+    )

@@ -2,16 +2,18 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
 
 import numpy as np
 from jax.scipy.special import ndtr
 
 from smoothjax._bounds.binomial import lower_score
 from smoothjax._certification.certificate import ABSTAIN
-from smoothjax._certification.statistics import describe_shortfall
+from smoothjax._certification.certify import certification
+from smoothjax._certification.statistics import ceiling, describe_shortfall
 from smoothjax._display import format_radius, preview_html, preview_text
+from smoothjax._evaluation.proofs import proven_radius
 from smoothjax._noise.base import Noise
 from smoothjax._noise.gaussian import Gaussian
 from smoothjax._validation import Numbers, check_positive
@@ -28,7 +30,10 @@ class Run:
         prediction: The class of the smoothed classifier, or `ABSTAIN`.
         radius: The certified radius of the prediction, right or wrong.
         time: The seconds spent.
-        count: The votes for the chosen class. None for a published log, as are the next two.
+        candidate: The class that the selection samples chose, also where the run then abstained.
+            It is -1 where a log of version 1 abstained. None for a published log, as are the next
+            three.
+        count: The votes for that class.
         runner_up_count: The most votes of any other class.
         num_samples: The estimation samples used.
         norm: The norm of the radii.
@@ -42,12 +47,18 @@ class Run:
     prediction: np.ndarray
     radius: np.ndarray
     time: np.ndarray
+    candidate: np.ndarray | None = None
     count: np.ndarray | None = None
     runner_up_count: np.ndarray | None = None
     num_samples: np.ndarray | None = None
     norm: float = 2
     noise: Noise | None = None
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    # The counts at the look that gave the radius. They are 0 where that is not known.
+    _look_count: np.ndarray | None = None
+    _look_runner_up_count: np.ndarray | None = None
+    _look_samples: np.ndarray | None = None
+    _votes: np.ndarray | None = None  # A dict from classes to votes. It is empty if not known.
 
     def __len__(self) -> int:
         return len(self.index)
@@ -105,14 +116,57 @@ class Run:
         return np.where(self.prediction == ABSTAIN, np.nan, bound)
 
     def select(self, indices: Numbers) -> "Run":
-        """The run on the inputs with these data set indices, to compare like with like."""
+        """The run on the inputs with these data set indices, to compare like with like.
+
+        The rows keep the run's own order, and not that of `indices`. To pair the rows of two runs,
+        match their `index`.
+        """
         if len(missing := np.setdiff1d(indices, self.index)):
             raise ValueError(f"{self.name!r} lacks {len(missing)} of the indices: {missing[:5]}.")
-        kept = np.isin(self.index, indices)
-        columns: dict[str, Any] = {
-            name: value[kept] for name, value in vars(self).items() if isinstance(value, np.ndarray)
-        }
-        return dataclasses.replace(self, **columns)
+        return take(self, np.isin(self.index, indices))
+
+    def reanalyze(
+        self,
+        *,
+        alpha: float | None = None,
+        bound: Literal["one_vs_rest", "runner_up"] | None = None,
+    ) -> "Run":
+        """The run that another `alpha` or `bound` would have given. It needs no model.
+
+        The run must not have stopped early, since both options decide where sampling stops.
+
+        Guarantee:
+            That of `certify`, if the options are chosen without looking at the results. Keeping
+            the better of two analyses is two tries, which fail with the sum of their alphas.
+        """
+        if not self.settings or self.candidate is None:
+            raise ValueError(
+                f"{self.name!r} has no votes or no settings. Only a log of `certify_dataset`, with "
+                "its .json file beside it, can be reanalyzed."
+            )
+        if self.settings["stop"] is not None:
+            raise ValueError(
+                f"{self.name!r} stopped early, and with another alpha or bound it would have "
+                "stopped elsewhere. Only a run without `stop` can be reanalyzed."
+            )
+        if self.noise is None:
+            kind = self.settings["noise"]["kind"]
+            raise ValueError(f"Import the noise family {kind} before you read {self.name!r}.")
+        alpha = self.settings["alpha"] if alpha is None else alpha
+        bound, samples = bound or self.settings["bound"], self.settings["num_samples"]
+        certification(self.noise, samples, 1, alpha, bound, None)  # It checks the options.
+        changes = {"alpha": float(alpha), "bound": bound}
+        settings = {**self.settings, **changes, "ceiling": ceiling(samples, self.noise, alpha)}
+        counts = self.count, self.runner_up_count, self.num_samples
+        radius = proven_radius(np.array(counts), self.noise, settings)
+        if len(lost := self.index[(radius > 0) & (self.candidate == ABSTAIN)]):
+            raise ValueError(
+                f"{len(lost)} inputs of {self.name!r} would no longer abstain, but a log of "
+                "version 1 does not keep the class of an abstention. Certify them again, with "
+                f"`indices={lost.tolist()!s:.200}`."
+            )
+        prediction = np.where(radius > 0, self.candidate, ABSTAIN)
+        return dataclasses.replace(self, prediction=prediction, radius=radius, settings=settings)
 
     @property
     def _size(self) -> float:
@@ -162,3 +216,24 @@ class Run:
             return [self.index[i], self.label[i], answer, format_radius(self.radius[i])]
 
         return title, ["index", "label", "prediction", f"l{self.norm:g} radius"], len(self), row
+
+
+def take(run: Run, rows: np.ndarray) -> Run:
+    """Some rows of a run, by a mask or by their positions."""
+    return _with_columns(run, lambda name: getattr(run, name)[rows])
+
+
+def at_indices(run: Run, indices: np.ndarray) -> Run:
+    """The rows of these data set indices, in their order. The run must have them all."""
+    order = np.argsort(run.index)
+    return take(run, order[np.searchsorted(run.index, indices, sorter=order)])
+
+
+def joined(runs: Sequence[Run]) -> Run:
+    """The rows of several runs, with the name and the settings of the first."""
+    return _with_columns(runs[0], lambda name: np.concatenate([getattr(r, name) for r in runs]))
+
+
+def _with_columns(run: Run, column: Callable[[str], Any]) -> Run:
+    names = [name for name, value in vars(run).items() if isinstance(value, np.ndarray)]
+    return dataclasses.replace(run, **{name: column(name) for name in names})

@@ -29,7 +29,7 @@ from smoothjax._sampling.interpreter import Interpreter
 from smoothjax._sampling.job import make_batch, make_job
 from smoothjax._sampling.model import Model
 from smoothjax._sampling.program import Program
-from smoothjax._sampling.question import Answer, Question
+from smoothjax._sampling.question import Answer, Findings, Question
 from smoothjax._sampling.tuning import Options
 from smoothjax._storage import to_numpy
 from smoothjax._validation import MAX_COUNT, Context, is_enclosed
@@ -139,8 +139,13 @@ class Driver:
         with self._running():
             self._slots = _pick(self._slots, *self._move(((batch, state), sources)))
 
+    @property
+    def findings(self) -> Findings:
+        """Those after the slices that have been started. They are final for slots that are done."""
+        return self._slots[1].findings
+
     def answer(self) -> Any:
-        """The answer after the slices that have been started. It holds for slots that are done."""
+        """What the question concludes from the findings."""
         (batch, state), job = self._slots, self._job
         with self._running():
             return _answer(job.question, job.noise, batch.inputs, state.findings)

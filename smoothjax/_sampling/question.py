@@ -45,6 +45,14 @@ class Findings(NamedTuple):
     notes: Any
 
 
+class Start(NamedTuple):
+    """How far some inputs came in an earlier call."""
+
+    stage: np.ndarray
+    position: np.ndarray
+    findings: Findings
+
+
 @dataclasses.dataclass(frozen=True)
 class Question(Pytree, abc.ABC, Generic[Answer]):
     """The samples to draw, what to keep of them, when to stop, and what to conclude.

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -13,6 +13,7 @@ from smoothjax._sampling.devices import home_device
 from smoothjax._sampling.driver import Driver
 from smoothjax._sampling.engine import Job, State, first_state
 from smoothjax._sampling.forward import Batch
+from smoothjax._sampling.question import Findings, Start
 from smoothjax._sampling.tuning import tuning_for
 
 _EMPTY = -1
@@ -22,39 +23,50 @@ _QUEUE = 64  # Inputs that wait on the device, at least.
 
 
 class Finished(NamedTuple):
-    """The inputs that a slice finished, each with its answer and its part of the time."""
+    """The inputs that a slice finished, each with its findings and its part of the time."""
 
     numbers: np.ndarray
-    answers: Any
+    findings: Findings
     seconds: np.ndarray
 
 
 def stream(
-    job: Job, read: Callable[[np.ndarray], Batch], numbers: np.ndarray, width: int | None
+    job: Job,
+    read: Callable[[np.ndarray], Batch],
+    numbers: np.ndarray,
+    width: int | None,
+    start: Callable[[np.ndarray], Start] | None = None,
 ) -> Iterator[Finished]:
-    """Answers the job's question for the numbered inputs, roughly in order.
+    """Samples what the job's question asks of the numbered inputs, roughly in order.
 
     Args:
         read: Gets the inputs with some of the numbers, as NumPy arrays.
         width: The most inputs that are at work together. By default, enough to fill each batch.
+        start: Gets how far the inputs with some of the numbers have come already.
     """
     if not len(numbers):
         return
     blank = jax.tree.map(np.zeros_like, read(numbers[:1]))
     width, queue = _slots(job, blank, width and min(width, len(numbers)))
-    job = dataclasses.replace(job, width=width)
+    job, clock = dataclasses.replace(job, width=width), _Clock()
 
     def fresh(part: np.ndarray, size: int) -> tuple[Batch, State]:
         """The inputs in new slots. The slots that are left over are done from the start."""
-        batch = read(part) if len(part) else blank
-        padded = jax.tree.map(lambda x: np.resize(x, (size, *x.shape[1:])), batch)
-        return padded, first_state(job, size, len(part))
+
+        def padded(array: np.ndarray) -> np.ndarray:
+            return np.resize(array, (size, *array.shape[1:]))
+
+        state = first_state(job, size, len(part))
+        if start is not None:
+            begun = state._replace(**start(part)._asdict())
+            state = jax.tree.map(lambda x, y: padded(x).astype(y.dtype), begun, state)
+        clock.admit(part, np.asarray(state.position)[: len(part)])
+        return jax.tree.map(padded, read(part) if len(part) else blank), state
 
     held, waiting = np.full(width + queue, _EMPTY), numbers[width + queue :]
     held[: len(numbers)] = numbers[: len(held)]
     driver = Driver(job, *fresh(numbers[: len(held)], len(held)))
     under_way: collections.deque = collections.deque()
-    clock = _Clock()
     while len(waiting) or (held != _EMPTY).any():
         while driver.is_ready:
             kept = np.flatnonzero(held != _EMPTY)
@@ -65,14 +77,14 @@ def stream(
                 driver.refill(*fresh(new, queue + 1), sources[: len(held)].astype(np.int32))
                 held = np.r_[held[kept], new, np.full(len(held), _EMPTY)][: len(held)]
             driver.start(more=bool(len(waiting)))
-            under_way.append((held, driver.answer()))
-        report, (then, answers) = driver.wait(), under_way.popleft()
+            under_way.append((held, driver.findings))
+        report, (then, findings) = driver.wait(), under_way.popleft()
         live = (then != _EMPTY) & np.isin(then, held)
         clock.share(report.seconds, then[live], report.position[live])
         slots = np.flatnonzero(live & report.done)
         held = np.where(np.isin(held, then[slots]), _EMPTY, held)
         if len(slots):
-            yield Finished(then[slots], _rows(answers, slots), clock.take(then[slots]))
+            yield Finished(then[slots], _rows(findings, slots), clock.take(then[slots]))
 
 
 class _Clock:
@@ -82,10 +94,13 @@ class _Clock:
         self._seconds: dict[int, float] = collections.defaultdict(float)
         self._positions: dict[int, int] = {}
 
+    def admit(self, numbers: np.ndarray, positions: np.ndarray) -> None:
+        self._positions.update(zip(numbers.tolist(), positions.tolist(), strict=True))
+
     def share(self, seconds: float, numbers: np.ndarray, positions: np.ndarray) -> None:
-        before = self._positions
-        self._positions = dict(zip(numbers.tolist(), positions.tolist(), strict=True))
-        gains = {number: now - before.get(number, 0) for number, now in self._positions.items()}
+        pairs = zip(numbers.tolist(), positions.tolist(), strict=True)
+        gains = {number: now - self._positions[number] for number, now in pairs}
+        self.admit(numbers, positions)
         each = seconds / max(sum(gains.values()), 1)
         for number, gain in gains.items():
             self._seconds[number] += gain * each
@@ -106,5 +121,5 @@ def _slots(job: Job, one: Batch, width: int | None) -> tuple[int, int]:
     return width, min(max(2 * width, _QUEUE), most)
 
 
-def _rows(answers: Any, slots: np.ndarray) -> Any:
-    return jax.tree.map(lambda array: array[slots], jax.device_get(answers))
+def _rows(findings: Findings, slots: np.ndarray) -> Findings:
+    return jax.tree.map(lambda array: array[slots], jax.device_get(findings))

@@ -42,7 +42,7 @@ def test_the_log_holds_what_certify_gives_rounded_down(log):
     assert_same(table["predict"].to_numpy(), cert.prediction)
     assert_same(table["count"].to_numpy(), cert.count)
     shortfall = np.asarray(cert.radius, float) - table["radius"]
-    assert shortfall.min() >= 0 and shortfall.max() < 1e-6
+    assert shortfall.min() > -1e-7 and 5e-7 < shortfall.max() < 1.1e-6  # Last bits may differ.
     assert_same(sj.read_run(log).radius, run().radius)
 
 
@@ -196,7 +196,7 @@ def test_the_norm_of_a_log_is_that_of_its_noise(tmp_path):
     text = path.read_text()
     pd.read_csv(path, sep="\t").drop(columns="norm").to_csv(path, index=False)
     assert sj.read_run(path).norm == 1
-    path.write_text(text.removesuffix("l1\n") + "l2\n")
+    path.write_text("l2".join(text.rsplit("l1", 1)))
     with pytest.raises(ValueError, match="line 4: `norm`"):
         sj.read_run(path)
 

@@ -3,6 +3,7 @@ import shutil
 
 import numpy as np
 import pytest
+from scipy.stats import beta, norm
 
 import smoothjax as sj
 from tests.helpers import FILES
@@ -32,6 +33,13 @@ def read(tmp_path, text, encoding="utf-8", **options):
         (LOG.replace("\t", ";").replace(".", ","), "cp1252"),
         ("Résumé of results\n\n" + LOG.upper().replace("0:00:14.03", "00:14.03"), "cp1252"),
         ('"' + LOG.replace("\t", '","').replace("\n", '"\n"')[:-1], "utf-8"),
+        (LOG + " \n", "utf-8"),
+        ("".join("\t".join(line.split()[::-1]) + "\n" for line in LOG.splitlines()), "utf-8"),
+        (
+            LOG.replace("\t0\t", "\t1\t", 2).replace("1.25\t1", "1.25\t2"),
+            "utf-8",
+        ),  # A running total.
+        (LOG.replace("time", "time\tvotes").replace("15.5", "15.5\tmany"), "utf-8"),
         (LOG.replace("\t1\t0:", "\tTRUE\t0:").replace("\n20\t", "\n20.0\t"), "utf-8"),
     ],
 )
@@ -48,7 +56,11 @@ def test_a_published_log_reads_the_same_however_it_was_saved(tmp_path, text, enc
     "text, message",
     [
         ("", "not a certification log"),
-        (LOG.replace("predict", "guess"), "`predict`"),
+        (LOG.replace("predict", "guess"), "no column named `predict`.*'guess'"),
+        (LOG.replace("idx", "index"), "If `index` is `idx`"),
+        (LOG.replace("radius", "l2_radius"), "If `l2_radius` is `radius`"),
+        (LOG.replace("time", "radius"), "more than one column named `radius`"),
+        (LOG.replace("1.25\t1", "1.25\t0"), "line 5: `correct`"),
         (LOG.partition("\n")[0], "no rows"),
         (LOG.replace("1.91", "Jan-91"), "line 4: `radius` is 'Jan-91'"),
         (LOG.replace("1.91", "1,910"), "line 4.*thousands"),
@@ -88,6 +100,16 @@ def test_a_log_of_format_1_opens_whole(ours):
     assert "abstain" in repr(run) and "<table>" in run._repr_html_()
 
 
+def test_a_log_of_format_1_says_what_it_cannot_answer(ours):
+    old = sj.read_run(ours)
+    assert old.candidate.tolist() == [0, -1, 1]
+    exact = 0.25 * norm.ppf(beta.ppf(1e-5, [481, 476], [20, 25]))
+    np.testing.assert_allclose(old.reanalyze(alpha=1e-5).radius[::2], exact, atol=3e-5)
+    ours.write_text(ours.read_text().replace("252\t248", "275\t225"))
+    with pytest.raises(ValueError, match=r"version 1 .*`indices=\[29\]`"):
+        sj.read_run(ours).reanalyze(alpha=0.1)
+
+
 def test_a_log_of_format_1_resumes(ours):
     from tests.evaluation.test_dataset import rows, run
 
@@ -113,8 +135,16 @@ def test_a_radius_that_a_spreadsheet_blew_up_is_caught(ours):
         sj.read_run(ours)
 
 
+@pytest.mark.parametrize("key", ["ceiling", "noise", "logits"])
+def test_a_missing_setting_is_named(ours, key):
+    path = ours.with_name("run-v1.tsv.json")
+    path.write_text(path.read_text().replace(f'"{key}"', '"other"'))
+    with pytest.raises(ValueError, match=f"run-v1.tsv.json .*`{key}` is missing"):
+        sj.read_run(ours)
+
+
 def test_a_newer_format_asks_for_an_upgrade(ours):
     path = ours.with_name("run-v1.tsv.json")
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
     with pytest.raises(ValueError, match="Upgrade"):
         sj.read_run(ours)

@@ -1,0 +1,16 @@
+"""`smoothjax merge`."""
+
+from pathlib import Path
+
+import click
+
+import smoothjax as sj
+from smoothjax._cli.options import FILE
+
+
+@click.command()
+@click.argument("logs", nargs=-1, required=True, type=click.Path(exists=True, dir_okay=False))
+@click.option("--out", type=FILE, required=True, help="The merged log.")
+def merge(logs: tuple[str, ...], out: Path) -> None:
+    """Join the logs of `certify --shard` into that of the unsplit run."""
+    click.echo(sj.report(sj.merge_runs(logs, path=out)), nl=False)

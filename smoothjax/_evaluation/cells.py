@@ -1,0 +1,132 @@
+"""The cells of a log, as users save it. It is imported late, since pandas takes a while to load."""
+
+import difflib
+import io
+import re
+import warnings
+from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+
+from smoothjax._evaluation.columns import COLUMNS, NORMS, UNKNOWN, Kind, names, read_votes
+from smoothjax._storage import PathLike
+
+_KINDS = {column.name: column.kind for column in COLUMNS}
+_WORD = re.compile(rf"\b({'|'.join(_KINDS)})\b", re.IGNORECASE)
+
+
+class Cells:
+    """The known columns of a log as text, indexed by line number."""
+
+    def __init__(self, text: str, path: PathLike) -> None:
+        self.path = path
+        lines = io.StringIO(text, newline=None).readlines()
+        known = [len(set(_WORD.findall(line))) for line in lines]
+        if max(known, default=0) < 2:
+            raise ValueError(
+                f"{path} is not a certification log. It must be text, with the header "
+                f"`{' '.join(names(0))}` separated by tabs, commas or semicolons."
+            )
+        top = int(np.argmax(known))  # A title may come first.
+        try:
+            table = pd.read_csv(
+                io.StringIO("".join(lines)), sep=max("\t,;", key=lines[top].count), skiprows=top,
+                header=None, dtype=str, keep_default_na=False, skip_blank_lines=False,
+            )  # fmt: skip
+        except pd.errors.ParserError as error:
+            raise ValueError(f"{path} has uneven rows. {str(error).strip()}") from error
+        table = table.fillna("").apply(lambda x: x.str.strip().str.replace("\N{MINUS SIGN}", "-"))
+        table.index += top + 1
+        table.columns = titles = [title.lower() for title in table.iloc[0]]
+        table = table.iloc[1:][self._usable(titles)]
+        self.texts = table[(table != "").any(axis=1)]
+        if len(self.texts) and not lines[-1].endswith("\n") and self._is_torn():
+            warnings.warn(f"{path} ends in an unfinished line, which is left out.", stacklevel=4)
+            self.texts = self.texts.iloc[:-1]
+
+    def read(self, name: str) -> np.ndarray:
+        """The values of a column. A cell that is damaged or ambiguous is an error."""
+        kind, texts = _KINDS[name], self.texts[name]
+        if kind == "radius":
+            commas = texts.str.contains(",")
+            decimal = texts.str.contains(r"\b0,|,\d{1,2}\b|,\d{4}").any()
+            clear = ~commas | (decimal and not texts.str.contains(".", regex=False).any())
+            self.require(name, clear, "clear: its comma may be a decimal or a thousands mark")
+        parse, expected = _READERS[kind]
+        self.require(name, (values := parse(texts)).notna(), expected)
+        return values.to_numpy({"integer": np.int64, "votes": object}.get(kind, float), copy=True)
+
+    def digits(self, name: str) -> np.ndarray:
+        """The significant digits of each cell."""
+        return self.texts[name].str.replace(r"^[0.,]+|[eE].*|\D", "", regex=True).str.len().values
+
+    def require(self, name: str, valid: np.ndarray | pd.Series, expected: str) -> None:
+        if not valid.all():
+            line = self.texts.index[valid.argmin()]
+            value = self.texts[name][line]
+            raise ValueError(f"{self.path}, line {line}: `{name}` is {value!r}, not {expected}.")
+
+    def _usable(self, titles: list[str]) -> list[str]:
+        """The columns to read, in the file's order. Another tool may have a `votes` of its own."""
+        others = [title for title in titles if title not in _KINDS and title]
+        for name in names(0):
+            if titles.count(name) > 1:
+                raise ValueError(f"{self.path} has more than one column named `{name}`.")
+        if lacking := [name for name in names(0) if name not in titles]:
+            like = difflib.get_close_matches(lacking[0], others, 1, 0.5)
+            hint = f" If `{like[0]}` is `{lacking[0]}`, rename it." if like else ""
+            raise ValueError(
+                f"{self.path} has no column named `{'` or `'.join(lacking)}`. Its columns are "
+                f"{titles!s:.200}, read as separated by tabs, commas or semicolons.{hint}"
+            )
+        version = 2 if all(titles.count(name) == 1 for name in names(2)) else 1
+        return [title for title in titles if title in names(version) and titles.count(title) == 1]
+
+    def _is_torn(self) -> bool:
+        """Whether the last line was cut short. Ours end in a cell that then makes no sense."""
+        last, name = self.texts.iloc[-1:], self.texts.columns[-1]
+        values = _READERS[_KINDS[name]][0](last[name])
+        if values.isna().any() or name != "votes":
+            return values.isna().any()
+        total = sum(values.iloc[0].values())
+        return bool(total) and total != _integers(last["num_samples"]).iloc[0]
+
+
+def _numbers(texts: pd.Series) -> pd.Series:
+    return pd.to_numeric(texts.str.replace(",", "."), errors="coerce").astype(float)
+
+
+def _integers(texts: pd.Series) -> pd.Series:
+    """Allows `7.0`, but not `7.000`, which may be seven thousand."""
+    return _numbers(texts.where(texts.str.fullmatch(r"[-+]?\d{1,15}([.,]00?)?")))
+
+
+def _truths(texts: pd.Series) -> pd.Series:
+    return _integers(texts.str.lower().replace({"true": "1", "false": "0"}))
+
+
+def _lengths(texts: pd.Series) -> pd.Series:
+    return _numbers(texts).where(lambda x: np.isfinite(x) & (x >= 0))
+
+
+def _seconds(texts: pd.Series) -> pd.Series:
+    """Also takes a spreadsheet's `00:14.0`. Without the tenths, that could be hours and minutes."""
+    clock = texts.str.replace(",", ".").str.replace(r"^(\d+:\d+\.\d*)$", r"0:\1", regex=True)
+    spans = pd.to_timedelta(clock.where(clock.str.count(":") == 2), errors="coerce")
+    return _numbers(texts).fillna(spans.dt.total_seconds())
+
+
+def _votes(texts: pd.Series) -> pd.Series:
+    valid = texts.str.fullmatch(rf"{UNKNOWN}|((\d{{1,9}}|none)=\d{{1,10}}( +|$))+", case=False)
+    return texts.where(valid).map(read_votes, na_action="ignore")
+
+
+_READERS: dict[Kind, tuple[Callable[[pd.Series], pd.Series], str]] = {
+    "integer": (_integers, "a whole number"),
+    "radius": (_lengths, "a finite length"),
+    "correct": (_truths, "1 or 0"),
+    "seconds": (_seconds, "seconds, or hours:minutes:seconds"),
+    "norm": (lambda texts: texts.str.lower().map(NORMS), "l1, l2 or linf"),
+    "votes": (_votes, "the votes of each class, such as `3=990 5=10`"),
+}

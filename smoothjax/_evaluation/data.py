@@ -1,0 +1,113 @@
+"""The inputs of a run: which are chosen, how they are read, and their fingerprints."""
+
+import dataclasses
+import math
+import numbers
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from smoothjax._evaluation.items import Items, has_items
+from smoothjax._evaluation.labels import from_one_hot
+from smoothjax._noise.base import Noise
+from smoothjax._sampling.forward import Batch
+from smoothjax._sampling.job import check_accepted
+from smoothjax._storage import digest, to_numpy
+from smoothjax._validation import (
+    Context,
+    Numbers,
+    check_batch,
+    check_count,
+    check_inputs,
+    check_one_array,
+)
+
+_DIGEST_BLOCK = 2**24  # Entries of the inputs. Stored fingerprints depend on it.
+
+
+@dataclasses.dataclass(frozen=True)
+class Data:
+    """The inputs of a run on the host, with their labels, context and keys."""
+
+    inputs: Any
+    labels: np.ndarray
+    context: Context
+    keys: np.ndarray
+
+    def read(self, indices: np.ndarray) -> Batch:
+        """Some of the inputs, in the types that JAX will hold them in."""
+        wide = jax.dtypes.canonicalize_dtype(self.inputs.dtype) == np.float64
+        rows = self.inputs[indices] if len(indices) else np.zeros((0, *self.inputs.shape[1:]))
+        context = jax.tree.map(
+            lambda x: x[indices].astype(jax.dtypes.canonicalize_dtype(x.dtype)), self.context
+        )
+        rows = np.asarray(rows, float if wide else np.float32)
+        return Batch._make([rows, context, self.keys[indices]])
+
+    def describe(self, chosen: np.ndarray, noise: Noise) -> dict[str, Any]:
+        """Reads the chosen inputs once, so that a bad one is found before hours are spent."""
+        step = max(_DIGEST_BLOCK // max(math.prod(self.inputs.shape[1:]), 1), 1)
+        parts = [chosen[first : first + step] for first in range(0, len(chosen), step)]
+
+        def checked(part: np.ndarray) -> jax.Array:
+            check_accepted(block := check_inputs(self.inputs[part]), noise, part)
+            return block
+
+        context = (array[part] for array in jax.tree.leaves(self.context) for part in parts)
+        return {
+            "num_inputs": len(chosen),
+            "indices": digest([chosen]),
+            "inputs": digest(map(checked, parts)),
+            "context": None if self.context is None else digest(context),
+            # Those of a data set of items are known only now.
+            "labels": digest([self.labels[chosen].astype(np.int64)]),
+        }
+
+
+def open_data(
+    inputs: Any, labels: ArrayLike | None, every: int, indices: Numbers | None
+) -> tuple[Any, np.ndarray, np.ndarray]:
+    """The inputs as something like an array on the host, their labels, and the chosen indices."""
+    check_one_array(inputs)
+    given = None if labels is None else from_one_hot(to_numpy(labels), "`labels`")
+    if has_items(inputs, labelled=given is not None):
+        chosen = _choose(len(inputs), every, indices)
+        items = Items(inputs, given, first=int(chosen[0]) if len(chosen) else 0)
+        return items, items.labels, chosen
+    if given is None:
+        raise TypeError(
+            "`labels` can be None only for a data set whose items hold them. Pass the labels, or "
+            "unpack what `image_folder` returns: `*folder`."
+        )
+    if hasattr(inputs, "__dlpack__") or not hasattr(inputs, "dtype"):
+        inputs = to_numpy(inputs)  # A tensor or a list. Other arrays may be on a disk.
+    check_batch(inputs)
+    return inputs, given, _choose(len(inputs), every, indices)
+
+
+def _choose(size: int, every: int, indices: Numbers | None) -> np.ndarray:
+    if indices is None:
+        return np.arange(0, size, check_count("every", every), dtype=np.int64)
+    if every != 1:
+        raise ValueError("Pass `every` or `indices`, not both.")
+    chosen = np.asarray(indices)
+    if chosen.ndim != 1 or (chosen.size and chosen.dtype.kind not in "iu"):
+        raise TypeError("`indices` must be a list of integers. For a mask, use `np.flatnonzero`.")
+    if np.any((chosen < 0) | (chosen >= size)) or len(np.unique(chosen)) < len(chosen):
+        raise ValueError(f"`indices` must be distinct, and from 0 to {size - 1}.")
+    return chosen.astype(np.int64)
+
+
+def check_shard(shard: Any) -> tuple[int, int]:
+    """Which shard to certify, and of how many."""
+    pair = (0, 1) if shard is None else shard
+    if np.shape(pair) != (2,) or not all(isinstance(x, numbers.Integral) for x in pair):
+        raise TypeError(f"`shard` must be two integers, `(k, count)`, not {shard!r}.")
+    if not 0 <= pair[0] < pair[1]:
+        raise ValueError(
+            f"`shard` is number {pair[0]} of {pair[1]}, but shards count from 0 to one less than "
+            "their number. For a Slurm array of 8, use `--array=0-7`."
+        )
+    return int(pair[0]), int(pair[1])

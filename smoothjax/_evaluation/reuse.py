@@ -1,0 +1,111 @@
+"""What a new run can take over from an earlier log."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from smoothjax._certification.certificate import ABSTAIN
+from smoothjax._evaluation.proofs import proven_radius
+from smoothjax._evaluation.reading import read_rows
+from smoothjax._evaluation.run import Run, at_indices, joined, take
+from smoothjax._evaluation.settings import DATA, SAMPLING, STATISTICS, settings_path, with_model
+from smoothjax._storage import differences, digest
+
+Describe = Callable[[np.ndarray], Mapping[str, Any]]
+
+
+class Earlier(NamedTuple):
+    """Rows that are finished as they are, and rows that need more samples."""
+
+    finished: Run
+    begun: Run
+
+    def votes(self, indices: np.ndarray, num_logits: int) -> tuple[np.ndarray, np.ndarray]:
+        """The chosen class and the votes so far of each input. Both are 0 for a new one."""
+        known, rows = self._begun(indices)
+        assert rows._votes is not None
+        candidate, votes = (
+            np.zeros(len(indices), int),
+            np.zeros((len(indices), num_logits + 1), int),
+        )
+        candidate[known] = rows.candidate
+        for place, counts in zip(np.flatnonzero(known), rows._votes, strict=True):
+            votes[place, list(counts)] = list(counts.values())
+        return candidate, votes
+
+    def seconds(self, indices: np.ndarray) -> np.ndarray:
+        """The time that each input has had so far."""
+        (known, rows), seconds = self._begun(indices), np.zeros(len(indices))
+        seconds[known] = rows.time
+        return seconds
+
+    def _begun(self, indices: np.ndarray) -> tuple[np.ndarray, Run]:
+        known = np.isin(indices, self.begun.index)
+        return known, at_indices(self.begun, indices[known])
+
+
+def read_earlier(path: Path, blank: Run, indices: np.ndarray, describe: Describe) -> Earlier:
+    """Takes the rows of these indices from a log, if its samples are those that we would draw.
+
+    Args:
+        blank: The new run, without rows.
+        describe: Gives the fingerprints of our data, and our logits, at any indices.
+    """
+    old, new = read_rows(path), blank.settings
+    if not old.settings or old.candidate is None:
+        raise ValueError(
+            f"{path} cannot be reused without its counts and its settings, "
+            f"{settings_path(path).name}."
+        )
+    _check_alike(path, old, new, describe)
+    rows = take(old, np.isin(old.index, indices))
+    if not len(rows):
+        warnings.warn(f"{path} has none of this run's inputs, so none is reused.", stacklevel=3)
+    if all(old.settings[name] == new[name] for name in STATISTICS):
+        return Earlier(_restored(joined([blank, rows])), blank)
+    assert rows._votes is not None and rows.candidate is not None
+    grows = new["num_samples"] > old.settings["num_samples"]
+    usable = rows._votes.astype(bool) if grows else np.not_equal(rows.candidate, ABSTAIN)
+    if not usable.all():
+        warnings.warn(
+            f"{np.sum(~usable):,} rows of {path} are certified from the start: a log of version 1 "
+            "keeps neither the votes of each class nor the class of an abstention.",
+            stacklevel=3,
+        )
+    rows = joined([blank, take(rows, usable)])
+    return Earlier(blank, rows) if grows else Earlier(rows.reanalyze(), blank)
+
+
+def _restored(run: Run) -> Run:
+    """Gives back the digits that a spreadsheet took from the radii."""
+    assert run.noise is not None
+    look = np.array([run._look_count, run._look_runner_up_count, run._look_samples])
+    proven = proven_radius(look, run.noise, run.settings)
+    known = (proven > 0) & (run.prediction != ABSTAIN)
+    return dataclasses.replace(run, radius=np.where(known, proven, run.radius))
+
+
+def _check_alike(path: Path, old: Run, new: Mapping[str, Any], describe: Describe) -> None:
+    stored = old.settings
+    if stored["indices"] != new["indices"]:
+        if digest([old.index]) != stored["indices"]:
+            raise ValueError(
+                f"{path} is unfinished, reordered or one shard, and was meant for other inputs "
+                "than this run, so its data cannot be checked. Finish it, or merge its shards."
+            )
+        new = {**new, **describe(old.index)}
+    # Where an input stops depends on all of the statistics.
+    stops = stored["stop"] is not None or new["stop"] is not None
+    names = with_model((*SAMPLING, *DATA, *STATISTICS * stops), stored, new)
+    if changes := differences(stored, new, names):
+        hint = " A run that stops early can gain inputs, but not samples." * stops
+        raise ValueError(f"{path} cannot be reused, because these differ: {changes}.{hint}")
+    if stored["num_samples"] > new["num_samples"]:
+        raise ValueError(
+            f"{path} cannot be reused: it has {stored['num_samples']:,} samples for each input, "
+            f"and its votes cannot be cut back to {new['num_samples']:,}."
+        )
