@@ -13,6 +13,7 @@ from smoothjax._evaluation.columns import COLUMNS, NORMS, UNKNOWN, Kind, names, 
 from smoothjax._storage import PathLike
 
 _KINDS = {column.name: column.kind for column in COLUMNS}
+_TYPESET = str.maketrans("\N{MINUS SIGN}\N{NO-BREAK SPACE}", "- ")
 _WORD = re.compile(rf"\b({'|'.join(_KINDS)})\b", re.IGNORECASE)
 
 
@@ -36,9 +37,9 @@ class Cells:
             )  # fmt: skip
         except pd.errors.ParserError as error:
             raise ValueError(f"{path} has uneven rows. {str(error).strip()}") from error
-        table = table.fillna("").apply(lambda x: x.str.strip().str.replace("\N{MINUS SIGN}", "-"))
+        table = table.fillna("").apply(lambda cells: cells.str.translate(_TYPESET).str.strip())
         table.index += top + 1
-        table.columns = titles = [title.lower() for title in table.iloc[0]]
+        table.columns = titles = ["_".join(title.lower().split()) for title in table.iloc[0]]
         table = table.iloc[1:][self._usable(titles)]
         self.texts = table[(table != "").any(axis=1)]
         if len(self.texts) and not lines[-1].endswith("\n") and self._is_torn():

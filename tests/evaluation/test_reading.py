@@ -100,6 +100,11 @@ def test_a_log_of_format_1_opens_whole(ours):
     assert "abstain" in repr(run) and "<table>" in run._repr_html_()
 
 
+def test_titles_may_be_written_as_words(ours):
+    ours.write_text(ours.read_text().replace("runner_up_count", "Runner Up Count"))
+    assert sj.read_run(ours).runner_up_count.tolist() == [19, 248, 24]
+
+
 def test_a_log_of_format_1_says_what_it_cannot_answer(ours):
     old = sj.read_run(ours)
     assert old.candidate.tolist() == [0, -1, 1]
