@@ -14,7 +14,7 @@ from smoothjax._storage import PathLike
 
 _KINDS = {column.name: column.kind for column in COLUMNS}
 _TYPESET = str.maketrans("\N{MINUS SIGN}\N{NO-BREAK SPACE}", "- ")
-_WORD = re.compile(rf"\b({'|'.join(_KINDS)})\b", re.IGNORECASE)
+_WORD = re.compile("|".join(names(0)), re.IGNORECASE)
 
 
 class Cells:
@@ -22,22 +22,16 @@ class Cells:
 
     def __init__(self, text: str, path: PathLike) -> None:
         self.path = path
-        lines = io.StringIO(text, newline=None).readlines()
-        known = [len(set(_WORD.findall(line))) for line in lines]
-        if max(known, default=0) < 2:
-            raise ValueError(
-                f"{path} is not a certification log. It must be text, with the header "
-                f"`{' '.join(names(0))}` separated by tabs, commas or semicolons."
-            )
-        top = int(np.argmax(known))  # A title may come first.
+        lines = io.StringIO(text.translate(_TYPESET), newline=None).readlines()
+        top, separator = _find_header(lines, path)
         try:
             table = pd.read_csv(
-                io.StringIO("".join(lines)), sep=max("\t,;", key=lines[top].count), skiprows=top,
-                header=None, dtype=str, keep_default_na=False, skip_blank_lines=False,
+                io.StringIO("".join(lines)), sep=separator, skiprows=top, header=None,
+                dtype=object, keep_default_na=False, skip_blank_lines=False,
             )  # fmt: skip
         except pd.errors.ParserError as error:
             raise ValueError(f"{path} has uneven rows. {str(error).strip()}") from error
-        table = table.fillna("").apply(lambda cells: cells.str.translate(_TYPESET).str.strip())
+        table = table.fillna("").map(str.strip)
         table.index += top + 1
         table.columns = titles = ["_".join(title.lower().split()) for title in table.iloc[0]]
         table = table.iloc[1:][self._usable(titles)]
@@ -49,18 +43,14 @@ class Cells:
     def read(self, name: str) -> np.ndarray:
         """The values of a column. A cell that is damaged or ambiguous is an error."""
         kind, texts = _KINDS[name], self.texts[name]
-        if kind == "radius":
-            commas = texts.str.contains(",")
+        if kind == "radius" and (commas := texts.str.contains(",", regex=False)).any():
             decimal = texts.str.contains(r"\b0,|,\d{1,2}\b|,\d{4}").any()
             clear = ~commas | (decimal and not texts.str.contains(".", regex=False).any())
             self.require(name, clear, "clear: its comma may be a decimal or a thousands mark")
         parse, expected = _READERS[kind]
-        self.require(name, (values := parse(texts)).notna(), expected)
+        codes, distinct = texts.factorize()  # Most columns repeat a few values.
+        self.require(name, (values := parse(distinct.to_series()).iloc[codes]).notna(), expected)
         return values.to_numpy({"integer": np.int64, "votes": object}.get(kind, float), copy=True)
-
-    def digits(self, name: str) -> np.ndarray:
-        """The significant digits of each cell."""
-        return self.texts[name].str.replace(r"^[0.,]+|[eE].*|\D", "", regex=True).str.len().values
 
     def require(self, name: str, valid: np.ndarray | pd.Series, expected: str) -> None:
         if not valid.all():
@@ -79,7 +69,7 @@ class Cells:
             hint = f" If `{like[0]}` is `{lacking[0]}`, rename it." if like else ""
             raise ValueError(
                 f"{self.path} has no column named `{'` or `'.join(lacking)}`. Its columns are "
-                f"{titles!s:.200}, read as separated by tabs, commas or semicolons.{hint}"
+                f"{titles!s:.200}.{hint}"
             )
         version = 2 if all(titles.count(name) == 1 for name in names(2)) else 1
         return [title for title in titles if title in names(version) and titles.count(title) == 1]
@@ -92,6 +82,24 @@ class Cells:
             return values.isna().any()
         total = sum(values.iloc[0].values())
         return bool(total) and total != _integers(last["num_samples"]).iloc[0]
+
+
+def _find_header(lines: list[str], path: PathLike) -> tuple[int, str]:
+    """The line and the separator that give the most known titles. A heading may come first."""
+    known = {
+        (number, separator): sum(
+            x.strip().strip('"') in _KINDS for x in line.lower().split(separator)
+        )
+        for number, line in enumerate(lines)
+        if _WORD.search(line)
+        for separator in "\t,;"
+    }
+    if max(known.values(), default=0) < 2:
+        raise ValueError(
+            f"{path} is not a certification log. It must be text, with the header "
+            f"`{' '.join(names(0))}` separated by tabs, commas or semicolons."
+        )
+    return max(known, key=known.__getitem__)
 
 
 def _numbers(texts: pd.Series) -> pd.Series:

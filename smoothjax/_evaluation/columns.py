@@ -87,7 +87,7 @@ def read_votes(text: str) -> dict[int, int]:
 
 _WRITERS: dict[Kind, Callable[[Any], str]] = {
     "integer": str,
-    # Trailing zeros show that nothing has rounded it. It already has these digits and no more.
+    # It has been rounded down to these digits already.
     "radius": lambda radius: f"{decimal.Decimal(f'{radius:.{DIGITS - 1}e}'):f}" if radius else "0",
     "correct": lambda correct: str(int(correct)),
     "seconds": "{:.6f}".format,

@@ -90,6 +90,8 @@ def certify_dataset(
     """
     number, count = check_shard(shard)
     file = None if path is None else Path(path)
+    if not isinstance(reuse, PathLike | None):
+        raise TypeError(f"`reuse` must be the path of a log, not a {type(reuse).__name__}.")
     if reuse is not None and file is not None and Path(reuse).resolve() == file.resolve():
         raise ValueError("`path` must differ from `reuse`: the earlier log is left as it is.")
     inputs, labels, chosen = open_data(inputs, labels, every, indices)

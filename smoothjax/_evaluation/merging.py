@@ -9,13 +9,14 @@ import numpy as np
 
 from smoothjax._evaluation.log import write_log
 from smoothjax._evaluation.reading import read_rows, run_name
-from smoothjax._evaluation.run import Run, joined, take
+from smoothjax._evaluation.run import Run, joined, restored, take
 from smoothjax._evaluation.settings import (
     DATA,
     SAMPLING,
     STATISTICS,
     expected_rows,
     shard_of,
+    warn_of_other_code,
     with_model,
 )
 from smoothjax._storage import PathLike, differences, digest
@@ -38,7 +39,7 @@ def merge_runs(runs: Iterable[Run | PathLike], *, path: PathLike | None = None) 
     shards = _in_order([_labelled(run) for run in given])
     # Shard k holds the inputs k, k + count, k + 2 count and so on.
     places = [number + len(shards) * np.arange(len(run)) for number, run in enumerate(shards)]
-    merged = take(joined(shards), np.argsort(np.concatenate(places)))
+    merged = restored(take(joined(shards), np.argsort(np.concatenate(places))))
     if digest([merged.index]) != merged.settings["indices"]:
         raise ValueError(
             "The shards do not hold the inputs that their settings name, in that order. Was one of "
@@ -86,6 +87,8 @@ def _in_order(runs: list[Run]) -> list[Run]:
         if number in found:
             raise ValueError(f"Both {found[number].name} and {run.name} are shard {number}.")
         found[number] = run
+    for run in peers.values():
+        warn_of_other_code(first.settings, run.settings, f"{first.name} and {run.name}")
     problems = [
         f"shard {number} ({run.name}) has {len(run):,} of its {expected_rows(run.settings):,} rows"
         for number, run in sorted(found.items())

@@ -1,28 +1,23 @@
 """Reading logs: ours, published ones, and either after a trip through a spreadsheet."""
 
 import dataclasses
+import math
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import charset_normalizer
 import numpy as np
 
-from smoothjax._bounds.binomial import MARGIN
-from smoothjax._certification.certificate import ABSTAIN
+from smoothjax._certification.statistics import ceiling
+from smoothjax._evaluation.checks import check_ceiling, check_rows, check_votes, lower_to_proof
 from smoothjax._evaluation.columns import COLUMNS
-from smoothjax._evaluation.proofs import DIGITS, proven_radius
-from smoothjax._evaluation.run import Run
-from smoothjax._evaluation.settings import expected_rows, read_settings
+from smoothjax._evaluation.run import Run, last_look
+from smoothjax._evaluation.settings import expected_rows, read_settings, settings_path
 from smoothjax._noise.base import Noise, rebuild_noise
 from smoothjax._noise.gaussian import Gaussian
 from smoothjax._storage import PathLike
-
-if TYPE_CHECKING:
-    from smoothjax._evaluation.cells import Cells
-
-_SLACK = MARGIN / 2  # By how much another device's score may differ. It is still a lower bound.
 
 
 def read_run(path: PathLike, *, name: str | None = None, sigma: float | None = None) -> Run:
@@ -50,7 +45,7 @@ def read_run(path: PathLike, *, name: str | None = None, sigma: float | None = N
 def read_rows(path: Path) -> Run:
     """The rows of a log, however few."""
     text, settings = charset_normalizer.from_bytes(path.read_bytes()).best(), read_settings(path)
-    noise = rebuild_noise(settings["noise"]) if settings else None
+    noise = _stored_noise(path, settings) if settings else None
     run, overstated = parse_log(str(text or ""), path, settings, noise)
     if overstated:
         warnings.warn(f"{overstated} They are lowered to that.", stacklevel=3)
@@ -65,10 +60,7 @@ def run_name(path: Path) -> str:
 def parse_log(
     text: str, path: Path, settings: Mapping[str, Any], noise: Noise | None
 ) -> tuple[Run, str | None]:
-    """Checks every cell, since a misread radius would be a false certificate.
-
-    Also returns a sentence on the radii that had to be lowered, if there are any.
-    """
+    """The checked rows, and a sentence on the radii that had to be lowered, if there are any."""
     from smoothjax._evaluation.cells import Cells
 
     cells = Cells(text, path)
@@ -82,70 +74,48 @@ def parse_log(
     cells.require("norm", norms == norm, f"l{norm:g}, like the rest of the run")
     norm = int(norm) if np.isfinite(norm) else float(norm)
     run = Run(name=run_name(path), norm=norm, noise=noise, settings=settings, **found)
-    _check_rows(cells, run, correct)
-    if any(counts is None for counts in (run.count, run.runner_up_count, run.num_samples)):
-        return run, None
-    if run.candidate is None:
+    check_rows(cells, run, correct)
+    if run.candidate is not None:
+        check_votes(cells, run)
+    elif run.count is not None and run.num_samples is not None:
         run = _from_version_1(run)
-    else:
-        _check_votes(cells, run)
-    return (run, None) if noise is None else _lowered(cells, run, noise)
-
-
-def _check_rows(cells: "Cells", run: Run, correct: np.ndarray) -> None:
-    first = np.isin(np.arange(len(run)), np.unique(run.index, return_index=True)[1])
-    cells.require("idx", first, "an index of its own")
-    hits = run.label == run.prediction
-    if not np.array_equal(correct, np.cumsum(hits)):  # Some scripts log a running total.
-        cells.require("correct", (correct != 0) == hits, "what `label` and `predict` say")
-    if run.settings:
-        most = run.settings["ceiling"]
-        cells.require("radius", run.radius <= most * 1.001, f"within the run's ceiling, {most:.4g}")
-
-
-def _check_votes(cells: "Cells", run: Run) -> None:
-    """The columns of version 2 repeat each other, so damage to one shows."""
-    assert run._votes is not None and run.candidate is not None
-
-    def fits(votes: dict[int, int], candidate: int, *counts: int) -> bool:
-        rival = max((count for c, count in votes.items() if c != candidate), default=0)
-        return not votes or (votes.get(candidate, 0), rival, sum(votes.values())) == counts
-
-    counts = np.array([run.count, run.runner_up_count, run.num_samples])
-    fitting = np.array(list(map(fits, run._votes, run.candidate, *counts)))
-    cells.require("votes", fitting, "what the row's counts say")
-    chosen = (run.prediction == ABSTAIN) | (run.prediction == run.candidate)
-    cells.require("predict", chosen, "the `candidate` or -1")
+    if noise is not None and run._look_samples is not None:
+        check_ceiling(cells, run, 2)  # No rounding does that.
+        return lower_to_proof(cells, run, noise)
+    if settings:
+        check_ceiling(cells, run, 1.001)
+    return run, None
 
 
 def _from_version_1(run: Run) -> Run:
     """Fills in the later columns, as far as they are known."""
     known = bool(run.settings) and run.settings["stop"] is None
-    top, rival, samples = known * np.array([run.count, run.runner_up_count, run.num_samples])
-    return dataclasses.replace(
-        run, candidate=run.prediction.copy(), _votes=np.full(len(run), {}, object),
-        _look_count=top, _look_runner_up_count=rival, _look_samples=samples,
-    )  # fmt: skip
-
-
-def _lowered(cells: "Cells", run: Run, noise: Noise) -> tuple[Run, str | None]:
-    """Holds each radius to what its counts prove.
-
-    A stopped run of version 1 has only the counts of its last look, and an earlier one may have
-    given the radius. Such a radius is believed while it still has its digits.
-    """
-    look = np.array([run._look_count, run._look_runner_up_count, run._look_samples])
-    counts = np.where(
-        look[2] > 0, look, np.array([run.count, run.runner_up_count, run.num_samples])
+    if run.runner_up_count is None and run.settings.get("bound") != "one_vs_rest":
+        return run
+    top, rival, samples = known * last_look(run)
+    run = dataclasses.replace(
+        run, _look_count=top, _look_runner_up_count=rival, _look_samples=samples
     )
-    most = proven_radius(counts, noise, run.settings, _SLACK)
-    believed = (look[2] == 0) & (cells.digits("radius") >= DIGITS - 1)
-    over = ~believed & ((run.radius > most) | ((most == 0) & (run.prediction != ABSTAIN)))
-    if not over.any():
-        return run, None
-    radius = np.where(over, proven_radius(counts, noise, run.settings), run.radius)
-    prediction = np.where(over & (radius == 0), ABSTAIN, run.prediction)
-    return dataclasses.replace(run, radius=radius, prediction=prediction), (
-        f"{cells.path} has {over.sum():,} radii above what their counts prove, the first on line "
-        f"{cells.texts.index[over.argmax()]}. A spreadsheet may have rounded them."
+    if run.runner_up_count is None:  # Enough to check the radii, but not to reanalyze.
+        return run
+    return dataclasses.replace(run, candidate=run.prediction.copy(), _votes=np.full(len(run), {}))
+
+
+def _stored_noise(path: Path, settings: Mapping[str, Any]) -> Noise | None:
+    """The noise of a log, unless its family is not imported or now gives other radii."""
+    try:
+        if (noise := rebuild_noise(settings["noise"])) is None:
+            return None
+        most = ceiling(settings["num_samples"], noise, settings["alpha"])
+    except Exception as error:  # A user's family may raise anything.
+        problem = f"cannot be rebuilt ({type(error).__name__}: {error})"
+    else:
+        if math.isclose(most, settings["ceiling"], rel_tol=1e-3):
+            return noise
+        problem = f"gives the ceiling {most:.4g}, where the run had {settings['ceiling']:.4g}"
+    warnings.warn(
+        f"The noise in {settings_path(path)} {problem}. So the radii are not checked against the "
+        "counts.",
+        stacklevel=4,
     )
+    return None

@@ -1,6 +1,5 @@
 """What a new run can take over from an earlier log."""
 
-import dataclasses
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -9,10 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from smoothjax._certification.certificate import ABSTAIN
-from smoothjax._evaluation.proofs import proven_radius
 from smoothjax._evaluation.reading import read_rows
-from smoothjax._evaluation.run import Run, at_indices, joined, take
-from smoothjax._evaluation.settings import DATA, SAMPLING, STATISTICS, settings_path, with_model
+from smoothjax._evaluation.run import Run, at_indices, joined, restored, take
+from smoothjax._evaluation.settings import (
+    DATA,
+    SAMPLING,
+    STATISTICS,
+    settings_path,
+    warn_of_other_code,
+    with_model,
+)
 from smoothjax._storage import differences, digest
 
 Describe = Callable[[np.ndarray], Mapping[str, Any]]
@@ -66,7 +71,7 @@ def read_earlier(path: Path, blank: Run, indices: np.ndarray, describe: Describe
     if not len(rows):
         warnings.warn(f"{path} has none of this run's inputs, so none is reused.", stacklevel=3)
     if all(old.settings[name] == new[name] for name in STATISTICS):
-        return Earlier(_restored(joined([blank, rows])), blank)
+        return Earlier(restored(joined([blank, rows])), blank)
     assert rows._votes is not None and rows.candidate is not None
     grows = new["num_samples"] > old.settings["num_samples"]
     usable = rows._votes.astype(bool) if grows else np.not_equal(rows.candidate, ABSTAIN)
@@ -78,15 +83,6 @@ def read_earlier(path: Path, blank: Run, indices: np.ndarray, describe: Describe
         )
     rows = joined([blank, take(rows, usable)])
     return Earlier(blank, rows) if grows else Earlier(rows.reanalyze(), blank)
-
-
-def _restored(run: Run) -> Run:
-    """Gives back the digits that a spreadsheet took from the radii."""
-    assert run.noise is not None
-    look = np.array([run._look_count, run._look_runner_up_count, run._look_samples])
-    proven = proven_radius(look, run.noise, run.settings)
-    known = (proven > 0) & (run.prediction != ABSTAIN)
-    return dataclasses.replace(run, radius=np.where(known, proven, run.radius))
 
 
 def _check_alike(path: Path, old: Run, new: Mapping[str, Any], describe: Describe) -> None:
@@ -104,6 +100,7 @@ def _check_alike(path: Path, old: Run, new: Mapping[str, Any], describe: Describ
     if changes := differences(stored, new, names):
         hint = " A run that stops early can gain inputs, but not samples." * stops
         raise ValueError(f"{path} cannot be reused, because these differ: {changes}.{hint}")
+    warn_of_other_code(stored, new, f"{path} and this run")
     if stored["num_samples"] > new["num_samples"]:
         raise ValueError(
             f"{path} cannot be reused: it has {stored['num_samples']:,} samples for each input, "

@@ -151,14 +151,15 @@ class Run:
             )
         if self.noise is None:
             kind = self.settings["noise"]["kind"]
-            raise ValueError(f"Import the noise family {kind} before you read {self.name!r}.")
+            raise ValueError(
+                f"Import the noise family {kind}, as it was, and then read {self.name!r}."
+            )
         alpha = self.settings["alpha"] if alpha is None else alpha
         bound, samples = bound or self.settings["bound"], self.settings["num_samples"]
         certification(self.noise, samples, 1, alpha, bound, None)  # It checks the options.
         changes = {"alpha": float(alpha), "bound": bound}
         settings = {**self.settings, **changes, "ceiling": ceiling(samples, self.noise, alpha)}
-        counts = self.count, self.runner_up_count, self.num_samples
-        radius = proven_radius(np.array(counts), self.noise, settings)
+        radius = proven_radius(last_look(self), self.noise, settings)
         if len(lost := self.index[(radius > 0) & (self.candidate == ABSTAIN)]):
             raise ValueError(
                 f"{len(lost)} inputs of {self.name!r} would no longer abstain, but a log of "
@@ -216,6 +217,26 @@ class Run:
             return [self.index[i], self.label[i], answer, format_radius(self.radius[i])]
 
         return title, ["index", "label", "prediction", f"l{self.norm:g} radius"], len(self), row
+
+
+def last_look(run: Run) -> np.ndarray:
+    """The votes, the rival's votes and the samples of each row, as `[3, rows]`."""
+    rival = np.zeros(len(run), int) if run.runner_up_count is None else run.runner_up_count
+    return np.array([run.count, rival, run.num_samples])
+
+
+def best_look(run: Run) -> np.ndarray:
+    """The same at the look that gave the radius."""
+    return np.array([run._look_count, run._look_runner_up_count, run._look_samples])
+
+
+def restored(run: Run) -> Run:
+    """Gives back the digits that a spreadsheet took from the radii."""
+    if run.noise is None:
+        return run
+    proven = proven_radius(best_look(run), run.noise, run.settings)
+    known = (proven > 0) & (run.prediction != ABSTAIN)
+    return dataclasses.replace(run, radius=np.where(known, proven, run.radius))
 
 
 def take(run: Run, rows: np.ndarray) -> Run:

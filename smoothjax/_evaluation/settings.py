@@ -2,6 +2,7 @@
 
 import json
 import numbers
+import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,25 @@ def settings_path(log: Path) -> Path:
 def read_settings(log: Path) -> dict[str, Any]:
     """The settings of a log, or nothing if it has none."""
     path = settings_path(log)
-    return RUN_FORMAT.parse(path.read_bytes(), path) if path.exists() else {}
+    if not path.exists():
+        return {}
+    settings = RUN_FORMAT.parse(path.read_bytes(), path)
+    match settings.get("shard", [0, 1]):
+        case [int(number), int(count)]:
+            is_shard = 0 <= number < count
+        case _:
+            is_shard = False
+    valid = {
+        "noise": isinstance(settings["noise"].get("kind"), str),
+        "num_samples": settings["num_samples"] > 0,
+        "alpha": 0 < settings["alpha"] < 1,
+        "bound": settings["bound"] in ("one_vs_rest", "runner_up"),
+        "stop": isinstance(settings["stop"], dict | None),
+        "shard": is_shard,
+    }
+    for name in (name for name in valid if not valid[name]):
+        raise ValueError(f"{path} is damaged: `{name}` cannot be {settings[name]!r:.80}.")
+    return settings
 
 
 def write_settings(log: Path, settings: Mapping[str, Any]) -> None:
@@ -58,6 +77,17 @@ def with_model(names: Iterable[str], old: Mapping[str, Any], new: Mapping[str, A
     traced_alike = old["versions"] == new["versions"]
     moved = not _nearly_equal(old["logits"], new["logits"])
     return [*names, *["operations"] * traced_alike, *["logits"] * moved]
+
+
+def warn_of_other_code(old: Mapping[str, Any], new: Mapping[str, Any], both: str) -> None:
+    """Call it once the names of `with_model` have been compared."""
+    if old["operations"] != new["operations"]:
+        warnings.warn(
+            f"{both} were traced under different releases, so a change in the model's code would "
+            "go unseen. Its weights and its logits on one input agree. Make sure that it is the "
+            "same model.",
+            stacklevel=4,
+        )
 
 
 def _nearly_equal(old: list[float], new: list[float]) -> bool:

@@ -220,11 +220,14 @@ def check_noise(noise: object) -> None:
 
 
 def families(base: type = Noise) -> dict[str, type]:
-    """Every noise family that has been defined, by name."""
+    """Every noise family that has been defined, by name: ours, or else the latest of that name."""
     found: dict[str, type] = {}
     subclasses: list[type] = base.__subclasses__()
     for family in subclasses:
-        found = {**families(family), family.__name__: family, **found}
+        ours = {
+            name: kind for name, kind in found.items() if kind.__module__.startswith("smoothjax.")
+        }
+        found |= {**families(family), family.__name__: family, **ours}
     return found
 
 
@@ -232,7 +235,12 @@ def rebuild_noise(description: dict[str, Any]) -> Noise | None:
     """The noise that a file describes. None for a user's family that has not been imported."""
     fields = dict(description)
     family = families().get(fields.pop("kind"))
-    return family(**fields) if family else None
+    if family is None:
+        return None
+    for field in dataclasses.fields(family):
+        if isinstance(value := fields.get(field.name), list):
+            fields[field.name] = tuple(value) if field.metadata.get("static") else np.array(value)
+    return family(**fields)
 
 
 def inscribed(inner: float, outer: float, size: int) -> float:

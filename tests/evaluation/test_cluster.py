@@ -147,16 +147,22 @@ def test_a_log_of_other_samples_is_not_reused(change, name):
     assert not Path("new.tsv").exists()
 
 
-def test_other_mistakes_with_reuse_are_named():
+def test_other_mistakes_with_reuse_are_named(monkeypatch):
     run("old.tsv", shard=(0, 2))
     with pytest.raises(ValueError, match="merge its shards"):
         run(reuse="old.tsv", every=2)
     with pytest.raises(ValueError, match="must differ"):
         run("old.tsv", reuse="./old.tsv")
+    with pytest.raises(TypeError, match="path of a log"):
+        run(reuse=sj.read_run("old.tsv"))
     with pytest.raises(ValueError, match="operations"):
+        run(reuse="old.tsv", model=lambda x: model(x) * 1.001)
+    monkeypatch.setattr("smoothjax._storage.__version__", "99")
+    with pytest.warns(UserWarning, match="change in the model's code would go unseen"):
         run(reuse="old.tsv", model=lambda x: model(x) * 1.001)
 
 
+@pytest.mark.filterwarnings("ignore:.*different releases")
 def test_a_log_of_format_1_gives_its_rows_but_no_votes():
     old, options = FILES / "run-v1.tsv", {"indices": [0, 10, 29, 59]}
     fresh = test_dataset.run(**options)
@@ -208,7 +214,7 @@ def test_radii_that_were_rounded_up_are_lowered_and_not_resumed(stop, version):
     assert stop is None or (true._look_samples < true.num_samples).any()
 
     table = pd.read_csv("run.tsv", sep="\t").round({"radius": 2})
-    table.to_csv("run.tsv", sep="\t", index=False)
+    table.to_csv("run.tsv", sep="\t", index=False, float_format="%.6f")
     assert (table["radius"] > true.radius).any()
     with pytest.warns(UserWarning, match="above what their counts prove"):
         assert (sj.read_run("run.tsv").radius <= true.radius).all()
@@ -221,7 +227,13 @@ def test_radii_that_were_rounded_up_are_lowered_and_not_resumed(stop, version):
 
 @pytest.mark.parametrize(
     "column, value, message",
-    [("count", 1, "`votes`"), ("votes", "0=4OO", "`votes`"), ("candidate", 7, "`votes`")],
+    [
+        ("count", 1, "`votes`"),
+        ("votes", "0=4OO", "`votes`"),
+        ("candidate", 7, "`votes`"),
+        ("look_count", 390, "`look_count`"),
+        ("num_samples", 500, "`num_samples`"),
+    ],
 )
 def test_columns_that_contradict_each_other_are_named(column, value, message):
     run("run.tsv")

@@ -1,11 +1,17 @@
+import dataclasses
 import json
 import shutil
+import warnings
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.stats import beta, norm
 
 import smoothjax as sj
+from smoothjax._display import format_radius
+from smoothjax._evaluation.columns import header
+from smoothjax._storage import describe
 from tests.helpers import FILES
 
 LOG = (
@@ -34,6 +40,8 @@ def read(tmp_path, text, encoding="utf-8", **options):
         ("Résumé of results\n\n" + LOG.upper().replace("0:00:14.03", "00:14.03"), "cp1252"),
         ('"' + LOG.replace("\t", '","').replace("\n", '"\n"')[:-1], "utf-8"),
         (LOG + " \n", "utf-8"),
+        ("# columns: idx label predict radius correct time\n" + LOG, "utf-8"),
+        (LOG.replace("time", "time\ta,b,c,d,e,f,g,h"), "utf-8"),
         ("".join("\t".join(line.split()[::-1]) + "\n" for line in LOG.splitlines()), "utf-8"),
         (
             LOG.replace("\t0\t", "\t1\t", 2).replace("1.25\t1", "1.25\t2"),
@@ -146,6 +154,51 @@ def test_a_missing_setting_is_named(ours, key):
     path.write_text(path.read_text().replace(f'"{key}"', '"other"'))
     with pytest.raises(ValueError, match=f"run-v1.tsv.json .*`{key}` is missing"):
         sj.read_run(ours)
+
+
+@pytest.mark.parametrize("change", [{"noise": {}}, {"shard": [0, 0]}, {"shard": 3}, {"bound": "x"}])
+def test_a_damaged_setting_is_named(ours, change):
+    path = ours.with_name("run-v1.tsv.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(ValueError, match=f"json is damaged: `{next(iter(change))}`"):
+        sj.read_run(ours)
+
+
+def test_a_radius_is_checked_without_the_runner_up_and_above_the_ceiling(ours):
+    table = pd.read_csv(ours, sep="\t").drop(columns="runner_up_count")
+    table.assign(radius=[0.6, 0, 0.343058]).to_csv(ours, index=False)
+    with pytest.warns(UserWarning, match="1 radii above"):
+        np.testing.assert_allclose(sj.read_run(ours).radius, [0.365058, 0, 0.343058], atol=1.1e-6)
+
+
+def test_a_radius_that_levels_off_is_not_taken_for_too_large(ours):
+    noise, n, path = sj.Uniform(0.1), 100_000, ours.with_name("run-v1.tsv.json")
+    radius = format_radius(sj.radius_from_counts(n, n, noise, alpha=0.05), 6)
+    changes = {"noise": describe(noise), "num_samples": n, "alpha": 0.05, "ceiling": 0.1}
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes | {"num_inputs": 1}))
+    ours.write_text(header(1) + f"0\t0\t0\t{radius}\t1\t1\t{n}\t0\t{n}\tl1\n")
+    with warnings.catch_warnings(action="error"):
+        assert sj.read_run(ours).radius == float(radius)
+
+
+def test_a_redefined_family_counts_only_if_it_gives_the_radii_of_the_run(ours):
+    def define(factor):
+        @dataclasses.dataclass(frozen=True)
+        class Redefined(sj.Gaussian):
+            weights: np.ndarray = None
+
+            def radius(self, z):
+                return super().radius(z) * factor * self.weights.min()
+
+        return Redefined
+
+    path = ours.with_name("run-v1.tsv.json")
+    path.write_text(path.read_text().replace('"Gaussian",', '"Redefined", "weights": [1, 2],'))
+    families = [define(2), define(1)]
+    assert type(sj.read_run(ours).noise) is families[1]
+    families.append(define(2))
+    with pytest.warns(UserWarning, match="not checked"), pytest.raises(ValueError, match="Import"):
+        sj.read_run(ours).reanalyze()
 
 
 def test_a_newer_format_asks_for_an_upgrade(ours):

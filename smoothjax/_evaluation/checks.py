@@ -1,0 +1,85 @@
+"""What a log's rows must satisfy. A misread radius would be a false certificate."""
+
+import dataclasses
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from smoothjax._bounds.binomial import MARGIN
+from smoothjax._certification.certificate import ABSTAIN
+from smoothjax._certification.stopping import looks_up_to
+from smoothjax._evaluation.proofs import proven_radius
+from smoothjax._evaluation.run import Run, best_look, last_look
+from smoothjax._noise.base import Noise
+
+if TYPE_CHECKING:
+    from smoothjax._evaluation.cells import Cells
+
+_SLACK = MARGIN / 2  # By how much another device's score may differ. It is still a lower bound.
+
+
+def check_rows(cells: "Cells", run: Run, correct: np.ndarray) -> None:
+    """The columns that every log has."""
+    first = np.isin(np.arange(len(run)), np.unique(run.index, return_index=True)[1])
+    cells.require("idx", first, "an index of its own")
+    hits = run.label == run.prediction
+    if not np.array_equal(correct, np.cumsum(hits)):  # Some scripts log a running total.
+        cells.require("correct", (correct != 0) == hits, "what `label` and `predict` say")
+    if run.settings and run.num_samples is not None:
+        total = run.settings["num_samples"]
+        looks = looks_up_to(total, run.settings["stop"] is not None)[0]
+        expected = f"one that the .json file allows, which is for a run of {total:,} samples"
+        cells.require("num_samples", np.isin(run.num_samples, looks), expected)
+
+
+def check_ceiling(cells: "Cells", run: Run, factor: float) -> None:
+    """Refuses radii of more than `factor` times the most that the settings allow."""
+    most = run.settings["ceiling"]
+    cells.require("radius", run.radius <= most * factor, f"within the run's ceiling, {most:.4g}")
+
+
+def check_votes(cells: "Cells", run: Run) -> None:
+    """The columns of version 2 repeat each other, so damage to one shows."""
+    assert run._votes is not None and run.candidate is not None
+
+    def fits(votes: dict[int, int], candidate: int, *counts: int) -> bool:
+        rival = max((count for c, count in votes.items() if c != candidate), default=0)
+        return not votes or (votes.get(candidate, 0), rival, sum(votes.values())) == counts
+
+    last, best = last_look(run), best_look(run)
+    fitting = np.array(list(map(fits, run._votes, run.candidate, *last)))
+    cells.require("votes", fitting, "what the row's counts say")
+    chosen = (run.prediction == ABSTAIN) | (run.prediction == run.candidate)
+    cells.require("predict", chosen, "the `candidate` or -1")
+    later = last - best  # Each of these samples added at most one vote.
+    earlier = (later >= 0).all(0) & (later[0] + later[1] <= later[2])
+    cells.require("look_count", earlier, "part of the row's counts, with the other `look_` cells")
+
+
+def lower_to_proof(cells: "Cells", run: Run, noise: Noise) -> tuple[Run, str | None]:
+    """Holds each radius to what its counts prove, and says so if any was larger.
+
+    A stopped run of version 1 has only the counts of its last look, and an earlier one may have
+    given the radius. Such a radius is believed unless the log's radii have been rounded.
+    """
+    known = best_look(run)[2] > 0
+    counts = np.where(known, best_look(run), last_look(run))
+    proven, most = (proven_radius(counts, noise, run.settings, slack) for slack in (0, _SLACK))
+    # Where a family's radius levels off, the slack adds less than one unit of the last digit.
+    most = np.maximum(most, proven * (1 + 1e-5))
+    over = (run.radius > most) | ((most == 0) & (run.prediction != ABSTAIN))
+    over &= known | _look_rounded(run.radius[~known])
+    if not over.any():
+        return run, None
+    radius = np.where(over, proven, run.radius)
+    prediction = np.where(over & (radius == 0), ABSTAIN, run.prediction)
+    return dataclasses.replace(run, radius=radius, prediction=prediction), (
+        f"{cells.path} has {over.sum():,} radii above what their counts prove, the first on line "
+        f"{cells.texts.index[over.argmax()]}. A spreadsheet may have rounded them."
+    )
+
+
+def _look_rounded(radii: np.ndarray) -> bool:
+    """Of radii with six digits, one in a hundred ends in two zeros."""
+    distinct = np.unique(radii[radii > 0])
+    return sum(float(f"{radius:.4g}") == radius for radius in distinct) > len(distinct) / 5
