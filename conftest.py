@@ -27,7 +27,9 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     if jax.__version_info__ < (0, 11) and not config.getoption("as_shipped"):
-        os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+        # Compiling in parts costs a fifth more work, and the other cores are busy with tests.
+        flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+        os.environ.setdefault("XLA_FLAGS", flags)
 
 
 @pytest.fixture(autouse=True)
