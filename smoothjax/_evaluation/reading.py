@@ -1,53 +1,54 @@
 """Reading logs: ours, published ones, and either after a trip through a spreadsheet."""
 
 import dataclasses
-import io
 import math
-import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import charset_normalizer
 import numpy as np
 
-from smoothjax._evaluation.run import Run
-from smoothjax._evaluation.settings import read_settings
-from smoothjax._noise.base import rebuild_noise
+from smoothjax._certification.statistics import ceiling
+from smoothjax._evaluation.checks import check_ceiling, check_rows, check_votes, lower_to_proof
+from smoothjax._evaluation.columns import COLUMNS
+from smoothjax._evaluation.run import Run, last_look
+from smoothjax._evaluation.settings import expected_rows, read_settings, settings_path
+from smoothjax._noise.base import Noise, rebuild_noise
 from smoothjax._noise.gaussian import Gaussian
 from smoothjax._storage import PathLike
-
-if TYPE_CHECKING:
-    import pandas as pd
-
-FIELD_COLUMNS = ("idx", "label", "predict", "radius", "correct", "time")
-COUNT_COLUMNS = ("count", "runner_up_count", "num_samples")
-COLUMNS = (*FIELD_COLUMNS, *COUNT_COLUMNS, "norm")
-NORMS = {"l1": 1, "l2": 2, "linf": math.inf}
-
-_HEADER = re.compile(r"^[^\n]*?\bidx\b\"? *([\t,;])[^\n]*\bradius\b", re.IGNORECASE | re.MULTILINE)
 
 
 def read_run(path: PathLike, *, name: str | None = None, sigma: float | None = None) -> Run:
     """Opens a log from `certify_dataset`, or one in the format of Cohen et al. (2019).
 
+    In a log with counts and settings, a radius above what its counts prove is lowered to that, with
+    a warning. A spreadsheet that shows fewer digits saves such radii.
+
     Args:
-        path: A table with the columns `idx label predict radius correct time`. Tabs, commas or
-            semicolons separate them. Times are seconds, or like `0:00:14.03`.
+        path: A table with the columns `idx label predict radius correct time`, in any order. Tabs,
+            commas or semicolons separate them. Times are seconds, or like `0:00:14.03`.
         name: What tables and plots call the run. By default, the name of the file.
         sigma: The Gaussian noise of a log without settings, for `Run.top_probability`.
     """
-    path = Path(path)
-    text = charset_normalizer.from_bytes(path.read_bytes()).best()
-    run = parse_log(str(text or ""), path, name or run_name(path), read_settings(path))
-    if not len(run):
+    run = read_rows(path := Path(path))
+    total = expected_rows(run.settings) if run.settings else None
+    if not len(run) and total != 0:
         raise ValueError(f"{path} has no rows yet.")
-    if len(run) < run.settings.get("num_inputs", 0):
-        total = run.settings["num_inputs"]
+    if len(run) < (total or 0):
         warnings.warn(f"{path} holds only {len(run):,} of its {total:,} inputs.", stacklevel=2)
-    if sigma is not None and not run.settings:
-        return dataclasses.replace(run, noise=Gaussian(sigma))
+    noise = Gaussian(sigma) if sigma is not None and not run.settings else run.noise
+    return dataclasses.replace(run, name=name or run.name, noise=noise)
+
+
+def read_rows(path: Path) -> Run:
+    """The rows of a log, however few."""
+    text, settings = charset_normalizer.from_bytes(path.read_bytes()).best(), read_settings(path)
+    noise = _stored_noise(path, settings) if settings else None
+    run, overstated = parse_log(str(text or ""), path, settings, noise)
+    if overstated:
+        warnings.warn(f"{overstated} They are lowered to that.", stacklevel=3)
     return run
 
 
@@ -56,124 +57,65 @@ def run_name(path: Path) -> str:
     return path.stem if path.suffix.lower() in (".tsv", ".csv", ".txt", ".log") else path.name
 
 
-def parse_log(text: str, path: PathLike, name: str, settings: Mapping[str, Any]) -> Run:
-    """Checks every cell: a misread radius would be a false certificate."""
-    table = _Table(text.replace("\r\n", "\n").replace("\r", "\n"), path)
-    index, label, prediction = (table.integers(column) for column in FIELD_COLUMNS[:3])
-    radius, correct = table.radii(), table.convert("correct", _truth, "1 or 0")
-    table.require("idx", ~table.cells["idx"].duplicated().to_numpy(), "an index of its own")
-    table.require("correct", correct == (label == prediction), "what `label` and `predict` say")
+def parse_log(
+    text: str, path: Path, settings: Mapping[str, Any], noise: Noise | None
+) -> tuple[Run, str | None]:
+    """The checked rows, and a sentence on the radii that had to be lowered, if there are any."""
+    from smoothjax._evaluation.cells import Cells
+
+    cells = Cells(text, path)
+    found: dict[str, Any] = {
+        column.attribute: cells.read(column.name)
+        for column in COLUMNS
+        if column.name in cells.texts
+    }
+    correct, norms = found.pop("correct"), found.pop("norm", np.zeros(0))
+    norm = noise.norm if noise else norms[0] if len(norms) else 2
+    cells.require("norm", norms == norm, f"l{norm:g}, like the rest of the run")
+    norm = int(norm) if np.isfinite(norm) else float(norm)
+    run = Run(name=run_name(path), norm=norm, noise=noise, settings=settings, **found)
+    check_rows(cells, run, correct)
+    if run.candidate is not None:
+        check_votes(cells, run)
+    elif run.count is not None and run.num_samples is not None:
+        run = _from_version_1(run)
+    if noise is not None and run._look_samples is not None:
+        check_ceiling(cells, run, 2)  # No rounding does that.
+        return lower_to_proof(cells, run, noise)
     if settings:
-        most = settings["ceiling"]
-        table.require("radius", radius <= most * 1.001, f"within the run's ceiling, {most:.4g}")
-    counts: dict[str, Any] = {c: table.integers(c) for c in COUNT_COLUMNS if c in table.cells}
-    noise = rebuild_noise(settings["noise"]) if settings else None
-    norm = noise.norm if noise else 2
-    if "norm" in table.cells and len(index):
-        norms = table.convert("norm", NORMS.get, "l1, l2 or linf")
-        norm = norm if noise else NORMS[f"l{norms[0]:g}"]
-        table.require("norm", norms == norm, f"l{norm:g}, like the rest of the run")
-    return Run(
-        name=name,
-        index=index,
-        label=label,
-        prediction=prediction,
-        radius=radius,
-        time=table.convert("time", _seconds, "seconds, or hours:minutes:seconds"),
-        norm=norm,
-        noise=noise,
-        settings=settings,
-        **counts,
+        check_ceiling(cells, run, 1.001)
+    return run, None
+
+
+def _from_version_1(run: Run) -> Run:
+    """Fills in the later columns, as far as they are known."""
+    known = bool(run.settings) and run.settings["stop"] is None
+    if run.runner_up_count is None and run.settings.get("bound") != "one_vs_rest":
+        return run
+    top, rival, samples = known * last_look(run)
+    run = dataclasses.replace(
+        run, _look_count=top, _look_runner_up_count=rival, _look_samples=samples
     )
+    if run.runner_up_count is None:  # Enough to check the radii, but not to reanalyze.
+        return run
+    return dataclasses.replace(run, candidate=run.prediction.copy(), _votes=np.full(len(run), {}))
 
 
-class _Table:
-    """The cells of a log as text, indexed by line number."""
-
-    def __init__(self, text: str, path: PathLike) -> None:
-        import pandas as pd  # Slow to import, and only logs need it.
-
-        self.path = path
-        if not (header := _HEADER.search(text)):
-            raise ValueError(
-                f"{path} is not a certification log. It must be text, with the header "
-                f"`{' '.join(FIELD_COLUMNS)}` separated by tabs, commas or semicolons."
-            )
-        try:
-            cells = pd.read_csv(
-                io.StringIO(text), sep=header[1], skiprows=text.count("\n", 0, header.start()),
-                header=None, dtype=object, keep_default_na=False, skip_blank_lines=False,
-            )  # fmt: skip
-        except pd.errors.ParserError as error:
-            raise ValueError(f"{path} has uneven rows. {str(error).strip()}") from error
-        cells.index += text.count("\n", 0, header.start()) + 1
-        cells.columns = names = [name.strip().lower() for name in cells.iloc[0]]
-        for column in FIELD_COLUMNS:
-            if names.count(column) != 1:
-                raise ValueError(f"{path} must have exactly one column named `{column}`.")
-        cells = cells.iloc[1:][[column for column in COLUMNS if names.count(column) == 1]]
-        self.cells: pd.DataFrame = cells[(cells != "").any(axis=1)]
-        if len(self.cells) and not text.endswith("\n") and _torn(self.cells.iloc[-1]):
-            warnings.warn(f"{path} ends in an unfinished line, which is left out.", stacklevel=4)
-            self.cells = self.cells.iloc[:-1]
-
-    def require(self, column: str, valid: np.ndarray, expected: str) -> None:
-        if not valid.all():
-            line = self.cells.index[valid.argmin()]
-            value = self.cells[column][line]
-            raise ValueError(f"{self.path}, line {line}: `{column}` is {value!r}, not {expected}.")
-
-    def convert(self, column: str, parse: Callable[[str], Any], expected: str) -> np.ndarray:
-        codes, texts = self.cells[column].factorize()
-        values = np.array([_attempt(parse, text) for text in texts.to_numpy()], float)[codes]
-        self.require(column, ~np.isnan(values), expected)
-        return values
-
-    def integers(self, column: str) -> np.ndarray:
-        return self.convert(column, _whole, "a whole number").astype(np.int64)
-
-    def radii(self) -> np.ndarray:
-        """Takes decimal commas too, unless they could be separators of thousands."""
-        texts = self.cells["radius"].to_numpy()
-        if "," in (joined := " ".join(texts)):
-            sure = "." not in joined and re.search(r"\b0,|,\d{1,2}\b|,\d{4}", joined)
-            valid = np.array([bool(sure) or "," not in text for text in texts])
-            self.require("radius", valid, "clear: its comma may be a decimal or a thousands mark")
-        radius = self.convert("radius", _number, "a number")
-        self.require("radius", np.isfinite(radius) & (radius >= 0), "a finite length")
-        return radius
-
-
-def _torn(row: "pd.Series") -> bool:
-    """Whether a last line, without its line end, was cut short. Ours end in the norm."""
-    if "norm" in row:
-        return row["norm"].strip() not in NORMS
-    return math.isnan(_attempt(_seconds, row["time"]))
-
-
-def _attempt(parse: Callable[[str], Any], text: str) -> float:
+def _stored_noise(path: Path, settings: Mapping[str, Any]) -> Noise | None:
+    """The noise of a log, unless its family is not imported or now gives other radii."""
     try:
-        return float(parse(text.strip().replace("\N{MINUS SIGN}", "-")))
-    except (TypeError, ValueError):
-        return math.nan
-
-
-def _number(text: str) -> float:
-    return float(text.replace(",", "."))
-
-
-def _whole(text: str) -> int:
-    """Allows `7.0`, but not `7.000`, which may be seven thousand."""
-    return int(text if text.isdigit() else re.sub(r"[.,]00?$", "", text))
-
-
-def _truth(text: str) -> bool:
-    return text.lower() == "true" if text.lower() in ("true", "false") else bool(_whole(text))
-
-
-def _seconds(text: str) -> float:
-    """Also takes a spreadsheet's `00:14.0`. Without the tenths, that could be hours and minutes."""
-    parts = text.replace(",", ".").split(":")
-    if len(parts) > 3 or (len(parts) == 2 and "." not in parts[1]):
-        raise ValueError(text)
-    return sum(float(part) * 60**place for place, part in enumerate(reversed(parts)))
+        if (noise := rebuild_noise(settings["noise"])) is None:
+            return None
+        most = ceiling(settings["num_samples"], noise, settings["alpha"])
+    except Exception as error:  # A user's family may raise anything.
+        problem = f"cannot be rebuilt ({type(error).__name__}: {error})"
+    else:
+        if math.isclose(most, settings["ceiling"], rel_tol=1e-3):
+            return noise
+        problem = f"gives the ceiling {most:.4g}, where the run had {settings['ceiling']:.4g}"
+    warnings.warn(
+        f"The noise in {settings_path(path)} {problem}. So the radii are not checked against the "
+        "counts.",
+        stacklevel=4,
+    )
+    return None
