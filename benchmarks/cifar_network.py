@@ -1,5 +1,6 @@
 """CIFAR-10 networks of at most 5 million multiply-adds that are quick to train on a CPU."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -7,21 +8,32 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 SIZES: dict[str, dict[str, Any]] = {
-    "small": {"features": (48, 96), "hidden": (384, 256)},
-    "wide": {"features": (96, 192), "hidden": (512, 256)},
-    "deep": {"features": (64, 160), "hidden": (512, 256), "blocks": 1},
-    "fine": {"features": (64, 160), "hidden": (512, 256), "blocks": 1, "pool": 1},
+    "small": {"features": (32, 96), "hidden": (256, 256)},
+    "wide": {"features": (64, 192), "hidden": (384, 256)},
+    "deep": {"features": (48, 160), "hidden": (384, 256), "blocks": 1},
 }
+
+# XLA would otherwise compute an array again inside each copy or transpose, one entry at a time.
+_stored = jax.lax.optimization_barrier
+
+
+def halve(images: jax.Array) -> jax.Array:
+    """Half the sum of each 2x2 pixels. It is an orthogonal projection, so sigma stays the same."""
+    rows = images.reshape(-1, 2, 96)
+    pairs = np.kron(np.eye(16), np.tile(np.eye(3), (2, 1))).astype(np.float32) / 2
+    return jnp.dot(rows[:, 0] + rows[:, 1], pairs, precision="highest").reshape(-1, 16, 16, 3)
 
 
 class CifarNet(nnx.Module):
     """Patches of 8x8 pixels on a 7x7 grid, 3x3 convolutions, and then dense layers, with SiLU.
 
-    Strong noise leaves little fine detail, so `pool` x `pool` pixels are summed first. All kernels
-    are kept as matrices, which is what Muon works on.
+    Strong noise leaves little fine detail, so images are halved first. Training passes images that
+    are halved already, which is the same and needs a quarter of the noise. Every layer is a matrix
+    product in bfloat16, with the batch as the last axis, where XLA copies patches fastest.
     """
 
     def __init__(
@@ -31,32 +43,64 @@ class CifarNet(nnx.Module):
         features: Sequence[int],
         hidden: Sequence[int],
         blocks: int = 0,
-        pool: int = 2,
         rngs: nnx.Rngs,
     ) -> None:
         first, second = features
-        # The sum of a few neighbouring pixels is this spread out, with their noise.
-        self.pool, self.std = pool, math.hypot(0.25 * pool**2, sigma * pool)
-        self.stem = nnx.Linear(3 * (8 // pool) ** 2, first, rngs=rngs)
-        self.blocks = nnx.List(nnx.Linear(9 * first, first, rngs=rngs) for _ in range(blocks))
-        self.down = nnx.Linear(9 * first, second, rngs=rngs)
-        widths = itertools.pairwise([9 * second, *hidden, 10])
-        self.layers = nnx.List(nnx.Linear(i, o, rngs=rngs) for i, o in widths)
+        self.std = math.hypot(0.5, sigma)
+        self.stem = _Dense(4 * 4 * 3, first, rngs)
+        self.blocks = nnx.List(_Dense(9 * first, first, rngs) for _ in range(blocks))
+        self.down = _Dense(9 * first, second, rngs)
+        widths = itertools.pairwise([9 * second, *hidden])
+        self.layers = nnx.List(_Dense(*pair, rngs) for pair in widths)
+        self.head = nnx.Linear(hidden[-1], 10, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        pool, side = self.pool, 32 // self.pool
-        x = (x - 0.47).reshape(len(x), side, pool, side, pool, 3).sum((2, 4)) / self.std
-        x = nnx.silu(_convolve(self.stem, x, 8 // pool, 4 // pool))
+        flat = _stored(x.reshape(len(x), -1))
+        flat = halve(flat.reshape(x.shape)).reshape(len(x), -1) if x.shape[1] == 32 else flat
+        x = _stored(((flat - 0.94) / self.std).astype(jnp.bfloat16))
+        x = _stored(x.T).reshape(16, 16, 3, -1).transpose(2, 0, 1, 3)
+        x = nnx.silu(_convolve(self.stem, x, 4, 2))
         for block in self.blocks:
             x += nnx.silu(_convolve(block, jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)]), 3, 1))
-        x = _convolve(self.down, x, 3, 2).reshape(len(x), self.layers[0].in_features)
+        x = nnx.silu(_convolve(self.down, x, 3, 2)).reshape(-1, x.shape[-1])
         for layer in self.layers:
-            x = layer(nnx.silu(x))
-        return x
+            x = nnx.silu(layer(x))
+        return self.head(x.T.astype(jnp.float32))
 
 
-def _convolve(layer: nnx.Linear, x: jax.Array, size: int, stride: int) -> jax.Array:
-    kernel = layer.kernel[...].reshape(size, size, -1, layer.out_features)
-    layout = ("NHWC", "HWIO", "NHWC")
-    y = jax.lax.conv_general_dilated(x, kernel, (stride, stride), "VALID", dimension_numbers=layout)
-    return y + layer.bias[...]
+class _Dense(nnx.Module):
+    """From `[inputs, ...]` to `[outputs, ...]`. A transposed factor would be widened to float32."""
+
+    def __init__(self, inputs: int, outputs: int, rngs: nnx.Rngs) -> None:
+        self.kernel = nnx.Param(rngs.normal((outputs, inputs)) / math.sqrt(inputs))
+        self.bias = nnx.Param(jnp.zeros(outputs))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        kernel, bias = (part[...].astype(jnp.bfloat16) for part in (self.kernel, self.bias))
+        return (kernel @ x.reshape(len(x), -1) + bias[:, None]).reshape(-1, *x.shape[1:])
+
+
+def _convolve(layer: _Dense, x: jax.Array, size: int, stride: int) -> jax.Array:
+    return layer(_patches(_stored(x), size, stride))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
+def _patches(x: jax.Array, size: int, stride: int) -> jax.Array:
+    windows = [slice(start, start + x.shape[1] - size + 1, stride) for start in range(size)]
+    return jnp.concatenate([x[:, i, j] for i in windows for j in windows])
+
+
+def _add_patches(size: int, stride: int, _: None, patches: jax.Array) -> tuple[jax.Array]:
+    """The gradient of `_patches`, one axis at a time. JAX's own pads each window with zeros."""
+
+    def add(parts: jax.Array) -> jax.Array:
+        lines: dict[int, list[jax.Array]] = {}
+        for place, offset in itertools.product(range(parts.shape[3]), range(size)):
+            lines.setdefault(place * stride + offset, []).append(parts[offset, :, :, place])
+        return _stored(jnp.stack([sum(line[1:], line[0]) for line in lines.values()], 2))
+
+    rows = add(_stored(patches).reshape(size, size, -1, *patches.shape[1:]))
+    return (add(rows),)
+
+
+_patches.defvjp(lambda *arguments: (_patches(*arguments), None), _add_patches)

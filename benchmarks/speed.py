@@ -106,7 +106,7 @@ def forward(model: nnx.Module, shape: tuple[int, ...], batch: int) -> Contender:
     """
     x = jax.random.uniform(jax.random.key(0), (batch, *shape))
     question = certification(NOISE, 10**6, 100, 0.001, "one_vs_rest", None)
-    inputs = make_batch(KEY, x[:1], None, False)
+    inputs = make_batch(KEY, x[:1], None, NOISE, False)
     job = make_job(question, model, inputs, NOISE, batch_size=batch, share_noise=False, mesh=None)
     weights, structure = jax.tree.flatten(jax.device_put(job.program))
     call = jax.jit(

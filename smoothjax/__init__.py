@@ -10,15 +10,21 @@ from smoothjax._bounds.shift import (
 )
 from smoothjax._certification.certificate import ABSTAIN, Certificate, certified_accuracy
 from smoothjax._certification.certify import certify
+from smoothjax._certification.patch import PatchCertificate, certify_patch
 from smoothjax._certification.predict import predict, sample_counts
 from smoothjax._certification.quantile import certify_quantile
+from smoothjax._certification.segmentation import Segmentation, certify_segmentation
+from smoothjax._certification.sets import Calibration, calibrate_sets, predict_sets
 from smoothjax._certification.statistics import radius_from_counts, samples_needed
 from smoothjax._certification.stopping import StopAtRadii, StopWithin
+from smoothjax._certification.top_k import certify_top_k, top_k_radius
 from smoothjax._evaluation.dataset import certify_dataset
 from smoothjax._evaluation.merging import merge_runs
 from smoothjax._evaluation.reading import read_run
 from smoothjax._evaluation.report import report, upper_envelope
 from smoothjax._evaluation.run import Run
+from smoothjax._noise.ablation import Ablation
+from smoothjax._noise.bands import Bands
 from smoothjax._noise.base import Noise
 from smoothjax._noise.gaussian import Gaussian
 from smoothjax._noise.laplace import Laplace
@@ -39,14 +45,19 @@ from smoothjax._version import __version__
 
 __all__ = [
     "ABSTAIN",
+    "Ablation",
+    "Bands",
+    "Calibration",
     "Certificate",
     "Gaussian",
     "Interval",
     "Laplace",
     "Noise",
+    "PatchCertificate",
     "QuantizedGaussian",
     "Recipe",
     "Run",
+    "Segmentation",
     "StopAtRadii",
     "StopWithin",
     "Target",
@@ -55,12 +66,16 @@ __all__ = [
     "__version__",
     "attack",
     "boundary_shift",
+    "calibrate_sets",
     "catrs_loss",
     "certified_accuracy",
     "certified_radius",
     "certify",
     "certify_dataset",
+    "certify_patch",
     "certify_quantile",
+    "certify_segmentation",
+    "certify_top_k",
     "consistency_loss",
     "crop_and_flip",
     "datasets",
@@ -74,6 +89,7 @@ __all__ = [
     "noisy_logits",
     "plot",
     "predict",
+    "predict_sets",
     "radius_from_counts",
     "read_run",
     "report",
@@ -83,6 +99,7 @@ __all__ = [
     "smoothmix_loss",
     "soft_radius",
     "soft_radius_loss",
+    "top_k_radius",
     "upper_envelope",
     "worst_case_classifier",
 ]

@@ -17,6 +17,11 @@ def format_radius(radius: Any, digits: int = 4) -> str:
     return f"{context.create_decimal_from_float(float(radius)):f}"
 
 
+def counted(number: int, noun: str) -> str:
+    """Such as `1 input` or `1,000 inputs`."""
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def progress_bar(shown: bool, unit: str, total: int, done: int, scaled: bool = False) -> tqdm:
     """A bar with the time left. What was done before does not count towards its speed."""
     return tqdm(

@@ -4,8 +4,9 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
+
+from smoothjax._validation import is_allowed
 
 INPUT_NAMES = ("inputs", "input", "images", "image", "img", "pixel_values", "features", "data", "x")
 LABEL_NAMES = ("labels", "label", "targets", "target", "y")
@@ -37,8 +38,8 @@ def has_items(inputs: Any, labelled: bool) -> bool:
 class Items:
     """Shows a data set as an array of inputs, and reads only the indices that are asked for.
 
-    A certificate needs floating-point items that never change. For `training`, an item may also
-    have 8-bit pixels, and may differ from one read to the next.
+    A certificate needs items that never change, of floats or, if allowed, `integers`. For
+    `training`, an item may also have 8-bit pixels, and may differ from one read to the next.
 
     Attributes:
         labelled: Whether the labels were given apart from the items.
@@ -46,12 +47,18 @@ class Items:
     """
 
     def __init__(
-        self, source: Any, labels: np.ndarray | None, first: int, *, training: bool = False
+        self,
+        source: Any,
+        labels: np.ndarray | None,
+        first: int,
+        *,
+        integers: bool,
+        training: bool = False,
     ) -> None:
         if not len(source):
             raise ValueError("`inputs` is an empty data set.")
         self._source, self.labelled, self._checksums = source, labels is not None, dict[int, int]()
-        self._training = training
+        self._integers, self._training = integers, training
         self.labels = np.zeros(len(source), np.int64) if labels is None else labels
         self.classes = None if self.labelled else getattr(source, "classes", None)
         example = self._read(first)
@@ -63,10 +70,10 @@ class Items:
     def __getitem__(self, indices: np.ndarray) -> np.ndarray:
         rows = [self._read(index) for index in indices.tolist()]
         for index, row in zip(indices, rows, strict=True):
-            if (row.dtype == np.uint8) != (self.dtype == np.uint8):
+            if row.dtype != self.dtype and {row.dtype.kind, self.dtype.kind} & {"i", "u"}:
                 raise TypeError(
                     f"`inputs[{index}]` is {row.dtype}, but the first input is {self.dtype}. "
-                    "Either all inputs have 8-bit pixels, or none has."
+                    "Integer inputs must all have one type."
                 )
             if row.shape != self.shape[1:]:
                 raise ValueError(
@@ -80,7 +87,7 @@ class Items:
         given, label = self._split(self._source[index], name)
         row = np.asarray(given).copy()  # The data set may write its next item to the same memory.
         pixels = self._training and row.dtype == np.uint8
-        if not (pixels or jnp.issubdtype(row.dtype, jnp.floating)):
+        if not (pixels or is_allowed(row.dtype, self._integers)):
             raise TypeError(
                 f"{name} must be floating point, not {row.dtype}: the noise is in its units. "
                 "Divide 8-bit images by 255 in the data set's transform, as `ToTensor` does."

@@ -61,12 +61,28 @@ def check_count(name: str, value: Any, *, minimum: int = 1) -> int:
     return int(value)
 
 
-def check_inputs(inputs: Any) -> jax.Array:
-    """Requires a batch of floating-point inputs, and widens it to float32 at least."""
+def check_radius(radius: ArrayLike) -> jax.Array | np.ndarray:
+    """Requires one radius. A concrete one stays so under `jit`, where it can then be checked."""
+    check_positive("radius", radius, or_zero=True)
+    if np.ndim(radius):
+        raise ValueError("`radius` must be a scalar. For several, use `jax.vmap`.")
+    return (jnp if is_traced(radius) else np).asarray(radius, np.float32)
+
+
+def check_inputs(inputs: Any, *, integers: bool = False) -> jax.Array:
+    """Requires a batch of floats, or perhaps of `integers`, and widens it to 32 bits at least."""
     check_one_array(inputs)
     array = inputs if isinstance(inputs, jax.Array) else jnp.asarray(inputs)
-    check_batch(array)
-    return as_float(array)
+    check_batch(array, integers=integers)
+    return array.astype(input_type(array.dtype))
+
+
+def input_type(dtype: Any) -> np.dtype:
+    """The type in which the model gets inputs of this one."""
+    dtype = jax.dtypes.canonicalize_dtype(dtype)
+    if dtype.itemsize >= 4:
+        return dtype
+    return np.dtype(np.int32 if jnp.issubdtype(dtype, jnp.integer) else np.float32)
 
 
 def check_one_array(inputs: Any) -> None:
@@ -104,12 +120,17 @@ def check_context(context: Context, num_inputs: int) -> Context:
     return jax.tree.map_with_path(check, context, is_leaf=holds_numbers)
 
 
-def check_batch(inputs: np.ndarray | jax.Array) -> None:
+def is_allowed(dtype: Any, integers: bool) -> bool:
+    """Whether the type is floating point or, if `integers` are allowed, one of those."""
+    return jnp.issubdtype(dtype, jnp.floating) or (integers and jnp.issubdtype(dtype, jnp.integer))
+
+
+def check_batch(inputs: np.ndarray | jax.Array, *, integers: bool = False) -> None:
     """Like `check_inputs`, without moving the data."""
-    if not jnp.issubdtype(inputs.dtype, jnp.floating):
+    if not is_allowed(inputs.dtype, integers):
         raise TypeError(
             f"`inputs` must be floating point, not {inputs.dtype}: the noise is in their units. "
-            "For 8-bit images, pass `inputs / 255`."
+            "For 8-bit images, pass `inputs / 255`. For tokens, use the noise `Ablation`."
         )
     if any(map(jax.export.is_symbolic_dim, inputs.shape)):
         raise ValueError("`inputs` needs a fixed shape. Export once for each number of inputs.")
@@ -135,6 +156,26 @@ def check_labels(labels: Any, num_inputs: int, num_classes: int | None = None) -
         allowed = "0 or more" if num_classes is None else f"from 0 to {num_classes - 1}"
         raise ValueError(
             f"`labels` must be {allowed}, but run from {array.min()} to {array.max()}."
+        )
+
+
+def as_labels(labels: Any) -> jax.Array | np.ndarray:
+    """In int32. Concrete labels stay so under `jit`, where they can then still be checked."""
+    return (jnp if is_traced(labels) else np).asarray(labels).astype(np.int32)
+
+
+def check_masks(labels: Any, shape: tuple[int, ...], num_classes: int) -> None:
+    """Requires a class index, or -1, for each pixel of this shape."""
+    array = labels if is_traced(labels) else np.asarray(labels)
+    if array.shape != shape or not jnp.issubdtype(array.dtype, jnp.integer):
+        raise ValueError(
+            f"`labels` must hold an integer for each pixel, shaped {shape}, but are {array.dtype} "
+            f"of shape {array.shape}."
+        )
+    if not is_traced(array) and array.size and not -1 <= array.min() <= array.max() < num_classes:
+        raise ValueError(
+            f"`labels` must be from 0 to {num_classes - 1}, or -1 for a pixel that is to be left "
+            f"out, but run from {array.min()} to {array.max()}."
         )
 
 

@@ -8,6 +8,7 @@ result is the normal score z = Phi^-1(p).
 
 import math
 import numbers
+from collections.abc import Callable
 from statistics import NormalDist
 
 import jax
@@ -42,7 +43,7 @@ def check_alpha(alpha: object, smallest_share: float = 1.0) -> float:
     level = float(alpha)
     least = MIN_ALPHA / smallest_share
     if not least * (1 - 1e-6) <= level <= MAX_ALPHA * (1 + 1e-6):
-        split = "" if smallest_share == 1 else " once split between bounds and looks"
+        split = "" if smallest_share == 1 else " once split between its bounds"
         raise ValueError(
             f"`alpha` is the probability of a wrong answer, such as 0.001. It must be from "
             f"{least:.3g} to {MAX_ALPHA} to stay in the verified range{split}, not {alpha}."
@@ -74,6 +75,19 @@ def lower_score(count: ArrayLike, total: ArrayLike, alpha: ArrayLike) -> jax.Arr
     z = jnp.sign(log_odds) * normal_quantile(depth)
     z = jnp.where(count == 0, -jnp.inf, z - MARGIN)
     return jnp.where((count >= 0) & (count <= total), z, jnp.nan)
+
+
+def largest_failing_count(proves: Callable[[jax.Array], jax.Array], total: ArrayLike) -> jax.Array:
+    """The largest count up to `total` that does not prove something, or 0. It is found bit by bit.
+
+    The next count was tried and proves it, so all larger ones do, however `proves` is rounded.
+    """
+
+    def try_bit(bit: jax.Array, short: jax.Array) -> jax.Array:
+        more = short | (jnp.int32(2**30) >> bit.astype(jnp.int32))
+        return jnp.where(proves(more) | (more > total), short, more)
+
+    return jax.lax.fori_loop(0, 31, try_bit, jnp.int32(0))
 
 
 def _upper_quantile(a: jax.Array, b: jax.Array, log_alpha: jax.Array) -> jax.Array:

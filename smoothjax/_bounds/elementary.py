@@ -87,6 +87,19 @@ def normal_depth(z: jax.Array) -> jax.Array:
     return w
 
 
+@jax.jit
+def normal_cdf(z: jax.Array) -> jax.Array:
+    """Phi(z). It keeps its relative precision in the lower tail, down to z = -9.7."""
+    tail = divide(0.5, expm1(normal_depth(jnp.abs(z))) + 1)
+    return jnp.where(z < 0, tail, 1 - tail)
+
+
+@jax.jit
+def normal_score(p: jax.Array) -> jax.Array:
+    """Phi^-1(p), for p strictly between 0 and 1."""
+    return jnp.sign(p - 0.5) * normal_quantile(-log(2 * jnp.minimum(p, 1 - p)))
+
+
 def _nearest_exponent(x: jax.Array) -> jax.Array:
     """The integer k that puts x / 2^k between sqrt(1/2) and sqrt(2)."""
     return (jax.lax.bitcast_convert_type(x.astype(jnp.float32), jnp.int32) - _SQRT_HALF_BITS) >> 23

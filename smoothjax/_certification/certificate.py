@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from smoothjax._display import format_radius, preview_html, preview_text
+from smoothjax._display import counted, format_radius, preview_html, preview_text
 from smoothjax._noise.base import Noise, Shape
 from smoothjax._pytree import Pytree, static_field
 from smoothjax._validation import (
@@ -36,7 +36,8 @@ class Certificate(Pytree):
         count: The votes for the class that the selection samples chose.
         runner_up_count: The most votes of any other class. Rows with a NaN count as one.
         num_samples: The estimation samples used.
-        norm: The norm of `radius`: 2 for the Gaussian families, 1 for `Laplace` and `Uniform`.
+        norm: The norm of `radius`: 2 for the Gaussian families, 1 for `Laplace` and `Uniform`,
+            and 0 for `Ablation`.
     """
 
     prediction: jax.Array
@@ -51,9 +52,9 @@ class Certificate(Pytree):
 
     def radius_in(self, norm: float) -> jax.Array:
         """The radius of the largest certified ball in the norm 1, 2 or `math.inf`."""
-        check_norm(norm)
         if norm == self.norm:
             return self.radius
+        check_norm(norm)
         radius = self._each(lambda noise, z: noise.radius_in(z, norm, self._shape))
         return jnp.where(self.prediction == ABSTAIN, 0, radius)
 
@@ -96,7 +97,7 @@ class Certificate(Pytree):
             (self.prediction, self.radius, self.count, self.num_samples)
         )
         abstained = np.sum(prediction == ABSTAIN)
-        title = f"Certificate of {len(radius):,} inputs, {abstained:,} abstained"
+        title = f"Certificate of {counted(len(radius), 'input')}, {abstained:,} abstained"
         norm = "l-infinity" if self.norm == math.inf else f"l{self.norm}"
 
         def row(i: int) -> list[Any]:
@@ -109,6 +110,31 @@ class Certificate(Pytree):
             len(radius),
             row,
         )
+
+
+def make_certificate(
+    noise: Noise,
+    inputs: jax.Array,
+    candidate: jax.Array,
+    score: jax.Array,
+    count: jax.Array,
+    runner_up_count: jax.Array,
+    num_samples: jax.Array,
+) -> Certificate:
+    """Certifies each candidate whose score is positive."""
+    radius, region = noise.radius(score), noise.for_certificate()
+    certified = (score > 0) & (radius > 0)
+    return Certificate(
+        prediction=jnp.where(certified, candidate, ABSTAIN),
+        radius=jnp.where(certified, radius, 0),
+        count=count,
+        runner_up_count=runner_up_count,
+        num_samples=num_samples,
+        norm=noise.norm,
+        _score=score,
+        _noise=jax.tree.map(lambda x: jnp.broadcast_to(x, (len(inputs), *jnp.shape(x))), region),
+        _shape=inputs.shape[1:],
+    )
 
 
 def certified_accuracy(cert: Certificate, labels: ArrayLike, radii: Numbers) -> jax.Array:

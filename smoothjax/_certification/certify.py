@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from smoothjax._bounds.binomial import check_alpha, check_enough_samples
-from smoothjax._certification.certificate import ABSTAIN, Certificate
+from smoothjax._certification.certificate import Certificate, make_certificate
 from smoothjax._certification.statistics import describe_shortfall, score_from_counts
 from smoothjax._certification.stopping import Stop, StopAtRadii, hopeful_misses, plan_looks
 from smoothjax._noise.base import Noise, check_noise
@@ -61,7 +61,7 @@ def certify(
             independently. An NNX module runs as a copy in evaluation mode. For Linen, pass
             `jax.tree_util.Partial(net.apply, variables)`.
         inputs: Floating-point inputs with a leading batch axis. Noise is added to them as they
-            are, so preprocessing belongs inside the model.
+            are, so preprocessing belongs inside the model. With `Ablation`, they may be integers.
         noise: The noise family, such as `Gaussian(0.5)`.
         context: Data of each input that gets no noise, such as an attention mask: an array, or a
             pytree of arrays, with a row for each input. The model is then called as
@@ -141,7 +141,7 @@ class _Certification(Question[Certificate]):
     stop: Stop | None
     runner_up: bool = static_field()
 
-    def notes(self, size: int) -> _Notes:
+    def notes(self, size: int, totals: tuple[int, ...]) -> _Notes:
         zeros = np.zeros(size, np.int32)
         return _Notes(zeros, zeros, zeros.astype(np.float32), np.zeros((size, 3), np.int32))
 
@@ -174,23 +174,8 @@ class _Certification(Question[Certificate]):
 
     def answer(self, noise: Noise, inputs: jax.Array, findings: Findings) -> Certificate:
         votes, (candidate, used, score, _) = findings
-        radius = noise.radius(score)
-        certified = (score > 0) & (radius > 0)
         top, rival = top_and_rival(votes, candidate)
-        region = noise.for_certificate()
-        return Certificate(
-            prediction=jnp.where(certified, candidate, ABSTAIN),
-            radius=jnp.where(certified, radius, 0),
-            count=top,
-            runner_up_count=rival,
-            num_samples=used,
-            norm=noise.norm,
-            _score=score,
-            _noise=jax.tree.map(
-                lambda x: jnp.broadcast_to(x, (len(inputs), *jnp.shape(x))), region
-            ),
-            _shape=inputs.shape[1:],
-        )
+        return make_certificate(noise, inputs, candidate, score, top, rival, used)
 
 
 def continued(question: Question, candidate: np.ndarray, votes: np.ndarray) -> Start:
@@ -199,7 +184,7 @@ def continued(question: Question, candidate: np.ndarray, votes: np.ndarray) -> S
     An input without votes starts at the beginning.
     """
     used = votes.sum(1)
-    begun, notes = used > 0, question.notes(len(votes))
+    begun, notes = used > 0, question.notes(len(votes), votes.shape[1:])
     position = np.where(begun, used + question.stages.selection, 0)
     return Start(begun, position, Findings._make([votes, notes._replace(candidate=candidate)]))
 

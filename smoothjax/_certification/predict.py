@@ -14,7 +14,7 @@ from smoothjax._noise.base import Noise
 from smoothjax._sampling.driver import ask
 from smoothjax._sampling.keys import Phase
 from smoothjax._sampling.model import Model
-from smoothjax._sampling.question import Findings, Question, Stages
+from smoothjax._sampling.question import Counting, Findings, Question, Stages
 from smoothjax._sampling.tally import Votes
 from smoothjax._validation import Context, check_count
 
@@ -81,14 +81,8 @@ def sample_counts(
     samples from their sum.
     """
     num_samples = check_count("num_samples", num_samples)
-    question = _Counting(Stages.of(Phase.ESTIMATE, [num_samples]), Votes())
+    question = Counting(Stages.of(Phase.ESTIMATE, [num_samples]), Votes())
     return ask(
         question, key, model, inputs, noise, context=context,
         batch_size=batch_size, share_noise=share_noise, mesh=mesh, progress=progress,
     )  # fmt: skip
-
-
-@dataclasses.dataclass(frozen=True)
-class _Counting(Question[jax.Array]):
-    def answer(self, noise: Noise, inputs: jax.Array, findings: Findings) -> jax.Array:
-        return findings.totals[:, :-1]

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from smoothjax._bounds.binomial import check_alpha, lower_score
+from smoothjax._bounds.binomial import check_alpha, largest_failing_count, lower_score
 from smoothjax._bounds.elementary import divide
 from smoothjax._bounds.shift import Interval
 from smoothjax._noise.base import Noise
-from smoothjax._noise.gaussian import Gaussian
+from smoothjax._noise.gaussian import check_gaussian
 from smoothjax._sampling.devices import home_device
 from smoothjax._sampling.driver import ask
 from smoothjax._sampling.keys import Phase
@@ -27,7 +27,7 @@ from smoothjax._validation import (
     as_float,
     check_count,
     check_inputs,
-    check_positive,
+    check_radius,
     is_enclosed,
 )
 
@@ -88,11 +88,8 @@ def certify_quantile(
         >>> print(f"{band.lower[0]:.0f} {band.upper[0]:.0f}")
         5 7
     """
-    if type(noise) is not Gaussian:
-        raise TypeError(f"`noise` must be a `Gaussian` for `certify_quantile`, not {noise!r}.")
-    check_positive("radius", radius, or_zero=True)
-    if jnp.ndim(radius):
-        raise ValueError("`radius` must be a scalar. For several, use `jax.vmap`.")
+    check_gaussian(noise, "`certify_quantile`")
+    check_radius(radius)
     if not 0 < quantile < 1:
         raise ValueError(f"`quantile` must be strictly between 0 and 1, not {quantile}.")
     num_samples, level = check_count("num_samples", num_samples), check_alpha(alpha, 0.5) / 2
@@ -144,7 +141,7 @@ class _Quantile(Question[Interval]):
 
         def upper(values: jax.Array, z: jax.Array) -> jax.Array:
             """The least order statistic that is, with confidence, above the quantile Phi(z)."""
-            short = _largest_short_count(z, total, self.level)
+            short = largest_failing_count(lambda k: lower_score(k, total, self.level) >= z, total)
             ordered = jnp.sort(jnp.where(jnp.isnan(values), jnp.inf, values), axis=1, stable=False)
             bound = jnp.take(ordered, short, axis=1, mode="clip")
             # From here on, an integer output may have been rounded to the nearest float32.
@@ -153,14 +150,3 @@ class _Quantile(Question[Interval]):
             return jnp.where(valid & (short < total), bound, jnp.inf)
 
         return Interval(-upper(-values, shift - self.z), upper(values, shift + self.z))
-
-
-def _largest_short_count(z: jax.Array, total: int, level: float) -> jax.Array:
-    """The largest count out of `total` that does not prove a probability above Phi(z)."""
-
-    def try_bit(bit: jax.Array, short: jax.Array) -> jax.Array:
-        more = short | (jnp.int32(2**30) >> bit.astype(jnp.int32))
-        proves = lower_score(more, total, level) >= z
-        return jnp.where(proves | (more > total), short, more)
-
-    return jax.lax.fori_loop(0, 31, try_bit, jnp.int32(0))

@@ -45,9 +45,9 @@ def radius_from_counts(
     """
     check_noise(noise)
     alpha = check_alpha(alpha, 1 if runner_up_count is None else 0.5)
-    total = _as_counts("num_samples", num_samples)
-    top = _as_counts("count", count)
-    rival = None if runner_up_count is None else _as_counts("runner_up_count", runner_up_count)
+    total = as_counts("num_samples", num_samples)
+    top = as_counts("count", count)
+    rival = None if runner_up_count is None else as_counts("runner_up_count", runner_up_count)
     counts = (count, 0 if runner_up_count is None else runner_up_count, num_samples)
     if not is_traced(counts):
         votes, others, samples = (np.asarray(part, np.int64) for part in counts)
@@ -135,7 +135,8 @@ def describe_shortfall(
     )
 
 
-def _as_counts(name: str, value: ArrayLike) -> jax.Array:
+def as_counts(name: str, value: ArrayLike) -> jax.Array:
+    """In int32. A traced count that does not fit becomes -1."""
     array = jnp.asarray(value) if is_traced(value) else np.asarray(value)
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"`{name}` must be integers up to {MAX_COUNT}, not {array.dtype}.")

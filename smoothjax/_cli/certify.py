@@ -41,6 +41,7 @@ def _shard(text: str) -> tuple[int, int]:
     "--stop-at", type=options.numbers, metavar="RADII", help="Stop once these radii are decided."
 )
 @click.option("--stop-within", type=float, help="Stop once the radius is about this close.")
+@click.option("--top-k", type=COUNT, help="Certify that the label stays among so many classes.")
 @click.option("--batch-size", type=COUNT, help="The most rows in one model call.")
 @click.option("--share-noise", is_flag=True, help="Faster, but failures become correlated.")
 @click.option("--all-devices", is_flag=True, help="Split the samples between all devices.")
@@ -49,9 +50,6 @@ def certify(
     checkpoint: Path | None,
     data: str,
     data_dir: str | None,
-    sigma: list[float] | None,
-    family: str | None,
-    levels: int | None,
     seed: int,
     quiet: bool,
     out: Path,
@@ -65,6 +63,7 @@ def certify(
         raise click.UsageError("Pass --stop-at or --stop-within, not both.")
     stop: Any = None if stop_within is None else sj.StopWithin(stop_within)
     reading = options.take_folder_options(passed_on)
+    asked = options.take_noise_options(passed_on)
     network: Any
     is_file = Path(model).exists() or ":" not in model
     if checkpoint is not None:
@@ -72,13 +71,13 @@ def certify(
             raise click.UsageError("--checkpoint needs --model module:factory.")
         blank = options.call_factory("--model", model, "a model")
         stored = sj.models.load(checkpoint, model=blank).noise
-        noise = options.make_noise(family, sigma, levels, stored)
+        noise = options.make_noise(asked, stored)
         saved = sj.models.load(checkpoint, noise=noise, model=blank)
         inputs, labels = options.load_data(data, data_dir, reading, "test", saved.classes)
         note_channels_first(data, inputs)
         network = saved.model
     elif is_file:
-        noise = options.make_noise(family, sigma, levels, sj.models.load(model).noise)
+        noise = options.make_noise(asked, sj.models.load(model).noise)
         saved = sj.models.load(model, noise=noise)
         classes = saved.classes
         if classes is None and Path(data).is_dir():
@@ -86,7 +85,7 @@ def certify(
         inputs, labels = options.load_data(data, data_dir, reading, "test", classes)
         network, inputs = saved.model, arrange_for(saved.model, data, inputs)
     else:
-        noise = options.make_noise(family, sigma, levels)
+        noise = options.make_noise(asked)
         network = options.call_factory("--model", model, "a model")
         inputs, labels = options.load_data(data, data_dir, reading, "test")
         note_channels_first(data, inputs)

@@ -10,6 +10,7 @@ from smoothjax._cli import options
 from smoothjax._cli.channels import is_channels_first, move_channels, note_channels_first
 from smoothjax._cli.options import Inputs
 from smoothjax._evaluation.labels import Classes, count_logits, label_map
+from smoothjax._noise.base import Noise
 from smoothjax._validation import check_batch, check_labels
 from smoothjax.datasets._images import Images
 
@@ -33,7 +34,7 @@ class TrainingData:
 
 
 def read_examples(
-    data: str, data_dir: str | None, reading: dict[str, Any], architecture: str | None
+    data: str, data_dir: str | None, reading: dict[str, Any], architecture: str | None, noise: Noise
 ) -> TrainingData:
     """Reads `--data` for a bundled `architecture`, or with None for the user's own network."""
     if ":" in data and not Path(data).exists():
@@ -46,7 +47,7 @@ def read_examples(
     elif architecture != "mlp" and is_channels_first(inputs):
         inputs = move_channels(data, inputs, 1, 3)
     if not isinstance(inputs, Images):
-        check_batch(inputs)
+        check_batch(inputs, integers=noise.accepts_integer_inputs)
     check_labels(labels, len(inputs))
     if len(np.unique(labels)) < 2:
         raise ValueError(f"--data {data} must have inputs of at least two classes.")

@@ -17,6 +17,8 @@ import numpy as np
 
 from smoothjax import datasets
 from smoothjax._evaluation.labels import Classes, check_classes, label_map
+from smoothjax._noise.ablation import Ablation
+from smoothjax._noise.bands import Bands
 from smoothjax._noise.base import Noise, families
 from smoothjax._noise.gaussian import Gaussian
 from smoothjax.datasets._images import Images
@@ -36,6 +38,11 @@ _DOWNLOADED: dict[str, Callable[..., datasets.Dataset]] = {
 _LONGEST_RANGE = 10**7
 _NAMES = ", ".join(["digits", *_DOWNLOADED])
 _FOLDER_OPTIONS = ("image_size", "resize", "crop", "classes", "channels", "background", "upright")
+_NOISE_FIELDS = {
+    "levels": "--noise quantized-gaussian",
+    "fill": "--keep or --band",
+    "channel_axis": "--keep",
+}
 
 
 def numbers(text: str) -> list[float]:
@@ -74,6 +81,12 @@ def shared_options(command: Callable) -> Callable:
             help="gaussian (the default), laplace, uniform, quantized-gaussian or module:Class.",
         ),
         click.option("--levels", type=COUNT, help="The grid of quantized-gaussian, if not 256."),
+        click.option("--keep", type=float, help="Use ablation, and keep each feature this often."),
+        click.option("--band", type=COUNT, help="Certify patches, with bands of so many columns."),
+        click.option("--fill", type=float, help="What --keep or --band hides behind, if not 0."),
+        click.option(
+            "--channel-axis", type=int, help="For --keep, where one input has a pixel's channels."
+        ),
         click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0),
         click.option("--quiet", is_flag=True, help="Show no progress bar."),
     ]  # fmt: skip
@@ -83,6 +96,12 @@ def shared_options(command: Callable) -> Callable:
 def take_folder_options(options: dict[str, Any]) -> dict[str, Any]:
     """Removes the options of `image_folder` from a command's, and returns those that are set."""
     return {name: value for name in _FOLDER_OPTIONS if (value := options.pop(name)) is not None}
+
+
+def take_noise_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Likewise for those of `make_noise`."""
+    names = ("sigma", "family", "keep", "band", *_NOISE_FIELDS)
+    return {name: value for name in names if (value := options.pop(name)) is not None}
 
 
 def load_data(
@@ -155,22 +174,26 @@ def note(source: str, text: str) -> None:
     click.echo(f"{source}: {text}.", err=True)
 
 
-def make_noise(
-    family: str | None, scale: list[float] | None, levels: int | None, stored: Noise | None = None
-) -> Noise:
+def make_noise(given: dict[str, Any], stored: Noise | None = None) -> Noise:
     """The noise that the options ask for. What they leave out comes from `stored`."""
-    kind = _family(family) if family else type(stored) if stored else Gaussian
-    if scale is None and stored is None:
+    kind = _family(given["family"]) if "family" in given else type(stored) if stored else Gaussian
+    scale: Any = np.squeeze(given["sigma"]) if "sigma" in given else None
+    for name, family in {"keep": Ablation, "band": Bands}.items():
+        if name in given:
+            if scale is not None or ("family" in given and kind is not family):
+                raise ValueError(f"--{name} chooses the noise. Pass no --sigma or other noise too.")
+            kind, scale = family, given[name]
+        elif kind is family and (scale is not None or type(stored) is not family):
+            raise ValueError(f"{family.__name__} takes --{name}. For another noise, name --noise.")
+    if scale is None and (stored is None or (not stored.norm and kind is not type(stored))):
         raise ValueError("--sigma is needed: only a checkpoint knows its own noise.")
     fields = [field.name for field in dataclasses.fields(kind) if field.init]
     values = {name: getattr(stored, name) for name in fields[1:] if hasattr(stored, name)}
-    if levels is not None:
-        if "levels" not in fields:
-            raise ValueError("--levels needs --noise quantized-gaussian.")
-        values["levels"] = levels
-    return kind(
-        stored.scale_as_given if stored and not scale else np.squeeze(scale or []), **values
-    )
+    for name in given.keys() & _NOISE_FIELDS.keys():
+        if name not in fields:
+            raise ValueError(f"--{name.replace('_', '-')} needs {_NOISE_FIELDS[name]}.")
+        values[name] = given[name]
+    return kind(stored.scale_as_given if stored and scale is None else scale, **values)
 
 
 def import_object(option: str, spec: str) -> Any:

@@ -81,6 +81,8 @@ def report(
     runs = _by_method(listed, methods) if methods else listed
     click.echo(sj.report(runs, **passed_on), nl=False)
     click.echo("ACR is the average certified radius. Shares of inputs are in percent.", err=True)
+    if listed[0].task or not listed[0].norm:
+        click.echo(f"r is the {listed[0]._unit}.", err=True)
     if passed_on["baseline"] is not None:
         click.echo("Differences are paired by index. s.e. is their standard error.", err=True)
     if plot is not None:

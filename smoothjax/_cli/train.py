@@ -15,6 +15,7 @@ import smoothjax as sj
 from smoothjax._cli import examples, options
 from smoothjax._cli.options import COUNT, FILE, Inputs
 from smoothjax._locking import locked
+from smoothjax._training.noisy import noisy_copies
 
 _LOSSES: dict[str, Callable | None] = {
     "default": None,
@@ -72,9 +73,6 @@ _PLAIN: dict[str, Any] = {
 def train(
     data: str,
     data_dir: str | None,
-    sigma: list[float] | None,
-    family: str | None,
-    levels: int | None,
     seed: int,
     quiet: bool,
     out: Path,
@@ -99,9 +97,9 @@ def train(
     _check_absent(out)
     click.get_current_context().with_resource(locked(out))
     _check_absent(out)  # The last holder of the lock may have written it meanwhile.
-    noise = options.make_noise(family, sigma, levels)
+    noise = options.make_noise(options.take_noise_options(passed_on))
     reading = options.take_folder_options(passed_on)
-    given = examples.read_examples(data, data_dir, reading, None if model else architecture)
+    given = examples.read_examples(data, data_dir, reading, None if model else architecture, noise)
     if sample_weights is not None:
         given = examples.with_weights(given, sample_weights)
     if hold_out is not None:
@@ -180,6 +178,9 @@ def _network(name: str, inputs: Inputs, classes: int, noise: sj.Noise, seed: int
     spread = np.broadcast_to(
         noise.checked_scale * noise.deviation_in_scales, sample[:1].shape
     ).mean(axes)
+    if not noise.norm:  # Hiding features adds no spread of its own, but constant ones need some.
+        sample = np.asarray(noisy_copies(jax.random.key(seed), sample, noise, 1)[:, 0], np.float64)
+        spread = sample.std() or 1
     std = np.sqrt(np.nan_to_num(sample.var(axes)) + spread**2)
     common: dict[str, Any] = {"mean": sample.mean(axes), "std": std, "rngs": nnx.Rngs(seed)}
     if name in _PLAIN:

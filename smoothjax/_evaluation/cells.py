@@ -50,7 +50,8 @@ class Cells:
         parse, expected = _READERS[kind]
         codes, distinct = texts.factorize()  # Most columns repeat a few values.
         self.require(name, (values := parse(distinct.to_series()).iloc[codes]).notna(), expected)
-        return values.to_numpy({"integer": np.int64, "votes": object}.get(kind, float), copy=True)
+        types = {"integer": np.int64, "norm": object, "votes": object}
+        return values.to_numpy(types.get(kind, float), copy=True)
 
     def require(self, name: str, valid: np.ndarray | pd.Series, expected: str) -> None:
         if not valid.all():
@@ -126,6 +127,11 @@ def _seconds(texts: pd.Series) -> pd.Series:
     return _numbers(texts).fillna(spans.dt.total_seconds())
 
 
+def _norms(texts: pd.Series) -> pd.Series:
+    valid = texts.str.fullmatch(rf"{'|'.join(NORMS)}|l0 patch|l2 top-\d+", case=False)
+    return texts.str.lower().where(valid)
+
+
 def _votes(texts: pd.Series) -> pd.Series:
     valid = texts.str.fullmatch(rf"{UNKNOWN}|((\d{{1,9}}|none)=\d{{1,10}}( +|$))+", case=False)
     return texts.where(valid).map(read_votes, na_action="ignore")
@@ -136,6 +142,6 @@ _READERS: dict[Kind, tuple[Callable[[pd.Series], pd.Series], str]] = {
     "radius": (_lengths, "a finite length"),
     "correct": (_truths, "1 or 0"),
     "seconds": (_seconds, "seconds, or hours:minutes:seconds"),
-    "norm": (lambda texts: texts.str.lower().map(NORMS), "l1, l2 or linf"),
+    "norm": (_norms, "l0, l1, l2 or linf, and then perhaps a task such as top-5"),
     "votes": (_votes, "the votes of each class, such as `3=990 5=10`"),
 }

@@ -8,9 +8,8 @@ import numpy as np
 from smoothjax._bounds.binomial import MARGIN
 from smoothjax._certification.certificate import ABSTAIN
 from smoothjax._certification.stopping import looks_up_to
-from smoothjax._evaluation.proofs import proven_radius
+from smoothjax._evaluation.proofs import PATCH, proved
 from smoothjax._evaluation.run import Run, best_look, last_look
-from smoothjax._noise.base import Noise
 
 if TYPE_CHECKING:
     from smoothjax._evaluation.cells import Cells
@@ -49,14 +48,15 @@ def check_votes(cells: "Cells", run: Run) -> None:
     last, best = last_look(run), best_look(run)
     fitting = np.array(list(map(fits, run._votes, run.candidate, *last)))
     cells.require("votes", fitting, "what the row's counts say")
-    chosen = (run.prediction == ABSTAIN) | (run.prediction == run.candidate)
-    cells.require("predict", chosen, "the `candidate` or -1")
+    name = "candidate" if run.task in (None, PATCH) else "label"
+    chosen = (run.prediction == ABSTAIN) | (run.prediction == getattr(run, name))
+    cells.require("predict", chosen, f"the `{name}` or -1")
     later = last - best  # Each of these samples added at most one vote.
     earlier = (later >= 0).all(0) & (later[0] + later[1] <= later[2])
     cells.require("look_count", earlier, "part of the row's counts, with the other `look_` cells")
 
 
-def lower_to_proof(cells: "Cells", run: Run, noise: Noise) -> tuple[Run, str | None]:
+def lower_to_proof(cells: "Cells", run: Run) -> tuple[Run, str | None]:
     """Holds each radius to what its counts prove, and says so if any was larger.
 
     A stopped run of version 1 has only the counts of its last look, and an earlier one may have
@@ -64,15 +64,17 @@ def lower_to_proof(cells: "Cells", run: Run, noise: Noise) -> tuple[Run, str | N
     """
     known = best_look(run)[2] > 0
     counts = np.where(known, best_look(run), last_look(run))
-    proven, most = (proven_radius(counts, noise, run.settings, slack) for slack in (0, _SLACK))
+    proven, loose = (proved(run, counts, slack) for slack in (0, _SLACK))
     # Where a family's radius levels off, the slack adds less than one unit of the last digit.
-    most = np.maximum(most, proven * (1 + 1e-5))
-    over = (run.radius > most) | ((most == 0) & (run.prediction != ABSTAIN))
+    most = np.maximum(loose.radius, proven.radius * (1 + 1e-5))
+    over = (run.radius > most) | (
+        (run.prediction != loose.prediction) & (run.prediction != ABSTAIN)
+    )
     over &= known | _look_rounded(run.radius[~known])
     if not over.any():
         return run, None
-    radius = np.where(over, proven, run.radius)
-    prediction = np.where(over & (radius == 0), ABSTAIN, run.prediction)
+    radius = np.where(over, proven.radius, run.radius)
+    prediction = np.where(over, proven.prediction, run.prediction)
     return dataclasses.replace(run, radius=radius, prediction=prediction), (
         f"{cells.path} has {over.sum():,} radii above what their counts prove, the first on line "
         f"{cells.texts.index[over.argmax()]}. A spreadsheet may have rounded them."

@@ -7,14 +7,13 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from smoothjax._evaluation.proofs import DIGITS
+from smoothjax._evaluation.proofs import DIGITS, NO_CLASS
 from smoothjax._evaluation.run import Run
 
 Kind = Literal["integer", "radius", "correct", "seconds", "norm", "votes"]
 
-NORMS = {"l1": 1, "l2": 2, "linf": math.inf}
+NORMS = {"l0": 0, "l1": 1, "l2": 2, "linf": math.inf}
 UNKNOWN = "unknown"  # In place of the votes of a row that came from version 1.
-NO_CLASS = -1  # Stands for the votes of rows with a NaN.
 
 
 class Column(NamedTuple):
@@ -59,12 +58,18 @@ def header(version: int) -> str:
 
 def lines(run: Run, version: int) -> list[str]:
     """A line for each row."""
+    values = vars(run) | {"correct": run.correct, "norm": norm_cell(run.norm, run.task)}
     columns = (
-        map(_WRITERS[column.kind], np.broadcast_to(getattr(run, column.attribute), len(run)))
+        map(_WRITERS[column.kind], np.broadcast_to(values[column.attribute], len(run)))
         for column in COLUMNS
         if column.since <= version
     )
     return ["\t".join(row) + "\n" for row in zip(*columns, strict=True)]
+
+
+def norm_cell(norm: float, task: str | None) -> str:
+    """It names the task too, so that not even a log without its settings is taken for another."""
+    return f"l{norm:g} {task or ''}".strip()
 
 
 def sparse_votes(totals: np.ndarray) -> np.ndarray:
@@ -91,6 +96,6 @@ _WRITERS: dict[Kind, Callable[[Any], str]] = {
     "radius": lambda radius: f"{decimal.Decimal(f'{radius:.{DIGITS - 1}e}'):f}" if radius else "0",
     "correct": lambda correct: str(int(correct)),
     "seconds": "{:.6f}".format,
-    "norm": "l{:g}".format,
+    "norm": str,
     "votes": _write_votes,
 }

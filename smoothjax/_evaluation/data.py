@@ -21,6 +21,7 @@ from smoothjax._validation import (
     check_count,
     check_inputs,
     check_one_array,
+    input_type,
 )
 
 _DIGEST_BLOCK = 2**24  # Entries of the inputs. Stored fingerprints depend on it.
@@ -37,12 +38,11 @@ class Data:
 
     def read(self, indices: np.ndarray) -> Batch:
         """Some of the inputs, in the types that JAX will hold them in."""
-        wide = jax.dtypes.canonicalize_dtype(self.inputs.dtype) == np.float64
         rows = self.inputs[indices] if len(indices) else np.zeros((0, *self.inputs.shape[1:]))
         context = jax.tree.map(
             lambda x: x[indices].astype(jax.dtypes.canonicalize_dtype(x.dtype)), self.context
         )
-        rows = np.asarray(rows, float if wide else np.float32)
+        rows = np.asarray(rows, input_type(self.inputs.dtype))
         return Batch._make([rows, context, self.keys[indices]])
 
     def describe(self, chosen: np.ndarray, noise: Noise) -> dict[str, Any]:
@@ -51,7 +51,8 @@ class Data:
         parts = [chosen[first : first + step] for first in range(0, len(chosen), step)]
 
         def checked(part: np.ndarray) -> jax.Array:
-            check_accepted(block := check_inputs(self.inputs[part]), noise, part)
+            block = check_inputs(self.inputs[part], integers=noise.accepts_integer_inputs)
+            check_accepted(block, noise, part)
             return block
 
         context = (array[part] for array in jax.tree.leaves(self.context) for part in parts)
@@ -66,14 +67,14 @@ class Data:
 
 
 def open_data(
-    inputs: Any, labels: ArrayLike | None, every: int, indices: Numbers | None
+    inputs: Any, labels: ArrayLike | None, every: int, indices: Numbers | None, integers: bool
 ) -> tuple[Any, np.ndarray, np.ndarray]:
     """The inputs as something like an array on the host, their labels, and the chosen indices."""
     check_one_array(inputs)
     given = None if labels is None else from_one_hot(to_numpy(labels), "`labels`")
     if has_items(inputs, labelled=given is not None):
         chosen = _choose(len(inputs), every, indices)
-        items = Items(inputs, given, first=int(chosen[0]) if len(chosen) else 0)
+        items = Items(inputs, given, first=int(chosen[0]) if len(chosen) else 0, integers=integers)
         return items, items.labels, chosen
     if given is None:
         raise TypeError(
@@ -82,7 +83,7 @@ def open_data(
         )
     if hasattr(inputs, "__dlpack__") or not hasattr(inputs, "dtype"):
         inputs = to_numpy(inputs)  # A tensor or a list. Other arrays may be on a disk.
-    check_batch(inputs)
+    check_batch(inputs, integers=integers)
     return inputs, given, _choose(len(inputs), every, indices)
 
 

@@ -9,20 +9,21 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from smoothjax._certification.certificate import ABSTAIN
 from smoothjax._certification.certify import certification, continued
-from smoothjax._certification.statistics import ceiling
+from smoothjax._certification.patch import patch_question
 from smoothjax._certification.stopping import Stop
+from smoothjax._certification.top_k import check_k
 from smoothjax._display import progress_bar
 from smoothjax._evaluation.columns import COLUMNS, sparse_votes
 from smoothjax._evaluation.data import Data, check_shard, open_data
 from smoothjax._evaluation.labels import compare_classes, rows_to_judge, warn_near_chance
 from smoothjax._evaluation.log import Log, open_log
-from smoothjax._evaluation.proofs import proven_radius
+from smoothjax._evaluation.proofs import PATCH, proved, run_ceiling, task_of
 from smoothjax._evaluation.reading import run_name
 from smoothjax._evaluation.reuse import Earlier, read_earlier
-from smoothjax._evaluation.run import Run
-from smoothjax._noise.base import Noise
+from smoothjax._evaluation.run import Run, best_look, check_top_k
+from smoothjax._noise.bands import Bands
+from smoothjax._noise.base import Noise, check_noise
 from smoothjax._sampling.devices import check_same_everywhere
 from smoothjax._sampling.driver import plain_outputs
 from smoothjax._sampling.engine import Job
@@ -31,7 +32,7 @@ from smoothjax._sampling.forward import Batch
 from smoothjax._sampling.job import make_job
 from smoothjax._sampling.keys import input_keys, one_seed, seed_words
 from smoothjax._sampling.model import Model, evaluation_copy, trace_model
-from smoothjax._sampling.question import Start
+from smoothjax._sampling.question import Question, Start
 from smoothjax._sampling.stream import Finished, stream
 from smoothjax._storage import PathLike, describe, digest, to_numpy, versions
 from smoothjax._validation import Context, Numbers, check_context, check_count, check_labels
@@ -57,6 +58,7 @@ def certify_dataset(
     alpha: float = 0.001,
     bound: Literal["one_vs_rest", "runner_up"] = "one_vs_rest",
     stop: Stop | None = None,
+    top_k: int | None = None,
     batch_size: int | None = None,
     share_noise: bool = False,
     mesh: Mesh | None = None,
@@ -74,6 +76,8 @@ def certify_dataset(
             read only at the indices that are certified.
         labels: The true class of each input, as an index or one-hot. None takes them from the data
             set, whose items are then pairs `(input, label)` or dicts such as `{"image", "label"}`.
+        noise: As for `certify`, or `Bands` for the certificate of `certify_patch`. That is exact,
+            so the key, the numbers of samples and `alpha` then have no effect.
         path: Where to write the log, with the settings beside it in `<path>.json`. An existing log
             is resumed, or refused if the settings, weights, data or context differ. It is never
             replaced.
@@ -84,6 +88,8 @@ def certify_dataset(
         reuse: An earlier log of the same model, data, noise and key. Only the inputs that it lacks
             are sampled and, if neither run stops early, the samples beyond its own. The result is
             that of a fresh run. Keeping the better of the two results is still two tries.
+        top_k: Certifies that each label stays among so many classes, as `certify_top_k` does. With
+            `reuse`, the votes of a plain run give this without any new sample.
         chunk_size: The most inputs that are certified together. By default, enough to keep every
             batch full. It changes no result, and each row is stored as soon as it is finished.
         progress: Whether to show a progress bar.
@@ -94,18 +100,26 @@ def certify_dataset(
         raise TypeError(f"`reuse` must be the path of a log, not a {type(reuse).__name__}.")
     if reuse is not None and file is not None and Path(reuse).resolve() == file.resolve():
         raise ValueError("`path` must differ from `reuse`: the earlier log is left as it is.")
-    inputs, labels, chosen = open_data(inputs, labels, every, indices)
+    check_noise(noise)
+    inputs, labels, chosen = open_data(inputs, labels, every, indices, noise.accepts_integer_inputs)
+    options = {
+        "num_samples": num_samples, "num_selection_samples": num_selection_samples,
+        "alpha": alpha, "bound": bound, "share_noise": share_noise,
+    }  # fmt: skip
+    question, options = _plan(noise, inputs.shape[1:], options, stop, top_k)
+    options["seed"] = None if isinstance(noise, Bands) else _describe_key(key)
     context = jax.tree.map(to_numpy, check_context(context, len(inputs)))
     words = one_seed(key) if share_noise else input_keys(key, len(inputs))
     data = Data(inputs, labels, context, np.broadcast_to(to_numpy(words), (len(inputs), 2)))
     own = chosen[number::count]
     width = None if chunk_size is None else check_count("chunk_size", chunk_size)
     job = make_job(
-        certification(noise, num_samples, num_selection_samples, alpha, bound, stop),
-        model, data.read(chosen[:_EXAMPLES]), noise, batch_size=batch_size, share_noise=share_noise,
-        mesh=mesh, num_inputs=min(width or len(own), len(own)),
+        question, model, data.read(chosen[:_EXAMPLES]), noise, batch_size=batch_size,
+        share_noise=options["share_noise"], mesh=mesh, num_inputs=min(width or len(own), len(own)),
     )  # fmt: skip
     num_logits = job.program.output.shape[1]
+    if top_k is not None:
+        check_k(top_k, num_logits)
     compare_classes(getattr(inputs, "classes", None), labels, num_logits)
     check_labels(labels, len(inputs), num_logits)
 
@@ -116,16 +130,10 @@ def certify_dataset(
         check_labels(labels, len(inputs), num_logits)  # Now also those that came with the items.
         return found | _describe_model(model, job, data.read(indices[:1]))
 
-    options = {
-        "num_samples": num_samples, "num_selection_samples": num_selection_samples,
-        "alpha": alpha, "bound": bound, "share_noise": share_noise,
-    }  # fmt: skip
     settings = {
         "noise": describe(noise),
-        **{name: np.asarray(value).item() for name, value in options.items()},
-        "stop": describe(stop),
-        "ceiling": ceiling(num_samples, noise, alpha),
-        "seed": _describe_key(key),
+        **options,
+        "ceiling": run_ceiling(noise, options),
         **describe_at(chosen),  # Every shard describes the whole, so that a merge can compare them.
         "versions": versions(),
         **({"shard": [number, count]} if count > 1 else {}),
@@ -140,6 +148,25 @@ def certify_dataset(
     with open_log(file, own, earlier.finished) as log:
         _fill(log, job, data, earlier, width, progress)
     return log.rows
+
+
+def _plan(
+    noise: Noise, shape: tuple[int, ...], given: dict[str, Any], stop: Stop | None, k: int | None
+) -> tuple[Question, dict[str, Any]]:
+    """What to ask of each input, and the options as the log keeps them."""
+    samples, selection, alpha, bound, _ = given.values()
+    if isinstance(noise, Bands):
+        if stop is not None or k is not None or bound != "one_vs_rest":
+            raise ValueError(
+                "`Bands` gives exact certificates, without `stop`, `bound` or `top_k`."
+            )
+        exact = {"num_selection_samples": 0, "alpha": 0.0, "share_noise": False, "stop": None}
+        return patch_question(noise, shape), given | exact | {"num_samples": shape[noise.axis]}
+    question = certification(noise, samples, selection, alpha, bound, stop)
+    options = {name: np.asarray(value).item() for name, value in given.items()}
+    options |= {"stop": describe(stop)} | ({} if k is None else {"top_k": check_count("top_k", k)})
+    check_top_k(noise, options)
+    return question, options
 
 
 def _fill(
@@ -168,30 +195,37 @@ def _without_rows(name: str, noise: Noise, settings: dict[str, Any]) -> Run:
         for column in COLUMNS
         if column.kind in types
     }
-    return Run(name=name, norm=noise.norm, noise=noise, settings=settings, **columns)
+    return Run(
+        name=name,
+        norm=noise.norm,
+        task=task_of(noise, settings),
+        noise=noise,
+        settings=settings,
+        **columns,
+    )
 
 
 def _as_rows(run: Run, part: Finished, labels: np.ndarray, earlier_seconds: np.ndarray) -> Run:
-    assert run.noise is not None
     totals, notes = np.asarray(part.findings.totals), part.findings.notes
-    chosen = np.arange(totals.shape[1]) == notes.candidate[:, None]
-    radius = proven_radius(notes.best_look.T, run.noise, run.settings)
-    return dataclasses.replace(
+    candidate = totals[:, :-1].argmax(1) if run.task == PATCH else notes.candidate
+    chosen = np.arange(totals.shape[1]) == candidate[:, None]
+    last = totals[chosen], np.where(chosen, 0, totals).max(1), totals.sum(1)
+    best = last if run.task == PATCH else notes.best_look.T
+    rows = dataclasses.replace(
         run,
         index=part.numbers,
         label=labels[part.numbers].astype(np.int64),
-        prediction=np.where(radius > 0, notes.candidate, ABSTAIN),
-        radius=radius,
         time=np.round(earlier_seconds + part.seconds, 6),
-        candidate=notes.candidate,
-        count=totals[chosen],
-        runner_up_count=np.where(chosen, 0, totals).max(1),
-        num_samples=notes.used,
-        _look_count=notes.best_look[:, 0],
-        _look_runner_up_count=notes.best_look[:, 1],
-        _look_samples=notes.best_look[:, 2],
+        candidate=candidate,
+        count=last[0],
+        runner_up_count=last[1],
+        num_samples=last[2] if run.task == PATCH else notes.used,
+        _look_count=best[0],
+        _look_runner_up_count=best[1],
+        _look_samples=best[2],
         _votes=sparse_votes(totals),
     )
+    return proved(rows, best_look(rows))
 
 
 def _describe_key(key: jax.Array) -> int | str:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from smoothjax._evaluation.pairing import warn
+from smoothjax._evaluation.proofs import PATCH
 from smoothjax._evaluation.run import Run
 from smoothjax._evaluation.sigmas import known_sigma, split_name, with_sigma
 from smoothjax._noise.gaussian import Gaussian
@@ -23,8 +24,10 @@ class Entry(NamedTuple):
 def arrange(runs: Runs, group: bool) -> list[Entry]:
     """An entry for each run, in the order given."""
     named = _named(runs, group)
-    if len({run.norm for _, _, run in named}) > 1:
+    if len({(run.norm, run.task == PATCH) for _, _, run in named}) > 1:
         raise ValueError("`runs` have radii in different norms, which cannot share an axis.")
+    if len(tasks := {run.task or "top-1" for _, _, run in named}) > 1:
+        warn(f"The runs certify different things: {' and '.join(sorted(tasks))}.")
     if not group:
         return [Entry(name, None, dataclasses.replace(run, name=name)) for name, _, run in named]
     entries: dict[tuple[str, float | None], Entry] = {}

@@ -10,9 +10,9 @@ from typing import Any
 import charset_normalizer
 import numpy as np
 
-from smoothjax._certification.statistics import ceiling
 from smoothjax._evaluation.checks import check_ceiling, check_rows, check_votes, lower_to_proof
-from smoothjax._evaluation.columns import COLUMNS
+from smoothjax._evaluation.columns import COLUMNS, NORMS, norm_cell
+from smoothjax._evaluation.proofs import run_ceiling, task_of
 from smoothjax._evaluation.run import Run, last_look
 from smoothjax._evaluation.settings import expected_rows, read_settings, settings_path
 from smoothjax._noise.base import Noise, rebuild_noise
@@ -69,19 +69,21 @@ def parse_log(
         for column in COLUMNS
         if column.name in cells.texts
     }
-    correct, norms = found.pop("correct"), found.pop("norm", np.zeros(0))
-    norm = noise.norm if noise else norms[0] if len(norms) else 2
-    cells.require("norm", norms == norm, f"l{norm:g}, like the rest of the run")
-    norm = int(norm) if np.isfinite(norm) else float(norm)
-    run = Run(name=run_name(path), norm=norm, noise=noise, settings=settings, **found)
+    correct, norms = found.pop("correct"), found.pop("norm", np.zeros(0, object))
+    cell = norms[0] if len(norms) else "l2"
+    cell = cell if noise is None else norm_cell(noise.norm, task_of(noise, settings))
+    cells.require("norm", norms == cell, f"{cell}, like the rest of the run")
+    name, _, task = cell.partition(" ")
+    found |= {"norm": NORMS[name] if noise is None else noise.norm, "task": task or None}
+    run = Run(name=run_name(path), noise=noise, settings=settings, **found)
     check_rows(cells, run, correct)
     if run.candidate is not None:
         check_votes(cells, run)
-    elif run.count is not None and run.num_samples is not None:
+    elif run.count is not None and not run.task and run.num_samples is not None:
         run = _from_version_1(run)
     if noise is not None and run._look_samples is not None:
         check_ceiling(cells, run, 2)  # No rounding does that.
-        return lower_to_proof(cells, run, noise)
+        return lower_to_proof(cells, run)
     if settings:
         check_ceiling(cells, run, 1.001)
     return run, None
@@ -106,7 +108,7 @@ def _stored_noise(path: Path, settings: Mapping[str, Any]) -> Noise | None:
     try:
         if (noise := rebuild_noise(settings["noise"])) is None:
             return None
-        most = ceiling(settings["num_samples"], noise, settings["alpha"])
+        most = run_ceiling(noise, settings)
     except Exception as error:  # A user's family may raise anything.
         problem = f"cannot be rebuilt ({type(error).__name__}: {error})"
     else:

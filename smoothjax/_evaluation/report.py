@@ -242,4 +242,5 @@ def _round_radii(entries: list[Entry]) -> np.ndarray:
     largest = max(run._earned.max(initial=0) for run in runs) or 1
     unit = 10.0 ** math.floor(math.log10(largest / 8))
     step = next(unit * m for m in (1, 2, 2.5, 5, 10, 20) if largest < 8 * unit * m)
+    step = step if runs[0].norm else math.ceil(step)  # Features and patches are counted whole.
     return np.array([float(f"{step * k:.6g}") for k in range(int(largest / step) + 1)])

@@ -70,11 +70,12 @@ def read_earlier(path: Path, blank: Run, indices: np.ndarray, describe: Describe
     rows = take(old, np.isin(old.index, indices))
     if not len(rows):
         warnings.warn(f"{path} has none of this run's inputs, so none is reused.", stacklevel=3)
-    if all(old.settings[name] == new[name] for name in STATISTICS):
+    if all(old.settings.get(name) == new.get(name) for name in STATISTICS):
         return Earlier(restored(joined([blank, rows])), blank)
     assert rows._votes is not None and rows.candidate is not None
     grows = new["num_samples"] > old.settings["num_samples"]
-    usable = rows._votes.astype(bool) if grows else np.not_equal(rows.candidate, ABSTAIN)
+    needs_votes = grows or "top_k" in new
+    usable = rows._votes.astype(bool) if needs_votes else np.not_equal(rows.candidate, ABSTAIN)
     if not usable.all():
         warnings.warn(
             f"{np.sum(~usable):,} rows of {path} are certified from the start: a log of version 1 "

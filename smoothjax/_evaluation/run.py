@@ -11,9 +11,10 @@ from jax.scipy.special import ndtr
 from smoothjax._bounds.binomial import lower_score
 from smoothjax._certification.certificate import ABSTAIN
 from smoothjax._certification.certify import certification
-from smoothjax._certification.statistics import ceiling, describe_shortfall
-from smoothjax._display import format_radius, preview_html, preview_text
-from smoothjax._evaluation.proofs import proven_radius
+from smoothjax._certification.statistics import describe_shortfall
+from smoothjax._certification.top_k import top_k_level
+from smoothjax._display import counted, format_radius, preview_html, preview_text
+from smoothjax._evaluation.proofs import PATCH, proved, run_ceiling
 from smoothjax._noise.base import Noise
 from smoothjax._noise.gaussian import Gaussian
 from smoothjax._validation import Numbers, check_positive
@@ -37,6 +38,8 @@ class Run:
         runner_up_count: The most votes of any other class.
         num_samples: The estimation samples used.
         norm: The norm of the radii.
+        task: None for the usual certificate. For `"top-3"` and the like, `prediction` is the label
+            wherever that is certified. For `"patch"`, `radius` is the side of a patch.
         noise: The noise, if it is known.
         settings: Everything stored with the log. Empty for a published one.
     """
@@ -52,6 +55,7 @@ class Run:
     runner_up_count: np.ndarray | None = None
     num_samples: np.ndarray | None = None
     norm: float = 2
+    task: str | None = None
     noise: Noise | None = None
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     # The counts at the look that gave the radius. They are 0 where that is not known.
@@ -149,6 +153,8 @@ class Run:
                 f"{self.name!r} stopped early, and with another alpha or bound it would have "
                 "stopped elsewhere. Only a run without `stop` can be reanalyzed."
             )
+        if self.task == PATCH:
+            raise ValueError(f"{self.name!r} is exact, and has no alpha or bound to change.")
         if self.noise is None:
             kind = self.settings["noise"]["kind"]
             raise ValueError(
@@ -157,17 +163,24 @@ class Run:
         alpha = self.settings["alpha"] if alpha is None else alpha
         bound, samples = bound or self.settings["bound"], self.settings["num_samples"]
         certification(self.noise, samples, 1, alpha, bound, None)  # It checks the options.
-        changes = {"alpha": float(alpha), "bound": bound}
-        settings = {**self.settings, **changes, "ceiling": ceiling(samples, self.noise, alpha)}
-        radius = proven_radius(last_look(self), self.noise, settings)
-        if len(lost := self.index[(radius > 0) & (self.candidate == ABSTAIN)]):
+        settings = {**self.settings, "alpha": float(alpha), "bound": bound}
+        check_top_k(self.noise, settings)
+        settings["ceiling"] = run_ceiling(self.noise, settings)
+        run = proved(dataclasses.replace(self, settings=settings), last_look(self))
+        if len(lost := self.index[(run.radius > 0) & (run.prediction == ABSTAIN)]):
             raise ValueError(
                 f"{len(lost)} inputs of {self.name!r} would no longer abstain, but a log of "
                 "version 1 does not keep the class of an abstention. Certify them again, with "
                 f"`indices={lost.tolist()!s:.200}`."
             )
-        prediction = np.where(radius > 0, self.candidate, ABSTAIN)
-        return dataclasses.replace(self, prediction=prediction, radius=radius, settings=settings)
+        return run
+
+    @property
+    def _unit(self) -> str:
+        """What the radii measure, in words."""
+        if self.task == PATCH:
+            return "patch size"
+        return f"l{self.norm:g} radius" + (f" ({self.task})" if self.task else "")
 
     @property
     def _size(self) -> float:
@@ -194,7 +207,7 @@ class Run:
                 "average radius are understated.",
                 stacklevel=3,
             )
-        if radii is not None and asked.size and self.settings and self.noise is not None:
+        if radii is not None and asked.size and self.settings and self.noise and not self.task:
             samples, alpha = self.settings["num_samples"], self.settings["alpha"]
             runner_up = self.settings["bound"] == "runner_up"
             if reason := describe_shortfall(asked.max(), samples, self.noise, alpha, runner_up):
@@ -208,7 +221,7 @@ class Run:
 
     def _preview(self) -> tuple[str, list[str], int, Callable[[int], list[Any]]]:
         title = (
-            f"Run {self.name!r}: {len(self):,} inputs, {self.correct.sum():,} correct, "
+            f"Run {self.name!r}: {counted(len(self), 'input')}, {self.correct.sum():,} correct, "
             f"{np.sum(self.prediction == ABSTAIN):,} abstained"
         )
 
@@ -216,7 +229,16 @@ class Run:
             answer = "abstain" if self.prediction[i] == ABSTAIN else self.prediction[i]
             return [self.index[i], self.label[i], answer, format_radius(self.radius[i])]
 
-        return title, ["index", "label", "prediction", f"l{self.norm:g} radius"], len(self), row
+        return title, ["index", "label", "prediction", self._unit], len(self), row
+
+
+def check_top_k(noise: Noise, settings: Mapping[str, Any]) -> None:
+    """Refuses the options that a run with `top_k` has no proof for."""
+    if settings.get("top_k") is None:
+        return
+    top_k_level(noise, settings["top_k"], settings["alpha"])
+    if settings["stop"] is not None or settings["bound"] != "one_vs_rest":
+        raise ValueError("`top_k` has a bound of its own, and cannot stop early. Leave both out.")
 
 
 def last_look(run: Run) -> np.ndarray:
@@ -234,7 +256,7 @@ def restored(run: Run) -> Run:
     """Gives back the digits that a spreadsheet took from the radii."""
     if run.noise is None:
         return run
-    proven = proven_radius(best_look(run), run.noise, run.settings)
+    proven = proved(run, best_look(run)).radius
     known = (proven > 0) & (run.prediction != ABSTAIN)
     return dataclasses.replace(run, radius=np.where(known, proven, run.radius))
 

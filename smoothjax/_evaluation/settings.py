@@ -13,7 +13,7 @@ from smoothjax._storage import Format, write_atomically
 
 # What decides the votes of a sample, what is done with the votes, and which data they are of.
 SAMPLING = ("noise", "num_selection_samples", "share_noise", "seed", "weights")
-STATISTICS = ("num_samples", "alpha", "bound", "stop")
+STATISTICS = ("num_samples", "alpha", "bound", "stop", "top_k")
 DATA = ("num_inputs", "indices", "inputs", "context", "labels")
 
 _TYPES = {
@@ -22,6 +22,7 @@ _TYPES = {
     "num_inputs": int, "indices": str, "inputs": str, "labels": str, "weights": str,
     "operations": str, "logits": list, "versions": dict,
 }  # fmt: skip
+_MOST_K = 10**6
 RUN_FORMAT = Format("smoothjax run", 2, _TYPES)
 
 
@@ -44,7 +45,8 @@ def read_settings(log: Path) -> dict[str, Any]:
     valid = {
         "noise": isinstance(settings["noise"].get("kind"), str),
         "num_samples": settings["num_samples"] > 0,
-        "alpha": 0 < settings["alpha"] < 1,
+        "alpha": 0 < settings["alpha"] < 1 or settings["noise"].get("kind") == "Bands",
+        "top_k": settings.get("top_k", 1) in range(1, _MOST_K),
         "bound": settings["bound"] in ("one_vs_rest", "runner_up"),
         "stop": isinstance(settings["stop"], dict | None),
         "shard": is_shard,

@@ -37,16 +37,19 @@ class Noise(Pytree, abc.ABC):
     probability of the top class: unlike `p`, the score keeps its precision near `p = 1`.
 
     Attributes:
-        norm: The norm in which the family states its radius: 1, 2 or `math.inf`.
+        norm: The norm in which the family states its radius: 0, 1, 2 or `math.inf`.
         scale_per_feature: Whether the scale may be an array that broadcasts to one input. If so,
             `radius` must hold in every direction, and `for_flat_inputs` must flatten the scale.
         deviation_in_scales: The standard deviation of the noise, divided by the scale. It guides
             training, and no certificate depends on it.
+        accepts_integer_inputs: Whether the inputs may be integers, such as tokens. If so,
+            `add_to_inputs` and `accepts_input` must be defined for them.
     """
 
     norm: ClassVar[float]
     scale_per_feature: ClassVar[bool] = False
     deviation_in_scales: ClassVar[float] = 1.0
+    accepts_integer_inputs: ClassVar[bool] = False
 
     @abc.abstractmethod
     def draw(self, bits: Bits) -> jax.Array:
@@ -245,6 +248,8 @@ def rebuild_noise(description: dict[str, Any]) -> Noise | None:
 
 def inscribed(inner: float, outer: float, size: int) -> float:
     """The radius of the largest `inner`-norm ball in the unit `outer`-norm ball. Rounds down."""
+    if not outer:  # However small the ball, it has points that differ in every feature.
+        return 0.0
     exponent = 1 / inner - 1 / outer
     return 1.0 if exponent >= 0 else size**exponent * (1 - 1e-6)
 

@@ -56,6 +56,14 @@ class Gaussian(Noise):
         return z_top if z_rest is None else (z_top + z_rest) * 0.5
 
 
+def check_gaussian(noise: object, purpose: str) -> None:
+    """Refuses other noise, and subclasses, where the proof is the Gaussian shift bound itself."""
+    if type(noise) is not Gaussian:
+        raise TypeError(
+            f"`noise` must be a `Gaussian` for {purpose}, not {noise!r}: no other has a proof here."
+        )
+
+
 def standard_normal(bits: Bits) -> jax.Array:
     """Inverts the tail probability."""
     return random_sign(bits, normal_quantile(exponential(bits)))

@@ -56,7 +56,7 @@ def ask(
     progress: bool,
 ) -> Answer:
     """Answers a question about every input."""
-    batch = make_batch(key, inputs, context, share_noise)
+    batch = make_batch(key, inputs, context, noise, share_noise)
     job = make_job(
         question, model, batch, noise, batch_size=batch_size, share_noise=share_noise, mesh=mesh
     )

@@ -76,7 +76,7 @@ class _Call(NamedTuple):
 def first_state(job: Job, size: int, filled: int) -> State:
     """The state of `size` slots before any sample, on the host. The last may be empty."""
     one = job.question.tally.layout(job.program.output)
-    findings = np.zeros((size, *one.shape), one.dtype), job.question.notes(size)
+    findings = np.zeros((size, *one.shape), one.dtype), job.question.notes(size, one.shape)
     counters = (np.zeros(size, dtype) for dtype in (np.int32, *[np.uint32] * 3))
     return State._make([np.arange(size) >= filled, *counters, Findings._make(findings)])
 

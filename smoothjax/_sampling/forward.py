@@ -72,7 +72,8 @@ class Forward:
             samples = jnp.where(selects, positions, positions - stages.selection)
             # Without the barrier, XLA looks up each row's key again for every feature.
             keys, samples = jax.lax.optimization_barrier((keys, samples))
-            drawn = noise.draw(random_bits(keys[:, None], samples, math.prod(shape)))
+            bits = random_bits(keys[:, None], samples, math.prod(shape))
+            drawn = question.draw(noise, bits, samples)
             return drawn if split is None else split.linear(drawn.astype(flat.dtype))
 
         def finish(owners: jax.Array, drawn: jax.Array) -> jax.Array:

@@ -37,9 +37,12 @@ from smoothjax._validation import (
 _CHEAP = 256  # A model that computes at most so many entries for each feature gains from sharing.
 
 
-def make_batch(key: jax.Array, inputs: ArrayLike, context: Context, share_noise: bool) -> Batch:
+def make_batch(
+    key: jax.Array, inputs: ArrayLike, context: Context, noise: Noise, share_noise: bool
+) -> Batch:
     """Checks the inputs and their context, and derives their keys."""
-    array = check_inputs(inputs)
+    check_noise(noise)
+    array = check_inputs(inputs, integers=noise.accepts_integer_inputs)
     context = jax.tree.map(jnp.asarray, check_context(context, len(array)))
     keys = jnp.tile(one_seed(key), (len(array), 1)) if share_noise else input_keys(key, len(array))
     return Batch(array, context, keys)
@@ -57,7 +60,6 @@ def make_job(
     num_inputs: int | None = None,
 ) -> Job:
     """Traces the model, and chooses how to run it on `num_inputs` inputs like the batch's."""
-    check_noise(noise)
     check_mesh(mesh)
     size = len(batch.inputs) if num_inputs is None else num_inputs
     features, device = math.prod(batch.inputs.shape[1:]), home_device(batch.inputs, mesh)
@@ -76,6 +78,7 @@ def make_job(
     else:
         program = trace(min(check_count("batch_size", batch_size), most))
     noise.check_input_shape(batch.inputs.shape[1:])
+    question.check_output(program.output.shape[1:], noise)
     if num_inputs is None:  # A caller that has more inputs knows their numbers.
         check_accepted(batch.inputs, noise)
 
@@ -122,9 +125,9 @@ def _most_rows(question: Question, size: int, mesh: Mesh | None) -> int:
 
 
 def _may_fuse(program: Program, batch: Batch, noise: Noise, tuning: Tuning, layout: Layout) -> bool:
-    """Whether oneDNN may run the model. The size of a user's own noise is not known."""
-    own_noise = type(noise).__module__.startswith("smoothjax.")
-    if not (tuning.fused_options and layout.manual and own_noise and suits_fusion(program)):
+    """Whether oneDNN may run the model. Only our added noise has a known size of its copies."""
+    bounded = type(noise).__module__.startswith("smoothjax.") and noise.norm > 0
+    if not (tuning.fused_options and layout.manual and bounded and suits_fusion(program)):
         return False
     # Inputs that are accepted in float32 are within 2^14 scales, or within [0, 1].
     largest = np.float32(2**15 * float(np.max(noise.scale_as_given)) + 1)

@@ -28,6 +28,8 @@ class Phase(enum.IntEnum):
     QUANTILE = 3
     TRAIN = 4
     PROBE = 5
+    CALIBRATE = 6
+    SETS = 7
 
 
 def seed_words(key: Any) -> jax.Array:

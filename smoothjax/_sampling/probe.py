@@ -36,6 +36,7 @@ _TRIALS = _REPEATS + 4  # The batches of `_orders`.
 _NUDGES = 8  # The most pairs of nudged batches. They run only while a difference is unexplained.
 _NUDGE = 2.0**-5  # Of the way to another noisy copy.
 _MARGIN = 4  # A difference counts from this many times the rounding that was measured.
+_UNMEASURED = 2.0**-11  # Integers cannot be nudged, so this share counts as their rounding.
 _REPEATABLE = 2.0**-7  # Sums in no fixed order change outputs by less than this share.
 
 _REFUSAL = """\
@@ -113,7 +114,7 @@ def _fails(run: Interpreter, program: Program, noise: Noise, batch: Batch) -> ja
         made, failed, doubtful = carry
         keys = fold_in(phase_keys(batch.keys, Phase.PROBE), made)
         count, outputs = _attempt(run, program, noise, batch._replace(keys=keys))
-        fails = _differs(outputs, count) | _is_random(outputs)
+        fails = _differs(outputs, count, _has_integers(batch)) | _is_random(outputs)
         # The first pair of nudges explains most differences that are only rounding.
         return made + 1, failed + fails.astype(jnp.int32), doubtful | fails | (count > _TRIALS + 2)
 
@@ -126,16 +127,18 @@ def _attempt(
 ) -> tuple[jax.Array, jax.Array]:
     """How many batches ran, and their outputs. One loop gives all the same compiled model."""
     size, orders = program.rows, jnp.asarray(_orders(program.rows))
-    rows = _noisy(noise, batch, 0)
+    rows, integers = _noisy(noise, batch, 0), _has_integers(batch)
 
     def goes_on(carry: tuple[jax.Array, jax.Array]) -> jax.Array:
         count, outputs = carry
-        return (count < _TRIALS) | ((count < len(orders)) & _differs(outputs, count))
+        return (count < _TRIALS) | ((count < len(orders)) & _differs(outputs, count, integers))
 
     def turn(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         count, outputs = carry
-        step = _NUDGE * (_noisy(noise, batch, count // 2) - rows)
-        given = jnp.where(count < _TRIALS, rows, jnp.where(count % 2, rows - step, rows + step))
+        given = rows
+        if not integers:
+            step = _NUDGE * (_noisy(noise, batch, count // 2) - rows)
+            given = jnp.where(count < _TRIALS, rows, jnp.where(count % 2, rows - step, rows + step))
         arguments = jax.tree.map(lambda x: x[orders[count]], (given, batch.context))
         output = run(program, *arguments).reshape(size, -1)
         return count + 1, outputs.at[count].set(output)
@@ -175,7 +178,11 @@ def _noisy(noise: Noise, batch: Batch, number: jax.Array | int) -> jax.Array:
     return flat.reshape(batch.inputs.shape)
 
 
-def _differs(outputs: jax.Array, count: jax.Array) -> jax.Array:
+def _has_integers(batch: Batch) -> bool:
+    return jnp.issubdtype(batch.inputs.dtype, jnp.integer)
+
+
+def _differs(outputs: jax.Array, count: jax.Array, integers: bool) -> jax.Array:
     """Whether a trial changed a row's output by more than the first `count` batches explain."""
     values, orders = as_float(outputs), _orders(outputs.shape[1])[1:_TRIALS]
     first, up, down = values[:1], values[_TRIALS::2], values[_TRIALS + 1 :: 2]
@@ -186,6 +193,9 @@ def _differs(outputs: jax.Array, count: jax.Array) -> jax.Array:
     rounding = jnp.where(done[:, None], bend.max(-1), 0).max(0)
     rounding = jnp.maximum(rounding, jnp.sort(rounding)[(len(rounding) - 1) // 2])
     allowed = _MARGIN * rounding[:, None] + _last_places(outputs)[None]
+    if integers:
+        sizes = jnp.sort(_sizes(outputs))
+        allowed += _UNMEASURED * sizes[(len(sizes) - 1) // 2]
     return (_gap(values[1:_TRIALS], values[0][orders]) > allowed[orders]).any()
 
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from smoothjax._noise.base import Noise
+from smoothjax._noise.base import Bits, Noise
 from smoothjax._pytree import STATIC, Pytree
 from smoothjax._sampling.keys import Phase
 from smoothjax._sampling.tally import Tally
@@ -63,8 +63,18 @@ class Question(Pytree, abc.ABC, Generic[Answer]):
     stages: Stages
     tally: Tally = dataclasses.field(metadata=STATIC)
 
-    def notes(self, size: int) -> Any:
-        """The notes on `size` inputs before any sample: a pytree of NumPy arrays."""
+    def check_output(self, shape: tuple[int, ...], noise: Noise) -> None:
+        """Raises before any sampling if the question does not suit a model with such a row."""
+
+    def draw(self, noise: Noise, bits: Bits, samples: jax.Array) -> jax.Array:
+        """The noise of the samples with these numbers, whose random bits are given."""
+        return noise.draw(bits)
+
+    def notes(self, size: int, totals: tuple[int, ...]) -> Any:
+        """The notes on `size` inputs before any sample: a pytree of NumPy arrays.
+
+        `totals` is the shape of one input's totals.
+        """
         return ()
 
     def look(
@@ -79,6 +89,14 @@ class Question(Pytree, abc.ABC, Generic[Answer]):
     @abc.abstractmethod
     def answer(self, noise: Noise, inputs: jax.Array, findings: Findings) -> Answer:
         """The result. The totals of an input that the noise does not accept are still zero."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Counting(Question[jax.Array]):
+    """The votes for each class, without those for none."""
+
+    def answer(self, noise: Noise, inputs: jax.Array, findings: Findings) -> jax.Array:
+        return findings.totals[:, :-1]
 
 
 def accepted(noise: Noise, inputs: jax.Array) -> jax.Array:

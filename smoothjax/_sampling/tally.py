@@ -57,7 +57,7 @@ class Votes(Tally):
             )
 
     def layout(self, output: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((output.shape[1] + 1,), jnp.int32)
+        return jax.ShapeDtypeStruct((*output.shape[1:-1], output.shape[-1] + 1), jnp.int32)
 
     def read(self, outputs: jax.Array, sound: jax.Array) -> jax.Array:
         # After an overflow, a tie says nothing of which logit was the largest.
@@ -69,6 +69,33 @@ class Votes(Tally):
         self, totals: jax.Array, owners: jax.Array, samples: jax.Array, ballots: jax.Array
     ) -> jax.Array:
         return totals.at[owners, ballots].add(1, mode="drop")
+
+
+@dataclasses.dataclass(frozen=True)
+class PixelVotes(Votes):
+    """The votes of each pixel, from logits `[batch, ...pixels, classes]`."""
+
+    def check(self, shape: tuple[int, ...], rows: int) -> None:
+        if len(shape) < 3 or shape[0] != rows or shape[-1] < 2 or not math.prod(shape):
+            raise ValueError(
+                "`model` must return logits shaped [batch, height, width, classes], with two "
+                f"classes or more on the last axis, but for a batch of {rows} returns {shape}. For "
+                "a binary score `s`, return `jnp.stack([-s, s], axis=-1)`."
+            )
+
+    def add(
+        self, totals: jax.Array, owners: jax.Array, samples: jax.Array, ballots: jax.Array
+    ) -> jax.Array:
+        votes = jax.nn.one_hot(ballots, totals.shape[-1], dtype=totals.dtype)
+        return totals.at[owners].add(votes, mode="drop")
+
+
+@dataclasses.dataclass(frozen=True)
+class AnyVotes(PixelVotes):
+    """Those of a classifier or of a segmentation model, as training takes either."""
+
+    def check(self, shape: tuple[int, ...], rows: int) -> None:
+        (PixelVotes() if len(shape) > 2 else Votes()).check(shape, rows)
 
 
 @dataclasses.dataclass(frozen=True)

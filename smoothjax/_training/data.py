@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from smoothjax._items import Items, has_items
+from smoothjax._noise.base import Shape
 from smoothjax._storage import digest, to_numpy
 from smoothjax._training.placement import is_key, local
 from smoothjax._training.step import Batch
@@ -18,6 +19,7 @@ from smoothjax._validation import (
     check_batch,
     check_context,
     check_labels,
+    check_masks,
     check_one_array,
     check_positive,
 )
@@ -47,22 +49,24 @@ class Examples:
         labels: ArrayLike | None,
         context: Context = None,
         sample_weights: ArrayLike | None = None,
+        *,
+        integers: bool,
     ) -> Self:
         """Checks shapes and types. Sharded arrays are gathered here, once."""
         check_one_array(inputs)
         with jax.set_mesh(None):
             y = None if labels is None else to_numpy(labels)
             if has_items(inputs, labelled=y is not None):
-                if y is not None:
+                if y is not None and y.ndim < 2:
                     check_labels(y, len(inputs))
-                inputs = Items(inputs, y, first=0, training=True)
+                inputs = Items(inputs, y, first=0, integers=integers, training=True)
                 y = inputs.labels
             elif y is None:
                 raise TypeError("`labels` can be None only for data that holds them, not an array.")
             elif not _is_large_and_lazy(inputs):
                 inputs = to_numpy(inputs)
             if inputs.dtype != np.uint8 or not inputs.shape:
-                check_batch(inputs)
+                check_batch(inputs, integers=integers)
             context = check_context(context, len(inputs))
             context = jax.tree.map(lambda a: (local if is_key(a) else to_numpy)(a), context)
             return cls(inputs, y, context, _checked_weights(sample_weights, len(inputs)))
@@ -70,10 +74,13 @@ class Examples:
     def __len__(self) -> int:
         return len(self.inputs)
 
-    def check_values(self, num_classes: int) -> None:
-        """Checks what is in memory. `batches` checks the rest as it is read."""
+    def check_values(self, logits: Shape) -> None:
+        """Checks what is in memory against a row of logits. `batches` checks the rest later."""
         x = self.inputs
-        check_labels(self.labels, len(x), num_classes)
+        if len(logits) > 1:
+            check_masks(self.labels, (len(x), *logits[:-1]), logits[-1])
+        else:
+            check_labels(self.labels, len(x), logits[0])
         if isinstance(x, np.ndarray) and x.size and not np.isfinite([x.min(), x.max()]).all():
             raise ValueError("`inputs` holds NaN or infinity. Fill in or drop those rows.")
 
@@ -86,21 +93,21 @@ class Examples:
         others = jax.tree.map(lambda a: a[rows], (self.labels, self.context, self.sample_weights))
         return Batch._make([inputs, *others, rows.astype(np.int32)])
 
-    def checked(self, rows: np.ndarray, num_classes: int) -> Batch:
+    def checked(self, rows: np.ndarray, logits: Shape) -> Batch:
         """Like `take`, with the checks that `check_values` had to leave."""
         batch = self.take(rows)
         if not isinstance(self.inputs, np.ndarray):
-            Examples(batch.inputs, np.asarray(batch.labels), None, None).check_values(num_classes)
+            Examples(batch.inputs, np.asarray(batch.labels), None, None).check_values(logits)
         return batch
 
     def batches(
-        self, seed: np.ndarray, epochs: range, steps: int, size: int, num_classes: int
+        self, seed: np.ndarray, epochs: range, steps: int, size: int, logits: Shape
     ) -> Iterator[Batch]:
         """The batches of these epochs. Their order depends only on the epoch and the seed."""
         for epoch in epochs:
             order = np.random.default_rng([*seed, epoch]).permutation(len(self))
             for rows in order[: steps * size].reshape(steps, size):
-                yield self.checked(rows, num_classes)
+                yield self.checked(rows, logits)
 
     def fingerprints(self) -> dict[str, str | None]:
         """Digests, read in pieces. State files store them, so what they cover must never change."""

@@ -22,7 +22,7 @@ class Feed(NamedTuple):
         size: The inputs in a batch.
         steps: The batches in an epoch.
         num_inputs: The size of the data set, if it is known.
-        batches: Gives the batches of a range of epochs. It takes the number of classes too.
+        batches: Gives the batches of a range of epochs. It takes the shape of a row of logits too.
         settings: What a resuming call must match, besides the fingerprints of `known`.
     """
 
@@ -50,6 +50,7 @@ def open_feed(
     steps_per_epoch: int | None,
     num_inputs: int | None,
     devices: int,
+    integers: bool,
 ) -> Feed:
     """Sees what kind of data it is, and refuses the arguments that belong to the other kind."""
     if num_inputs is not None:
@@ -59,7 +60,7 @@ def open_feed(
             "comes from the batches themselves when `inputs` is an iterable. Pass None",
             labels=labels, context=context, sample_weights=sample_weights, batch_size=batch_size,
         )  # fmt: skip
-        stream = Stream(inputs, steps_per_epoch, num_inputs)
+        stream = Stream(inputs, steps_per_epoch, num_inputs, integers)
         settings = {"steps_per_epoch": stream.steps, "num_inputs": num_inputs}
         size = len(stream.first)
         return Feed(stream.first, size, stream.steps, num_inputs, stream.batches, settings)
@@ -67,7 +68,7 @@ def open_feed(
         "is only for an iterable of batches. Leave it out",
         steps_per_epoch=steps_per_epoch, num_inputs=num_inputs,
     )  # fmt: skip
-    data = Examples.of(inputs, labels, context, sample_weights)
+    data = Examples.of(inputs, labels, context, sample_weights, integers=integers)
     size = _batch_size(batch_size, len(data), devices)
     steps = len(data) // size
     batches = functools.partial(data.batches, seed, steps=steps, size=size)

@@ -69,12 +69,14 @@ def fit(
     Args:
         key: One key, for the order of the inputs and for the noise.
         model: An NNX module from a batch to logits. It is left unchanged.
-        inputs: Floating-point inputs, or 8-bit pixels, which the device divides by 255. They are
+        inputs: Floating-point inputs, or 8-bit pixels, which the device divides by 255. With
+            `Ablation` or `Bands`, all integers reach the model as they are. The inputs are
             an array with a leading batch axis, which may be on a disk; or a data set with
             `__len__` and `__getitem__`, as in `certify_dataset`; or an iterable of batches. A
             batch is a pair `(inputs, labels)`, or a dict of the two that may also hold `"index"`,
             `"context"` and `"sample_weights"`.
-        labels: The class of each input, or None if the items or the batches hold them.
+        labels: The class of each input, or None if the items or the batches hold them. For a
+            segmentation model, the class of each pixel, with -1 for those to leave out.
         noise: The noise that the model will be certified with.
         epochs: The passes over the inputs. Each leaves out a random remainder of under one batch.
         target_radius: The radius at which to maximise certified accuracy, or a pair `(low, high)`
@@ -93,7 +95,8 @@ def fit(
             names, runs the model itself, as `catrs_loss` does.
         attack: A function of `(key, model, inputs, labels, noise)` that moves the inputs, such as
             `functools.partial(sj.attack, radius=1.0)`, or None. If it takes `num_samples`, it is
-            given that too. `"auto"` is `boundary_shift` on one copy, or None if `loss` is given.
+            given that too. `"auto"` is `boundary_shift` on one copy, or None if `loss` is given,
+            for segmentation, and for `Ablation` and `Bands`.
         warmup: The share of the steps over which the moves grow to their full size.
         num_samples: The noisy copies of each input.
         batch_size: The inputs in a step, on all devices together. By default 128, or down to 16
@@ -136,6 +139,7 @@ def fit(
     feed = open_feed(
         seed, inputs, labels, context=context, sample_weights=sample_weights, batch_size=batch_size,
         steps_per_epoch=steps_per_epoch, num_inputs=num_inputs, devices=mesh.size if mesh else 1,
+        integers=noise.accepts_integer_inputs,
     )  # fmt: skip
     recipe = Recipe(
         noise, steps=feed.steps * epochs, target_radius=target_radius, loss=loss, attack=attack,
@@ -151,13 +155,13 @@ def fit(
     if placement.spans_processes:
         texts = {name: repr(value) for name, value in settings.items()}
         check_same_everywhere(placement.mesh, model=nnx.state(model), **texts)
-    placement, num_classes = try_model(model, feed.known, placement)
-    feed.known.check_values(num_classes)
+    placement, logits = try_model(model, feed.known, noise, placement)
+    feed.known.check_values(logits)
     _check_memory(feed.known, feed.size, num_samples, placement.mesh)
     held_out = None
     if validation is not None:
         held_out = Validation(validation, validation_samples, recipe, seed, mesh)
-        held_out.check(feed.known, num_classes)
+        held_out.check(feed.known, logits)
 
     trainer = Trainer(model, recipe, seed, placement, feed.num_inputs, wrt)
     first, file = 0, None
@@ -169,7 +173,7 @@ def fit(
             file = StateFile(state_path, settings, trainer.state, text, placement.spans_processes)
             first, trainer.state = stack.enter_context(file).restore()
         bar = stack.enter_context(progress_bar(progress, "step", recipe.steps, feed.steps * first))
-        batches = feed.batches(range(first, epochs), num_classes=num_classes)
+        batches = feed.batches(range(first, epochs), logits=logits)
         for epoch in range(first, epochs):
             summary = _run_epoch(trainer, batches, epoch, feed.steps, bar.update)
             if file is not None:

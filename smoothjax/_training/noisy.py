@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from smoothjax._noise.base import Noise, check_noise
 from smoothjax._sampling.keys import Phase, input_keys, phase_keys, random_bits
 from smoothjax._sampling.model import Model, call_model
-from smoothjax._sampling.tally import Votes
+from smoothjax._sampling.tally import AnyVotes
 from smoothjax._validation import Context, check_context, check_count, check_inputs
 
 
@@ -28,7 +28,7 @@ def noisy_logits(
     The model is called once, on one flat batch, in whatever mode it is in, so BatchNorm and
     Dropout work as in any training step. Gradients reach the weights, the inputs and the scale of
     the noise. The same key gives the noise that `attack` and `boundary_shift` use, and never the
-    noise of `certify`.
+    noise of `certify`. A segmentation model gives `[batch, samples, ...pixels, classes]`.
 
     With `context`, a pytree of arrays with a row for each input, the model is called as
     `model(noisy, context_rows)`. Each copy has the context of its input, without noise.
@@ -43,7 +43,8 @@ def noisy_logits(
 
 def noisy_copies(key: jax.Array, inputs: ArrayLike, noise: Noise, num_samples: int) -> jax.Array:
     """The copies themselves: `[batch, samples, ...]`."""
-    batch = check_inputs(inputs)
+    check_noise(noise)
+    batch = check_inputs(inputs, integers=noise.accepts_integer_inputs)
     return add_noise(batch, noise, draw_noise(key, batch, noise, num_samples))
 
 
@@ -79,5 +80,5 @@ def logits_of(model: Model, copies: jax.Array, context: Context) -> jax.Array:
 
     context = jax.tree.map(for_each_copy, check_context(context, len(copies)))
     logits = call_model(model, copies.reshape(rows, *copies.shape[2:]), context)
-    Votes().check(jnp.shape(logits), rows)
-    return logits.reshape(*copies.shape[:2], logits.shape[-1])
+    AnyVotes().check(jnp.shape(logits), rows)
+    return logits.reshape(*copies.shape[:2], *logits.shape[1:])

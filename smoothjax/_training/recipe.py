@@ -67,6 +67,11 @@ class Recipe(Pytree):
             if self.optimizer is not None:
                 raise ValueError("Pass `learning_rate` or an `optimizer` that has one, not both.")
         if self.target_radius is not None:
+            if not self.noise.norm:
+                raise ValueError(
+                    f"`target_radius` moves inputs by small steps, which says nothing about "
+                    f"{self.noise}. Leave it out."
+                )
             if self.attack != "auto":
                 raise ValueError("`target_radius` moves the inputs itself. Leave out `attack`.")
             if not isinstance(self.target_radius, Target):

@@ -10,13 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from smoothjax._noise.base import Noise
 from smoothjax._sampling.keys import as_key, fold_in
 from smoothjax._sampling.model import Model, evaluation_copy
 from smoothjax._training.attack import boundary_shift
 from smoothjax._training.losses import soft_radius_loss
 from smoothjax._training.noisy import noisy_logits
 from smoothjax._training.parts import Arrays, TrainState, is_float, join, rest_of
-from smoothjax._validation import Context, as_float, check_inputs
+from smoothjax._validation import Context, as_float, check_inputs, check_masks
 
 if TYPE_CHECKING:
     from smoothjax._training.recipe import Recipe
@@ -46,8 +47,10 @@ def advance(
 ) -> tuple[TrainState, jax.Array]:
     """The next state, and the batch's mean loss and accuracy in one array."""
     key, augment_key = as_key(fold_in(fold_in(seed, state.step), np.arange(2, dtype=np.uint32)))
-    inputs = scaled(batch.inputs)
-    inputs = check_inputs(inputs if recipe.augment is None else recipe.augment(augment_key, inputs))
+    _check_task(recipe, batch)
+    inputs = scaled(batch.inputs, recipe.noise)
+    inputs = inputs if recipe.augment is None else recipe.augment(augment_key, inputs)
+    inputs = check_inputs(inputs, integers=recipe.noise.accepts_integer_inputs)
     batch, memory = _move(recipe, key, state, batch._replace(inputs=inputs))
 
     def objective(weights: Arrays) -> tuple[jax.Array, tuple[Arrays, jax.Array]]:
@@ -77,9 +80,10 @@ def advance(
     return state.replace(**changes, memory=memory, step=state.step + 1), metrics
 
 
-def scaled(inputs: Array) -> Array:
-    """Brings 8-bit pixels to [0, 1], and leaves anything else."""
-    return inputs.astype(np.float32) / np.float32(255) if inputs.dtype == np.uint8 else inputs
+def scaled(inputs: Array, noise: Noise) -> Array:
+    """Brings 8-bit pixels to [0, 1], unless the noise takes integers, as `certify` then does."""
+    pixels = inputs.dtype == np.uint8 and not noise.accepts_integer_inputs
+    return inputs.astype(np.float32) / np.float32(255) if pixels else inputs
 
 
 def averaged(weights: Arrays, rest: Arrays) -> list[jax.Array]:
@@ -94,6 +98,14 @@ def optimizer_of(recipe: "Recipe") -> optax.GradientTransformation:
     peak, steps = recipe.learning_rate or 4e-3, recipe.steps
     schedule = optax.warmup_cosine_decay_schedule(peak / 10, peak, steps // 20, steps)
     return optax.adamw(schedule, weight_decay=0.05)
+
+
+def _check_task(recipe: "Recipe", batch: Batch) -> None:
+    if batch.labels.ndim > 1 and (recipe.target is not None or recipe.augment is not None):
+        raise ValueError(
+            "With a label for each pixel, there is no `target_radius`, and no `augment`, which "
+            "would move the images but not their labels. Augment both in an iterable of batches."
+        )
 
 
 def _move(
@@ -111,7 +123,8 @@ def _move(
         return Batch(inputs, labels, context, own if weights is None else own * weights), memory
     attack = recipe.attack
     if isinstance(attack, str):
-        attack = _DEFAULT_ATTACK if recipe.loss is None else None
+        moves = recipe.loss is None and recipe.noise.norm and labels.ndim == 1
+        attack = _DEFAULT_ATTACK if moves else None
     if attack is not None:
         attack = _with_context("attack", _bind(attack, num_samples=recipe.num_samples), context)
         moved = attack(key, join(state), inputs, labels, recipe.noise)
@@ -137,8 +150,22 @@ def _losses(
         loss = _with_context("loss", loss, batch.context)
         return loss(key, model, batch.inputs, batch.labels, recipe.noise), right
     logits = run(model, num_samples=recipe.num_samples)
+    loss = _bind(loss, sigma=recipe.noise)
+    if logits.ndim > 3:
+        return _pixel_losses(loss, logits, batch.labels)
     right = accuracy(logits)
-    return _bind(loss, sigma=recipe.noise)(logits, batch.labels), right
+    return loss(logits, batch.labels), right
+
+
+def _pixel_losses(loss: Function, logits: jax.Array, labels: Array) -> tuple[jax.Array, jax.Array]:
+    """Each pixel counts as an input of the loss, unless its label is -1."""
+    size, samples, *pixels, classes = logits.shape
+    check_masks(labels, (size, *pixels), classes)
+    logits, labels = jnp.moveaxis(logits, 1, -2).reshape(-1, samples, classes), labels.ravel()
+    known = labels >= 0
+    losses = jnp.where(known, loss(logits, jnp.maximum(labels, 0)), 0).reshape(size, -1).mean(1)
+    right = (logits.argmax(-1) == labels[:, None]).mean(1).sum()
+    return losses, right / jnp.maximum(known.sum(dtype=right.dtype), 1)
 
 
 def _strength(recipe: "Recipe", number: jax.Array) -> jax.Array:

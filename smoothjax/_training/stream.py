@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from smoothjax._items import INPUT_NAMES, LABEL_NAMES, named_field
+from smoothjax._noise.base import Shape
 from smoothjax._storage import to_numpy
 from smoothjax._training.data import Examples
 from smoothjax._training.step import Batch
@@ -29,23 +30,25 @@ class Stream:
         steps: The batches of an epoch.
     """
 
-    def __init__(self, source: Iterable, steps: int | None, num_inputs: int | None) -> None:
+    def __init__(
+        self, source: Iterable, steps: int | None, num_inputs: int | None, integers: bool
+    ) -> None:
         if steps is None:
             try:
                 steps = len(source)  # type: ignore[arg-type]
             except TypeError:
                 raise TypeError("`inputs` has no length, so pass `steps_per_epoch`.") from None
         self.steps, self._num_inputs = check_count("steps_per_epoch", steps), num_inputs
-        items = _repeated(source)
-        self.first, _ = _read(head := next(items))
+        items, self._integers = _repeated(source), integers
+        self.first, _ = _read(head := next(items), integers)
         self._items = itertools.chain([head], items)
 
-    def batches(self, epochs: range, num_classes: int) -> Iterator[Batch]:
+    def batches(self, epochs: range, logits: Shape) -> Iterator[Batch]:
         """The batches of these epochs. Those of earlier ones are read and passed over."""
         start, stop = epochs.start * self.steps, epochs.stop * self.steps
         for item in itertools.islice(self._items, start, stop):
-            examples, index = _read(item)
-            examples.check_values(num_classes)
+            examples, index = _read(item, self._integers)
+            examples.check_values(logits)
             if examples.inputs.shape[1:] != self.first.inputs.shape[1:]:
                 raise ValueError(
                     f"A batch of `inputs` has shape {examples.inputs.shape}, but the first had "
@@ -83,7 +86,7 @@ def _repeated(source: Iterable) -> Iterator[Any]:
             )
 
 
-def _read(item: Any) -> tuple[Examples, np.ndarray | None]:
+def _read(item: Any, integers: bool) -> tuple[Examples, np.ndarray | None]:
     """A batch's examples, and their positions in the data set if it gives them."""
     name = "Each batch of `inputs`"
     if isinstance(item, tuple | list) and len(item) == 2:
@@ -95,5 +98,6 @@ def _read(item: Any) -> tuple[Examples, np.ndarray | None]:
     inputs, labels = (to_numpy(named_field(item, n, name)) for n in (INPUT_NAMES, LABEL_NAMES))
     if not labels.ndim or not len(labels):
         raise ValueError("`inputs` must give whole batches, but gave a single example or none.")
-    examples = Examples.of(inputs, labels, item.get("context"), item.get("sample_weights"))
+    extras = item.get("context"), item.get("sample_weights")
+    examples = Examples.of(inputs, labels, *extras, integers=integers)
     return examples, to_numpy(item["index"]) if "index" in item else None

@@ -11,8 +11,10 @@ from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.tree_util import PyTreeDef
 
+from smoothjax._noise.base import Noise, Shape
 from smoothjax._sampling.devices import home_device
 from smoothjax._sampling.model import Model, call_model, evaluation_copy, trace_model
+from smoothjax._sampling.tally import AnyVotes
 from smoothjax._sampling.tuning import tuning_for
 from smoothjax._training.data import Examples
 from smoothjax._training.parts import TrainState
@@ -28,21 +30,23 @@ Leaves = list[Any]
 _CHANGING = ("weights", "rest", "moments", "average", "memory")  # In the order of a state file.
 
 
-def try_model(model: nnx.Module, data: Examples, placement: Placement) -> tuple[Placement, int]:
-    """Traces the model. Returns the placement that it works in, and its number of classes.
+def try_model(
+    model: nnx.Module, data: Examples, noise: Noise, placement: Placement
+) -> tuple[Placement, Shape]:
+    """Traces the model. Returns the placement that it works in, and the shape of a row of logits.
 
     Explicit axes become automatic, unless the model names them, as `jax.sharding.reshard` does.
     """
     graph, state = nnx.split(model)
     rows = 2 * (placement.mesh.size if placement.mesh else 1)
     batch = data.take(np.zeros(rows, int))
-    inputs = scaled(batch.inputs)
+    inputs = check_inputs(scaled(batch.inputs, noise), integers=noise.accepts_integer_inputs)
 
-    def trace(placement: Placement) -> tuple[Model, int]:
+    def trace(placement: Placement) -> tuple[Model, Shape]:
         with placement.context():
             placed = evaluation_copy(nnx.merge(graph, placement.keep(state), copy=True))
-            program = trace_model(placed, check_inputs(inputs[:1]), rows, batch.context)
-        return placed, program.output.shape[1]
+            program = trace_model(placed, inputs, rows, batch.context, AnyVotes())
+        return placed, program.output.shape[1:]
 
     automatic = placement.automatic()
     try:
@@ -50,12 +54,12 @@ def try_model(model: nnx.Module, data: Examples, placement: Placement) -> tuple[
     except TypeError:
         if placement == automatic:
             raise
-    placed, classes = trace(placement)
+    placed, shape = trace(placement)
     with placement.context():
         logits = jax.eval_shape(functools.partial(call_model, placed), inputs, batch.context)
     # Explicit axes must agree, so the labels are split as the model splits its logits.
     axes = tuple(jax.tree.leaves(tuple(logits.sharding.spec)[:1]))
-    return dataclasses.replace(placement, axes=axes), classes
+    return dataclasses.replace(placement, axes=axes), shape
 
 
 class Trainer(Generic[Module]):

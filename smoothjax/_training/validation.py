@@ -1,6 +1,5 @@
 """Certified accuracy on held-out data, while a model trains."""
 
-import dataclasses
 import math
 import warnings
 from typing import Any
@@ -11,11 +10,12 @@ import numpy as np
 from jax.sharding import Mesh
 
 from smoothjax._bounds.binomial import lower_score
-from smoothjax._noise.base import Noise
+from smoothjax._noise.bands import Bands
+from smoothjax._noise.base import Noise, Shape
 from smoothjax._sampling.driver import ask
 from smoothjax._sampling.keys import Phase, as_key, fold_in
 from smoothjax._sampling.model import Model
-from smoothjax._sampling.question import Findings, Question, Stages
+from smoothjax._sampling.question import Counting, Stages
 from smoothjax._sampling.tally import Votes
 from smoothjax._storage import to_numpy
 from smoothjax._training.data import Examples
@@ -39,14 +39,15 @@ class Validation:
                 "`validation` must be a tuple (inputs, labels) or (inputs, labels, context), or a "
                 "data set of items."
             )
-        self._data = Examples.of(*data) if isinstance(data, tuple) else Examples.of(data, None)
+        parts = data if isinstance(data, tuple) else (data, None)
+        self._data = Examples.of(*parts, integers=recipe.noise.accepts_integer_inputs)
         if not len(self._data):
             raise ValueError("`validation` holds no inputs.")
         self._num_samples = check_count("validation_samples", num_samples)
         self._noise, self._target, self._mesh = recipe.noise, recipe.target, mesh
         self._seed = seed
 
-    def check(self, training: Examples, num_classes: int) -> None:
+    def check(self, training: Examples, logits: Shape) -> None:
         """Finds now what would otherwise end the training after its first epoch."""
         own, theirs = (
             (data.inputs.shape[1:], jax.tree.structure(data.context))
@@ -57,8 +58,13 @@ class Validation:
                 "`validation` must have inputs and context like those of the training data, but "
                 f"has {own[0]} and {own[1]}, against {theirs[0]} and {theirs[1]}."
             )
-        self._data.check_values(num_classes)
-        self._num_classes = num_classes
+        if len(logits) > 1 or isinstance(self._noise, Bands):
+            raise ValueError(
+                "`validation` certifies a radius for each input. For segmentation or patches, call "
+                "`certify_segmentation` or `certify_patch` in `on_epoch` instead."
+            )
+        self._data.check_values(logits)
+        self._logits = logits
         if self._target is not None:
             low = np.asarray(self._target.radius)[0]
             if (most := self._radii(np.full(len(self._data), self._num_samples))[0]) < low:
@@ -84,12 +90,12 @@ class Validation:
         return {name: float(np.mean(values)) for name, values in found.items()}
 
     def _votes(self, model: Model, rows: np.ndarray) -> np.ndarray:
-        batch = self._data.checked(rows, self._num_classes)
+        batch = self._data.checked(rows, self._logits)
         with jax.set_mesh(None):
             keys = as_key(fold_in(fold_in(self._seed, _STEP), rows.astype(np.uint32)))
         votes = ask(
-            _Counting(Stages.of(Phase.ESTIMATE, [self._num_samples]), Votes()),
-            keys, model, scaled(batch.inputs), self._noise, context=batch.context,
+            Counting(Stages.of(Phase.ESTIMATE, [self._num_samples]), Votes()),
+            keys, model, scaled(batch.inputs, self._noise), self._noise, context=batch.context,
             batch_size=None, share_noise=False, mesh=self._mesh, progress=False,
         )  # fmt: skip
         return to_numpy(votes)[np.arange(len(rows)), batch.labels]
@@ -97,12 +103,6 @@ class Validation:
     def _radii(self, votes: np.ndarray) -> np.ndarray:
         with jax.set_mesh(None):
             return np.asarray(_radius(votes.astype(np.int32), self._num_samples, self._noise))
-
-
-@dataclasses.dataclass(frozen=True)
-class _Counting(Question[jax.Array]):
-    def answer(self, noise: Noise, inputs: jax.Array, findings: Findings) -> jax.Array:
-        return findings.totals
 
 
 @jax.jit

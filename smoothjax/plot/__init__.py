@@ -7,12 +7,14 @@ With `group=True`, the curves of runs take an array of axes, with a panel for ea
 from smoothjax.plot._bounds import shift_bound, shifted_gaussians
 from smoothjax.plot._curves import certified_accuracy, top_probability
 from smoothjax.plot._inputs import certified_regions, decision_regions, noisy_images, votes
+from smoothjax.plot._masks import segmentation
 
 __all__ = [
     "certified_accuracy",
     "certified_regions",
     "decision_regions",
     "noisy_images",
+    "segmentation",
     "shift_bound",
     "shifted_gaussians",
     "top_probability",

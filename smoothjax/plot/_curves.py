@@ -53,7 +53,9 @@ def draw_accuracy(runs: Runs, envelope: bool, group: bool, ax: Axes, new: NewFig
     """`certified_accuracy`, on a figure from `new` unless there are axes."""
     entries = comparable(runs, group=group, envelope=envelope)
     every = [entry.run for entry in entries]
-    labels = f"l{every[0].norm:g} radius", "certified accuracy"
+    units = {run._unit for run in every}
+    unit = units.pop() if len(units) == 1 else f"l{every[0].norm:g} radius"
+    labels = unit, "certified accuracy"
     panels = _Panels(entries, ax, new, labels, last="upper envelopes" if group and envelope else "")
     for panel, block in zip(panels.axes, by_sigma(entries), strict=False):
         own = [entry.run for entry in block]

@@ -126,6 +126,6 @@ def test_a_label_that_changes_between_reads_is_refused():
             self.append(0)
             return np.zeros(1, np.float32), len(self) % 2
 
-    items = Items(Fickle([0]), None, first=0)
+    items = Items(Fickle([0]), None, first=0, integers=False)
     with pytest.raises(ValueError, match="changed between two reads"):
         items[np.array([0])]

@@ -18,7 +18,7 @@ QUESTION = certification(NOISE, 10**5, 100, 0.001, "one_vs_rest", None)
 
 
 def make_job(model, shape, noise=NOISE):
-    batch = job.make_batch(KEY, np.zeros((2, *shape), np.float32), None, False)
+    batch = job.make_batch(KEY, np.zeros((2, *shape), np.float32), None, noise, False)
     return job.make_job(QUESTION, model, batch, noise, batch_size=None, share_noise=True, mesh=None)
 
 

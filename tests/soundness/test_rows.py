@@ -373,7 +373,7 @@ def test_a_traced_call_abstains_for_just_the_models_that_mix_rows():
 def prepare(model, inputs, mesh=None, **options):
     """All that comes before the sampling, which is what takes long to compile."""
     question = certification(NOISE, 2000, 100, 0.001, "one_vs_rest", None)
-    batch = make_batch(KEY, inputs, None, False)
+    batch = make_batch(KEY, inputs, None, NOISE, False)
     make_job(question, model, batch, NOISE, batch_size=100, share_noise=False, mesh=mesh, **options)
 
 
@@ -419,7 +419,7 @@ class Outside:
         self.function = function
         program = trace_model(self.model, inputs, 8)
         keys = (jax.random.key(seed) for seed in range(seeds))
-        batches = (make_batch(key, inputs, None, False) for key in keys)
+        batches = (make_batch(key, inputs, None, NOISE, False) for key in keys)
         return sum(bool(self.probe(program, NOISE, batch)) for batch in batches)
 
 

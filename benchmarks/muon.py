@@ -1,0 +1,38 @@
+"""Muon (Jordan et al., 2024) with its iteration in bfloat16.
+
+Optax's iterates in float32, which on a CPU costs more than the rest of a small network's step.
+"""
+
+import jax
+import jax.numpy as jnp
+import optax
+
+_QUINTIC = (3.4445, -4.775, 2.0315)
+
+
+def muon(rate: optax.Schedule, weight_decay: float) -> optax.GradientTransformation:
+    """Orthogonalises the momentum of matrices. All other weights get Adam."""
+    matrices = optax.chain(
+        optax.trace(0.95, nesterov=True),
+        optax.stateless_with_tree_map(lambda update, _: _orthogonal(update)),
+        optax.add_decayed_weights(weight_decay),
+        optax.scale_by_learning_rate(rate),
+    )
+    return optax.partition(
+        {True: matrices, False: optax.adam(rate)},
+        lambda weights: jax.tree.map(lambda array: array.ndim == 2, weights),
+    )
+
+
+def _orthogonal(matrix: jax.Array) -> jax.Array:
+    """Brings the singular values near to 1."""
+    (rows, columns), (a, b, c) = matrix.shape, _QUINTIC
+    x = (matrix / (jnp.linalg.norm(matrix) + 1e-12)).astype(jnp.bfloat16)
+    for _ in range(5):
+        if rows > columns:
+            gram = jnp.einsum("ki,kj->ij", x, x)
+            x = a * x + x @ (b * gram + c * (gram @ gram))
+        else:
+            gram = jnp.einsum("ik,jk->ij", x, x)
+            x = a * x + (b * gram + c * (gram @ gram)) @ x
+    return x.astype(matrix.dtype)

@@ -1,0 +1,110 @@
+"""Exact certificates against square patches."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jax.typing import ArrayLike
+
+from smoothjax._certification.certificate import ABSTAIN
+from smoothjax._noise.bands import Bands, bands_at
+from smoothjax._noise.base import Bits, Noise, Shape
+from smoothjax._pytree import Pytree
+from smoothjax._sampling.driver import ask
+from smoothjax._sampling.keys import Phase
+from smoothjax._sampling.model import Model
+from smoothjax._sampling.question import Findings, Question, Stages
+from smoothjax._sampling.tally import Votes
+from smoothjax._validation import Context, check_inputs
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PatchCertificate(Pytree):
+    """What `certify_patch` returns: a pytree whose leaves have an entry for each input.
+
+    Attributes:
+        prediction: The class with the most votes, or `ABSTAIN`.
+        patch_size: The side of the largest square patch that is proved harmless. It may be 0.
+        counts: The votes for each class, as `[inputs, classes]`.
+    """
+
+    prediction: jax.Array
+    patch_size: jax.Array
+    counts: jax.Array
+
+
+def certify_patch(
+    model: Model,
+    inputs: ArrayLike,
+    *,
+    band: int,
+    fill: float = 0,
+    axis: int = 1,
+    context: Context = None,
+    batch_size: int | None = None,
+    mesh: Mesh | None = None,
+    progress: bool = False,
+) -> PatchCertificate:
+    """Predicts by the votes of bands, and certifies a patch size (Levine and Feizi, 2020).
+
+    The model sees one band of columns at a time, at each place, and votes on it. A patch of side
+    `m` meets `m + band - 1` of those bands, so it can change only that many votes. Train the model
+    with `fit`, and the noise `Bands(band, fill=fill)`. Other arguments are those of `certify`.
+
+    Guarantee:
+        Whatever is put in one square of side `patch_size` or less, anywhere in the input, this
+        function gives the same `prediction`. Nothing is sampled, so there is no `alpha`. Ties go to
+        the lower class. Bands whose logits have a NaN are a rival that is never returned: if they
+        outnumber every class, the result is an abstention, as it is for an input that is not
+        finite. The certificate belongs to the model as it ran, and to the context as given.
+
+    Args:
+        inputs: Images with a leading batch axis. They may be integers.
+        band: The number of columns in a band.
+        fill: What the model sees outside the band.
+        axis: The axis of one input that holds the columns. For channels first, pass 2.
+
+    Examples:
+        >>> model = lambda x: jnp.stack([-x.sum((1, 2)), x.sum((1, 2))], axis=-1)
+        >>> cert = sj.certify_patch(model, jnp.ones((1, 28, 28)), band=2)
+        >>> print(cert.prediction, cert.patch_size)
+        [1] [12]
+    """
+    bands, inputs = Bands(band, fill=fill, axis=axis), check_inputs(inputs, integers=True)
+    return ask(
+        patch_question(bands, inputs.shape[1:]), jax.random.key(0), model, inputs, bands,
+        context=context, batch_size=batch_size, share_noise=False, mesh=mesh, progress=progress,
+    )  # fmt: skip
+
+
+def patch_question(bands: Bands, shape: Shape) -> Question[PatchCertificate]:
+    """One vote from each place of the band."""
+    bands.check_input_shape(shape)
+    return _Patches(Stages.of(Phase.ESTIMATE, [shape[bands.axis]]), Votes())
+
+
+@dataclasses.dataclass(frozen=True)
+class _Patches(Question[PatchCertificate]):
+    def draw(self, noise: Noise, bits: Bits, samples: jax.Array) -> jax.Array:
+        assert isinstance(noise, Bands)
+        return bands_at(noise, samples)
+
+    def answer(self, noise: Noise, inputs: jax.Array, findings: Findings) -> PatchCertificate:
+        assert isinstance(noise, Bands)
+        prediction, size = largest_patch(findings.totals, noise.band)
+        counts = findings.totals[:, :-1]
+        return PatchCertificate(prediction=prediction, patch_size=size, counts=counts)
+
+
+@jax.jit
+def largest_patch(votes: jax.Array, band: int) -> tuple[jax.Array, jax.Array]:
+    """The prediction and its patch size, from votes whose last column is that of NaN."""
+    columns = jnp.arange(votes.shape[1], dtype=jnp.int32)[None]
+    top, winner = votes.max(1), votes.argmax(1).astype(jnp.int32)
+    wins_ties = (columns < winner[:, None]).astype(votes.dtype)
+    rival = jnp.where(columns == winner[:, None], 0, votes + wins_ties).max(1)
+    # Each band that the patch meets can take a vote from the winner, and give it to the rival.
+    size = jnp.maximum((top - rival) // 2 - band + 1, 0)
+    answers = (top > 0) & (winner < votes.shape[1] - 1)
+    return jnp.where(answers, winner, ABSTAIN), jnp.where(answers, size, 0)

@@ -1,0 +1,197 @@
+"""A class or an abstention for each pixel, all of which hold together."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jax.typing import ArrayLike
+
+from smoothjax._bounds.binomial import check_alpha, check_enough_samples, largest_failing_count
+from smoothjax._bounds.elementary import divide
+from smoothjax._certification.certificate import ABSTAIN
+from smoothjax._certification.statistics import describe_shortfall, score_from_counts
+from smoothjax._noise.base import Noise, check_noise
+from smoothjax._pytree import Pytree, static_field
+from smoothjax._sampling.driver import ask
+from smoothjax._sampling.job import check_accepted, make_batch
+from smoothjax._sampling.keys import Phase, as_key
+from smoothjax._sampling.model import Model
+from smoothjax._sampling.question import Findings, Question, Stages
+from smoothjax._sampling.tally import PixelVotes
+from smoothjax._validation import (
+    Context,
+    check_count,
+    check_masks,
+    check_radius,
+    is_traced,
+)
+
+_GROUP = 2**21  # The most entries of the inputs whose votes are held at once, or one input.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Segmentation(Pytree):
+    """What `certify_segmentation` returns: a pytree whose leaves are `[inputs, ...pixels]`.
+
+    Attributes:
+        prediction: The class of each pixel under the smoothed model, or `ABSTAIN`.
+        count: The votes for the class that the selection samples chose.
+        num_classes: The number of the model's logits for each pixel.
+    """
+
+    prediction: jax.Array
+    count: jax.Array
+    num_classes: int = static_field()
+
+    def pixel_accuracy(self, labels: ArrayLike) -> jax.Array:
+        """The share of all labelled pixels that are certified and right.
+
+        Args:
+            labels: The true class of each pixel, or -1 for one that is to be left out.
+        """
+        both, true, _ = self._tallies(labels)
+        return both.sum() / true.sum()
+
+    def mean_iou(self, labels: ArrayLike) -> jax.Array:
+        """The mean over the classes of the intersection over the union, on all inputs together.
+
+        An abstention misses its true class and claims no other. Classes that are neither true nor
+        predicted anywhere are left out. `labels` are as for `pixel_accuracy`.
+        """
+        both, true, predicted = self._tallies(labels)
+        return jnp.nanmean(both / (true + predicted - both))
+
+    def _tallies(self, labels: ArrayLike) -> jax.Array:
+        """For each class, its pixels that are predicted and true, true, and predicted."""
+        check_masks(labels, self.prediction.shape, self.num_classes)
+        truth, none = jnp.asarray(labels).astype(jnp.int32).ravel(), self.num_classes
+        guess = jnp.where(truth < 0, ABSTAIN, self.prediction.ravel())
+        columns = jnp.where(guess == truth, truth, ABSTAIN), truth, guess
+        counts = [jnp.bincount(jnp.where(c < 0, none, c), length=none + 1) for c in columns]
+        return jnp.stack(counts)[:, :none].astype(jnp.float32)
+
+
+def certify_segmentation(
+    key: jax.Array,
+    model: Model,
+    inputs: ArrayLike,
+    noise: Noise,
+    *,
+    radius: ArrayLike,
+    context: Context = None,
+    num_samples: int = 300,
+    num_selection_samples: int = 10,
+    alpha: float = 0.001,
+    batch_size: int | None = None,
+    mesh: Mesh | None = None,
+    progress: bool = False,
+) -> Segmentation:
+    """Certifies a class for each pixel at one radius, or abstains there (Fischer et al., 2021).
+
+    Selection samples choose each pixel's class. Fresh samples then test whether it is probable
+    enough for the radius, and Holm's procedure (1979) allows for the number of tests. Memory
+    follows the pixels and classes of one large input, and not `num_samples`. Other arguments are
+    those of `certify`.
+
+    Guarantee:
+        For each input, with probability at least `1 - alpha`, all pixels that do not abstain keep
+        their class under the smoothed model, everywhere strictly within `radius`. The radius is
+        that of a change to the whole input, and must be chosen without looking at the votes. A
+        pixel with a NaN logit votes for no class. The rest is as for `certify`.
+
+    Args:
+        model: A function from `[batch, ...]` to logits `[batch, ...pixels, classes]`.
+        noise: Any family that `certify` takes.
+        radius: A scalar, in the norm of the noise.
+
+    Examples:
+        >>> model, x = lambda x: jnp.stack([-x, x], axis=-1), jnp.array([[[-2.0, 0.1, 2.0]]])
+        >>> key, noise = jax.random.key(0), sj.Gaussian(0.5)
+        >>> print(sj.certify_segmentation(key, model, x, noise, radius=0.5).prediction)
+        [[[ 0 -1  1]]]
+    """
+    check_noise(noise)
+    samples = check_count("num_samples", num_samples)
+    selection = check_count("num_selection_samples", num_selection_samples)
+    stages = Stages.of(Phase.ESTIMATE, [samples], selection)
+    question = _Pixels(stages, PixelVotes(), check_radius(radius), check_alpha(alpha))
+    batch = make_batch(key, inputs, context, noise, share_noise=False)
+    noise.check_input_shape(batch.inputs.shape[1:])
+    check_accepted(batch.inputs, noise)
+    size, parts = max(_GROUP // max(math.prod(batch.inputs.shape[1:]), 1), 1), []
+    for first in range(0, max(len(batch.inputs), 1), size):
+        part = batch
+        if size < len(batch.inputs):
+            part = jax.tree.map(lambda x, first=first: x[first : first + size], batch)
+        found = ask(
+            question, as_key(part.keys), model, part.inputs, noise, context=part.context,
+            batch_size=batch_size, share_noise=False, mesh=mesh, progress=progress,
+        )  # fmt: skip
+        parts.append(found)
+    return jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *parts) if parts[1:] else parts[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pixels(Question[Segmentation]):
+    """Stage 0 selects the classes, which are the notes. Stage 1 counts their votes."""
+
+    radius: jax.Array | np.ndarray
+    alpha: float
+
+    def check_output(self, shape: tuple[int, ...], noise: Noise) -> None:
+        pixels, samples = math.prod(shape[:-1]), int(self.stages.ends[-1] - self.stages.selection)
+        level = check_alpha(self.alpha, 1 / pixels) / pixels
+        check_enough_samples(samples, level)
+        if is_traced(self.radius, noise):
+            return
+        if reason := describe_shortfall(float(self.radius), samples, noise, level):
+            raise ValueError(f"All {pixels:,} pixels would abstain. {reason}")
+
+    def notes(self, size: int, totals: tuple[int, ...]) -> np.ndarray:
+        return np.zeros((size, *totals[:-1]), np.int32)
+
+    def look(
+        self, noise: Noise, findings: Findings, stage: jax.Array
+    ) -> tuple[Findings, jax.Array]:
+        (votes, chosen), selects = findings, stage == 0
+        where = selects.reshape(-1, *[1] * (chosen.ndim - 1))
+        chosen = jnp.where(where, votes[..., :-1].argmax(-1).astype(jnp.int32), chosen)
+        # The votes that chose a class must not count towards its test.
+        return Findings(jnp.where(where[..., None], 0, votes), chosen), jnp.ones_like(selects)
+
+    def answer(self, noise: Noise, inputs: jax.Array, findings: Findings) -> Segmentation:
+        votes, chosen = findings
+        count = jnp.take_along_axis(votes, chosen[..., None], -1)[..., 0]
+        passes = jax.vmap(lambda count: count > self._most_that_fail(count, noise))(count)
+        prediction = jnp.where(passes, chosen, ABSTAIN)
+        return Segmentation(prediction=prediction, count=count, num_classes=votes.shape[-1] - 1)
+
+    def _most_that_fail(self, count: jax.Array, noise: Noise) -> jax.Array:
+        """Holm's procedure for one input: pixels pass if they have more votes than the result.
+
+        It divides alpha by the number of pixels that have not passed yet, until no more pass. That
+        is the same as going through them one by one, and needs no bound for each pixel.
+        """
+        total = jnp.asarray(self.stages.ends[-1] - self.stages.selection).astype(jnp.int32)
+
+        def turn(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            _, left, _ = carry
+            level = divide(jnp.float32(self.alpha), left.astype(jnp.float32))
+
+            def proves(votes: jax.Array) -> jax.Array:
+                z = score_from_counts(votes, total, None, noise, level)
+                reached = noise.radius(jnp.maximum(z, 0))
+                return (z > 0) & (reached > 0) & (reached >= self.radius) & (self.radius >= 0)
+
+            most = largest_failing_count(proves, total)
+            return left, (count <= most).sum(dtype=jnp.int32), most
+
+        def goes_on(carry: tuple[jax.Array, ...]) -> jax.Array:
+            before, left, _ = carry
+            return (left > 0) & (left < before)
+
+        start: tuple[jax.Array, ...] = jnp.int32(count.size + 1), jnp.int32(count.size), total
+        return jax.lax.while_loop(goes_on, turn, start)[2]

@@ -1,0 +1,214 @@
+"""Conformal sets that keep their coverage under attack."""
+
+import dataclasses
+import math
+from statistics import NormalDist
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jax.typing import ArrayLike
+
+from smoothjax._bounds.binomial import MARGIN
+from smoothjax._bounds.elementary import divide, normal_cdf
+from smoothjax._noise.base import Noise
+from smoothjax._noise.gaussian import check_gaussian
+from smoothjax._pytree import Pytree, static_field
+from smoothjax._sampling.driver import ask
+from smoothjax._sampling.keys import Phase
+from smoothjax._sampling.model import Model
+from smoothjax._sampling.question import Findings, Question, Stages, accepted
+from smoothjax._sampling.tally import Outputs, Votes
+from smoothjax._validation import (
+    Context,
+    as_labels,
+    check_inputs,
+    check_labels,
+    check_radius,
+    is_traced,
+)
+
+# The threshold is lowered by this, relative to its size and 1. A score that ties with it must not
+# drop out of its set because another program rounded it differently.
+_TIES = 2.0**-14
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Calibration(Pytree):
+    """What `calibrate_sets` returns, and `predict_sets` needs. It is a pytree.
+
+    Attributes:
+        threshold: A set holds the classes whose log-softmax is at least this.
+        noise: The noise of the calibration, which predictions use too.
+        radius: The l2 radius within which the coverage holds.
+        coverage: The probability that a set holds the label.
+        num_classes: The number of the model's logits.
+    """
+
+    threshold: jax.Array
+    noise: Noise
+    radius: ArrayLike
+    coverage: float = static_field()
+    num_classes: int = static_field()
+
+
+def calibrate_sets(
+    key: jax.Array,
+    model: Model,
+    inputs: ArrayLike,
+    labels: ArrayLike,
+    noise: Noise,
+    *,
+    radius: ArrayLike,
+    coverage: float = 0.9,
+    context: Context = None,
+    batch_size: int | None = None,
+    mesh: Mesh | None = None,
+    progress: bool = False,
+) -> Calibration:
+    """Finds the threshold for sets that hold the label under attack (Zargarbashi et al., 2025).
+
+    It scores one noisy copy of each input, and takes the split-conformal threshold for a higher
+    coverage: the one that the shift bound brings down to `coverage` at `radius`. Too few inputs for
+    that give an error with the number needed. Other arguments are those of `certify`.
+
+    Guarantee:
+        A set from `predict_sets` holds the label with probability at least `coverage`, after any
+        perturbation within `radius` that does not depend on the keys. The probability is an average
+        over the calibration, the noise and the input: it is no promise about one input. The
+        calibration inputs must be clean, drawn like the later ones, and unseen in training. The
+        threshold rounds down. A row with a NaN, or an input that is not finite, counts as a miss.
+        Where a traced argument would have been an error, every set holds every class.
+
+    Args:
+        labels: The true classes.
+        noise: A `Gaussian`. A sigma of about twice the radius or more keeps the sets small.
+        radius: The l2 radius, a scalar. At 0, these are plain conformal sets of the noisy model.
+        coverage: The probability that a set is to hold the label.
+
+    Examples:
+        >>> model, key = lambda x: jnp.hstack([-x, x]), jax.random.key(0)
+        >>> x, labels = jnp.tile(jnp.array([[-3.0], [3.0]]), (100, 1)), jnp.arange(200) % 2
+        >>> calibration = sj.calibrate_sets(key, model, x, labels, sj.Gaussian(0.5), radius=0.25)
+        >>> print(sj.predict_sets(key, model, jnp.array([[4.0]]), calibration))
+        [[False  True]]
+    """
+    check_gaussian(noise, "conformal sets")
+    if not 0 < coverage < 1:
+        raise ValueError(f"`coverage` must be strictly between 0 and 1, not {coverage}.")
+    inputs, radius = check_inputs(inputs), check_radius(radius)
+    check_labels(labels, len(inputs))
+    z = NormalDist().inv_cdf(coverage)
+    if not is_traced(radius, noise):
+        with jax.ensure_compile_time_eval():
+            _check_enough(len(inputs), float(_miss_rate(z, radius, noise)), coverage, radius)
+    stages = Stages.of(Phase.CALIBRATE, [1])
+    question = _Calibrating(stages, _Logits(1), as_labels(labels), radius, z, float(coverage))
+    return ask(
+        question, key, model, inputs, noise, context=context,
+        batch_size=batch_size, share_noise=False, mesh=mesh, progress=progress,
+    )  # fmt: skip
+
+
+def predict_sets(
+    key: jax.Array,
+    model: Model,
+    inputs: ArrayLike,
+    calibration: Calibration,
+    *,
+    context: Context = None,
+    batch_size: int | None = None,
+    mesh: Mesh | None = None,
+    progress: bool = False,
+) -> jax.Array:
+    """A set of classes for each input, as booleans `[inputs, classes]`, from one noisy copy each.
+
+    The model must be the one that was calibrated. Other arguments are those of `certify`.
+
+    Guarantee:
+        That of `calibrate_sets`. Use a new key for each call, and keep it from an attacker. A row
+        with a NaN, or an input that is not finite, gets every class. A set may also be empty.
+    """
+    if not isinstance(calibration, Calibration):
+        raise TypeError(f"`calibration` must come from `calibrate_sets`, not {calibration!r:.80}.")
+    stages = Stages.of(Phase.SETS, [1])
+    question = _Sets(stages, _Logits(1), calibration.threshold, calibration.num_classes)
+    return ask(
+        question, key, model, inputs, calibration.noise, context=context,
+        batch_size=batch_size, share_noise=False, mesh=mesh, progress=progress,
+    )  # fmt: skip
+
+
+@dataclasses.dataclass(frozen=True)
+class _Logits(Outputs):
+    def check(self, shape: tuple[int, ...], rows: int) -> None:
+        Votes().check(shape, rows)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Calibrating(Question[Calibration]):
+    """The coverage is Phi(z)."""
+
+    labels: jax.Array | np.ndarray
+    radius: ArrayLike
+    z: float
+    coverage: float = static_field()
+
+    def check_output(self, shape: tuple[int, ...], noise: Noise) -> None:
+        check_labels(self.labels, len(self.labels), shape[0])
+
+    def answer(self, noise: Noise, inputs: jax.Array, findings: Findings) -> Calibration:
+        scores, known = _scores(noise, inputs, findings)
+        is_label = jax.nn.one_hot(self.labels, scores.shape[1], dtype=bool)
+        own = jnp.where(is_label & known, scores, -jnp.inf).max(1)
+        # A new score is below the j-th smallest of n with probability at most j / (n + 1).
+        rank = (len(own) + 1) * _miss_rate(self.z, self.radius, noise)
+        rank = jnp.where((rank >= 1) & (self.radius >= 0), rank, 0).astype(jnp.int32)
+        ordered = jnp.sort(jnp.concatenate([jnp.full(1, -jnp.inf, own.dtype), own]))
+        threshold = jnp.take(ordered, rank, mode="clip")
+        return Calibration(
+            threshold=threshold - _TIES * (1 + jnp.abs(threshold)), noise=noise, radius=self.radius,
+            coverage=self.coverage, num_classes=scores.shape[1],
+        )  # fmt: skip
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sets(Question[jax.Array]):
+    threshold: jax.Array
+    num_classes: int = static_field()
+
+    def check_output(self, shape: tuple[int, ...], noise: Noise) -> None:
+        if shape[0] != self.num_classes:
+            raise ValueError(
+                f"`calibration` is of a model with {self.num_classes} classes, but `model` has "
+                f"{shape[0]}. Calibrate the model that predicts."
+            )
+
+    def answer(self, noise: Noise, inputs: jax.Array, findings: Findings) -> jax.Array:
+        scores, known = _scores(noise, inputs, findings)
+        return ~(known & (scores < jnp.asarray(self.threshold, scores.dtype)))
+
+
+def _scores(noise: Noise, inputs: jax.Array, findings: Findings) -> tuple[jax.Array, jax.Array]:
+    """The log-softmax of each input's copy, and a column that says where it means something."""
+    logits = findings.totals[:, 0]
+    scores = jax.nn.log_softmax(logits)
+    void = (jnp.isnan(logits) | jnp.isnan(scores)).any(1)
+    return scores, (accepted(noise, inputs) & ~void)[:, None]
+
+
+@jax.jit
+def _miss_rate(z: float, radius: ArrayLike, noise: Noise) -> jax.Array:
+    """The share of clean labels that the sets may miss. Rounds down."""
+    score = jnp.float32(z) + divide(radius, noise.checked_scale.min()) + MARGIN
+    return normal_cdf(-score.astype(jnp.float32)) * (1 - 1e-6)
+
+
+def _check_enough(size: int, miss_rate: float, coverage: float, radius: ArrayLike) -> None:
+    if (size + 1) * miss_rate < 1:
+        needed = f"{math.ceil(1 / miss_rate) - 1:,}" if miss_rate > 1e-12 else "a trillion"
+        raise ValueError(
+            f"A coverage of {coverage} at the radius {radius:g} needs at least {needed} "
+            f"calibration inputs, but there are {size:,}. Add inputs, or raise sigma."
+        )

@@ -1,0 +1,140 @@
+"""Random ablation, which certifies an l0 radius. It uses only what any user's family can."""
+
+import copy
+import dataclasses
+import math
+import numbers
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import erf
+from jax.typing import ArrayLike
+
+from smoothjax._noise.base import Bits, Noise, Shape
+
+_STATIC = {"static": True}
+_MOST_CHANNELS = 4  # An image with more is more likely to have its channels on another axis.
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Ablation(Noise):
+    """Keeps each feature with some probability, and hides the others behind a fill value.
+
+    A feature is a token, or a pixel with all its channels. Two inputs that differ in `r` features
+    look the same with probability `(1 - keep)^r`. That certifies the l0 radius
+    `log(3/2 - p) / log(1 - keep)` (after Levine and Feizi, 2020). Inputs may be integers.
+
+    Guarantee:
+        That of `certify`: the prediction holds if fewer than `radius` features are replaced, by
+        anything. So a radius of 2.7 allows two. Features must stay in their places: inserting or
+        deleting a token changes all that follow it. The radius rounds down.
+
+    Attributes:
+        keep: The probability that a feature is kept. Even one feature needs it below 0.5.
+        fill: What the model sees in place of the others, such as the number of a mask token.
+        channel_axis: The axis of one input whose entries are kept or hidden together, or None if
+            each entry is a feature. By default, it is the last axis of an input with three axes,
+            and None for any other.
+
+    Examples:
+        >>> model = lambda tokens: jnp.stack([(tokens == 7).sum(1), (tokens == 8).sum(1)], -1)
+        >>> cert = sj.certify(jax.random.key(0), model, jnp.full((1, 50), 8), sj.Ablation(0.1))
+        >>> print(cert.prediction, cert.radius.astype(int))
+        [1] [6]
+    """
+
+    keep: ArrayLike
+    _: dataclasses.KW_ONLY
+    fill: float = dataclasses.field(default=0, metadata=_STATIC)
+    channel_axis: int | Literal["auto"] | None = dataclasses.field(default="auto", metadata=_STATIC)
+    _shape: Shape = dataclasses.field(default=(), init=False, metadata=_STATIC)
+
+    norm = 0
+    accepts_integer_inputs = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(keep := self.scale_as_given, numbers.Real) and not keep < 1:
+            raise ValueError(f"`keep` is a probability, and must be below 1, not {keep}.")
+        if not isinstance(self.channel_axis, int | None) and self.channel_axis != "auto":
+            raise TypeError(f"`channel_axis` must be an axis or None, not {self.channel_axis!r}.")
+        object.__setattr__(self, "fill", check_fill(self.fill))
+
+    def draw(self, bits: Bits) -> jax.Array:
+        """1 for each entry that is kept. The probability rounds down, which only hides more."""
+        words = bits[0]
+        if (axis := self._channels(self._shape)) is not None:
+            shaped = words.reshape(*words.shape[:-1], *self._shape)
+            first = jax.lax.slice_in_dim(shaped, 0, 1, axis=words.ndim - 1 + axis)
+            words = jnp.broadcast_to(first, shaped.shape).reshape(words.shape)
+        return (words < (self.checked_scale * 2.0**32).astype(jnp.uint32)).astype(jnp.float32)
+
+    def add_to_inputs(self, inputs: jax.Array, noise: jax.Array) -> jax.Array:
+        return hide(inputs, noise, self.fill)
+
+    def radius(self, z: jax.Array) -> jax.Array:
+        # The margin covers a TPU's `erf` and division, and the series in the denominator.
+        lead = erf(z * math.sqrt(0.5)) / 2
+        return _minus_log(lead) / _minus_log(self.checked_scale) * (1 - 1e-4)
+
+    def radius_in(self, z: jax.Array, norm: float, shape: Shape) -> jax.Array:
+        """A ball in any other norm, however small, has points that differ in every feature."""
+        return self.radius(z) if norm == 0 else jnp.zeros_like(z)
+
+    def covers(self, z: jax.Array, delta: jax.Array) -> jax.Array:
+        changed, axis = delta != 0, self._channels(delta.shape)
+        count = (changed if axis is None else changed.any(axis)).sum(dtype=z.dtype)
+        return (count < self.radius(z)) & ~jnp.isnan(delta).any()
+
+    def check_input_shape(self, shape: Shape) -> None:
+        super().check_input_shape(shape)
+        axis = self.channel_axis
+        if isinstance(axis, int) and not -len(shape) <= axis < len(shape):
+            raise ValueError(f"`channel_axis` is {axis}, but one input has shape {shape}.")
+        if axis == "auto" and len(shape) == 3 and shape[2] > _MOST_CHANNELS:
+            raise ValueError(
+                f"One input has shape {shape}, which is not an image with its channels last. Give "
+                "`Ablation` a `channel_axis`: 0 for channels first, or None to count each entry."
+            )
+
+    def accepts_input(self, x: jax.Array) -> jax.Array:
+        return jnp.isfinite(x).all()
+
+    def for_flat_inputs(self, shape: Shape) -> Noise:
+        shaped = copy.copy(self)
+        object.__setattr__(shaped, "_shape", tuple(shape))
+        return shaped
+
+    @property
+    def checked_scale(self) -> jax.Array:
+        keep = super().checked_scale
+        return jnp.where(keep < 1, keep, jnp.nan)
+
+    def _channels(self, shape: Shape) -> int | None:
+        if self.channel_axis == "auto":
+            return 2 if len(shape) == 3 else None
+        return None if self.channel_axis is None or not shape else self.channel_axis % len(shape)
+
+
+def check_fill(fill: object) -> float:
+    """A finite Python number. Whole ones become integers, so that every spelling is the same."""
+    if not isinstance(fill, numbers.Real) or not abs(float(fill)) < 2**31:
+        raise ValueError(f"`fill` must be one number, of a size below 2^31, not {fill!r}.")
+    return int(float(fill)) if float(fill).is_integer() else float(fill)
+
+
+def hide(inputs: jax.Array, kept: jax.Array, fill: float) -> jax.Array:
+    """Puts `fill` wherever `kept` is 0."""
+    if jnp.issubdtype(inputs.dtype, jnp.integer) and not isinstance(fill, int):
+        raise ValueError(f"`fill` must be a whole number for inputs of {inputs.dtype}, not {fill}.")
+    return jnp.where(kept > 0, inputs, jnp.asarray(fill).astype(inputs.dtype))
+
+
+def _minus_log(x: jax.Array) -> jax.Array:
+    """-log(1 - x) for x in [0, 1), by its series. A TPU's own logarithm is too rough."""
+    mantissa, exponent = jnp.frexp(jax.lax.stop_gradient(1 - x))
+    small, total = jnp.where(x > 0.5, 1 - mantissa, x), jnp.zeros_like(x)
+    for power in range(24, 0, -1):
+        total = (total + 1 / power) * small
+    return total - jnp.where(x > 0.5, exponent.astype(x.dtype) * math.log(2), 0)

@@ -1,0 +1,74 @@
+"""Bands of columns, whose votes certify against patches."""
+
+import copy
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from smoothjax._noise.ablation import check_fill, hide
+from smoothjax._noise.base import Bits, Noise, Shape
+from smoothjax._pytree import static_field
+from smoothjax._validation import check_count
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Bands(Noise):
+    """Keeps one band of columns, which wraps round, and hides the rest behind a fill value.
+
+    `fit` trains on bands at random places. `certify_dataset` takes a vote from every place, as
+    `certify_patch` does. It certifies no radius, so `certify` refuses it.
+
+    Attributes:
+        band: The number of columns that are kept.
+        fill: What the model sees in place of the others.
+        axis: The axis of one input along which the band moves. For channels first, pass 2.
+    """
+
+    band: int = static_field()
+    _: dataclasses.KW_ONLY
+    fill: float = static_field(default=0)
+    axis: int = static_field(default=1)
+    _shape: Shape = static_field(default=(), init=False)
+
+    norm = 0
+    accepts_integer_inputs = True
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "band", check_count("band", self.band))
+        object.__setattr__(self, "axis", check_count("axis", self.axis, minimum=0))
+        object.__setattr__(self, "fill", check_fill(self.fill))
+
+    def draw(self, bits: Bits) -> jax.Array:
+        return bands_at(self, bits[0][..., 0] % self._shape[self.axis])
+
+    def add_to_inputs(self, inputs: jax.Array, noise: jax.Array) -> jax.Array:
+        return hide(inputs, noise, self.fill)
+
+    def radius(self, z: jax.Array) -> jax.Array:
+        raise ValueError(
+            "`Bands` certifies patches, and no radius. Use `certify_patch` or `certify_dataset`."
+        )
+
+    def check_input_shape(self, shape: Shape) -> None:
+        if self.axis >= len(shape) or self.band > shape[self.axis]:
+            raise ValueError(
+                f"A `band` of {self.band} must fit along `axis` {self.axis} of one input, which "
+                f"has shape {shape}."
+            )
+
+    def accepts_input(self, x: jax.Array) -> jax.Array:
+        return jnp.isfinite(x).all()
+
+    def for_flat_inputs(self, shape: Shape) -> Noise:
+        shaped = copy.copy(self)
+        object.__setattr__(shaped, "_shape", tuple(shape))
+        return shaped
+
+
+def bands_at(bands: Bands, starts: jax.Array) -> jax.Array:
+    """1 inside the band that begins at each start, as `[..., features]`. It needs flat `bands`."""
+    shape, width = bands._shape, bands._shape[bands.axis]
+    columns = jax.lax.broadcasted_iota(jnp.int32, shape, bands.axis).ravel()
+    ahead = columns[(None,) * starts.ndim] - starts.astype(jnp.int32)[..., None]
+    return (jnp.where(ahead < 0, ahead + width, ahead) < bands.band).astype(jnp.float32)

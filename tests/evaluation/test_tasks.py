@@ -1,0 +1,122 @@
+"""Top-k, ablation and patches in runs, in logs and on the command line."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import smoothjax as sj
+from smoothjax._cli import main
+from tests.certification.test_patch import brightest
+from tests.evaluation.test_cluster import X, assert_equal, model, run
+from tests.helpers import FILES, KEY
+from tests.noise.test_ablation import alarm
+
+IMAGES = np.random.default_rng(1).choice(3, (14, 2, 8), p=[0.8, 0.15, 0.05])
+PATCHES = {"model": brightest, "x": IMAGES, "y": np.arange(14) % 2, "noise": sj.Bands(1)}
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_top_k_run_equals_the_function_and_reuses_plain_votes():
+    top = run("top.tsv", top_k=2)
+    cert = sj.certify_top_k(KEY, model, X, X.argmax(1), top.noise, k=2, num_samples=400)
+    assert (top.prediction == cert.prediction).all()
+    np.testing.assert_allclose(top.radius, cert.radius, rtol=2e-5, atol=1e-6)
+    assert top.correct.sum() > run("plain.tsv").correct.sum()
+    assert_equal(top, sj.read_run("top.tsv"))
+    assert_equal(top, run(reuse="plain.tsv", top_k=2))
+    assert_equal(run(top_k=2, alpha=0.01), top.reanalyze(alpha=0.01))
+    with pytest.raises(ValueError, match=r"top_k \(was None, now 2\)"):
+        run("plain.tsv", top_k=2)
+    with pytest.raises(ValueError, match="cannot stop early"):
+        run(top_k=2, stop=sj.StopWithin(0.1))
+    with pytest.warns(UserWarning, match="top-1 and top-2"):
+        sj.report([top, sj.read_run("plain.tsv")], radii=[0])
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_patch_run_equals_the_function_and_merges():
+    whole, cert = run("all.tsv", **PATCHES), sj.certify_patch(brightest, IMAGES, band=1)
+    assert (whole.prediction == cert.prediction).all() and (whole.radius == cert.patch_size).all()
+    assert (whole.prediction >= 0).all() and whole.radius.min() == 0 and whole.radius.max() > 1
+    for k in range(2):
+        run(f"{k}.tsv", shard=(k, 2), num_samples=k + 1, **PATCHES)
+    assert_equal(whole, sj.merge_runs(["0.tsv", "1.tsv"]))
+    assert sj.plot.certified_accuracy(whole).get_xlabel() == "patch size"
+    with pytest.raises(ValueError, match="is exact"):
+        whole.reanalyze(alpha=0.01)
+
+
+@pytest.mark.parametrize(("name", "task"), [("top-k", "top-2"), ("patch", "patch")])
+def test_a_stored_log_opens_is_checked_and_names_its_task_without_settings(name, task):
+    for ending in ("tsv", "tsv.json"):
+        shutil.copy(FILES / f"run-v2-{name}.{ending}", f"run.{ending}")
+    stored = sj.read_run("run.tsv")
+    header, *rows = (line.split("\t") for line in Path("run.tsv").read_text().splitlines())
+    row = rows[np.flatnonzero(stored.radius > 0)[0]]
+    row[3] = f"{float(row[3]) * 1.01}"
+    Path("run.tsv").write_text("".join("\t".join(row) + "\n" for row in [header, *rows]))
+    with pytest.warns(UserWarning, match="1 radii above what their counts prove"):
+        np.testing.assert_allclose(sj.read_run("run.tsv").radius, stored.radius, rtol=2e-5)
+    Path("run.tsv.json").unlink()
+    assert sj.read_run("run.tsv").task == stored.task == task
+
+
+@pytest.mark.parametrize(
+    ("flags", "inputs", "norm"),
+    [
+        ("--keep 0.1 --fill 1", IMAGES[:, 0], "l0"),
+        ("--sigma 0.5 --top-k 1", IMAGES[:, 0] / 1, "l2 top-1"),
+    ],
+)
+def test_the_command_line(flags, inputs, norm):
+    Path("alarm.py").write_text(f"from {alarm.__module__} import alarm\nmake = lambda: alarm")
+    np.savez("test.npz", inputs=inputs, labels=np.zeros(14, int))
+    main(f"certify --model alarm:make --data test.npz --num-samples 99 --out a.tsv {flags}".split())
+    assert f"\t{norm}\t" in Path("a.tsv").read_text() and sj.read_run("a.tsv").correct.all()
+
+
+@pytest.mark.slow
+def test_a_checkpoint_that_was_trained_on_bands_certifies_patches(capsys):
+    main(
+        [
+            "train",
+            "--data",
+            "digits",
+            "--band",
+            "2",
+            "--fill",
+            "-1",
+            "--epochs",
+            "5",
+            "--out",
+            "net",
+            "--quiet",
+        ]
+    )
+    main(["certify", "--model", "net", "--data", "digits", "--out", "run.tsv", "--quiet"])
+    found = sj.read_run("run.tsv")
+    assert found.noise == sj.Bands(2, fill=-1) and found.certified_accuracy(1) > 0.2
+    with pytest.raises(SystemExit):
+        main(
+            [
+                "certify",
+                "--model",
+                "net",
+                "--data",
+                "digits",
+                "--out",
+                "other.tsv",
+                "--sigma",
+                "0.5",
+            ]
+        )
+    assert "name --noise" in capsys.readouterr().err
