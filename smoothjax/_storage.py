@@ -259,11 +259,15 @@ def differences(first: Mapping[str, Any], second: Mapping[str, Any], names: Iter
 
 
 def check_unchanged(
-    stored: Mapping[str, Any], wanted: Mapping[str, Any], names: Iterable[str], path: PathLike
+    stored: Mapping[str, Any],
+    wanted: Mapping[str, Any],
+    names: Iterable[str],
+    path: PathLike,
+    hint: str = "",
 ) -> None:
     """Refuses to resume a file whose named settings differ."""
     if changes := differences(stored, wanted, names):
         raise ValueError(
             f"{path} cannot be resumed, because these differ: {changes}. "
-            "Repeat the first call, or choose another path."
+            f"Repeat the first call, or choose another path.{hint}"
         )

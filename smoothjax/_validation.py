@@ -101,6 +101,8 @@ def check_context(context: Context, num_inputs: int) -> Context:
             )
         return array
 
+    if isinstance(context, Mapping) and jax.tree_util.all_leaves([context]):
+        context = dict(context)  # Such as what a tokenizer returns.
     return jax.tree.map_with_path(check, context, is_leaf=holds_numbers)
 
 

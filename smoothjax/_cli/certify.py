@@ -62,6 +62,13 @@ def certify(
     if stop_at is not None and stop_within is not None:
         raise click.UsageError("Pass --stop-at or --stop-within, not both.")
     stop: Any = None if stop_within is None else sj.StopWithin(stop_within)
+    if passed_on["reuse"] and Path(passed_on["reuse"]).resolve() == out.resolve():
+        raise click.UsageError("--out must differ from --reuse: the earlier log is left as it is.")
+    if ":" not in model and not Path(model).exists():
+        raise ValueError(
+            f"There is no file {model}. --model takes a checkpoint, or module:factory for a "
+            "function of yours that returns the model."
+        )
     reading = options.take_folder_options(passed_on)
     network: Any
     if Path(model).exists() or ":" not in model:
@@ -92,7 +99,10 @@ def certify(
         progress=not quiet,
         **passed_on,
     )
-    click.echo(sj.report(run) if len(run) else "This shard has no inputs.\n", nl=False)
+    if "shard" in run.settings:
+        click.echo(f"This shard has {len(run):,} rows. `smoothjax merge` joins it to the others.")
+    else:
+        click.echo(sj.report(run), nl=False)
 
 
 def _call_factory(spec: str) -> Any:

@@ -13,4 +13,5 @@ from smoothjax._cli.options import FILE
 @click.option("--out", type=FILE, required=True, help="The merged log.")
 def merge(logs: tuple[str, ...], out: Path) -> None:
     """Join the logs of `certify --shard` into that of the unsplit run."""
-    click.echo(sj.report(sj.merge_runs(logs, path=out)), nl=False)
+    shards = [log for log in logs if not (log.endswith(".json") and log[:-5] in logs)]
+    click.echo(sj.report(sj.merge_runs(shards, path=out)), nl=False)

@@ -139,15 +139,26 @@ def read_classes(text: str) -> Classes:
         if "," in text and not os.path.isfile(text):
             names = text.split(",")
         elif text.lower().endswith(".json"):
-            return check_classes(json.loads(Path(text).read_bytes()))
+            return check_classes(_by_name(json.loads(Path(text).read_bytes())))
         else:
             names = Path(text).read_text("utf-8-sig").rstrip().splitlines()
     except (OSError, TypeError, ValueError) as error:
-        raise ValueError(f"{text} cannot be read as classes, in JSON or UTF-8: {error}") from error
+        raise ValueError(f"{text} cannot be read as classes: {error}") from error
     names = [name.strip() for name in names]
     if "" in names:
         raise ValueError(f"Entry {names.index('') + 1} of {text} is blank. Name it or remove it.")
     return check_classes(names)
+
+
+def _by_name(classes: Any) -> Any:
+    """Turns round a map from labels to names, such as `id2label` or `imagenet_class_index.json`."""
+    match classes:
+        case dict() if all(k.isdecimal() and isinstance(v, str | list) for k, v in classes.items()):
+            names = check_classes(
+                v[0] if v and isinstance(v, list) else v for v in classes.values()
+            )
+            return dict(zip(names, map(int, classes), strict=True))
+    return classes
 
 
 def note(source: str, text: str) -> None:

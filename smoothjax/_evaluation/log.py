@@ -31,6 +31,7 @@ from smoothjax._storage import (
     broadcast,
     check_unchanged,
     clear_partials,
+    differences,
     on_first_process,
     write_atomically,
     writing,
@@ -156,7 +157,9 @@ def _prepare(path: Path, settings: Mapping[str, Any]) -> tuple[list[str], dict[s
             "resumed. It is left as it is: choose another path."
         )
     names = with_model((*SAMPLING, *STATISTICS, *DATA, "shard"), stored, settings)
-    check_unchanged(stored, settings, names, path)
+    hint = " To keep its samples there, pass this log as `reuse`, or --reuse."
+    alike = not differences(stored, settings, (*SAMPLING, "stop"))
+    check_unchanged(stored, settings, names, path, hint * alike)
     text = data[: data.rfind(b"\n") + 1].decode(errors="replace").replace("\r\n", "\n")
     if not text.startswith(titles):
         raise _edited(path)

@@ -35,7 +35,8 @@ def check_same_data(runs: list[Run], *, needed_for: str | None = None) -> None:
         warn(f"{reason} Their figures cannot be compared, or joined in an envelope.")
     elif reason := _first(_other_fingerprints, pairs):
         warn(reason)
-    if reason := _first(_other_indices, pairs[: len(runs) - 1]):
+    shards = (_only_a_shard(run) for run in runs if "shard" in run.settings)
+    if reason := next(shards, None) or _first(_other_indices, pairs[: len(runs) - 1]):
         warn(reason)
 
 
@@ -85,6 +86,14 @@ def _other_fingerprints(one: Run, other: Run) -> str | None:
         f"{one.name} and {other.name} have different inputs at the same indices. They are of "
         "different data sets, or of one in another scale, type or order of axes. Their figures, "
         "differences and envelopes hold only if a radius means the same in both."
+    )
+
+
+def _only_a_shard(run: Run) -> str:
+    number, count = run.settings["shard"]
+    return (
+        f"The run {run.name!r} is only shard {number} of {count}. For the figures of the whole, "
+        "join the shards with `merge_runs` or `smoothjax merge`."
     )
 
 

@@ -177,9 +177,14 @@ def _envelope_rows(entries: list[Entry], radii: np.ndarray, group: bool) -> list
 
 
 def _average_radius(run: Run, intervals: bool) -> Cell:
-    average = run.average_radius()
-    margin = 1.96 * run._earned.std(ddof=1) / math.sqrt(len(run)) if len(run) > 1 else math.nan
-    ends = (max(average - margin, 0), average + margin) if intervals else ()
+    """The interval is the normal approximation, so equal radii give none."""
+    average, ends = run.average_radius(), []
+    if intervals and len(np.unique(run._earned)) > 1:
+        margin = 1.96 * run._earned.std(ddof=1) / math.sqrt(len(run))
+        ends = [
+            max(average - margin, 0),
+            min(average + margin, run.settings.get("ceiling", np.inf)),
+        ]
     digits = 3 if not 0 < average < 0.1 else 2 - math.floor(math.log10(average))
     return _cell(digits, average, *ends)
 
@@ -239,7 +244,9 @@ def _round_radii(entries: list[Entry]) -> np.ndarray:
     for run in runs:
         if targets := (run.settings.get("stop") or {}).get("radii"):
             return np.unique([0, *targets])
-    largest = max(run._earned.max(initial=0) for run in runs) or 1
+    largest = max(run._earned.max(initial=0) for run in runs)
+    if not largest:
+        return np.zeros(1)
     unit = 10.0 ** math.floor(math.log10(largest / 8))
     step = next(unit * m for m in (1, 2, 2.5, 5, 10, 20) if largest < 8 * unit * m)
     return np.array([float(f"{step * k:.6g}") for k in range(int(largest / step) + 1)])

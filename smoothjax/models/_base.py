@@ -74,6 +74,12 @@ def variables(model: nnx.Module) -> dict[str, Any]:
     return {".".join(map(str, path)): x for path, x in nodes if isinstance(x, nnx.Variable)}
 
 
+def check_pixels(x: jax.Array) -> None:
+    """Refuses 8-bit images, which a pretrained network would misread without a sign."""
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        raise TypeError(f"This model takes pixels from 0 to 1, not {x.dtype}. Divide them by 255.")
+
+
 def check_shape(x: jax.Array, shape: Sequence[int | None]) -> None:
     """Requires a batch of inputs of this shape, where None stands for any size."""
     if len(x.shape) != len(shape) + 1 or any(

@@ -12,8 +12,10 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
+from smoothjax._noise.gaussian import Gaussian
 from smoothjax._storage import PathLike, read_tensors
 from smoothjax._validation import check_positive, is_traced
+from smoothjax.models._base import check_pixels
 from smoothjax.models._porting import (
     check_dtype,
     check_implemented,
@@ -86,6 +88,7 @@ class Denoiser(nnx.Module):
             raise ValueError(
                 f"A denoiser takes images [batch, height, width, channels], not {noisy.shape}."
             )
+        check_pixels(noisy)
         centred, channels = 2 * noisy - 1, noisy.shape[-1]
         timesteps = jnp.full(len(noisy), self.timestep, jnp.int32)
         noise = self.predictor(math.sqrt(self.signal) * centred, timesteps)
@@ -101,7 +104,7 @@ class Denoiser(nnx.Module):
 
 def pretrained_denoiser(
     name_or_folder: PathLike,
-    sigma: float,
+    sigma: float | Gaussian,
     *,
     predictor: Predictor | None = None,
     dtype: DTypeLike | None = None,
@@ -118,13 +121,14 @@ def pretrained_denoiser(
     Args:
         name_or_folder: A repository on Hugging Face, such as `"google/ddpm-cifar10-32"`, which
             needs the `hub` extra. Or a folder, as a pipeline's `save_pretrained` writes it.
-        sigma: The standard deviation of the Gaussian noise, in pixel units. Certifying at another
-            sigma is sound, but less accurate.
+        sigma: The standard deviation of the Gaussian noise, in pixel units, or that noise
+            itself. Certifying at another sigma is sound, but less accurate.
         predictor: Takes the UNet's place, and then only the schedule is read. It is called as
             `predictor(x, timesteps)`, with images in the diffusion's scale, channels last, and an
             integer for each. It returns the noise, channels last.
         dtype: The type that the UNet multiplies in, such as `jnp.bfloat16`.
     """
+    sigma = sigma.scale_as_given if isinstance(sigma, Gaussian) else sigma
     if is_traced(sigma) or np.ndim(sigma):
         raise TypeError(f"`sigma` must be one concrete number, to choose a timestep, not {sigma}.")
     check_positive("sigma", sigma)

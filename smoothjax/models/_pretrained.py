@@ -91,7 +91,10 @@ def pretrained_resnet(name: PathLike, *, dtype: DTypeLike | None = None) -> ResN
     """
     config = read_config(path := find_file(name, "config.json"))
     if config.get("architecture") not in _DEPTHS:
-        raise ValueError(f"`name` must be a plain ResNet in timm's layout, which {name} is not.")
+        raise ValueError(
+            f"`name` must be a plain ResNet in timm's layout, which {name} is not. Load it in "
+            "PyTorch, and pass it to `from_torch`."
+        )
     arguments = config.get("model_args") or {}
     for settings in (config, arguments):
         check_implemented(settings, _PLAIN, path)

@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 
 from smoothjax._validation import Numbers, check_count
 from smoothjax.models._attention import Attention
-from smoothjax.models._base import Network, Normalize, check_shape, dense
+from smoothjax.models._base import Network, Normalize, check_pixels, check_shape, dense
 
 
 class ViT(Network):
@@ -83,6 +83,7 @@ class ViT(Network):
         """The class token, and then a token for each patch."""
         (channels,), side, patch = self.normalize.mean.shape, self.side, self.patch_size
         check_shape(x, (None, None, channels))
+        check_pixels(x)
         batch, size = len(x), side * patch
         x = jax.image.resize(self.normalize(x), (batch, size, size, channels), self.interpolation)
         x = x.reshape(batch, side, patch, side, patch, channels).swapaxes(2, 3)

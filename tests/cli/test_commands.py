@@ -208,3 +208,9 @@ def test_a_mistake_is_one_line(smoothjax, capsys, line, message):
     *notes, last = capsys.readouterr().err.splitlines()
     assert exit.value.code and last.startswith("Error: ") and message in last
     assert all("scaled" in note for note in notes)
+
+
+@pytest.mark.parametrize("text", ['{"7": "n1", "2": "n0"}', '{"7": ["n1", "a"], "2": ["n0", "b"]}'])
+def test_a_map_from_labels_to_names_is_turned_round(tmp_path, text):
+    (tmp_path / "classes.json").write_text(text)
+    assert read_classes(str(tmp_path / "classes.json")) == {"n1": 7, "n0": 2}

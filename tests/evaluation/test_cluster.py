@@ -1,6 +1,7 @@
 """Split, merged, extended and reanalyzed runs equal fresh ones."""
 
 import dataclasses
+import io
 import json
 import shutil
 from pathlib import Path
@@ -265,3 +266,23 @@ def test_a_log_of_format_2_opens_and_resumes_with_the_rows_that_wait(stored):
     Path("run.tsv").write_text(header(2))
     resumed = run("run.tsv", every=4)
     assert rows("run.tsv") == rows(FILES / "run-v2.tsv") and resumed.time[-1] == stored.time[-1]
+
+
+def test_a_shard_is_not_reported_as_the_whole():
+    shards = [run(shard=(k, 2)) for k in range(2)]
+    for runs in (shards[:1], shards):
+        with pytest.warns(UserWarning, match="only shard 0 of 2") as caught:
+            sj.report(runs, radii=[0])
+        assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_tiny_run_gets_no_impossible_interval_or_radius():
+    whole = run()
+    one = whole.select(whole.index[whole.correct][:1])
+    assert "nan" not in sj.report(one)
+    pair, most = whole.select([0, 1]), whole.settings["ceiling"]
+    pair = dataclasses.replace(pair, prediction=pair.label, radius=np.array([most, 0]))
+    high = pd.read_csv(io.StringIO(sj.report(pair, format="csv")))["ACR high"][0]
+    assert high == round(whole.settings["ceiling"], 3)
+    assert "r=1" not in sj.report(dataclasses.replace(whole, label=whole.prediction + 1))

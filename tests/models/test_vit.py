@@ -93,3 +93,9 @@ def test_another_function_is_refused(tmp_path, file, name, value):
     write_config(tmp_path / file, **valid | {name: value})
     with pytest.raises(ValueError, match=f"{file} sets `{name}`"):
         sj.models.pretrained_vit(tmp_path)
+
+
+def test_8_bit_pixels_are_refused():
+    sizes = {"image_size": 4, "patch_size": 4, "width": 4, "depth": 0, "heads": 1}
+    with pytest.raises(TypeError, match="Divide them by 255"):
+        sj.models.ViT(2, **sizes, rngs=nnx.Rngs(0))(np.zeros((1, 4, 4, 3), np.uint8))

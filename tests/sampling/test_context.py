@@ -1,5 +1,7 @@
 """Context reaches the model without noise, in step with its own input."""
 
+import collections
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -71,3 +73,14 @@ def test_mistakes_are_named(inputs, context, message):
 def test_a_model_that_takes_none_is_told_so():
     with pytest.raises(TypeError, match="second argument"):
         sj.certify(KEY, threshold, X, NOISE, context=CONTEXT)
+
+
+def test_any_mapping_serves_as_a_dict():
+    context = collections.UserDict(sign=np.float32([1, -1]))
+    inputs, noise = np.float32([[3], [3]]), sj.Gaussian(0.5)
+
+    def model(x, context):
+        return threshold(x * context["sign"][:, None])
+
+    found = sj.predict(KEY, model, inputs, noise, context=context, num_samples=20)
+    assert found.tolist() == [1, 0]
