@@ -20,16 +20,18 @@ from flax import nnx
 
 import smoothjax as sj
 from benchmarks import fashion, radius
-from benchmarks.cifar_network import SIZES, CifarNet
+from benchmarks.cifar_network import SIZES, CifarNet, halve
 from benchmarks.methods import METHODS, Settings
+from benchmarks.muon import muon
 from smoothjax._storage import write_atomically
 
-_MUON = {"batch": 256, "learning_rate": 1e-2, "weight_decay": 0.03, "average": None}
+# A batch whose size is a power of two is slower, as the rows of its matrices share cache sets.
+_MUON = {"batch": 250, "learning_rate": 1e-2, "weight_decay": 0.03, "average": None}
 # What all methods share on a data set, unless they tune it.
 COMMON: dict[str, Settings] = {
     "digits": _MUON | {"batch": 32, "network": "mlp"},
     "fashion-mnist": _MUON | {"network": "bandnet"},
-    "cifar10": _MUON | {"network": "small", "padding": 1},
+    "cifar10": _MUON | {"network": "small", "padding": 1, "batch": 500, "learning_rate": 2e-2},
 }
 _HELD_OUT = {"digits": 360, "fashion-mnist": 2000, "cifar10": 2000}  # The last training images.
 _TINY = 64
@@ -138,7 +140,7 @@ class Lab:
         return sj.fit(
             jax.random.key(trial.seed), network, inputs, labels, sj.Gaussian(trial.sigma),
             epochs=epochs, batch_size=batch, num_samples=s["copies"], average=s["average"],
-            optimizer=optax.contrib.muon(rate, weight_decay=s["weight_decay"]),
+            optimizer=muon(rate, s["weight_decay"]),
             augment=_augment(trial), state_path=self._path(trial, ".state"), on_epoch=record,
             progress=False, **options,
         )  # fmt: skip
@@ -175,6 +177,7 @@ def _network(trial: Trial) -> nnx.Module:
 
 
 def _augment(trial: Trial) -> Any:
-    if trial.data == "cifar10":
-        return functools.partial(sj.crop_and_flip, padding=trial.settings["padding"])
-    return radius.jitter if trial.data == "fashion-mnist" else None
+    if trial.data != "cifar10":
+        return radius.jitter if trial.data == "fashion-mnist" else None
+    moved = functools.partial(sj.crop_and_flip, padding=trial.settings["padding"])
+    return (lambda *batch: halve(moved(*batch))) if trial.settings["network"] in SIZES else moved

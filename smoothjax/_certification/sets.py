@@ -164,7 +164,7 @@ class _Calibrating(Question[Calibration]):
         own = jnp.where(is_label & known, scores, -jnp.inf).max(1)
         # A new score is below the j-th smallest of n with probability at most j / (n + 1).
         rank = (len(own) + 1) * _miss_rate(self.z, self.radius, noise)
-        rank = jnp.where((rank >= 1) & (self.radius >= 0), rank, 0).astype(jnp.int32)
+        rank = jnp.where((rank >= 1) & (jnp.asarray(self.radius) >= 0), rank, 0).astype(jnp.int32)
         ordered = jnp.sort(jnp.concatenate([jnp.full(1, -jnp.inf, own.dtype), own]))
         threshold = jnp.take(ordered, rank, mode="clip")
         return Calibration(

@@ -58,7 +58,8 @@ def header(version: int) -> str:
 
 def lines(run: Run, version: int) -> list[str]:
     """A line for each row."""
-    values = vars(run) | {"correct": run.correct, "norm": norm_cell(run.norm, run.task)}
+    values: dict[str, Any] = {**vars(run), "correct": run.correct}
+    values["norm"] = norm_cell(run.norm, run.task)
     columns = (
         map(_WRITERS[column.kind], np.broadcast_to(values[column.attribute], len(run)))
         for column in COLUMNS

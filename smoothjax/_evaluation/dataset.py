@@ -102,7 +102,7 @@ def certify_dataset(
         raise ValueError("`path` must differ from `reuse`: the earlier log is left as it is.")
     check_noise(noise)
     inputs, labels, chosen = open_data(inputs, labels, every, indices, noise.accepts_integer_inputs)
-    options = {
+    options: dict[str, Any] = {
         "num_samples": num_samples, "num_selection_samples": num_selection_samples,
         "alpha": alpha, "bound": bound, "share_noise": share_noise,
     }  # fmt: skip

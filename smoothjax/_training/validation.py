@@ -49,6 +49,7 @@ class Validation:
 
     def check(self, training: Examples, logits: Shape) -> None:
         """Finds now what would otherwise end the training after its first epoch."""
+        own: tuple[Shape, object]
         own, theirs = (
             (data.inputs.shape[1:], jax.tree.structure(data.context))
             for data in (self._data, training)

@@ -48,11 +48,15 @@ def test_no_replacement_inside_the_certificate_flips_the_smoothed_model():
     distances = (inputs[:, None] != inputs[None]).sum(-1)
     seen = np.array(list(np.ndindex((3,) * 5)))[:, ::-1]
     random, flipped_just_beyond, radii = np.random.default_rng(0), False, []
+
+    def look_up(table, x):
+        return jax.nn.one_hot(table[x @ digits], 2)
+
     for _ in range(8):
         table = (seen == 2) @ random.uniform(0, 2, 5) + random.normal(0, 0.2, len(seen)) > 0.5
-        table = table.astype(int)
+        table = table.astype(np.int32)
         truth = table[(inputs[:, None] * masks[None]) @ digits] @ weights > 0.5
-        model = jax.tree_util.Partial(lambda t, x: jax.nn.one_hot(t[x @ digits], 2), table)
+        model = jax.tree_util.Partial(look_up, jnp.asarray(table))
         cert = sj.certify(KEY, model, inputs, sj.Ablation(keep), num_samples=2000)
         radius, flips = np.asarray(cert.radius)[:, None], cert.prediction[:, None] != truth[None]
         assert not (flips & (distances < radius)).any()
