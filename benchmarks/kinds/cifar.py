@@ -1,0 +1,55 @@
+"""Top-3 certificates, and conformal sets under attack, of one small CIFAR-10 model."""
+
+import functools
+
+import jax
+import numpy as np
+from flax import nnx
+
+import smoothjax as sj
+from benchmarks import timing, trials
+from benchmarks.kinds import KEY
+
+NOISE, RADII, COVERAGE, REPEATS = sj.Gaussian(0.5), (0.25, 0.5), 0.9, 5
+TRIAL = trials.Trial("cifar10", 0.5, "target", 60, {"target": [0.5, 0.5]}, final=True)
+
+
+def top_k(model: nnx.Module, test: sj.datasets.Split) -> None:
+    options = {"every": 20, "num_samples": 10_000, "share_noise": True}
+    runs = [sj.certify_dataset(KEY, model, *test, NOISE, top_k=k, **options) for k in (None, 3)]
+    radii = [0, 0.25, 0.5, 1]
+    rows = [[r.task, *(f"{100 * a:.1f}" for a in r.certified_accuracy(radii))] for r in runs]
+    timing.print_table(["Certified accuracy", *(f"r={r}" for r in radii)], rows)
+
+
+def sets(model: nnx.Module, test: sj.datasets.Split) -> None:
+    """Calibrates on the first half of the images, and attacks the second, with several keys."""
+    seen, (x, y) = zip(*(np.split(part, 2) for part in test), strict=True)
+    attack = jax.jit(functools.partial(sj.attack, num_samples=8))
+    parts, rows = np.split(np.arange(len(y)), len(y) // 125), []
+    for radius in RADII:
+        moved = [attack(jax.random.key(2), model, x[i], y[i], NOISE, radius=radius) for i in parts]
+        for name, promised in (("Plain", 0), ("Certified", radius)):
+            figures = []
+            for key in jax.random.split(KEY, REPEATS):
+                options = {"radius": promised, "coverage": COVERAGE}
+                calibration = sj.calibrate_sets(key, model, *seen, NOISE, **options)
+                found = [sj.predict_sets(key, model, v, calibration) for v in (x, np.vstack(moved))]
+                holds = [100 * each[np.arange(len(y)), y].mean() for each in found]
+                figures.append([*holds, *(each.sum(1).mean() for each in found)])
+            rows.append([radius, name, *(f"{value:.1f}" for value in np.mean(figures, 0))])
+    header = ["Coverage, clean", "Coverage, attacked", "Size, clean", "Size, attacked"]
+    timing.print_table(["Attack", "Sets", *header], rows)
+
+
+def main() -> None:
+    options = trials.parser(__doc__).parse_args()
+    lab, test = trials.Lab(options), sj.datasets.cifar10(folder=options.cifar10_dir).test
+    model = lab.model(TRIAL)
+    print(f"Training took {lab.cost(TRIAL)['cpu'] / 60:.1f} core-minutes.\n")
+    top_k(model, test)
+    sets(model, test)
+
+
+if __name__ == "__main__":
+    main()

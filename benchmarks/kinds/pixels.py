@@ -1,0 +1,34 @@
+"""How many pixels of a Fashion-MNIST image may be replaced by anything."""
+
+import numpy as np
+from flax import nnx
+
+import smoothjax as sj
+from benchmarks import fashion, kinds, timing
+
+NOISE = sj.Ablation(0.05, fill=-1)  # No real pixel has this value.
+PIXELS = np.array([0, 1, 3, 5, 10])
+
+
+def network() -> nnx.Module:
+    """Its scaling turns a hidden pixel into 0."""
+    return sj.models.MLP((28, 28, 1), 10, mean=-1.0, std=0.5, rngs=nnx.Rngs(0))
+
+
+def main() -> None:
+    options = fashion.parser(__doc__).parse_args()
+    data, path = sj.datasets.fashion_mnist(folder=options.data_dir), options.results / "pixels"
+    model = kinds.trained(
+        path.with_suffix(".safetensors"), network(), data.train, NOISE, epochs=8, num_samples=2,
+        learning_rate=2e-3,
+    )  # fmt: skip
+    run = sj.certify_dataset(
+        kinds.KEY, model, *data.test, NOISE, path=path.with_suffix(".tsv"), every=10,
+        num_samples=10_000, stop=sj.StopAtRadii(PIXELS[1:]),
+    )  # fmt: skip
+    shares = (f"{100 * share:.1f}" for share in run.certified_accuracy(PIXELS))
+    timing.print_table(["Replaced pixels", *map(str, PIXELS)], [["Certified accuracy", *shares]])
+
+
+if __name__ == "__main__":
+    main()
