@@ -28,7 +28,8 @@ def check_rows(cells: "Cells", run: Run, correct: np.ndarray) -> None:
         total = run.settings["num_samples"]
         looks = looks_up_to(total, run.settings["stop"] is not None)[0]
         expected = f"one that the .json file allows, which is for a run of {total:,} samples"
-        cells.require("num_samples", np.isin(run.num_samples, looks), expected)
+        unsampled = (run.num_samples == 0) & (run.prediction == ABSTAIN)  # It was not finite.
+        cells.require("num_samples", np.isin(run.num_samples, looks) | unsampled, expected)
 
 
 def check_ceiling(cells: "Cells", run: Run, factor: float) -> None:

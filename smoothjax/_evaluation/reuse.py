@@ -76,6 +76,7 @@ def read_earlier(path: Path, blank: Run, indices: np.ndarray, describe: Describe
     grows = new["num_samples"] > old.settings["num_samples"]
     needs_votes = grows or "top_k" in new
     usable = rows._votes.astype(bool) if needs_votes else np.not_equal(rows.candidate, ABSTAIN)
+    usable |= rows.num_samples == 0
     if not usable.all():
         warnings.warn(
             f"{np.sum(~usable):,} rows of {path} are certified from the start: a log of version 1 "

@@ -286,3 +286,13 @@ def test_a_tiny_run_gets_no_impossible_interval_or_radius():
     high = pd.read_csv(io.StringIO(sj.report(pair, format="csv")))["ACR high"][0]
     assert high == round(whole.settings["ceiling"], 3)
     assert "r=1" not in sj.report(dataclasses.replace(whole, label=whole.prediction + 1))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_log_with_an_input_that_is_not_finite_is_read_resumed_and_extended():
+    x = np.where(np.arange(14)[:, None] == 3, np.nan, X)
+    first = run("first.tsv", x=x, num_samples=100)
+    assert first.num_samples[3] == 0 and first.prediction[3] == sj.ABSTAIN
+    assert_equal(first, sj.read_run("first.tsv"))
+    assert_equal(first, run("first.tsv", x=x, num_samples=100))
+    assert_equal(run(x=x), run(x=x, reuse="first.tsv"))
