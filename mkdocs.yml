@@ -17,6 +17,7 @@ nav:
       - comparing.md
       - scaling.md
       - noise.md
+      - kinds.md
       - pytorch.md
       - denoising.md
   - Look up:

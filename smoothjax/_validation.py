@@ -72,9 +72,22 @@ def check_radius(radius: ArrayLike) -> jax.Array | np.ndarray:
 def check_inputs(inputs: Any, *, integers: bool = False) -> jax.Array:
     """Requires a batch of floats, or perhaps of `integers`, and widens it to 32 bits at least."""
     check_one_array(inputs)
+    check_no_wrapping(inputs)
     array = inputs if isinstance(inputs, jax.Array) else jnp.asarray(inputs)
     check_batch(array, integers=integers)
     return array.astype(input_type(array.dtype))
+
+
+def check_no_wrapping(inputs: Any) -> None:
+    """Refuses 64-bit integers that JAX would silently turn into others."""
+    if isinstance(inputs, jax.Array) or "int64" not in str(getattr(inputs, "dtype", "")):
+        return
+    array = np.asarray(inputs)
+    if len(lost := array[array != array.astype(input_type(array.dtype))]):
+        raise ValueError(
+            f"`inputs` hold {lost[0]}, which does not fit 32 bits. Number the tokens from 0, or "
+            "turn on `jax_enable_x64`."
+        )
 
 
 def input_type(dtype: Any) -> np.dtype:
@@ -132,7 +145,8 @@ def check_batch(inputs: np.ndarray | jax.Array, *, integers: bool = False) -> No
     if not is_allowed(inputs.dtype, integers):
         raise TypeError(
             f"`inputs` must be floating point, not {inputs.dtype}: the noise is in their units. "
-            "For 8-bit images, pass `inputs / 255`. For tokens, use the noise `Ablation`."
+            "For 8-bit images, pass `inputs / 255`. Only `Ablation` and `Bands` take integers, "
+            "such as tokens, and then nothing that needs a gradient of the inputs works."
         )
     if any(map(jax.export.is_symbolic_dim, inputs.shape)):
         raise ValueError("`inputs` needs a fixed shape. Export once for each number of inputs.")

@@ -15,8 +15,11 @@ from benchmarks.tune import ABLATED, SEARCHES
 def multiply_adds(jaxpr):
     total = sum(map(multiply_adds, jax.extend.core.subjaxprs(jaxpr)))
     for step in jaxpr.eqns:
-        if step.primitive.name in ("dot_general", "conv_general_dilated"):
-            total += step.outvars[0].aval.size * math.prod(step.invars[1].aval.shape[:-1])
+        if step.primitive.name == "dot_general":
+            (summed, _), _ = step.params["dimension_numbers"]
+            terms = math.prod(step.invars[0].aval.shape[axis] for axis in summed)
+            total += step.outvars[0].aval.size * terms
+        assert step.primitive.name != "conv_general_dilated"
     return total
 
 
@@ -26,7 +29,7 @@ def test_a_cifar_network_costs_at_most_five_million_multiply_adds(name):
         return CifarNet(1.0, **SIZES[name], rngs=nnx.Rngs(0))(x)
 
     count = multiply_adds(jax.make_jaxpr(run)(np.zeros((1, 32, 32, 3), np.float32)).jaxpr)
-    by_hand = 49 * 48 * 48 + 9 * 432 * 96 + 864 * 384 + 384 * 256 + 256 * 10
+    by_hand = 16 * 96 * 48 + 49 * 48 * 32 + 9 * 288 * 96 + 864 * 256 + 256 * 256 + 256 * 10
     assert count == by_hand if name == "small" else by_hand < count <= 5_000_000
 
 

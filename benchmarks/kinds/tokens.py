@@ -23,13 +23,14 @@ def call(bert: torch.nn.Module, tokens: torch.Tensor, context: dict[str, torch.T
 
 def main() -> None:
     parser = kinds.parser(__doc__)
-    parser.add_argument("sentences", type=Path, help="dev.tsv of SST-2")
+    parser.add_argument("sentences", type=Path, help="dev.tsv of SST-2: a text and its `label`")
     parser.add_argument("--every", type=int, default=10, help="the step between sentences")
     parser.add_argument("--dtype", default="float32", help="such as bfloat16")
     options = parser.parse_args()
     table, tokenizer = pd.read_csv(options.sentences, sep="\t"), AutoTokenizer.from_pretrained(NAME)
+    sentences = list(table.drop(columns="label").squeeze())
     text = tokenizer(
-        list(table.sentence), padding="max_length", truncation=True, max_length=LENGTH,
+        sentences, padding="max_length", truncation=True, max_length=LENGTH,
         return_tensors="np", return_special_tokens_mask=True,
     )  # fmt: skip
     frame = np.where(text.special_tokens_mask, text.input_ids, -1)

@@ -142,6 +142,8 @@ def certified_accuracy(cert: Certificate, labels: ArrayLike, radii: Numbers) -> 
 
     Abstentions count as wrong. The result is shaped like `radii`, and NaN if there are no inputs.
     """
+    if not hasattr(cert, "radius"):
+        raise TypeError(f"`cert` must hold radii, which a {type(cert).__name__} does not.")
     check_labels(labels, cert.prediction.shape[-1])
     check_positive("radii", radii, or_zero=True)
     return _certified_accuracy(cert.prediction, cert.radius, jnp.asarray(labels), as_float(radii))

@@ -115,6 +115,8 @@ def certification(
     alpha = check_alpha(alpha, min(shares) / sides)
     check_enough_samples(num_samples, alpha * shares[-1] / sides)
     check_noise(noise)
+    if runner_up:  # A family without a proof for it raises.
+        jax.eval_shape(lambda z: noise.score_from_bounds(z, z), np.zeros(1, np.float32))
     if isinstance(stop, StopAtRadii) and not is_traced(stop, noise):
         largest = float(np.max(stop.radii))
         if reason := describe_shortfall(largest, num_samples, noise, alpha * shares[-1], runner_up):

@@ -53,14 +53,14 @@ def certify_patch(
     with `fit`, and the noise `Bands(band, fill=fill)`. Other arguments are those of `certify`.
 
     Guarantee:
-        Whatever is put in one square of side `patch_size` or less, anywhere in the input, this
-        function gives the same `prediction`. Nothing is sampled, so there is no `alpha`. Ties go to
-        the lower class. Bands whose logits have a NaN are a rival that is never returned: if they
-        outnumber every class, the result is an abstention, as it is for an input that is not
-        finite. The certificate belongs to the model as it ran, and to the context as given.
+        Whatever finite values are put in one square of side `patch_size` or less, anywhere in the
+        input, this function gives the same `prediction`. Nothing is sampled, so there is no
+        `alpha`. Ties go to the lower class. Bands whose logits have a NaN are a rival that is never
+        returned: if they outnumber every class, the result is an abstention, as it is for an input
+        that is not finite. The certificate belongs to the model as it ran, and to the context.
 
     Args:
-        inputs: Images with a leading batch axis. They may be integers.
+        inputs: Images with a leading batch axis. Integers reach the model with 32 bits or more.
         band: The number of columns in a band.
         fill: What the model sees outside the band.
         axis: The axis of one input that holds the columns. For channels first, pass 2.

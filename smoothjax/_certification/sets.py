@@ -79,7 +79,7 @@ def calibrate_sets(
         over the calibration, the noise and the input: it is no promise about one input. The
         calibration inputs must be clean, drawn like the later ones, and unseen in training. The
         threshold rounds down. A row with a NaN, or an input that is not finite, counts as a miss.
-        Where a traced argument would have been an error, every set holds every class.
+        Where a traced radius or noise would have been an error, every set holds every class.
 
     Args:
         labels: The true classes.

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import click
 import numpy as np
 
 from smoothjax._cli.options import Inputs, note
@@ -45,6 +46,11 @@ def move_channels(source: str, inputs: Inputs, old: int, new: int) -> Inputs:
     """Moves an axis, and says so. Images that are read on demand stay so."""
     shape = np.moveaxis(np.broadcast_to(0, inputs.shape), old, new).shape
     order = "first" if old == 1 else "last"
+    if click.get_current_context().params["channel_axis"] is not None:
+        raise ValueError(
+            f"{source} has its channels {order}, and the model gets them as {shape}, so "
+            "--channel-axis could mean either. Leave it out, or save the data in the model's order."
+        )
     note(source, f"the shape {inputs.shape} is channels {order}, and the model gets {shape}")
     if not isinstance(inputs, Images):
         return np.moveaxis(inputs, old, new)

@@ -8,6 +8,7 @@ from smoothjax._evaluation.pairing import warn
 from smoothjax._evaluation.proofs import PATCH
 from smoothjax._evaluation.run import Run
 from smoothjax._evaluation.sigmas import known_sigma, split_name, with_sigma
+from smoothjax._noise.ablation import Ablation
 from smoothjax._noise.gaussian import Gaussian
 
 Runs = Run | Iterable[Run] | Mapping[str, Run | Iterable[Run]]
@@ -26,8 +27,6 @@ def arrange(runs: Runs, group: bool) -> list[Entry]:
     named = _named(runs, group)
     if len({(run.norm, run.task == PATCH) for _, _, run in named}) > 1:
         raise ValueError("`runs` have radii in different norms, which cannot share an axis.")
-    if len(tasks := {run.task or "top-1" for _, _, run in named}) > 1:
-        warn(f"The runs certify different things: {' and '.join(sorted(tasks))}.")
     if not group:
         return [Entry(name, None, dataclasses.replace(run, name=name)) for name, _, run in named]
     entries: dict[tuple[str, float | None], Entry] = {}
@@ -38,6 +37,20 @@ def arrange(runs: Runs, group: bool) -> list[Entry]:
                 f"{entry.sigma:g}. Give their methods different names, with a dictionary or --name."
             )
     return list(entries.values())
+
+
+def check_same_task(entries: list[Entry], pooled: bool) -> None:
+    """Warns if the runs certify different things, or raises if one figure would be `pooled`."""
+
+    def task(run: Run) -> str:
+        by_entry = isinstance(run.noise, Ablation) and run.noise.channel_axis is None
+        return run.task or ("entries of any channel" if by_entry else "top-1")
+
+    if len(tasks := {task(entry.run) for entry in entries}) > 1:
+        message = f"The runs certify different things: {' and '.join(sorted(tasks))}."
+        if pooled:
+            raise ValueError(f"{message} They can have no envelope or baseline in common.")
+        warn(message)
 
 
 def by_sigma(entries: list[Entry]) -> list[list[Entry]]:

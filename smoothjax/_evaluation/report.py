@@ -12,6 +12,7 @@ from smoothjax._evaluation.grouping import (
     by_method,
     by_sigma,
     check_envelopes,
+    check_same_task,
     on_equal_terms,
 )
 from smoothjax._evaluation.pairing import Scores, check_same_data, paired_difference, warn
@@ -110,6 +111,7 @@ def comparable(
 ) -> list[Entry]:
     """Arranges the runs, and warns or raises where comparing them would mislead."""
     entries = arrange(runs, group)
+    check_same_task(entries, pooled=envelope or baseline is not None)
     needed_for = "envelopes" if group and envelope else None
     if baseline is not None:
         if envelope and not group:
@@ -163,7 +165,8 @@ def _rows(
             cells = _with_differences(cells, *paired_difference(run, base.run, _scores(radii)))
         counts = [Cell(str(len(run))), Cell(f"{100 * run.abstention_rate():.1f}")]
         sigma = "" if entry.sigma is None else f"{entry.sigma:g}"
-        rows.append(Row(run.name, counts + cells, entry.method, sigma))
+        task = f" ({run.task})" if run.task else ""
+        rows.append(Row(run.name + task, counts + cells, entry.method + task, sigma))
     return rows
 
 

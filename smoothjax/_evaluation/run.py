@@ -109,6 +109,11 @@ class Run:
         A published log has no votes. It gives the lower bound behind each radius instead, and NaN
         for an abstention, if it was read with `sigma=`.
         """
+        if self.task not in (None, PATCH):
+            raise ValueError(
+                f"{self.name!r} certifies the {self.task}, so a correct answer need not be the "
+                "class with the most votes. Use a run without `top_k`."
+            )
         if self.count is not None and self.num_samples is not None:
             return self.count / np.maximum(self.num_samples, 1)
         if not isinstance(self.noise, Gaussian):
@@ -207,7 +212,11 @@ class Run:
                 "average radius are understated.",
                 stacklevel=3,
             )
-        if radii is not None and asked.size and self.settings and self.noise and not self.task:
+        if radii is None or not asked.size or not self.settings:
+            return
+        if self.task and asked.max() > (most := self.settings["ceiling"]):
+            warnings.warn(f"{self.name}: its settings certify at most {most:.4g}.", stacklevel=3)
+        if self.noise and not self.task:
             samples, alpha = self.settings["num_samples"], self.settings["alpha"]
             runner_up = self.settings["bound"] == "runner_up"
             if reason := describe_shortfall(asked.max(), samples, self.noise, alpha, runner_up):

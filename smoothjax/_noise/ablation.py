@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from smoothjax._noise.base import Bits, Noise, Shape
 
 _STATIC = {"static": True}
-_MOST_CHANNELS = 4  # An image with more is more likely to have its channels on another axis.
+MOST_CHANNELS = 4  # An image with more is more likely to have its channels on another axis.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -23,7 +23,8 @@ class Ablation(Noise):
 
     A feature is a token, or a pixel with all its channels. Two inputs that differ in `r` features
     look the same with probability `(1 - keep)^r`. That certifies the l0 radius
-    `log(3/2 - p) / log(1 - keep)` (after Levine and Feizi, 2020). Inputs may be integers.
+    `log(3/2 - p) / log(1 - keep)` (after Levine and Feizi, 2020). Inputs may be integers. Those
+    of 8 or 16 bits reach the model as `int32`.
 
     Guarantee:
         That of `certify`: the prediction holds if fewer than `radius` features are replaced, by
@@ -57,7 +58,9 @@ class Ablation(Noise):
         super().__post_init__()
         if isinstance(keep := self.scale_as_given, numbers.Real) and not keep < 1:
             raise ValueError(f"`keep` is a probability, and must be below 1, not {keep}.")
-        if not isinstance(self.channel_axis, int | None) and self.channel_axis != "auto":
+        if isinstance(self.channel_axis, numbers.Integral):
+            object.__setattr__(self, "channel_axis", int(self.channel_axis))
+        elif self.channel_axis not in ("auto", None):
             raise TypeError(f"`channel_axis` must be an axis or None, not {self.channel_axis!r}.")
         object.__setattr__(self, "fill", check_fill(self.fill))
 
@@ -92,7 +95,7 @@ class Ablation(Noise):
         axis = self.channel_axis
         if isinstance(axis, int) and not -len(shape) <= axis < len(shape):
             raise ValueError(f"`channel_axis` is {axis}, but one input has shape {shape}.")
-        if axis == "auto" and len(shape) == 3 and shape[2] > _MOST_CHANNELS:
+        if axis == "auto" and len(shape) == 3 and shape[2] > MOST_CHANNELS:
             raise ValueError(
                 f"One input has shape {shape}, which is not an image with its channels last. Give "
                 "`Ablation` a `channel_axis`: 0 for channels first, or None to count each entry."
@@ -119,6 +122,7 @@ class Ablation(Noise):
 
 def check_fill(fill: object) -> float:
     """A finite Python number. Whole ones become integers, so that every spelling is the same."""
+    fill = fill.item() if isinstance(fill, jax.Array) and not fill.ndim else fill
     if not isinstance(fill, numbers.Real) or not abs(float(fill)) < 2**31:
         raise ValueError(f"`fill` must be one number, of a size below 2^31, not {fill!r}.")
     return int(float(fill)) if float(fill).is_integer() else float(fill)

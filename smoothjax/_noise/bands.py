@@ -6,7 +6,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from smoothjax._noise.ablation import check_fill, hide
+from smoothjax._noise.ablation import MOST_CHANNELS, check_fill, hide
 from smoothjax._noise.base import Bits, Noise, Shape
 from smoothjax._pytree import static_field
 from smoothjax._validation import check_count
@@ -55,6 +55,11 @@ class Bands(Noise):
             raise ValueError(
                 f"A `band` of {self.band} must fit along `axis` {self.axis} of one input, which "
                 f"has shape {shape}."
+            )
+        if len(shape) == 3 and shape[self.axis] <= MOST_CHANNELS < sorted(shape)[1]:
+            raise ValueError(
+                f"`axis` {self.axis} of an input of shape {shape} looks like its channels, and a "
+                "patch covers all of those. Pass the axis of the columns."
             )
 
     def accepts_input(self, x: jax.Array) -> jax.Array:

@@ -30,6 +30,7 @@ from smoothjax._sampling.tuning import Options
 from smoothjax._validation import as_float
 
 _ROWS = 8
+_WIDEST = 2**16  # The most outputs of a row that are compared. A segmentation has millions.
 _ATTEMPTS = 4  # At most. A model that passes the first with ease makes no other.
 _REPEATS = 8  # Of the first batch, to find a model that tosses one coin for all its rows.
 _TRIALS = _REPEATS + 4  # The batches of `_orders`.
@@ -141,9 +142,11 @@ def _attempt(
             given = jnp.where(count < _TRIALS, rows, jnp.where(count % 2, rows - step, rows + step))
         arguments = jax.tree.map(lambda x: x[orders[count]], (given, batch.context))
         output = run(program, *arguments).reshape(size, -1)
-        return count + 1, outputs.at[count].set(output)
+        return count + 1, outputs.at[count].set(output[:, compared])
 
-    blank = jnp.zeros((len(orders), size, program.output.size // size), program.output.dtype)
+    width = program.output.size // size
+    compared = slice(None) if width <= _WIDEST else np.random.default_rng(0).choice(width, _WIDEST)
+    blank = jnp.zeros((len(orders), size, min(width, _WIDEST)), program.output.dtype)
     return jax.lax.while_loop(goes_on, turn, (jnp.int32(0), blank))
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from flax import nnx
 
 import smoothjax as sj
 from smoothjax._cli import main
@@ -39,7 +40,13 @@ def test_a_top_k_run_equals_the_function_and_reuses_plain_votes():
     with pytest.raises(ValueError, match="cannot stop early"):
         run(top_k=2, stop=sj.StopWithin(0.1))
     with pytest.warns(UserWarning, match="top-1 and top-2"):
-        sj.report([top, sj.read_run("plain.tsv")], radii=[0])
+        assert "top (top-2)" in sj.report([top, sj.read_run("plain.tsv")], radii=[0])
+    with pytest.raises(ValueError, match="no envelope"):
+        sj.upper_envelope([top, sj.read_run("plain.tsv")], [0])
+    with pytest.raises(ValueError, match="without `top_k`"):
+        sj.report(top, show="top_probability")
+    with pytest.warns(UserWarning, match="certify at most"):
+        top.certified_accuracy(50)
 
 
 @pytest.mark.filterwarnings("error")
@@ -84,39 +91,38 @@ def test_the_command_line(flags, inputs, norm):
     assert f"\t{norm}\t" in Path("a.tsv").read_text() and sj.read_run("a.tsv").correct.all()
 
 
+def test_a_channel_axis_is_refused_where_the_command_moves_the_channels(capsys):
+    network = sj.models.MLP((8, 8, 3), 2, hidden=(), rngs=nnx.Rngs(0))
+    sj.models.save("net", network, sj.Ablation(0.1))
+    np.savez("test.npz", inputs=np.zeros((2, 3, 8, 8), np.float32), labels=np.arange(2))
+    command = "certify --model net --data test.npz --out a.tsv --channel-axis 0"
+    with pytest.raises(SystemExit):
+        main(command.split())
+    assert "could mean either" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"noise": sj.Ablation(0.1), "bound": "runner_up"}, "not proved"),
+        ({"noise": sj.Ablation(0.1), "x": np.full((14, 4), 2**32 + 8)}, "does not fit 32 bits"),
+        ({"noise": sj.Bands(1, axis=2), "x": np.ones((14, 8, 8, 3))}, "looks like its channels"),
+    ],
+)
+def test_what_has_no_proof_is_refused_before_a_log_is_begun(options, message):
+    with pytest.raises(ValueError, match=message):
+        run("run.tsv", **options)
+    assert not list(Path().iterdir())
+
+
 @pytest.mark.slow
 def test_a_checkpoint_that_was_trained_on_bands_certifies_patches(capsys):
-    main(
-        [
-            "train",
-            "--data",
-            "digits",
-            "--band",
-            "2",
-            "--fill",
-            "-1",
-            "--epochs",
-            "5",
-            "--out",
-            "net",
-            "--quiet",
-        ]
-    )
-    main(["certify", "--model", "net", "--data", "digits", "--out", "run.tsv", "--quiet"])
+    training = "train --data digits --band 2 --fill -1 --epochs 5 --out net --quiet"
+    certifying = "certify --model net --data digits --quiet --out"
+    main(training.split())
+    main([*certifying.split(), "run.tsv"])
     found = sj.read_run("run.tsv")
     assert found.noise == sj.Bands(2, fill=-1) and found.certified_accuracy(1) > 0.2
     with pytest.raises(SystemExit):
-        main(
-            [
-                "certify",
-                "--model",
-                "net",
-                "--data",
-                "digits",
-                "--out",
-                "other.tsv",
-                "--sigma",
-                "0.5",
-            ]
-        )
+        main([*certifying.split(), "other.tsv", "--sigma", "0.5"])
     assert "name --noise" in capsys.readouterr().err
