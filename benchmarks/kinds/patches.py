@@ -6,9 +6,9 @@ from flax import nnx
 
 import smoothjax as sj
 from benchmarks import fashion, kinds, timing
-from benchmarks.kinds.pixels import network
+from benchmarks.kinds.pixels import MEAN, STD, network
 
-BAND, FILL, SIZES = 2, -1, np.array([0, 2, 5, 8])
+BAND, FILL, SIZES = 2, MEAN, np.array([0, 2, 5, 8])
 
 
 def art(model: nnx.Module, images: np.ndarray, labels: np.ndarray, batch: int) -> timing.Contender:
@@ -28,7 +28,7 @@ def art(model: nnx.Module, images: np.ndarray, labels: np.ndarray, batch: int) -
 
         def forward(self, x: torch.Tensor) -> torch.Tensor:
             """ART passes x and 1 - x, both 0 where hidden. Its threshold picks the top class."""
-            logits = self.mlp(torch.add(x[:, 1], x[:, 0], alpha=2).mul_(2).flatten(1))
+            logits = self.mlp(torch.lerp(x[:, 0], -x[:, 1], MEAN).div_(STD).flatten(1))
             return logits - logits.amax(1, keepdim=True)
 
     smoothed = PyTorchDeRandomizedSmoothing(
@@ -69,7 +69,7 @@ def main() -> None:
     options = parser.parse_args()
     data, noise = sj.datasets.fashion_mnist(folder=options.data_dir), sj.Bands(BAND, fill=FILL)
     model = kinds.trained(
-        options.results / "patches.safetensors", network(), data.train, noise, epochs=8,
+        options.results / "patches.safetensors", network(), data.train, noise, epochs=30,
         num_samples=2, learning_rate=2e-3,
     )  # fmt: skip
     run = sj.certify_dataset(kinds.KEY, model, *data.test, noise)

@@ -6,20 +6,21 @@ from flax import nnx
 import smoothjax as sj
 from benchmarks import fashion, kinds, timing
 
-NOISE = sj.Ablation(0.05, fill=-1)  # No real pixel has this value.
-PIXELS = np.array([0, 1, 3, 5, 10])
+MEAN, STD = 0.29, 0.15  # Of the pixels, and a scale for images that are mostly hidden.
+NOISE = sj.Ablation(0.05, fill=MEAN)
+PIXELS = np.array([0, 1, 3, 5, 8])
 
 
 def network() -> nnx.Module:
     """Its scaling turns a hidden pixel into 0."""
-    return sj.models.MLP((28, 28, 1), 10, mean=-1.0, std=0.5, rngs=nnx.Rngs(0))
+    return sj.models.MLP((28, 28, 1), 10, mean=MEAN, std=STD, rngs=nnx.Rngs(0))
 
 
 def main() -> None:
     options = fashion.parser(__doc__).parse_args()
     data, path = sj.datasets.fashion_mnist(folder=options.data_dir), options.results / "pixels"
     model = kinds.trained(
-        path.with_suffix(".safetensors"), network(), data.train, NOISE, epochs=8, num_samples=2,
+        path.with_suffix(".safetensors"), network(), data.train, NOISE, epochs=30, num_samples=2,
         learning_rate=2e-3,
     )  # fmt: skip
     run = sj.certify_dataset(

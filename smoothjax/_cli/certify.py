@@ -80,7 +80,7 @@ def certify(
         stored = sj.models.load(checkpoint, model=blank).noise
         noise = options.make_noise(asked, stored)
         saved = sj.models.load(checkpoint, noise=noise, model=blank)
-        inputs, labels = options.load_data(data, data_dir, reading, "test", saved.classes)
+        inputs, labels = options.load_data(data, data_dir, reading, "test", noise, saved.classes)
         note_channels_first(data, inputs)
         network = saved.model
     elif is_file:
@@ -89,12 +89,12 @@ def certify(
         classes = saved.classes
         if classes is None and Path(data).is_dir():
             classes = classes_with_litter(Path(data), dict(saved.model.settings)["num_classes"])
-        inputs, labels = options.load_data(data, data_dir, reading, "test", classes)
+        inputs, labels = options.load_data(data, data_dir, reading, "test", noise, classes)
         network, inputs = saved.model, arrange_for(saved.model, data, inputs)
     else:
         noise = options.make_noise(asked)
         network = options.call_factory("--model", model, "a model")
-        inputs, labels = options.load_data(data, data_dir, reading, "test")
+        inputs, labels = options.load_data(data, data_dir, reading, "test", noise)
         note_channels_first(data, inputs)
         if is_torch_module(network):
             last = len(inputs.shape) == 4 and not is_channels_first(inputs)

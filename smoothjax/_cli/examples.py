@@ -1,6 +1,7 @@
 """What `smoothjax train` makes of its data before it trains."""
 
 import dataclasses
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from smoothjax._cli.channels import is_channels_first, move_channels, note_chann
 from smoothjax._cli.options import Inputs
 from smoothjax._evaluation.labels import Classes, count_logits, label_map
 from smoothjax._noise.base import Noise
+from smoothjax._training.stream import is_stream
 from smoothjax._validation import check_batch, check_labels
 from smoothjax.datasets._images import Images
 
@@ -37,11 +39,11 @@ def read_examples(
     data: str, data_dir: str | None, reading: dict[str, Any], architecture: str | None, noise: Noise
 ) -> TrainingData:
     """Reads `--data` for a bundled `architecture`, or with None for the user's own network."""
-    if ":" in data and not Path(data).exists():
+    if re.fullmatch(r"[^:]+:[\w.]+", data) and not Path(data).exists():
         if architecture is not None:
             raise ValueError("--data module:factory needs a network of your own, with --model.")
         return TrainingData(options.call_factory("--data", data, "a data set"), None)
-    inputs, labels = options.load_data(data, data_dir, reading, "train")
+    inputs, labels = options.load_data(data, data_dir, reading, "train", noise)
     if architecture is None:
         note_channels_first(data, inputs)
     elif architecture != "mlp" and is_channels_first(inputs):
@@ -63,6 +65,10 @@ def read_examples(
 
 def with_weights(data: TrainingData, path: Path) -> TrainingData:
     """Adds `--sample-weights`."""
+    if is_stream(data.inputs):
+        raise ValueError(
+            '--sample-weights cannot follow a loader. Put "sample_weights" in its batches.'
+        )
     try:
         weights = np.load(path, allow_pickle=False)
     except (EOFError, ValueError) as error:

@@ -109,12 +109,14 @@ def load_data(
     data_dir: str | None,
     folder_options: dict[str, Any] | None,
     split: str,
+    noise: Noise,
     trained_on: Classes | None = None,
 ) -> tuple[Inputs, np.ndarray]:
     """The inputs and labels of `--data`.
 
     Args:
         split: What to take from a named data set, or from a file with splits.
+        noise: If it takes integers, those of an `.npz` file are left as they are.
         trained_on: The model's classes, which label a folder unless `--classes` is given.
     """
     path, named = Path(source), source == "digits" or source in _DOWNLOADED
@@ -130,7 +132,7 @@ def load_data(
     elif path.is_dir():
         inputs, labels = _read_folder(source, folder_options or {}, trained_on)
     else:
-        inputs, labels = read_npz(path, split)
+        inputs, labels = read_npz(path, split, noise.accepts_integer_inputs)
     if named or isinstance(inputs, Images):
         note(source, "8-bit pixels are scaled to [0, 1]")
     return inputs, labels

@@ -16,6 +16,7 @@ from smoothjax._cli import examples, options
 from smoothjax._cli.options import COUNT, FILE, Inputs
 from smoothjax._locking import locked
 from smoothjax._training.noisy import noisy_copies
+from smoothjax.models._checkpoint import save_arrays
 
 _LOSSES: dict[str, Callable | None] = {
     "default": None,
@@ -70,6 +71,8 @@ _PLAIN: dict[str, Any] = {
 @click.option("--sample-weights", type=FILE, help="An .npy file with a weight for each input.")
 @click.option("--hold-out", type=COUNT, help="Set this many inputs aside, to certify each epoch.")
 @click.option("--validation-samples", type=COUNT, default=2000, help="For each held-out input.")
+@click.option("--steps-per-epoch", type=COUNT, help="For a data loader that has no length.")
+@click.option("--num-inputs", type=COUNT, help="The size of a loader's data set, for a target.")
 def train(
     data: str,
     data_dir: str | None,
@@ -129,7 +132,8 @@ def train(
         **passed_on,
     )
     _check_absent(out)  # Other programs take no lock. The state file keeps this model.
-    sj.models.save(out, trained, noise, classes=given.classes)
+    # A factory may have changed the layers of a bundled network, so its settings say nothing.
+    (sj.models.save if model is None else save_arrays)(out, trained, noise, classes=given.classes)
     state.unlink()
     click.echo(f"Saved {out}, trained for {noise}.")
 

@@ -33,7 +33,8 @@ class Ablation(Noise):
 
     Attributes:
         keep: The probability that a feature is kept. Even one feature needs it below 0.5.
-        fill: What the model sees in place of the others, such as the number of a mask token.
+        fill: What the model sees in place of the others, such as the mean pixel, or the number
+            of a mask token.
         channel_axis: The axis of one input whose entries are kept or hidden together, or None if
             each entry is a feature. By default, it is the last axis of an input with three axes,
             and None for any other.

@@ -161,7 +161,7 @@ def fit(
     held_out = None
     if validation is not None:
         held_out = Validation(validation, validation_samples, recipe, seed, mesh)
-        held_out.check(feed.known, logits)
+        held_out.check(model, feed.known, logits)
 
     trainer = Trainer(model, recipe, seed, placement, feed.num_inputs, wrt)
     first, file = 0, None

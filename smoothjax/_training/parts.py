@@ -41,18 +41,9 @@ class TrainState(Pytree):
     def model(self) -> Any:
         """The model in evaluation mode, with the averaged weights if there are any.
 
-        It holds copies of the arrays that change, so it outlives a donation of the state. Its
-        frozen arrays are those of the state.
+        It holds copies of the arrays, so it outlives a donation of the state.
         """
-        leaves, layout = jax.tree.flatten((self.weights, self.rest))
-        if self.average is not None:
-            means = iter(self.average)
-            leaves = [next(means).astype(x.dtype) if is_float(x) else x for x in leaves]
-        weights, rest = jax.tree.unflatten(layout, map(jnp.copy, leaves))
-        model = join(self.replace(weights=weights, rest=rest))
-        if isinstance(model, nnx.Module):
-            model.eval()
-        return model
+        return finished(self.replace(frozen=jax.tree.map(jnp.copy, self.frozen)))
 
     def replace(self, **changes: Any) -> Self:
         """The same state with other values in the named fields."""
@@ -84,6 +75,19 @@ def join(state: TrainState) -> Model:
     return nnx.merge(state.graph, state.weights, state.rest, state.frozen, copy=True)
 
 
+def finished(state: TrainState) -> Any:
+    """`state.model()`, but with the state's own frozen arrays."""
+    leaves, layout = jax.tree.flatten((state.weights, state.rest))
+    if state.average is not None:
+        means = iter(state.average)
+        leaves = [next(means).astype(x.dtype) if is_float(x) else x for x in leaves]
+    weights, rest = jax.tree.unflatten(layout, map(jnp.copy, leaves))
+    model = join(state.replace(weights=weights, rest=rest))
+    if isinstance(model, nnx.Module):
+        model.eval()
+    return model
+
+
 def rest_of(model: Model, state: TrainState) -> Arrays:
     """What `state.rest` has become in a model that `join` made."""
     if not isinstance(model, nnx.Module):
@@ -101,7 +105,11 @@ def _freeze(model: nnx.Module, wrt: nnx.filterlib.Filter) -> set[tuple]:
     if wrt is nnx.Param:
         return set()
     selects, variables = nnx.filterlib.to_predicate(wrt), nnx.to_flat_state(nnx.state(model))
-    chosen = {id(variable) for path, variable in variables if selects(path, variable)}
+    chosen = {  # Statistics go with the parameters that are, or would be, in their place.
+        id(v)
+        for path, v in variables
+        if selects(path, nnx.Param(v.get_value()) if isinstance(v, nnx.BatchStat) else v)
+    }
     parameters = {id(variable) for _, variable in variables if isinstance(variable, nnx.Param)}
     if not chosen & parameters:
         names = ", ".join(sorted({str(path[0]) for path, _ in variables}))

@@ -75,7 +75,8 @@ def advance(
         decay = float(np.log(recipe.average))
         share = jnp.expm1(decay) / jnp.expm1(decay * (state.step.astype(jnp.float32) + 1))
         pairs = zip(average, averaged(weights, rest), strict=True)
-        average = [old + share * (new - old) for old, new in pairs]
+        # A constant may be infinite, as in an attention mask.
+        average = [jnp.where(new == old, old, old + share * (new - old)) for old, new in pairs]
     changes = {"weights": weights, "rest": rest, "moments": moments, "average": average}
     return state.replace(**changes, memory=memory, step=state.step + 1), metrics
 
@@ -88,7 +89,8 @@ def scaled(inputs: Array, noise: Noise) -> Array:
 
 def averaged(weights: Arrays, rest: Arrays) -> list[jax.Array]:
     """The arrays of which an average is kept. In bfloat16, its small changes would be lost."""
-    return [as_float(leaf) for leaf in jax.tree.leaves((weights, rest)) if is_float(leaf)]
+    leaves = map(jnp.asarray, jax.tree.leaves((weights, rest)))
+    return [as_float(leaf) for leaf in leaves if is_float(leaf)]
 
 
 def optimizer_of(recipe: "Recipe") -> optax.GradientTransformation:

@@ -17,7 +17,7 @@ from smoothjax._sampling.model import Model, call_model, evaluation_copy, trace_
 from smoothjax._sampling.tally import AnyVotes
 from smoothjax._sampling.tuning import tuning_for
 from smoothjax._training.data import Examples
-from smoothjax._training.parts import TrainState
+from smoothjax._training.parts import TrainState, finished
 from smoothjax._training.placement import Placement
 from smoothjax._training.recipe import Recipe
 from smoothjax._training.reuse import reused
@@ -105,12 +105,12 @@ class Trainer(Generic[Module]):
     def model(self) -> Module:
         """The model as it is now, in evaluation mode."""
         with self._placement.context():
-            graph, arrays = nnx.split(self._layout.state(self.state, self.frozen, None).model())
+            graph, arrays = nnx.split(finished(self._layout.state(self.state, self.frozen, None)))
         return nnx.merge(graph, self._placement.hand_back(arrays), copy=True)
 
     def step_text(self, batch: Batch) -> str:
         """The program of a step. It is the same for any devices, unless the model names them."""
-        step = jax.jit(self._layout.flat_step(self._recipe))
+        step = jax.jit(self._layout.flat_step(self._recipe), keep_unused=True)
         try:
             with jax.set_mesh(None):
                 return step.lower(*jax.tree.map(_unplaced, self._arguments(0, batch))).as_text()
@@ -128,6 +128,7 @@ class Trainer(Generic[Module]):
         with jax.set_mesh(None):
             options = tuning_for(home_device(None, mesh)).options
         settings: dict[str, Any] = {"compiler_options": dict(options), "donate_argnums": 0}
+        settings["keep_unused"] = True  # Or the program's text would not say which it reads.
         if mesh is not None:  # Left to itself, the compiler may gather weights that were split.
             whole = NamedSharding(mesh, PartitionSpec())
             settings["out_shardings"] = [leaf.sharding for leaf in self.state], whole

@@ -1,7 +1,10 @@
 """Certified accuracy on held-out data, while a model trains."""
 
+import contextlib
+import functools
 import math
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -14,13 +17,14 @@ from smoothjax._noise.bands import Bands
 from smoothjax._noise.base import Noise, Shape
 from smoothjax._sampling.driver import ask
 from smoothjax._sampling.keys import Phase, as_key, fold_in
-from smoothjax._sampling.model import Model
+from smoothjax._sampling.model import Model, call_model, evaluation_copy
 from smoothjax._sampling.question import Counting, Stages
 from smoothjax._sampling.tally import Votes
 from smoothjax._storage import to_numpy
 from smoothjax._training.data import Examples
 from smoothjax._training.recipe import Recipe
 from smoothjax._training.step import scaled
+from smoothjax._training.stream import is_stream
 from smoothjax._validation import check_count
 
 _ALPHA = 0.001
@@ -34,27 +38,29 @@ class Validation:
     def __init__(
         self, data: Any, num_samples: int, recipe: Recipe, seed: np.ndarray, mesh: Mesh | None
     ) -> None:
-        if isinstance(data, list) or (isinstance(data, tuple) and len(data) not in (2, 3)):
+        wrong_tuple = isinstance(data, tuple) and len(data) not in (2, 3)
+        if isinstance(data, list) or is_stream(data) or wrong_tuple:
             raise TypeError(
                 "`validation` must be a tuple (inputs, labels) or (inputs, labels, context), or a "
                 "data set of items."
             )
         parts = data if isinstance(data, tuple) else (data, None)
-        self._data = Examples.of(*parts, integers=recipe.noise.accepts_integer_inputs)
+        with _blamed():
+            self._data = Examples.of(*parts, integers=recipe.noise.accepts_integer_inputs)
         if not len(self._data):
             raise ValueError("`validation` holds no inputs.")
         self._num_samples = check_count("validation_samples", num_samples)
         self._noise, self._target, self._mesh = recipe.noise, recipe.target, mesh
         self._seed = seed
 
-    def check(self, training: Examples, logits: Shape) -> None:
+    def check(self, model: Model, training: Examples, logits: Shape) -> None:
         """Finds now what would otherwise end the training after its first epoch."""
         own: tuple[Shape, object]
         own, theirs = (
             (data.inputs.shape[1:], jax.tree.structure(data.context))
             for data in (self._data, training)
         )
-        if own[1] != theirs[1] or len(own[0]) != len(theirs[0]):
+        if own[1] != theirs[1] or (own[0] != theirs[0] and not self._fits(model, logits)):
             raise ValueError(
                 "`validation` must have inputs and context like those of the training data, but "
                 f"has {own[0]} and {own[1]}, against {theirs[0]} and {theirs[1]}."
@@ -64,7 +70,8 @@ class Validation:
                 "`validation` certifies a radius for each input. For segmentation or patches, call "
                 "`certify_segmentation` or `certify_patch` in `on_epoch` instead."
             )
-        self._data.check_values(logits)
+        with _blamed():
+            self._data.check_values(logits)
         self._logits = logits
         if self._target is not None:
             low = np.asarray(self._target.radius)[0]
@@ -90,6 +97,16 @@ class Validation:
             )
         return {name: float(np.mean(values)) for name, values in found.items()}
 
+    def _fits(self, model: Model, logits: Shape) -> bool:
+        """Some networks take images of another size than they were trained on."""
+        batch = self._data.take(np.zeros(2, int))
+        run = functools.partial(call_model, evaluation_copy(model))
+        try:
+            found = jax.eval_shape(run, scaled(batch.inputs, self._noise), batch.context)
+        except (TypeError, ValueError):
+            return False
+        return found.shape[1:] == logits
+
     def _votes(self, model: Model, rows: np.ndarray) -> np.ndarray:
         batch = self._data.checked(rows, self._logits)
         with jax.set_mesh(None):
@@ -104,6 +121,15 @@ class Validation:
     def _radii(self, votes: np.ndarray) -> np.ndarray:
         with jax.set_mesh(None):
             return np.asarray(_radius(votes.astype(np.int32), self._num_samples, self._noise))
+
+
+@contextlib.contextmanager
+def _blamed() -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"In `validation`: {error}") from error
 
 
 @jax.jit

@@ -13,8 +13,13 @@ from smoothjax._items import INPUT_NAMES, LABEL_NAMES, from_one_hot
 from smoothjax.datasets._images import Images
 
 
-def read_npz(path: Path, split: str) -> tuple[np.ndarray | Images, np.ndarray]:
-    """The inputs and labels, of `split` if the file has splits. 8-bit inputs are scaled."""
+def read_npz(
+    path: Path, split: str, integers: bool = False
+) -> tuple[np.ndarray | Images, np.ndarray]:
+    """The inputs and labels, of `split` if the file has splits.
+
+    8-bit inputs are scaled, unless the noise takes `integers`, which is the rule of `fit`.
+    """
     if not zipfile.is_zipfile(path):
         raise ValueError(f"{path} is not an .npz file. Write one with `numpy.savez`.")
     with _reading(path):
@@ -29,7 +34,7 @@ def read_npz(path: Path, split: str) -> tuple[np.ndarray | Images, np.ndarray]:
             f"and `{keys[1]}` has shape {labels.shape}."
         )
     labels = _class_indices(labels, f"`{keys[1]}` in {path}")
-    if inputs.dtype == np.uint8:
+    if inputs.dtype == np.uint8 and not integers:
         return Images(inputs.__getitem__, inputs.shape), labels
     if _looks_unscaled(inputs):
         warnings.warn(

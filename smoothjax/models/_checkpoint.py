@@ -69,10 +69,7 @@ def save(
     check_noise(noise)
     _check_module(model)
     if type(model) not in _ARCHITECTURES.values():
-        own = {"architecture": type(model).__name__, "own": True, "settings": {}}
-        own |= {"noise": describe(noise), "versions": versions()}
-        own |= {} if classes is None else {"classes": check_classes(classes)}
-        write_tensors(path, tensors_of(model), _FORMAT, own)
+        save_arrays(path, model, noise, classes=classes)
         return
     network: Any = model
     tensors = {name: variable[...] for name, variable in variables(model).items()}
@@ -87,6 +84,16 @@ def save(
     _build(content, tensors, path)  # What could not be loaded must not replace a good file.
     # A reader of version 1 would pass over the classes and mislabel a folder. It can read the rest.
     write_tensors(path, tensors, _FORMAT._replace(version=1 if classes is None else 2), content)
+
+
+def save_arrays(
+    path: PathLike, model: nnx.Module, noise: Noise, *, classes: ClassesLike | None = None
+) -> None:
+    """Writes a network so that `load` must be given it."""
+    own = {"architecture": type(model).__name__, "own": True, "settings": {}}
+    own |= {"noise": describe(noise), "versions": versions()}
+    own |= {} if classes is None else {"classes": check_classes(classes)}
+    write_tensors(path, tensors_of(model), _FORMAT, own)
 
 
 def load(

@@ -1,6 +1,7 @@
 import shutil
 import sys
 
+import click
 import numpy as np
 import pytest
 from flax import nnx
@@ -160,7 +161,9 @@ def test_a_file_of_classes(tmp_path, name, data):
 )
 def test_channels_move_to_where_a_checkpoint_has_them(kind, arguments, given, expected):
     network = nnx.eval_shape(lambda: getattr(sj.models, kind)(*arguments, 2, rngs=nnx.Rngs(0)))
-    assert arrange_for(network, "data", np.zeros((2, *given))).shape == (2, *expected)
+    with click.Context(click.Command("certify")) as command:
+        command.params["channel_axis"] = None
+        assert arrange_for(network, "data", np.zeros((2, *given))).shape == (2, *expected)
 
 
 @pytest.mark.optimised

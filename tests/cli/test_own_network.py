@@ -14,11 +14,21 @@ from tests.helpers import FILES, assert_same
 OWN = """
 import jax.numpy as jnp
 from flax import nnx
+import smoothjax as sj
 
 def make():
     rngs, ones = nnx.Rngs(0), nnx.initializers.ones
     body, head = (nnx.Linear(2, 2, kernel_init=ones, rngs=rngs) for _ in range(2))
     return nnx.Sequential(body, nnx.Dropout(0.1, rngs=rngs), head)
+
+def bundled():
+    network = sj.models.MLP((2,), 10, hidden=(), rngs=nnx.Rngs(0))
+    network.layers[0] = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    return network
+
+def loader():
+    while True:
+        yield {"inputs": jnp.eye(2), "labels": jnp.arange(2), "index": jnp.arange(2)}
 """
 
 
@@ -52,6 +62,19 @@ def test_train_and_certify(tmp_path, monkeypatch, capsys):
     assert np.all(trained(inputs).argmax(1) == labels) and noise.sigma == np.float32(0.3)
     assert_same(nnx.state(trained.layers[0]), nnx.state(blank.layers[0]))
     assert np.all(blank.layers[2].kernel[...] == 1) and trained.layers[1].deterministic
+
+
+def test_a_bundled_network_with_a_new_head_trains_from_a_loader(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    (tmp_path / "new_head.py").write_text(OWN)
+    command = (
+        "train --model new_head:bundled --data new_head:loader --sigma 0.1 --target-radius 0.1 "
+        "--epochs 1 --steps-per-epoch 30 --num-inputs 2 --learning-rate 0.5 --out model"
+    )
+    main(command.split())
+    trained = sj.models.load("model", model=sys.modules.pop("new_head").bundled()).model
+    assert trained(np.eye(2, dtype=np.float32)).argmax(1).tolist() == [0, 1]
 
 
 def test_a_checkpoint_of_format_3_opens_only_for_its_network():

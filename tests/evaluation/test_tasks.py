@@ -10,6 +10,7 @@ from flax import nnx
 
 import smoothjax as sj
 from smoothjax._cli import main
+from smoothjax._cli.options import load_data
 from tests.certification.test_patch import brightest
 from tests.evaluation.test_cluster import X, assert_equal, model, run
 from tests.helpers import FILES, KEY
@@ -89,6 +90,14 @@ def test_the_command_line(flags, inputs, norm):
     np.savez("test.npz", inputs=inputs, labels=np.zeros(14, int))
     main(f"certify --model alarm:make --data test.npz --num-samples 99 --out a.tsv {flags}".split())
     assert f"\t{norm}\t" in Path("a.tsv").read_text() and sj.read_run("a.tsv").correct.all()
+
+
+def test_bytes_reach_the_model_as_in_fit_where_the_noise_takes_integers():
+    np.savez("test.npz", inputs=np.uint8([[7, 200]]), labels=[0])
+    noises = sj.Ablation(0.1), sj.Gaussian(1.0)
+    raw, scaled = (load_data("test.npz", None, None, "test", noise)[0][:] for noise in noises)
+    assert raw.tolist() == [[7, 200]]
+    np.testing.assert_allclose(scaled, raw / 255)
 
 
 def test_a_channel_axis_is_refused_where_the_command_moves_the_channels(capsys):

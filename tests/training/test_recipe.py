@@ -97,6 +97,49 @@ def compiled(function, *arguments):
     return [event for event in events if "backend_compile" in event]
 
 
+def test_steps_that_read_different_arguments_are_not_confused():
+    class Reader(nnx.Module):
+        def __init__(self, name):
+            self.name, self.layer = name, linear()
+
+        def __call__(self, x, context):
+            return self.layer(x * context[self.name])
+
+    options = {"context": {"a": X + 1, "b": 0 * X}, "optimizer": optax.sgd(1.0), "attack": None}
+    first, second = (fit(Reader(name), **options).layer.kernel[...] for name in "ab")
+    assert np.any(first != second)
+    assert_same(second, linear().kernel[...])
+
+
+def test_an_average_keeps_infinite_constants_and_takes_plain_numbers():
+    class Masked(nnx.Module):
+        def __init__(self):
+            self.scale, self.mask = nnx.Param(1.0), nnx.Variable(jnp.array([0, -np.inf]))
+
+        def __call__(self, x):
+            return self.scale.get_value() * x + jnp.exp(self.mask[...])
+
+    model = fit(Masked(), average=0.5, loss=sj.gaussian_loss)
+    assert model.mask[...].tolist() == [0, -np.inf] and 0 < abs(model.scale[...] - 1) < 1
+
+
+@pytest.mark.parametrize(
+    "wrt",
+    [
+        nnx.All(nnx.Param, nnx.PathContains("head")),
+        nnx.Not(nnx.All(nnx.Param, nnx.PathContains("body"))),
+    ],
+)
+def test_statistics_are_frozen_with_the_parameters_in_their_place(wrt):
+    model = Tower()
+    model.head.layers[0] = nnx.BatchNorm(2, use_bias=False, use_scale=False, rngs=nnx.Rngs(0))
+    state = sj.Recipe(NOISE, steps=1).init(model, wrt=wrt)
+    assert set(state.frozen) == {"body"} and set(state.rest) == {"head"}
+    held = state.model()
+    jax.tree.map(lambda array: array.delete(), state)  # As a donation does.
+    assert_same(nnx.state(held), nnx.state(model))
+
+
 def test_a_loss_may_still_need_a_concrete_sigma():
     def loss(logits, labels, sigma):
         return float(sigma.sigma) * sj.gaussian_loss(logits, labels)
@@ -165,7 +208,9 @@ def test_crop_and_flip_gives_each_image_one_of_the_allowed_changes():
         ({"average": 1}, "`average`"),
         ({"sample_weights": -X[:, 0]}, "`sample_weights`"),
         ({"sample_weights": X}, "each of the 16 inputs"),
-        ({"validation": (X, Y + 1)}, "from 0 to 1"),
+        ({"validation": (X, Y + 1)}, "In `validation`.*from 0 to 1"),
+        ({"validation": (X[:, :1], Y)}, "like those of the training data"),
+        ({"validation": iter([(X, Y)])}, "must be a tuple"),
         ({"validation": (X, Y, Y)}, "`validation`"),
         ({"steps_per_epoch": 1}, "only for an iterable"),
     ],
