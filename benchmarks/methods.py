@@ -74,7 +74,7 @@ def tries(**values: list) -> tuple[Settings, ...]:
 
 _LOSS = {"copies": 2, "consistency": 0.7, "power": 0.5}  # What `fit` uses with a target.
 _OURS = {"target": WHOLE_CURVE, **CONSTANTS, **_LOSS}
-_RATES = {"learning_rate": [5e-3, 2e-2]}
+_RATES = {"learning_rate": [1e-2, 4e-2]}
 
 # Every method that is tuned gets the same number of tries.
 METHODS = {
@@ -82,14 +82,14 @@ METHODS = {
         _ours,
         _OURS,
         tries(
-            slack=[0.1, 1], head_start=[0.8], rate=[0.12], power=[0.8], consistency=[2], **_RATES
+            slack=[0.1, 1], head_start=[0], rate=[0.12], power=[0.8], consistency=[2], **_RATES
         ),
     ),
     "no-memory": Method(
         _ours,
         _OURS | {"rate": 1},
         tries(
-            num_samples=[2], slack=[0.1], width=[0.6], head_start=[0.8], power=[0.8],
+            num_samples=[2], slack=[1], width=[0.6], head_start=[0], power=[0.8],
             consistency=[2], **_RATES,
         ),
     ),

@@ -2,7 +2,7 @@
 
 Each search makes one change at a time, and keeps it if the score rises. The score is the average
 certified radius, less a penalty where accuracy at radius 0 is below the search's goal. The other
-commands repeat these searches, which takes no training once this one has finished.
+commands take the results from `CHOSEN`, and run a search that is missing there.
 """
 
 import json
@@ -44,7 +44,7 @@ SEARCHES = {
     ),
     "cifar10-0.5": Search(
         Trial("cifar10", 0.5, "target", BUDGET),
-        tries(network=["fine"], floor=[0.3], slack=[1.2]),
+        tries(floor=[0.3], slack=[1.5]),
         accuracy=0.57,
         after="cifar10-1.0",
     ),
@@ -56,8 +56,16 @@ SEARCHES = {
 }
 
 
+# What this command prints.
+CHOSEN: dict[str, Settings] = {}
+
+
 def tuned(lab: Lab, name: str) -> Trial:
     """The best trial of a search."""
+    return SEARCHES[name].start.but(changes=CHOSEN[name]) if name in CHOSEN else search(lab, name)
+
+
+def search(lab: Lab, name: str) -> Trial:
     best, changes, goal, after = SEARCHES[name]
     if after is not None:
         best = best.but(changes=tuned(lab, after).changes)
@@ -83,7 +91,7 @@ def main() -> None:
     options = parser.parse_args()
     lab = Lab(options)
     for name in options.searches:
-        print(f"{name}: {json.dumps(tuned(lab, name).changes)}\n", flush=True)
+        print(f"{name}: {json.dumps(search(lab, name).changes)}\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -38,3 +38,5 @@ def test_tuning_is_even_handed_and_sees_no_test_image():
     for search in SEARCHES.values():
         assert not search.start.final
         assert all(change.keys() <= search.start.settings.keys() for change in search.tries)
+        if search.start.data == "cifar10":
+            assert {change.get("network", "small") for change in search.tries} <= SIZES.keys()

@@ -18,7 +18,9 @@ def top_k(model: nnx.Module, test: sj.datasets.Split) -> None:
     options = {"every": 20, "num_samples": 10_000, "share_noise": True}
     runs = [sj.certify_dataset(KEY, model, *test, NOISE, top_k=k, **options) for k in (None, 3)]
     radii = [0, 0.25, 0.5, 1]
-    rows = [[r.task, *(f"{100 * a:.1f}" for a in r.certified_accuracy(radii))] for r in runs]
+    rows = [
+        [r.task or "top-1", *(f"{100 * a:.1f}" for a in r.certified_accuracy(radii))] for r in runs
+    ]
     timing.print_table(["Certified accuracy", *(f"r={r}" for r in radii)], rows)
 
 
