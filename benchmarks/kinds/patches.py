@@ -27,14 +27,14 @@ def art(model: nnx.Module, images: np.ndarray, labels: np.ndarray, batch: int) -
                 theirs.bias.copy_(torch.tensor(np.array(ours.bias[...])))
 
         def forward(self, x: torch.Tensor) -> torch.Tensor:
-            """ART passes x and 1 - x, both 0 where hidden. Its threshold picks the top class."""
+            """ART passes x and 1 - x, both 0 where hidden. A hard softmax picks the top class."""
             logits = self.mlp(torch.lerp(x[:, 0], -x[:, 1], MEAN).div_(STD).flatten(1))
-            return logits - logits.amax(1, keepdim=True)
+            return logits.mul_(1e6)
 
     smoothed = PyTorchDeRandomizedSmoothing(
         model=Twin(), loss=torch.nn.CrossEntropyLoss(), input_shape=(1, 28, 28), nb_classes=10,
-        algorithm="levine2020", ablation_type="column", ablation_size=BAND, threshold=0,
-        logits=False,
+        algorithm="levine2020", ablation_type="column", ablation_size=BAND, threshold=0.5,
+        logits=True,
     )  # fmt: skip
     first = np.ascontiguousarray(images.transpose(0, 3, 1, 2))
     expected = np.asarray(sj.certify_patch(model, images, band=BAND, fill=FILL).counts)
