@@ -27,6 +27,7 @@ nav:
       - benchmarks.md
       - api.md
       - references.md
+      - changelog.md
   - Contribute: [architecture.md]
 
 validation:

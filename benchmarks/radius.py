@@ -94,7 +94,7 @@ def compare(options: argparse.Namespace, data: sj.datasets.Dataset, sigma: float
         ]
         for name, run in runs.items()
     ]
-    header = [f"sigma = {sigma}", "ACR", "Ours less theirs", *(f"r={r:g}" for r in sigma * RADII)]
+    header = [f"sigma = {sigma}", "ACR", "Our lead", *(f"r={r:g}" for r in sigma * RADII)]
     timing.print_table(header, rows)
     return runs
 

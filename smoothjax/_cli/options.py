@@ -65,7 +65,7 @@ def shared_options(command: Callable) -> Callable:
         ),
         click.option("--resize", type=COUNT, help="Scale the shorter side of a folder's images."),
         click.option("--crop", type=COUNT, help="Then cut out a central square, as torchvision."),
-        click.option("--image-size", type=COUNT, help="Or fit a folder's images to this square."),
+        click.option("--image-size", type=COUNT, help="Or scale and crop images to this square."),
         click.option("--channels", type=int, help="Read a folder as grey (1) or as RGB (3)."),
         click.option("--background", metavar="COLOUR", help="What is behind transparent pixels."),
         click.option(

@@ -25,14 +25,16 @@ def soft_radius_loss(
     consistency_weight: float = 3.0,
     power: float = 0.5,
 ) -> jax.Array:
-    """The default loss: a classification loss with a handicap that the soft radius sets.
+    """A classification loss that keeps enlarging the radius of inputs that are already right.
 
-    Cross-entropy stops teaching once all copies are right, at about 1 sigma, but the certificate
-    pays up to 3.8. So each input is judged as if it stood nearer to the boundary: its label's
-    logit is lowered by what its soft radius has beyond 1 sigma. The handicap is in units of the
-    lead's spread, so gradients both raise the lead and steady it. The loss on these logits is
-    the generalised cross-entropy `(1 - p^power) / power` of Zhang and Sabuncu (2018), which spends
-    little on hopeless inputs, plus the consistency term of Jeong and Shin (2020).
+    Cross-entropy has little gradient once all copies of an input are right, which happens at a
+    radius of about 1 sigma, whereas 100,000 samples can certify up to 3.8 sigma. So each input is
+    judged as if it stood nearer to the boundary: its label's logit is lowered by an amount, the
+    *handicap*, which is the part of its soft radius beyond 1 sigma. The handicap is measured in
+    standard deviations of the label's lead over the other logits, so gradients both raise that
+    lead and make it vary less. The loss on these logits is the generalised cross-entropy
+    `(1 - p^power) / power` of Zhang and Sabuncu (2018), which gives little weight to inputs that
+    are far from right, plus the consistency term of Jeong and Shin (2020).
 
     Args:
         logits: From `noisy_logits`, with two samples or more. Four are enough.
