@@ -17,6 +17,7 @@ import jax
 import numpy as np
 import optax
 from flax import nnx
+from scipy import special
 
 import smoothjax as sj
 from benchmarks import fashion, radius
@@ -98,6 +99,27 @@ class Lab:
             sj.Gaussian(trial.sigma), path=self._path(trial, f"-{name}.tsv"), every=every,
             **options,
         )  # fmt: skip
+
+    def estimate(self, trial: Trial) -> np.ndarray:
+        """Each radius from the label's share of the votes. It is no bound, and flatters.
+
+        That takes a sixth of the samples of a certificate. Only a share near 1 needs many.
+        """
+        if not (path := self._path(trial, "-estimate.npy")).exists():
+            model, (inputs, labels) = self.model(trial), self._splits(trial)[1]
+            share, rows = np.zeros(len(labels)), np.arange(len(labels))
+            for n in (200, 4000):
+                votes = sj.sample_counts(
+                    jax.random.key(n), model, inputs[rows], sj.Gaussian(trial.sigma),
+                    num_samples=n, share_noise=True, progress=False,
+                )  # fmt: skip
+                share[rows] = (np.asarray(votes)[np.arange(len(rows)), labels[rows]] + 0.5) / (
+                    n + 1
+                )
+                if not len(rows := np.flatnonzero(share > 0.97)):
+                    break
+            np.save(path, trial.sigma * special.ndtri(np.maximum(share, 0.5)))
+        return np.load(path)
 
     def model(self, trial: Trial) -> nnx.Module:
         network, path = _network(trial), self._path(trial, ".safetensors")

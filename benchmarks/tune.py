@@ -1,7 +1,7 @@
 """Chooses the settings of the training benchmarks, on held-out training images only.
 
 Each search makes one change at a time, and keeps it if the score rises. The score is the average
-certified radius, less a penalty where accuracy at radius 0 is below the search's goal. The other
+estimated radius, less a penalty where accuracy at radius 0 is below the search's goal. The other
 commands take the results from `CHOSEN`, and run a search that is missing there.
 """
 
@@ -11,8 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from tabulate import tabulate
 
-import smoothjax as sj
-from benchmarks import fashion, trials
+from benchmarks import trials
 from benchmarks.methods import METHODS, Settings, tries
 from benchmarks.trials import Lab, Trial
 
@@ -72,15 +71,14 @@ def search(lab: Lab, name: str) -> Trial:
     rows, top = [], -np.inf
     for change in ({}, *changes[: 1 if lab.tiny else None]):
         trial = best.but(changes=best.changes | change)
-        stop = sj.StopWithin(0.25 * trial.sigma)
-        run = lab.certify(trial, "tuning", num_samples=10_000, stop=stop)
-        radius, accuracy = fashion.earned(run).mean(), run.correct.mean()
+        radii = lab.estimate(trial)
+        radius, accuracy = radii.mean(), np.mean(radii > 0)
         score = radius - _PENALTY * trial.sigma * max(goal - accuracy, 0)
         if kept := score > top:
             best, top = trial, score
         minutes = lab.cost(trial)["cpu"] / 60
         rows.append([json.dumps(change), radius, 100 * accuracy, minutes, "kept" * bool(kept)])
-    header = [f"Tuning {name}", "ACR", "r=0", "Core-minutes", ""]
+    header = [f"Tuning {name}", "Radius", "r=0", "Core-minutes", ""]
     lab.keep(f"tuning-{name}.md", tabulate(rows, header, "github", ("", ".3f", ".1f", ".1f")))
     return best
 
