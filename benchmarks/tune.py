@@ -56,7 +56,17 @@ SEARCHES = {
 
 
 # What this command prints.
-CHOSEN: dict[str, Settings] = {}
+CHOSEN: dict[str, Settings] = {
+    "target": {"head_start": 0, "rate": 0.12},
+    "cifar10-1.0": {
+        "head_start": 0,
+        "rate": 0.12,
+        "network": "deep",
+        "average": 0.995,
+        "floor": 0.15,
+    },
+    "fixed-shift": {"distance": 1.5, "power": 0.8},
+}
 
 
 def tuned(lab: Lab, name: str) -> Trial:
