@@ -145,7 +145,8 @@ def _attempt(
         return count + 1, outputs.at[count].set(output[:, compared])
 
     width = program.output.size // size
-    compared = slice(None) if width <= _WIDEST else np.random.default_rng(0).choice(width, _WIDEST)
+    random = np.random.default_rng(0)
+    compared = slice(None) if width <= _WIDEST else random.choice(width, _WIDEST, replace=False)
     blank = jnp.zeros((len(orders), size, min(width, _WIDEST)), program.output.dtype)
     return jax.lax.while_loop(goes_on, turn, (jnp.int32(0), blank))
 
