@@ -113,9 +113,8 @@ class Lab:
                     jax.random.key(n), model, inputs[rows], sj.Gaussian(trial.sigma),
                     num_samples=n, share_noise=True, progress=False,
                 )  # fmt: skip
-                share[rows] = (np.asarray(votes)[np.arange(len(rows)), labels[rows]] + 0.5) / (
-                    n + 1
-                )
+                right = np.asarray(votes)[np.arange(len(rows)), labels[rows]]
+                share[rows] = (right + 0.5) / (n + 1)
                 if not len(rows := np.flatnonzero(share > 0.97)):
                     break
             np.save(path, trial.sigma * special.ndtri(np.maximum(share, 0.5)))

@@ -21,7 +21,7 @@ class Bands(Noise):
 
     Attributes:
         band: The number of columns that are kept.
-        fill: What the model sees in place of the others. The mean pixel trains best.
+        fill: What the model sees in place of the others, such as the mean pixel.
         axis: The axis of one input along which the band moves. For channels first, pass 2.
     """
 
