@@ -46,7 +46,7 @@ def locked(path: PathLike) -> Iterator[None]:
 
 
 def _try_folder(folder: Path) -> None:
-    """An old lock file can still be opened in a folder that takes no new files."""
+    """Checks that the folder takes new files. An old lock file would open even if it did not."""
     with contextlib.suppress(FileExistsError):  # The next line names the cause better.
         folder.mkdir(parents=True)
     tempfile.TemporaryFile(dir=folder).close()
@@ -63,7 +63,10 @@ def _take_lease(file: Path, path: PathLike) -> filelock.AcquireReturnProxy:
     with contextlib.suppress(filelock.Timeout):
         return lease.acquire(timeout=0)
     patience = 1.5 * _LEASE_SECONDS
-    message = f"Waiting up to {patience:.0f} seconds to see if the run that holds {file} is alive."
+    message = (
+        f"Waiting up to {patience:.0f} seconds to see whether the run that holds the lock file "
+        f"{file} is still going."
+    )
     warnings.warn(message, stacklevel=1)
     return _acquire(lease, path, patience)
 

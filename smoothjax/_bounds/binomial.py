@@ -34,7 +34,10 @@ _TAIL_DEPTH = 20  # The integral stops where the density has fallen by a further
 
 
 def check_alpha(alpha: object, smallest_share: float = 1.0) -> float:
-    """Requires a level that stays in the verified range after it is split."""
+    """Requires an `alpha` in the range where the bound has been verified, and returns it.
+
+    If `alpha` is split between several bounds, `smallest_share` is the least share that one gets.
+    """
     if not isinstance(alpha, numbers.Real):
         raise TypeError(
             f"`alpha` must be a Python float, not {alpha!r}. "
@@ -43,10 +46,11 @@ def check_alpha(alpha: object, smallest_share: float = 1.0) -> float:
     level = float(alpha)
     least = MIN_ALPHA / smallest_share
     if not least * (1 - 1e-6) <= level <= MAX_ALPHA * (1 + 1e-6):
-        split = "" if smallest_share == 1 else " once split between its bounds"
+        split = "" if smallest_share == 1 else " once split between the confidence bounds"
         raise ValueError(
             f"`alpha` is the probability of a wrong answer, such as 0.001. It must be from "
-            f"{least:.3g} to {MAX_ALPHA} to stay in the verified range{split}, not {alpha}."
+            f"{least:.3g} to {MAX_ALPHA}, not {alpha}, so that it stays in the numerically "
+            f"verified range{split}."
         )
     return level
 
@@ -56,8 +60,8 @@ def check_enough_samples(num_samples: int, level: float) -> None:
     minimum = math.floor(math.log(level) / math.log(NormalDist().cdf(2 * MARGIN))) + 1
     if num_samples < minimum:
         raise ValueError(
-            f"`num_samples` must be at least {minimum} at this alpha: with {num_samples}, even "
-            "unanimous votes would abstain."
+            f"`num_samples` must be at least {minimum} at this `alpha`. With {num_samples}, the "
+            "result would be an abstention even if every sample voted for the same class."
         )
 
 
@@ -78,9 +82,10 @@ def lower_score(count: ArrayLike, total: ArrayLike, alpha: ArrayLike) -> jax.Arr
 
 
 def largest_failing_count(proves: Callable[[jax.Array], jax.Array], total: ArrayLike) -> jax.Array:
-    """The largest count up to `total` that does not prove something, or 0. It is found bit by bit.
+    """The largest count up to `total` for which `proves` is false, or 0, by binary search.
 
-    The next count was tried and proves it, so all larger ones do, however `proves` is rounded.
+    The search has tried the next count, unless that is above `total`, and found `proves` true. So
+    what that count proves holds for all larger ones, even if rounding makes `proves` non-monotone.
     """
 
     def try_bit(bit: jax.Array, short: jax.Array) -> jax.Array:
@@ -131,7 +136,7 @@ def _energy(a: jax.Array, b: jax.Array, t: jax.Array) -> jax.Array:
 
 
 def _stirling_error(x: jax.Array) -> jax.Array:
-    """log Gamma(x) minus Stirling's formula, for whole x. It is too small for division to hurt."""
+    """log Gamma(x) minus Stirling's formula, for whole x. It is small, so plain `/` will do."""
     r = 1 / x
     error = r * (1 / 12 - r**2 * (1 / 360 - r**2 * (1 / 1260)))
     for k in range(1, 5):

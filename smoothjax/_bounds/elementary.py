@@ -3,7 +3,7 @@
 JAX documents errors on a TPU of up to 4,034 ulps for `log`, 1,772 for `expm1`, 302 for `ndtri`,
 198 for a reciprocal and 157 for `erfc`. That is enough to overstate a radius. These functions rely
 only on bit operations, additions, multiplications and the square root, which is within 3 ulps.
-They are differentiable and pass NaN on. Float64 keeps its dtype, and gains no accuracy.
+They are differentiable and pass NaN on. Float64 keeps its dtype, but is no more accurate.
 """
 
 import math

@@ -74,7 +74,7 @@ def certified_radius(
 
     Args:
         p_top: The probability of the top class, or a lower bound on it. An observed share of
-            votes is neither: give those to `radius_from_counts`.
+            votes is neither, so pass counts of votes to `radius_from_counts` instead.
         sigma: The standard deviation of the noise.
         p_runner_up: An upper bound on the probability of each other class. By default `1 - p_top`.
 

@@ -21,20 +21,23 @@ MOST_CHANNELS = 4  # An image with more is more likely to have its channels on a
 class Ablation(Noise):
     """Keeps each feature with some probability, and hides the others behind a fill value.
 
-    A feature is a token, or a pixel with all its channels. Two inputs that differ in `r` features
-    look the same with probability `(1 - keep)^r`. That certifies the l0 radius
-    `log(3/2 - p) / log(1 - keep)` (after Levine and Feizi, 2020). Inputs may be integers. Those
-    of 8 or 16 bits reach the model as `int32`.
+    A feature is a token, or a pixel with all its channels. If two inputs differ in `r` features,
+    all of those are hidden with probability `(1 - keep)^r`. This certifies the l0 radius
+    `log(3/2 - p) / log(1 - keep)`, where `p` is a lower bound on the probability of the top class
+    (after Levine and Feizi, 2020). Inputs may be integers. Those of 8 or 16 bits reach the model
+    as `int32`.
 
     Guarantee:
-        That of `certify`: the prediction holds if fewer than `radius` features are replaced, by
-        anything. So a radius of 2.7 allows two. Features must stay in their places: inserting or
-        deleting a token changes all that follow it. The radius rounds down.
+        As for `certify`, with a radius that counts features: the prediction holds if fewer than
+        `radius` of them are replaced by any values. So a radius of 2.7 allows two. Features must
+        stay in their places: inserting or deleting a token changes all that follow it. The radius
+        rounds down.
 
     Attributes:
-        keep: The probability that a feature is kept. Even one feature needs it below 0.5.
-        fill: What the model sees in place of the others, such as the mean pixel, or the number
-            of a mask token.
+        keep: The probability that a feature is kept. It must be below 0.5 to certify against the
+            replacement of even one feature.
+        fill: What the model sees in place of a hidden feature, such as the mean pixel or the ID of
+            a mask token.
         channel_axis: The axis of one input whose entries are kept or hidden together, or None if
             each entry is a feature. By default, it is the last axis of an input with three axes,
             and None for any other.
@@ -66,7 +69,7 @@ class Ablation(Noise):
         object.__setattr__(self, "fill", check_fill(self.fill))
 
     def draw(self, bits: Bits) -> jax.Array:
-        """1 for each entry that is kept. The probability rounds down, which only hides more."""
+        """Returns 1 for each kept entry and 0 for each hidden one. `keep` is rounded down."""
         words = bits[0]
         if (axis := self._channels(self._shape)) is not None:
             shaped = words.reshape(*words.shape[:-1], *self._shape)
@@ -83,7 +86,7 @@ class Ablation(Noise):
         return _minus_log(lead) / _minus_log(self.checked_scale) * (1 - 1e-4)
 
     def radius_in(self, z: jax.Array, norm: float, shape: Shape) -> jax.Array:
-        """A ball in any other norm, however small, has points that differ in every feature."""
+        """Zero in any norm but l0, since even a tiny ball has points that change every feature."""
         return self.radius(z) if norm == 0 else jnp.zeros_like(z)
 
     def covers(self, z: jax.Array, delta: jax.Array) -> jax.Array:
@@ -122,10 +125,10 @@ class Ablation(Noise):
 
 
 def check_fill(fill: object) -> float:
-    """A finite Python number. Whole ones become integers, so that every spelling is the same."""
+    """Returns a finite Python number. A whole one becomes an `int`, so 0 and 0.0 act alike."""
     fill = fill.item() if isinstance(fill, jax.Array) and not fill.ndim else fill
     if not isinstance(fill, numbers.Real) or not abs(float(fill)) < 2**31:
-        raise ValueError(f"`fill` must be one number, of a size below 2^31, not {fill!r}.")
+        raise ValueError(f"`fill` must be one number between -2^31 and 2^31, not {fill!r}.")
     return int(float(fill)) if float(fill).is_integer() else float(fill)
 
 

@@ -14,14 +14,15 @@ from smoothjax._validation import check_count
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Bands(Noise):
-    """Keeps one band of columns, which wraps round, and hides the rest behind a fill value.
+    """Keeps one band of adjacent columns, and hides the rest behind a fill value.
 
-    `fit` trains on bands at random places. `certify_dataset` takes a vote from every place, as
-    `certify_patch` does. It certifies no radius, so `certify` refuses it.
+    This is the noise for certificates against patches. A band wraps round the edge of the input.
+    `fit` trains on bands at random positions. `certify_dataset` takes a vote from the band at every
+    position, as `certify_patch` does. This noise certifies no radius, so `certify` refuses it.
 
     Attributes:
         band: The number of columns that are kept.
-        fill: What the model sees in place of the others, such as the mean pixel.
+        fill: What the model sees in place of the hidden columns, such as the mean pixel.
         axis: The axis of one input along which the band moves. For channels first, pass 2.
     """
 
@@ -47,7 +48,8 @@ class Bands(Noise):
 
     def radius(self, z: jax.Array) -> jax.Array:
         raise ValueError(
-            "`Bands` certifies patches, and no radius. Use `certify_patch` or `certify_dataset`."
+            "`Bands` certifies against patches and has no radius. Use `certify_patch` or "
+            "`certify_dataset`."
         )
 
     def check_input_shape(self, shape: Shape) -> None:
@@ -58,8 +60,8 @@ class Bands(Noise):
             )
         if len(shape) == 3 and shape[self.axis] <= MOST_CHANNELS < sorted(shape)[1]:
             raise ValueError(
-                f"`axis` {self.axis} of an input of shape {shape} looks like its channels, and a "
-                "patch covers all of those. Pass the axis of the columns."
+                f"`axis` {self.axis} of an input of shape {shape} looks like its channels. A patch "
+                "covers every channel, so set `axis` to the axis of the columns."
             )
 
     def accepts_input(self, x: jax.Array) -> jax.Array:
@@ -72,7 +74,10 @@ class Bands(Noise):
 
 
 def bands_at(bands: Bands, starts: jax.Array) -> jax.Array:
-    """1 inside the band that begins at each start, as `[..., features]`. It needs flat `bands`."""
+    """Masks `[..., features]` that are 1 inside the band that begins at each start.
+
+    `bands` must come from `for_flat_inputs`, which records the shape of an input.
+    """
     shape, width = bands._shape, bands._shape[bands.axis]
     columns = jax.lax.broadcasted_iota(jnp.int32, shape, bands.axis).ravel()
     ahead = columns[(None,) * starts.ndim] - starts.astype(jnp.int32)[..., None]

@@ -18,7 +18,7 @@ from smoothjax._validation import as_float, check_positive, is_traced
 Bits = tuple[jax.Array, jax.Array]
 Shape = tuple[int, ...]
 
-# An input may be so large that neighbouring floats are this share of the noise scale apart.
+# An input is refused once neighbouring floats near it are this share of the noise scale apart.
 _COARSEST_SPACING = 2.0**-9
 
 
@@ -27,14 +27,15 @@ class Noise(Pytree, abc.ABC):
 
     A family must define `norm`, `draw` and `radius`. The other members have defaults, which suit
     noise that is added to the input and certifies a ball. The library uses no member that is not
-    listed here, and checks no proof: each method says what the guarantee needs from it.
+    listed here. It cannot check your proof, so each method says what the guarantee needs from it.
 
     The first field is the family's scale, a positive number. Every field is a leaf of the pytree
     and may be traced, unless it is declared with `dataclasses.field(metadata={"static": True})`.
     A field declared with `init=False` is derived: `__post_init__` sets it, and files omit it.
 
-    Votes reach a family as the score `z = Phi^-1(p)`, where `p` is a lower bound on the
-    probability of the top class: unlike `p`, the score keeps its precision near `p = 1`.
+    The methods get the result of the votes as a *score* `z = Phi^-1(p)`, where `p` is a lower bound
+    on the probability of the top class and `Phi` is the standard normal distribution function.
+    Unlike `p`, the score keeps its precision when `p` is close to 1.
 
     Attributes:
         norm: The norm in which the family states its radius: 0, 1, 2 or `math.inf`.
@@ -72,12 +73,13 @@ class Noise(Pytree, abc.ABC):
     def radius_in(self, z: jax.Array, norm: float, shape: Shape) -> jax.Array:
         """The radius that one score proves in another norm, for one input of this shape.
 
-        It must round down. By default, it is that of the largest ball inside the family's own.
+        It must round down. By default, it is the radius of the largest ball in `norm` that fits
+        inside the ball of `radius`.
         """
         return self.radius(z) * inscribed(norm, self.norm, math.prod(shape))
 
     def covers(self, z: jax.Array, delta: jax.Array) -> jax.Array:
-        """Whether one score proves harmless the perturbation `delta` of one input.
+        """Whether the score `z` proves that adding `delta` to one input keeps its prediction.
 
         It must be false where rounding leaves doubt, and for NaN. By default, it is true strictly
         inside the ball of `radius`.
@@ -101,7 +103,7 @@ class Noise(Pytree, abc.ABC):
         if z_rest is not None:
             raise ValueError(
                 f"The runner-up bound is not proved for {type(self).__name__} noise. "
-                'Use `bound="one_vs_rest"`, without a runner-up count.'
+                'Use `bound="one_vs_rest"`, and do not pass a runner-up count.'
             )
         return z_top
 
@@ -128,23 +130,23 @@ class Noise(Pytree, abc.ABC):
             mine not in (1, size) for mine, size in zip(own[::-1], shape[::-1], strict=False)
         ):
             raise ValueError(
-                f"`{self.scale_field_name}` has shape {own}, which does not broadcast to one "
-                f"input, of shape {shape}. A scale for each input would be unsound, and is not "
-                "offered."
+                f"`{self.scale_field_name}` has shape {own}, which does not broadcast to the "
+                f"shape of one input, {shape}. All inputs must share the same scale: choosing one "
+                "for each input would make the certificates unsound."
             )
 
     def accepts_input(self, x: jax.Array) -> jax.Array:
         """Whether the proof holds for the one input `x`, as a boolean scalar.
 
-        It must be false if `x` has a NaN or an infinity. A finite input that is turned down
-        raises `ValueError`, or abstains if it is traced. By default, an input is turned down if
-        it is so large that rounding would absorb part of the noise.
+        It must be false if `x` has a NaN or an infinity. If it is false for a finite input,
+        `certify` raises `ValueError`, or abstains if the input is traced. By default, an input is
+        refused if it is so large that rounding would absorb part of the noise.
         """
         limit = self.checked_scale * (_COARSEST_SPACING / float(jnp.finfo(x.dtype).eps))
         return jnp.all(jnp.abs(x) < jnp.broadcast_to(limit, x.shape))
 
     def describe_refusal(self) -> str:
-        """Why `accepts_input` turns a finite input down, and the remedy.
+        """Says why `accepts_input` refuses a finite input, and what to do about it.
 
         The text completes an error message that begins with the input's name.
         """
@@ -173,7 +175,7 @@ class Noise(Pytree, abc.ABC):
     def checked_scale(self) -> jax.Array:
         """The scale in float32 or wider, and NaN where a traced one is not positive and finite.
 
-        Use it in formulas. Every input abstains unless all of its entries are positive.
+        Use it in formulas. If any entry of it is NaN, every input gets an abstention.
         """
         scale = as_float(self.scale_as_given)
         return jnp.where((scale > 0) & (scale < jnp.inf), scale, jnp.nan)
@@ -200,7 +202,7 @@ class Noise(Pytree, abc.ABC):
             value = jnp.asarray(value) if is_traced(value) else np.asarray(value)
         if np.ndim(value) and not self.scale_per_feature:
             raise ValueError(f"`{name}` must be a scalar, but has shape {np.shape(value)}.")
-        if not is_traced(value):  # One type for every spelling, so that none recompiles.
+        if not is_traced(value):  # So that 1, 1.0 and np.float64(1) share compiled code.
             value = np.array(value, np.float32)[()]
         object.__setattr__(self, name, value)
 
@@ -215,7 +217,7 @@ class Noise(Pytree, abc.ABC):
 
 
 def check_noise(noise: object) -> None:
-    """Requires a noise family, where a bare sigma is the usual mistake."""
+    """Requires a noise family. The usual mistake is to pass a bare sigma."""
     if not isinstance(noise, Noise):
         raise TypeError(
             f"`noise` must be a noise family, such as `sj.Gaussian(0.5)`, not {noise!r}."
@@ -223,7 +225,7 @@ def check_noise(noise: object) -> None:
 
 
 def families(base: type = Noise) -> dict[str, type]:
-    """Every noise family that has been defined, by name: ours, or else the latest of that name."""
+    """Every noise family by name. If names clash, a built-in one wins, or else the latest."""
     found: dict[str, type] = {}
     subclasses: list[type] = base.__subclasses__()
     for family in subclasses:
@@ -260,7 +262,10 @@ def random_sign(bits: Bits, magnitude: jax.Array) -> jax.Array:
 
 
 def exponential(bits: Bits) -> jax.Array:
-    """A standard exponential from the bits after the sign. It reaches 43; 24 bits stop at 17."""
+    """A standard exponential from the bits after the sign.
+
+    Its largest value is about 43. With the usual 24 bits, the tail would end at 17.
+    """
     high = (bits[0] & 0x7FFFFFFF).astype(jnp.int32).astype(jnp.float32)
     low = (bits[1] >> 1).astype(jnp.int32).astype(jnp.float32)
     return -log(high * 2.0**-31 + (low + 0.5) * 2.0**-62)

@@ -15,13 +15,14 @@ from smoothjax._validation import Numbers
 class Gaussian(Noise):
     """Gaussian noise, which certifies the l2 radius `sigma * Phi^-1(p)` (Cohen et al., 2019).
 
-    With a sigma for each feature, it certifies the ellipsoid `|delta / sigma|_2 < Phi^-1(p)`
-    (Eiras et al., 2022), and the radius is that of the largest l2 ball inside. The sampler
-    reaches 9 sigma.
+    Here `p` is a lower bound on the probability of the top class, and `Phi` is the standard normal
+    distribution function. With a sigma for each feature, the noise certifies the ellipsoid
+    `|delta / sigma|_2 < Phi^-1(p)` (Eiras et al., 2022), and the radius is that of the largest l2
+    ball inside it. The sampler draws values of up to about 9 sigma.
 
     Attributes:
         sigma: The standard deviation: a scalar, or an array that broadcasts to one input. It must
-            not be chosen from the input that is certified.
+            not depend on the input that is being certified.
     """
 
     sigma: Numbers
@@ -57,13 +58,14 @@ class Gaussian(Noise):
 
 
 def check_gaussian(noise: object, purpose: str) -> None:
-    """Refuses other noise, and subclasses, where the proof is the Gaussian shift bound itself."""
+    """Requires exactly `Gaussian`, not a subclass, for proofs that use the shift bound directly."""
     if type(noise) is not Gaussian:
         raise TypeError(
-            f"`noise` must be a `Gaussian` for {purpose}, not {noise!r}: no other has a proof here."
+            f"`noise` must be a `Gaussian` for {purpose}, not {noise!r}. The guarantee is proved "
+            "only for plain Gaussian noise."
         )
 
 
 def standard_normal(bits: Bits) -> jax.Array:
-    """Inverts the tail probability."""
+    """A standard normal sample, found by inverting its tail probability."""
     return random_sign(bits, normal_quantile(exponential(bits)))

@@ -14,7 +14,8 @@ from smoothjax._noise.base import Bits, Noise, exponential, random_sign
 class Laplace(Noise):
     """Laplace noise, which certifies the l1 radius `-scale * log(2 (1 - p))` (Teng et al., 2020).
 
-    The sampler reaches 43 scales.
+    Here `p` is a lower bound on the probability of the top class. The sampler draws values of up
+    to about 43 times the scale.
 
     Attributes:
         scale: The scale of each feature's noise. Its standard deviation is `sqrt(2) * scale`.

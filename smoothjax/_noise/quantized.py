@@ -25,14 +25,15 @@ _MAX_STEPS = 2**16  # With sigma up to this many steps, float32 finds the step t
 class QuantizedGaussian(Noise):
     """Gaussian noise rounded to a grid, for a certificate that holds in floating point.
 
-    The inputs must be `k / (levels - 1)` for whole `k`, in [0, 1], as 8-bit images are. Noise is
-    added to `k` in integers, so the model sees nothing of an input but the sum (after Voracek and
-    Hein, 2023). The certificate is `Gaussian`'s l2 radius, between points of the grid, after
-    1e-7 has been taken from `p` for the error of the sampler.
+    The inputs must be `k / (levels - 1)` for whole `k`, in [0, 1], as 8-bit images are. The noise
+    is added to `k` in integers, so no rounding error can reveal the input to the model (after
+    Voracek and Hein, 2023). The l2 radius is that of `Gaussian`, after 1e-7 has been subtracted
+    from the top class's probability to allow for the error of the sampler. It covers only
+    perturbations that stay on the grid.
 
     Attributes:
-        sigma: The standard deviation before rounding, a concrete scalar: it is tabulated in
-            float64. Build the object outside `jax.jit`, and pass it in.
+        sigma: The standard deviation before rounding, as a scalar. It cannot be traced, because a
+            table is computed from it in float64. Build the object outside `jax.jit` and pass it in.
         levels: The number of points on the grid.
     """
 
@@ -91,8 +92,8 @@ class QuantizedGaussian(Noise):
         super().check_input_shape(shape)
         if not is_traced(self.sigma) and math.prod(shape) > (most := int(self._most_features())):
             raise ValueError(
-                f"{self} is exact enough for {most} features, but the inputs have "
-                f"{math.prod(shape)}. Use fewer `levels`, or `Gaussian`."
+                f"The sampler of {self} is exact enough for at most {most} features, but each "
+                f"input has {math.prod(shape)}. Use fewer `levels`, or use `Gaussian`."
             )
 
     def accepts_input(self, x: jax.Array) -> jax.Array:
@@ -124,7 +125,7 @@ class QuantizedGaussian(Noise):
         return steps.astype(dtype) * (1 / (self.levels - 1))
 
     def _on_grid(self, x: jax.Array) -> jax.Array:
-        """To a few ulps of 1: `k / 255` and `k * (1 / 255)` are different floats."""
+        """Allows an error of a few ulps, since `k / 255` and `k * (1 / 255)` can differ."""
         nearest = self._from_steps(self._steps(x), x.dtype)
         return jnp.all(jnp.abs(x - nearest) <= 2.0**-21)
 
@@ -142,5 +143,5 @@ def _discount(z: jax.Array) -> jax.Array:
     """Phi^-1(Phi(z) - error), computed in the smaller tail. Rounds down."""
     side = jnp.where(z > 0, 1, -1).astype(z.dtype)
     depth = normal_depth(jnp.abs(z))
-    growth = side * (2 * _SAMPLER_ERROR) * (1 + expm1(depth))  # Of that tail, as a share of it.
+    growth = side * (2 * _SAMPLER_ERROR) * (1 + expm1(depth))  # The relative change of that tail.
     return jnp.where(growth <= -1, -jnp.inf, side * normal_quantile(depth - log1p(growth)) - 1e-5)

@@ -16,8 +16,9 @@ from smoothjax._noise.base import Bits, Noise, Shape, random_sign
 class Uniform(Noise):
     """Uniform noise, which certifies the l1 radius `2 w (p - 1/2)` (Yang et al., 2020).
 
-    The whole region is `prod(1 - |delta_i| / 2w) > 3/2 - p`. With `d` features, it holds the
-    l-infinity ball of radius `2 w (1 - (3/2 - p)^(1/d))`.
+    Here `p` is a lower bound on the probability of the top class. The whole certified region is
+    larger than that ball: it is every `delta` with `prod(1 - |delta_i| / 2w) > 3/2 - p`. With `d`
+    features, it contains the l-infinity ball of radius `2 w (1 - (3/2 - p)^(1/d))`.
 
     Attributes:
         half_width: `w`, where each feature's noise is uniform on `[-w, w]`.

@@ -22,7 +22,10 @@ _ALIGNED = {"add", "sub", "neg", "mul", "div", "slice", "concatenate"}  # They m
 
 
 class _Value(NamedTuple):
-    """The result of a step that depends on the rows. `sources` has each operand that does too."""
+    """The result of a step that depends on the rows.
+
+    `sources` has the slot of each operand that depends on them too, and None for the others.
+    """
 
     step: Step
     sources: list[Slot | None]
@@ -66,7 +69,7 @@ class AffineSplit:
     def _start(self, rows: jax.Array) -> jax.Array:
         body = self.program.body
         end = next(place for place, step in enumerate(body.steps, 1) if step is self.cut.step)
-        # What only has an effect, such as printing, is left to `rest`.
+        # Steps that only have an effect, such as printing, are left to `rest`.
         steps = (step for step in body.steps[:end] if not isinstance(step, Step) or step.outputs)
         head = dataclasses.replace(body, steps=tuple(steps))
         return self.run.values(self.program, head, {body.inputs[0]: rows})[self.cut.slot]

@@ -21,7 +21,7 @@ class Site(NamedTuple):
     period: int
 
     def same_axis(self, allowed: bool = True) -> Sources:
-        """The same axis of each operand but the scalars."""
+        """The same axis of each operand that is not a scalar, or None if not `allowed`."""
         return [self.axis if shape else None for shape in self.shapes] if allowed else None
 
     def holds_whole_periods(self) -> bool:

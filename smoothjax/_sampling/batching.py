@@ -15,8 +15,10 @@ from smoothjax._sampling.signature import Slot, parts
 from smoothjax._sampling.tuning import Tuning
 
 _FEWEST_ROWS = 4  # Unless memory is short.
-_PER_WEIGHT = 8  # Large weights earn an activation this many times as big.
-_MEMORY_SHARE = 0.4  # Of what the weights leave. The rest is for scratch space and other users.
+_PER_WEIGHT = 8  # An activation may be this many times as big as the largest weight.
+# The share of the memory left by the weights that a batch may take. The rest is for scratch space
+# and other users.
+_MEMORY_SHARE = 0.4
 
 
 def trace_default_batch(
@@ -43,6 +45,7 @@ def entries_per_row(program: Program) -> float:
 
 @functools.lru_cache(maxsize=64)
 def _last_rows(kind: Hashable, limit: int) -> list[int]:
+    """A mutable cell with the batch size that was last chosen for this kind of model."""
     return [limit]
 
 
@@ -88,7 +91,7 @@ def _made(step: Step, varying: set[Slot]) -> Iterator[Any]:
 
 
 def _hidden(step: Step, varying: set[Slot]) -> Iterator[Any]:
-    """Those inside a body that is not unpacked, as of `shard_map`, or in another framework."""
+    """The types of the arrays inside an opaque step, such as `shard_map` or a PyTorch module."""
 
     def inside(equation: core.JaxprEqn) -> Iterator[Any]:
         for code in core.jaxprs_in_params(equation.params):

@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 _VALUES = (numbers.Number, str, bytes, np.dtype, jax.ShapeDtypeStruct, jax.tree_util.PyTreeDef)
-_DEEPEST = 12  # Closures may hold themselves.
+_DEEPEST = 12  # Limits the recursion, since a closure may refer to itself.
 _RECENT: collections.deque = collections.deque(maxlen=64)
 
 

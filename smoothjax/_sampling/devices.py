@@ -55,7 +55,7 @@ class Layout:
         return jax.lax.psum(tree, self._names) if self.replicas > 1 else tree
 
     def spread(self, function: Callable[..., Tree], *arguments: Any) -> Tree:
-        """Runs a function on each replica, under `jit`. They must all return the same."""
+        """Runs a function on each replica, under `jit`. All must return the same result."""
         if self.mesh is None:
             return function(*arguments)
         whole = PartitionSpec()
@@ -102,7 +102,7 @@ def check_same_devices(weights: NamedSharding, mesh: Mesh) -> None:
     if weights.device_set != set(mesh.devices.flat):
         raise ValueError(
             "The model's weights are sharded over other devices than those of `mesh`. "
-            "Leave `mesh` out, and the weights' own mesh is used."
+            "Leave out `mesh` to use the mesh that the weights are on."
         )
 
 
@@ -181,7 +181,7 @@ def home_device(inputs: object, mesh: object) -> jax.Device | None:
 
 
 def check_same_everywhere(mesh: object, **arrays: object) -> None:
-    """Requires that all processes passed the same, by one exchange of digests."""
+    """Requires that all processes passed the same arrays. They exchange digests once."""
     processes = {d.process_index for d in mesh.devices.flat} if isinstance(mesh, Mesh) else ()
     if len(processes) < max(jax.process_count(), 2):
         return
@@ -197,7 +197,7 @@ def check_same_everywhere(mesh: object, **arrays: object) -> None:
         names = ", ".join(f"`{name}`" for name, ok in zip(arrays, same, strict=True) if not ok)
         raise ValueError(
             f"The processes differ in {names}. Every process must make the same call, with all "
-            "of the data: the library splits the work."
+            "of the data, because smoothjax divides the work between them itself."
         )
 
 
@@ -219,7 +219,7 @@ def _axes(shardings: Iterable[object]) -> set[str]:
 
 
 def _gathered(array: jax.Array) -> jax.Array:
-    """Along explicit axes, `shard_map` does not gather by itself."""
+    """Replicates an array that is split along explicit axes, which `shard_map` will not do."""
     sharding = _sharding(array)
     if sharding is None or not is_traced(array) or not _axes([sharding]):
         return array

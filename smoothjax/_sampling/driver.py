@@ -37,8 +37,8 @@ from smoothjax._validation import MAX_COUNT, Context, is_enclosed
 SLICE_SECONDS = 0.4  # With two slices under way, Ctrl-C frees the device within a second.
 _GROWTH = 16  # The most by which a slice may be longer than the one before.
 _UNSOUND = (
-    "The model has a NaN among its weights, an infinite kernel or a negative variance. No row "
-    "votes for any class, so every input gets an abstention."
+    "The model has a NaN among its weights, an infinite kernel or a negative variance. Its outputs "
+    "cannot be trusted and count for no class, so every input gets an abstention."
 )
 
 
@@ -107,12 +107,12 @@ class Driver:
 
     @property
     def is_ready(self) -> bool:
-        """Whether to start a slice. Where one model call fills a slice, none waits in line."""
+        """Whether to start a slice. None is queued ahead if one model call fills a slice."""
         runs_ahead = self._budget > 1 and not self._has_callbacks
         return len(self._under_way) <= runs_ahead
 
     def start(self, more: bool = False) -> None:
-        """Sends off a slice. `more` says that further inputs will come."""
+        """Starts a slice without waiting for it. `more` says that further inputs will come."""
         if not self._under_way:
             self._since = time.perf_counter()
         with self._running():
@@ -141,7 +141,7 @@ class Driver:
 
     @property
     def findings(self) -> Findings:
-        """Those after the slices that have been started. They are final for slots that are done."""
+        """The findings after all the slices started so far. They are final for finished slots."""
         return self._slots[1].findings
 
     def answer(self) -> Any:
@@ -151,7 +151,7 @@ class Driver:
             return _answer(job.question, job.noise, batch.inputs, state.findings)
 
     def _wishes(self) -> jax.Array | np.ndarray:
-        """Each device gets the budget that its own host's clock suggests, and the least counts."""
+        """The model calls that each device's host wants in the next slice. The least is used."""
         mesh = self._job.layout.mesh
         if not isinstance(mesh, Mesh) or not mesh.is_multi_process:
             return np.array([self._wish], np.uint32)

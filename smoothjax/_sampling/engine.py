@@ -27,12 +27,13 @@ from smoothjax._sampling.tuning import Options
 
 @dataclasses.dataclass(frozen=True)
 class Job(Pytree):
-    """All that stays the same while inputs come and go.
+    """Everything that stays the same while inputs come and go.
 
     Attributes:
         width: The most inputs that are at work together. Later slots wait. None means all.
-        options: For XLA.
-        independent: Whether the model's rows are, if only a caller's compiled code can tell.
+        options: The compiler options for XLA.
+        independent: Whether the model's rows are independent, where the trial of that is part of
+            a caller's traced code. None if they are already known to be.
     """
 
     program: Program
@@ -74,7 +75,7 @@ class _Call(NamedTuple):
 
 
 def first_state(job: Job, size: int, filled: int) -> State:
-    """The state of `size` slots before any sample, on the host. The last may be empty."""
+    """The state of `size` slots before any sample, on the host. The first `filled` hold inputs."""
     one = job.question.tally.layout(job.program.output)
     findings = np.zeros((size, *one.shape), one.dtype), job.question.notes(size, one.shape)
     counters = (np.zeros(size, dtype) for dtype in (np.int32, *[np.uint32] * 3))
@@ -86,9 +87,9 @@ def advance(
 ) -> tuple[State, jax.Array, jax.Array]:
     """Makes up to `budget` model calls, or all that are needed.
 
-    Also returns how many it made, and whether the weights are free of NaN.
-    If `more` inputs are to come, it pauses where they would have had a part in the next round.
-    It must run inside `Layout.spread`.
+    Returns the new state, the number of calls made, and the result of `weights_are_sound`. If
+    `more` inputs are to come, it pauses as soon as the next round would have room for them. It
+    must run inside `Layout.spread`.
     """
     forward = Forward.of(job.program, job.interpreter, job.noise, job.question, batch, job.sharing)
     sound = weights_are_sound(job.program)
@@ -171,7 +172,7 @@ class _Loop:
         return self._summed(state, totals), last
 
     def settle(self, state: State, last: _Call) -> State:
-        """Gives a look to each slot that has ended a stage, and then the rows that ran ahead.
+        """Takes a look at each slot that has ended a stage, then adds the rows that ran ahead.
 
         So a look sees exactly the samples up to its own count, however many more have run.
         """
@@ -212,7 +213,7 @@ class _Loop:
         return self.job.question.tally.add(totals, owners, samples, call.ballots)
 
     def _own(self, state: State) -> jax.Array:
-        """This replica's part of the totals. The first has all that were there."""
+        """This replica's part of the totals: all of them for the first, and zero for the rest."""
         totals, layout = state.findings.totals, self.job.layout
         return totals if layout.replicas == 1 else jnp.where(layout.replica() == 0, totals, 0)
 

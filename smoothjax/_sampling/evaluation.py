@@ -17,22 +17,24 @@ from smoothjax._sampling.foreign import is_torch_module
 
 Model = Callable[..., Any]  # Of a batch of rows, and of their context if there is any.
 
-# No model hides among the globals of these packages, and there are very many of those.
+# The globals of these packages are not searched: they are very many, and hold no user's model.
 _LIBRARIES = {"jax", "jaxlib", "flax", "numpy", "equinox", "optax", "chex", "torch", "smoothjax"}
 _LIBRARIES |= sys.stdlib_module_names
-_MOST_ENTRIES = 10_000  # A larger container holds data.
+_MOST_ENTRIES = 10_000  # A larger container is taken to hold data, and is not searched.
+_NOT_SEARCHED = (types.ModuleType, types.FrameType, jax.core.Tracer, nnx.Variable)
 
 
 def evaluation_copy(model: Model) -> Model:
     """A model that runs copies of the NNX modules in it, with BatchNorm and Dropout frozen.
 
-    The copies are made anew in each call, since Flax lets a module change its state, if only a
-    count of random keys, under no other JAX transformation than the one it was made in.
+    The copies are made anew in each call. Flax lets a module change its state, even a count of
+    random keys, only under the JAX transformation in which the module was made.
     """
     if isinstance(model, linen.Module) and model.scope is None:
         raise TypeError(
-            "`model` is a Linen module without its variables. "
-            "Pass `jax.tree_util.Partial(net.apply, variables)`, with `train=False` if it has that."
+            "`model` is a Linen module without its variables. Pass "
+            "`jax.tree_util.Partial(net.apply, variables)`, and add `train=False` if the module "
+            "takes that argument."
         )
     if is_torch_module(model):
         raise TypeError("`model` is a PyTorch module. Pass `smoothjax.from_torch(model)`.")
@@ -114,12 +116,10 @@ def _neighbours(value: Any) -> list[object]:
         return [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value), *named]
     if issubclass(kind, type):
         return [] if _is_library(value.__module__) else [*vars(value).values(), *value.__bases__]
-    if issubclass(kind, _BARREN) or (kind in (list, tuple, dict) and len(value) > _MOST_ENTRIES):
+    is_data = kind in (list, tuple, dict) and len(value) > _MOST_ENTRIES
+    if is_data or issubclass(kind, _NOT_SEARCHED):
         return []
     return [] if is_torch_module(value) else gc.get_referents(value)
-
-
-_BARREN = (types.ModuleType, types.FrameType, jax.core.Tracer, nnx.Variable)
 
 
 def _named(code: types.CodeType, scope: dict[str, Any]) -> list[object]:

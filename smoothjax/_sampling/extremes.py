@@ -1,7 +1,8 @@
 """Maxima and minima that keep a NaN.
 
 Before JAX 0.12, XLA gives large reductions on a CPU to YNNPACK, whose maximum and minimum drop a
-NaN. After a ReLU and a mean, a model of NaN would then be a constant, certified at the ceiling.
+NaN. After a ReLU and a mean, a model that computes NaN would then seem constant, and be certified
+at the largest radius.
 """
 
 from collections.abc import Callable
@@ -20,7 +21,7 @@ _SIGNS = {
 
 
 def may_drop_nan(tuning: Tuning) -> bool:
-    """Whether maxima need mending, since no option keeps YNNPACK from them."""
+    """Whether maxima and minima need `keeping_nan`, because YNNPACK may run them."""
     return jax.__version_info__ < (0, 12) and NO_YNNPACK not in tuning.options
 
 

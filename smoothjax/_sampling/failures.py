@@ -1,4 +1,4 @@
-"""What goes wrong on the device, said plainly."""
+"""Short, plain errors for failures on the device."""
 
 import contextlib
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ class OutOfMemory(jax.errors.JaxRuntimeError):
 
 @contextlib.contextmanager
 def explained(rows: int) -> Iterator[None]:
-    """Surrounds code that runs a model on batches of so many rows."""
+    """Explains running out of memory in code that runs a model on batches of `rows` rows."""
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:

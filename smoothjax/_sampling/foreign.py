@@ -7,7 +7,7 @@ from smoothjax._sampling.program import Step
 
 
 class Foreign(abc.ABC):
-    """A callback that tells what JAX cannot see of it.
+    """A callback that reports the sizes and weights of its network, which JAX cannot see.
 
     Attributes:
         activation: The entries of the largest array that it computes, for each row.
@@ -33,5 +33,5 @@ def foreign(step: Step) -> Foreign | None:
 
 
 def is_torch_module(value: object) -> bool:
-    """Tells without importing PyTorch."""
+    """Whether the value is a `torch.nn.Module`. It does not import PyTorch."""
     return issubclass(type(value), getattr(sys.modules.get("torch.nn"), "Module", ()))

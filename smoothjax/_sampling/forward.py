@@ -29,7 +29,7 @@ class Batch(NamedTuple):
 
 
 class Sharing(NamedTuple):
-    """What is saved where all inputs have the same key. The noise is the same either way.
+    """Which work is shared when all inputs have the same key. The noise is the same either way.
 
     Attributes:
         block: Whether a block of noise is drawn once for all inputs.

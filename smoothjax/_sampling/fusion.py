@@ -27,7 +27,7 @@ _LARGEST = 2.0**120  # A little below the largest float32.
 
 
 def suits_fusion(program: Program) -> bool:
-    """Whether the operations allow it. `stays_finite` then looks at the weights."""
+    """Whether the operations are safe on oneDNN. `stays_finite` then checks the weights."""
     varying = program.varying()
     steps = [unpaired(step) for step in program.body.steps]
     on_rows = [s for s in steps if isinstance(s, Step) and not varying.isdisjoint(s.outputs)]
@@ -94,7 +94,10 @@ def _by_channel(array: Any) -> bool:
 
 
 def _bound(step: Step, sizes: list[jax.Array]) -> jax.Array:
-    """A NaN among the sizes must come out, so it becomes infinity before a maximum can drop it."""
+    """A bound on the size of a step's output, from bounds on the sizes of its operands.
+
+    A NaN among them becomes infinity first, so that no maximum can drop it.
+    """
     sizes = [sizes[0], 1 / sizes[1]] if step.name == "div" else sizes
     sizes = [jnp.where(jnp.isnan(size), jnp.inf, size) for size in sizes]
     params = step.equation.params

@@ -23,10 +23,10 @@ _IDENTITIES = {"optimization_barrier", "device_put"}  # Each output is its own o
 
 
 class Verdict(enum.Enum):
-    """How a proof ends. Only `PROVED` is certain: the others may be honest models too."""
+    """How a proof ends. Only `PROVED` is certain: otherwise the rows may still be independent."""
 
     PROVED = enum.auto()
-    POSITIONAL = enum.auto()  # All that is in the way is a constant with an entry for each row.
+    POSITIONAL = enum.auto()  # The only obstacle is a constant with an entry for each row.
     UNKNOWN = enum.auto()
 
 
@@ -51,7 +51,7 @@ Needs = set[Place | None]  # What is asked of one value. None asks that it is sh
 
 
 def prove_independent(program: Program) -> Verdict:
-    """Tries to prove it from the operations and shapes, so for any weights."""
+    """Tries to prove the rows independent from the operations and shapes, for any weights."""
     if any(step.equation.effects and _may_write(step) for step in program.body.walk()):
         return Verdict.UNKNOWN
     proof, rows = _Proof(), program.rows
@@ -144,7 +144,7 @@ class _Proof:
         return operands
 
     def _map(self, step: Step, output: int, places: Iterable[Place]) -> list[Needs]:
-        """For a scan over the rows themselves, in which no turn may learn of another."""
+        """Handles a scan over the rows themselves, in which no turn may depend on another."""
         results: list[Needs] = [{None} if n == output else set() for n in range(len(step.outputs))]
         used, carried = self.body(step.bodies[0], results), step.carried
         self.unknown |= any(used[carried])
@@ -153,7 +153,7 @@ class _Proof:
     def _loop(
         self, body: Body, carried: slice, carry: list[Needs], others: list[Needs]
     ) -> list[Needs]:
-        """Asks more of the carry until a turn keeps all that it needs."""
+        """Adds to what is asked of the carry until another turn of the loop asks nothing new."""
         while True:
             inputs = self.body(body, carry + others)
             inputs[carried] = _union(carry, inputs[carried])

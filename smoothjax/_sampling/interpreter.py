@@ -35,13 +35,11 @@ class Interpreter:
     fused: bool = False
 
     def __call__(self, program: Program, rows: jax.Array, context: Context = None) -> jax.Array:
-        arguments = [rows, *jax.tree.leaves(context)]
-        return self._call(program, fold(program.body) if self.fused else program.body, *arguments)[
-            0
-        ]
+        body = fold(program.body) if self.fused else program.body
+        return self._call(program, body, rows, *jax.tree.leaves(context))[0]
 
     def values(self, program: Program, body: Body, given: Mapping[Slot, jax.Array]) -> Values:
-        """All that follows from the given slots. XLA drops what is not needed."""
+        """Computes every value that follows from the given slots. XLA drops the unused ones."""
         values: Values = dict(given)
         for step in body.steps:
             if isinstance(step, Load):

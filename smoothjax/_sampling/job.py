@@ -34,7 +34,9 @@ from smoothjax._validation import (
     is_traced,
 )
 
-_CHEAP = 256  # A model that computes at most so many entries for each feature gains from sharing.
+# Drawing shared noise just once pays off if the model computes at most this many entries for each
+# feature of its input.
+_CHEAP = 256
 
 
 def make_batch(
@@ -79,7 +81,7 @@ def make_job(
         program = trace(min(check_count("batch_size", batch_size), most))
     noise.check_input_shape(batch.inputs.shape[1:])
     question.check_output(program.output.shape[1:], noise)
-    if num_inputs is None:  # A caller that has more inputs knows their numbers.
+    if num_inputs is None:  # Otherwise the caller checks, since it knows the inputs' indices.
         check_accepted(batch.inputs, noise)
 
     traced = is_enclosed(program, batch, noise, question)
@@ -102,7 +104,7 @@ def make_job(
 
 
 def check_accepted(inputs: jax.Array, noise: Noise, indices: np.ndarray | None = None) -> None:
-    """Raises for a concrete, finite input that the noise cannot certify. The rest abstain."""
+    """Raises if the noise refuses a finite input. Traced or non-finite inputs abstain instead."""
     if is_traced(inputs, noise):
         return
     with jax.ensure_compile_time_eval():
@@ -118,14 +120,18 @@ def _refused(inputs: jax.Array, noise: Noise) -> jax.Array:
 
 
 def _most_rows(question: Question, size: int, mesh: Mesh | None) -> int:
-    """A batch need be no larger than each device's part of the longest phase, in fours."""
+    """The largest useful batch: each device's part of the longest phase, as a multiple of 4."""
     selection = int(question.stages.selection)
     longest = max(selection, int(question.stages.ends[-1]) - selection)
     return 4 * max(math.ceil(size * math.ceil(longest / 4) / (mesh.size if mesh else 1)), 1)
 
 
 def _may_fuse(program: Program, batch: Batch, noise: Noise, tuning: Tuning, layout: Layout) -> bool:
-    """Whether oneDNN may run the model. Only our added noise has a known size of its copies."""
+    """Whether oneDNN may run the model.
+
+    Ruling out overflow needs a bound on the noisy inputs, which is known only for the built-in
+    families that add their noise.
+    """
     bounded = type(noise).__module__.startswith("smoothjax.") and noise.norm > 0
     if not (tuning.fused_options and layout.manual and bounded and suits_fusion(program)):
         return False

@@ -47,7 +47,9 @@ def one_seed(key: Any) -> jax.Array:
     """The two words of what must be a single key."""
     words = seed_words(key)
     if words.ndim != 1:
-        raise ValueError(f"`key` must be one key here, but holds {words.shape[:-1]} keys.")
+        raise ValueError(
+            f"`key` must be one key here, but is an array of keys with shape {words.shape[:-1]}."
+        )
     return words
 
 
@@ -64,7 +66,7 @@ def input_keys(key: Any, num_inputs: int) -> jax.Array:
     if words.shape[:-1] != (num_inputs,):
         raise ValueError(
             f"`key` must be one key, or one for each of the {num_inputs} inputs, "
-            f"but holds {words.shape[:-1]} keys."
+            f"but is an array of keys with shape {words.shape[:-1]}."
         )
     return words
 

@@ -8,7 +8,7 @@ from smoothjax._sampling.tuning import tuning_for
 
 
 def memory_shortage(needed: int, device: jax.Device | None) -> str | None:
-    """Words for an error if the device has under so many bytes in all, in use or not."""
+    """A phrase for an error message if `needed` bytes exceed all the device's memory, or None."""
     memory = tuning_for(device, traced=True).memory
     if memory is None and (device.platform if device else jax.default_backend()) == "cpu":
         memory = _host_memory()

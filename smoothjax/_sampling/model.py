@@ -43,14 +43,14 @@ def trace_model(
     except (TypeError, ValueError) as error:
         if works(model, inputs.shape):
             raise ValueError(
-                f"`inputs` has shape {inputs.shape}, which the model takes for a single input. "
-                "Add the batch axis: `x[None]`. Or has the model captured an array of that shape? "
-                "Pass an array with a row for each input as `context=`."
+                f"`inputs` has shape {inputs.shape}, which the model treats as a single input. If "
+                "it is one, add a batch axis with `x[None]`. If instead the model has captured an "
+                "array of that shape, pass that array with a row for each input as `context=`."
             ) from error
         if works(jax.vmap(model), inputs.shape[1:]):
             raise type(error)(
-                f"{error} It does work on one input without a batch axis, as Equinox modules do. "
-                "If that is what it is for, pass `jax.vmap(model)`."
+                f"{error} The model does work on one input without a batch axis. If it is written "
+                "for single inputs, as Equinox modules are, pass `jax.vmap(model)`."
             ) from error.__cause__
         raise
 
@@ -73,10 +73,10 @@ def _trace(model: Model, rows: jax.ShapeDtypeStruct, context: Context) -> Progra
     except errors.TraceContextError as error:
         raise TypeError(
             "`model` changes the state of an NNX module that it has captured. If BatchNorm or "
-            "Dropout is in training mode, call `.eval()` on the module first. If it has random "
-            "keys or uses `nnx.jit`, pass the NNX module itself, or "
-            "`jax.tree_util.Partial(function, module)` for a `function(module, x)` that has no "
-            "`jax.jit` around it."
+            "Dropout is in training mode, call `.eval()` on the module first. If the module has "
+            "random keys or uses `nnx.jit`, pass the NNX module itself. To call it through a "
+            "`function(module, x)`, pass `jax.tree_util.Partial(function, module)`, with no "
+            "`jax.jit` around the function."
         ) from error
     except (errors.ModifyScopeVariableError, errors.InvalidRngError) as error:
         raise TypeError(
@@ -99,7 +99,7 @@ def _trace(model: Model, rows: jax.ShapeDtypeStruct, context: Context) -> Progra
 
 def _advice(reason: str, context: Context) -> str:
     if "positional argument" in reason:
-        return "It gets a second argument if `context=` is passed, and only then."
+        return "The model is called with a second argument only if `context=` is passed."
     if "shape" in reason:
         return (
             "It must take any number of rows, since a batch holds many noisy copies of the inputs. "

@@ -1,7 +1,7 @@
 """Looking for a NaN in the weights, since a fused ReLU may turn it into 0 on the way out.
 
-oneDNN's does, and by default so does cuDNN's. A model of NaN would then be a constant, and be
-certified at the largest radius.
+oneDNN's ReLU does that, and by default so does cuDNN's. A model with NaN weights would then seem
+constant, and be certified at the largest radius.
 """
 
 import dataclasses

@@ -1,9 +1,9 @@
 """Finding out by trial whether a model's rows are independent, where that cannot be proved.
 
 A few noisy inputs are run in several batches: as they are, then in other places and among other
-neighbours. Each must always get the same output, up to rounding. How a model rounds cannot
-be seen behind a callback, so it is measured: a slight nudge of a row moves its output along a
-line, and what is off the line is rounding, or a jump that rounding could set off.
+neighbours. Each must always get the same output, up to rounding. How a model rounds cannot be seen
+behind a callback, so it is measured. Nudging a row slightly in both directions should move its
+output along a line. Any departure from that line is rounding, or a jump that rounding could cause.
 """
 
 import contextlib
@@ -31,26 +31,26 @@ from smoothjax._validation import as_float
 
 _ROWS = 8
 _WIDEST = 2**16  # The most outputs of a row that are compared. A segmentation has millions.
-_ATTEMPTS = 4  # At most. A model that passes the first with ease makes no other.
-_REPEATS = 8  # Of the first batch, to find a model that tosses one coin for all its rows.
+_ATTEMPTS = 4  # The most attempts. A model that clearly passes the first gets no more.
+_REPEATS = 8  # Runs of the first batch, to find randomness that a whole batch shares.
 _TRIALS = _REPEATS + 4  # The batches of `_orders`.
 _NUDGES = 8  # The most pairs of nudged batches. They run only while a difference is unexplained.
-_NUDGE = 2.0**-5  # Of the way to another noisy copy.
+_NUDGE = 2.0**-5  # A nudge moves a row this share of the way to another noisy copy.
 _MARGIN = 4  # A difference counts from this many times the rounding that was measured.
 _UNMEASURED = 2.0**-11  # Integers cannot be nudged, so this share counts as their rounding.
 _REPEATABLE = 2.0**-7  # Sums in no fixed order change outputs by less than this share.
 
 _REFUSAL = """\
 `model` gives a row different outputs depending on the other rows of its batch, on its place among \
-them, or on chance. No certificate would be true. The usual causes:
+them, or on chance, so no certificate would be valid. The usual causes are:
 - BatchNorm or Dropout in training mode behind `jax.jit` or a closure. Call `.eval()` on the NNX \
 module first, or pass the module itself.
 - A Linen module that is applied with `train=True`. Pass `train=False`.
 - In PyTorch: BatchNorm with `track_running_stats=False`, `F.dropout` without \
 `training=self.training`, a sequence layer without `batch_first=True` or, behind a callback of \
 your own, a module in training mode.
-- A captured array with a row for each input, such as a mask. Pass it as `context=`: a batch holds \
-noisy copies of any inputs, in any order."""
+- A captured array with a row for each input, such as a mask. Pass it as `context=`, because a \
+batch may hold noisy copies of any of the inputs, in any order."""
 
 
 def check_rows(job: Job, trace: Callable[[int], Program], batch: Batch, traced: bool) -> Job:
@@ -126,7 +126,7 @@ def _fails(run: Interpreter, program: Program, noise: Noise, batch: Batch) -> ja
 def _attempt(
     run: Interpreter, program: Program, noise: Noise, batch: Batch
 ) -> tuple[jax.Array, jax.Array]:
-    """How many batches ran, and their outputs. One loop gives all the same compiled model."""
+    """How many batches ran, and their outputs. One loop runs them all, so they round alike."""
     size, orders = program.rows, jnp.asarray(_orders(program.rows))
     rows, integers = _noisy(noise, batch, 0), _has_integers(batch)
 
@@ -173,7 +173,7 @@ def _examples(noise: Noise, batch: Batch, size: int) -> Batch:
 
 
 def _noisy(noise: Noise, batch: Batch, number: jax.Array | int) -> jax.Array:
-    """A noisy copy of each input. Each `number` gives others."""
+    """A noisy copy of each input. Each `number` gives different copies."""
     size, *shape = batch.inputs.shape
     noise, features = noise.for_flat_inputs(tuple(shape)), math.prod(shape)
     samples = jnp.arange(size, dtype=jnp.uint32) + jnp.asarray(number * size).astype(jnp.uint32)
@@ -193,22 +193,20 @@ def _differs(outputs: jax.Array, count: jax.Array, integers: bool) -> jax.Array:
     bend = jnp.abs((up - first) + (down - first))
     bend = jnp.where(jnp.isfinite(bend), bend, jnp.maximum(_gap(up, first), _gap(down, first)))
     done = jnp.arange(_TRIALS + 1, len(values), 2, dtype=jnp.int32) < count
-    # A row on the edge between two classes excuses only itself.
+    # Each row has its own allowance, so a row on the edge between two classes widens no other's.
     rounding = jnp.where(done[:, None], bend.max(-1), 0).max(0)
-    rounding = jnp.maximum(rounding, jnp.sort(rounding)[(len(rounding) - 1) // 2])
+    rounding = jnp.maximum(rounding, _median(rounding))
     allowed = _MARGIN * rounding[:, None] + _last_places(outputs)[None]
     if integers:
-        sizes = jnp.sort(_sizes(outputs))
-        allowed += _UNMEASURED * sizes[(len(sizes) - 1) // 2]
+        allowed += _UNMEASURED * _median(_sizes(outputs))
     return (_gap(values[1:_TRIALS], values[0][orders]) > allowed[orders]).any()
 
 
 def _is_random(outputs: jax.Array) -> jax.Array:
     """Whether the same batch gave other outputs, which the nudges would take for rounding."""
     first, again = as_float(outputs[:1]), as_float(outputs[1:_REPEATS])
-    # The middle entry of a row is a scale that no masked logit inflates.
-    sizes = jnp.sort(_sizes(outputs))
-    allowed = _REPEATABLE * sizes[(len(sizes) - 1) // 2] + _last_places(outputs)
+    # The median sets the scale, since a masked logit would inflate the maximum.
+    allowed = _REPEATABLE * _median(_sizes(outputs)) + _last_places(outputs)
     changed = (_gap(first, again) > allowed[None, None]).any(-1)
     return 4 * changed.sum(1).max() >= changed.shape[1]
 
@@ -221,7 +219,7 @@ def _last_places(outputs: jax.Array) -> jax.Array:
     narrow = (_gap(jax.lax.reduce_precision(first, 8, 10), first) == 0).all()
     sizes = _sizes(outputs)
     # An entry that is small by cancellation rounds as a typical one does.
-    wide = 2.0**-18 * jnp.maximum(sizes, jnp.sort(sizes)[(len(sizes) - 1) // 2])
+    wide = 2.0**-18 * jnp.maximum(sizes, _median(sizes))
     return jnp.where(narrow | (outputs.dtype.itemsize < 4), 2.0**-6 * sizes, wide)
 
 
@@ -229,6 +227,11 @@ def _sizes(outputs: jax.Array) -> jax.Array:
     """The largest finite size of each entry in the first batch."""
     first = as_float(outputs[0])
     return jnp.where(jnp.isfinite(first), jnp.abs(first), 0).max(0)
+
+
+def _median(values: jax.Array) -> jax.Array:
+    """The middle value, or the lower of the two in the middle."""
+    return jnp.sort(values)[(len(values) - 1) // 2]
 
 
 def _gap(a: jax.Array, b: jax.Array) -> jax.Array:

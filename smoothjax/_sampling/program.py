@@ -23,6 +23,8 @@ Operand = Slot | np.ndarray | float  # Where a value is kept, or a literal.
 Names = source_info_util.NameStack
 CONVOLUTION = "conv_general_dilated"
 PRODUCTS = {CONVOLUTION, "dot_general"}
+# Control flow, and the parameters that hold its bodies.
+_NESTED = {"scan": ("jaxpr",), "while": ("cond_jaxpr", "body_jaxpr"), "cond": ("branches",)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +68,7 @@ class Step:
         return slice(stop - _equal_ranks(self.equation.outvars, inner.outvars), stop)
 
     def arguments(self, values: Sequence[Any]) -> list[Sequence[Any]]:
-        """Deals out something known of each operand to the inputs of each body."""
+        """Given a value for each operand, returns the values for the inputs of each body."""
         if self.name == "while":
             own = self.equation.params["cond_nconsts"]
             return [[*values[:own], *values[self.carried]], values[own:]]
@@ -162,7 +164,7 @@ def flatten(closed: core.ClosedJaxpr, output: jax.ShapeDtypeStruct) -> Program:
                 results = outputs = tuple(next(slots) for _ in equation.outvars)
                 same = signature(equation, operands, omit=(*nested, "callback"))
                 if "callback" in params:
-                    # A caller's compiled code keeps its callbacks for good, so they are its own.
+                    # A caller's compiled code keeps its callbacks for good, so it shares none.
                     callback = (Callback if is_enclosed() else recognise)(params["callback"])
                     equation = equation.replace(params={**params, "callback": callback.function})
                     same = same, callback
@@ -180,10 +182,6 @@ def flatten(closed: core.ClosedJaxpr, output: jax.ShapeDtypeStruct) -> Program:
 
     body = build(closed)
     return Program(tuple(weights), body, output)
-
-
-# Control flow, and the parameters that hold its bodies.
-_NESTED = {"scan": ("jaxpr",), "while": ("cond_jaxpr", "body_jaxpr"), "cond": ("branches",)}
 
 
 def _equal_ranks(outer: Sequence[Any], inner: Sequence[Any]) -> int:

@@ -33,7 +33,7 @@ class Stages(NamedTuple):
 
     @classmethod
     def of(cls, phase: Phase, looks: Sequence[int], selection: int = 0) -> Self:
-        """A stage of selection, if there is any, and then one up to each look."""
+        """A stage of selection, if any, then a stage up to each count of samples in `looks`."""
         ends = [selection] * bool(selection) + [selection + look for look in looks]
         return cls(*(np.array(part, np.uint32) for part in (ends, selection, phase)))
 
@@ -64,7 +64,7 @@ class Question(Pytree, abc.ABC, Generic[Answer]):
     tally: Tally = dataclasses.field(metadata=STATIC)
 
     def check_output(self, shape: tuple[int, ...], noise: Noise) -> None:
-        """Raises before any sampling if the question does not suit a model with such a row."""
+        """Raises before any sampling if the question does not suit an output row of this shape."""
 
     def draw(self, noise: Noise, bits: Bits, samples: jax.Array) -> jax.Array:
         """The noise of the samples with these numbers, whose random bits are given."""
@@ -82,7 +82,7 @@ class Question(Pytree, abc.ABC, Generic[Answer]):
     ) -> tuple[Findings, jax.Array]:
         """Supposes that each input has just ended its `stage`, and says whether it goes on.
 
-        The engine keeps the outcome only for the inputs that have.
+        The engine keeps the outcome only for the inputs that really have ended it.
         """
         return findings, jnp.ones(stage.shape, bool)
 
@@ -93,7 +93,7 @@ class Question(Pytree, abc.ABC, Generic[Answer]):
 
 @dataclasses.dataclass(frozen=True)
 class Counting(Question[jax.Array]):
-    """The votes for each class, without those for none."""
+    """Asks for the votes of each class. Rows that vote for no class are left out."""
 
     def answer(self, noise: Noise, inputs: jax.Array, findings: Findings) -> jax.Array:
         return findings.totals[:, :-1]

@@ -16,7 +16,7 @@ _MOST_BLOCKS_BEHIND = 4
 
 
 def plan_round(sure: jax.Array, left: jax.Array, urgent: jax.Array, rows: int) -> jax.Array:
-    """How many rows each input gets. Those that do not fill a call are cut from the last inputs.
+    """How many rows each input gets. Rows beyond the last whole call are cut from the last inputs.
 
     Args:
         sure: Each input's sure rows. It is 0 for one that gets none.

@@ -53,7 +53,7 @@ def partitionable(equation: core.JaxprEqn) -> bool:
 
 
 def describe_operand(operand: object) -> Hashable:
-    """A slot stands for itself."""
+    """Describes a literal by its value. A slot is its own description."""
     return operand if isinstance(operand, Slot) else describe_array(operand)
 
 

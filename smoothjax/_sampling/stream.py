@@ -17,9 +17,9 @@ from smoothjax._sampling.question import Findings, Start
 from smoothjax._sampling.tuning import tuning_for
 
 _EMPTY = -1
-_SHORTEST_STAGE = 16  # Shorter ones are too few to matter.
+_SHORTEST_STAGE = 16  # When the slots are counted, a shorter stage is taken to be this long.
 _SHARERS = 128  # Inputs at work together, where they share their noise.
-_QUEUE = 64  # Inputs that wait on the device, at least.
+_QUEUE = 64  # The fewest inputs that wait on the device, if there is room for them.
 
 
 class Finished(NamedTuple):
@@ -40,9 +40,9 @@ def stream(
     """Samples what the job's question asks of the numbered inputs, roughly in order.
 
     Args:
-        read: Gets the inputs with some of the numbers, as NumPy arrays.
+        read: Given some of the numbers, returns those inputs as NumPy arrays.
         width: The most inputs that are at work together. By default, enough to fill each batch.
-        start: Gets how far the inputs with some of the numbers have come already.
+        start: Given some of the numbers, returns how far those inputs came in an earlier call.
     """
     if not len(numbers):
         return

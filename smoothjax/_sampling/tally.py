@@ -53,7 +53,7 @@ class Votes(Tally):
         if len(shape) != 2 or shape[0] != rows or not shape[1]:
             raise ValueError(
                 f"`model` must return logits shaped [batch, classes], but for a batch of {rows} "
-                f"returns {shape}."
+                f"it returns the shape {shape}."
             )
 
     def layout(self, output: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
@@ -79,8 +79,8 @@ class PixelVotes(Votes):
         if len(shape) < 3 or shape[0] != rows or shape[-1] < 2 or not math.prod(shape):
             raise ValueError(
                 "`model` must return logits shaped [batch, height, width, classes], with two "
-                f"classes or more on the last axis, but for a batch of {rows} returns {shape}. For "
-                "a binary score `s`, return `jnp.stack([-s, s], axis=-1)`."
+                f"classes or more on the last axis, but for a batch of {rows} it returns the shape "
+                f"{shape}. For a binary score `s`, return `jnp.stack([-s, s], axis=-1)`."
             )
 
     def add(
@@ -92,7 +92,7 @@ class PixelVotes(Votes):
 
 @dataclasses.dataclass(frozen=True)
 class AnyVotes(PixelVotes):
-    """Those of a classifier or of a segmentation model, as training takes either."""
+    """The votes of a classifier or of a segmentation model, since training takes either."""
 
     def check(self, shape: tuple[int, ...], rows: int) -> None:
         (PixelVotes() if len(shape) > 2 else Votes()).check(shape, rows)
@@ -108,7 +108,7 @@ class Outputs(Tally):
         if shape[:1] != (rows,) or not math.prod(shape):
             raise ValueError(
                 f"`fn` must return an array shaped [batch, ...], but for a batch of {rows} "
-                f"returns {shape}."
+                f"it returns the shape {shape}."
             )
 
     def layout(self, output: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:

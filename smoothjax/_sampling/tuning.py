@@ -17,11 +17,12 @@ class Tuning:
         rows: The most rows in a model call of the default size.
         noise: The most entries in the noisy inputs of such a call.
         activation: The most entries in the largest array that the model computes.
-        beside_large_weights: The same for large weights, which each call must read again.
+        beside_large_weights: How far that limit may rise for a model with large weights, which
+            each call must read again.
         inputs: The most entries of a data set's inputs that are on the device at once.
-        memory: The bytes of one device, if it tells.
-        options: What XLA is told, where no `jit` of the caller's encloses the call.
-        fused_options: What it is told besides, for convolutions in which no NaN can arise.
+        memory: The bytes of memory of one device, if the backend reports them.
+        options: The options for XLA, where no `jit` of the caller's encloses the call.
+        fused_options: Further options, for convolutions in which no NaN can arise.
         fused_activation: Takes the place of `activation` for such a model.
         splits_products: Whether products are taken in full float32, so that `W (x + e)` may be
             computed as `W x + W e`.
@@ -69,8 +70,8 @@ ACCELERATOR = Tuning(
 def tuning_for(device: jax.Device | None = None, *, traced: bool = False) -> Tuning:
     """The record for a device of this process, by default the one that JAX would use.
 
-    A traced call gets no options, which only the outermost `jit` may have, and no shortcut, since
-    it may be exported for any backend.
+    A traced call gets no options, since only the outermost `jit` may have them. Nor does it split
+    products, since it may be exported for any backend.
     """
     platform, memory = _describe(device)
     tuning = dataclasses.replace(CPU if platform == "cpu" else ACCELERATOR, memory=memory)
