@@ -1,4 +1,4 @@
-"""The cells of a log, as users save it. It is imported late, since pandas takes a while to load."""
+"""Parsing the cells of a log. This module is imported late, since pandas takes a while to load."""
 
 import difflib
 import io
@@ -76,7 +76,7 @@ class Cells:
         return [title for title in titles if title in names(version) and titles.count(title) == 1]
 
     def _is_torn(self) -> bool:
-        """Whether the last line was cut short. Ours end in a cell that then makes no sense."""
+        """Whether the last line was cut short, which in our logs leaves its last cell invalid."""
         last, name = self.texts.iloc[-1:], self.texts.columns[-1]
         values = _READERS[_KINDS[name]][0](last[name])
         if values.isna().any() or name != "votes":
@@ -121,7 +121,7 @@ def _lengths(texts: pd.Series) -> pd.Series:
 
 
 def _seconds(texts: pd.Series) -> pd.Series:
-    """Also takes a spreadsheet's `00:14.0`. Without the tenths, that could be hours and minutes."""
+    """Also reads a spreadsheet's `00:14.0`, but not `00:14`, which may be hours and minutes."""
     clock = texts.str.replace(",", ".").str.replace(r"^(\d+:\d+\.\d*)$", r"0:\1", regex=True)
     spans = pd.to_timedelta(clock.where(clock.str.count(":") == 2), errors="coerce")
     return _numbers(texts).fillna(spans.dt.total_seconds())
@@ -142,6 +142,6 @@ _READERS: dict[Kind, tuple[Callable[[pd.Series], pd.Series], str]] = {
     "radius": (_lengths, "a finite length"),
     "correct": (_truths, "1 or 0"),
     "seconds": (_seconds, "seconds, or hours:minutes:seconds"),
-    "norm": (_norms, "l0, l1, l2 or linf, and then perhaps a task such as top-5"),
+    "norm": (_norms, "l0, l1, l2 or linf, with an optional task such as top-5"),
     "votes": (_votes, "the votes of each class, such as `3=990 5=10`"),
 }

@@ -14,13 +14,14 @@ from smoothjax._evaluation.run import Run, best_look, last_look
 if TYPE_CHECKING:
     from smoothjax._evaluation.cells import Cells
 
-_SLACK = MARGIN / 2  # By how much another device's score may differ. It is still a lower bound.
+# How much higher another device's score may be. Within the margin, it is still a lower bound.
+_SLACK = MARGIN / 2
 
 
 def check_rows(cells: "Cells", run: Run, correct: np.ndarray) -> None:
-    """The columns that every log has."""
+    """Checks the columns that every log has, and the numbers of samples if there are settings."""
     first = np.isin(np.arange(len(run)), np.unique(run.index, return_index=True)[1])
-    cells.require("idx", first, "an index of its own")
+    cells.require("idx", first, "a unique index")
     hits = run.label == run.prediction
     if not np.array_equal(correct, np.cumsum(hits)):  # Some scripts log a running total.
         cells.require("correct", (correct != 0) == hits, "what `label` and `predict` say")
@@ -28,7 +29,7 @@ def check_rows(cells: "Cells", run: Run, correct: np.ndarray) -> None:
         total = run.settings["num_samples"]
         looks = looks_up_to(total, run.settings["stop"] is not None)[0]
         expected = f"one that the .json file allows, which is for a run of {total:,} samples"
-        unsampled = (run.num_samples == 0) & (run.prediction == ABSTAIN)  # It was not finite.
+        unsampled = (run.num_samples == 0) & (run.prediction == ABSTAIN)  # A non-finite input.
         cells.require("num_samples", np.isin(run.num_samples, looks) | unsampled, expected)
 
 
@@ -39,7 +40,7 @@ def check_ceiling(cells: "Cells", run: Run, factor: float) -> None:
 
 
 def check_votes(cells: "Cells", run: Run) -> None:
-    """The columns of version 2 repeat each other, so damage to one shows."""
+    """Checks that the columns of version 2 agree with each other, which reveals damage to one."""
     assert run._votes is not None and run.candidate is not None
 
     def fits(votes: dict[int, int], candidate: int, *counts: int) -> bool:
@@ -54,11 +55,12 @@ def check_votes(cells: "Cells", run: Run) -> None:
     cells.require("predict", chosen, f"the `{name}` or -1")
     later = last - best  # Each of these samples added at most one vote.
     earlier = (later >= 0).all(0) & (later[0] + later[1] <= later[2])
-    cells.require("look_count", earlier, "part of the row's counts, with the other `look_` cells")
+    expected = "consistent with the row's counts and its other `look_` cells"
+    cells.require("look_count", earlier, expected)
 
 
 def lower_to_proof(cells: "Cells", run: Run) -> tuple[Run, str | None]:
-    """Holds each radius to what its counts prove, and says so if any was larger.
+    """Lowers each radius to what its counts prove. Also returns a message if any was larger.
 
     A stopped run of version 1 has only the counts of its last look, and an earlier one may have
     given the radius. Such a radius is believed unless the log's radii have been rounded.
@@ -83,6 +85,6 @@ def lower_to_proof(cells: "Cells", run: Run) -> tuple[Run, str | None]:
 
 
 def _look_rounded(radii: np.ndarray) -> bool:
-    """Of radii with six digits, one in a hundred ends in two zeros."""
+    """Whether over a fifth of the radii have only four digits. Unrounded, 1 in 100 would."""
     distinct = np.unique(radii[radii > 0])
     return sum(float(f"{radius:.4g}") == radius for radius in distinct) > len(distinct) / 5

@@ -69,7 +69,7 @@ def lines(run: Run, version: int) -> list[str]:
 
 
 def norm_cell(norm: float, task: str | None) -> str:
-    """It names the task too, so that not even a log without its settings is taken for another."""
+    """The text of the `norm` column. It names the task too, in case the settings are lost."""
     return f"l{norm:g} {task or ''}".strip()
 
 
@@ -81,7 +81,7 @@ def sparse_votes(totals: np.ndarray) -> np.ndarray:
 
 
 def _write_votes(votes: dict[int, int]) -> str:
-    """A spreadsheet would take `3:90` for a time, and `-1=90` for a formula."""
+    """Writes `3=90 none=10`. A spreadsheet would read `3:90` as a time and `-1=10` as a formula."""
     pairs = (f"{'none' if c == NO_CLASS else c}={count}" for c, count in votes.items())
     return " ".join(pairs) or UNKNOWN
 

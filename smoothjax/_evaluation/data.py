@@ -46,7 +46,7 @@ class Data:
         return Batch._make([rows, context, self.keys[indices]])
 
     def describe(self, chosen: np.ndarray, noise: Noise) -> dict[str, Any]:
-        """Reads the chosen inputs once, so that a bad one is found before hours are spent."""
+        """Fingerprints and checks the chosen inputs, so that a bad one is found before sampling."""
         step = max(_DIGEST_BLOCK // max(math.prod(self.inputs.shape[1:]), 1), 1)
         parts = [chosen[first : first + step] for first in range(0, len(chosen), step)]
 
@@ -61,7 +61,7 @@ class Data:
             "indices": digest([chosen]),
             "inputs": digest(map(checked, parts)),
             "context": None if self.context is None else digest(context),
-            # Those of a data set of items are known only now.
+            # Labels that come with the items are known only once those have been read.
             "labels": digest([self.labels[chosen].astype(np.int64)]),
         }
 

@@ -67,8 +67,8 @@ def certify_dataset(
 ) -> Run:
     """Runs `certify` on a data set, with progress and a log that the same call resumes.
 
-    Each input's key comes from its index, so a subset gets the same noise as the whole. Arguments
-    that are not listed here are those of `certify`.
+    Each input's key comes from its index, so an input gets the same noise whichever others are
+    certified with it. Arguments that are not listed here are those of `certify`.
 
     Args:
         inputs: An array of any size. It may be memory-mapped: only a part is read at a time. Or
@@ -76,20 +76,22 @@ def certify_dataset(
             read only at the indices that are certified.
         labels: The true class of each input, as an index or one-hot. None takes them from the data
             set, whose items are then pairs `(input, label)` or dicts such as `{"image", "label"}`.
-        noise: As for `certify`, or `Bands` for the certificate of `certify_patch`. That is exact,
-            so the key, the numbers of samples and `alpha` then have no effect.
+        noise: As for `certify`, or `Bands` for the certificate of `certify_patch`. That certificate
+            is exact, so the key, the numbers of samples and `alpha` then have no effect.
         path: Where to write the log, with the settings beside it in `<path>.json`. An existing log
-            is resumed, or refused if the settings, weights, data or context differ. It is never
-            replaced.
+            is resumed, or refused if the settings, weights, data or context differ. Finished rows
+            are never overwritten.
         every: Certifies only the inputs 0, `every`, `2 * every` and so on.
         indices: Certifies only these inputs.
-        shard: `(k, count)`, with `k` from 0, certifies every `count`-th of those inputs, starting
-            at the `k`-th. Give each shard a `path` of its own, and join them with `merge_runs`.
-        reuse: An earlier log of the same model, data, noise and key. Only the inputs that it lacks
-            are sampled and, if neither run stops early, the samples beyond its own. The result is
-            that of a fresh run. Keeping the better of the two results is still two tries.
-        top_k: Certifies that each label stays among so many classes, as `certify_top_k` does. With
-            `reuse`, the votes of a plain run give this without any new sample.
+        shard: Splits the work between jobs. With `(k, count)`, this call certifies every `count`-th
+            of the chosen inputs, starting at position `k`, which counts from 0. Give each shard a
+            `path` of its own, and join them with `merge_runs`.
+        reuse: The path of an earlier log of the same model, data, noise and key. Its votes are
+            kept, so only new inputs are sampled. If neither run stops early, `num_samples` may also
+            grow, and then only the extra samples are drawn. The result equals that of a fresh run.
+            If you report the better of the two results, their failure probabilities add up.
+        top_k: Certifies that each label stays among the top `top_k` classes, as `certify_top_k`
+            does. With `reuse`, the votes of a plain run give this without any new sample.
         chunk_size: The most inputs that are certified together. By default, enough to keep every
             batch full. It changes no result, and each row is stored as soon as it is finished.
         progress: Whether to show a progress bar.
@@ -99,7 +101,7 @@ def certify_dataset(
     if not isinstance(reuse, PathLike | None):
         raise TypeError(f"`reuse` must be the path of a log, not a {type(reuse).__name__}.")
     if reuse is not None and file is not None and Path(reuse).resolve() == file.resolve():
-        raise ValueError("`path` must differ from `reuse`: the earlier log is left as it is.")
+        raise ValueError("`path` must differ from `reuse`, since the earlier log is never changed.")
     check_noise(noise)
     inputs, labels, chosen = open_data(inputs, labels, every, indices, noise.accepts_integer_inputs)
     options: dict[str, Any] = {
@@ -125,7 +127,9 @@ def certify_dataset(
 
     def describe_at(indices: np.ndarray) -> dict[str, Any]:
         if indices.max(initial=-1) >= len(inputs):
-            raise ValueError(f"{reuse} has input {indices.max()}, but there are {len(inputs)}.")
+            raise ValueError(
+                f"{reuse} has input {indices.max()}, but there are only {len(inputs)} inputs."
+            )
         found = data.describe(indices, noise)
         check_labels(labels, len(inputs), num_logits)  # Now also those that came with the items.
         return found | _describe_model(model, job, data.read(indices[:1]))
@@ -158,7 +162,7 @@ def _plan(
     if isinstance(noise, Bands):
         if stop is not None or k is not None or bound != "one_vs_rest":
             raise ValueError(
-                "`Bands` gives exact certificates, without `stop`, `bound` or `top_k`."
+                "`Bands` gives exact certificates. Use it without `stop`, `bound` or `top_k`."
             )
         exact = {"num_selection_samples": 0, "alpha": 0.0, "share_noise": False, "stop": None}
         return patch_question(noise, shape), given | exact | {"num_samples": shape[noise.axis]}

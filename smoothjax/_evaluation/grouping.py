@@ -15,7 +15,7 @@ Runs = Run | Iterable[Run] | Mapping[str, Run | Iterable[Run]]
 
 
 class Entry(NamedTuple):
-    """A run in its place. Without grouping, the method is the run's name and there is no sigma."""
+    """A run with its method and sigma. Without grouping, these are the run's name and None."""
 
     method: str
     sigma: float | None
@@ -86,14 +86,18 @@ def check_envelopes(entries: list[Entry], group: bool) -> None:
     for _, _, run in entries:
         if (sigma := known_sigma(run)) and (other := seen.setdefault(sigma, run)) is not run:
             warn(
-                f"One envelope pools {other.name} and {run.name}, which have the same sigma. For "
-                "an envelope of each method, use `group=True` or `--group`."
+                f"The upper envelope pools {other.name} and {run.name}, which have the same sigma "
+                "and so may be different methods. For an envelope of each method, use `group=True` "
+                "or `--group`."
             )
             return
 
 
 def on_equal_terms(entries: list[Entry]) -> list[Entry]:
-    """Drops the votes of all if one has none: a share of votes would outshine a lower bound."""
+    """Drops the Gaussian runs' votes if any run has none, so that all give lower bounds.
+
+    A share of the votes is higher than its lower bound, so mixing the two would be unfair.
+    """
     if all(entry.run.count is not None for entry in entries):
         return entries
     return [

@@ -14,7 +14,7 @@ Classes = tuple[str, ...] | dict[str, int]  # Names in the order of the logits, 
 ClassesLike = Iterable[str | int] | Mapping[str, int]
 
 _ENOUGH = 100  # Inputs after which accuracy near chance is reported.
-_LOPSIDED = 0.1  # By how much one class's share of those may exceed the largest share of all.
+_LOPSIDED = 0.1  # How far the largest class's share of them may exceed that in the whole run.
 
 
 def check_classes(classes: ClassesLike) -> Classes:
@@ -50,13 +50,13 @@ def count_logits(classes: Classes) -> int:
 
 
 def compare_classes(classes: object, labels: np.ndarray, num_logits: int) -> None:
-    """Objects if a data set lists another number of `classes` than the model has logits."""
+    """Warns if the numbers of `classes` and logits differ, or raises if a label has no logit."""
     if not isinstance(classes, list | tuple) or len(classes) == num_logits:
         return
     problem = (
         f"The data set has {len(classes)} classes, but the model has {num_logits} logits, so the "
-        "labels may be shifted. Name the model's classes in its order, or give each folder its "
-        "label: `classes=` of `image_folder`, or `--classes`."
+        "labels may be shifted. List the model's classes in the order of its logits, or map each "
+        "folder to its label, with `classes=` of `image_folder` or with `--classes`."
     )
     if labels.dtype.kind in "iu" and np.any(labels >= num_logits):
         raise ValueError(problem)
@@ -64,7 +64,7 @@ def compare_classes(classes: object, labels: np.ndarray, num_logits: int) -> Non
 
 
 def rows_to_judge(labels: np.ndarray) -> int:
-    """How many of the first inputs can stand for all. It takes more if they are sorted by class."""
+    """How many of the first inputs are enough to judge accuracy: more if sorted by class."""
     largest_share = np.unique(labels, return_counts=True)[1].max(initial=0) / max(len(labels), 1)
     counts, most = collections.Counter[int](), 0
     for rows, label in enumerate(labels.tolist(), 1):

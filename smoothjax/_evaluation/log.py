@@ -38,7 +38,7 @@ from smoothjax._storage import (
 )
 
 _WAITING_FORMAT = Format("smoothjax waiting rows", 1, {"settings": dict, "rows": list})
-_COMFORT = "The finished rows are safe: the same call resumes once that is put right."
+_COMFORT = "The finished rows are safe. Fix the problem, and repeat the call to resume."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Log:
     inputs that stop early. One that is finished before its turn waits in a file of its own.
 
     Attributes:
-        reused: Rows that wait too, but are safe in another log.
+        reused: Finished rows from another log. They wait for their turn too, but need no file.
     """
 
     indices: np.ndarray
@@ -157,7 +157,7 @@ def _prepare(path: Path, settings: Mapping[str, Any]) -> tuple[list[str], dict[s
             "resumed. It is left as it is: choose another path."
         )
     names = with_model((*SAMPLING, *STATISTICS, *DATA, "shard"), stored, settings)
-    hint = " To keep its samples there, pass this log as `reuse`, or --reuse."
+    hint = " To keep this log's samples in a new one, pass it as `reuse` or --reuse."
     alike = not differences(stored, settings, (*SAMPLING, "stop"))
     check_unchanged(stored, settings, names, path, hint * alike)
     text = data[: data.rfind(b"\n") + 1].decode(errors="replace").replace("\r\n", "\n")

@@ -23,10 +23,10 @@ from smoothjax._storage import PathLike, differences, digest
 
 
 def merge_runs(runs: Iterable[Run | PathLike], *, path: PathLike | None = None) -> Run:
-    """Joins the shards of `certify_dataset` into the rows and settings of the unsplit run.
+    """Joins the shards of a run into the run that one call of `certify_dataset` would have given.
 
-    It refuses shards whose model, data, noise or options differ, and names those that are missing
-    or unfinished.
+    A shard is the result of `certify_dataset` with `shard=`. It raises a `ValueError` if the shards
+    differ in model, data, noise or options, or if any is missing or unfinished.
 
     Args:
         runs: Every shard, in any order, as a run or as the path of its log. A run that was not
@@ -56,7 +56,7 @@ def merge_runs(runs: Iterable[Run | PathLike], *, path: PathLike | None = None) 
 
 
 def _labelled(given: Run | PathLike) -> Run:
-    """The shard, named as messages should call it."""
+    """Reads the shard if it is a path, and then names it by that path, for messages."""
     run = given
     if not isinstance(run, Run):
         run = dataclasses.replace(read_rows(Path(run)), name=str(run))
@@ -69,7 +69,7 @@ def _labelled(given: Run | PathLike) -> Run:
 
 
 def _in_order(runs: list[Run]) -> list[Run]:
-    """Requires each shard of one run, once and whole."""
+    """Sorts the shards. They must be of one run, and each must be finished and given once."""
     first, found, peers = runs[0], dict[int, Run](), dict[str, Run]()
     count = shard_of(first.settings)[1]
     for run in runs:

@@ -25,8 +25,9 @@ def warn(message: str) -> None:
 def check_same_data(runs: list[Run], *, needed_for: str | None = None) -> None:
     """Warns, once for each cause, if the runs are not of the same inputs.
 
-    Other labels prove that the data differ, which is an error if they are `needed_for` something.
-    Other fingerprints do not: the same images may have their axes in another order.
+    Different labels prove that the data differ. That is an error if `needed_for` names a figure
+    that requires the same data. Different fingerprints only give a warning, since the same images
+    may have their axes in another order.
     """
     pairs = list(itertools.combinations(runs, 2))
     if reason := _first(_other_labels, pairs):
@@ -41,7 +42,7 @@ def check_same_data(runs: list[Run], *, needed_for: str | None = None) -> None:
 
 
 def paired_difference(run: Run, baseline: Run, scores: Scores) -> tuple[np.ndarray, np.ndarray]:
-    """The mean of each score less the baseline's at the same index, and its standard error."""
+    """The mean of each score minus the baseline's at the same index, and its standard error."""
     own, theirs = _shared(run, baseline)
     if len(own) < 2:
         raise ValueError(
@@ -50,8 +51,9 @@ def paired_difference(run: Run, baseline: Run, scores: Scores) -> tuple[np.ndarr
         )
     if len(own) < max(len(run), len(baseline)):
         warn(
-            f"The differences between {run.name} and {baseline.name} are those on the "
-            f"{len(own):,} inputs that both have, and not those between their rows."
+            f"The differences between {run.name} and {baseline.name} use only the "
+            f"{len(own):,} inputs that both have, so they may not equal the differences between "
+            "the figures in the table."
         )
     gaps = scores(run)[own] - scores(baseline)[theirs]
     return gaps.mean(axis=0), gaps.std(axis=0, ddof=1) / math.sqrt(len(gaps))
@@ -78,22 +80,22 @@ def _other_labels(one: Run, other: Run) -> str | None:
 
 
 def _other_fingerprints(one: Run, other: Run) -> str | None:
-    """A fingerprint covers all that was certified, so it tells only where that was the same."""
+    """A fingerprint covers all chosen inputs, so it is compared only if the indices are equal."""
     indices, inputs = ([run.settings.get(k) for run in (one, other)] for k in ("indices", "inputs"))
     if not all(indices + inputs) or indices[0] != indices[1] or inputs[0] == inputs[1]:
         return None
     return (
-        f"{one.name} and {other.name} have different inputs at the same indices. They are of "
-        "different data sets, or of one in another scale, type or order of axes. Their figures, "
-        "differences and envelopes hold only if a radius means the same in both."
+        f"{one.name} and {other.name} have different inputs at the same indices. Either the "
+        "data sets differ, or their scale, type or order of axes does. The runs can be compared "
+        "only if a radius means the same in both."
     )
 
 
 def _only_a_shard(run: Run) -> str:
     number, count = run.settings["shard"]
     return (
-        f"The run {run.name!r} is only shard {number} of {count}. For the figures of the whole, "
-        "join the shards with `merge_runs` or `smoothjax merge`."
+        f"The run {run.name!r} is only shard {number} of {count}. For the figures of the whole "
+        "run, join the shards with `merge_runs` or `smoothjax merge`."
     )
 
 

@@ -1,8 +1,10 @@
 """What the counts in a log prove.
 
 Every radius in a log comes from here, through the same compiled code. The last bit of a bound
-depends on the shapes that it is compiled for, so only thus can split, extended and reanalyzed runs
+depends on the shapes that it is compiled for. Fixed shapes make split, extended and reanalyzed runs
 equal fresh ones in every digit.
+
+A look is a number of samples at which a run may stop. A run without `stop` has one, at the end.
 """
 
 import dataclasses
@@ -26,14 +28,14 @@ from smoothjax._noise.base import Noise
 if TYPE_CHECKING:
     from smoothjax._evaluation.run import Run
 
-DIGITS = 6  # Of a radius in a log.
+DIGITS = 6  # The significant digits of a radius in a log.
 NO_CLASS = -1  # Stands for the votes of rows with a NaN.
 PATCH = "patch"
 _BLOCK = 128  # Rows in one call.
 
 
 def task_of(noise: Noise, settings: Mapping[str, Any]) -> str | None:
-    """What a run certifies, if not that the prediction stays the same within a radius."""
+    """What a run certifies: `"patch"`, a task like `"top-3"`, or None for the usual certificate."""
     if isinstance(noise, Bands):
         return PATCH
     return f"top-{settings['top_k']}" if settings.get("top_k") else None
@@ -106,7 +108,10 @@ def _top_k(
 
 
 def _patches(run: "Run", band: int) -> tuple[np.ndarray, np.ndarray]:
-    """Only the order of the classes matters, so those without votes need no column, but for 0."""
+    """The predictions and the patch sizes.
+
+    Only the order of the classes matters, so a class without votes needs no column, except class 0.
+    """
     assert run._votes is not None
     classes = np.full((len(run), run.settings["num_samples"] + 2), ABSTAIN)
     counts = np.zeros(classes.shape, np.int32)
@@ -130,7 +135,7 @@ def _in_blocks(function: Callable[[np.ndarray], Any], size: int, *shape: int) ->
 
 
 def _host() -> jax.Device:
-    """On an accelerator, the call would wait behind the sampling."""
+    """A CPU if there is one. On an accelerator, the call would wait behind the sampling."""
     try:
         return jax.local_devices(backend="cpu")[0]
     except RuntimeError:  # JAX_PLATFORMS leaves it out.

@@ -23,14 +23,15 @@ from smoothjax._storage import PathLike
 def read_run(path: PathLike, *, name: str | None = None, sigma: float | None = None) -> Run:
     """Opens a log from `certify_dataset`, or one in the format of Cohen et al. (2019).
 
-    In a log with counts and settings, a radius above what its counts prove is lowered to that, with
-    a warning. A spreadsheet that shows fewer digits saves such radii.
+    If the log has vote counts and settings, each radius is checked against its counts. A radius
+    that is too large is lowered, with a warning. That can happen after a spreadsheet rounded it.
 
     Args:
         path: A table with the columns `idx label predict radius correct time`, in any order. Tabs,
             commas or semicolons separate them. Times are seconds, or like `0:00:14.03`.
         name: What tables and plots call the run. By default, the name of the file.
-        sigma: The Gaussian noise of a log without settings, for `Run.top_probability`.
+        sigma: The standard deviation of the Gaussian noise, for a log without settings. It is used
+            by `Run.top_probability`, and by `report` to group runs.
     """
     run = read_rows(path := Path(path))
     total = expected_rows(run.settings) if run.settings else None
@@ -48,12 +49,12 @@ def read_rows(path: Path) -> Run:
     noise = _stored_noise(path, settings) if settings else None
     run, overstated = parse_log(str(text or ""), path, settings, noise)
     if overstated:
-        warnings.warn(f"{overstated} They are lowered to that.", stacklevel=3)
+        warnings.warn(f"{overstated} They are lowered to the proven radii.", stacklevel=3)
     return run
 
 
 def run_name(path: Path) -> str:
-    """Keeps the end of a name such as `noise_0.50`, which is no extension."""
+    """The file's name without a known extension. The `.50` of `noise_0.50` is kept."""
     return path.stem if path.suffix.lower() in (".tsv", ".csv", ".txt", ".log") else path.name
 
 
@@ -82,7 +83,7 @@ def parse_log(
     elif run.count is not None and not run.task and run.num_samples is not None:
         run = _from_version_1(run)
     if noise is not None and run._look_samples is not None:
-        check_ceiling(cells, run, 2)  # No rounding does that.
+        check_ceiling(cells, run, 2)  # Rounding cannot double a radius.
         return lower_to_proof(cells, run)
     if settings:
         check_ceiling(cells, run, 1.001)

@@ -38,24 +38,27 @@ def report(
 ) -> str:
     """A table with a row for each run: its inputs, abstentions, and average certified radius (ACR).
 
-    Shares are in percent. It warns where runs are of different data sets or cover different
-    inputs, and where a run's settings hold a figure down.
+    Further columns give the certified accuracy at each radius. Shares are in percent. It warns if
+    the runs are of different data sets or cover different inputs, and if a run's settings, such as
+    too few samples, limit one of its figures.
 
     Args:
         runs: A run, several, or a dictionary that names them. With `group`, the dictionary may
             hold a list of runs for each method.
-        radii: The radii of the columns. By default, round steps up to the largest radius.
+        radii: The radii of the columns. By default, those of `StopAtRadii` if a run used it, or
+            else round steps up to the largest radius.
         show: `"accuracy"` for certified accuracy by radius. `"top_probability"` for the share of
-            inputs that are correct with at least a given share of the votes. Beside a published
-            log, which has no votes, every run gives the lower bound behind its radii instead.
+            inputs that are correct with at least a given share of the votes. If any run has no
+            votes, as in a published log, all Gaussian runs instead use the lower bound that their
+            radii imply for that share.
         group: Arranges the rows by sigma and method. In Markdown and LaTeX, the best figures at
             each sigma are bold. A run named `macer-0.25` is of the method `macer`. Its sigma is
             that of its noise, or else the one in its name, which is checked against its radii.
         baseline: The name of a run, or with `group` of a method. The other runs get their
             difference from it at the same sigma, paired by index, and its standard error.
-        envelope: Adds the `upper_envelope` to the table of accuracy: that of all runs, or with
-            `group` that of each method.
-        intervals: Adds 95% confidence intervals, for the choice of inputs.
+        envelope: Adds a row with the best certified accuracy of any run at each radius, as
+            `upper_envelope` gives it. With `group`, each method gets such a row.
+        intervals: Adds 95% confidence intervals, which treat the inputs as a random sample.
         format: `"text"`, `"markdown"`, `"csv"`, `"latex"`, or `"booktabs"` for LaTeX with the
             rules of that package.
     """
@@ -90,14 +93,15 @@ def upper_envelope(
 def upper_envelope(
     runs: Runs, radii: Numbers, *, group: bool = False
 ) -> np.ndarray | dict[str, np.ndarray]:
-    """The best certified accuracy of any one run at each radius, as papers give it over sigmas.
+    """The best certified accuracy of any one run at each radius.
 
-    No single classifier attains the whole curve. It never picks the best run for each input,
-    which would be unsound.
+    Papers report this curve, the upper envelope, for a method that was run at several sigmas. No
+    single classifier attains it if the runs' curves cross. The best run is chosen for each radius,
+    and never for each input, which would be unsound.
 
     Args:
         runs: As for `report`.
-        radii: The radii.
+        radii: The radii at which to evaluate the curve.
         group: Returns a dictionary with the envelope of each method, as `report` groups them.
     """
     entries = comparable(runs, group=group, envelope=True)
@@ -122,7 +126,7 @@ def comparable(
         needed_for, names = "paired differences", [entry.method for entry in entries]
         if baseline not in names or (not group and names.count(baseline) > 1):
             raise ValueError(
-                f"`baseline` must name exactly one {'method' if group else 'run'}, unlike "
+                f"`baseline` must name exactly one {'method' if group else 'run'}, but is "
                 f"{baseline!r}. There are: {', '.join(by_method(entries) if group else names)}."
             )
     check_same_data([entry.run for entry in entries], needed_for=needed_for)
@@ -137,7 +141,7 @@ def best_accuracy(runs: list[Run], radii: Numbers) -> np.ndarray:
 
 
 def _warn_of_settings(entries: list[Entry], radii: np.ndarray) -> None:
-    """No run at a small sigma is expected to reach the radii that are there for a larger one."""
+    """Warns of radii that a run could not reach, except those that only larger sigmas reach."""
     *smaller, largest = by_sigma(entries)
     for block in smaller:
         reach = max(entry.run.radius.max(initial=0) for entry in block)
@@ -155,7 +159,7 @@ def _rows(
     if base is not None and base.sigma is not None:
         block = sorted(block, key=lambda entry: entry is not base)
     if base is None and baseline is not None:
-        warn(f"{baseline} has no run at sigma {block[0].sigma:g}, so that has no differences.")
+        warn(f"{baseline} has no run at sigma {block[0].sigma:g}, so those rows lack differences.")
     rows = []
     for entry in block:
         run = entry.run
@@ -219,7 +223,7 @@ def _scores(radii: np.ndarray | None) -> Scores:
 
 
 def _with_differences(cells: list[Cell], means: np.ndarray, errors: np.ndarray) -> list[Cell]:
-    """Each has the digits of its figure. An error shows as 0 only if it is."""
+    """Adds differences with the digits of each figure. A nonzero error is never rounded to 0."""
     marked = []
     for cell, mean, error in zip(cells, means, errors, strict=True):
         digits = len(cell.value.partition(".")[2])

@@ -63,7 +63,7 @@ def read_earlier(path: Path, blank: Run, indices: np.ndarray, describe: Describe
     old, new = read_rows(path), blank.settings
     if not old.settings or old.candidate is None:
         raise ValueError(
-            f"{path} cannot be reused without its counts and its settings, "
+            f"{path} cannot be reused without its counts and its settings, which belong in "
             f"{settings_path(path).name}."
         )
     _check_alike(path, old, new, describe)
@@ -92,15 +92,15 @@ def _check_alike(path: Path, old: Run, new: Mapping[str, Any], describe: Describ
     if stored["indices"] != new["indices"]:
         if digest([old.index]) != stored["indices"]:
             raise ValueError(
-                f"{path} is unfinished, reordered or one shard, and was meant for other inputs "
-                "than this run, so its data cannot be checked. Finish it, or merge its shards."
+                f"{path} was started on other inputs than this run, and is unfinished, reordered "
+                "or only one shard. So its data cannot be checked. Finish it, or merge its shards."
             )
         new = {**new, **describe(old.index)}
     # Where an input stops depends on all of the statistics.
     stops = stored["stop"] is not None or new["stop"] is not None
     names = with_model((*SAMPLING, *DATA, *STATISTICS * stops), stored, new)
     if changes := differences(stored, new, names):
-        hint = " A run that stops early can gain inputs, but not samples." * stops
+        hint = " With early stopping, `reuse` can add inputs, but not samples." * stops
         raise ValueError(f"{path} cannot be reused, because these differ: {changes}.{hint}")
     warn_of_other_code(stored, new, f"{path} and this run")
     if stored["num_samples"] > new["num_samples"]:

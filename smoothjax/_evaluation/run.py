@@ -31,15 +31,16 @@ class Run:
         prediction: The class of the smoothed classifier, or `ABSTAIN`.
         radius: The certified radius of the prediction, right or wrong.
         time: The seconds spent.
-        candidate: The class that the selection samples chose, also where the run then abstained.
-            It is -1 where a log of version 1 abstained. None for a published log, as are the next
-            three.
+        candidate: The class that the selection samples chose, even if the run then abstained. Logs
+            of release 0.1.0 do not keep it for abstentions, and give -1 there. This and the next
+            three are None for a published log, which is one in the format of Cohen et al. (2019).
         count: The votes for that class.
         runner_up_count: The most votes of any other class.
         num_samples: The estimation samples used.
         norm: The norm of the radii.
-        task: None for the usual certificate. For `"top-3"` and the like, `prediction` is the label
-            wherever that is certified. For `"patch"`, `radius` is the side of a patch.
+        task: None for the usual certificate. With `top_k=3` it is `"top-3"`, and `prediction` is
+            the label wherever that is certified to stay in the top 3. With `Bands` it is `"patch"`,
+            and `radius` is the side of the largest certified patch.
         noise: The noise, if it is known.
         settings: Everything stored with the log. Empty for a published one.
     """
@@ -75,7 +76,8 @@ class Run:
     def certified_accuracy(self, radii: Numbers) -> np.ndarray:
         """The share of inputs that are correct with a radius of at least `r`, for each `r`.
 
-        It warns of a radius that the run could not have certified, or did not try to.
+        It warns if a radius is more than the run's settings can certify, or is not one of the radii
+        that `StopAtRadii` was given.
         """
         self._warn_of(radii)
         return self._hits(radii) / self._size
@@ -83,7 +85,10 @@ class Run:
     def accuracy_interval(
         self, radii: Numbers, *, confidence: float = 0.95
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Clopper-Pearson bounds on the certified accuracy of all inputs like these."""
+        """The lower and upper ends of a Clopper-Pearson interval for `certified_accuracy`.
+
+        It treats the inputs as a random sample from a larger population.
+        """
         if not 0.8 <= confidence <= 1 - 1e-9:
             raise ValueError(f"`confidence` must be at least 0.8 and below 1, not {confidence}.")
         hits = self._hits(radii)
@@ -94,7 +99,8 @@ class Run:
     def average_radius(self) -> float:
         """The mean certified radius, where wrong answers and abstentions count as 0.
 
-        It rewards giving up on hard inputs (Sun et al., 2025), so quote the curve beside it.
+        A model can raise it by giving up on hard inputs (Sun et al., 2025), so report the certified
+        accuracy too.
         """
         self._warn_of(None)
         return float(self._earned.sum() / self._size)
@@ -106,8 +112,8 @@ class Run:
     def top_probability(self) -> np.ndarray:
         """The share of the votes that each input's chosen class got.
 
-        A published log has no votes. It gives the lower bound behind each radius instead, and NaN
-        for an abstention, if it was read with `sigma=`.
+        A published log has no votes. If it was read with `sigma=`, this returns instead the lower
+        bound on the probability that each radius implies, and NaN for an abstention.
         """
         if self.task not in (None, PATCH):
             raise ValueError(
@@ -118,8 +124,8 @@ class Run:
             return self.count / np.maximum(self.num_samples, 1)
         if not isinstance(self.noise, Gaussian):
             raise ValueError(
-                f"The log of {self.name!r} holds no votes. Read it with its sigma, and they are "
-                "worked out from the radii: `read_run(path, sigma=...)`, or `--sigma`."
+                f"The log of {self.name!r} holds no votes. To work out the probabilities from its "
+                "radii, give its sigma with `read_run(path, sigma=...)` or `--sigma`."
             )
         bound = np.asarray(ndtr(self.radius / self.noise.checked_scale.min()), float)
         return np.where(self.prediction == ABSTAIN, np.nan, bound)
@@ -145,8 +151,9 @@ class Run:
         The run must not have stopped early, since both options decide where sampling stops.
 
         Guarantee:
-            That of `certify`, if the options are chosen without looking at the results. Keeping
-            the better of two analyses is two tries, which fail with the sum of their alphas.
+            That of `certify`, if the options are chosen without looking at the results. If you
+            keep the better of two analyses, the failure probability is up to the sum of their
+            alphas.
         """
         if not self.settings or self.candidate is None:
             raise ValueError(
@@ -163,7 +170,8 @@ class Run:
         if self.noise is None:
             kind = self.settings["noise"]["kind"]
             raise ValueError(
-                f"Import the noise family {kind}, as it was, and then read {self.name!r}."
+                f"The noise of {self.name!r} could not be rebuilt. Import the noise family {kind}, "
+                "as it was when the log was written, and read the log again."
             )
         alpha = self.settings["alpha"] if alpha is None else alpha
         bound, samples = bound or self.settings["bound"], self.settings["num_samples"]
@@ -202,7 +210,7 @@ class Run:
         return len(ordered) - np.searchsorted(ordered, np.asarray(radii, float))
 
     def _warn_of(self, radii: Numbers | None) -> None:
-        """Warns where the settings hold down a figure: these radii, or the average for None."""
+        """Warns if the settings limit the accuracy at these radii, or for None the mean radius."""
         asked = np.ravel([np.nan] if radii is None else radii)
         targets = (self.settings.get("stop") or {}).get("radii")
         if targets is not None and not np.isclose(asked[:, None], [0, *targets]).any(1).all():
@@ -247,7 +255,9 @@ def check_top_k(noise: Noise, settings: Mapping[str, Any]) -> None:
         return
     top_k_level(noise, settings["top_k"], settings["alpha"])
     if settings["stop"] is not None or settings["bound"] != "one_vs_rest":
-        raise ValueError("`top_k` has a bound of its own, and cannot stop early. Leave both out.")
+        raise ValueError(
+            "`top_k` has a bound of its own, and cannot stop early. Leave out `bound` and `stop`."
+        )
 
 
 def last_look(run: Run) -> np.ndarray:
@@ -257,12 +267,12 @@ def last_look(run: Run) -> np.ndarray:
 
 
 def best_look(run: Run) -> np.ndarray:
-    """The same at the look that gave the radius."""
+    """Like `last_look`, but at the look that gave the radius, which may be an earlier one."""
     return np.array([run._look_count, run._look_runner_up_count, run._look_samples])
 
 
 def restored(run: Run) -> Run:
-    """Gives back the digits that a spreadsheet took from the radii."""
+    """Recomputes the radii from the counts, in case a spreadsheet has rounded them."""
     if run.noise is None:
         return run
     proven = proved(run, best_look(run)).radius

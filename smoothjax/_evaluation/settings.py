@@ -82,7 +82,7 @@ def with_model(names: Iterable[str], old: Mapping[str, Any], new: Mapping[str, A
 
 
 def warn_of_other_code(old: Mapping[str, Any], new: Mapping[str, Any], both: str) -> None:
-    """Call it once the names of `with_model` have been compared."""
+    """Warns if the operations differ. Call it after comparing the names from `with_model`."""
     if old["operations"] != new["operations"]:
         warnings.warn(
             f"{both} were traced under different releases, so a change in the model's code would "

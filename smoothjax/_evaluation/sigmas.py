@@ -1,4 +1,4 @@
-"""The sigma of a run: from its noise, or from its name where its radii bear that out."""
+"""The sigma of a run: from its noise, or from its name if its radii confirm that."""
 
 import dataclasses
 import math
@@ -38,7 +38,7 @@ def known_sigma(run: Run) -> float | None:
 
 
 def with_sigma(run: Run, label: str) -> Run:
-    """Gives a published log the noise in its name or its `label`. It warns or raises in doubt."""
+    """Gives a published log the sigma in its name or `label`. If unsure, it warns or raises."""
     if run.settings:
         return run
     named = [sigma for name in (label, run.name) if (sigma := split_name(name)[1])]
@@ -57,7 +57,7 @@ def _unconfirmed(run: Run, named: list[float]) -> float:
     if not named:
         raise ValueError(
             f"The sigma of {run.name} is unknown: its log has no settings, and its name does not "
-            f"end in one, as `macer-0.25` does. {_REMEDY}"
+            f"end in a sigma, as `macer-0.25` does. {_REMEDY}"
         )
     largest = run.radius.max(initial=0)
     for sigma in named:
@@ -73,7 +73,7 @@ def _unconfirmed(run: Run, named: list[float]) -> float:
 
 
 def _stated_scale(run: Run) -> np.ndarray | None:
-    """Settings also describe a family that has not been imported. Its scale is its first field."""
+    """The noise's scale. For a family that is not imported, that is its first stored field."""
     if run.noise is not None:
         return np.asarray(run.noise.scale_as_given)
     fields = [value for name, value in run.settings.get("noise", {}).items() if name != "kind"]
@@ -81,7 +81,7 @@ def _stated_scale(run: Run) -> np.ndarray | None:
 
 
 def _one_number(scale: np.ndarray) -> float | None:
-    """Six digits, so that float32's 0.12 is the 0.12 of a name."""
+    """The scale if it is one number. Six digits make float32's 0.12 equal the 0.12 in a name."""
     values = np.unique(scale)
     return float(f"{values[0]:.6g}") if len(values) == 1 else None
 

@@ -115,7 +115,7 @@ def _lines_of(row: Row, table: Table, markup: _Markup) -> list[list[str]]:
 
 
 def _difference(cell: Cell, markup: _Markup) -> str:
-    """Nothing where neither run certifies any input, as beyond the reach of a small sigma."""
+    """Is empty where neither run certifies any input, as at a large radius and a small sigma."""
     if not cell.difference or not any(map(float, (cell.value, cell.difference, cell.error))):
         return ""
     return markup.difference.format(cell.difference, cell.error)

@@ -12,7 +12,7 @@ _LOCK = threading.RLock()
 
 @contextlib.contextmanager
 def evaluating(module: torch.nn.Module) -> Iterator[None]:
-    """Evaluation mode. Afterwards each layer is in the mode that it had."""
+    """Puts the module in evaluation mode, and afterwards restores the mode of each layer."""
     with _LOCK:
         # A frozen TorchScript module has no mode.
         modes = [(x, x.training) for x in module.modules() if hasattr(x, "training")]
@@ -27,7 +27,7 @@ def evaluating(module: torch.nn.Module) -> Iterator[None]:
 
 
 def _set_modes(modes: list[tuple[torch.nn.Module, bool]]) -> None:
-    """Calls `eval` and `train`, which may be overridden. They reach down, so parents come first."""
+    """Calls `eval` and `train`, which may be overridden. They recurse, so parents come first."""
     for layer, training in modes:
         if layer.training != training:
             with contextlib.suppress(NotImplementedError):  # `torch.export` has fixed the mode.
@@ -58,7 +58,7 @@ def copied_buffers(module: torch.nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def settled(device: str, *, gradients: bool) -> Iterator[None]:
-    """Fixes the modes that belong to a thread, since JAX may call from the caller's or its own.
+    """Sets PyTorch's thread-local modes, since JAX may call from the caller's thread or its own.
 
     Inference mode is off: a tensor that the module cached in it could never be trained with.
     """

@@ -25,13 +25,13 @@ def from_torch(
 ) -> Model:
     """Makes a model of a PyTorch module. PyTorch runs it, so nothing is ported.
 
-    Batches pass through DLPack, on a CPU or on CUDA, and are cast to the type of the module's
-    first parameter. The module runs in evaluation mode with the weights that it has at that time,
-    and is left as it was, unless its own code writes to its parameters. It may be compiled with
-    `torch.compile`. It must return a tensor, or an object with `logits` or `sample`, as the models
-    of Transformers and diffusers do.
+    Batches pass through DLPack, on a CPU or on CUDA. Floats are cast to the type of the module's
+    first floating-point parameter. Each call runs the module in evaluation mode with its current
+    weights, and leaves it as it was, unless its own code writes to its parameters. The module may
+    be compiled with `torch.compile`. It must return a tensor, or an object with `logits` or
+    `sample`, as the models of Transformers and diffusers do.
 
-    Gradients reach the inputs, but neither the weights nor the context. So `attack` works, and
+    Gradients reach the inputs, but neither the weights nor the context. So `attack` works, while
     `fit` cannot train the module.
 
     Args:
@@ -39,7 +39,7 @@ def from_torch(
             a tensor for each array of the context.
         channels_last: Whether the inputs are `[batch, height, width, channels]`, as the images of
             `smoothjax.datasets` are. The module then gets them with their channels first, and
-            images that it returns get theirs last. The context is passed as it is.
+            images that it returns are converted back. The context is passed as it is.
         call: Calls the module in another way, as `call(module, x)` or `call(module, x, context)`:
             to normalise `x`, to name an argument, or to pick one of several outputs.
     """
@@ -57,22 +57,22 @@ def from_torch(
 class TorchModel:
     """What `from_torch` returns."""
 
-    module: "torch.nn.Module" = dataclasses.field(repr=False)
-    channels_last: bool
-    call: Callable[..., Any] | None
+    _module: "torch.nn.Module" = dataclasses.field(repr=False)
+    _channels_last: bool
+    _call: Callable[..., Any] | None
 
     def __call__(self, inputs: ArrayLike, context: Context = None) -> jax.Array:
         from smoothjax._torch.trial import plan
 
         x, context = jnp.asarray(inputs), jax.tree.map(jnp.asarray, context)
-        if not x.ndim or (self.channels_last and x.ndim != 4):
-            axes = "[batch, height, width, channels]" if self.channels_last else "[batch, ...]"
+        if not x.ndim or (self._channels_last and x.ndim != 4):
+            axes = "[batch, height, width, channels]" if self._channels_last else "[batch, ...]"
             raise ForeignError(
-                f"With `channels_last={self.channels_last}` the inputs must be {axes}, "
+                f"With `channels_last={self._channels_last}` the inputs must be {axes}, "
                 f"but they have shape {x.shape}."
             )
         x = as_float(x) if jnp.issubdtype(x.dtype, jnp.floating) else x
-        runner, shape = plan(self.module, self.call, self.channels_last, x, context)
+        runner, shape = plan(self._module, self._call, self._channels_last, x, context)
         result = jax.ShapeDtypeStruct((len(x), *shape), jnp.promote_types(x.dtype, jnp.float32))
         if not len(x):
             return jnp.zeros_like(result)

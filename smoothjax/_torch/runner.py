@@ -23,7 +23,7 @@ class Runner(Foreign):
 
     Attributes:
         device: Where the module is.
-        dtype: The type that it takes real numbers in.
+        dtype: The type that floats are cast to before it gets them.
         memory_format: The order in memory of the batch that it gets.
         writes_buffers: Whether it changes its buffers even in evaluation mode.
     """
@@ -45,7 +45,7 @@ class Runner(Foreign):
         return hash(self._identity())
 
     def _identity(self) -> tuple:
-        """A module's own `==` may hold for one with other weights."""
+        """Compares modules by identity, since a module's own `==` may ignore its weights."""
         module, call, *rest = (getattr(self, field.name) for field in dataclasses.fields(self))
         return id(module), id(call), *rest
 
@@ -57,7 +57,7 @@ class Runner(Foreign):
         context: Context,
         cotangent: Buffer | None = None,
     ) -> None:
-        """Fills `result` with the outputs or, given their cotangent, with that of the inputs."""
+        """Fills `result` with the outputs or, if `cotangent` is given, with the input gradient."""
         with (
             evaluating(self.module),
             settled(self.device, gradients=cotangent is not None),
@@ -87,7 +87,7 @@ class Runner(Foreign):
         return torch.autograd.grad(output, x, cotangent.to(output, copy=True))[0]
 
     def fingerprint(self) -> bytes:
-        """Names are left out, since wrappers such as `torch.compile` change them."""
+        """Hashes the weights without their names, which wrappers such as `torch.compile` change."""
         digest = hashlib.sha256()
         with evaluating(self.module):
             # The state has packed quantised weights, but not every buffer.
@@ -117,7 +117,7 @@ def _constants(layer: torch.nn.Module) -> list[Any]:
 
 @contextlib.contextmanager
 def _on_stream(execution: ExecutionContext, buffer: Buffer) -> Iterator[None]:
-    """On a GPU, queues PyTorch's kernels on XLA's stream, between its noise and its tally.
+    """On a GPU, queues PyTorch's kernels on XLA's stream, in order with XLA's own kernels.
 
     The weights are written on PyTorch's default stream, so each stream waits for the other. The
     host waits for neither.
@@ -155,7 +155,7 @@ def _tensor_in(output: Any) -> torch.Tensor:
 
 
 def _shaped(values: torch.Tensor, shape: torch.Size) -> torch.Tensor:
-    """Restores the batch axis that `squeeze()` takes from one row. Nothing is broadcast."""
+    """Restores the batch axis that `squeeze()` removes from a batch of one. It never broadcasts."""
     if values.shape != shape and (1, *values.shape) != shape:
         raise ValueError(
             f"The PyTorch module returned shape {tuple(values.shape)}, not {tuple(shape)}. It must "

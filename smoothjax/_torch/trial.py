@@ -19,7 +19,7 @@ from smoothjax._torch.runner import Runner
 from smoothjax._validation import Context
 
 _ROWS = 2
-_UNSEEN_GROWTH = 16  # TorchScript hides its activations. They are taken for so many inputs' worth.
+_UNSEEN_GROWTH = 16  # TorchScript hides its activations. We assume this multiple of the input size.
 
 
 def plan(
@@ -36,7 +36,8 @@ def plan(
     real = (weight.dtype for weight in module.parameters() if weight.is_floating_point())
     runner = Runner(module, call, channels_last, str(device), next(real, torch.float32))
     # Convolutions follow their input's format and are faster with the channels last in memory, but
-    # `view` may then fail. Zero is a valid index, where a length or a mask may need a one.
+    # `view` may then fail. A context is first filled with zeros, which are valid indices, and then
+    # with ones, which a length or a mask may need.
     formats = [torch.channels_last] * (x.ndim == 4) + [torch.contiguous_format]
     for fill, memory_format in itertools.product([0] if context is None else [0, 1], formats):
         try:
@@ -53,7 +54,7 @@ def plan(
 
 
 def _check_quantisation(module: torch.nn.Module) -> None:
-    """The probe of a model's rows would take this dependence between them for rounding."""
+    """Refuses dynamic quantisation. The check of a model's rows would mistake it for rounding."""
     for name, layer in module.named_modules():
         scripted = isinstance(layer, torch.jit.ScriptModule)
         kind = layer._c.qualified_name if scripted else type(layer).__module__
@@ -96,7 +97,7 @@ def _try(
 
 
 class _Meter(torch.overrides.TorchFunctionMode):
-    """Notes the largest tensor that is computed, unless from weights alone, as a transpose is."""
+    """Records the size of the largest computed tensor, except those made from weights alone."""
 
     def __init__(self, module: torch.nn.Module) -> None:
         super().__init__()

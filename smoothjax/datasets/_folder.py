@@ -18,7 +18,7 @@ _SUFFIXES = {
     *(".avif", ".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".pbm"),
     *(".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp"),
 }
-# What operating systems and tools drop into folders, besides names that start with a dot.
+# What operating systems and programs leave in folders, besides names that start with a dot.
 _LITTER = {
     *("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found"),
     *("System Volume Information", "Thumbs.db", "desktop.ini"),
@@ -63,9 +63,10 @@ def image_folder(
 ) -> ImageFolder:
     """Lists a folder that has a subfolder of images for each class. Images are read on demand.
 
-    They are ordered by subfolder, then by path. A warning names any file that is skipped.
+    They are ordered by subfolder, then by path. It warns of images outside the subfolders, and of
+    other files inside them, which are both skipped. Hidden files and system files are ignored.
     `resize=256, crop=224` gives the pixels of torchvision's `Resize(256)` and `CenterCrop(224)`,
-    which are behind the published ImageNet logs.
+    which the published ImageNet logs used. Reading images needs the `examples` extra.
 
     Args:
         path: The folder.
@@ -73,14 +74,14 @@ def image_folder(
         crop: Then cuts out a central square of this side. A smaller image is padded with black.
         classes: The names of all the model's classes in the order of its logits, or a map from the
             name of each subfolder to its label. Classes may be absent from the folder. For numbered
-            subfolders, `range(120)` will do. By default the names are sorted as text, as in
-            torchvision, so that "10" comes before "2".
+            subfolders, pass a range such as `range(120)`. By default the names are sorted as text,
+            as in torchvision, so that "10" comes before "2".
         image_size: Instead of `resize` and `crop`, scales the largest central square to this side,
             bicubically.
         channels: 1 for grey or 3 for RGB. By default 1 if every file's header says grey, else 3.
         background: The colour behind transparent pixels, such as `"white"`. Without it there is a
             warning, and transparency is dropped as in torchvision. If that would leave an image
-            blank, it is laid on white, or on black if it is light.
+            blank, a dark image gets a white background, and a light image a black one.
         upright: Whether to turn each photo as its camera recorded in EXIF. The default is to do so
             unless `resize` or `crop` is given, since torchvision does not.
     """
@@ -115,7 +116,7 @@ def image_folder(
 
 
 def classes_with_litter(folder: Path, num_logits: int) -> Classes | None:
-    """The classes of a model of release 0.1.0, if a stray folder took one of its labels."""
+    """The classes of a model if release 0.1.0 gave a label to a folder such as `__pycache__`."""
     found = sorted(entry.name for entry in folder.iterdir() if entry.is_dir())
     names = [name for name in found if not name.startswith((".", "__MACOSX"))]
     while names and names[-1] in _LITTER:
@@ -123,8 +124,9 @@ def classes_with_litter(folder: Path, num_logits: int) -> Classes | None:
     if len(names) != num_logits or not (stray := sorted(_LITTER.intersection(names))):
         return None
     warnings.warn(
-        f"{folder}: the model has a logit for {_some(stray)} too, as it does if release 0.1.0 "
-        "trained it on these folders. If a class is missing instead, pass `--classes`.",
+        f"{folder}: the model seems to have a logit for {_some(stray)} too, which release 0.1.0 "
+        "counted as a class in training. If a real class is missing from the folder instead, pass "
+        "`--classes`.",
         stacklevel=2,
     )
     return tuple(names)
@@ -189,7 +191,9 @@ def _sorted_classes(folder: Path, files: dict[str, list[Path]]) -> tuple[str, ..
     """The subfolders' names, with a warning wherever their order may not be the model's."""
     names, doubts = tuple(files), []
     if {name.lower() for name in names} <= _SPLITS:
-        doubts.append(f"{_some(names)} are taken for classes. If they are splits, open one of them")
+        doubts.append(
+            f"{_some(names)} are read as classes. If they are splits, pass the path of one of them"
+        )
     if empty := [name for name in names if not files[name]]:
         doubts.append(f"there are no images in {_some(empty)}, but each folder takes up a label")
     numbered = {name: label for label, name in enumerate(names) if name.isdecimal()}

@@ -67,7 +67,7 @@ class Decoder:
         return np.atleast_3d(np.asarray(image))
 
     def _opaque(self, image: "Image", path: Path) -> "Image":
-        """Lays a transparent image on its background, if it has one or would be blank without."""
+        """Adds a background to a transparent image, if one was given or it would be blank."""
         if not (image.mode.endswith("A") or "transparency" in image.info):
             return image
         image = image.convert("RGBA")

@@ -18,7 +18,7 @@ def read_npz(
 ) -> tuple[np.ndarray | Images, np.ndarray]:
     """The inputs and labels, of `split` if the file has splits.
 
-    8-bit inputs are scaled, unless the noise takes `integers`, which is the rule of `fit`.
+    As in `fit`, 8-bit inputs are scaled to [0, 1] unless `integers` says that the noise takes them.
     """
     if not zipfile.is_zipfile(path):
         raise ValueError(f"{path} is not an .npz file. Write one with `numpy.savez`.")
@@ -85,7 +85,7 @@ def _class_indices(labels: np.ndarray, name: str) -> np.ndarray:
 
 
 def _looks_unscaled(inputs: np.ndarray) -> bool:
-    """Whether they seem to be pixels from 0 to 255. A table counts only if it spans just that."""
+    """Whether they seem to be pixels from 0 to 255. Flat inputs count only if they reach 255."""
     if inputs.dtype.kind != "f" or not inputs.size or inputs.min() < 0:
         return False
     return bool(2 < inputs.max() <= 255 if inputs.ndim > 2 else inputs.max() == 255)

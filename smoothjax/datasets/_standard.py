@@ -10,10 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from smoothjax._storage import PathLike
 from smoothjax._validation import import_extra
 from smoothjax.datasets._base import Dataset, Split
-
-Folder = str | os.PathLike | None
 
 _IDX_FILES = (
     "train-images-idx3-ubyte.gz",
@@ -74,7 +73,8 @@ _CIFAR_NAMES = (
 def digits() -> Dataset:
     """The 1,797 handwritten 8x8 digits that ship with scikit-learn (Alpaydin and Kaynak, 1998).
 
-    Every fifth image is held out. Pixels have 17 levels. It needs no network.
+    Every fifth image is held out. Pixels have 17 levels. It needs the `examples` extra, but
+    downloads nothing.
 
     Examples:
         >>> sj.datasets.digits()
@@ -87,17 +87,18 @@ def digits() -> Dataset:
     return Dataset(train=train, test=test, class_names=_DIGIT_NAMES)
 
 
-def mnist(*, folder: Folder = None) -> Dataset:
+def mnist(*, folder: PathLike | None = None) -> Dataset:
     """MNIST (LeCun et al., 1998): 60,000 and 10,000 handwritten digits, 28x28.
 
     Args:
         folder: A folder with the four IDX files, gzipped or not. Without it, they are downloaded
-            once, to the user's cache or to the folder named by `SMOOTHJAX_DATA`.
+            once, to the user's cache or to the folder named by `SMOOTHJAX_DATA`. Downloading needs
+            the `examples` extra.
     """
     return _read_idx_set(_locate("mnist", folder), _DIGIT_NAMES)
 
 
-def fashion_mnist(*, folder: Folder = None) -> Dataset:
+def fashion_mnist(*, folder: PathLike | None = None) -> Dataset:
     """Fashion-MNIST (Xiao et al., 2017): 60,000 and 10,000 images of clothes, 28x28.
 
     Args:
@@ -106,7 +107,7 @@ def fashion_mnist(*, folder: Folder = None) -> Dataset:
     return _read_idx_set(_locate("fashion-mnist", folder), _FASHION_NAMES)
 
 
-def cifar10(*, folder: Folder = None) -> Dataset:
+def cifar10(*, folder: PathLike | None = None) -> Dataset:
     """CIFAR-10 (Krizhevsky, 2009): 50,000 and 10,000 colour images, 32x32.
 
     Args:
@@ -118,7 +119,7 @@ def cifar10(*, folder: Folder = None) -> Dataset:
     return Dataset(train=splits[0], test=splits[1], class_names=_CIFAR_NAMES)
 
 
-def _locate(name: str, folder: Folder) -> Path:
+def _locate(name: str, folder: PathLike | None) -> Path:
     if folder is not None:
         return Path(folder).expanduser()
     pooch, source = import_extra("pooch", "examples"), _SOURCES[name]
@@ -139,7 +140,10 @@ def _read_idx_set(folder: Path, class_names: tuple[str, ...]) -> Dataset:
     splits = []
     for images, labels in (arrays[:2], arrays[2:]):
         if images.ndim != 3 or labels.shape != images.shape[:1]:
-            raise ValueError(f"{folder} holds images {images.shape} with labels {labels.shape}.")
+            raise ValueError(
+                f"{folder} holds images of shape {images.shape}, which do not fit its labels of "
+                f"shape {labels.shape}."
+            )
         splits.append(Split(images[..., None] / np.float32(255), labels.astype(np.int32)))
     return Dataset(train=splits[0], test=splits[1], class_names=class_names)
 

@@ -37,7 +37,7 @@ class Statistic(nnx.Variable):
 
 
 class Normalize(nnx.Module):
-    """Computes `(x - mean) / std`. Inside the model, it comes after the noise, as it must."""
+    """Computes `(x - mean) / std`. It is part of the model, so that it comes after the noise."""
 
     def __init__(self, mean: Numbers, std: Numbers, shape: Sequence[int]) -> None:
         if not np.all(np.asarray(std) > 0):
@@ -75,7 +75,7 @@ def variables(model: nnx.Module) -> dict[str, Any]:
 
 
 def check_pixels(x: jax.Array) -> None:
-    """Refuses 8-bit images, which a pretrained network would misread without a sign."""
+    """Refuses 8-bit images, which a pretrained network would silently misread."""
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(f"This model takes pixels from 0 to 1, not {x.dtype}. Divide them by 255.")
 

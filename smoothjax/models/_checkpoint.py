@@ -44,7 +44,7 @@ class Checkpoint:
     Attributes:
         model: The network, in evaluation mode.
         noise: The noise to certify it with.
-        classes: The names of its classes as they were saved, for `image_folder`, or None.
+        classes: The class names that were saved, or None. Pass them on to `image_folder`.
     """
 
     model: Any = dataclasses.field(repr=False)
@@ -57,12 +57,15 @@ def save(
 ) -> None:
     """Writes an NNX network, and the noise it was trained for, as safetensors.
 
-    `load` builds a network of `smoothjax.models` from the file alone. Of any other, the file holds
-    only the arrays, and `load` must be given the network.
+    `load` can rebuild a network of `smoothjax.models` from the file alone. For any other network,
+    the file holds only the arrays, and you pass the network to `load` as `model`.
 
     The file is replaced in one step, so an interruption leaves the old one whole.
 
     Args:
+        path: The file to write.
+        model: The network.
+        noise: The noise that it was trained for.
         classes: The names of the classes in the order of the logits, or a map from names to labels.
             `smoothjax certify` labels a folder of images by them.
     """
@@ -81,15 +84,15 @@ def save(
     }
     if classes is not None:
         content["classes"] = _check_fit(check_classes(classes), content["settings"]["num_classes"])
-    _build(content, tensors, path)  # What could not be loaded must not replace a good file.
-    # A reader of version 1 would pass over the classes and mislabel a folder. It can read the rest.
+    _build(content, tensors, path)  # Checks that it loads, before it replaces a good file.
+    # A reader of version 1 would ignore the classes and mislabel a folder, so they need version 2.
     write_tensors(path, tensors, _FORMAT._replace(version=1 if classes is None else 2), content)
 
 
 def save_arrays(
     path: PathLike, model: nnx.Module, noise: Noise, *, classes: ClassesLike | None = None
 ) -> None:
-    """Writes a network so that `load` must be given it."""
+    """Writes only the arrays of a network, without the settings that would rebuild it."""
     own = {"architecture": type(model).__name__, "own": True, "settings": {}}
     own |= {"noise": describe(noise), "versions": versions()}
     own |= {} if classes is None else {"classes": check_classes(classes)}
@@ -104,8 +107,8 @@ def load(
     Args:
         path: The file.
         noise: A noise to use instead of the stored one. It warns if the two differ.
-        model: A network like the one that was saved, with any weights. A copy of it gets the stored
-            ones. A network of your own needs this, since no file makes the library import code.
+        model: A network with the structure of the saved one. The result holds a copy of it with the
+            stored weights. A network of your own needs this, since loading never imports code.
     """
     if model is not None:
         _check_module(model)
@@ -122,7 +125,9 @@ def load(
                 stacklevel=2,
             )
     if (chosen := noise or trained) is None:
-        raise ValueError(f"{path} needs the noise {content['noise']}. Import its family first.")
+        raise ValueError(
+            f"{path} needs the noise {content['noise']}. Import the module that defines it first."
+        )
     classes, settings = None, {}
     if model is None:
         model = _build(content, tensors, path)
@@ -147,8 +152,8 @@ def load(
 def _check_module(model: object) -> None:
     if not isinstance(model, nnx.Module):
         raise TypeError(
-            f"`model` must be a Flax NNX module, not {type(model).__name__}. Keep the weights of "
-            "any other with Orbax."
+            f"`model` must be a Flax NNX module, not {type(model).__name__}. Use Orbax to save "
+            "the weights of other kinds of model."
         )
 
 
@@ -163,7 +168,7 @@ def _reading(key: str, path: PathLike) -> Iterator[None]:
 
 
 def _check_fit(classes: Classes, num_logits: int) -> Classes:
-    """A list names every logit. A map may leave some out."""
+    """Requires that a list of classes names every logit. A map may leave some out."""
     needed = count_logits(classes)
     if needed > num_logits or (needed < num_logits and not isinstance(classes, dict)):
         raise ValueError(f"`classes` is for {needed} logits, but the model has {num_logits}.")
@@ -173,9 +178,9 @@ def _check_fit(classes: Classes, num_logits: int) -> Classes:
 def _build(content: dict[str, Any], tensors: dict[str, Any], path: PathLike) -> Network:
     if content.get("own"):
         raise ValueError(
-            f"{path} holds the weights of a network of your own, but not"
-            " its code. Build it again: `load(path, model=network)`, or `--model "
-            f"module:factory --checkpoint {path}`."
+            f"{path} holds the weights of a network of your own, but not its code. Pass the "
+            "network too, with `load(path, model=network)` or `--model module:factory "
+            f"--checkpoint {path}`."
         )
     if (architecture := _ARCHITECTURES.get(content["architecture"])) is None:
         raise ValueError(f"{path} holds a {content['architecture']}. Upgrade smoothjax to read it.")
@@ -191,10 +196,10 @@ def _build(content: dict[str, Any], tensors: dict[str, Any], path: PathLike) -> 
 
 
 def _check_sizes(architecture: type, settings: dict[str, Any], tensors: dict[str, Any]) -> None:
-    """Holds the settings that cost time or memory, even without weights, against the tensors.
+    """Refuses settings too large for the file's tensors, before time or memory is spent on them.
 
-    Each layer has a tensor, `Normalize` makes real arrays, and `BandNet` lists its bands, each of
-    which has a row in a kernel.
+    Even without weights, building a network makes its layers, the arrays of `Normalize` and the
+    list of `BandNet`'s bands. In a valid file each layer has a tensor, and each band a kernel row.
     """
     entries = max((tensor.size for tensor in tensors.values()), default=0)
     shape = [int(side) for side in np.ravel(settings.get("input_shape", 0))]

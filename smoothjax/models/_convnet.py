@@ -28,7 +28,7 @@ class ConvNet(Network):
         mean: Subtracted from the noisy image: a scalar, or a value for each channel.
         std: Divides the noisy image, like `mean`.
         dtype: The type to multiply in, such as `jnp.bfloat16`. Weights and logits stay in float32.
-        rngs: The keys for the first weights.
+        rngs: The random keys that initialise the weights.
     """
 
     def __init__(

@@ -21,7 +21,7 @@ _KERNEL_ROWS = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]
 _OUTPUT_ROWS = np.array([[1, 1, 1, 0], [0, 1, -1, -1]], np.float32)
 _KERNEL, _OUTPUT = np.kron(_KERNEL_ROWS, _KERNEL_ROWS), np.kron(_OUTPUT_ROWS, _OUTPUT_ROWS)
 _LEAST_SIDE = 16  # On smaller images, transforming the kernel costs more than it saves.
-_LEAST_WIDTH = 32  # With fewer channels, transforming the image does.
+_LEAST_WIDTH = 32  # With fewer channels, transforming the image costs more than it saves.
 
 
 class Convolution(nnx.Module):

@@ -81,7 +81,7 @@ class Denoiser(nnx.Module):
     def __init__(self, predictor: Predictor, timestep: int, signal: float) -> None:
         has_arrays = any(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(predictor))
         self.predictor = nnx.data(predictor) if has_arrays else predictor
-        self.timestep, self.signal = timestep, signal
+        self.timestep, self._signal = timestep, signal
 
     def __call__(self, noisy: jax.Array) -> jax.Array:
         if noisy.ndim != 4:
@@ -91,7 +91,7 @@ class Denoiser(nnx.Module):
         check_pixels(noisy)
         centred, channels = 2 * noisy - 1, noisy.shape[-1]
         timesteps = jnp.full(len(noisy), self.timestep, jnp.int32)
-        noise = self.predictor(math.sqrt(self.signal) * centred, timesteps)
+        noise = self.predictor(math.sqrt(self._signal) * centred, timesteps)
         # A model that learns its variance returns that too, after the noise.
         if getattr(noise, "shape", None) not in (noisy.shape, (*noisy.shape[:3], 2 * channels)):
             raise ValueError(
@@ -99,7 +99,7 @@ class Denoiser(nnx.Module):
                 f"twice the channels, but returns {jax.tree.map(jnp.shape, noise)}."
             )
         noise = noise[..., :channels].astype(centred.dtype)
-        return (jnp.clip(centred - math.sqrt(1 / self.signal - 1) * noise, -1, 1) + 1) / 2
+        return (jnp.clip(centred - math.sqrt(1 / self._signal - 1) * noise, -1, 1) + 1) / 2
 
 
 def pretrained_denoiser(
@@ -113,19 +113,20 @@ def pretrained_denoiser(
 
     The result is an NNX module. It takes noisy images `[batch, height, width, channels]` whose
     clean pixels are in [0, 1], and returns images in [0, 1]. `nnx.Sequential(denoiser, classifier)`
-    is then a model like any other. Its `timestep` is the first with at least `sigma` of noise.
+    is then a model like any other. The denoiser's `timestep` attribute is the first step of the
+    diffusion whose noise is at least `sigma`.
 
     It reads a `UNet2DModel` that predicts noise, and its DDPM or DDIM schedule, without PyTorch.
-    A setting that is not implemented is named in a `ValueError`.
+    It raises a `ValueError` that names any setting that is not implemented.
 
     Args:
         name_or_folder: A repository on Hugging Face, such as `"google/ddpm-cifar10-32"`, which
             needs the `hub` extra. Or a folder, as a pipeline's `save_pretrained` writes it.
         sigma: The standard deviation of the Gaussian noise, in pixel units, or that noise
             itself. Certifying at another sigma is sound, but less accurate.
-        predictor: Takes the UNet's place, and then only the schedule is read. It is called as
-            `predictor(x, timesteps)`, with images in the diffusion's scale, channels last, and an
-            integer for each. It returns the noise, channels last.
+        predictor: A function to use instead of the UNet, so that only the schedule is read. It is
+            called as `predictor(x, timesteps)`, with images in the diffusion's scale and an integer
+            timestep for each. It returns the predicted noise. Both have their channels last.
         dtype: The type that the UNet multiplies in, such as `jnp.bfloat16`.
     """
     sigma = sigma.scale_as_given if isinstance(sigma, Gaussian) else sigma
@@ -134,13 +135,17 @@ def pretrained_denoiser(
     check_positive("sigma", sigma)
     check_dtype(dtype)
     if predictor is not None and not callable(predictor):
-        raise TypeError(f"`predictor` must be a function of images and timesteps: {predictor!r}.")
+        raise TypeError(
+            f"`predictor` must be a function of images and timesteps, not {predictor!r}."
+        )
     if predictor is not None and dtype is not None:
-        raise ValueError("`dtype` is the UNet's. A `predictor` chooses its own, so pass only one.")
+        raise ValueError("`dtype` is for the UNet, which `predictor` replaces, so pass only one.")
     signals = np.cumprod(1 - _read_betas(name_or_folder))
     sigmas = np.sqrt(1 / signals - 1) / 2  # The diffusion's pixels span [-1, 1], twice our range.
     if sigma > sigmas[-1]:
-        raise ValueError(f"`sigma` is {sigma}, but this schedule ends at {sigmas[-1]:.3g}.")
+        raise ValueError(
+            f"`sigma` is {sigma}, but the noise of this schedule ends at {sigmas[-1]:.3g}."
+        )
     timestep = int(np.searchsorted(sigmas, sigma))
     if predictor is None:
         predictor = _read_unet(name_or_folder, dtype)

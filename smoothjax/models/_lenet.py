@@ -21,7 +21,7 @@ class LeNet(Network):
         mean: Subtracted from the noisy image: a scalar, or a value for each channel.
         std: Divides the noisy image, like `mean`.
         dtype: The type to multiply in, such as `jnp.bfloat16`. Weights and logits stay in float32.
-        rngs: The keys for the first weights.
+        rngs: The random keys that initialise the weights.
     """
 
     def __init__(
@@ -37,7 +37,8 @@ class LeNet(Network):
         self._remember(locals())
         if len(input_shape) != 3 or min(input_shape[:2]) < 16:
             raise ValueError(
-                f"`input_shape` must be (height, width, channels), 16x16 or more: {input_shape}."
+                "`input_shape` must be (height, width, channels), and 16x16 or more, not "
+                f"{input_shape}."
             )
         self.input_shape = tuple(input_shape)
         height, width = (((side - 4) // 2 - 4) // 2 for side in input_shape[:2])

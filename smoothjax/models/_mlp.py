@@ -22,7 +22,7 @@ class MLP(Network):
         mean: Subtracted from the noisy input: a scalar, or an array that broadcasts to one input.
         std: Divides the noisy input, like `mean`.
         dtype: The type to multiply in, such as `jnp.bfloat16`. Weights and logits stay in float32.
-        rngs: The keys for the first weights.
+        rngs: The random keys that initialise the weights.
     """
 
     def __init__(

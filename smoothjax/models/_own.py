@@ -9,7 +9,7 @@ from smoothjax._training.placement import is_key, put_like
 
 
 def tensors_of(model: nnx.Module) -> dict[str, np.ndarray]:
-    """Every array of the model. A random key is stored as its words."""
+    """Every array of the model. A random key is stored as its raw key data."""
     return {name: to_numpy(leaf) for name, leaf in _named(nnx.state(model)).items()}
 
 

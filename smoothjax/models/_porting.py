@@ -17,11 +17,11 @@ from smoothjax.models._base import variables
 
 _REPOSITORY = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _LEAVES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}
-_TORCH_AXES = {1: (0,), 2: (1, 0), 4: (3, 2, 0, 1)}  # By rank: where ours go in their layout.
+_TORCH_AXES = {1: (0,), 2: (1, 0), 4: (3, 2, 0, 1)}  # By rank: our axes in PyTorch's order.
 
 
 def find_file(source: PathLike, *names: str) -> Path:
-    """The first of these files that a folder has, or else a repository on Hugging Face."""
+    """The first of these files that exists in `source`, a folder or a Hugging Face repository."""
     if Path(source).is_dir():
         for name in names:
             if (path := Path(source, name)).is_file():
@@ -57,7 +57,7 @@ def read_config(path: Path) -> dict[str, Any]:
 def check_implemented(
     config: Mapping[str, Any], implemented: Mapping[str, Collection], source: PathLike
 ) -> None:
-    """Refuses a setting that would make the model another function than ours."""
+    """Refuses a setting with which the original would compute something that our port does not."""
     for name, allowed in implemented.items():
         if name in config and config[name] not in allowed:
             raise ValueError(
@@ -67,7 +67,7 @@ def check_implemented(
 
 
 def check_known(config: Mapping[str, Any], known: Collection[str], source: PathLike) -> None:
-    """Refuses a setting whose effect we do not know. Names with a leading underscore are notes."""
+    """Refuses a setting whose effect we do not know. Names like `_version` are only metadata."""
     for name, value in config.items():
         if name not in known and not name.startswith("_"):
             raise ValueError(

@@ -48,18 +48,18 @@ def load_resnet(
     mode. A prefix that all names share, such as `1.module.` or `_orig_mod.`, is dropped. Tensors
     that are missing, misshapen or left over are named in the error.
 
-    A file of weights cannot reveal what has no weights: anti-aliased downsampling, an activation
-    other than ReLU, dilation, other pooling, or a bottleneck that strides in its first layer. Such
-    a network can load without an error, as another function. Compare the logits once, or run the
-    original with `from_torch`.
+    Some variants do not show in the weights: anti-aliased downsampling, an activation other than
+    ReLU, dilation, other pooling, or a bottleneck that strides in its first layer. Such a network
+    can load without an error and then give different logits. Compare them with the original's once,
+    or run the original with `from_torch`.
 
     Args:
         path: The file, as from `safetensors.torch.save_file(model.state_dict(), path)`.
         depth: 18, 34, 50, 101 or 152 for ImageNet. Any other `6 n + 2`, such as 20 or 110, for
             the CIFAR networks whose shortcuts are 1x1 convolutions where the width changes.
-        mean: The normalisation that the weights expect. By default it is ImageNet's, or for a
+        mean: The mean of each channel, to normalise with. By default it is ImageNet's, or for a
             CIFAR network the one that Cohen et al. use on CIFAR-10.
-        std: Likewise.
+        std: The standard deviation of each channel, with a default like that of `mean`.
         dtype: The type to compute in, such as `jnp.bfloat16`.
     """
     stored = read_tensors(path)[0]
@@ -82,7 +82,7 @@ def load_resnet(
 def pretrained_resnet(name: PathLike, *, dtype: DTypeLike | None = None) -> ResNet:
     """Reads a plain ResNet of timm, with its normalisation.
 
-    A setting in its `model_args` that is not implemented is named in a `ValueError`.
+    It raises a `ValueError` that names any setting in `model_args` that is not implemented.
 
     Args:
         name: A repository on Hugging Face, such as `"timm/resnet18.a1_in1k"`, which needs the

@@ -58,8 +58,8 @@ def pretrained_vit(
     """Reads a ViT or a DINOv2 of Transformers, with its normalisation and without PyTorch.
 
     The network takes images in [0, 1], shaped `[batch, height, width, channels]`, and resizes
-    them whole. A crop that the original preprocessor makes is left to the caller. A setting that
-    is not implemented is named in a `ValueError`.
+    them whole. A crop that the original preprocessor makes is left to the caller. It raises a
+    `ValueError` that names any setting that is not implemented.
 
     Args:
         name_or_folder: A repository on Hugging Face, such as `"google/vit-base-patch16-224"` or
@@ -92,7 +92,7 @@ def pretrained_vit(
         kernel = np.moveaxis(tensors["patches.weight"], 1, -1)
         tensors["patches.weight"] = kernel.reshape(len(kernel), -1)
     if "positions" in tensors:
-        tensors["positions"] = _resize_positions(tensors["positions"], model.side)
+        tensors["positions"] = _resize_positions(tensors["positions"], model._side)
     fill(model, tensors, lambda name: name, path)
     model.normalize = Normalize(mean, std, (settings["channels"],))
     model.eval()
@@ -146,7 +146,7 @@ def _side(size: Any, name: str, path: PathLike) -> int:
 
 
 def _resize_positions(positions: np.ndarray, side: int) -> np.ndarray:
-    """Fits the patches' embeddings to a new grid. The class token's comes first, and stays."""
+    """Fits the patches' embeddings to a new grid. The class token's is first, and is kept."""
     token, grid = np.split(positions.astype(np.float32), [1], axis=1)
     old = math.isqrt(grid.shape[1])
     weights = _cubic_weights(old, side)

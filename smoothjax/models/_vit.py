@@ -14,7 +14,7 @@ class ViT(Network):
     """A vision transformer (Dosovitskiy et al., 2021), for `[batch, height, width, channels]`.
 
     Images of any size are resized inside the model, after the noise, and are never cropped.
-    `pretrained_vit` gives one with weights. Its `blocks` and its `head` can be trained apart.
+    `pretrained_vit` gives one with weights. Its `blocks` and its `head` can be trained separately.
 
     Args:
         num_classes: The number of logits.
@@ -25,14 +25,14 @@ class ViT(Network):
         heads: The heads of attention in a block.
         hidden: The width of a block's hidden layer.
         dinov2: Whether to scale each block's outputs, and give the head the mean of the patches
-            beside the class token, as Oquab et al. (2024) do.
+            as well as the class token, as Oquab et al. (2024) do.
         epsilon: Added to the variance in layer normalisation.
         bicubic: Whether images are resized by bicubic interpolation, instead of bilinear.
         channels: The channels of the images.
         mean: Subtracted from the noisy image: a scalar, or a value for each channel.
         std: Divides the noisy image, like `mean`.
         dtype: The type to multiply in, such as `jnp.bfloat16`. Weights and logits stay in float32.
-        rngs: The keys for the first weights.
+        rngs: The random keys that initialise the weights.
     """
 
     def __init__(
@@ -57,14 +57,15 @@ class ViT(Network):
         self._remember(locals())
         if check_count("image_size", image_size) % check_count("patch_size", patch_size):
             raise ValueError(
-                f"`image_size` must be a multiple of the patch size, {patch_size}: {image_size}."
+                f"`image_size` must be a multiple of the patch size, {patch_size}, but is "
+                f"{image_size}."
             )
-        self.side, self.patch_size = image_size // patch_size, patch_size
-        self.dinov2, self.interpolation = dinov2, "bicubic" if bicubic else "bilinear"
+        self._side, self._patch_size = image_size // patch_size, patch_size
+        self._dinov2, self._interpolation = dinov2, "bicubic" if bicubic else "bilinear"
         self.normalize = Normalize(mean, std, (channels,))
         self.patches = dense(channels * patch_size**2, width, dtype, rngs)
         self.token = nnx.Param(jnp.zeros((1, 1, width), jnp.float32))
-        shape = (1, 1 + self.side**2, width)
+        shape = (1, 1 + self._side**2, width)
         self.positions = nnx.Param(0.02 * jax.random.normal(rngs.params(), shape, jnp.float32))
         self.blocks = nnx.List(
             _Block(width, heads, hidden, dinov2, epsilon, dtype, rngs) for _ in range(depth)
@@ -77,15 +78,15 @@ class ViT(Network):
         for block in self.blocks:
             x = block(x)
         x = self.norm(x)
-        return self.head(jnp.hstack([x[:, 0], x[:, 1:].mean(1)]) if self.dinov2 else x[:, 0])
+        return self.head(jnp.hstack([x[:, 0], x[:, 1:].mean(1)]) if self._dinov2 else x[:, 0])
 
     def _embed(self, x: jax.Array) -> jax.Array:
         """The class token, and then a token for each patch."""
-        (channels,), side, patch = self.normalize.mean.shape, self.side, self.patch_size
+        (channels,), side, patch = self.normalize.mean.shape, self._side, self._patch_size
         check_shape(x, (None, None, channels))
         check_pixels(x)
         batch, size = len(x), side * patch
-        x = jax.image.resize(self.normalize(x), (batch, size, size, channels), self.interpolation)
+        x = jax.image.resize(self.normalize(x), (batch, size, size, channels), self._interpolation)
         x = x.reshape(batch, side, patch, side, patch, channels).swapaxes(2, 3)
         x = self.patches(x.reshape(batch, side**2, self.patches.in_features))
         token = jnp.broadcast_to(self.token[...].astype(x.dtype), (batch, 1, x.shape[-1]))
