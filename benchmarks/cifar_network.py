@@ -8,8 +8,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
+from jax.typing import DTypeLike
+
+from benchmarks.pooled import pool
 
 SIZES: dict[str, dict[str, Any]] = {
     "small": {"features": (32, 96), "hidden": (256, 256)},
@@ -21,19 +23,12 @@ SIZES: dict[str, dict[str, Any]] = {
 _stored = jax.lax.optimization_barrier
 
 
-def halve(images: jax.Array) -> jax.Array:
-    """Half the sum of each 2x2 pixels. It is an orthogonal projection, so sigma stays the same."""
-    rows = images.reshape(-1, 2, 96)
-    pairs = np.kron(np.eye(16), np.tile(np.eye(3), (2, 1))).astype(np.float32) / 2
-    return jnp.dot(rows[:, 0] + rows[:, 1], pairs, precision="highest").reshape(-1, 16, 16, 3)
-
-
 class CifarNet(nnx.Module):
     """Patches of 8x8 pixels on a 7x7 grid, 3x3 convolutions, and then dense layers, with SiLU.
 
-    Strong noise leaves little fine detail, so images are halved first. Training passes images that
-    are halved already, which is the same and needs a quarter of the noise. Every layer is a matrix
-    product in bfloat16, with the batch as the last axis, where XLA copies patches fastest.
+    Strong noise leaves little fine detail, so images are first pooled to 16x16, unless they come
+    pooled. Every layer is a matrix product in `dtype`, with the batch as the last axis, where XLA
+    copies patches fastest.
     """
 
     def __init__(
@@ -43,10 +38,11 @@ class CifarNet(nnx.Module):
         features: Sequence[int],
         hidden: Sequence[int],
         blocks: int = 0,
+        dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs,
     ) -> None:
         first, second = features
-        self.std = math.hypot(0.5, sigma)
+        self.std, self.dtype = math.hypot(0.5, sigma), dtype
         self.stem = _Dense(4 * 4 * 3, first, rngs)
         self.blocks = nnx.List(_Dense(9 * first, first, rngs) for _ in range(blocks))
         self.down = _Dense(9 * first, second, rngs)
@@ -56,8 +52,8 @@ class CifarNet(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         flat = _stored(x.reshape(len(x), -1))
-        flat = halve(flat.reshape(x.shape)).reshape(len(x), -1) if x.shape[1] == 32 else flat
-        x = _stored(((flat - 0.94) / self.std).astype(jnp.bfloat16))
+        flat = pool(flat.reshape(x.shape), 2).reshape(len(x), -1) if x.shape[1] == 32 else flat
+        x = _stored(((flat - 0.94) / self.std).astype(self.dtype))
         x = _stored(x.T).reshape(16, 16, 3, -1).transpose(2, 0, 1, 3)
         x = nnx.silu(_convolve(self.stem, x, 4, 2))
         for block in self.blocks:
@@ -76,7 +72,7 @@ class _Dense(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(outputs))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        kernel, bias = (part[...].astype(jnp.bfloat16) for part in (self.kernel, self.bias))
+        kernel, bias = (part[...].astype(x.dtype) for part in (self.kernel, self.bias))
         return (kernel @ x.reshape(len(x), -1) + bias[:, None]).reshape(-1, *x.shape[1:])
 
 

@@ -52,7 +52,7 @@ def _catrs(sigma: float, s: Settings) -> tuple[dict[str, Any], int]:
 
 def _smoothmix(sigma: float, s: Settings) -> tuple[dict[str, Any], int]:
     options = {"step_size": sigma * s["step"], "num_steps": s["steps"], "weight": s["weight"]}
-    loss = functools.partial(sj.smoothmix_loss, clip=(0, 1), **options)
+    loss = functools.partial(sj.smoothmix_loss, **options)  # No clip: pooled pixels exceed 1.
     return {"loss": loss}, s["copies"] * (2 + s["steps"])
 
 

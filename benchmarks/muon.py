@@ -1,20 +1,24 @@
-"""Muon (Jordan et al., 2024) with its iteration in bfloat16.
+"""Muon (Jordan et al., 2024) with its iteration in a type of choice.
 
-Optax's iterates in float32, which on a CPU costs more than the rest of a small network's step.
+Optax's iterates in float32. On a CPU with bfloat16 units, that costs more than the rest of a small
+network's step.
 """
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import DTypeLike
 
 _QUINTIC = (3.4445, -4.775, 2.0315)
 
 
-def muon(rate: optax.Schedule, weight_decay: float) -> optax.GradientTransformation:
+def muon(
+    rate: optax.Schedule, weight_decay: float, dtype: DTypeLike
+) -> optax.GradientTransformation:
     """Orthogonalises the momentum of matrices. All other weights get Adam."""
     matrices = optax.chain(
         optax.trace(0.95, nesterov=True),
-        optax.stateless_with_tree_map(lambda update, _: _orthogonal(update)),
+        optax.stateless_with_tree_map(lambda update, _: _orthogonal(update, dtype)),
         optax.add_decayed_weights(weight_decay),
         optax.scale_by_learning_rate(rate),
     )
@@ -24,10 +28,10 @@ def muon(rate: optax.Schedule, weight_decay: float) -> optax.GradientTransformat
     )
 
 
-def _orthogonal(matrix: jax.Array) -> jax.Array:
+def _orthogonal(matrix: jax.Array, dtype: DTypeLike) -> jax.Array:
     """Brings the singular values near to 1."""
     (rows, columns), (a, b, c) = matrix.shape, _QUINTIC
-    x = (matrix / (jnp.linalg.norm(matrix) + 1e-12)).astype(jnp.bfloat16)
+    x = (matrix / (jnp.linalg.norm(matrix) + 1e-12)).astype(dtype)
     for _ in range(5):
         if rows > columns:
             gram = jnp.einsum("ki,kj->ij", x, x)

@@ -14,6 +14,7 @@ from benchmarks.radius import PUBLISHED
 from benchmarks.trials import Lab, Trial
 
 SIGMAS = {"cifar10": (1.0, 0.5), "fashion-mnist": (0.5,)}
+STARTS = {"cifar10": {"network": "small"}, "fashion-mnist": {"network": "bandnet", "batch": 250}}
 BUDGETS = {"cifar10": 360, "fashion-mnist": 600}
 
 
@@ -52,7 +53,10 @@ def main() -> None:
     lab, budget = Lab(options), options.budget or BUDGETS[options.data]
     for sigma in options.sigmas or SIGMAS[options.data]:
         nearest = min(SIGMAS[options.data], key=lambda other: abs(other - sigma))
-        changes = {} if options.untuned else tune.tuned(lab, f"{options.data}-{nearest}").changes
+        changes = (
+            STARTS[options.data] if options.untuned
+            else tune.tuned(lab, f"{options.data}-{nearest}").changes
+        )  # fmt: skip
         changes = changes | ({"network": options.network} if options.network else {})
         compare(lab, Trial(options.data, sigma, "target", budget, changes, seed=1, final=True))
 

@@ -21,9 +21,10 @@ from scipy import special
 
 import smoothjax as sj
 from benchmarks import fashion, radius
-from benchmarks.cifar_network import SIZES, CifarNet, halve
+from benchmarks.cifar_network import SIZES, CifarNet
 from benchmarks.methods import METHODS, Settings
 from benchmarks.muon import muon
+from benchmarks.pooled import PooledMLP, pool
 from smoothjax._storage import write_atomically
 
 # A batch whose size is a power of two is slower, as the rows of its matrices share cache sets.
@@ -31,11 +32,13 @@ _MUON = {"batch": 250, "learning_rate": 1e-2, "weight_decay": 0.03, "average": N
 # What all methods share on a data set, unless they tune it.
 COMMON: dict[str, Settings] = {
     "digits": _MUON | {"batch": 32, "network": "mlp"},
-    "fashion-mnist": _MUON | {"network": "bandnet"},
-    "cifar10": _MUON | {"network": "small", "padding": 1, "batch": 500, "learning_rate": 2e-2},
+    "fashion-mnist": _MUON | {"network": "pooled", "batch": 500},
+    "cifar10": _MUON | {"network": "pooled", "padding": 1, "batch": 500, "learning_rate": 2e-2},
 }
 _HELD_OUT = {"digits": 360, "fashion-mnist": 2000, "cifar10": 2000}  # The last training images.
 _TINY = 64
+# An image's shape, the side of the squares that `PooledMLP` pools, and the mean of the pixels.
+_POOLED = {"fashion-mnist": ((28, 28, 1), 2, 0.29), "cifar10": ((32, 32, 3), 4, 0.47)}
 
 
 def parser(description: str, published: bool = False) -> argparse.ArgumentParser:
@@ -47,6 +50,10 @@ def parser(description: str, published: bool = False) -> argparse.ArgumentParser
     parser.add_argument(
         "--results", type=Path, default=Path("results"), help="finished parts are kept here"
     )
+    parser.add_argument(
+        "--dtype", choices=("float32", "bfloat16"), default="float32",
+        help="of `CifarNet` and Muon; bfloat16 is faster only on hardware made for it",
+    )  # fmt: skip
     parser.add_argument(
         "--tiny", action="store_true", help="try the command on a few images, in a folder apart"
     )
@@ -90,7 +97,7 @@ class Lab:
 
     def certify(self, trial: Trial, name: str, **options: Any) -> sj.Run:
         """Certifies every tenth test image, or all of the digits or of the held-out images."""
-        options = {"share_noise": not trial.final, "progress": False} | options
+        options = {"share_noise": True, "progress": False} | options
         if self.tiny:
             options["num_samples"] = 200
         every = 10 if trial.final and trial.data != "digits" else 1
@@ -121,7 +128,7 @@ class Lab:
         return np.load(path)
 
     def model(self, trial: Trial) -> nnx.Module:
-        network, path = _network(trial), self._path(trial, ".safetensors")
+        network, path = _network(trial, self.options.dtype), self._path(trial, ".safetensors")
         if not path.exists():
             sj.models.save(path, self._train(trial, network), sj.Gaussian(trial.sigma))
             self._path(trial, ".state").unlink()
@@ -161,7 +168,7 @@ class Lab:
         return sj.fit(
             jax.random.key(trial.seed), network, inputs, labels, sj.Gaussian(trial.sigma),
             epochs=epochs, batch_size=batch, num_samples=s["copies"], average=s["average"],
-            optimizer=muon(rate, s["weight_decay"]),
+            optimizer=muon(rate, s["weight_decay"], self.options.dtype),
             augment=_augment(trial), state_path=self._path(trial, ".state"), on_epoch=record,
             progress=False, **options,
         )  # fmt: skip
@@ -179,26 +186,31 @@ class Lab:
         return [part[:size] for part in train], [part[:size] for part in judged]
 
     def _path(self, trial: Trial, ending: str) -> Path:
-        text = json.dumps([trial.budget, trial.settings], sort_keys=True)
+        text = json.dumps([trial.budget, trial.settings, self.options.dtype], sort_keys=True)
         digest = hashlib.sha256(text.encode()).hexdigest()[:10]
         name = f"{trial.method}-{digest}-{'test' if trial.final else 'validation'}-{trial.seed}"
         return self.folder / f"{trial.data}-{trial.sigma:g}" / (name + ending)
 
 
-def _network(trial: Trial) -> nnx.Module:
+def _network(trial: Trial, dtype: str) -> nnx.Module:
     name, sigma, rngs = trial.settings["network"], trial.sigma, nnx.Rngs(trial.seed)
     if name == "mlp":
         return sj.models.MLP((8, 8, 1), 10, hidden=(128,), mean=0.3, std=0.45, rngs=rngs)
+    if name == "pooled":
+        return PooledMLP(*_POOLED[trial.data], sigma, rngs)
     if name in ("bandnet", "convnet"):
         kind = sj.models.BandNet if name == "bandnet" else sj.models.ConvNet
         return kind((28, 28, 1), 10, **fashion.scaling(sigma), rngs=rngs)
     if name == "resnet110":
         return sj.models.ResNet(110, 10, mean=0.47, std=float(np.hypot(0.25, sigma)), rngs=rngs)
-    return CifarNet(sigma, **SIZES[name], rngs=rngs)
+    return CifarNet(sigma, **SIZES[name], dtype=dtype, rngs=rngs)
 
 
 def _augment(trial: Trial) -> Any:
-    if trial.data != "cifar10":
-        return radius.jitter if trial.data == "fashion-mnist" else None
-    moved = functools.partial(sj.crop_and_flip, padding=trial.settings["padding"])
-    return (lambda *batch: halve(moved(*batch))) if trial.settings["network"] in SIZES else moved
+    if trial.data == "digits":
+        return None
+    s = trial.settings
+    crop = functools.partial(sj.crop_and_flip, padding=s.get("padding"))
+    move = crop if trial.data == "cifar10" else radius.jitter
+    side = (dict.fromkeys(SIZES, 2) | {"pooled": _POOLED[trial.data][1]}).get(s["network"])
+    return move if side is None else lambda *batch: pool(move(*batch), side)

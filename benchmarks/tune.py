@@ -35,11 +35,14 @@ class Search(NamedTuple):
 
 SEARCHES = {
     **{m: Search(Trial("cifar10", 1.0, m, BUDGET), METHODS[m].tries) for m in ABLATED},
+    "cifar10": Search(
+        Trial("cifar10", 1.0, "target", BUDGET, {"network": "small"}), METHODS["target"].tries
+    ),
     "cifar10-1.0": Search(
         Trial("cifar10", 1.0, "target", BUDGET),
         tries(network=["wide", "deep"], padding=[2], average=[0.995], floor=[0.15]),
         accuracy=0.41,
-        after="target",
+        after="cifar10",
     ),
     "cifar10-0.5": Search(
         Trial("cifar10", 0.5, "target", BUDGET),
@@ -48,7 +51,7 @@ SEARCHES = {
         after="cifar10-1.0",
     ),
     "fashion-mnist-0.5": Search(
-        Trial("fashion-mnist", 0.5, "target", 2 * BUDGET),
+        Trial("fashion-mnist", 0.5, "target", 2 * BUDGET, {"network": "bandnet", "batch": 250}),
         tries(slack=[0, 1], head_start=[0, 0.8], average=[0.995], network=["convnet"]),
         accuracy=0.85,
     ),
@@ -57,7 +60,7 @@ SEARCHES = {
 
 # What this command prints.
 CHOSEN: dict[str, Settings] = {
-    "target": {"head_start": 0, "rate": 0.12},
+    "cifar10": {"network": "small", "head_start": 0, "rate": 0.12},
     "cifar10-1.0": {
         "head_start": 0,
         "rate": 0.12,
@@ -65,7 +68,6 @@ CHOSEN: dict[str, Settings] = {
         "average": 0.995,
         "floor": 0.15,
     },
-    "fixed-shift": {"distance": 1.5, "power": 0.8},
 }
 
 

@@ -9,6 +9,7 @@ import pytest
 from flax import nnx
 
 from benchmarks.cifar_network import SIZES, CifarNet
+from benchmarks.pooled import pool
 from benchmarks.tune import ABLATED, SEARCHES
 
 
@@ -40,3 +41,14 @@ def test_tuning_is_even_handed_and_sees_no_test_image():
         assert all(change.keys() <= search.start.settings.keys() for change in search.tries)
         if search.start.data == "cifar10":
             assert {change.get("network", "small") for change in search.tries} <= SIZES.keys()
+
+
+@pytest.mark.parametrize("shape, side", [((4, 4, 3), 2), ((8, 8, 1), 4)])
+def test_pooling_keeps_sigma_and_sums_squares_of_pixels(shape, side):
+    size, (height, width, channels) = math.prod(shape), shape
+    images = np.eye(size, dtype=np.float32).reshape(size, *shape)
+    pooled = np.asarray(pool(images, side))
+    squares = images.reshape(size, height // side, side, width // side, side, channels)
+    np.testing.assert_array_equal(pooled, squares.sum((2, 4)) / side)
+    matrix = pooled.reshape(size, -1)
+    np.testing.assert_array_equal(matrix.T @ matrix, np.eye(size // side**2))
