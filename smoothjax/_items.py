@@ -92,6 +92,13 @@ class Items:
                 f"{name} must be floating point, not {row.dtype}: the noise is in its units. "
                 "Divide 8-bit images by 255 in the data set's transform, as `ToTensor` does."
             )
+        many_labels = np.size(label) > 1 and np.shape(label) == row.shape[:1]
+        if self._training and not self.labelled and many_labels and np.sum(label) != 1:
+            raise TypeError(
+                f"{name} looks like a whole batch, but a list or a data set must hold single "
+                "examples. For a list of batches, pass `itertools.cycle(batches)` and "
+                "`steps_per_epoch`."
+            )
         label = None if self.labelled else _class_index(label, name)
         if not self._training:
             self._check_unchanged(index, row, label)

@@ -21,13 +21,14 @@ import safetensors
 import safetensors.numpy
 from jax.experimental import multihost_utils
 
+from smoothjax._validation import is_key
 from smoothjax._version import __version__
 
 PathLike = str | os.PathLike
 Result = TypeVar("Result")
 
 _PIECE = 2**24  # The most bytes that go from one process to the others at once.
-_IDLE_SECONDS = 600  # After this, a partial file that no lock speaks for counts as abandoned.
+_IDLE_SECONDS = 600  # After this, a partial file without a lock counts as abandoned.
 
 
 class Format(NamedTuple):
@@ -172,7 +173,7 @@ def to_numpy(array: Any) -> np.ndarray:
 
     One that is split between processes is gathered, so all of them must ask for it together.
     """
-    if isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+    if is_key(array):
         array = jax.random.key_data(array)
     if isinstance(array, jax.Array) and not (
         array.is_fully_addressable or array.is_fully_replicated

@@ -30,6 +30,11 @@ def is_enclosed(*values: Any) -> bool:
     return is_traced(values, jax.lax.iota(jnp.int32, 1))
 
 
+def is_key(array: object) -> bool:
+    """Whether it is an array of typed random keys."""
+    return isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
 def as_float(value: Any) -> jax.Array:
     """Converts to a JAX array of float32 or wider."""
     array = jnp.asarray(value)
@@ -145,8 +150,8 @@ def check_batch(inputs: np.ndarray | jax.Array, *, integers: bool = False) -> No
     if not is_allowed(inputs.dtype, integers):
         raise TypeError(
             f"`inputs` must be floating point, not {inputs.dtype}: the noise is in their units. "
-            "For 8-bit images, pass `inputs / 255`. Only `Ablation` and `Bands` take integers, "
-            "such as tokens, and then nothing that needs a gradient of the inputs works."
+            "For 8-bit images, pass `inputs / 255`. Integers, such as tokens, are accepted only "
+            "with `Ablation` and `Bands`, and only where no gradient of the inputs is needed."
         )
     if any(map(jax.export.is_symbolic_dim, inputs.shape)):
         raise ValueError("`inputs` needs a fixed shape. Export once for each number of inputs.")

@@ -43,17 +43,19 @@ def certify(
 ) -> Certificate:
     """Predicts with the smoothed classifier, and certifies a radius (Cohen et al., 2019).
 
-    Selection samples choose a class for each input. Fresh samples then bound its probability. It
-    is compiled, stops at Ctrl-C, and works under `jax.jit` and `jax.vmap`. New weights, noise
-    scales and inputs of the same shapes reuse the compiled code.
+    A *sample* is one noisy copy of an input, and it votes for the class that the model gives it. A
+    few *selection samples* choose a class for each input. Many fresh *estimation samples* then
+    bound the probability of that class. The call is compiled, stops at Ctrl-C, and works under
+    `jax.jit` and `jax.vmap`. New weights, noise scales and inputs of the same shapes reuse the
+    compiled code.
 
     Guarantee:
         For each input, with probability at least `1 - alpha`, the call abstains, or the smoothed
         classifier returns `prediction` everywhere strictly within `radius`. The statistics round
         to the safe side. A row of logits with a NaN votes for no class. An input that is not
-        finite gets an abstention, and so does whatever would have been an error if it had not
-        been traced. The certificate belongs to the model at the precision that it ran in,
-        and to the context as given: a change of the context is not covered.
+        finite gets an abstention. So does a bad argument whose value is hidden by a JAX
+        transformation, and so cannot raise an error. The certificate is for the model at the
+        precision that it ran in, and a change of the context is not covered.
 
     Args:
         key: One key, or one for each input.
@@ -66,7 +68,7 @@ def certify(
         context: Data of each input that gets no noise, such as an attention mask: an array, or a
             pytree of arrays, with a row for each input. The model is then called as
             `model(noisy, context_rows)`, where each row has the context of its own input.
-        num_samples: The estimation samples for each input. With `stop`, the most.
+        num_samples: The estimation samples for each input. With `stop`, the upper limit.
         num_selection_samples: The samples that choose the class.
         alpha: The probability of a wrong certificate, from 1e-12 to 0.1.
         bound: `"one_vs_rest"` bounds the top class alone. `"runner_up"` also bounds the second,

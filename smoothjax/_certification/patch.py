@@ -55,9 +55,9 @@ def certify_patch(
     Guarantee:
         Whatever finite values are put in one square of side `patch_size` or less, anywhere in the
         input, this function gives the same `prediction`. Nothing is sampled, so there is no
-        `alpha`. Ties go to the lower class. Bands whose logits have a NaN are a rival that is never
-        returned: if they outnumber every class, the result is an abstention, as it is for an input
-        that is not finite. The certificate belongs to the model as it ran, and to the context.
+        `alpha`. Ties go to the lower class. Bands whose logits have a NaN vote for an extra class.
+        If that class wins, or if the input is not finite, the result is an abstention. The
+        certificate is for the model as it ran, and a change of the context is not covered.
 
     Args:
         inputs: Images with a leading batch axis. Integers reach the model with 32 bits or more.

@@ -40,7 +40,8 @@ def predict(
 
     Guarantee:
         For each input, with probability at least `1 - alpha`, the result is `ABSTAIN` or the most
-        probable class. Rows with a NaN are a rival that is never returned.
+        probable class. Rows with a NaN count as votes for an extra class, and if that one is not
+        clearly behind, the result is `ABSTAIN`.
     """
     num_samples, level = check_count("num_samples", num_samples), check_alpha(alpha, 0.5) / 2
     check_enough_samples(num_samples, level)

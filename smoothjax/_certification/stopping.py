@@ -1,8 +1,9 @@
 """Rules for stopping early, and the looks at which they are asked.
 
-The looks are fixed in advance, and their levels sum to alpha. So all their bounds hold together,
-whatever rule then picks among them. A rule decides only how much is certified, never whether it
-is true, and may rest on guesses.
+A *look* is a number of samples at which the bound is computed and the rule is asked. The looks are
+fixed in advance, and their levels sum to alpha. So all their bounds hold together, whatever rule
+then picks among them. A rule decides only how much is certified, never whether it is true, and may
+rest on guesses.
 """
 
 import dataclasses
@@ -31,7 +32,7 @@ class StopAtRadii(Pytree):
     radius, are understated.
 
     Attributes:
-        radii: A radius or a list of radii, in the units of the certificate's.
+        radii: A radius or a list of radii, in the units of the inputs.
     """
 
     radii: Any
@@ -56,7 +57,7 @@ class StopWithin(Pytree):
     The tolerance is an aim, judged from the votes so far. Only the certificate is guaranteed.
 
     Attributes:
-        tolerance: How much radius may be given up, in the units of the certificate's.
+        tolerance: How much radius may be given up, in the units of the inputs.
     """
 
     tolerance: ArrayLike

@@ -55,5 +55,5 @@ def move_channels(source: str, inputs: Inputs, old: int, new: int) -> Inputs:
     if not isinstance(inputs, Images):
         return np.moveaxis(inputs, old, new)
     return dataclasses.replace(
-        inputs, read=lambda some: np.moveaxis(inputs.read(some), old, new), shape=shape
+        inputs, _read=lambda some: np.moveaxis(inputs._read(some), old, new), shape=shape
     )

@@ -24,7 +24,7 @@ _SIGMA = 0.25
     help="The radius at which the second network is to be right most often.",
 )
 def demo(epochs: int, num_samples: int, target_radius: float) -> None:
-    """Train two small networks on handwritten digits, and certify them. It needs no network."""
+    """Train two small networks on handwritten digits, and certify them. It works offline."""
     data, noise = sj.datasets.digits(), sj.Gaussian(_SIGMA)
     train_key, certify_key = jax.random.split(jax.random.key(0))
     network = sj.models.MLP((8, 8, 1), 10, hidden=(128,), mean=0.3, std=0.45, rngs=nnx.Rngs(0))

@@ -1,7 +1,6 @@
 """What `smoothjax train` makes of its data before it trains."""
 
 import dataclasses
-import re
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +38,7 @@ def read_examples(
     data: str, data_dir: str | None, reading: dict[str, Any], architecture: str | None, noise: Noise
 ) -> TrainingData:
     """Reads `--data` for a bundled `architecture`, or with None for the user's own network."""
-    if re.fullmatch(r"[^:]+:[\w.]+", data) and not Path(data).exists():
+    if options.names_factory(data):
         if architecture is not None:
             raise ValueError("--data module:factory needs a network of your own, with --model.")
         return TrainingData(options.call_factory("--data", data, "a data set"), None)
@@ -116,4 +115,4 @@ def _rows(inputs: Inputs, rows: np.ndarray) -> Inputs:
     if not isinstance(inputs, Images):
         return inputs[rows]
     shape = (len(rows), *inputs.shape[1:])
-    return dataclasses.replace(inputs, read=lambda some: inputs.read(rows[some]), shape=shape)
+    return dataclasses.replace(inputs, _read=lambda some: inputs._read(rows[some]), shape=shape)

@@ -56,7 +56,11 @@ def numbers(text: str) -> list[float]:
 def shared_options(command: Callable) -> Callable:
     """The data, the noise and the seed."""
     options = [
-        click.option("--data", required=True, help=f"{_NAMES}, an .npz file or a folder."),
+        click.option(
+            "--data", required=True,
+            help=f"{_NAMES}, an .npz file, a folder of images, or module:factory for a function "
+            "of yours that returns a data set.",
+        ),
         click.option("--data-dir", help="A folder with the files of the named data set."),
         click.option(
             "--classes", type=read_classes, metavar="CLASSES",
@@ -64,10 +68,10 @@ def shared_options(command: Callable) -> Callable:
             "each line, or a .json list or map from names to labels.",
         ),
         click.option("--resize", type=COUNT, help="Scale the shorter side of a folder's images."),
-        click.option("--crop", type=COUNT, help="Then cut out a central square, as torchvision."),
-        click.option("--image-size", type=COUNT, help="Or scale and crop images to this square."),
+        click.option("--crop", type=COUNT, help="Cut out a central square."),
+        click.option("--image-size", type=COUNT, help="Scale and crop images to this square."),
         click.option("--channels", type=int, help="Read a folder as grey (1) or as RGB (3)."),
-        click.option("--background", metavar="COLOUR", help="What is behind transparent pixels."),
+        click.option("--background", metavar="COLOUR", help="The colour of transparent pixels."),
         click.option(
             "--upright/--no-upright", default=None,
             help="Turn photos by their EXIF data. It is on, except with --resize or --crop.",
@@ -81,13 +85,14 @@ def shared_options(command: Callable) -> Callable:
             help="gaussian (the default), laplace, uniform, quantized-gaussian or module:Class.",
         ),
         click.option("--levels", type=COUNT, help="The grid of quantized-gaussian, if not 256."),
-        click.option("--keep", type=float, help="Use ablation, and keep each feature this often."),
+        click.option("--keep", type=float, help="Hide features, but keep this share on average."),
         click.option("--band", type=COUNT, help="Certify patches, with bands of so many columns."),
-        click.option("--fill", type=float, help="What --keep or --band hides behind, if not 0."),
+        click.option("--fill", type=float, help="The value of hidden features, if not 0."),
+        click.option("--channel-axis", type=int, help="For --keep, the channel axis of one input."),
         click.option(
-            "--channel-axis", type=int, help="For --keep, where one input has a pixel's channels."
+            "--seed", type=click.IntRange(0, 2**32 - 1), default=0,
+            help="Of all that is random. Training and certifying draw different noise from it.",
         ),
-        click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0),
         click.option("--quiet", is_flag=True, help="Show no progress bar."),
     ]  # fmt: skip
     return functools.reduce(lambda inner, option: option(inner), reversed(options), command)
@@ -102,6 +107,11 @@ def take_noise_options(options: dict[str, Any]) -> dict[str, Any]:
     """Likewise for those of `make_noise`."""
     names = ("sigma", "family", "keep", "band", *_NOISE_FIELDS)
     return {name: value for name in names if (value := options.pop(name)) is not None}
+
+
+def names_factory(source: str) -> bool:
+    """Whether `--data` is `module:factory`, and not a path."""
+    return bool(re.fullmatch(r"[^:]+:[\w.]+", source)) and not Path(source).exists()
 
 
 def load_data(

@@ -54,23 +54,25 @@ _PLAIN: dict[str, Any] = {
     metavar="RADIUS",
     help="Maximise certified accuracy at this radius, or between two with a comma.",
 )
-@click.option("--epochs", type=COUNT, default=30)
+@click.option("--epochs", type=COUNT, default=30, help="Passes over the data.")
 @click.option(
     "--loss",
     type=click.Choice(list(_LOSSES)),
     default="default",
-    help="default is the soft radius with its shift of the inputs. The others shift nothing.",
+    help="default also moves the inputs towards the decision boundary.",
 )
 @click.option("--attack-radius", type=float, help="Train on SmoothAdv's attack of this radius.")
 @click.option("--num-samples", type=COUNT, default=4, help="Noisy copies of each input.")
-@click.option("--batch-size", type=COUNT)
+@click.option("--batch-size", type=COUNT, help="Inputs in a step. By default, 128 or fewer.")
 @click.option("--learning-rate", type=float, help="The peak of AdamW's schedule, if not 0.004.")
 @click.option("--random-crop", type=COUNT, metavar="PIXELS", help="Move images up to this far.")
 @click.option("--flip", is_flag=True, help="Mirror half of the images.")
 @click.option("--average", type=float, metavar="DECAY", help="Average the weights, as with 0.999.")
 @click.option("--sample-weights", type=FILE, help="An .npy file with a weight for each input.")
 @click.option("--hold-out", type=COUNT, help="Set this many inputs aside, to certify each epoch.")
-@click.option("--validation-samples", type=COUNT, default=2000, help="For each held-out input.")
+@click.option(
+    "--validation-samples", type=COUNT, default=2000, help="Copies of each held-out input."
+)
 @click.option("--steps-per-epoch", type=COUNT, help="For a data loader that has no length.")
 @click.option("--num-inputs", type=COUNT, help="The size of a loader's data set, for a target.")
 def train(

@@ -93,7 +93,7 @@ def catrs_loss(
     weight: float = 1.0,
     teacher: Model | None = None,
 ) -> jax.Array:
-    """CAT-RS: easy noise for hard inputs, and the worst for easy ones (Jeong et al., 2023).
+    """CAT-RS: hard inputs learn from easy noise, and easy ones from hard (Jeong et al., 2023).
 
     Of `m` noisy copies, a share `p` is right. A number `K` is drawn from the binomial distribution
     of `m` and `p`, and raised to 1 if it is 0. The first term is the sum of the `K` smallest

@@ -92,10 +92,11 @@ def boundary_shift(
     """Moves each input towards the boundary, as far as its soft radius allows, for training there.
 
     Noise around an input that is far from the boundary seldom crosses it, and so teaches little.
-    One step against the gradient of the label's lead brings such inputs back into play, while
-    hopeless inputs stay where they are. An input whose soft radius is `z` standard deviations
-    moves by `0.6 z + 0.8` of them. Here the lead's spread is read from its gradient, so one noisy
-    copy is enough. For a linear model, that is the spread that `soft_radius` estimates.
+    One step against the gradient of the label's lead brings such an input nearer to the boundary.
+    The *lead* is the label's logit less the largest other. An input whose soft radius is `z`
+    standard deviations moves by `0.6 z + 0.8` of them, and one that is far on the wrong side of the
+    boundary does not move. The lead's standard deviation is estimated from its gradient, so one
+    noisy copy is enough. For a linear model, this gives what `soft_radius` estimates.
 
     Pass the result to `noisy_logits` with the same key. The model runs as a copy in evaluation
     mode. No gradient flows through the result. The first five arguments are those of `attack`.

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from smoothjax._items import Items, has_items
 from smoothjax._noise.base import Shape
 from smoothjax._storage import digest, to_numpy
-from smoothjax._training.placement import is_key, local
+from smoothjax._training.placement import local
 from smoothjax._training.step import Batch
 from smoothjax._validation import (
     Context,
@@ -22,6 +22,7 @@ from smoothjax._validation import (
     check_masks,
     check_one_array,
     check_positive,
+    is_key,
 )
 
 _SMALL = 2**28  # Entries. An array on a disk that has no more is read into memory once.
@@ -125,7 +126,7 @@ class Examples:
         return {"inputs": digest(inputs), "labels": digest(labels)} | found
 
     def _witnesses(self, items: Items) -> dict[str, str | None]:
-        """Reading every item could take hours. Those with random transforms give only labels."""
+        """Digests of a few items, since reading all could take hours. Random inputs get none."""
         rows = np.unique(np.linspace(0, len(self) - 1, _WITNESSES).astype(int))
         first, again = digest([items[rows]]), digest([items[rows]])
         labels = self.labels if items.labelled else self.labels[rows]

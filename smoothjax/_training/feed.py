@@ -1,4 +1,4 @@
-"""One face for every kind of training data: epochs of batches."""
+"""Turns every kind of training data into epochs of batches."""
 
 import functools
 import math

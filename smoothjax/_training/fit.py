@@ -67,7 +67,8 @@ def fit(
     A loss that is not finite raises `FloatingPointError`.
 
     Args:
-        key: One key, for the order of the inputs and for the noise.
+        key: One key, for the order of the inputs and for the noise. That noise is never the noise
+            that `certify` draws, even from the same key.
         model: An NNX module from a batch to logits. It is left unchanged.
         inputs: Floating-point inputs, or 8-bit pixels, which the device divides by 255. With
             `Ablation` or `Bands`, all integers reach the model as they are. The inputs are
@@ -78,7 +79,7 @@ def fit(
         labels: The class of each input, or None if the items or the batches hold them. For a
             segmentation model, the class of each pixel, with -1 for those to leave out.
         noise: The noise that the model will be certified with.
-        epochs: The passes over the inputs. Each leaves out a random remainder of under one batch.
+        epochs: The passes over the inputs. Each is in a new order, and drops a last partial batch.
         target_radius: The radius at which to maximise certified accuracy, or a pair `(low, high)`
             between which to maximise the area under its curve, or a `Target`. Each input's
             remembered soft radius then decides how far it moves and how much it weighs.
@@ -95,8 +96,8 @@ def fit(
             names, runs the model itself, as `catrs_loss` does.
         attack: A function of `(key, model, inputs, labels, noise)` that moves the inputs, such as
             `functools.partial(sj.attack, radius=1.0)`, or None. If it takes `num_samples`, it is
-            given that too. `"auto"` is `boundary_shift` on one copy, or None if `loss` is given,
-            for segmentation, and for `Ablation` and `Bands`.
+            given that too. `"auto"` means `boundary_shift` on one copy. It means None instead if
+            `loss` is given, for segmentation, and for `Ablation` and `Bands`.
         warmup: The share of the steps over which the moves grow to their full size.
         num_samples: The noisy copies of each input.
         batch_size: The inputs in a step, on all devices together. By default 128, or down to 16
@@ -205,7 +206,7 @@ def _describe(recipe: Recipe, seed: np.ndarray) -> dict[str, Any]:
     return {
         "noise": describe(recipe.noise),
         "key": digest([seed]),
-        "target_radius": describe(recipe.target),
+        "target_radius": describe(recipe._target),
         **{name: None if value is None else float(value) for name, value in numbers.items()},
     }
 

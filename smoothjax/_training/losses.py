@@ -1,4 +1,4 @@
-"""Losses on the logits of noisy copies, `[batch, samples, classes]`, with one value an input."""
+"""Losses on the logits of noisy copies, `[batch, samples, classes]`, one for each input."""
 
 import math
 
@@ -12,7 +12,7 @@ from smoothjax._noise.base import Noise
 from smoothjax._training.radius import as_noise, checked, margin
 from smoothjax._validation import as_float, check_positive
 
-_UNTAXED = 1.0  # The soft radius, in standard deviations, up to which no handicap applies.
+_NO_HANDICAP = 1.0  # The soft radius, in standard deviations, up to which no handicap applies.
 _SMALLEST_TAIL = 1e-30
 
 
@@ -42,11 +42,11 @@ def soft_radius_loss(
         sigma: The standard deviation of Gaussian noise, or any noise family.
         max_handicap: The largest handicap, in the units of the inputs. By default two standard
             deviations of the noise. After `boundary_shift`, which does the same job, pass 0.
-        consistency_weight: The weight of the consistency term. More trades accuracy for radius.
-            After `boundary_shift`, pass 0.7.
-        power: Near 0 the loss is cross-entropy, and at 1 the probability of an error. More gives
-            up sooner on hard inputs, and learns many classes more slowly. After `boundary_shift`,
-            pass 0.8.
+        consistency_weight: The weight of the consistency term. A larger one trades accuracy for
+            radius. After `boundary_shift`, pass 0.7.
+        power: Near 0 the loss is cross-entropy, and at 1 the probability of an error. A larger
+            power gives hard inputs less weight, and learns many classes more slowly. After
+            `boundary_shift`, pass 0.8.
     """
     noise = as_noise(sigma)
     logits, is_label = checked(logits, labels, 2, "soft_radius_loss")
@@ -56,7 +56,7 @@ def soft_radius_loss(
         check_positive("max_handicap", max_handicap, or_zero=True)
         most = as_float(max_handicap) / (noise.checked_scale.min() * noise.deviation_in_scales)
     z, spread = margin(logits, is_label)
-    handicap = jax.lax.stop_gradient(jnp.clip(z - _UNTAXED, 0, most)) * spread
+    handicap = jax.lax.stop_gradient(jnp.clip(z - _NO_HANDICAP, 0, most)) * spread
     log_p = jax.nn.log_softmax(jnp.where(is_label, logits - handicap[:, None, None], logits))
     error = -jnp.expm1(power * log_p.sum(-1, where=is_label)) / power
     return error.mean(1) + consistency_weight * _divergence(jax.nn.log_softmax(logits))
@@ -107,7 +107,7 @@ def macer_loss(
     """
     noise = as_noise(sigma)
     if noise.norm != 2:
-        raise ValueError(f"`macer_loss` holds the Gaussian radius. For {noise}, use another loss.")
+        raise ValueError(f"`macer_loss` needs Gaussian noise. For {noise}, use another loss.")
     logits, is_label = checked(logits, labels, 2, "macer_loss")
     own = is_label[:, 0]
     log_votes = _log_mean(jax.nn.log_softmax(beta * logits))

@@ -13,6 +13,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from smoothjax._sampling.devices import check_mesh, check_same_devices, place
 from smoothjax._storage import to_numpy
+from smoothjax._validation import is_key
 
 Tree = TypeVar("Tree")
 
@@ -86,10 +87,6 @@ class Placement:
             return _onto(tree, self.home)
         with jax.default_device(self.mesh.local_devices[0]):
             return jax.tree.map(local, tree)
-
-
-def is_key(array: object) -> bool:
-    return isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
 def local(leaf: Tree) -> Tree | jax.Array:

@@ -29,7 +29,7 @@ class Recipe(Pytree):
     Attributes:
         noise: The noise that the model will be certified with.
         steps: The number of steps of the whole training, which the schedules need.
-        target_radius: As in `fit`, like all that follow. It is kept as a `Target`.
+        target_radius: As in `fit`. It is kept as a `Target`. The other fields are as in `fit` too.
 
     Examples:
         >>> from flax import nnx
@@ -78,8 +78,8 @@ class Recipe(Pytree):
                 object.__setattr__(self, "target_radius", Target(self.target_radius))
 
     @property
-    def target(self) -> Target | None:
-        """The `target_radius`, with the constants that steer training towards it."""
+    def _target(self) -> Target | None:
+        """`target_radius`, in the type that `__post_init__` has given it."""
         return self.target_radius if isinstance(self.target_radius, Target) else None
 
     def init(
@@ -88,7 +88,6 @@ class Recipe(Pytree):
         *,
         num_inputs: int | None = None,
         wrt: nnx.filterlib.Filter = nnx.Param,
-        share_frozen: bool = False,
     ) -> TrainState:
         """The state before the first step. It holds copies, so it is safe to donate.
 
@@ -97,30 +96,9 @@ class Recipe(Pytree):
                 as `jax.tree_util.Partial(net.apply, variables)` for Linen without BatchNorm.
             num_inputs: The size of the data set. A target needs it, unless its `rate` is 1.
             wrt: As in `fit`.
-            share_frozen: Saves memory by not copying the frozen arrays. They must then not be
-                donated, since the model would lose them.
         """
-        memory, target = None, self.target
-        if target is not None and num_inputs is not None:
-            memory = target.init(num_inputs)
-        elif target is not None and (is_traced(target.rate) or target.rate < 1):
-            raise ValueError(
-                "`target_radius` remembers a radius for each input, so it needs `num_inputs`, and "
-                "an `index` with each batch. `Target(radius, rate=1)` remembers nothing."
-            )
-        graph, weights, rest, frozen = split(model, wrt)
-        state = TrainState(
-            weights=weights,
-            rest=rest,
-            moments=optimizer_of(self).init(weights),
-            average=None if self.average is None else averaged(weights, rest),
-            memory=memory,
-            frozen=None if share_frozen else frozen,
-            step=jnp.zeros((), jnp.uint32),
-            graph=graph,
-        )
-        state = jax.tree.map(jnp.copy, state)
-        return state.replace(frozen=frozen) if share_frozen else state
+        state = first_state(self, model, num_inputs, wrt)
+        return state.replace(frozen=jax.tree.map(jnp.copy, state.frozen))
 
     def step(
         self,
@@ -151,3 +129,29 @@ class Recipe(Pytree):
         batch = Batch(jnp.asarray(inputs), jnp.asarray(labels), context, *arrays)
         state, (loss, accuracy) = advance(self, one_seed(key), state, batch)
         return state, {"loss": loss, "accuracy": accuracy}
+
+
+def first_state(
+    recipe: Recipe, model: Model, num_inputs: int | None, wrt: nnx.filterlib.Filter
+) -> TrainState:
+    """`Recipe.init`, but with the model's own frozen arrays, which must then not be donated."""
+    memory, target = None, recipe._target
+    if target is not None and num_inputs is not None:
+        memory = target.init(num_inputs)
+    elif target is not None and (is_traced(target.rate) or target.rate < 1):
+        raise ValueError(
+            "`target_radius` remembers a radius for each input, so it needs `num_inputs`, and "
+            "an `index` with each batch. `Target(radius, rate=1)` remembers nothing."
+        )
+    graph, weights, rest, frozen = split(model, wrt)
+    state = TrainState(
+        weights=weights,
+        rest=rest,
+        moments=optimizer_of(recipe).init(weights),
+        average=None if recipe.average is None else averaged(weights, rest),
+        memory=memory,
+        frozen=None,
+        step=jnp.zeros((), jnp.uint32),
+        graph=graph,
+    )
+    return jax.tree.map(jnp.copy, state).replace(frozen=frozen)

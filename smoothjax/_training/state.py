@@ -25,7 +25,8 @@ from smoothjax._storage import (
     versions,
     write_tensors,
 )
-from smoothjax._training.placement import is_key, put_like
+from smoothjax._training.placement import put_like
+from smoothjax._validation import is_key
 
 _FORMAT = Format("smoothjax training state", 2, {"epochs_done": int, "versions": dict})
 # A reader of version 1 would pass over these, and resume another training than the one stored.

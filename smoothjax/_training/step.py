@@ -103,7 +103,7 @@ def optimizer_of(recipe: "Recipe") -> optax.GradientTransformation:
 
 
 def _check_task(recipe: "Recipe", batch: Batch) -> None:
-    if batch.labels.ndim > 1 and (recipe.target is not None or recipe.augment is not None):
+    if batch.labels.ndim > 1 and (recipe._target is not None or recipe.augment is not None):
         raise ValueError(
             "With a label for each pixel, there is no `target_radius`, and no `augment`, which "
             "would move the images but not their labels. Augment both in an iterable of batches."
@@ -116,9 +116,9 @@ def _move(
     """The batch as the loss is to see it, after the target or the attack, and the new memory."""
     inputs, labels, context, weights, index = batch
     weights = None if weights is None else as_float(weights)
-    if recipe.target is not None:
+    if recipe._target is not None:
         progress = (state.step.astype(jnp.float32) + 1) / recipe.steps
-        inputs, own, memory = recipe.target.step(
+        inputs, own, memory = recipe._target.step(
             key, state.memory, join(state), inputs, labels, recipe.noise,
             index=index, progress=progress, warmup=recipe.warmup, context=context,
         )  # fmt: skip
@@ -138,7 +138,7 @@ def _losses(
     recipe: "Recipe", key: jax.Array, model: Model, batch: Batch, number: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """The loss of each input, and the accuracy on noisy copies."""
-    loss = recipe.loss or (_DEFAULT_LOSS if recipe.target is None else _TARGET_LOSS)
+    loss = recipe.loss or (_DEFAULT_LOSS if recipe._target is None else _TARGET_LOSS)
     run = functools.partial(
         noisy_logits, key, inputs=batch.inputs, noise=recipe.noise, context=batch.context
     )

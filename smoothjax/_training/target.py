@@ -35,8 +35,9 @@ class Target(Pytree):
     because an input's radius will still change. `distance` moves an input to just beyond the
     boundary, where its noisy copies give the most gradient, but never further than `high`.
 
-    Both take an input's *score*: its soft radius in standard deviations of the noise. One noisy
-    copy gives the score with an error of about 1, so `step` keeps a running mean for each input.
+    Both take an input's *score*: its soft radius in standard deviations of the noise. A *reading*
+    is an estimate of the score from one step's noise. Its error is about 1, so `step` keeps a
+    running mean of each input's readings, in an array that is called the memory.
 
     `fit(target_radius=r)` is short for `fit(target_radius=Target(r))`. All the numbers may be
     traced, so new ones compile nothing.
@@ -90,24 +91,24 @@ class Target(Pytree):
                     raise ValueError(f"`{name}` is a share, from 0 to 1, not {value}.")
                 object.__setattr__(self, name, np.float32(value))
 
-    def scores(self, noise: Noise) -> jax.Array:
+    def _scores(self, noise: Noise) -> jax.Array:
         """The scores at which the noise certifies `low` and `high`."""
         return jnp.interp(jnp.asarray(self.radius), noise.radius(jnp.asarray(_SCORES)), _SCORES)
 
     def weight(self, score: ArrayLike, noise: Noise) -> jax.Array:
         """How much inputs of these scores weigh, from `floor` to 1."""
-        (low, high), z = self.scores(noise), jnp.asarray(score)
+        (low, high), z = self._scores(noise), jnp.asarray(score)
         above = jax.nn.sigmoid((z - low * self.reach + self.slack) / self.width)
         beyond = jax.nn.sigmoid((z - high / self.reach - self.slack) / self.width)
         return self.floor + (1 - self.floor) * (above - beyond)
 
     def distance(self, score: ArrayLike, noise: Noise) -> jax.Array:
         """How far inputs of these scores move, in standard deviations of the noise."""
-        longest = jnp.minimum(self.scores(noise)[1], self.max_shift)
+        longest = jnp.minimum(self._scores(noise)[1], self.max_shift)
         return jnp.clip(jnp.asarray(score) + self.head_start, 0, longest)
 
     def init(self, num_inputs: int) -> jax.Array:
-        """An empty memory. A row holds a discounted sum of readings, and that of their shares."""
+        """An empty memory. A row holds an input's weighted readings, and their total weight."""
         return jnp.zeros((check_count("num_inputs", num_inputs), 2), jnp.float32)
 
     def remember(

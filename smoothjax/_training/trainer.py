@@ -19,7 +19,7 @@ from smoothjax._sampling.tuning import tuning_for
 from smoothjax._training.data import Examples
 from smoothjax._training.parts import TrainState, finished
 from smoothjax._training.placement import Placement
-from smoothjax._training.recipe import Recipe
+from smoothjax._training.recipe import Recipe, first_state
 from smoothjax._training.reuse import reused
 from smoothjax._training.step import Batch, advance, scaled
 from smoothjax._validation import check_inputs
@@ -83,8 +83,7 @@ class Trainer(Generic[Module]):
         graph, arrays = nnx.split(model)
         placed = nnx.merge(graph, placement.keep(arrays), copy=True)
         with placement.context():
-            state = recipe.init(placed, num_inputs=num_inputs, wrt=wrt, share_frozen=True)
-            state = placement.keep(state)
+            state = placement.keep(first_state(recipe, placed, num_inputs, wrt))
         self.state, changing = jax.tree.flatten([getattr(state, name) for name in _CHANGING])
         self.frozen, frozen = jax.tree.flatten(state.frozen)
         numbers, plan = jax.tree.flatten(recipe)

@@ -50,7 +50,7 @@ class Validation:
         if not len(self._data):
             raise ValueError("`validation` holds no inputs.")
         self._num_samples = check_count("validation_samples", num_samples)
-        self._noise, self._target, self._mesh = recipe.noise, recipe.target, mesh
+        self._noise, self._target, self._mesh = recipe.noise, recipe._target, mesh
         self._seed = seed
 
     def check(self, model: Model, training: Examples, logits: Shape) -> None:

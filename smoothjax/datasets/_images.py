@@ -21,11 +21,11 @@ class Images:
     """8-bit images that are read, and scaled to [0, 1], only when an index asks for them.
 
     Attributes:
-        read: Gets the images at an array of indices, which is never empty.
+        _read: Gets the images at an array of indices, which is never empty.
         classes: The classes of their folder, for `certify_dataset` to compare with the logits.
     """
 
-    read: Callable[[np.ndarray], np.ndarray] = dataclasses.field(repr=False)
+    _read: Callable[[np.ndarray], np.ndarray] = dataclasses.field(repr=False)
     shape: tuple[int, ...]
     classes: Classes | None = dataclasses.field(default=None, repr=False)
 
@@ -36,7 +36,7 @@ class Images:
 
     def __getitem__(self, index: int | slice | Sequence[int] | np.ndarray) -> np.ndarray:
         indices = np.arange(len(self))[index]
-        pixels = self.read(indices.ravel()) if indices.size else np.zeros(0, np.uint8)
+        pixels = self._read(indices.ravel()) if indices.size else np.zeros(0, np.uint8)
         return pixels.reshape(*indices.shape, *self.shape[1:]) / np.float32(255)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:

@@ -26,6 +26,12 @@ def bundled():
     network.layers[0] = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
     return network
 
+def pairs():
+    return [(jnp.array([0.0, 3.0]), 1), (jnp.array([3.0, 0.0]), 0), (jnp.array([3.0, 0.0]), 1)]
+
+def identity():
+    return lambda x: x
+
 def loader():
     while True:
         yield {"inputs": jnp.eye(2), "labels": jnp.arange(2), "index": jnp.arange(2)}
@@ -75,6 +81,16 @@ def test_a_bundled_network_with_a_new_head_trains_from_a_loader(tmp_path, monkey
     main(command.split())
     trained = sj.models.load("model", model=sys.modules.pop("new_head").bundled()).model
     assert trained(np.eye(2, dtype=np.float32)).argmax(1).tolist() == [0, 1]
+
+
+def test_a_data_set_from_a_factory_is_certified(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    (tmp_path / "own_data.py").write_text(OWN)
+    command = "certify --model own_data:identity --data own_data:pairs --sigma 0.1 --out run.tsv"
+    main([*command.split(), "--num-samples", "100"])
+    run = sj.read_run("run.tsv")
+    assert run.prediction.tolist() == [1, 0, 0] and run.label.tolist() == [1, 0, 1]
 
 
 def test_a_checkpoint_of_format_3_opens_only_for_its_network():

@@ -73,6 +73,7 @@ def test_every_kind_of_data_trains_and_resumes_alike(tmp_path, monkeypatch):
         (iter([]), {"steps_per_epoch": 2}, "ran out"),
         (iter([(PIXELS[0], 1)]), {"steps_per_epoch": 2}, "whole batches"),
         (Items(labels=2 * np.arange(16)), {}, "from 0 to 1"),
+        ([(PIXELS, Y)] * 2, {}, "looks like a whole batch"),
         (PIXELS, {}, "`labels` can be None only"),
         (PIXELS.astype(int), {"labels": Y}, "floating point"),
     ],
