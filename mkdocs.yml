@@ -25,6 +25,7 @@ nav:
       - migrating.md
       - formats.md
       - benchmarks.md
+      - training-results.md
       - api.md
       - references.md
       - changelog.md
