@@ -37,7 +37,8 @@ def main() -> None:
         errors = (soft - certified)[below] / checkpoint.noise.sigma
         figures = (f"{errors.mean():+.2f}", f"{errors.std():.2f}")
         rows.append([copies, *(f"{rank:.2f}" for rank in ranks), *figures])
-    header = ["Copies", "Rank correlation", "Inside the range", "Bias, sigmas", "Spread, sigmas"]
+    header = ["Copies", "Rank correlation", "The same, without the extremes"]
+    header += ["Bias, sigmas", "Spread, sigmas"]
     timing.print_table(header, rows)
 
     quantized = sj.certify_dataset(

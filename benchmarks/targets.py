@@ -1,7 +1,9 @@
 """Whether the model that was trained for a radius is the best there, with no further tuning.
 
-Every method has its starting settings and the same budget. The last row holds the target's
-certified accuracy less that of the best other row, paired by image, with its standard error.
+All methods have the same budget, and a target has its default constants. A rival that moves its
+inputs aims at a radius by the length of that move, so it gets a row for two lengths, with the other
+settings that `benchmarks.tune` chose for it. The last row compares each target with the best other
+row in its column, image by image, and gives the standard error of the difference.
 """
 
 import json
@@ -10,7 +12,7 @@ import numpy as np
 from tabulate import tabulate
 
 import smoothjax as sj
-from benchmarks import fashion, trials
+from benchmarks import fashion, trials, tune
 from benchmarks.trials import Lab, Trial
 
 TARGETS = (0.25, 1, 2.5)  # In sigmas.
@@ -18,6 +20,7 @@ RIVALS = (
     *("default", "gaussian", "consistency", "macer"),
     *("fixed-shift", "smoothadv", "smoothmix", "cat-rs"),
 )
+LENGTHS = {"fixed-shift": "distance", "smoothadv": "radius", "cat-rs": "radius"}  # Their settings.
 TASKS = {"digits": (0.25, 300), "fashion-mnist": (0.5, 48), "cifar10": (1.0, 48)}  # And budgets.
 
 
@@ -26,10 +29,16 @@ def table(lab: Lab, data: str) -> str:
     base = Trial(data, sigma, "target", budget, final=not options.validation)
     ours = {f"target {z} sigma": {"target": [z, z], **options.constants} for z in TARGETS}
     contenders = {name: base.but(changes=changes) for name, changes in ours.items()}
-    contenders |= {name: base.but(method=name) for name in options.rivals}
+    for name in options.rivals:
+        if name not in LENGTHS:
+            contenders[name] = base.but(method=name)
+            continue
+        for length in TARGETS[1:]:
+            changes = tune.tuned(lab, name).changes | {LENGTHS[name]: length}
+            contenders[f"{name} {length} sigma"] = base.but(method=name, changes=changes)
     radii, hits = sigma * np.array([0, *TARGETS]), {}
     for name, trial in contenders.items():
-        stop = sj.StopAtRadii(radii[1:])
+        stop = sj.StopAtRadii(radii)
         seeds = (trial.but(seed=seed) for seed in range(options.seeds))
         runs = [lab.certify(one, "targets", num_samples=10_000, stop=stop) for one in seeds]
         hits[name] = 100 * np.mean([r.correct & (r.radius >= radii[:, None]) for r in runs], 0)
@@ -39,7 +48,7 @@ def table(lab: Lab, data: str) -> str:
         best = max((n for n in hits if n != own), key=lambda n: hits[n][column].mean())
         leads.append(f"{fashion.paired(hits[own][column] - hits[best][column], 1)} ({best})")
     header = [f"{data}, sigma = {sigma}", *(f"r={r:g}" for r in radii)]
-    rows.append(["Target less the best other", "", *leads])
+    rows.append(["The target's lead", "", *leads])
     return tabulate(rows, header, "github", disable_numparse=True)
 
 

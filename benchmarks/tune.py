@@ -24,6 +24,7 @@ class Search(NamedTuple):
     """Where to start, what to try, and the accuracy at radius 0 that must be kept.
 
     Attributes:
+        accuracy: It is a goal of this project, a little below what published models reach.
         after: The search whose result this one starts from.
     """
 
@@ -60,6 +61,10 @@ SEARCHES = {
 
 # What this command prints.
 CHOSEN: dict[str, Settings] = {
+    "target": {"slack": 1, "head_start": 0, "rate": 0.12},
+    "fixed-shift": {"power": 0.8},
+    "cat-rs": {"teacher": False, "copies": 4, "radius": 2, "weight": 2},
+    "smoothadv": {"copies": 1, "warmup": 0.4},
     "cifar10": {"network": "small", "head_start": 0, "rate": 0.12},
     "cifar10-1.0": {
         "head_start": 0,

@@ -11,7 +11,8 @@ from benchmarks import timing, trials
 from benchmarks.kinds import KEY
 
 NOISE, RADII, COVERAGE, REPEATS = sj.Gaussian(0.5), (0.25, 0.5), 0.9, 5
-TRIAL = trials.Trial("cifar10", 0.5, "target", 60, {"target": [0.5, 0.5]}, final=True)
+SETTINGS = {"target": [0.5, 0.5], "network": "small"}
+TRIAL = trials.Trial("cifar10", 0.5, "target", 60, SETTINGS, final=True)
 
 
 def top_k(model: nnx.Module, test: sj.datasets.Split) -> None:

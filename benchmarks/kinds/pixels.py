@@ -8,7 +8,7 @@ from benchmarks import fashion, kinds, timing
 
 MEAN, STD = 0.29, 0.15  # Of the pixels, and a scale for images that are mostly hidden.
 NOISE = sj.Ablation(0.05, fill=MEAN)
-PIXELS = np.array([0, 1, 3, 5, 8])
+PIXELS = np.array([1, 3, 5, 8])
 
 
 def network() -> nnx.Module:
@@ -25,7 +25,7 @@ def main() -> None:
     )  # fmt: skip
     run = sj.certify_dataset(
         kinds.KEY, model, *data.test, NOISE, path=path.with_suffix(".tsv"), every=10,
-        num_samples=10_000, stop=sj.StopAtRadii(PIXELS[1:]),
+        num_samples=10_000, stop=sj.StopAtRadii(PIXELS),
     )  # fmt: skip
     shares = (f"{100 * share:.1f}" for share in run.certified_accuracy(PIXELS))
     timing.print_table(["Replaced pixels", *map(str, PIXELS)], [["Certified accuracy", *shares]])
