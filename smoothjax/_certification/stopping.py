@@ -29,7 +29,7 @@ class StopAtRadii(Pytree):
     """Stops sampling an input once each of these radii is certified, or out of its reach.
 
     Certified accuracy at these radii is nearly that of a full run. Other radii, and the average
-    radius, are understated.
+    radius, are understated. That includes accuracy at radius 0, unless 0 is in the list.
 
     Attributes:
         radii: A radius or a list of radii, in the units of the inputs.

@@ -213,7 +213,7 @@ class Run:
         """Warns if the settings limit the accuracy at these radii, or for None the mean radius."""
         asked = np.ravel([np.nan] if radii is None else radii)
         targets = (self.settings.get("stop") or {}).get("radii")
-        if targets is not None and not np.isclose(asked[:, None], [0, *targets]).any(1).all():
+        if targets is not None and not np.isclose(asked[:, None], targets).any(1).all():
             listed = ", ".join(f"{radius:g}" for radius in targets)
             warnings.warn(
                 f"{self.name}: sampling stopped at the radii {listed}, so other radii and the "

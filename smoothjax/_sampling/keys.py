@@ -30,6 +30,7 @@ class Phase(enum.IntEnum):
     PROBE = 5
     CALIBRATE = 6
     SETS = 7
+    VALIDATE = 8
 
 
 def seed_words(key: Any) -> jax.Array:

@@ -29,7 +29,6 @@ from smoothjax._validation import check_count
 
 _ALPHA = 0.001
 _CHUNK = 2**24  # The most entries of the inputs that are read at once.
-_STEP = np.uint32(2**32 - 1)  # No step of training has this number, or its keys.
 
 
 class Validation:
@@ -110,9 +109,9 @@ class Validation:
     def _votes(self, model: Model, rows: np.ndarray) -> np.ndarray:
         batch = self._data.checked(rows, self._logits)
         with jax.set_mesh(None):
-            keys = as_key(fold_in(fold_in(self._seed, _STEP), rows.astype(np.uint32)))
+            keys = as_key(fold_in(self._seed, rows.astype(np.uint32)))
         votes = ask(
-            Counting(Stages.of(Phase.ESTIMATE, [self._num_samples]), Votes()),
+            Counting(Stages.of(Phase.VALIDATE, [self._num_samples]), Votes()),
             keys, model, scaled(batch.inputs, self._noise), self._noise, context=batch.context,
             batch_size=None, share_noise=False, mesh=self._mesh, progress=False,
         )  # fmt: skip

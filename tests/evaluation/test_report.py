@@ -97,10 +97,11 @@ def test_figures_that_the_settings_hold_down_warn():
     stopped = dataclasses.replace(run, settings={**run.settings, "stop": {"radii": [0.25]}})
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        stopped.certified_accuracy([0, 0.25])
+        stopped.certified_accuracy([0.25])
     for figure in (
         stopped.average_radius,
         lambda: stopped.certified_accuracy(0.1),
+        lambda: stopped.certified_accuracy(0),  # An input that cannot reach 0.25 may abstain.
         lambda: sj.report(stopped),
     ):
         with pytest.warns(UserWarning, match="understated"):
