@@ -4,38 +4,28 @@ They use the settings that `benchmarks.tune` chose. At a sigma that has no searc
 of the nearest that has one. Stopping early, as here, can only lower our figures.
 """
 
-import matplotlib.pyplot as plt
 import numpy as np
 
 import smoothjax as sj
-from benchmarks import trials, tune
+from benchmarks import radius, trials, tune
 from benchmarks.cifar_network import SIZES
-from benchmarks.radius import PUBLISHED
 from benchmarks.trials import Lab, Trial
 
 SIGMAS = {"cifar10": (1.0, 0.5), "fashion-mnist": (0.5,)}
 STARTS = {"cifar10": {"network": "small"}, "fashion-mnist": {"network": "bandnet", "batch": 250}}
+TITLES = {"cifar10": "CIFAR-10", "fashion-mnist": "Fashion-MNIST"}
 BUDGETS = {"cifar10": 360, "fashion-mnist": 600}
 
 
 def compare(lab: Lab, trial: Trial) -> None:
     sigma, name = trial.sigma, f"{trial.data}-{trial.sigma}"
     ours = lab.certify(trial, "published", stop=sj.StopWithin(0.02 * sigma), progress=True)
-    runs = {"smoothjax": ours}
-    for stem, method in PUBLISHED.items():
-        if (log := lab.options.published / trial.data / f"{stem}-{sigma}.tsv").exists():
-            runs[method] = sj.read_run(log, sigma=sigma).select(ours.index)
-    radii = sigma * np.array([0, 1, 2, 3])
-    table = sj.report(runs, radii=radii, baseline="smoothjax", intervals=False, format="markdown")
+    runs = radius.with_published(ours, lab.options.published / trial.data, sigma)
+    table = radius.table(runs, sigma, sigma * np.array([0, 0.5, 1, 2, 3]))
     wall, cpu = (lab.cost(trial)[kind] / 3600 for kind in ("wall", "cpu"))
     cost = f"Training took {wall:.2f} hours, and {cpu:.2f} core-hours, with {trial.settings}."
-    lab.keep(f"{name}.md", f"{table}\n{cost}")
-    _, (left, right) = plt.subplots(1, 2, figsize=(10, 3.8), layout="constrained")
-    sj.plot.certified_accuracy(runs, ax=left).set_title(f"{trial.data}, sigma = {sigma}")
-    sj.plot.top_probability(runs, ax=right).get_legend().remove()
-    for ax in (left, right):
-        ax.lines[0].set(linewidth=2.5, zorder=3)
-    plt.savefig(lab.folder / f"{name}.png", dpi=90)
+    lab.keep(f"{name}.md", f"{table}\n\n{cost}")
+    radius.draw(runs, f"{TITLES[trial.data]}, sigma = {sigma}", lab.folder / f"{name}.png")
 
 
 def main() -> None:

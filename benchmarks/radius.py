@@ -7,6 +7,7 @@ carries on after an interruption.
 import argparse
 import functools
 import time
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +15,10 @@ import matplotlib.pyplot as plt
 import numpy as np
 import optax
 from flax import nnx
+from tabulate import tabulate
 
 import smoothjax as sj
-from benchmarks import fashion, timing
+from benchmarks import fashion
 
 # Chosen at sigma = 0.5, on `fashion.VALIDATION` while training on the images before it.
 BATCH, LEARNING_RATE, WEIGHT_DECAY, JITTER = 256, 1e-2, 0.03, 0.25
@@ -76,27 +78,35 @@ def trained(options: argparse.Namespace, train: sj.datasets.Split, sigma: float)
     return sj.models.load(path).model
 
 
-def compare(options: argparse.Namespace, data: sj.datasets.Dataset, sigma: float) -> dict:
-    ours = sj.certify_dataset(
-        jax.random.key(0), trained(options, data.train, sigma), *data.test, sj.Gaussian(sigma),
-        path=options.results / f"fashion-{sigma}.tsv", every=10, share_noise=True,
-    )  # fmt: skip
-    runs = {"smoothjax": ours}
-    for stem, name in PUBLISHED.items():
-        log = options.published / "fashion-mnist" / f"{stem}-{sigma}.tsv"
-        runs[name] = sj.read_run(log, sigma=sigma).select(ours.index)
+def with_published(ours: sj.Run, logs: Path, sigma: float) -> dict[str, sj.Run]:
+    """Our run, and those in a folder of published logs, cut to the same images."""
+    paths = {name: logs / f"{stem}-{sigma}.tsv" for stem, name in PUBLISHED.items()}
+    runs = {name: sj.read_run(path, sigma=sigma) for name, path in paths.items() if path.exists()}
+    return {"smoothjax": ours} | {name: run.select(ours.index) for name, run in runs.items()}
+
+
+def table(runs: dict[str, sj.Run], sigma: float, radii: np.ndarray) -> str:
+    ours = runs["smoothjax"]
     rows = [
         [
             name,
             f"{run.average_radius():.3f}",
             "" if run is ours else fashion.paired(fashion.earned(ours) - fashion.earned(run)),
-            *(f"{100 * share:.1f}" for share in run.certified_accuracy(sigma * RADII)),
+            *(f"{100 * share:.1f}" for share in run.certified_accuracy(radii)),
         ]
         for name, run in runs.items()
     ]
-    header = [f"sigma = {sigma}", "ACR", "Our lead", *(f"r={r:g}" for r in sigma * RADII)]
-    timing.print_table(header, rows)
-    return runs
+    header = [f"sigma = {sigma}", "ACR", "Our lead", *(f"r={r:g}" for r in radii)]
+    return tabulate(rows, header, "github", disable_numparse=True)
+
+
+def draw(runs: dict[str, sj.Run], title: str, path: Path) -> None:
+    _, (left, right) = plt.subplots(1, 2, figsize=(10, 3.8), layout="constrained")
+    sj.plot.certified_accuracy(runs, ax=left).set_title(title)
+    sj.plot.top_probability(runs, ax=right).get_legend().remove()
+    for ax in (left, right):
+        ax.lines[0].set(linewidth=2.5, zorder=3)
+    plt.savefig(path, dpi=150)
 
 
 def main() -> None:
@@ -105,13 +115,13 @@ def main() -> None:
     options = parser.parse_args()
     data = sj.datasets.fashion_mnist(folder=options.data_dir)
     for sigma in options.sigmas:
-        runs = compare(options, data, sigma)
-        _, (left, right) = plt.subplots(1, 2, figsize=(10, 3.8), layout="constrained")
-        sj.plot.certified_accuracy(runs, ax=left).set_title(f"Fashion-MNIST, sigma = {sigma}")
-        sj.plot.top_probability(runs, ax=right).get_legend().remove()
-        for ax in (left, right):
-            ax.lines[0].set(linewidth=2.5, zorder=3)
-        plt.savefig(options.results / f"fashion-{sigma}.png", dpi=90)
+        ours = sj.certify_dataset(
+            jax.random.key(0), trained(options, data.train, sigma), *data.test, sj.Gaussian(sigma),
+            path=options.results / f"fashion-{sigma}.tsv", every=10, share_noise=True,
+        )  # fmt: skip
+        runs = with_published(ours, options.published / "fashion-mnist", sigma)
+        print(table(runs, sigma, sigma * RADII), end="\n\n", flush=True)
+        draw(runs, f"Fashion-MNIST, sigma = {sigma}", options.results / f"fashion-{sigma}.png")
 
 
 if __name__ == "__main__":

@@ -96,15 +96,34 @@ class Lab:
         self._data: dict[str, sj.datasets.Dataset] = {}
 
     def certify(self, trial: Trial, name: str, **options: Any) -> sj.Run:
-        """Certifies every tenth test image, or all of the digits or of the held-out images."""
+        """Certifies every tenth test image, or all of the digits or of the held-out images.
+
+        Wrong answers would take half of the samples. So a few separate samples first find the
+        images whose label is far from a majority, and those count as abstentions.
+        """
         options = {"share_noise": True, "progress": False} | options
         if self.tiny:
             options["num_samples"] = 200
-        every = 10 if trial.final and trial.data != "digits" else 1
-        return sj.certify_dataset(
-            jax.random.key(1000), self.model(trial), *self._splits(trial)[1],
-            sj.Gaussian(trial.sigma), path=self._path(trial, f"-{name}.tsv"), every=every,
-            **options,
+        model, (inputs, labels) = self.model(trial), self._splits(trial)[1]
+        index = np.arange(0, len(labels), 10 if trial.final and trial.data != "digits" else 1)
+        if trial.settings["network"] == "pooled":  # The votes have the same distribution.
+            inputs = np.asarray(pool(inputs, _POOLED[trial.data][1]))
+        noise, (pilot_key, key) = sj.Gaussian(trial.sigma), map(jax.random.key, (999, 1000))
+        if not (chosen := self._path(trial, "-chosen.npy")).exists():
+            votes = sj.sample_counts(
+                pilot_key, model, inputs[index], noise, num_samples=100, share_noise=True
+            )
+            np.save(chosen, np.asarray(votes)[np.arange(len(index)), labels[index]] >= 30)
+        hopeful = np.load(chosen)
+        run = sj.certify_dataset(
+            key, model, inputs, labels, noise, path=self._path(trial, f"-{name}.tsv"),
+            indices=index[hopeful], **options,
+        )  # fmt: skip
+        prediction, radii = np.full(len(index), sj.ABSTAIN), np.zeros(len(index))
+        prediction[hopeful], radii[hopeful] = run.prediction, run.radius
+        return sj.Run(
+            name=trial.method, index=index, label=labels[index], prediction=prediction,
+            radius=radii, time=np.zeros(len(index)), noise=noise,
         )  # fmt: skip
 
     def estimate(self, trial: Trial) -> np.ndarray:

@@ -62,6 +62,7 @@ SEARCHES = {
 # What this command prints.
 CHOSEN: dict[str, Settings] = {
     "target": {"slack": 1, "head_start": 0, "rate": 0.12},
+    "no-memory": {"slack": 1, "width": 0.6, "head_start": 0, "learning_rate": 0.01},
     "fixed-shift": {"power": 0.8},
     "cat-rs": {"teacher": False, "copies": 4, "radius": 2, "weight": 2},
     "smoothadv": {"copies": 1, "warmup": 0.4},
