@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 import jax
+import numpy as np
 
 import smoothjax as sj
 from smoothjax._cli import options
@@ -14,7 +15,14 @@ from smoothjax._cli.options import COUNT, FILE
 from smoothjax._evaluation.data import check_shard
 from smoothjax._evaluation.labels import Classes
 from smoothjax._sampling.foreign import is_torch_module
+from smoothjax._storage import read_tensors
 from smoothjax.datasets._folder import classes_with_litter
+
+_MODELS = (
+    "--model takes a checkpoint of `smoothjax train`, or module:factory. For any other model, "
+    "write a function `make` in net.py that builds it and loads its weights, and pass "
+    "--model net:make."
+)
 
 
 def _shard(text: str) -> tuple[int, int]:
@@ -75,11 +83,6 @@ def certify(
     stop: Any = None if stop_within is None else sj.StopWithin(stop_within)
     if passed_on["reuse"] and Path(passed_on["reuse"]).resolve() == out.resolve():
         raise click.UsageError("--out must differ from --reuse: the earlier log is left as it is.")
-    if ":" not in model and not Path(model).exists():
-        raise ValueError(
-            f"There is no file {model}. --model takes a checkpoint, or module:factory for a "
-            "function of yours that returns the model."
-        )
     reading = options.take_folder_options(passed_on)
     asked = options.take_noise_options(passed_on)
     network, noise, classes, bundled = _open_model(model, checkpoint, asked)
@@ -112,6 +115,9 @@ def certify(
         click.echo(f"This shard has {len(run):,} rows. `smoothjax merge` joins it to the others.")
     else:
         click.echo(sj.report(run), nl=False)
+        options.explain_table()
+    if not (run.task or stop_at) and np.mean(run.count == run.settings["num_samples"]) > 0.5:
+        options.note(str(out), "most votes are unanimous, so more samples would give larger radii")
 
 
 def _open_model(
@@ -119,13 +125,31 @@ def _open_model(
 ) -> tuple[Any, sj.Noise, Classes | None, bool]:
     """The model, its noise, its classes if they are stored, and whether it is a bundled network."""
     bundled = Path(model).exists()
+    if not bundled and ":" not in model:
+        raise ValueError(f"There is no file {model}. {_MODELS}")
     if bundled and checkpoint is not None:
         raise click.UsageError("--checkpoint needs --model module:factory.")
     if not bundled and checkpoint is None:
         noise = options.make_noise(asked)
-        return options.call_factory("--model", model, "a model"), noise, None, False
-    blank = None if bundled else options.call_factory("--model", model, "a model")
-    path = checkpoint or model
+        return options.call_model_factory(model), noise, None, False
+    blank, path = None if bundled else options.call_model_factory(model), checkpoint or model
+    if is_torch_module(blank):
+        raise ValueError(
+            f"--checkpoint is for Flax weights from `smoothjax train`. Load PyTorch weights inside "
+            f"{model}, and leave out --checkpoint."
+        )
+    if bundled:
+        _check_ours(model)
     noise = options.make_noise(asked, sj.models.load(path, model=blank).noise)
     saved = sj.models.load(path, noise=noise, model=blank)
     return saved.model, noise, saved.classes, bundled
+
+
+def _check_ours(path: str) -> None:
+    """Says what to do with a script, or with weights that another library wrote."""
+    try:
+        ours = bool(read_tensors(path)[1])
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged, or is no smoothjax checkpoint. {_MODELS}") from error
+    if not ours:
+        raise ValueError(f"{path} is not a smoothjax checkpoint. {_MODELS}")

@@ -209,7 +209,10 @@ def make_noise(given: dict[str, Any], stored: Noise | None = None) -> Noise:
         elif kind is family and (scale is not None or type(stored) is not family):
             raise ValueError(f"{family.__name__} takes --{name}. For another noise, name --noise.")
     if scale is None and (stored is None or (not stored.norm and kind is not type(stored))):
-        raise ValueError("--sigma is needed: only a checkpoint knows its own noise.")
+        raise ValueError(
+            "--sigma is needed, unless a checkpoint supplies it. To certify weights from "
+            "`smoothjax train --model`, pass them as --checkpoint."
+        )
     fields = [field.name for field in dataclasses.fields(kind) if field.init]
     values = {name: getattr(stored, name) for name in fields[1:] if hasattr(stored, name)}
     for name in given.keys() & _NOISE_FIELDS.keys():
@@ -240,6 +243,21 @@ def call_factory(option: str, spec: str, product: str) -> Any:
             f"{option} {spec} must return {product} when called without arguments, but raised "
             f"{type(error).__name__}: {error}"
         ) from error
+
+
+def call_model_factory(spec: str) -> Any:
+    """Calls the factory of `--model`, which must return a model."""
+    if not callable(model := call_factory("--model", spec, "a model")):
+        raise ValueError(
+            f"--model {spec} returned a {type(model).__name__}. It must build the network, load "
+            "any weights into it, and return the network."
+        )
+    return model
+
+
+def explain_table() -> None:
+    """Follows a table of runs."""
+    click.echo("ACR is the average certified radius. Shares of inputs are in percent.", err=True)
 
 
 def _family(name: str) -> type:

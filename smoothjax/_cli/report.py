@@ -80,7 +80,7 @@ def report(
     listed = _select(listed, common, every)
     runs = _by_method(listed, methods) if methods else listed
     click.echo(sj.report(runs, **passed_on), nl=False)
-    click.echo("ACR is the average certified radius. Shares of inputs are in percent.", err=True)
+    options.explain_table()
     if listed[0].task or not listed[0].norm:
         click.echo(f"r is the {listed[0]._unit}.", err=True)
     if passed_on["baseline"] is not None:

@@ -15,6 +15,7 @@ import smoothjax as sj
 from smoothjax._cli import examples, options
 from smoothjax._cli.options import COUNT, FILE, Inputs
 from smoothjax._locking import locked
+from smoothjax._sampling.foreign import is_torch_module
 from smoothjax._training.noisy import noisy_copies
 from smoothjax.models._checkpoint import save_arrays
 
@@ -112,7 +113,12 @@ def train(
     if model is None:
         network = _network(architecture, given.inputs, given.num_logits, noise, seed)
     else:
-        network = options.call_factory("--model", model, "a model")
+        network = options.call_model_factory(model)
+    if is_torch_module(network):
+        raise ValueError(
+            f"--model {model} is a PyTorch module, and only Flax models are trained here. Train it "
+            "in PyTorch, on `x + sigma * torch.randn_like(x)`, and then use `smoothjax certify`."
+        )
     augment = functools.partial(sj.crop_and_flip, padding=random_crop or 0, flip=flip)
     state = out.with_name(out.name + ".state")
     trained = sj.fit(

@@ -88,7 +88,7 @@ def warn_near_chance(run: Run, num_logits: int) -> None:
         warnings.warn(
             f"Accuracy is {accuracy:.0%} on the first {len(run)} inputs, where chance is "
             f"{chance:.1%}. The usual causes: the pixel scale ([0, 1] or [0, 255]), channels first "
-            "or last, normalisation that is missing from the model, the label order, or a model "
-            "not trained with noise.",
+            "or last, normalisation that is missing from the model, the label order, weights that "
+            "were not loaded, or a model not trained with noise.",
             stacklevel=4,
         )

@@ -39,7 +39,11 @@ def evaluation_copy(model: Model) -> Model:
     if is_torch_module(model):
         raise TypeError("`model` is a PyTorch module. Pass `smoothjax.from_torch(model)`.")
     if not callable(model):
-        raise TypeError(f"`model` must be a function from a batch to its outputs, not {model!r}.")
+        hint = " Pass its `.model`." if hasattr(model, "model") else ""
+        raise TypeError(
+            f"`model` must be a function from a batch to its outputs, not a "
+            f"{type(model).__name__}.{hint}"
+        )
     leaves, structure = jax.tree.flatten(model, lambda leaf: isinstance(leaf, nnx.Module))
     # Tracing would bake a NumPy scalar into the program, and a new one would recompile.
     leaves = [jnp.asarray(leaf) if isinstance(leaf, np.floating) else leaf for leaf in leaves]

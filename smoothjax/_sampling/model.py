@@ -102,8 +102,9 @@ def _advice(reason: str, context: Context) -> str:
         return "The model is called with a second argument only if `context=` is passed."
     if "shape" in reason:
         return (
-            "It must take any number of rows, since a batch holds many noisy copies of the inputs. "
-            "Pass an array with a row for each input as `context=`."
+            "Check that the model takes inputs of this size, with their axes in this order. It "
+            "must also take any number of rows, so pass any array that has a row for each input "
+            "as `context=`."
         )
     second = "" if context is None else " and the rows of `context` as a second argument"
     return (

@@ -106,8 +106,8 @@ def image_folder(
         if (pixels := decode(paths[index])).shape != shape:
             raise ValueError(
                 f"{paths[index]} has height and width {pixels.shape[:2]}, but {paths[0]} has "
-                f"{shape[:2]}. Give them one size with `resize=` and `crop=`, or on the command "
-                "line with `--resize` and `--crop`, or `--image-size`."
+                f"{shape[:2]}. Pass the size that the model takes as `--image-size` or "
+                "`image_size=`, or use `resize=` and `crop=`."
             )
         return pixels
 

@@ -127,7 +127,7 @@ class _Panels:
 
     def finish(self) -> Axes:
         if not self.grouped:
-            self.axes[0].set_ylim(0, 1)
+            self.axes[0].set_ylim(0, 1.02 if self.highest > 0.99 else 1)  # Or the frame hides it.
             return add_legend(self.axes[0], widen=self.own_figure)
         top = min(math.ceil(10 * self.highest + 0.1) / 10, 1)  # Small panels have no room to waste.
         for panel in self.axes:

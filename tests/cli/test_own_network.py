@@ -5,6 +5,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from flax import nnx
 
 import smoothjax as sj
@@ -28,6 +29,9 @@ def bundled():
 
 def pairs():
     return [(jnp.array([0.0, 3.0]), 1), (jnp.array([3.0, 0.0]), 0), (jnp.array([3.0, 0.0]), 1)]
+
+def weights():
+    return {"kernel": jnp.ones(2)}
 
 def identity():
     return lambda x: x
@@ -91,6 +95,25 @@ def test_a_data_set_from_a_factory_is_certified(tmp_path, monkeypatch):
     main([*command.split(), "--num-samples", "100"])
     run = sj.read_run("run.tsv")
     assert run.prediction.tolist() == [1, 0, 0] and run.label.tolist() == [1, 0, 1]
+
+
+@pytest.mark.parametrize(
+    "model, message",
+    [
+        ("slips.py", "pass --model net:make"),
+        ("foreign.safetensors", "pass --model net:make"),
+        ("slips:weights --sigma 1", "returned a dict. It must build the network"),
+        ("slips:make", "pass them as --checkpoint"),
+    ],
+)
+def test_a_newcomer_is_told_what_model_takes(model, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    (tmp_path / "slips.py").write_text(OWN)
+    safetensors.numpy.save_file({"weight": np.ones(2)}, "foreign.safetensors")
+    with pytest.raises(SystemExit):
+        main(f"certify --data digits --out run.tsv --model {model}".split())
+    assert message in capsys.readouterr().err
 
 
 def test_a_checkpoint_of_format_3_opens_only_for_its_network():
