@@ -92,8 +92,7 @@ class Items:
                 f"{name} must be floating point, not {row.dtype}: the noise is in its units. "
                 "Divide 8-bit images by 255 in the data set's transform, as `ToTensor` does."
             )
-        many_labels = np.size(label) > 1 and np.shape(label) == row.shape[:1]
-        if self._training and not self.labelled and many_labels and np.sum(label) != 1:
+        if self._training and not self.labelled and _is_batch(row, np.asarray(label)):
             raise TypeError(
                 f"{name} looks like a whole batch, but a list or a data set must hold single "
                 "examples. For a list of batches, pass `itertools.cycle(batches)` and "
@@ -140,6 +139,11 @@ def named_field(item: Mapping, names: tuple[str, ...], name: str) -> Any:
             "Map the data set to pairs (input, label)."
         )
     return item[found[0]]
+
+
+def _is_batch(inputs: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether there is a label for each row of the inputs. A one-hot label is a single one."""
+    return labels.size > 1 and labels.shape == inputs.shape[:1] and labels.sum() != 1
 
 
 def _class_index(label: Any, name: str) -> int:

@@ -106,7 +106,7 @@ def test_unproved_combinations_are_refused(noise):
         sj.radius_from_counts(90, 100, noise, runner_up_count=5)
     with pytest.raises(TypeError, match="Gaussian"):
         sj.certify_quantile(KEY, threshold, column(1), noise, radius=0.1)
-    with pytest.raises(ValueError, match="Gaussian radius"):
+    with pytest.raises(ValueError, match="needs Gaussian noise"):
         sj.macer_loss(jnp.zeros((1, 2, 2)), jnp.array([0]), noise)
 
 

@@ -25,7 +25,7 @@ def test_the_weight_is_the_gradient_of_the_area_under_a_smoothed_curve():
 
 def test_other_noise_has_other_scores():
     expected = stats.norm.ppf(1 - np.exp(-np.array([0.2, 1.0]) / 0.5) / 2)
-    scores = jax.jit(sj.Target.scores)(sj.Target((0.2, 1.0)), sj.Laplace(0.5))
+    scores = jax.jit(sj.Target._scores)(sj.Target((0.2, 1.0)), sj.Laplace(0.5))
     np.testing.assert_allclose(scores, expected, atol=2e-3)
 
 
