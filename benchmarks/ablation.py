@@ -20,6 +20,7 @@ def main() -> None:
     parser.add_argument("--methods", nargs="+", choices=tune.ABLATED, default=list(tune.ABLATED))
     options = parser.parse_args()
     lab, rows, earned, pooled = trials.Lab(options), [], {}, {}
+    first = options.methods[0]
     for method in options.methods:
         best = tune.tuned(lab, method).but(final=True)
         seeds = [best.but(seed=seed) for seed in SEEDS[: 1 if lab.tiny else None]]
@@ -30,7 +31,7 @@ def main() -> None:
             [
                 method,
                 timing.spread(each.mean(1), ".3f"),
-                fashion.paired(earned[method] - earned[options.methods[0]]),
+                "" if method == first else fashion.paired(earned[method] - earned[first]),
                 *(f"{100 * share:.1f}" for share in pooled[method].certified_accuracy(RADII)),
                 f"{np.mean([lab.cost(trial)['cpu'] for trial in seeds]) / 60:.1f}",
             ]
