@@ -12,7 +12,6 @@ from benchmarks.cifar_network import SIZES
 from benchmarks.trials import Lab, Trial
 
 SIGMAS = {"cifar10": (1.0, 0.5), "fashion-mnist": (0.5,)}
-STARTS = {"cifar10": {"network": "small"}, "fashion-mnist": {"network": "bandnet", "batch": 250}}
 TITLES = {"cifar10": "CIFAR-10", "fashion-mnist": "Fashion-MNIST"}
 BUDGETS = {"cifar10": 360, "fashion-mnist": 600}
 
@@ -20,7 +19,7 @@ BUDGETS = {"cifar10": 360, "fashion-mnist": 600}
 def compare(lab: Lab, trial: Trial) -> None:
     sigma, name = trial.sigma, f"{trial.data}-{trial.sigma}"
     ours = lab.certify(trial, "published", stop=sj.StopWithin(0.02 * sigma), progress=True)
-    runs = radius.with_published(ours, lab.options.published / trial.data, sigma)
+    runs = radius.with_published(ours, lab.options.published / trial.data, sigma, missing_ok=True)
     table = radius.table(runs, sigma, sigma * np.array([0, 0.5, 1, 2, 3]))
     wall, cpu = (lab.cost(trial)[kind] / 3600 for kind in ("wall", "cpu"))
     cost = f"Training took {wall:.2f} hours, and {cpu:.2f} core-hours, with {trial.settings}."
@@ -43,10 +42,8 @@ def main() -> None:
     lab, budget = Lab(options), options.budget or BUDGETS[options.data]
     for sigma in options.sigmas or SIGMAS[options.data]:
         nearest = min(SIGMAS[options.data], key=lambda other: abs(other - sigma))
-        changes = (
-            STARTS[options.data] if options.untuned
-            else tune.tuned(lab, f"{options.data}-{nearest}").changes
-        )  # fmt: skip
+        search = f"{options.data}-{nearest}"
+        changes = tune.STARTS[options.data] if options.untuned else tune.tuned(lab, search).changes
         changes = changes | ({"network": options.network} if options.network else {})
         compare(lab, Trial(options.data, sigma, "target", budget, changes, seed=1, final=True))
 

@@ -78,10 +78,13 @@ def trained(options: argparse.Namespace, train: sj.datasets.Split, sigma: float)
     return sj.models.load(path).model
 
 
-def with_published(ours: sj.Run, logs: Path, sigma: float) -> dict[str, sj.Run]:
+def with_published(
+    ours: sj.Run, logs: Path, sigma: float, missing_ok: bool = False
+) -> dict[str, sj.Run]:
     """Our run, and those in a folder of published logs, cut to the same images."""
     paths = {name: logs / f"{stem}-{sigma}.tsv" for stem, name in PUBLISHED.items()}
-    runs = {name: sj.read_run(path, sigma=sigma) for name, path in paths.items() if path.exists()}
+    paths = {name: path for name, path in paths.items() if path.exists() or not missing_ok}
+    runs = {name: sj.read_run(path, sigma=sigma) for name, path in paths.items()}
     return {"smoothjax": ours} | {name: run.select(ours.index) for name, run in runs.items()}
 
 

@@ -17,6 +17,8 @@ from benchmarks.trials import Lab, Trial
 
 BUDGET = 48
 ABLATED = ("target", "no-memory", "fixed-shift", "cat-rs", "smoothadv")
+# The networks of the long trainings, before any tuning.
+STARTS = {"cifar10": {"network": "small"}, "fashion-mnist": {"network": "bandnet", "batch": 250}}
 _PENALTY = 4  # Each missing point of accuracy costs 0.04 sigma, which is more than it could buy.
 
 
@@ -37,7 +39,7 @@ class Search(NamedTuple):
 SEARCHES = {
     **{m: Search(Trial("cifar10", 1.0, m, BUDGET), METHODS[m].tries) for m in ABLATED},
     "cifar10": Search(
-        Trial("cifar10", 1.0, "target", BUDGET, {"network": "small"}), METHODS["target"].tries
+        Trial("cifar10", 1.0, "target", BUDGET, STARTS["cifar10"]), METHODS["target"].tries
     ),
     "cifar10-1.0": Search(
         Trial("cifar10", 1.0, "target", BUDGET),
@@ -52,14 +54,14 @@ SEARCHES = {
         after="cifar10-1.0",
     ),
     "fashion-mnist-0.5": Search(
-        Trial("fashion-mnist", 0.5, "target", 2 * BUDGET, {"network": "bandnet", "batch": 250}),
+        Trial("fashion-mnist", 0.5, "target", 2 * BUDGET, STARTS["fashion-mnist"]),
         tries(slack=[0, 1], head_start=[0, 0.8], average=[0.995], network=["convnet"]),
         accuracy=0.85,
     ),
 }
 
 
-# What this command prints.
+# What this command prints. "cifar10" and "cifar10-1.0" are from `--dtype bfloat16`.
 CHOSEN: dict[str, Settings] = {
     "target": {"slack": 1, "head_start": 0, "rate": 0.12},
     "no-memory": {"slack": 1, "width": 0.6, "head_start": 0, "learning_rate": 0.01},

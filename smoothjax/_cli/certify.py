@@ -62,7 +62,7 @@ def _shard(text: str) -> tuple[int, int]:
 @click.option("--stop-within", type=float, help="Stop once the radius is about this close.")
 @click.option("--top-k", type=COUNT, help="Certify that the label stays among so many classes.")
 @click.option("--batch-size", type=COUNT, help="The most rows in one model call.")
-@click.option("--share-noise", is_flag=True, help="Give all inputs the same noise. It is faster.")
+@click.option("--share-noise", is_flag=True, help="Faster, but failures become correlated.")
 @click.option("--all-devices", is_flag=True, help="Split the samples between all devices.")
 def certify(
     model: str,
@@ -138,9 +138,13 @@ def _open_model(
             f"--checkpoint is for Flax weights from `smoothjax train`. Load PyTorch weights inside "
             f"{model}, and leave out --checkpoint."
         )
-    if bundled:
-        _check_ours(model)
-    noise = options.make_noise(asked, sj.models.load(path, model=blank).noise)
+    try:
+        stored = sj.models.load(path, model=blank).noise
+    except ValueError:
+        if bundled:
+            _check_ours(model)
+        raise
+    noise = options.make_noise(asked, stored)
     saved = sj.models.load(path, noise=noise, model=blank)
     return saved.model, noise, saved.classes, bundled
 
