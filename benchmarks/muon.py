@@ -15,7 +15,7 @@ _QUINTIC = (3.4445, -4.775, 2.0315)
 def muon(
     rate: optax.Schedule, weight_decay: float, dtype: DTypeLike
 ) -> optax.GradientTransformation:
-    """Orthogonalises the momentum of matrices. All other weights get Adam."""
+    """Orthogonalises the momentum of matrices and kernels. All other weights get Adam."""
     matrices = optax.chain(
         optax.trace(0.95, nesterov=True),
         optax.stateless_with_tree_map(lambda update, _: _orthogonal(update, dtype)),
@@ -24,12 +24,13 @@ def muon(
     )
     return optax.partition(
         {True: matrices, False: optax.adam(rate)},
-        lambda weights: jax.tree.map(lambda array: array.ndim == 2, weights),
+        lambda weights: jax.tree.map(lambda array: array.ndim >= 2, weights),
     )
 
 
-def _orthogonal(matrix: jax.Array, dtype: DTypeLike) -> jax.Array:
+def _orthogonal(update: jax.Array, dtype: DTypeLike) -> jax.Array:
     """Brings the singular values near to 1."""
+    matrix = update.reshape(-1, update.shape[-1])
     (rows, columns), (a, b, c) = matrix.shape, _QUINTIC
     x = (matrix / (jnp.linalg.norm(matrix) + 1e-12)).astype(dtype)
     for _ in range(5):
@@ -39,4 +40,4 @@ def _orthogonal(matrix: jax.Array, dtype: DTypeLike) -> jax.Array:
         else:
             gram = jnp.einsum("ik,jk->ij", x, x)
             x = a * x + (b * gram + c * (gram @ gram)) @ x
-    return x.astype(matrix.dtype)
+    return x.astype(update.dtype).reshape(update.shape)

@@ -52,7 +52,7 @@ def parser(description: str, published: bool = False) -> argparse.ArgumentParser
     )
     parser.add_argument(
         "--dtype", choices=("float32", "bfloat16"), default="float32",
-        help="of `CifarNet` and Muon; bfloat16 is faster only on hardware made for it",
+        help="of Muon and the CIFAR-10 networks; bfloat16 is faster only on hardware made for it",
     )  # fmt: skip
     parser.add_argument(
         "--tiny", action="store_true", help="try the command on a few images, in a folder apart"
@@ -106,8 +106,7 @@ class Lab:
             options["num_samples"] = 200
         model, (inputs, labels) = self.model(trial), self._splits(trial)[1]
         index = np.arange(0, len(labels), 10 if trial.final and trial.data != "digits" else 1)
-        if trial.settings["network"] == "pooled":  # The votes have the same distribution.
-            inputs = np.asarray(pool(inputs, _POOLED[trial.data][1]))
+        inputs = np.asarray(_pooled(trial, inputs))
         noise, (pilot_key, key) = sj.Gaussian(trial.sigma), map(jax.random.key, (999, 1000))
         if not (chosen := self._path(trial, "-chosen.npy")).exists():
             votes = sj.sample_counts(
@@ -133,6 +132,7 @@ class Lab:
         """
         if not (path := self._path(trial, "-estimate.npy")).exists():
             model, (inputs, labels) = self.model(trial), self._splits(trial)[1]
+            inputs = np.asarray(_pooled(trial, inputs))
             share, rows = np.zeros(len(labels)), np.arange(len(labels))
             for n in (200, 4000):
                 votes = sj.sample_counts(
@@ -221,15 +221,21 @@ def _network(trial: Trial, dtype: str) -> nnx.Module:
         kind = sj.models.BandNet if name == "bandnet" else sj.models.ConvNet
         return kind((28, 28, 1), 10, **fashion.scaling(sigma), rngs=rngs)
     if name == "resnet110":
-        return sj.models.ResNet(110, 10, mean=0.47, std=float(np.hypot(0.25, sigma)), rngs=rngs)
+        std = float(np.hypot(0.25, sigma))
+        return sj.models.ResNet(110, 10, mean=0.47, std=std, dtype=dtype, rngs=rngs)
     return CifarNet(sigma, **SIZES[name], dtype=dtype, rngs=rngs)
+
+
+def _pooled(trial: Trial, images: jax.Array) -> jax.Array:
+    """The images as the network would first pool them. Its votes keep their distribution."""
+    if (name := trial.settings["network"]) == "pooled":
+        return pool(images, _POOLED[trial.data][1])
+    return pool(images, 2) if name in SIZES else images
 
 
 def _augment(trial: Trial) -> Any:
     if trial.data == "digits":
         return None
-    s = trial.settings
-    crop = functools.partial(sj.crop_and_flip, padding=s.get("padding"))
+    crop = functools.partial(sj.crop_and_flip, padding=trial.settings.get("padding"))
     move = crop if trial.data == "cifar10" else radius.jitter
-    side = (dict.fromkeys(SIZES, 2) | {"pooled": _POOLED[trial.data][1]}).get(s["network"])
-    return move if side is None else lambda *batch: pool(move(*batch), side)
+    return lambda *batch: _pooled(trial, move(*batch))
