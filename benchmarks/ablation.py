@@ -22,7 +22,7 @@ def main() -> None:
     lab, rows, earned, pooled = trials.Lab(options), [], {}, {}
     first = options.methods[0]
     for method in options.methods:
-        best = tune.tuned(lab, method).but(final=True)
+        best = tune.tuned(lab, f"{method}-long").but(final=True)
         seeds = [best.but(seed=seed) for seed in SEEDS[: 1 if lab.tiny else None]]
         runs = [lab.certify(trial, "ablation", stop=sj.StopWithin(0.1)) for trial in seeds]
         each, pooled[method] = np.array([fashion.earned(run) for run in runs]), pool(runs)

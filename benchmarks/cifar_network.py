@@ -76,6 +76,16 @@ class _Dense(nnx.Module):
         return (kernel @ x.reshape(len(x), -1) + bias[:, None]).reshape(-1, *x.shape[1:])
 
 
+class Mirrored(nnx.Module):
+    """The mean of a network's logits for an image and for its mirror image, at twice the cost."""
+
+    def __init__(self, network: nnx.Module) -> None:
+        self.network = network
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return (self.network(x) + self.network(x[:, :, ::-1])) / 2
+
+
 def _convolve(layer: _Dense, x: jax.Array, size: int, stride: int) -> jax.Array:
     return layer(_patches(_stored(x), size, stride))
 

@@ -1,8 +1,10 @@
 """Long trainings for the whole curve, beside the published models, on every tenth test image.
 
 They use the settings that `benchmarks.tune` chose. At a sigma that has no search, they use those
-of the nearest that has one. Stopping early, as here, can only lower our figures.
+of the nearest that has one. Stopping early, which is the default, can only lower our figures.
 """
+
+import json
 
 import numpy as np
 
@@ -13,12 +15,18 @@ from benchmarks.trials import Lab, Trial
 
 SIGMAS = {"cifar10": (1.0, 0.5), "fashion-mnist": (0.5,)}
 TITLES = {"cifar10": "CIFAR-10", "fashion-mnist": "Fashion-MNIST"}
-BUDGETS = {"cifar10": 360, "fashion-mnist": 600}
+NETWORKS = {"cifar10": (*SIZES, "resnet110"), "fashion-mnist": ("bandnet", "convnet")}
+BUDGETS = {"cifar10": 300, "fashion-mnist": 450}
 
 
 def compare(lab: Lab, trial: Trial) -> None:
     sigma, name = trial.sigma, f"{trial.data}-{trial.sigma}"
-    ours = lab.certify(trial, "published", stop=sj.StopWithin(0.02 * sigma), progress=True)
+    stop, mirror = (
+        None if lab.options.all_samples else sj.StopWithin(0.02 * sigma),
+        lab.options.mirror,
+    )
+    log = ("published" if stop else "all-samples") + "-mirrored" * mirror
+    ours = lab.certify(trial, log, mirror, stop=stop, progress=True)
     runs = radius.with_published(ours, lab.options.published / trial.data, sigma, missing_ok=True)
     table = radius.table(runs, sigma, sigma * np.array([0, 0.5, 1, 2, 3]))
     wall, cpu = (lab.cost(trial)[kind] / 3600 for kind in ("wall", "cpu"))
@@ -32,19 +40,25 @@ def main() -> None:
     parser.add_argument("--data", choices=SIGMAS, default="cifar10")
     parser.add_argument("--sigmas", nargs="+", type=float, choices=(0.25, 0.5, 1.0))
     parser.add_argument("--budget", type=int, help="passes of each image; an epoch takes three")
-    parser.add_argument("--network", choices=[*SIZES, "resnet110"], help="for CIFAR-10")
+    parser.add_argument("--network", help=f"in place of the tuned one, from {NETWORKS}")
     parser.add_argument("--untuned", action="store_true", help="use the starting settings")
+    parser.add_argument("--all-samples", action="store_true", help="never stop sampling early")
+    parser.add_argument("--mirror", action="store_true", help="average with the mirror image")
+    parser.add_argument("--changes", type=json.loads, default={}, help="other settings, as JSON")
     options = parser.parse_args()
     if not (options.published / options.data).is_dir():
         parser.error(f"{options.published} has no folder {options.data}")
-    if options.network and options.data != "cifar10":
-        parser.error("--network is for CIFAR-10")
+    if options.network not in (None, *NETWORKS[options.data]):
+        parser.error(f"the networks for {options.data} are {', '.join(NETWORKS[options.data])}")
     lab, budget = Lab(options), options.budget or BUDGETS[options.data]
     for sigma in options.sigmas or SIGMAS[options.data]:
         nearest = min(SIGMAS[options.data], key=lambda other: abs(other - sigma))
         search = f"{options.data}-{nearest}"
         changes = tune.STARTS[options.data] if options.untuned else tune.tuned(lab, search).changes
         changes = changes | ({"network": options.network} if options.network else {})
+        if unknown := options.changes.keys() - tune.SEARCHES[search].start.settings.keys():
+            parser.error(f"there is no setting {', '.join(sorted(unknown))}")
+        changes |= options.changes
         compare(lab, Trial(options.data, sigma, "target", budget, changes, seed=1, final=True))
 
 

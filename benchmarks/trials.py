@@ -21,7 +21,7 @@ from scipy import special
 
 import smoothjax as sj
 from benchmarks import fashion, radius
-from benchmarks.cifar_network import SIZES, CifarNet
+from benchmarks.cifar_network import SIZES, CifarNet, Mirrored
 from benchmarks.methods import METHODS, Settings
 from benchmarks.muon import muon
 from benchmarks.pooled import PooledMLP, pool
@@ -95,7 +95,7 @@ class Lab:
         self.folder = options.results / ("tiny" if self.tiny else "training")
         self._data: dict[str, sj.datasets.Dataset] = {}
 
-    def certify(self, trial: Trial, name: str, **options: Any) -> sj.Run:
+    def certify(self, trial: Trial, name: str, mirror: bool = False, **options: Any) -> sj.Run:
         """Certifies every tenth test image, or all of the digits or of the held-out images.
 
         Wrong answers would take half of the samples. So a few separate samples first find the
@@ -105,10 +105,11 @@ class Lab:
         if self.tiny:
             options["num_samples"] = 200
         model, (inputs, labels) = self.model(trial), self._splits(trial)[1]
+        model = Mirrored(model) if mirror else model
         index = np.arange(0, len(labels), 10 if trial.final and trial.data != "digits" else 1)
         inputs = np.asarray(_pooled(trial, inputs))
         noise, (pilot_key, key) = sj.Gaussian(trial.sigma), map(jax.random.key, (999, 1000))
-        if not (chosen := self._path(trial, "-chosen.npy")).exists():
+        if not (chosen := self._path(trial, f"-{name}-chosen.npy")).exists():
             votes = sj.sample_counts(
                 pilot_key, model, inputs[index], noise, num_samples=100, share_noise=True
             )

@@ -16,9 +16,23 @@ from benchmarks.methods import METHODS, Settings, tries
 from benchmarks.trials import Lab, Trial
 
 BUDGET = 48
-ABLATED = ("target", "no-memory", "fixed-shift", "cat-rs", "smoothadv")
-# The networks of the long trainings, before any tuning.
-STARTS = {"cifar10": {"network": "small"}, "fashion-mnist": {"network": "bandnet", "batch": 250}}
+# The ablation trains three times as long. Each method gets three more tries at that length, from
+# where its first search ended.
+ABLATED = {
+    "target": tries(width=[0.6], power=[0.8], learning_rate=[1e-2]),
+    "no-memory": tries(width=[1], power=[0.8], learning_rate=[2e-2]),
+    "fixed-shift": tries(distance=[2.5, 1.5, 1]),
+    "cat-rs": tries(radius=[3], weight=[4], learning_rate=[1e-2]),
+    "smoothadv": tries(radius=[3], steps=[2], learning_rate=[1e-2]),
+}
+# The long trainings, before any tuning. With shifts of one pixel, those of CIFAR-10 overfit.
+STARTS: dict[str, Settings] = {
+    "cifar10": {"network": "small", "padding": 3, "average": 0.995},
+    "fashion-mnist": {
+        "network": "bandnet", "batch": 250, "average": 0.995, "head_start": 0, "rate": 0.12,
+        "floor": 0.15,
+    },
+}  # fmt: skip
 _PENALTY = 4  # Each missing point of accuracy costs 0.04 sigma, which is more than it could buy.
 
 
@@ -38,44 +52,41 @@ class Search(NamedTuple):
 
 SEARCHES = {
     **{m: Search(Trial("cifar10", 1.0, m, BUDGET), METHODS[m].tries) for m in ABLATED},
-    "cifar10": Search(
-        Trial("cifar10", 1.0, "target", BUDGET, STARTS["cifar10"]), METHODS["target"].tries
-    ),
-    "cifar10-1.0": Search(
-        Trial("cifar10", 1.0, "target", BUDGET),
-        tries(network=["wide", "deep"], padding=[2], average=[0.995], floor=[0.15]),
-        accuracy=0.41,
-        after="cifar10",
-    ),
-    "cifar10-0.5": Search(
-        Trial("cifar10", 0.5, "target", BUDGET),
-        tries(floor=[0.3], slack=[1.5]),
-        accuracy=0.57,
-        after="cifar10-1.0",
-    ),
+    **{
+        f"{m}-long": Search(Trial("cifar10", 1.0, m, 3 * BUDGET), more, after=m)
+        for m, more in ABLATED.items()
+    },
+    **{
+        f"cifar10-{sigma}": Search(
+            Trial("cifar10", sigma, "target", 300, STARTS["cifar10"]),
+            tries(network=["wide", "deep"], weight_decay=[0.1]),
+            accuracy=goal,
+        )
+        for sigma, goal in {1.0: 0.41, 0.5: 0.57}.items()
+    },
     "fashion-mnist-0.5": Search(
-        Trial("fashion-mnist", 0.5, "target", 2 * BUDGET, STARTS["fashion-mnist"]),
-        tries(slack=[0, 1], head_start=[0, 0.8], average=[0.995], network=["convnet"]),
+        Trial("fashion-mnist", 0.5, "target", BUDGET, STARTS["fashion-mnist"]),
+        tries(reach=[1], head_start=[0.6], network=["convnet"]),
         accuracy=0.85,
     ),
 }
 
 
-# What this command prints. "cifar10" and "cifar10-1.0" are from `--dtype bfloat16`.
+# What this command prints. The searches "cifar10-*" are from `--dtype bfloat16`.
 CHOSEN: dict[str, Settings] = {
     "target": {"slack": 1, "head_start": 0, "rate": 0.12},
     "no-memory": {"slack": 1, "width": 0.6, "head_start": 0, "learning_rate": 0.01},
     "fixed-shift": {"power": 0.8},
     "cat-rs": {"teacher": False, "copies": 4, "radius": 2, "weight": 2},
     "smoothadv": {"copies": 1, "warmup": 0.4},
-    "cifar10": {"network": "small", "head_start": 0, "rate": 0.12},
-    "cifar10-1.0": {
-        "head_start": 0,
-        "rate": 0.12,
-        "network": "deep",
-        "average": 0.995,
-        "floor": 0.15,
-    },
+    "target-long": {"slack": 1, "head_start": 0, "rate": 0.12, "width": 0.6},
+    "no-memory-long": {"slack": 1, "width": 1, "head_start": 0, "learning_rate": 0.02},
+    "fixed-shift-long": {"power": 0.8, "distance": 1},
+    "cat-rs-long": {"teacher": False, "copies": 4, "radius": 2, "weight": 2},
+    "smoothadv-long": {"copies": 1, "warmup": 0.4, "steps": 2},
+    "cifar10-1.0": STARTS["cifar10"] | {"network": "deep"},
+    "cifar10-0.5": STARTS["cifar10"] | {"network": "deep"},
+    "fashion-mnist-0.5": STARTS["fashion-mnist"] | {"network": "convnet", "reach": 1},
 }
 
 

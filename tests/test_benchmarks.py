@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from benchmarks.cifar_network import SIZES, CifarNet
+from benchmarks.cifar_network import SIZES, CifarNet, Mirrored
 from benchmarks.pooled import pool
 from benchmarks.tune import ABLATED, SEARCHES
 
@@ -27,15 +27,22 @@ def multiply_adds(jaxpr):
 @pytest.mark.parametrize("name", SIZES)
 def test_a_cifar_network_costs_at_most_five_million_multiply_adds(name):
     def run(x):
-        return CifarNet(1.0, **SIZES[name], rngs=nnx.Rngs(0))(x)
+        return Mirrored(CifarNet(1.0, **SIZES[name], rngs=nnx.Rngs(0)))(x)
 
     count = multiply_adds(jax.make_jaxpr(run)(np.zeros((1, 32, 32, 3), np.float32)).jaxpr)
     by_hand = 16 * 96 * 48 + 49 * 48 * 32 + 9 * 288 * 96 + 864 * 256 + 256 * 256 + 256 * 10
-    assert count == by_hand if name == "small" else by_hand < count <= 5_000_000
+    assert count == 2 * by_hand if name == "small" else 2 * by_hand < count <= 5_000_000
+
+
+def test_mirroring_averages_over_left_and_right():
+    images = np.arange(6.0).reshape(1, 2, 3, 1)
+    np.testing.assert_array_equal(Mirrored(lambda x: x[:, :, 0, 0])(images), [[1, 4]])
 
 
 def test_tuning_is_even_handed_and_sees_no_test_image():
-    assert len({(len(SEARCHES[m].tries), SEARCHES[m].start.budget) for m in ABLATED}) == 1
+    for stage in ("", "-long"):
+        rivals = [SEARCHES[method + stage] for method in ABLATED]
+        assert len({(len(search.tries), search.start.budget) for search in rivals}) == 1
     for search in SEARCHES.values():
         assert not search.start.final
         assert all(change.keys() <= search.start.settings.keys() for change in search.tries)
