@@ -92,7 +92,7 @@ class Runner(Foreign):
         with evaluating(self.module):
             # The state has packed quantised weights, but not every buffer.
             stored = [*self.module.state_dict().values(), *self.module.buffers()]
-            stored += map(_constants, self.module.modules())
+            stored += map(constants, self.module.modules())
             for tensor in filter(torch.is_tensor, jax.tree.leaves(stored)):
                 plain = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
                 digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
@@ -109,7 +109,7 @@ class Runner(Foreign):
         return tensor.to(self.device, dtype, copy=True, memory_format=memory_format)
 
 
-def _constants(layer: torch.nn.Module) -> list[Any]:
+def constants(layer: torch.nn.Module) -> list[Any]:
     """`torch.jit.freeze` turns weights into constants of the code, and removes the mode."""
     frozen = isinstance(layer, torch.jit.ScriptModule) and not hasattr(layer, "training")
     return list(layer.code_with_constants[1].const_mapping.values()) if frozen else []

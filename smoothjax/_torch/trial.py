@@ -15,7 +15,7 @@ import torch
 
 from smoothjax._sampling.foreign import ForeignError
 from smoothjax._torch.borrowing import copied_buffers, evaluating, settled
-from smoothjax._torch.runner import Runner
+from smoothjax._torch.runner import Runner, constants
 from smoothjax._validation import Context
 
 _ROWS = 2
@@ -31,7 +31,7 @@ def plan(
 ) -> tuple[Runner, tuple[int, ...]]:
     """How to run the module on such a batch, and the shape of one row of its output."""
     _check_quantisation(module)
-    tensors = [*module.parameters(), *module.buffers()]
+    tensors = [*module.parameters(), *module.buffers()] or _frozen_weights(module)
     device = _shared_device(tensors[0].device if tensors else None)
     real = (weight.dtype for weight in module.parameters() if weight.is_floating_point())
     runner = Runner(module, call, channels_last, str(device), next(real, torch.float32))
@@ -51,6 +51,12 @@ def plan(
     if x.ndim == 4 and shape[1] > 4 >= min(shape[2:]):
         message += f" Should `from_torch` have `channels_last={not channels_last}`?"
     raise ForeignError(f"{message} {type(failure).__name__}: {failure}") from failure
+
+
+def _frozen_weights(module: torch.nn.Module) -> list[torch.Tensor]:
+    """The largest come first, since a scalar may stay on the CPU."""
+    found = (value for layer in module.modules() for value in constants(layer))
+    return sorted(filter(torch.is_tensor, found), key=torch.numel, reverse=True)
 
 
 def _check_quantisation(module: torch.nn.Module) -> None:

@@ -218,6 +218,7 @@ def test_modules_whose_mode_is_fixed_run_too():
         assert_close(sj.from_torch(fixed)(POINTS), module(x))
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU's batches are larger")
 def test_the_default_batch_follows_the_activations():
     def rows(width):
         module, seen = nn.Sequential(nn.Linear(3, width), nn.Linear(width, 2)), []
