@@ -21,12 +21,9 @@ BUDGETS = {"cifar10": 300, "fashion-mnist": 450}
 
 def compare(lab: Lab, trial: Trial) -> None:
     sigma, name = trial.sigma, f"{trial.data}-{trial.sigma}"
-    stop, mirror = (
-        None if lab.options.all_samples else sj.StopWithin(0.02 * sigma),
-        lab.options.mirror,
-    )
-    log = ("published" if stop else "all-samples") + "-mirrored" * mirror
-    ours = lab.certify(trial, log, mirror, stop=stop, progress=True)
+    stop = None if lab.options.all_samples else sj.StopWithin(0.02 * sigma)
+    log = ("published" if stop else "all-samples") + "-mirrored" * lab.options.mirror
+    ours = lab.certify(trial, log, lab.options.mirror, stop=stop, progress=True)
     runs = radius.with_published(ours, lab.options.published / trial.data, sigma, missing_ok=True)
     table = radius.table(runs, sigma, sigma * np.array([0, 0.5, 1, 2, 3]))
     wall, cpu = (lab.cost(trial)[kind] / 3600 for kind in ("wall", "cpu"))
