@@ -21,8 +21,9 @@ BUDGETS = {"cifar10": 300, "fashion-mnist": 450}
 
 def compare(lab: Lab, trial: Trial) -> None:
     sigma, name = trial.sigma, f"{trial.data}-{trial.sigma}"
-    stop = None if lab.options.all_samples else sj.StopWithin(0.02 * sigma)
-    log = ("published" if stop else "all-samples") + "-mirrored" * lab.options.mirror
+    stop = None if lab.options.all_samples else sj.StopWithin(lab.options.within * sigma)
+    log = f"within-{lab.options.within:g}" if stop else "all-samples"
+    log += "-mirrored" * lab.options.mirror
     ours = lab.certify(trial, log, lab.options.mirror, stop=stop, progress=True)
     runs = radius.with_published(ours, lab.options.published / trial.data, sigma, missing_ok=True)
     table = radius.table(runs, sigma, sigma * np.array([0, 0.5, 1, 2, 3]))
@@ -39,23 +40,26 @@ def main() -> None:
     parser.add_argument("--budget", type=int, help="passes of each image; an epoch takes three")
     parser.add_argument("--network", help=f"in place of the tuned one, from {NETWORKS}")
     parser.add_argument("--untuned", action="store_true", help="use the starting settings")
+    parser.add_argument("--within", type=float, default=0.02, help="of `StopWithin`, in sigmas")
     parser.add_argument("--all-samples", action="store_true", help="never stop sampling early")
     parser.add_argument("--mirror", action="store_true", help="average with the mirror image")
     parser.add_argument("--changes", type=json.loads, default={}, help="other settings, as JSON")
     options = parser.parse_args()
     if not (options.published / options.data).is_dir():
         parser.error(f"{options.published} has no folder {options.data}")
-    if options.network not in (None, *NETWORKS[options.data]):
+    if not options.within > 0:
+        parser.error("--within must be positive; --all-samples turns stopping off")
+    asked = ({"network": options.network} if options.network else {}) | options.changes
+    if asked.get("network") not in (None, *NETWORKS[options.data]):
         parser.error(f"the networks for {options.data} are {', '.join(NETWORKS[options.data])}")
     lab, budget = Lab(options), options.budget or BUDGETS[options.data]
     for sigma in options.sigmas or SIGMAS[options.data]:
         nearest = min(SIGMAS[options.data], key=lambda other: abs(other - sigma))
         search = f"{options.data}-{nearest}"
         changes = tune.STARTS[options.data] if options.untuned else tune.tuned(lab, search).changes
-        changes = changes | ({"network": options.network} if options.network else {})
-        if unknown := options.changes.keys() - tune.SEARCHES[search].start.settings.keys():
+        if unknown := asked.keys() - tune.SEARCHES[search].start.settings.keys():
             parser.error(f"there is no setting {', '.join(sorted(unknown))}")
-        changes |= options.changes
+        changes = changes | asked
         compare(lab, Trial(options.data, sigma, "target", budget, changes, seed=1, final=True))
 
 
