@@ -14,6 +14,7 @@ POINTS = jnp.array([[1.0, 0.0], [0.0, 1.0]])
 
 @pytest.fixture(autouse=True)
 def drawn_with_labels():
+    plt.close("all")  # Other tests, such as those of the guides, may leave figures open.
     yield
     for number in plt.get_fignums():
         (figure := plt.figure(number)).canvas.draw()
