@@ -14,8 +14,8 @@ from flax import nnx
 
 import smoothjax as sj
 from benchmarks import fashion, timing
-from smoothjax._sampling.tuning import CPU
-from smoothjax._storage import write_atomically
+from smoothjax._backend.tuning import CPU
+from smoothjax._files.atomic import write_atomically
 
 DENOISER, CLASSIFIER, IMAGE_SIZE = "google/ddpm-cifar10-32", "facebook/dinov2-small", 112
 SIGMA, RADII, DTYPE = 0.25, (0, 0.25), jnp.bfloat16

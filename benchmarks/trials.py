@@ -25,7 +25,7 @@ from benchmarks.cifar_network import SIZES, CifarNet, Mirrored
 from benchmarks.methods import METHODS, Settings
 from benchmarks.muon import muon
 from benchmarks.pooled import PooledMLP, pool
-from smoothjax._storage import write_atomically
+from smoothjax._files.atomic import write_atomically
 
 # A batch whose size is a power of two is slower, as the rows of its matrices share cache sets.
 _MUON = {"batch": 250, "learning_rate": 1e-2, "weight_decay": 0.03, "average": None}

@@ -18,11 +18,6 @@ from smoothjax._certification.sets import Calibration, calibrate_sets, predict_s
 from smoothjax._certification.statistics import radius_from_counts, samples_needed
 from smoothjax._certification.stopping import StopAtRadii, StopWithin
 from smoothjax._certification.top_k import certify_top_k, top_k_radius
-from smoothjax._evaluation.dataset import certify_dataset
-from smoothjax._evaluation.merging import merge_runs
-from smoothjax._evaluation.reading import read_run
-from smoothjax._evaluation.report import report, upper_envelope
-from smoothjax._evaluation.run import Run
 from smoothjax._noise.ablation import Ablation
 from smoothjax._noise.bands import Bands
 from smoothjax._noise.base import Noise
@@ -30,6 +25,11 @@ from smoothjax._noise.gaussian import Gaussian
 from smoothjax._noise.laplace import Laplace
 from smoothjax._noise.quantized import QuantizedGaussian
 from smoothjax._noise.uniform import Uniform
+from smoothjax._reports.report import report, upper_envelope
+from smoothjax._runs.dataset import certify_dataset
+from smoothjax._runs.merging import merge_runs
+from smoothjax._runs.reading import read_run
+from smoothjax._runs.run import Run
 from smoothjax._torch.model import from_torch
 from smoothjax._training.adversarial import catrs_loss, smoothmix_loss
 from smoothjax._training.attack import attack, boundary_shift

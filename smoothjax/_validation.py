@@ -2,6 +2,9 @@
 
 import importlib
 import numbers
+import sys
+import traceback
+import warnings
 from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
@@ -12,9 +15,18 @@ import numpy as np
 from jax.typing import ArrayLike
 
 MAX_COUNT = 2**31 - 1
+_LIBRARIES = "smoothjax", "jax", "flax", "contextlib"
 
 Numbers = ArrayLike | Sequence[float]  # Settings, unlike data, may come as a list.
 Context = Any  # A pytree of arrays, each with a row for each input, or None.
+
+
+def warn(message: str) -> None:
+    """Warns at the line of the caller's code that called the library."""
+    frames = traceback.walk_stack(sys._getframe())
+    packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames)
+    outside = (n for n, name in enumerate(packages, 1) if name not in _LIBRARIES)
+    warnings.warn(message, stacklevel=next(outside, 1))
 
 
 def is_traced(*values: Any) -> bool:

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import smoothjax as sj
-from tests.evaluation.test_report import make
 from tests.helpers import FILES, KEY, threshold
+from tests.reports.test_report import make
 
 POINTS = jnp.array([[1.0, 0.0], [0.0, 1.0]])
 

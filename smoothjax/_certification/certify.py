@@ -1,7 +1,6 @@
 """Certification by Monte Carlo."""
 
 import dataclasses
-import warnings
 from typing import Literal, NamedTuple
 
 import jax
@@ -15,13 +14,13 @@ from smoothjax._certification.certificate import Certificate, make_certificate
 from smoothjax._certification.statistics import describe_shortfall, score_from_counts
 from smoothjax._certification.stopping import Stop, StopAtRadii, hopeful_misses, plan_looks
 from smoothjax._noise.base import Noise, check_noise
+from smoothjax._program.modules import Model
 from smoothjax._pytree import static_field
 from smoothjax._sampling.driver import ask
 from smoothjax._sampling.keys import Phase
-from smoothjax._sampling.model import Model
 from smoothjax._sampling.question import Counts, Findings, Question, Stages, Start
 from smoothjax._sampling.tally import Votes
-from smoothjax._validation import Context, check_count, is_traced
+from smoothjax._validation import Context, check_count, is_traced, warn
 
 
 def certify(
@@ -122,7 +121,7 @@ def certification(
     if isinstance(stop, StopAtRadii) and not is_traced(stop, noise):
         largest = float(np.max(stop.radii))
         if reason := describe_shortfall(largest, num_samples, noise, alpha * shares[-1], runner_up):
-            warnings.warn(reason, stacklevel=3)
+            warn(reason)
     stages = Stages.of(Phase.ESTIMATE, looks, num_selection_samples)
     levels = alpha * np.array([shares[0], *shares], np.float32)
     return _Certification(stages, Votes(), levels, stop, runner_up)

@@ -10,10 +10,10 @@ from jax.typing import ArrayLike
 from smoothjax._certification.certificate import ABSTAIN
 from smoothjax._noise.bands import Bands, bands_at
 from smoothjax._noise.base import Bits, Noise, Shape
+from smoothjax._program.modules import Model
 from smoothjax._pytree import Pytree
 from smoothjax._sampling.driver import ask
 from smoothjax._sampling.keys import Phase
-from smoothjax._sampling.model import Model
 from smoothjax._sampling.question import Findings, Question, Stages
 from smoothjax._sampling.tally import Votes
 from smoothjax._validation import Context, check_inputs

@@ -11,9 +11,9 @@ from smoothjax._bounds.binomial import check_alpha, check_enough_samples, lower_
 from smoothjax._certification.certificate import ABSTAIN
 from smoothjax._certification.certify import top_and_rival
 from smoothjax._noise.base import Noise
+from smoothjax._program.modules import Model
 from smoothjax._sampling.driver import ask
 from smoothjax._sampling.keys import Phase
-from smoothjax._sampling.model import Model
 from smoothjax._sampling.question import Counting, Findings, Question, Stages
 from smoothjax._sampling.tally import Votes
 from smoothjax._validation import Context, check_count

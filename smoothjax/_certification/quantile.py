@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import warnings
 from statistics import NormalDist
 
 import jax
@@ -10,16 +9,16 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
+from smoothjax._backend.memory import memory_shortage
 from smoothjax._bounds.binomial import check_alpha, largest_failing_count, lower_score
 from smoothjax._bounds.elementary import divide
 from smoothjax._bounds.shift import Interval
+from smoothjax._devices.layout import home_device
 from smoothjax._noise.base import Noise
 from smoothjax._noise.gaussian import check_gaussian
-from smoothjax._sampling.devices import home_device
+from smoothjax._program.modules import Model
 from smoothjax._sampling.driver import ask
 from smoothjax._sampling.keys import Phase
-from smoothjax._sampling.memory import memory_shortage
-from smoothjax._sampling.model import Model
 from smoothjax._sampling.question import Findings, Question, Stages, accepted
 from smoothjax._sampling.tally import Outputs
 from smoothjax._validation import (
@@ -29,6 +28,7 @@ from smoothjax._validation import (
     check_inputs,
     check_radius,
     is_enclosed,
+    warn,
 )
 
 jax.export.register_namedtuple_serialization(Interval, serialized_name="smoothjax.Interval")
@@ -122,7 +122,7 @@ class _Sorted(Outputs):
             )
             if not self.traced:
                 raise ValueError(message)
-            warnings.warn(message, stacklevel=1)
+            warn(message)
         return one
 
 

@@ -14,11 +14,11 @@ from smoothjax._bounds.elementary import divide
 from smoothjax._certification.certificate import ABSTAIN
 from smoothjax._certification.statistics import describe_shortfall, score_from_counts
 from smoothjax._noise.base import Noise, check_noise
+from smoothjax._program.modules import Model
 from smoothjax._pytree import Pytree, static_field
 from smoothjax._sampling.driver import ask
 from smoothjax._sampling.job import check_accepted, make_batch
 from smoothjax._sampling.keys import Phase, as_key
-from smoothjax._sampling.model import Model
 from smoothjax._sampling.question import Findings, Question, Stages
 from smoothjax._sampling.tally import PixelVotes
 from smoothjax._validation import (

@@ -14,10 +14,10 @@ from smoothjax._bounds.binomial import MARGIN
 from smoothjax._bounds.elementary import divide, normal_cdf
 from smoothjax._noise.base import Noise
 from smoothjax._noise.gaussian import check_gaussian
+from smoothjax._program.modules import Model
 from smoothjax._pytree import Pytree, static_field
 from smoothjax._sampling.driver import ask
 from smoothjax._sampling.keys import Phase
-from smoothjax._sampling.model import Model
 from smoothjax._sampling.question import Findings, Question, Stages, accepted
 from smoothjax._sampling.tally import Outputs, Votes
 from smoothjax._validation import (

@@ -15,10 +15,10 @@ from smoothjax._certification.certificate import Certificate, make_certificate
 from smoothjax._certification.statistics import as_counts
 from smoothjax._noise.base import Noise
 from smoothjax._noise.gaussian import check_gaussian
+from smoothjax._program.modules import Model
 from smoothjax._pytree import static_field
 from smoothjax._sampling.driver import ask
 from smoothjax._sampling.keys import Phase
-from smoothjax._sampling.model import Model
 from smoothjax._sampling.question import Findings, Question, Stages
 from smoothjax._sampling.tally import Votes
 from smoothjax._validation import (

@@ -7,12 +7,12 @@ from typing import NoReturn
 
 import click
 
+from smoothjax._backend.memory import OutOfMemory
 from smoothjax._cli.certify import certify
 from smoothjax._cli.demo import demo
 from smoothjax._cli.merge import merge
 from smoothjax._cli.report import report
 from smoothjax._cli.train import train
-from smoothjax._sampling.failures import OutOfMemory
 from smoothjax._version import __version__
 
 _MISTAKES = (FloatingPointError, ImportError, MemoryError, OSError, TypeError, ValueError)

@@ -12,10 +12,10 @@ import smoothjax as sj
 from smoothjax._cli import options
 from smoothjax._cli.channels import arrange_for, is_channels_first, note_channels_first
 from smoothjax._cli.options import COUNT, FILE
-from smoothjax._evaluation.data import check_shard
-from smoothjax._evaluation.labels import Classes
-from smoothjax._sampling.foreign import is_torch_module
-from smoothjax._storage import read_tensors
+from smoothjax._data.classes import Classes
+from smoothjax._files.formats import read_tensors
+from smoothjax._program.foreign import is_torch_module
+from smoothjax._runs.inputs import check_shard
 from smoothjax.datasets._folder import classes_with_litter
 
 _MODELS = (

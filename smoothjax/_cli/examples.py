@@ -9,7 +9,7 @@ import numpy as np
 from smoothjax._cli import options
 from smoothjax._cli.channels import is_channels_first, move_channels, note_channels_first
 from smoothjax._cli.options import Inputs
-from smoothjax._evaluation.labels import Classes, count_logits, label_map
+from smoothjax._data.classes import Classes, count_logits, label_map
 from smoothjax._noise.base import Noise
 from smoothjax._training.stream import is_stream
 from smoothjax._validation import check_batch, check_labels

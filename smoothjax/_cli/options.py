@@ -7,7 +7,6 @@ import json
 import os
 import re
 import sys
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,11 +15,12 @@ import click
 import numpy as np
 
 from smoothjax import datasets
-from smoothjax._evaluation.labels import Classes, check_classes, label_map
+from smoothjax._data.classes import Classes, check_classes, label_map
 from smoothjax._noise.ablation import Ablation
 from smoothjax._noise.bands import Bands
 from smoothjax._noise.base import Noise, families
 from smoothjax._noise.gaussian import Gaussian
+from smoothjax._validation import warn
 from smoothjax.datasets._images import Images
 from smoothjax.datasets._npz import read_npz
 
@@ -134,7 +134,7 @@ def load_data(
         raise ValueError(f"--data {source} is no file or folder, and none of {_NAMES}.")
     if folder_options and (named or not path.is_dir()):
         flags = ", ".join(f"--{name.replace('_', '-')}" for name in folder_options)
-        warnings.warn(f"{source} is not a folder of images, so it ignores {flags}.", stacklevel=2)
+        warn(f"{source} is not a folder of images, so it ignores {flags}.")
     if source == "digits":
         return getattr(datasets.digits(), split)
     if named:

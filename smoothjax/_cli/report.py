@@ -11,10 +11,10 @@ import numpy as np
 
 import smoothjax as sj
 from smoothjax._cli import options
-from smoothjax._evaluation.grouping import Runs
-from smoothjax._evaluation.sigmas import with_sigma
-from smoothjax._evaluation.tables import FORMATS
-from smoothjax._storage import write_atomically
+from smoothjax._files.atomic import write_atomically
+from smoothjax._reports.grouping import Runs
+from smoothjax._reports.sigmas import with_sigma
+from smoothjax._reports.tables import FORMATS
 from smoothjax._validation import import_extra
 from smoothjax.plot._curves import draw_accuracy, draw_probability
 

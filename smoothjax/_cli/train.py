@@ -14,8 +14,8 @@ from tqdm import tqdm
 import smoothjax as sj
 from smoothjax._cli import examples, options
 from smoothjax._cli.options import COUNT, FILE, Inputs
-from smoothjax._locking import locked
-from smoothjax._sampling.foreign import is_torch_module
+from smoothjax._files.locks import locked
+from smoothjax._program.foreign import is_torch_module
 from smoothjax._training.noisy import noisy_copies
 from smoothjax.models._checkpoint import save_arrays
 

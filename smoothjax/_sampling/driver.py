@@ -9,7 +9,6 @@ import collections
 import contextlib
 import functools
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -19,20 +18,20 @@ import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 from jax.typing import ArrayLike
 
+from smoothjax._backend.memory import explained
+from smoothjax._backend.tuning import Options
+from smoothjax._devices.hosts import check_same_everywhere, to_numpy
+from smoothjax._devices.layout import Layout, mover, place
 from smoothjax._display import progress_bar
 from smoothjax._noise.base import Noise
-from smoothjax._sampling.devices import Layout, check_same_everywhere, mover, place
+from smoothjax._program.interpreter import Interpreter
+from smoothjax._program.modules import Model
+from smoothjax._program.program import Program
 from smoothjax._sampling.engine import Job, State, advance, first_state
-from smoothjax._sampling.failures import explained
 from smoothjax._sampling.forward import Batch
-from smoothjax._sampling.interpreter import Interpreter
 from smoothjax._sampling.job import make_batch, make_job
-from smoothjax._sampling.model import Model
-from smoothjax._sampling.program import Program
 from smoothjax._sampling.question import Answer, Findings, Question
-from smoothjax._sampling.tuning import Options
-from smoothjax._storage import to_numpy
-from smoothjax._validation import MAX_COUNT, Context, is_enclosed
+from smoothjax._validation import MAX_COUNT, Context, is_enclosed, warn
 
 SLICE_SECONDS = 0.4  # With two slices under way, Ctrl-C frees the device within a second.
 _GROWTH = 16  # The most by which a slice may be longer than the one before.
@@ -125,7 +124,7 @@ class Driver:
         with self._running():
             done, position, calls, sound, budget = jax.device_get(self._under_way.popleft())
         if not (sound or self._timings):
-            warnings.warn(_UNSOUND, stacklevel=4)
+            warn(_UNSOUND)
         before, self._since = self._since, time.perf_counter()
         self._timings.append((int(calls), self._since - before))
         made, seconds = map(sum, zip(*self._timings, strict=True))

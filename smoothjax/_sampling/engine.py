@@ -13,16 +13,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from smoothjax._backend.tuning import Options
+from smoothjax._devices.layout import Layout
+from smoothjax._guards.nans import weights_are_sound
 from smoothjax._noise.base import Noise
+from smoothjax._program.interpreter import Interpreter
+from smoothjax._program.program import Program
 from smoothjax._pytree import Pytree, static_field
 from smoothjax._sampling import schedule
-from smoothjax._sampling.devices import Layout
 from smoothjax._sampling.forward import Batch, Forward, Sharing
-from smoothjax._sampling.interpreter import Interpreter
-from smoothjax._sampling.nans import weights_are_sound
-from smoothjax._sampling.program import Program
 from smoothjax._sampling.question import Findings, Question, accepted
-from smoothjax._sampling.tuning import Options
 
 
 @dataclasses.dataclass(frozen=True)

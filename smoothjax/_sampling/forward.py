@@ -8,11 +8,11 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
+from smoothjax._backend.affine import split_affine
 from smoothjax._noise.base import Noise
-from smoothjax._sampling.affine import split_affine
-from smoothjax._sampling.interpreter import Interpreter
+from smoothjax._program.interpreter import Interpreter
+from smoothjax._program.program import Program
 from smoothjax._sampling.keys import Phase, phase_keys, random_bits
-from smoothjax._sampling.program import Program
 from smoothjax._sampling.question import Question
 from smoothjax._validation import Context
 

@@ -10,21 +10,23 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
+from smoothjax._backend.batching import entries_per_row, trace_default_batch
+from smoothjax._backend.fusion import stays_finite, suits_fusion
+from smoothjax._backend.replicas import choose_layout
+from smoothjax._backend.tuning import Tuning, tuning_for
+from smoothjax._devices.hosts import to_numpy
+from smoothjax._devices.layout import Layout, check_mesh, home_device
 from smoothjax._noise.base import Noise, check_noise
-from smoothjax._sampling.batching import entries_per_row, trace_default_batch
-from smoothjax._sampling.devices import Layout, check_mesh, choose_layout, home_device
+from smoothjax._program.extremes import may_drop_nan
+from smoothjax._program.interpreter import Interpreter
+from smoothjax._program.modules import Model, evaluation_copy
+from smoothjax._program.program import Program
+from smoothjax._program.tracing import trace_model
 from smoothjax._sampling.engine import Job
-from smoothjax._sampling.extremes import may_drop_nan
 from smoothjax._sampling.forward import Batch, Sharing
-from smoothjax._sampling.fusion import stays_finite, suits_fusion
-from smoothjax._sampling.interpreter import Interpreter
 from smoothjax._sampling.keys import input_keys, one_seed
-from smoothjax._sampling.model import Model, evaluation_copy, trace_model
 from smoothjax._sampling.probe import check_rows
-from smoothjax._sampling.program import Program
 from smoothjax._sampling.question import Question
-from smoothjax._sampling.tuning import Tuning, tuning_for
-from smoothjax._storage import to_numpy
 from smoothjax._validation import (
     Context,
     check_context,
@@ -70,7 +72,7 @@ def make_job(
         evaluation_copy(model),
         batch.inputs,
         context=batch.context,
-        tally=question.tally,
+        check=question.tally.check,
     )
     most = _most_rows(question, size, mesh)
     if batch_size is None:

@@ -16,17 +16,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from smoothjax._backend.memory import explained
+from smoothjax._backend.tuning import Options
+from smoothjax._devices.layout import Layout, mover
+from smoothjax._guards.independence import Verdict, prove_independent
 from smoothjax._noise.base import Noise
-from smoothjax._sampling.devices import Layout, mover
+from smoothjax._program.interpreter import Interpreter
+from smoothjax._program.program import Program
 from smoothjax._sampling.engine import Job
-from smoothjax._sampling.failures import explained
 from smoothjax._sampling.forward import Batch
-from smoothjax._sampling.independence import Verdict, prove_independent
-from smoothjax._sampling.interpreter import Interpreter
 from smoothjax._sampling.keys import Phase, fold_in, phase_keys, random_bits
-from smoothjax._sampling.program import Program
 from smoothjax._sampling.question import accepted
-from smoothjax._sampling.tuning import Options
 from smoothjax._validation import as_float
 
 _ROWS = 8

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from smoothjax._sampling.devices import home_device
+from smoothjax._backend.tuning import tuning_for
+from smoothjax._devices.layout import home_device
 from smoothjax._sampling.driver import Driver
 from smoothjax._sampling.engine import Job, State, first_state
 from smoothjax._sampling.forward import Batch
 from smoothjax._sampling.question import Findings, Start
-from smoothjax._sampling.tuning import tuning_for
 
 _EMPTY = -1
 _SHORTEST_STAGE = 16  # When the slots are counted, a shorter stage is taken to be this long.

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax.experimental.buffer_callback import buffer_callback
 from jax.typing import ArrayLike
 
-from smoothjax._sampling.foreign import ForeignError, is_torch_module
-from smoothjax._sampling.model import Model
+from smoothjax._program.foreign import ForeignError, is_torch_module
+from smoothjax._program.modules import Model
 from smoothjax._validation import Context, as_float, is_traced
 
 if TYPE_CHECKING:

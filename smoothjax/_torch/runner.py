@@ -10,7 +10,7 @@ import jax
 import torch
 from jax.experimental.buffer_callback import Buffer, ExecutionContext
 
-from smoothjax._sampling.foreign import Foreign, ForeignError
+from smoothjax._program.foreign import Foreign, ForeignError
 from smoothjax._torch.borrowing import copied_buffers, evaluating, settled
 from smoothjax._validation import Context
 

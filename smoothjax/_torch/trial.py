@@ -5,7 +5,6 @@ import dataclasses
 import itertools
 import math
 import sys
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -13,10 +12,10 @@ from typing import Any
 import jax
 import torch
 
-from smoothjax._sampling.foreign import ForeignError
+from smoothjax._program.foreign import ForeignError
 from smoothjax._torch.borrowing import copied_buffers, evaluating, settled
 from smoothjax._torch.runner import Runner, constants
-from smoothjax._validation import Context
+from smoothjax._validation import Context, warn
 
 _ROWS = 2
 _UNSEEN_GROWTH = 16  # TorchScript hides its activations. We assume this multiple of the input size.
@@ -158,9 +157,8 @@ def _shared_device(own: torch.device | None) -> torch.device:
             "or use a model that is written in JAX, as those of `smoothjax.models` are."
         )
     if own is not None and own.type == "cpu":
-        warnings.warn(
+        warn(
             "JAX runs on a GPU but the PyTorch module is on the CPU, so every batch passes "
             "through the host. Call `module.cuda()` first.",
-            stacklevel=4,
         )
     return own or torch.device("cuda")

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from smoothjax._noise.base import Noise
-from smoothjax._sampling.model import Model, evaluation_copy
+from smoothjax._program.modules import Model, evaluation_copy
 from smoothjax._training.noisy import add_noise, draw_noise, logits_of
 from smoothjax._training.radius import checked, leads
 from smoothjax._validation import Context, as_float, check_count, check_inputs, check_positive

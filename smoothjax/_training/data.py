@@ -9,9 +9,9 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from smoothjax._items import Items, has_items
+from smoothjax._data.items import Items, has_items
+from smoothjax._devices.hosts import digest, to_numpy
 from smoothjax._noise.base import Shape
-from smoothjax._storage import digest, to_numpy
 from smoothjax._training.placement import local
 from smoothjax._training.step import Batch
 from smoothjax._validation import (

@@ -12,12 +12,14 @@ from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
+from smoothjax._backend.memory import memory_shortage
+from smoothjax._devices.hosts import broadcast, check_same_everywhere, digest, to_numpy
+from smoothjax._devices.layout import home_device
 from smoothjax._display import progress_bar
+from smoothjax._files.atomic import PathLike
+from smoothjax._files.formats import describe
 from smoothjax._noise.base import Noise, check_noise
-from smoothjax._sampling.devices import check_same_everywhere, home_device
 from smoothjax._sampling.keys import one_seed
-from smoothjax._sampling.memory import memory_shortage
-from smoothjax._storage import PathLike, broadcast, describe, digest, to_numpy
 from smoothjax._training.data import Examples
 from smoothjax._training.feed import open_feed
 from smoothjax._training.placement import Placement, local

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from smoothjax._noise.base import Noise, check_noise
+from smoothjax._program.modules import Model
+from smoothjax._program.tracing import call_model
 from smoothjax._sampling.keys import Phase, input_keys, phase_keys, random_bits
-from smoothjax._sampling.model import Model, call_model
 from smoothjax._sampling.tally import AnyVotes
 from smoothjax._validation import Context, check_context, check_count, check_inputs
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
+from smoothjax._program.modules import Model
 from smoothjax._pytree import Pytree, static_field
-from smoothjax._sampling.model import Model
 
 Arrays = Any  # A pytree of arrays: an `nnx.State`, or a model that is no NNX module.
 

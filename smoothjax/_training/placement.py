@@ -11,8 +11,8 @@ import numpy as np
 from flax import nnx
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from smoothjax._sampling.devices import check_mesh, check_same_devices, place
-from smoothjax._storage import to_numpy
+from smoothjax._devices.hosts import to_numpy
+from smoothjax._devices.layout import check_mesh, check_same_devices, place
 from smoothjax._validation import is_key
 
 Tree = TypeVar("Tree")

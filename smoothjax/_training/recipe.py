@@ -10,9 +10,9 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from smoothjax._noise.base import Noise, check_noise
+from smoothjax._program.modules import Model
 from smoothjax._pytree import Pytree, static_field
 from smoothjax._sampling.keys import one_seed
-from smoothjax._sampling.model import Model
 from smoothjax._training.parts import TrainState, split
 from smoothjax._training.step import Batch, Function, advance, averaged, optimizer_of
 from smoothjax._training.target import Target

@@ -9,22 +9,24 @@ from typing import Any
 import jax
 import numpy as np
 
-from smoothjax._locking import locked
-from smoothjax._storage import (
-    Format,
-    PathLike,
+from smoothjax._devices.hosts import (
     Result,
     broadcast,
     broadcast_array,
-    check_tensors,
-    check_unchanged,
     digest,
     on_first_process,
-    read_tensors,
     to_numpy,
+)
+from smoothjax._files.atomic import PathLike
+from smoothjax._files.formats import (
+    Format,
+    check_tensors,
+    check_unchanged,
+    read_tensors,
     versions,
     write_tensors,
 )
+from smoothjax._files.locks import locked
 from smoothjax._training.placement import put_like
 from smoothjax._validation import is_key
 

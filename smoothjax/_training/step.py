@@ -11,8 +11,8 @@ import numpy as np
 import optax
 
 from smoothjax._noise.base import Noise
+from smoothjax._program.modules import Model, evaluation_copy
 from smoothjax._sampling.keys import as_key, fold_in
-from smoothjax._sampling.model import Model, evaluation_copy
 from smoothjax._training.attack import boundary_shift
 from smoothjax._training.losses import soft_radius_loss
 from smoothjax._training.noisy import noisy_logits

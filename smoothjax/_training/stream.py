@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from smoothjax._items import INPUT_NAMES, LABEL_NAMES, named_field
+from smoothjax._data.items import INPUT_NAMES, LABEL_NAMES, named_field
+from smoothjax._devices.hosts import to_numpy
 from smoothjax._noise.base import Shape
-from smoothjax._storage import to_numpy
 from smoothjax._training.data import Examples
 from smoothjax._training.step import Batch
 from smoothjax._validation import check_count

@@ -8,8 +8,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from smoothjax._noise.base import Noise
+from smoothjax._program.modules import Model
 from smoothjax._pytree import Pytree, static_field
-from smoothjax._sampling.model import Model
 from smoothjax._training.attack import locate_boundary
 from smoothjax._validation import (
     Context,

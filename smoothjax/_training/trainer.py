@@ -11,11 +11,12 @@ from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.tree_util import PyTreeDef
 
+from smoothjax._backend.tuning import tuning_for
+from smoothjax._devices.layout import home_device
 from smoothjax._noise.base import Noise, Shape
-from smoothjax._sampling.devices import home_device
-from smoothjax._sampling.model import Model, call_model, evaluation_copy, trace_model
+from smoothjax._program.modules import Model, evaluation_copy
+from smoothjax._program.tracing import call_model, trace_model
 from smoothjax._sampling.tally import AnyVotes
-from smoothjax._sampling.tuning import tuning_for
 from smoothjax._training.data import Examples
 from smoothjax._training.parts import TrainState, finished
 from smoothjax._training.placement import Placement
@@ -45,7 +46,7 @@ def try_model(
     def trace(placement: Placement) -> tuple[Model, Shape]:
         with placement.context():
             placed = evaluation_copy(nnx.merge(graph, placement.keep(state), copy=True))
-            program = trace_model(placed, inputs, rows, batch.context, AnyVotes())
+            program = trace_model(placed, inputs, rows, batch.context, AnyVotes().check)
         return placed, program.output.shape[1:]
 
     automatic = placement.automatic()

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import math
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,19 +12,20 @@ import numpy as np
 from jax.sharding import Mesh
 
 from smoothjax._bounds.binomial import lower_score
+from smoothjax._devices.hosts import to_numpy
 from smoothjax._noise.bands import Bands
 from smoothjax._noise.base import Noise, Shape
+from smoothjax._program.modules import Model, evaluation_copy
+from smoothjax._program.tracing import call_model
 from smoothjax._sampling.driver import ask
 from smoothjax._sampling.keys import Phase, as_key, fold_in
-from smoothjax._sampling.model import Model, call_model, evaluation_copy
 from smoothjax._sampling.question import Counting, Stages
 from smoothjax._sampling.tally import Votes
-from smoothjax._storage import to_numpy
 from smoothjax._training.data import Examples
 from smoothjax._training.recipe import Recipe
 from smoothjax._training.step import scaled
 from smoothjax._training.stream import is_stream
-from smoothjax._validation import check_count
+from smoothjax._validation import check_count, warn
 
 _ALPHA = 0.001
 _CHUNK = 2**24  # The most entries of the inputs that are read at once.
@@ -75,10 +75,9 @@ class Validation:
         if self._target is not None:
             low = np.asarray(self._target.radius)[0]
             if (most := self._radii(np.full(len(self._data), self._num_samples))[0]) < low:
-                warnings.warn(
+                warn(
                     f"{self._num_samples:,} samples certify at most {most:.3g}, which is below the "
                     f"target of {low:g}. Raise `validation_samples`.",
-                    stacklevel=3,
                 )
 
     def metrics(self, model: Model) -> dict[str, float]:

@@ -2,16 +2,15 @@
 
 import dataclasses
 import os
-import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 import numpy as np
 
-from smoothjax._evaluation.labels import Classes, ClassesLike, check_classes, label_map
-from smoothjax._storage import PathLike
-from smoothjax._validation import check_count
+from smoothjax._data.classes import Classes, ClassesLike, check_classes, label_map
+from smoothjax._files.atomic import PathLike
+from smoothjax._validation import check_count, warn
 from smoothjax.datasets._images import Decoder, Images, check_colour, is_colour
 
 _SUFFIXES = {
@@ -123,11 +122,10 @@ def classes_with_litter(folder: Path, num_logits: int) -> Classes | None:
         names.pop()
     if len(names) != num_logits or not (stray := sorted(_LITTER.intersection(names))):
         return None
-    warnings.warn(
+    warn(
         f"{folder}: the model seems to have a logit for {_some(stray)} too, which release 0.1.0 "
         "counted as a class in training. If a real class is missing from the folder instead, pass "
         "`--classes`.",
-        stacklevel=2,
     )
     return tuple(names)
 
@@ -159,10 +157,9 @@ def _list_images(folder: Path) -> dict[str, list[Path]]:
         raise ValueError(f"{folder} must have a subfolder of images for each class, but has none.")
     if skipped:
         names = _some([str(file.relative_to(folder)) for file in skipped])
-        warnings.warn(
+        warn(
             f"{folder}: skipped {names}. Only image files inside a class's subfolder are read, and "
             "links to folders are not followed there.",
-            stacklevel=3,
         )
     return images
 
@@ -206,7 +203,7 @@ def _sorted_classes(folder: Path, files: dict[str, list[Path]]) -> tuple[str, ..
             f"names are the labels, pass `classes=range({last + 1})` or `--classes 0..{last}`"
         )
     for doubt in doubts:
-        warnings.warn(f"{folder}: {doubt}.", stacklevel=3)
+        warn(f"{folder}: {doubt}.")
     return names
 
 

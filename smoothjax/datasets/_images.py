@@ -1,7 +1,6 @@
 """From image files to pixels."""
 
 import dataclasses
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from smoothjax._evaluation.labels import Classes
-from smoothjax._validation import import_extra
+from smoothjax._data.classes import Classes
+from smoothjax._validation import import_extra, warn
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -80,10 +79,9 @@ class Decoder:
         if self.background is None and not self._warned:
             self._warned = True
             fate = f"it is laid on {background}" if background else "the colours under them show"
-            warnings.warn(
+            warn(
                 f"{path} has transparent pixels, and {fate}. Choose a colour for all such images "
                 "with `background=` or `--background`.",
-                stacklevel=2,
             )
         if background is None:
             return image

@@ -1,7 +1,6 @@
 """A user's own arrays, as the command line takes them: an `.npz` file."""
 
 import contextlib
-import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -9,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from smoothjax._items import INPUT_NAMES, LABEL_NAMES, from_one_hot
+from smoothjax._data.items import INPUT_NAMES, LABEL_NAMES, from_one_hot
+from smoothjax._validation import warn
 from smoothjax.datasets._images import Images
 
 
@@ -37,11 +37,10 @@ def read_npz(
     if inputs.dtype == np.uint8 and not integers:
         return Images(inputs.__getitem__, inputs.shape), labels
     if _looks_unscaled(inputs):
-        warnings.warn(
+        warn(
             f"`{keys[0]}` in {path} holds floats up to {inputs.max():g}, which are used as they "
             "are. If the model and the noise are for pixels in [0, 1], divide them by 255, or save "
             "them as uint8.",
-            stacklevel=2,
         )
     return inputs, labels
 

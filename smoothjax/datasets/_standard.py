@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from smoothjax._storage import PathLike
+from smoothjax._files.atomic import PathLike
 from smoothjax._validation import import_extra
 from smoothjax.datasets._base import Dataset, Split
 

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import math
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,17 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from smoothjax._evaluation.labels import Classes, ClassesLike, check_classes, count_logits
-from smoothjax._noise.base import Noise, check_noise, rebuild_noise
-from smoothjax._storage import (
+from smoothjax._data.classes import Classes, ClassesLike, check_classes, count_logits
+from smoothjax._files.atomic import PathLike
+from smoothjax._files.formats import (
     Format,
-    PathLike,
     check_tensors,
     describe,
     read_tensors,
     versions,
     write_tensors,
 )
+from smoothjax._noise.base import Noise, check_noise, rebuild_noise
+from smoothjax._validation import warn
 from smoothjax.models._bandnet import BandNet
 from smoothjax.models._base import Network, variables
 from smoothjax.models._convnet import ConvNet
@@ -119,10 +119,9 @@ def load(
     if noise is not None:
         check_noise(noise)
         if describe(noise) != content["noise"]:
-            warnings.warn(
+            warn(
                 f"{path} was trained for {trained or content['noise']}, not {noise}. The "
                 "certificates will hold, but accuracy may suffer.",
-                stacklevel=2,
             )
     if (chosen := noise or trained) is None:
         raise ValueError(
@@ -142,9 +141,8 @@ def load(
     # No tensor shows a setting such as `heads` or `levels`, so a default may be wrong unnoticed.
     for key, used in {"settings": settings, "noise": describe(trained) or {}}.items():
         if gaps := [f"{name}={used[name]}" for name in used if name not in content[key]]:
-            warnings.warn(
+            warn(
                 f"`{key}` in {path} is incomplete, so it is read with {', '.join(gaps)}.",
-                stacklevel=2,
             )
     return Checkpoint(model=model, noise=chosen, classes=classes)
 

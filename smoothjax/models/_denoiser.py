@@ -12,8 +12,9 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
+from smoothjax._files.atomic import PathLike
+from smoothjax._files.formats import read_tensors
 from smoothjax._noise.gaussian import Gaussian
-from smoothjax._storage import PathLike, read_tensors
 from smoothjax._validation import check_positive, is_traced
 from smoothjax.models._base import check_pixels
 from smoothjax.models._porting import (

@@ -4,7 +4,9 @@ import jax
 import numpy as np
 from flax import nnx
 
-from smoothjax._storage import PathLike, check_tensors, to_numpy
+from smoothjax._devices.hosts import to_numpy
+from smoothjax._files.atomic import PathLike
+from smoothjax._files.formats import check_tensors
 from smoothjax._training.placement import is_key, put_like
 
 

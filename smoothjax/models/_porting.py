@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from smoothjax._storage import PathLike, check_tensors
+from smoothjax._files.atomic import PathLike
+from smoothjax._files.formats import check_tensors
 from smoothjax._validation import import_extra
 from smoothjax.models._base import variables
 

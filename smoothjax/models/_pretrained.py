@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from smoothjax._storage import PathLike, read_tensors
+from smoothjax._files.atomic import PathLike
+from smoothjax._files.formats import read_tensors
 from smoothjax.models._base import Normalize
 from smoothjax.models._porting import check_implemented, check_known, fill, find_file, read_config
 from smoothjax.models._resnet import IMAGENET_LAYOUTS, ResNet

@@ -7,7 +7,8 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from smoothjax._storage import PathLike, read_tensors
+from smoothjax._files.atomic import PathLike
+from smoothjax._files.formats import read_tensors
 from smoothjax._validation import check_count
 from smoothjax.models._base import Normalize
 from smoothjax.models._porting import (

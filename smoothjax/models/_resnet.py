@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from smoothjax._sampling.folding import FOR_EIGEN
+from smoothjax._backend.folding import FOR_EIGEN
 from smoothjax._validation import Numbers
 from smoothjax.models._base import Network, Normalize, as_matrix, check_shape, dense
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from smoothjax._evaluation.grouping import Entry, Runs, by_method, by_sigma, on_equal_terms
-from smoothjax._evaluation.report import ENVELOPE, best_accuracy, comparable
-from smoothjax._evaluation.run import Run
+from smoothjax._reports.grouping import Entry, Runs, by_method, by_sigma, on_equal_terms
+from smoothjax._reports.report import ENVELOPE, best_accuracy, comparable
+from smoothjax._runs.run import Run
 from smoothjax.plot._legend import add_legend, add_shared_legend
 from smoothjax.plot._style import (
     SIZE,

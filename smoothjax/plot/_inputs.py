@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from smoothjax._certification.certificate import ABSTAIN, Certificate
 from smoothjax._certification.predict import sample_counts
 from smoothjax._noise.base import Noise
-from smoothjax._sampling.model import Model, evaluation_copy
+from smoothjax._program.modules import Model, evaluation_copy
 from smoothjax._training.noisy import noisy_copies
 from smoothjax._validation import check_one_array
 from smoothjax.plot._style import Axes, colour, labelled_axes, literal

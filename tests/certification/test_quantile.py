@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 import smoothjax as sj
-from smoothjax._sampling import tuning
+from smoothjax._backend import tuning
 from tests.helpers import KEY, assert_rate_at_most, column
 
 NOISE = sj.Gaussian(0.5)

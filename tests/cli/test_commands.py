@@ -11,7 +11,7 @@ import smoothjax as sj
 from smoothjax._cli import main
 from smoothjax._cli.channels import arrange_for
 from smoothjax._cli.options import read_classes
-from smoothjax._evaluation.labels import label_map
+from smoothjax._data.classes import label_map
 from tests.datasets.test_folder import put
 from tests.helpers import FILES, finish, python
 

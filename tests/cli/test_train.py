@@ -9,7 +9,7 @@ import pytest
 import smoothjax as sj
 from smoothjax._cli import main
 from smoothjax._cli.examples import check_not_ids
-from smoothjax._locking import locked
+from smoothjax._files.locks import locked
 
 TRAIN = "train --data data.npz --sigma 1 --out"
 

@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 
 import smoothjax as sj
-from smoothjax._storage import read_tensors, write_tensors
+from smoothjax._files.formats import read_tensors, write_tensors
 from smoothjax.models._checkpoint import _FORMAT
 from tests.helpers import FILES, KEY, assert_same
 

@@ -10,11 +10,11 @@ import pytest
 from flax import nnx
 
 import smoothjax as sj
-from smoothjax._sampling.affine import split_affine
+from smoothjax._backend.affine import split_affine
+from smoothjax._program.interpreter import Interpreter
+from smoothjax._program.tracing import trace_model
 from smoothjax._sampling.driver import ask
-from smoothjax._sampling.interpreter import Interpreter
 from smoothjax._sampling.keys import Phase, input_keys, phase_keys, random_bits
-from smoothjax._sampling.model import trace_model
 from smoothjax._sampling.question import Question, Stages
 from smoothjax._sampling.tally import Tally
 from tests.helpers import KEY, assert_same, column, threshold

@@ -13,9 +13,9 @@ from flax import nnx
 from sklearn import datasets
 
 import smoothjax as sj
-from smoothjax._locking import locked
-from smoothjax._sampling import tuning
-from smoothjax._storage import read_tensors, write_tensors
+from smoothjax._backend import tuning
+from smoothjax._files.formats import read_tensors, write_tensors
+from smoothjax._files.locks import locked
 from smoothjax._training import state, trainer
 from tests.helpers import FILES, KEY, assert_same
 

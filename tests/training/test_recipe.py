@@ -12,7 +12,7 @@ from flax import nnx
 from scipy import special
 
 import smoothjax as sj
-from smoothjax._storage import read_tensors
+from smoothjax._files.formats import read_tensors
 from tests.helpers import FILES, KEY, assert_same, exact_score
 
 NOISE = sj.Gaussian(0.25)

@@ -1,0 +1,1 @@
+"""What suits a backend: batch sizes, options for XLA, and rewritten programs."""

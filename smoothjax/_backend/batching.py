@@ -1,0 +1,122 @@
+"""The default batch size, from what the model computes and what the device can hold."""
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from smoothjax._backend.fusion import suits_fusion
+from smoothjax._backend.tuning import Tuning
+from smoothjax._program.foreign import foreign
+from smoothjax._program.program import Body, Program, Step
+from smoothjax._program.signature import Slot, parts
+
+_FEWEST_ROWS = 4  # Unless memory is short.
+_PER_WEIGHT = 8  # An activation may be this many times as big as the largest weight.
+# The share of the memory left by the weights that a batch may take. The rest is for scratch space
+# and other users.
+_MEMORY_SHARE = 0.4
+
+
+def trace_default_batch(
+    trace: Callable[[int], Program], tuning: Tuning, features: int, most: int, kind: Hashable
+) -> Program:
+    """Traces the model at a size that suits it, and that is at most `most`.
+
+    The size that suited the last model of this `kind` is tried first, to save a trace.
+    """
+    limit = min(
+        _power_of_two(max(tuning.noise / max(features, 1), _FEWEST_ROWS)), tuning.rows, most
+    )
+    last = _last_rows(kind, limit)
+    program = trace(last[0])
+    last[0] = rows = min(_fitting_rows(program, tuning, features), limit)
+    return program if rows == program.rows else trace(rows)
+
+
+def entries_per_row(program: Program) -> float:
+    """A rough measure of the model's work: the entries of all that it computes from one row."""
+    varying = program.varying()
+    return sum(aval.size for s in program.body.walk() for aval in _made(s, varying)) / program.rows
+
+
+@functools.lru_cache(maxsize=64)
+def _last_rows(kind: Hashable, limit: int) -> list[int]:
+    """A mutable cell with the batch size that was last chosen for this kind of model."""
+    return [limit]
+
+
+def _fitting_rows(program: Program, tuning: Tuning, features: int) -> int:
+    varying = program.varying()
+    sizes = (aval.size for step in program.body.walk() for aval in _made(step, varying))
+    activation = max(sizes, default=1) / program.rows
+    weight = max((array.size for array in program.weights), default=0)
+    weight = max([weight, *(n.largest_weight for n in map(foreign, program.body.walk()) if n)])
+    fused = tuning.fused_options and suits_fusion(program)
+    least = tuning.fused_activation if fused else tuning.activation
+    entries = max(least, min(_PER_WEIGHT * weight, tuning.beside_large_weights))
+    rows = max(entries / max(activation, 1e-9), _FEWEST_ROWS)
+    if tuning.memory is not None:
+        free = tuning.memory - sum(map(_bytes_on_a_device, program.weights))
+        per_row = _peak_bytes(program.body, varying) / program.rows + 12 * max(features, 1)
+        rows = min(rows, _MEMORY_SHARE * free / per_row)
+    return _power_of_two(rows)
+
+
+def _peak_bytes(body: Body, varying: set[Slot]) -> int:
+    """The most memory that values of the rows need at once, if nothing is fused."""
+    steps = [step for step in body.steps if isinstance(step, Step)]
+    last_use = {x: n for n, step in enumerate(steps) for x in step.operands if isinstance(x, Slot)}
+    live: dict[Slot, int] = {}
+    peak = 0
+    for number, step in enumerate(steps):
+        for slot, var in zip(step.outputs, step.equation.outvars, strict=True):
+            live[slot] = _bytes(var.aval) if slot in varying else 0
+        inside = max((_peak_bytes(inner, varying) for inner in step.bodies), default=0)
+        hidden = max(map(_bytes, _hidden(step, varying)), default=0)
+        peak = max(peak, sum(live.values()) + inside + 3 * hidden)
+        live = {slot: size for slot, size in live.items() if last_use.get(slot, math.inf) > number}
+    return peak
+
+
+def _made(step: Step, varying: set[Slot]) -> Iterator[Any]:
+    """The types of the arrays that a step makes from the rows."""
+    for slot, var in zip(step.outputs, step.equation.outvars, strict=True):
+        if slot in varying and isinstance(var.aval, jax.core.ShapedArray):
+            yield var.aval
+    yield from _hidden(step, varying)
+
+
+def _hidden(step: Step, varying: set[Slot]) -> Iterator[Any]:
+    """The types of the arrays inside an opaque step, such as `shard_map` or a PyTorch module."""
+
+    def inside(equation: core.JaxprEqn) -> Iterator[Any]:
+        for code in core.jaxprs_in_params(equation.params):
+            for inner in parts(code)[0].eqns:
+                yield from (
+                    v.aval for v in inner.outvars if isinstance(v.aval, jax.core.ShapedArray)
+                )
+                yield from inside(inner)
+
+    if not step.bodies and not varying.isdisjoint(step.outputs):
+        yield from inside(step.equation)
+        if network := foreign(step):
+            batch: Any = step.equation.invars[0].aval
+            yield jax.core.ShapedArray((batch.shape[0], network.activation), batch.dtype)
+
+
+def _bytes(aval: Any) -> int:
+    return aval.size * aval.dtype.itemsize if isinstance(aval, jax.core.ShapedArray) else 0
+
+
+def _bytes_on_a_device(array: Any) -> int:
+    concrete = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
+    shape = array.sharding.shard_shape(array.shape) if concrete else array.shape
+    return math.prod(shape) * array.dtype.itemsize
+
+
+def _power_of_two(value: float) -> int:
+    return 2 ** math.floor(math.log2(max(value, 1)))

@@ -1,0 +1,1 @@
+"""Inputs, labels and class names, as training and certification both take them."""

@@ -1,0 +1,99 @@
+"""Arrays on the host, and agreement between the processes of one job."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh
+
+from smoothjax._validation import is_key
+
+Result = TypeVar("Result")
+_PIECE = 2**24  # The most bytes that go from one process to the others at once.
+
+
+def to_numpy(array: Any) -> np.ndarray:
+    """Any array on the host, and a typed key as its words.
+
+    One that is split between processes is gathered, so all of them must ask for it together.
+    """
+    if is_key(array):
+        array = jax.random.key_data(array)
+    if isinstance(array, jax.Array) and not (
+        array.is_fully_addressable or array.is_fully_replicated
+    ):
+        return multihost_utils.process_allgather(array, tiled=True)
+    return np.asarray(array)
+
+
+def broadcast_array(array: np.ndarray) -> np.ndarray:
+    """Gives every JAX process the first one's array. All pass one of its shape and type.
+
+    It travels as bytes, so that no bit changes. Each is widened to int32, since a broadcast of
+    uint8 can hang between CPU processes on JAX 0.12.
+    """
+    data = array.ravel().view(np.uint8)
+    with jax.set_mesh(None):
+        pieces = [
+            np.asarray(multihost_utils.broadcast_one_to_all(piece.astype(np.int32)), np.uint8)
+            for piece in np.array_split(data, len(data) // _PIECE + 1)
+        ]
+    return np.concatenate(pieces).view(array.dtype).reshape(array.shape)
+
+
+def broadcast(value: Any) -> Any:
+    """Gives every JAX process the first one's value, which must suit JSON."""
+    data = np.frombuffer(json.dumps(value).encode(), np.uint8)
+    size = int(broadcast_array(np.array(len(data), np.int64)))
+    return json.loads(broadcast_array(np.resize(data, size)).tobytes())
+
+
+def on_first_process(action: Callable[[], Result]) -> Result | None:
+    """Runs the action on the first JAX process. The others must call this too, and get None.
+
+    An error is raised on every process, or the others would wait for ever.
+    """
+    if jax.process_count() == 1:
+        return action()
+    result, failure = None, None
+    try:
+        result = action() if jax.process_index() == 0 else None
+    except Exception as error:
+        failure = error
+    if report := broadcast(failure and [isinstance(failure, OSError), str(failure)]):
+        from_disk, message = report
+        raise failure or (OSError if from_disk else ValueError)(message)
+    return result
+
+
+def digest(arrays: Iterable[Any]) -> str:
+    """A fingerprint of arrays, with their shapes and types."""
+    hasher = hashlib.sha256()
+    for array in map(to_numpy, arrays):
+        hasher.update(f"{array.dtype.name}{array.shape}".encode() + array.tobytes())
+    return hasher.hexdigest()[:16]
+
+
+def check_same_everywhere(mesh: object, **arrays: object) -> None:
+    """Requires that all processes passed the same arrays. They exchange digests once."""
+    processes = {d.process_index for d in mesh.devices.flat} if isinstance(mesh, Mesh) else ()
+    if len(processes) < max(jax.process_count(), 2):
+        return
+
+    def own(tree: object) -> list[Any]:
+        return [x for x in jax.tree.leaves(tree) if getattr(x, "is_fully_addressable", True)]
+
+    text = "".join(digest(own(tree)) for tree in arrays.values())
+    with jax.set_mesh(None):
+        found = multihost_utils.process_allgather(np.frombuffer(text.encode(), np.uint8))
+    same = (found == found[0]).all(0).reshape(len(arrays), -1).all(1)
+    if not same.all():
+        names = ", ".join(f"`{name}`" for name, ok in zip(arrays, same, strict=True) if not ok)
+        raise ValueError(
+            f"The processes differ in {names}. Every process must make the same call, with all "
+            "of the data, because smoothjax divides the work between them itself."
+        )

@@ -1,1 +1,0 @@
-"""Whole data sets: runs, their logs and their reports."""

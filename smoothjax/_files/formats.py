@@ -1,0 +1,138 @@
+"""Files that carry a format version, and the settings that a resumed one must match."""
+
+import dataclasses
+import json
+from collections.abc import Collection, Iterable, Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from smoothjax._files.atomic import PathLike, write_atomically
+from smoothjax._version import __version__
+
+
+class Format(NamedTuple):
+    """A kind of file, and the newest version of it. Every earlier version must stay readable.
+
+    Attributes:
+        required: The keys that a file of any version must have, or a dict from them to their types.
+    """
+
+    name: str
+    version: int
+    required: Collection[str] | Mapping[str, type] = ()
+
+    def stamp(self, content: Mapping[str, Any]) -> dict[str, Any]:
+        return {"format": self.name, "format_version": self.version, **content}
+
+    def parse(self, text: str | bytes, path: PathLike) -> dict[str, Any]:
+        """Reads stamped JSON."""
+        try:
+            content = json.loads(text)
+            known, newer = content["format"] == self.name, content["format_version"] > self.version
+        except (KeyError, TypeError, ValueError):
+            known = False
+        if not known:
+            raise ValueError(f"{path} is not a {self.name} file.")
+        if newer:
+            raise ValueError(
+                f"{path} has format version {content['format_version']}, but this release reads "
+                f"up to {self.version}. Upgrade smoothjax."
+            )
+        kinds = self.required if isinstance(self.required, Mapping) else {}
+        problems = [f"`{key}` is missing" for key in self.required if key not in content]
+        problems += [
+            f"`{key}` must be of type {kind.__name__}, not {content[key]!r:.40}"
+            for key, kind in kinds.items()
+            if key in content and not isinstance(content[key], kind)
+        ]
+        if problems:
+            raise ValueError(f"{path} is a damaged {self.name} file: {'; '.join(problems)}.")
+        return content
+
+
+def write_tensors(
+    path: PathLike, tensors: Mapping[str, Any], kind: Format, content: Mapping[str, Any]
+) -> None:
+    """Writes safetensors, with stamped JSON in its metadata."""
+    # Safetensors takes the memory as it lies, and would scramble a transposed array.
+    arrays = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
+    header = {"smoothjax": json.dumps(kind.stamp(content))}
+    write_atomically(path, safetensors.numpy.save(arrays, header))
+
+
+def read_tensors(path: PathLike) -> tuple[dict[str, np.ndarray], str]:
+    """The arrays of any safetensors file, and the JSON that `write_tensors` put there, if any."""
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"There is no file {path}.")
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            names, header = file.keys(), file.metadata() or {}
+            return {name: file.get_tensor(name) for name in names}, header.get("smoothjax", "")
+    except safetensors.SafetensorError as error:
+        raise ValueError(
+            f"{path} is not a whole safetensors file ({error}). Pickles, such as .pt and .pth "
+            "files, are never read: export with `safetensors.torch.save_file`."
+        ) from error
+
+
+def check_tensors(found: Mapping[str, Any], wanted: Mapping[str, Any], path: PathLike) -> None:
+    """Requires exactly the wanted names and shapes."""
+    problems = [f"{name} is missing" for name in wanted if name not in found]
+    problems += [
+        f"{name} has shape {found[name].shape}, not {tensor.shape}"
+        for name, tensor in wanted.items()
+        if name in found and found[name].shape != tensor.shape
+    ]
+    problems += [f"{name} is not expected" for name in found if name not in wanted]
+    if problems:
+        more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
+        raise ValueError(f"{path} does not fit the model: {'; '.join(problems[:5])}{more}.")
+
+
+def describe(value: Any) -> dict[str, Any] | None:
+    """A noise family or a stopping rule, as JSON."""
+    if value is None:
+        return None
+
+    def plain(name: str) -> Any:
+        array = np.asarray(getattr(value, name))
+        # Going through text gives the shortest number that is still the same float32.
+        return (array.astype(str).astype(float) if array.dtype.kind == "f" else array).tolist()
+
+    names = [field.name for field in dataclasses.fields(value) if field.init]
+    return {"kind": type(value).__name__, **{name: plain(name) for name in names}}
+
+
+def versions() -> dict[str, str]:
+    """The releases that decide how a model is traced."""
+    others = {name: metadata.version(name) for name in ("jax", "flax", "optax")}
+    return {"smoothjax": __version__, **others}
+
+
+def differences(first: Mapping[str, Any], second: Mapping[str, Any], names: Iterable[str]) -> str:
+    """Lists the named settings that differ. It is empty if none does."""
+    return "; ".join(
+        f"{name} (was {first.get(name)!s:.80}, now {second.get(name)!s:.80})"
+        for name in names
+        if first.get(name) != second.get(name)
+    )
+
+
+def check_unchanged(
+    stored: Mapping[str, Any],
+    wanted: Mapping[str, Any],
+    names: Iterable[str],
+    path: PathLike,
+    hint: str = "",
+) -> None:
+    """Refuses to resume a file whose named settings differ."""
+    if changes := differences(stored, wanted, names):
+        raise ValueError(
+            f"{path} cannot be resumed, because these differ: {changes}. "
+            f"Repeat the first call, or choose another path.{hint}"
+        )

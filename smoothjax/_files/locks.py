@@ -1,0 +1,83 @@
+"""Keeping a second writer away from a file, on any file system."""
+
+import contextlib
+import errno
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+from smoothjax._files.atomic import PathLike, writing
+from smoothjax._validation import warn
+
+_NO_FLOCK = {errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP}
+_LEASE_SECONDS = 30.0  # Writers that disagree on this refuse each other's leases.
+
+
+@contextlib.contextmanager
+def locked(path: PathLike) -> Iterator[None]:
+    """Makes the caller the only writer of `path`, and makes its folder if there is none.
+
+    The operating system holds the lock `.<name>.lock`, and frees it however the process ends. On a
+    file system without `flock`, the file `.<name>.lease` takes its place.
+
+    Raises:
+        ValueError: If another writer holds the file.
+        OSError: If the folder cannot be written.
+    """
+    real = Path(path).resolve()
+    lock, lease = (real.with_name(f".{real.name}.{kind}") for kind in ("lock", "lease"))
+    with contextlib.ExitStack() as stack:
+        with writing(path, f"Its folder and the lock file {lock} must be writable."):
+            _try_folder(real.parent)
+            # filelock's own fallback never frees the lock of a job that died on another host.
+            native = filelock.FileLock(lock, fallback_to_soft=False)
+            try:
+                stack.enter_context(_acquire(native, path, 0))
+            except OSError as error:
+                if error.errno not in _NO_FLOCK:
+                    raise
+        # A lease may also be held by another host, which mounts the folder without `flock`.
+        if not native.is_locked or lease.exists():
+            with writing(path, f"The lock file {lease} must be writable."):
+                stack.enter_context(_take_lease(lease, path))
+        yield
+
+
+def _try_folder(folder: Path) -> None:
+    """Checks that the folder takes new files. An old lock file would open even if it did not."""
+    with contextlib.suppress(FileExistsError):  # The next line names the cause better.
+        folder.mkdir(parents=True)
+    tempfile.TemporaryFile(dir=folder).close()
+
+
+def _take_lease(file: Path, path: PathLike) -> filelock.AcquireReturnProxy:
+    """A live holder keeps renewing its lease, so one that stays unchanged is taken over."""
+
+    def warn_of_loss(_: object) -> None:
+        message = f"The lock file {file} was lost, so another run may be writing {path} too."
+        warn(message)
+
+    lease = filelock.SoftFileLease(file, lease_duration=_LEASE_SECONDS, on_compromise=warn_of_loss)
+    with contextlib.suppress(filelock.Timeout):
+        return lease.acquire(timeout=0)
+    patience = 1.5 * _LEASE_SECONDS
+    message = (
+        f"Waiting up to {patience:.0f} seconds to see whether the run that holds the lock file "
+        f"{file} is still going."
+    )
+    warn(message)
+    return _acquire(lease, path, patience)
+
+
+def _acquire(
+    lock: filelock.BaseFileLock, path: PathLike, seconds: float
+) -> filelock.AcquireReturnProxy:
+    try:
+        return lock.acquire(timeout=seconds)
+    except filelock.Timeout:
+        raise ValueError(
+            f"{path} is being written by another run, which holds the lock file {lock.lock_file}. "
+            "Wait, or choose another path. If no run is going, delete the lock file."
+        ) from None

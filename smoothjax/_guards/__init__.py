@@ -1,0 +1,1 @@
+"""What a model must satisfy before its votes count."""

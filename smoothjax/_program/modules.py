@@ -1,0 +1,146 @@
+"""Calling the caller's model in evaluation mode, without changing any of the caller's objects."""
+
+import contextlib
+import gc
+import inspect
+import sys
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import errors, linen, nnx
+
+from smoothjax._program.foreign import is_torch_module
+
+Model = Callable[..., Any]  # Of a batch of rows, and of their context if there is any.
+
+# The globals of these packages are not searched: they are very many, and hold no user's model.
+_LIBRARIES = {"jax", "jaxlib", "flax", "numpy", "equinox", "optax", "chex", "torch", "smoothjax"}
+_LIBRARIES |= sys.stdlib_module_names
+_MOST_ENTRIES = 10_000  # A larger container is taken to hold data, and is not searched.
+_NOT_SEARCHED = (types.ModuleType, types.FrameType, jax.core.Tracer, nnx.Variable)
+
+
+def evaluation_copy(model: Model) -> Model:
+    """A model that runs copies of the NNX modules in it, with BatchNorm and Dropout frozen.
+
+    The copies are made anew in each call. Flax lets a module change its state, even a count of
+    random keys, only under the JAX transformation in which the module was made.
+    """
+    if isinstance(model, linen.Module) and model.scope is None:
+        raise TypeError(
+            "`model` is a Linen module without its variables. Pass "
+            "`jax.tree_util.Partial(net.apply, variables)`, and add `train=False` if the module "
+            "takes that argument."
+        )
+    if is_torch_module(model):
+        raise TypeError("`model` is a PyTorch module. Pass `smoothjax.from_torch(model)`.")
+    if not callable(model):
+        hint = " Pass its `.model`." if hasattr(model, "model") else ""
+        raise TypeError(
+            f"`model` must be a function from a batch to its outputs, not a "
+            f"{type(model).__name__}.{hint}"
+        )
+    leaves, structure = jax.tree.flatten(model, lambda leaf: isinstance(leaf, nnx.Module))
+    # Tracing would bake a NumPy scalar into the program, and a new one would recompile.
+    leaves = [jnp.asarray(leaf) if isinstance(leaf, np.floating) else leaf for leaf in leaves]
+
+    def call(*arguments: Any) -> Any:
+        copy = jax.tree.unflatten(structure, map(_frozen, leaves))
+        return _call_guarded(copy, arguments)
+
+    return call
+
+
+def _frozen(leaf: Any) -> Any:
+    if isinstance(leaf, nnx.Module):
+        module = nnx.clone(leaf)
+        module.eval()
+        return module
+    if inspect.ismethod(leaf) and isinstance(leaf.__self__, nnx.Module):
+        return types.MethodType(leaf.__func__, _frozen(leaf.__self__))
+    return leaf
+
+
+def _call_guarded(model: Model, arguments: Sequence[Any]) -> Any:
+    """Calls a model that may reach NNX modules of the caller's, as through a closure.
+
+    `nnx.jit` and its kin empty each module that they are given, to fill it with its new state.
+    Under a JAX transformation the filling fails. Then the modules are put back, and the call is
+    made again while they hold the contents of copies in evaluation mode.
+    """
+    nodes = list(_reachable_nodes(model))
+    contents = [dict(vars(node)) for node in nodes]
+    try:
+        return model(*arguments)
+    except errors.TraceContextError:
+        if all(map(vars, nodes)):
+            raise
+    finally:
+        for node, content in zip(nodes, contents, strict=True):
+            if not vars(node):
+                vars(node).update(content)
+    copies = nnx.clone(nodes)
+    for copy in copies:
+        if isinstance(copy, nnx.Module):
+            copy.eval()
+    with contextlib.ExitStack() as stack:
+        for node, content, copy in zip(nodes, contents, copies, strict=True):
+            stack.callback(_fill, node, content)
+            _fill(node, vars(copy))
+        return model(*arguments)
+
+
+def _fill(node: object, content: dict[str, Any]) -> None:
+    vars(node).clear()
+    vars(node).update(content)
+
+
+def _reachable_nodes(model: Model) -> Iterator[nnx.Pytree]:
+    """The NNX objects that the model holds, captures or names, however indirectly."""
+    seen, pending = dict[int, object](), list[object]([model])
+    while pending:
+        value = pending.pop()
+        if id(value) in seen or not gc.is_tracked(value):
+            continue
+        seen[id(value)] = value
+        if issubclass(type(value), nnx.Pytree):
+            yield value  # type: ignore[misc]
+        pending.extend(_neighbours(value))
+
+
+def _neighbours(value: Any) -> list[object]:
+    kind = type(value)  # `isinstance` would run the code of proxies and lazy modules.
+    if kind is types.FunctionType:
+        own = not _is_library(value.__globals__.get("__name__"))
+        named = _named(value.__code__, value.__globals__) if own else []
+        return [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value), *named]
+    if issubclass(kind, type):
+        return [] if _is_library(value.__module__) else [*vars(value).values(), *value.__bases__]
+    is_data = kind in (list, tuple, dict) and len(value) > _MOST_ENTRIES
+    if is_data or issubclass(kind, _NOT_SEARCHED):
+        return []
+    return [] if is_torch_module(value) else gc.get_referents(value)
+
+
+def _named(code: types.CodeType, scope: dict[str, Any]) -> list[object]:
+    """The globals that some code names, and those of Python modules, as in `zoo.net`."""
+
+    def names_in(code: types.CodeType) -> set[str]:
+        inner = (part for part in code.co_consts if isinstance(part, types.CodeType))
+        return set(code.co_names).union(*map(names_in, inner))
+
+    names, found, scopes = names_in(code), list[object](), [scope]
+    scopes.append({name: sys.modules[name] for name in names & sys.modules.keys()})  # Its imports.
+    for scope in scopes:
+        found += (values := [scope[name] for name in names if name in scope])
+        modules = (x for x in values if type(x) is types.ModuleType and not _is_library(x.__name__))
+        scopes += [vars(x) for x in modules if not any(vars(x) is known for known in scopes)]
+    return found
+
+
+def _is_library(module: object) -> bool:
+    return str(module).partition(".")[0] in _LIBRARIES

@@ -1,0 +1,118 @@
+"""From the caller's model to a `Program`: tracing, and errors that name the cause."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from flax import errors
+
+from smoothjax._program.foreign import ForeignError
+from smoothjax._program.modules import Model
+from smoothjax._program.program import Program, flatten
+from smoothjax._validation import Context
+
+Shaped = jax.Array | np.ndarray | jax.ShapeDtypeStruct
+# Part of the key of each of JAX's caches of traces. A new value makes them all miss, so that no
+# inner `jit`, `checkpoint` or loop body brings back the weights that it once captured.
+_OCCASION = jax.make_user_context()
+
+
+def trace_model(
+    model: Model,
+    inputs: Shaped,
+    rows: int,
+    context: Context = None,
+    check: Callable[[tuple[int, ...], int], None] = lambda shape, rows: None,
+) -> Program:
+    """Traces the model on `rows` copies of an input. `model` is already in evaluation mode.
+
+    Args:
+        check: Raises `ValueError` unless the outputs of so many rows may have this shape.
+    """
+
+    def trace(model: Model, shape: tuple[int, ...]) -> Program:
+        batch = jax.ShapeDtypeStruct((rows, *shape), inputs.dtype)
+        program = _trace(model, batch, jax.tree.map(lambda x: _rows_like(x, rows), context))
+        check(program.output.shape, rows)
+        return program
+
+    def works(model: Model, shape: tuple[int, ...]) -> bool:
+        try:
+            return bool(trace(model, shape))
+        except (TypeError, ValueError):
+            return False
+
+    try:
+        return trace(model, inputs.shape[1:])
+    except (TypeError, ValueError) as error:
+        if works(model, inputs.shape):
+            raise ValueError(
+                f"`inputs` has shape {inputs.shape}, which the model treats as a single input. If "
+                "it is one, add a batch axis with `x[None]`. If instead the model has captured an "
+                "array of that shape, pass that array with a row for each input as `context=`."
+            ) from error
+        if works(jax.vmap(model), inputs.shape[1:]):
+            raise type(error)(
+                f"{error} The model does work on one input without a batch axis. If it is written "
+                "for single inputs, as Equinox modules are, pass `jax.vmap(model)`."
+            ) from error.__cause__
+        raise
+
+
+def call_model(model: Model, rows: jax.Array, context: Context) -> Any:
+    """A model gets a second argument only if there is context."""
+    return model(rows) if context is None else model(rows, context)
+
+
+def _rows_like(array: Shaped, rows: int) -> jax.ShapeDtypeStruct:
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True)
+    return jax.ShapeDtypeStruct((rows, *array.shape[1:]), dtype)
+
+
+def _trace(model: Model, rows: jax.ShapeDtypeStruct, context: Context) -> Program:
+    try:
+        trace = jax.make_jaxpr(lambda *both: call_model(model, *both), return_shape=True)
+        with _OCCASION(object()):
+            closed, output = trace(rows, context)
+    except errors.TraceContextError as error:
+        raise TypeError(
+            "`model` changes the state of an NNX module that it has captured. If BatchNorm or "
+            "Dropout is in training mode, call `.eval()` on the module first. If the module has "
+            "random keys or uses `nnx.jit`, pass the NNX module itself. To call it through a "
+            "`function(module, x)`, pass `jax.tree_util.Partial(function, module)`, with no "
+            "`jax.jit` around the function."
+        ) from error
+    except (errors.ModifyScopeVariableError, errors.InvalidRngError) as error:
+        raise TypeError(
+            "`model` is a Linen module in training mode: it updates BatchNorm's statistics or "
+            "draws Dropout's masks. Call it with `train=False`, or whatever turns those off, as in "
+            "`jax.tree_util.Partial(net.apply, variables, train=False)`."
+        ) from error
+    except ForeignError:
+        raise
+    except Exception as error:
+        reason = str(error).partition("\n")[0]
+        raise TypeError(
+            f"JAX cannot trace `model` on a batch of shape {rows.shape}. "
+            f"{_advice(reason, context)} {type(error).__name__}: {reason}"
+        ) from error
+    if not isinstance(output, jax.ShapeDtypeStruct) or output.dtype.kind == "c":
+        raise TypeError(f"`model` must return one array of real numbers, but returns {output}.")
+    return flatten(closed, jax.ShapeDtypeStruct(output.shape, output.dtype))
+
+
+def _advice(reason: str, context: Context) -> str:
+    if "positional argument" in reason:
+        return "The model is called with a second argument only if `context=` is passed."
+    if "shape" in reason:
+        return (
+            "Check that the model takes inputs of this size, with their axes in this order. It "
+            "must also take any number of rows, so pass any array that has a row for each input "
+            "as `context=`."
+        )
+    second = "" if context is None else " and the rows of `context` as a second argument"
+    return (
+        f"It must take that shape{second}, and use `jax.numpy` instead of NumPy, PyTorch or `if` "
+        "on values. A PyTorch module needs `from_torch`."
+    )

@@ -1,0 +1,142 @@
+"""The runs that a table or a plot compares: as they are listed, or by method and sigma."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from smoothjax._noise.ablation import Ablation
+from smoothjax._noise.gaussian import Gaussian
+from smoothjax._reports.sigmas import known_sigma, split_name, with_sigma
+from smoothjax._runs.proofs import PATCH
+from smoothjax._runs.run import Run
+from smoothjax._validation import warn
+
+Runs = Run | Iterable[Run] | Mapping[str, Run | Iterable[Run]]
+
+
+class Entry(NamedTuple):
+    """A run with its method and sigma. Without grouping, these are the run's name and None."""
+
+    method: str
+    sigma: float | None
+    run: Run
+
+
+def arrange(runs: Runs, group: bool) -> list[Entry]:
+    """An entry for each run, in the order given."""
+    named = _named(runs, group)
+    if len({(run.norm, run.task == PATCH) for _, _, run in named}) > 1:
+        raise ValueError("`runs` have radii in different norms, which cannot share an axis.")
+    if not group:
+        return [Entry(name, None, dataclasses.replace(run, name=name)) for name, _, run in named]
+    entries: dict[tuple[str, float | None], Entry] = {}
+    for entry in (_place(*item) for item in named):
+        if (other := entries.setdefault((entry.method, entry.sigma), entry)) is not entry:
+            raise ValueError(
+                f"{other.run.name} and {entry.run.name} are both {entry.method} at sigma "
+                f"{entry.sigma:g}. Give their methods different names, with a dictionary or --name."
+            )
+    return list(entries.values())
+
+
+def check_same_task(entries: list[Entry], pooled: bool) -> None:
+    """Warns if the runs certify different things, or raises if one figure would be `pooled`."""
+
+    def task(run: Run) -> str:
+        by_entry = isinstance(run.noise, Ablation) and run.noise.channel_axis is None
+        return run.task or ("entries of any channel" if by_entry else "top-1")
+
+    if len(tasks := {task(entry.run) for entry in entries}) > 1:
+        message = f"The runs certify different things: {' and '.join(sorted(tasks))}."
+        if pooled:
+            raise ValueError(f"{message} They can have no envelope or baseline in common.")
+        warn(message)
+
+
+def by_sigma(entries: list[Entry]) -> list[list[Entry]]:
+    """The entries at each sigma, from the smallest up, with the methods in one order."""
+    if entries[0].sigma is None:
+        return [entries]
+    methods = list(by_method(entries))
+    ordered = sorted(entries, key=lambda entry: (entry.sigma, methods.index(entry.method)))
+    sigmas = dict.fromkeys(entry.sigma for entry in ordered)
+    return [[entry for entry in ordered if entry.sigma == sigma] for sigma in sigmas]
+
+
+def by_method(entries: list[Entry]) -> dict[str, list[Run]]:
+    """The runs of each method, in the order that the methods first appear."""
+    methods: dict[str, list[Run]] = {}
+    for entry in entries:
+        methods.setdefault(entry.method, []).append(entry.run)
+    return methods
+
+
+def check_envelopes(entries: list[Entry], group: bool) -> None:
+    """Warns where an envelope would mix methods, or has fewer sigmas to choose from than others."""
+    if group:
+        sigmas = sorted({entry.sigma or 0 for entry in entries})
+        present = {(entry.method, entry.sigma) for entry in entries}
+        gaps = [
+            f"{m} at {s:g}" for m in by_method(entries) for s in sigmas if (m, s) not in present
+        ]
+        if gaps:
+            warn(f"The envelopes are over different sigmas: there is no run of {', '.join(gaps)}.")
+        return
+    seen: dict[float, Run] = {}
+    for _, _, run in entries:
+        if (sigma := known_sigma(run)) and (other := seen.setdefault(sigma, run)) is not run:
+            warn(
+                f"The upper envelope pools {other.name} and {run.name}, which have the same sigma "
+                "and so may be different methods. For an envelope of each method, use `group=True` "
+                "or `--group`."
+            )
+            return
+
+
+def on_equal_terms(entries: list[Entry]) -> list[Entry]:
+    """Drops the Gaussian runs' votes if any run has none, so that all give lower bounds.
+
+    A share of the votes is higher than its lower bound, so mixing the two would be unfair.
+    """
+    if all(entry.run.count is not None for entry in entries):
+        return entries
+    return [
+        entry._replace(run=dataclasses.replace(entry.run, count=None))
+        if isinstance(entry.run.noise, Gaussian)
+        else entry
+        for entry in entries
+    ]
+
+
+def _named(runs: Runs, group: bool) -> list[tuple[str, bool, Run]]:
+    """Each run, with what the caller calls it and whether that is its method's name."""
+    named: list[tuple[str, bool, Run]] = []
+    if not isinstance(runs, Mapping):
+        listed = [runs] if isinstance(runs, Run) else runs
+        named = [(getattr(run, "name", ""), False, run) for run in listed]
+    else:
+        for name, value in runs.items():
+            if isinstance(value, Iterable):
+                named += [(str(name), True, run) for run in value]
+            else:
+                named.append((str(name), False, value))
+    if not named or not all(isinstance(run, Run) for _, _, run in named):
+        raise TypeError("`runs` must be one or more results of `certify_dataset` or `read_run`.")
+    if not group and any(is_method for _, is_method, _ in named):
+        raise TypeError("`runs` holds a list of runs for a method, which needs `group=True`.")
+    return named
+
+
+def _place(name: str, is_method: bool, run: Run) -> Entry:
+    run = with_sigma(run, name)
+    if (sigma := known_sigma(run)) is None:
+        raise ValueError(
+            f"{name} has a sigma for each feature, so it cannot be grouped by sigma. Compare it "
+            "without `group`."
+        )
+    if is_method:
+        if run.name == "run":  # As `certify_dataset` calls a run without a log.
+            run = dataclasses.replace(run, name=f"{name}-{sigma:g}")
+        return Entry(name, sigma, run)
+    method, ending = split_name(name)
+    return Entry(method if ending == sigma else name, sigma, dataclasses.replace(run, name=name))

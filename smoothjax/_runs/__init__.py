@@ -1,0 +1,1 @@
+"""Certifying data sets, and the logs that keep the results."""

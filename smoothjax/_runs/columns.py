@@ -1,0 +1,102 @@
+"""The columns of a log, and a run as text."""
+
+import decimal
+import math
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from smoothjax._runs.proofs import DIGITS, NO_CLASS
+from smoothjax._runs.run import Run
+
+Kind = Literal["integer", "radius", "correct", "seconds", "norm", "votes"]
+
+NORMS = {"l0": 0, "l1": 1, "l2": 2, "linf": math.inf}
+UNKNOWN = "unknown"  # In place of the votes of a row that came from version 1.
+
+
+class Column(NamedTuple):
+    """A column, with the attribute of `Run` that it holds.
+
+    Attributes:
+        since: The first version of the log that has it. Published logs count as version 0.
+    """
+
+    name: str
+    attribute: str
+    kind: Kind
+    since: int
+
+
+COLUMNS = (
+    Column("idx", "index", "integer", 0),
+    Column("label", "label", "integer", 0),
+    Column("predict", "prediction", "integer", 0),
+    Column("radius", "radius", "radius", 0),
+    Column("correct", "correct", "correct", 0),
+    Column("time", "time", "seconds", 0),
+    Column("count", "count", "integer", 1),
+    Column("runner_up_count", "runner_up_count", "integer", 1),
+    Column("num_samples", "num_samples", "integer", 1),
+    Column("norm", "norm", "norm", 1),
+    Column("candidate", "candidate", "integer", 2),
+    Column("look_count", "_look_count", "integer", 2),
+    Column("look_runner_up_count", "_look_runner_up_count", "integer", 2),
+    Column("look_samples", "_look_samples", "integer", 2),
+    Column("votes", "_votes", "votes", 2),
+)
+
+
+def names(version: int) -> list[str]:
+    return [column.name for column in COLUMNS if column.since <= version]
+
+
+def header(version: int) -> str:
+    return "\t".join(names(version)) + "\n"
+
+
+def lines(run: Run, version: int) -> list[str]:
+    """A line for each row."""
+    values: dict[str, Any] = {**vars(run), "correct": run.correct}
+    values["norm"] = norm_cell(run.norm, run.task)
+    columns = (
+        map(_WRITERS[column.kind], np.broadcast_to(values[column.attribute], len(run)))
+        for column in COLUMNS
+        if column.since <= version
+    )
+    return ["\t".join(row) + "\n" for row in zip(*columns, strict=True)]
+
+
+def norm_cell(norm: float, task: str | None) -> str:
+    """The text of the `norm` column. It names the task too, in case the settings are lost."""
+    return f"l{norm:g} {task or ''}".strip()
+
+
+def sparse_votes(totals: np.ndarray) -> np.ndarray:
+    """For each row of a tally, a dict of the classes that have votes."""
+    classes = np.r_[np.arange(totals.shape[1] - 1), NO_CLASS]
+    rows = (zip(classes[row > 0].tolist(), row[row > 0].tolist(), strict=True) for row in totals)
+    return np.array([dict(row) for row in rows], object)
+
+
+def _write_votes(votes: dict[int, int]) -> str:
+    """Writes `3=90 none=10`. A spreadsheet would read `3:90` as a time and `-1=10` as a formula."""
+    pairs = (f"{'none' if c == NO_CLASS else c}={count}" for c, count in votes.items())
+    return " ".join(pairs) or UNKNOWN
+
+
+def read_votes(text: str) -> dict[int, int]:
+    pairs = (pair.split("=") for pair in text.lower().removeprefix(UNKNOWN).split())
+    return {NO_CLASS if name == "none" else int(name): int(count) for name, count in pairs}
+
+
+_WRITERS: dict[Kind, Callable[[Any], str]] = {
+    "integer": str,
+    # It has been rounded down to these digits already.
+    "radius": lambda radius: f"{decimal.Decimal(f'{radius:.{DIGITS - 1}e}'):f}" if radius else "0",
+    "correct": lambda correct: str(int(correct)),
+    "seconds": "{:.6f}".format,
+    "norm": str,
+    "votes": _write_votes,
+}

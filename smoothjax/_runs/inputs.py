@@ -1,0 +1,73 @@
+"""The inputs of a run: which are chosen, how they are read, and their fingerprints."""
+
+import dataclasses
+import math
+import numbers
+from typing import Any
+
+import jax
+import numpy as np
+
+from smoothjax._devices.hosts import digest
+from smoothjax._noise.base import Noise
+from smoothjax._sampling.forward import Batch
+from smoothjax._sampling.job import check_accepted
+from smoothjax._validation import (
+    Context,
+    check_inputs,
+    input_type,
+)
+
+_DIGEST_BLOCK = 2**24  # Entries of the inputs. Stored fingerprints depend on it.
+
+
+@dataclasses.dataclass(frozen=True)
+class Data:
+    """The inputs of a run on the host, with their labels, context and keys."""
+
+    inputs: Any
+    labels: np.ndarray
+    context: Context
+    keys: np.ndarray
+
+    def read(self, indices: np.ndarray) -> Batch:
+        """Some of the inputs, in the types that JAX will hold them in."""
+        rows = self.inputs[indices] if len(indices) else np.zeros((0, *self.inputs.shape[1:]))
+        context = jax.tree.map(
+            lambda x: x[indices].astype(jax.dtypes.canonicalize_dtype(x.dtype)), self.context
+        )
+        rows = np.asarray(rows, input_type(self.inputs.dtype))
+        return Batch._make([rows, context, self.keys[indices]])
+
+    def describe(self, chosen: np.ndarray, noise: Noise) -> dict[str, Any]:
+        """Fingerprints and checks the chosen inputs, so that a bad one is found before sampling."""
+        step = max(_DIGEST_BLOCK // max(math.prod(self.inputs.shape[1:]), 1), 1)
+        parts = [chosen[first : first + step] for first in range(0, len(chosen), step)]
+
+        def checked(part: np.ndarray) -> jax.Array:
+            block = check_inputs(self.inputs[part], integers=noise.accepts_integer_inputs)
+            check_accepted(block, noise, part)
+            return block
+
+        context = (array[part] for array in jax.tree.leaves(self.context) for part in parts)
+        return {
+            "num_inputs": len(chosen),
+            "indices": digest([chosen]),
+            "inputs": digest(map(checked, parts)),
+            "context": None if self.context is None else digest(context),
+            # Labels that come with the items are known only once those have been read.
+            "labels": digest([self.labels[chosen].astype(np.int64)]),
+        }
+
+
+def check_shard(shard: Any) -> tuple[int, int]:
+    """Which shard to certify, and of how many."""
+    pair = (0, 1) if shard is None else shard
+    if np.shape(pair) != (2,) or not all(isinstance(x, numbers.Integral) for x in pair):
+        raise TypeError(f"`shard` must be two integers, `(k, count)`, not {shard!r}.")
+    if not 0 <= pair[0] < pair[1]:
+        raise ValueError(
+            f"`shard` is number {pair[0]} of {pair[1]}, but shards count from 0 to one less than "
+            "their number. For a Slurm array of 8, use `--array=0-7`."
+        )
+    return int(pair[0]), int(pair[1])

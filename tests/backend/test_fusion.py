@@ -1,0 +1,62 @@
+"""Whatever is given to oneDNN computes what it does without."""
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+from smoothjax._backend.fusion import suits_fusion
+from smoothjax._backend.tuning import CPU
+from smoothjax._program.interpreter import Interpreter
+from smoothjax._program.tracing import trace_model
+
+SIZE = 4  # Of every axis, so that any may be mistaken for another.
+
+
+def random_network(seed):
+    """Each layer may take any earlier value, so that many values have several users."""
+    rng = np.random.default_rng(seed)
+
+    def normal(*shape):
+        return rng.standard_normal(shape, np.float32) / 2
+
+    def convolve(x, _):
+        kernel, layout = normal(*[rng.choice([1, 3])] * 2, SIZE, SIZE), ("NHWC", "HWIO", "NHWC")
+        return jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=layout)
+
+    layers = [
+        convolve,
+        lambda x, _: convolve(x, _) + normal(SIZE),
+        lambda x, _: (convolve(x, _) - normal(SIZE)) * normal(SIZE) + normal(SIZE),
+        lambda x, _: x @ normal(SIZE, SIZE),
+        *[lambda x, _: jax.nn.relu(x), lambda x, y: x + y] * 2,
+        lambda x, y: y - x,
+        lambda x, _: x + normal(SIZE),
+        lambda x, _: normal(SIZE) - x,
+        lambda x, _: normal(SIZE) * x,
+        lambda x, _: x / 3 + 0.5,
+        lambda x, _: jax.numpy.maximum(x, 0.25),
+        lambda x, _: nnx.max_pool(x, (3, 3), padding="SAME"),
+        lambda x, _: (x.reshape(SIZE, -1) + normal(SIZE**3)).reshape(x.shape),
+    ]
+
+    def network(x):
+        values = [x, convolve(x, None)]
+        for _ in range(24):
+            x, y = values[-rng.choice([1, 1, 2])], values[rng.integers(len(values))]
+            values.append(layers[rng.integers(len(layers))](x, y))
+        return (values[-1] + values[-2] + values[rng.integers(len(values))]).reshape(SIZE, -1)
+
+    return network
+
+
+@pytest.mark.skipif(not CPU.fused_options, reason="oneDNN is used from JAX 0.12 on")
+@pytest.mark.parametrize("seed", range(12))
+def test_random_networks(seed):
+    x = np.random.default_rng(seed).standard_normal((SIZE,) * 4, np.float32)
+    program = trace_model(random_network(seed), x, SIZE)
+    assert suits_fusion(program)
+    options = dict(CPU.options + CPU.fused_options)
+    fused = jax.jit(Interpreter(fused=True), compiler_options=options)(program, x)
+    plain = jax.jit(Interpreter())(program, x)
+    np.testing.assert_allclose(fused, plain, atol=1e-4 * np.abs(plain).max())
