@@ -7,13 +7,14 @@ cipher is written out because JAX's own is a loop on CPU, which XLA cannot fuse.
 """
 
 import enum
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from smoothjax._noise.base import Bits
+from smoothjax._noise.base import Bits, Noise, Shape
 
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _PHASE_TAG = 0x534D4A58  # Keeps phase keys apart from all that `fold_in` and `split` derive.
@@ -31,6 +32,7 @@ class Phase(enum.IntEnum):
     CALIBRATE = 6
     SETS = 7
     VALIDATE = 8
+    AUDIT = 9
 
 
 def seed_words(key: Any) -> jax.Array:
@@ -86,6 +88,24 @@ def phase_keys(words: jax.Array, phase: Any) -> jax.Array:
 def random_bits(words: jax.Array, samples: jax.Array, num_features: int) -> Bits:
     """The bits of some samples under one phase key: two arrays of `[samples, features]`."""
     return _threefry(words, samples[:, None], jnp.arange(num_features, dtype=jnp.uint32)[None])
+
+
+def keyed_noise(noise: Noise, words: jax.Array, samples: jax.Array, shape: Shape) -> jax.Array:
+    """The noise of numbered samples for inputs of this shape, as `[samples, features]`.
+
+    Args:
+        words: One phase key for all the samples, or one for each.
+    """
+    bits = random_bits(words[..., None, :], samples, math.prod(shape))
+    return noise.for_flat_inputs(shape).draw(bits)
+
+
+def bound_to(words: jax.Array, inputs: jax.Array) -> jax.Array:
+    """Derives from each input's key and its values a key that no other input shares."""
+    values = inputs.reshape(len(inputs), math.prod(inputs.shape[1:])).astype(jnp.float32)
+    features = jnp.arange(values.shape[1], dtype=jnp.uint32)[None]
+    hashes = _threefry(words[:, None], jax.lax.bitcast_convert_type(values, jnp.uint32), features)
+    return jnp.stack([part.sum(1, dtype=jnp.uint32) for part in hashes], axis=-1)
 
 
 @jax.jit

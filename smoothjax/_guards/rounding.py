@@ -1,0 +1,32 @@
+"""Comparing two runs of a model on the same rows, which may differ by rounding."""
+
+import jax
+import jax.numpy as jnp
+
+from smoothjax._validation import as_float
+
+_SAMPLED = 8  # About this many rows of a batch set its typical size.
+
+
+def gap(a: jax.Array, b: jax.Array, batch: jax.Array | None = None) -> jax.Array:
+    """For each row, the largest difference of two outputs as a share of their size.
+
+    An output that is small by cancellation rounds as a large one does. So no size counts as less
+    than the typical size in `batch`, by default in `a`. A NaN equals a NaN, and is infinitely far
+    from a number.
+    """
+    a, b = jnp.broadcast_arrays(as_float(a), as_float(b))
+    least = _typical_size(a if batch is None else as_float(batch))
+    share = jnp.abs(a - b) / jnp.maximum(jnp.maximum(jnp.abs(a), jnp.abs(b)), least)
+    same = (a == b) | (jnp.isnan(a) & jnp.isnan(b))
+    share = jnp.where(same, 0, jnp.where(jnp.isnan(share), jnp.inf, share))
+    return share.reshape(len(a), -1).max(1).astype(jnp.float32)
+
+
+def _typical_size(outputs: jax.Array) -> jax.Array:
+    """The size of a row's two highest outputs, so that a masked logit of -1e9 does not count."""
+    rows = outputs[:: max(len(outputs) // _SAMPLED, 1)]
+    rows = rows.reshape(len(rows), -1, rows.shape[-1] if rows.ndim > 1 else 1)
+    highest, _ = jax.lax.top_k(jnp.where(jnp.isfinite(rows), rows, -jnp.inf), min(2, rows.shape[2]))
+    sizes = jnp.where(jnp.isfinite(highest), jnp.abs(highest), 0).max(2).mean(1)
+    return jnp.sort(sizes)[(len(sizes) - 1) // 2]
