@@ -1,4 +1,4 @@
-"""The command line: a thin layer over the library, with a file for each command."""
+"""The command line: a thin layer over the library."""
 
 import sys
 import warnings
@@ -8,18 +8,17 @@ from typing import NoReturn
 import click
 
 from smoothjax._backend.memory import OutOfMemory
-from smoothjax._cli.certify import certify
-from smoothjax._cli.demo import demo
-from smoothjax._cli.merge import merge
-from smoothjax._cli.report import report
-from smoothjax._cli.train import train
+from smoothjax._cli.certify import certify_command
+from smoothjax._cli.demo import demo_command
+from smoothjax._cli.report import merge_command, report_command
+from smoothjax._cli.train import train_command
 from smoothjax._version import __version__
 
 _MISTAKES = (FloatingPointError, ImportError, MemoryError, OSError, TypeError, ValueError)
 
 
 @click.group(
-    commands=[demo, train, certify, merge, report],
+    commands=[demo_command, train_command, certify_command, merge_command, report_command],
     context_settings={"show_default": True, "help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__)

@@ -8,14 +8,19 @@ import click
 import jax
 import numpy as np
 
-import smoothjax as sj
-from smoothjax._cli import options
-from smoothjax._cli.channels import arrange_for, is_channels_first, note_channels_first
+from smoothjax import models
+from smoothjax._certification.stopping import StopAtRadii, StopWithin
+from smoothjax._cli import options, sources
 from smoothjax._cli.options import COUNT, FILE
+from smoothjax._cli.sources import arrange_for, is_channels_first, note_channels_first
 from smoothjax._data.classes import Classes
 from smoothjax._files.formats import read_tensors
+from smoothjax._noise.base import Noise
 from smoothjax._program.foreign import is_torch_module
+from smoothjax._reports.report import report
+from smoothjax._runs.dataset import certify_dataset
 from smoothjax._runs.inputs import check_shard
+from smoothjax._torch.model import from_torch
 from smoothjax.datasets._folder import classes_with_litter
 
 _MODELS = (
@@ -64,7 +69,7 @@ def _shard(text: str) -> tuple[int, int]:
 @click.option("--batch-size", type=COUNT, help="The most rows in one model call.")
 @click.option("--share-noise", is_flag=True, help="Faster, but failures become correlated.")
 @click.option("--all-devices", is_flag=True, help="Split the samples between all devices.")
-def certify(
+def certify_command(
     model: str,
     checkpoint: Path | None,
     data: str,
@@ -80,33 +85,33 @@ def certify(
     """Certify a test set, and write a log. After an interruption, the same command resumes."""
     if stop_at is not None and stop_within is not None:
         raise click.UsageError("Pass --stop-at or --stop-within, not both.")
-    stop: Any = None if stop_within is None else sj.StopWithin(stop_within)
+    stop: Any = None if stop_within is None else StopWithin(stop_within)
     if passed_on["reuse"] and Path(passed_on["reuse"]).resolve() == out.resolve():
         raise click.UsageError("--out must differ from --reuse: the earlier log is left as it is.")
     reading = options.take_folder_options(passed_on)
     asked = options.take_noise_options(passed_on)
     network, noise, classes, bundled = _open_model(model, checkpoint, asked)
-    if options.names_factory(data):
+    if sources.names_factory(data):
         inputs, labels = options.call_factory("--data", data, "a data set"), None
     else:
         if bundled and classes is None and Path(data).is_dir():
             classes = classes_with_litter(Path(data), dict(network.settings)["num_classes"])
-        inputs, labels = options.load_data(data, data_dir, reading, "test", noise, classes)
+        inputs, labels = sources.load_data(data, data_dir, reading, "test", noise, classes)
         if bundled:
-            inputs = arrange_for(network, data, inputs)
+            inputs = arrange_for(network, data, inputs, "channel_axis" in asked)
         else:
             note_channels_first(data, inputs)
     if is_torch_module(network):
         last = labels is not None and len(inputs.shape) == 4 and not is_channels_first(inputs)
-        network = sj.from_torch(network, channels_last=last)
-    run = sj.certify_dataset(
+        network = from_torch(network, channels_last=last)
+    run = certify_dataset(
         jax.random.key(seed),
         network,
         inputs,
         labels,
         noise,
         path=out,
-        stop=sj.StopAtRadii(stop_at) if stop_at else stop,
+        stop=StopAtRadii(stop_at) if stop_at else stop,
         mesh=jax.sharding.Mesh(jax.devices(), "devices") if all_devices else None,
         progress=not quiet,
         **passed_on,
@@ -114,15 +119,15 @@ def certify(
     if "shard" in run.settings:
         click.echo(f"This shard has {len(run):,} rows. `smoothjax merge` joins it to the others.")
     else:
-        click.echo(sj.report(run), nl=False)
+        click.echo(report(run), nl=False)
         options.explain_table()
     if not (run.task or stop_at) and np.mean(run.count == run.settings["num_samples"]) > 0.5:
-        options.note(str(out), "most votes are unanimous, so more samples would give larger radii")
+        sources.note(str(out), "most votes are unanimous, so more samples would give larger radii")
 
 
 def _open_model(
     model: str, checkpoint: Path | None, asked: dict[str, Any]
-) -> tuple[Any, sj.Noise, Classes | None, bool]:
+) -> tuple[Any, Noise, Classes | None, bool]:
     """The model, its noise, its classes if they are stored, and whether it is a bundled network."""
     bundled = Path(model).exists()
     if not bundled and ":" not in model:
@@ -139,13 +144,13 @@ def _open_model(
             f"{model}, and leave out --checkpoint."
         )
     try:
-        stored = sj.models.load(path, model=blank).noise
+        stored = models.load(path, model=blank).noise
     except ValueError:
         if bundled:
             _check_ours(model)
         raise
     noise = options.make_noise(asked, stored)
-    saved = sj.models.load(path, noise=noise, model=blank)
+    saved = models.load(path, noise=noise, model=blank)
     return saved.model, noise, saved.classes, bundled
 
 

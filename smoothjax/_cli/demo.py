@@ -7,8 +7,13 @@ import click
 import jax
 from flax import nnx
 
-import smoothjax as sj
+from smoothjax import datasets, models
 from smoothjax._cli.options import COUNT
+from smoothjax._noise.gaussian import Gaussian
+from smoothjax._reports.report import report
+from smoothjax._runs.dataset import certify_dataset
+from smoothjax._training.fit import fit
+from smoothjax._training.losses import gaussian_loss
 from smoothjax._validation import MAX_COUNT
 
 _SIGMA = 0.25
@@ -23,32 +28,28 @@ _SIGMA = 0.25
     default=0.5,
     help="The radius at which the second network is to be right most often.",
 )
-def demo(epochs: int, num_samples: int, target_radius: float) -> None:
+def demo_command(epochs: int, num_samples: int, target_radius: float) -> None:
     """Train two small networks on handwritten digits, and certify them. It works offline."""
-    data, noise = sj.datasets.digits(), sj.Gaussian(_SIGMA)
+    data, noise = datasets.digits(), Gaussian(_SIGMA)
     train_key, certify_key = jax.random.split(jax.random.key(0))
-    network = sj.models.MLP((8, 8, 1), 10, hidden=(128,), mean=0.3, std=0.45, rngs=nnx.Rngs(0))
+    network = models.MLP((8, 8, 1), 10, hidden=(128,), mean=0.3, std=0.45, rngs=nnx.Rngs(0))
     methods: dict[str, dict[str, Any]] = {
-        "Gaussian augmentation": {"loss": sj.gaussian_loss},
+        "Gaussian augmentation": {"loss": gaussian_loss},
         f"soft radius, for r = {target_radius:g}": {"target_radius": target_radius},
     }
     runs = {}
     for name, method in methods.items():
         click.echo(f"Training on {len(data.train.labels):,} digits with {name} ...")
-        model = sj.fit(
-            train_key, network, *data.train, noise, epochs=epochs, progress=False, **method
-        )
+        model = fit(train_key, network, *data.train, noise, epochs=epochs, progress=False, **method)
         click.echo(
             f"Certifying {len(data.test.labels)} others with {num_samples:,} samples each ..."
         )
         start = time.perf_counter()
-        runs[name] = sj.certify_dataset(
-            certify_key, model, *data.test, noise, num_samples=num_samples
-        )
+        runs[name] = certify_dataset(certify_key, model, *data.test, noise, num_samples=num_samples)
         rate = len(runs[name]) * num_samples / (time.perf_counter() - start)
         click.echo(f"  {rate:,.0f} samples per second, compilation included")
     click.echo(f"\nThe percentage that is right with an l2 radius of at least r, under {noise}:\n")
-    click.echo(sj.report(runs, radii=[0, 0.125, 0.25, 0.375, 0.5, 0.625], intervals=False))
+    click.echo(report(runs, radii=[0, 0.125, 0.25, 0.375, 0.5, 0.625], intervals=False))
     plain, ours = (run.average_radius() for run in runs.values())
     click.echo(f"Average certified radius (ACR): {plain:.3f}, and {ours:.3f} with the soft radius.")
     before, after = (float(run.certified_accuracy(target_radius)) for run in runs.values())

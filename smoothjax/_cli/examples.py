@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from smoothjax._cli import options
-from smoothjax._cli.channels import is_channels_first, move_channels, note_channels_first
-from smoothjax._cli.options import Inputs
+from smoothjax._cli import options, sources
+from smoothjax._cli.sources import Inputs, is_channels_first, move_channels, note_channels_first
 from smoothjax._data.classes import Classes, count_logits, label_map
 from smoothjax._noise.base import Noise
 from smoothjax._training.stream import is_stream
@@ -35,18 +34,23 @@ class TrainingData:
 
 
 def read_examples(
-    data: str, data_dir: str | None, reading: dict[str, Any], architecture: str | None, noise: Noise
+    data: str,
+    data_dir: str | None,
+    reading: dict[str, Any],
+    architecture: str | None,
+    noise: Noise,
+    axis_given: bool,
 ) -> TrainingData:
     """Reads `--data` for a bundled `architecture`, or with None for the user's own network."""
-    if options.names_factory(data):
+    if sources.names_factory(data):
         if architecture is not None:
             raise ValueError("--data module:factory needs a network of your own, with --model.")
         return TrainingData(options.call_factory("--data", data, "a data set"), None)
-    inputs, labels = options.load_data(data, data_dir, reading, "train", noise)
+    inputs, labels = sources.load_data(data, data_dir, reading, "train", noise)
     if architecture is None:
         note_channels_first(data, inputs)
     elif architecture != "mlp" and is_channels_first(inputs):
-        inputs = move_channels(data, inputs, 1, 3)
+        inputs = move_channels(data, inputs, 1, 3, axis_given)
     if not isinstance(inputs, Images):
         check_batch(inputs, integers=noise.accepts_integer_inputs)
     check_labels(labels, len(inputs))

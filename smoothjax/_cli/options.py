@@ -14,29 +14,18 @@ from typing import Any
 import click
 import numpy as np
 
-from smoothjax import datasets
-from smoothjax._data.classes import Classes, check_classes, label_map
+from smoothjax._cli.sources import NAMES
+from smoothjax._data.classes import Classes, check_classes
 from smoothjax._noise.ablation import Ablation
 from smoothjax._noise.bands import Bands
 from smoothjax._noise.base import Noise, families
 from smoothjax._noise.gaussian import Gaussian
-from smoothjax._validation import warn
-from smoothjax.datasets._images import Images
-from smoothjax.datasets._npz import read_npz
 
 FILE = click.Path(dir_okay=False, path_type=Path)
 COUNT = click.IntRange(min=1)
 BOUND = click.Choice(["one_vs_rest", "runner_up"])
 
-Inputs = np.ndarray | Images
-
-_DOWNLOADED: dict[str, Callable[..., datasets.Dataset]] = {
-    "fashion-mnist": datasets.fashion_mnist,
-    "mnist": datasets.mnist,
-    "cifar10": datasets.cifar10,
-}
 _LONGEST_RANGE = 10**7
-_NAMES = ", ".join(["digits", *_DOWNLOADED])
 _FOLDER_OPTIONS = ("image_size", "resize", "crop", "classes", "channels", "background", "upright")
 _NOISE_FIELDS = {
     "levels": "--noise quantized-gaussian",
@@ -58,7 +47,7 @@ def shared_options(command: Callable) -> Callable:
     options = [
         click.option(
             "--data", required=True,
-            help=f"{_NAMES}, an .npz file, a folder of images, or module:factory for a function "
+            help=f"{NAMES}, an .npz file, a folder of images, or module:factory for a function "
             "of yours that returns a data set.",
         ),
         click.option("--data-dir", help="A folder with the files of the named data set."),
@@ -109,57 +98,6 @@ def take_noise_options(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name in names if (value := options.pop(name)) is not None}
 
 
-def names_factory(source: str) -> bool:
-    """Whether `--data` is `module:factory`, and not a path."""
-    return bool(re.fullmatch(r"[^:]+:[\w.]+", source)) and not Path(source).exists()
-
-
-def load_data(
-    source: str,
-    data_dir: str | None,
-    folder_options: dict[str, Any] | None,
-    split: str,
-    noise: Noise,
-    trained_on: Classes | None = None,
-) -> tuple[Inputs, np.ndarray]:
-    """The inputs and labels of `--data`.
-
-    Args:
-        split: What to take from a named data set, or from a file with splits.
-        noise: If it takes integers, those of an `.npz` file are left as they are.
-        trained_on: The model's classes, which label a folder unless `--classes` is given.
-    """
-    path, named = Path(source), source == "digits" or source in _DOWNLOADED
-    if not named and not path.exists():
-        raise ValueError(f"--data {source} is no file or folder, and none of {_NAMES}.")
-    if folder_options and (named or not path.is_dir()):
-        flags = ", ".join(f"--{name.replace('_', '-')}" for name in folder_options)
-        warn(f"{source} is not a folder of images, so it ignores {flags}.")
-    if source == "digits":
-        return getattr(datasets.digits(), split)
-    if named:
-        inputs, labels = getattr(_DOWNLOADED[source](folder=data_dir), split)
-    elif path.is_dir():
-        inputs, labels = _read_folder(source, folder_options or {}, trained_on)
-    else:
-        inputs, labels = read_npz(path, split, noise.accepts_integer_inputs)
-    if named or isinstance(inputs, Images):
-        note(source, "8-bit pixels are scaled to [0, 1]")
-    return inputs, labels
-
-
-def _read_folder(
-    source: str, options: dict[str, Any], trained_on: Classes | None
-) -> datasets.ImageFolder:
-    settings: dict[str, Any] = {"classes": trained_on, **options}
-    folder = datasets.image_folder(source, **settings)
-    order = "the given" if "classes" in options else "the checkpoint's" if trained_on else "sorted"
-    labels = label_map(folder.classes)
-    first = ", ".join(f"{label} is {name!r}" for name, label in list(labels.items())[:3])
-    note(source, f"{len(folder.paths):,} images, {len(labels)} classes in {order} order ({first})")
-    return folder
-
-
 def read_classes(text: str) -> Classes:
     """Parses `--classes`: a file, `ant,bee,cat` or `0..119`."""
     if span := re.fullmatch(r"(\d+)\.\.(\d+)", text):
@@ -190,11 +128,6 @@ def _by_name(classes: Any) -> Any:
             )
             return dict(zip(names, map(int, classes), strict=True))
     return classes
-
-
-def note(source: str, text: str) -> None:
-    """Says how the data are read."""
-    click.echo(f"{source}: {text}.", err=True)
 
 
 def make_noise(given: dict[str, Any], stored: Noise | None = None) -> Noise:

@@ -1,4 +1,4 @@
-"""`smoothjax report`."""
+"""`smoothjax report` and `smoothjax merge`, which read logs."""
 
 import functools
 import io
@@ -9,12 +9,15 @@ from typing import Any
 import click
 import numpy as np
 
-import smoothjax as sj
 from smoothjax._cli import options
 from smoothjax._files.atomic import write_atomically
 from smoothjax._reports.grouping import Runs
+from smoothjax._reports.report import report
 from smoothjax._reports.sigmas import with_sigma
 from smoothjax._reports.tables import FORMATS
+from smoothjax._runs.merging import merge_runs
+from smoothjax._runs.reading import read_run
+from smoothjax._runs.run import Run
 from smoothjax._validation import import_extra
 from smoothjax.plot._curves import draw_accuracy, draw_probability
 
@@ -41,7 +44,7 @@ from smoothjax.plot._curves import draw_accuracy, draw_probability
 @click.option("--envelope", is_flag=True, help="Add the best accuracy at each radius.")
 @click.option("--intervals/--no-intervals", default=True, help="95% confidence intervals.")
 @click.option("--plot", type=options.FILE, help="Also draw the curves, to a .png, .pdf or .svg.")
-def report(
+def report_command(
     logs: tuple[str, ...],
     names: tuple[str, ...],
     sigmas: list[float] | None,
@@ -63,7 +66,7 @@ def report(
     if methods or not names:
         names = logs if len({Path(log).name for log in logs}) < len(logs) else ()
     listed = [
-        sj.read_run(
+        read_run(
             log,
             name=names[place] if names else None,
             sigma=sigmas[place % len(sigmas)] if sigmas else None,
@@ -79,7 +82,7 @@ def report(
         ]
     listed = _select(listed, common, every)
     runs = _by_method(listed, methods) if methods else listed
-    click.echo(sj.report(runs, **passed_on), nl=False)
+    click.echo(report(runs, **passed_on), nl=False)
     options.explain_table()
     if listed[0].task or not listed[0].norm:
         click.echo(f"r is the {listed[0]._unit}.", err=True)
@@ -89,7 +92,16 @@ def report(
         _draw(runs, plot, passed_on["show"], passed_on["envelope"], passed_on["group"])
 
 
-def _select(runs: list[sj.Run], common: bool, every: int) -> list[sj.Run]:
+@click.command()
+@click.argument("logs", nargs=-1, required=True, type=click.Path(exists=True, dir_okay=False))
+@click.option("--out", type=options.FILE, required=True, help="The merged log.")
+def merge_command(logs: tuple[str, ...], out: Path) -> None:
+    """Join the logs of `certify --shard` into that of the unsplit run."""
+    shards = [log for log in logs if not (log.endswith(".json") and log[:-5] in logs)]
+    click.echo(report(merge_runs(shards, path=out)), nl=False)
+
+
+def _select(runs: list[Run], common: bool, every: int) -> list[Run]:
     shared = functools.reduce(np.intersect1d, (run.index for run in runs)) if common else None
     selected = []
     for run in runs:
@@ -100,8 +112,8 @@ def _select(runs: list[sj.Run], common: bool, every: int) -> list[sj.Run]:
     return selected
 
 
-def _by_method(runs: list[sj.Run], methods: tuple[str, ...]) -> Runs:
-    grouped: dict[str, list[sj.Run]] = {}
+def _by_method(runs: list[Run], methods: tuple[str, ...]) -> Runs:
+    grouped: dict[str, list[Run]] = {}
     for method, run in zip(methods, runs, strict=True):
         grouped.setdefault(method, []).append(run)
     return grouped

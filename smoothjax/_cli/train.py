@@ -11,28 +11,35 @@ import numpy as np
 from flax import nnx
 from tqdm import tqdm
 
-import smoothjax as sj
+from smoothjax import models
 from smoothjax._cli import examples, options
-from smoothjax._cli.options import COUNT, FILE, Inputs
+from smoothjax._cli.options import COUNT, FILE
+from smoothjax._cli.sources import Inputs
 from smoothjax._files.locks import locked
+from smoothjax._noise.base import Noise
 from smoothjax._program.foreign import is_torch_module
+from smoothjax._training.adversarial import catrs_loss, smoothmix_loss
+from smoothjax._training.attack import attack
+from smoothjax._training.augment import crop_and_flip
+from smoothjax._training.fit import fit
+from smoothjax._training.losses import consistency_loss, gaussian_loss, macer_loss, soft_radius_loss
 from smoothjax._training.noisy import noisy_copies
 from smoothjax.models._checkpoint import save_arrays
 
 _LOSSES: dict[str, Callable | None] = {
     "default": None,
-    "soft-radius": sj.soft_radius_loss,
-    "gaussian": sj.gaussian_loss,
-    "macer": sj.macer_loss,
-    "consistency": sj.consistency_loss,
-    "smoothmix": sj.smoothmix_loss,
-    "cat-rs": sj.catrs_loss,
+    "soft-radius": soft_radius_loss,
+    "gaussian": gaussian_loss,
+    "macer": macer_loss,
+    "consistency": consistency_loss,
+    "smoothmix": smoothmix_loss,
+    "cat-rs": catrs_loss,
 }
 _PLAIN: dict[str, Any] = {
-    "mlp": sj.models.MLP,
-    "bandnet": sj.models.BandNet,
-    "convnet": sj.models.ConvNet,
-    "lenet": sj.models.LeNet,
+    "mlp": models.MLP,
+    "bandnet": models.BandNet,
+    "convnet": models.ConvNet,
+    "lenet": models.LeNet,
 }
 
 
@@ -76,7 +83,7 @@ _PLAIN: dict[str, Any] = {
 )
 @click.option("--steps-per-epoch", type=COUNT, help="For a data loader that has no length.")
 @click.option("--num-inputs", type=COUNT, help="The size of a loader's data set, for a target.")
-def train(
+def train_command(
     data: str,
     data_dir: str | None,
     seed: int,
@@ -103,9 +110,11 @@ def train(
     _check_absent(out)
     click.get_current_context().with_resource(locked(out))
     _check_absent(out)  # The last holder of the lock may have written it meanwhile.
-    noise = options.make_noise(options.take_noise_options(passed_on))
+    noise = options.make_noise(asked := options.take_noise_options(passed_on))
     reading = options.take_folder_options(passed_on)
-    given = examples.read_examples(data, data_dir, reading, None if model else architecture, noise)
+    given = examples.read_examples(
+        data, data_dir, reading, None if model else architecture, noise, "channel_axis" in asked
+    )
     if sample_weights is not None:
         given = examples.with_weights(given, sample_weights)
     if hold_out is not None:
@@ -119,9 +128,9 @@ def train(
             f"--model {model} is a PyTorch module, and only Flax models are trained here. Train it "
             "in PyTorch, on `x + sigma * torch.randn_like(x)`, and then use `smoothjax certify`."
         )
-    augment = functools.partial(sj.crop_and_flip, padding=random_crop or 0, flip=flip)
+    augment = functools.partial(crop_and_flip, padding=random_crop or 0, flip=flip)
     state = out.with_name(out.name + ".state")
-    trained = sj.fit(
+    trained = fit(
         jax.random.key(seed),
         network,
         given.inputs,
@@ -131,7 +140,7 @@ def train(
         wrt=_filter(wrt, network),
         sample_weights=given.sample_weights,
         loss=_LOSSES[loss],
-        attack=functools.partial(sj.attack, radius=attack_radius) if attack_radius else "auto",
+        attack=functools.partial(attack, radius=attack_radius) if attack_radius else "auto",
         augment=augment if random_crop or flip else None,
         validation=given.validation,
         on_epoch=_show_validation if hold_out else None,
@@ -141,7 +150,7 @@ def train(
     )
     _check_absent(out)  # Other programs take no lock. The state file keeps this model.
     # A factory may have changed the layers of a bundled network, so its settings say nothing.
-    (sj.models.save if model is None else save_arrays)(out, trained, noise, classes=given.classes)
+    (models.save if model is None else save_arrays)(out, trained, noise, classes=given.classes)
     state.unlink()
     click.echo(f"Saved {out}, trained for {noise}.")
 
@@ -179,7 +188,7 @@ def _show_validation(_: nnx.Module, metrics: dict[str, float]) -> None:
     )
 
 
-def _network(name: str, inputs: Inputs, classes: int, noise: sj.Noise, seed: int) -> nnx.Module:
+def _network(name: str, inputs: Inputs, classes: int, noise: Noise, seed: int) -> nnx.Module:
     """Builds it to standardise its noisy inputs: by column for a table, else by channel."""
     shape = inputs.shape[1:]
     if name != "mlp" and len(shape) != 3:
@@ -197,4 +206,4 @@ def _network(name: str, inputs: Inputs, classes: int, noise: sj.Noise, seed: int
     common: dict[str, Any] = {"mean": sample.mean(axes), "std": std, "rngs": nnx.Rngs(seed)}
     if name in _PLAIN:
         return _PLAIN[name](shape, classes, **common)
-    return sj.models.ResNet(int(name.removeprefix("resnet")), classes, channels=shape[2], **common)
+    return models.ResNet(int(name.removeprefix("resnet")), classes, channels=shape[2], **common)

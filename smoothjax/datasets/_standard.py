@@ -1,5 +1,6 @@
 """The named data sets, from a folder or from a checksummed download."""
 
+import dataclasses
 import gzip
 import math
 import os
@@ -12,7 +13,6 @@ import numpy as np
 
 from smoothjax._files.atomic import PathLike
 from smoothjax._validation import import_extra
-from smoothjax.datasets._base import Dataset, Split
 
 _IDX_FILES = (
     "train-images-idx3-ubyte.gz",
@@ -68,6 +68,34 @@ _CIFAR_NAMES = (
     *("airplane", "automobile", "bird", "cat", "deer"),
     *("dog", "frog", "horse", "ship", "truck"),
 )
+
+
+class Split(NamedTuple):
+    """Inputs, and a class index for each. Images are shaped `[batch, height, width, channels]`."""
+
+    inputs: np.ndarray
+    labels: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Dataset:
+    """A data set in its standard split and order.
+
+    Attributes:
+        train: The training inputs and labels.
+        test: The test inputs and labels.
+        class_names: The name of each class.
+    """
+
+    train: Split
+    test: Split
+    class_names: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        return (
+            f"Dataset(train={self.train.inputs.shape}, test={self.test.inputs.shape}, "
+            f"{len(self.class_names)} classes)"
+        )
 
 
 def digits() -> Dataset:

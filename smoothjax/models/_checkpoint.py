@@ -6,11 +6,13 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 from smoothjax._data.classes import Classes, ClassesLike, check_classes, count_logits
+from smoothjax._devices.hosts import to_numpy
 from smoothjax._files.atomic import PathLike
 from smoothjax._files.formats import (
     Format,
@@ -21,13 +23,13 @@ from smoothjax._files.formats import (
     write_tensors,
 )
 from smoothjax._noise.base import Noise, check_noise, rebuild_noise
+from smoothjax._training.placement import is_key, put_like
 from smoothjax._validation import warn
 from smoothjax.models._bandnet import BandNet
 from smoothjax.models._base import Network, variables
 from smoothjax.models._convnet import ConvNet
 from smoothjax.models._lenet import LeNet
 from smoothjax.models._mlp import MLP
-from smoothjax.models._own import filled, tensors_of
 from smoothjax.models._resnet import ResNet
 from smoothjax.models._vit import ViT
 
@@ -85,8 +87,7 @@ def save(
     if classes is not None:
         content["classes"] = _check_fit(check_classes(classes), content["settings"]["num_classes"])
     _build(content, tensors, path)  # Checks that it loads, before it replaces a good file.
-    # A reader of version 1 would ignore the classes and mislabel a folder, so they need version 2.
-    write_tensors(path, tensors, _FORMAT._replace(version=1 if classes is None else 2), content)
+    write_tensors(path, tensors, _FORMAT, content)
 
 
 def save_arrays(
@@ -96,7 +97,7 @@ def save_arrays(
     own = {"architecture": type(model).__name__, "own": True, "settings": {}}
     own |= {"noise": describe(noise), "versions": versions()}
     own |= {} if classes is None else {"classes": check_classes(classes)}
-    write_tensors(path, tensors_of(model), _FORMAT, own)
+    write_tensors(path, _tensors_of(model), _FORMAT, own)
 
 
 def load(
@@ -132,7 +133,7 @@ def load(
         model = _build(content, tensors, path)
         settings = dict(model.settings)
     else:
-        model = filled(model, tensors, path)
+        model = _filled(model, tensors, path)
     if "classes" in content:
         with _reading("classes", path):
             classes = check_classes(content["classes"])
@@ -217,3 +218,30 @@ def _check_sizes(architecture: type, settings: dict[str, Any], tensors: dict[str
                 f"`{name}` is {settings[name]!s:.40}, which needs more weights than the file's "
                 f"{len(tensors)} tensors hold."
             )
+
+
+def _tensors_of(model: nnx.Module) -> dict[str, np.ndarray]:
+    """Every array of the model. A random key is stored as its raw key data."""
+    return {name: to_numpy(leaf) for name, leaf in _named(nnx.state(model)).items()}
+
+
+def _filled(model: nnx.Module, tensors: dict[str, np.ndarray], path: PathLike) -> nnx.Module:
+    """A copy of the model that holds these arrays, in evaluation mode."""
+    graph, state = nnx.split(model)
+    leaves = _named(state)
+    words = {name: jax.random.key_data(x) if is_key(x) else x for name, x in leaves.items()}
+    check_tensors(tensors, {name: jax.typeof(x) for name, x in words.items()}, path)
+    arrays = [put_like(leaf, tensors[name]) for name, leaf in leaves.items()]
+    copy = nnx.merge(graph, jax.tree.unflatten(jax.tree.structure(state), arrays), copy=True)
+    copy.eval()
+    return copy
+
+
+def _named(state: nnx.State) -> dict[str, jax.Array]:
+    named = {
+        jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value"): leaf
+        for path, leaf in jax.tree.leaves_with_path(state)
+    }
+    if len(named) < len(jax.tree.leaves(state)):
+        raise ValueError("Two arrays of `model` have the same path. Use no dots in its dict keys.")
+    return named

@@ -10,8 +10,7 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from smoothjax.models._attention import Attention
-from smoothjax.models._base import check_shape, dense
+from smoothjax.models._base import Attention, check_shape, dense
 from smoothjax.models._convolution import Convolution
 
 

@@ -6,8 +6,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from smoothjax._validation import Numbers, check_count
-from smoothjax.models._attention import Attention
-from smoothjax.models._base import Network, Normalize, check_pixels, check_shape, dense
+from smoothjax.models._base import Attention, Network, Normalize, check_pixels, check_shape, dense
 
 
 class ViT(Network):

@@ -1,7 +1,6 @@
 import shutil
 import sys
 
-import click
 import numpy as np
 import pytest
 from flax import nnx
@@ -9,10 +8,10 @@ from PIL import Image
 
 import smoothjax as sj
 from smoothjax._cli import main
-from smoothjax._cli.channels import arrange_for
 from smoothjax._cli.options import read_classes
+from smoothjax._cli.sources import arrange_for
 from smoothjax._data.classes import label_map
-from tests.datasets.test_folder import put
+from tests.datasets.helpers import put
 from tests.helpers import FILES, finish, python
 
 NET = """
@@ -161,9 +160,8 @@ def test_a_file_of_classes(tmp_path, name, data):
 )
 def test_channels_move_to_where_a_checkpoint_has_them(kind, arguments, given, expected):
     network = nnx.eval_shape(lambda: getattr(sj.models, kind)(*arguments, 2, rngs=nnx.Rngs(0)))
-    with click.Context(click.Command("certify")) as command:
-        command.params["channel_axis"] = None
-        assert arrange_for(network, "data", np.zeros((2, *given))).shape == (2, *expected)
+    arranged = arrange_for(network, "data", np.zeros((2, *given)), False)
+    assert arranged.shape == (2, *expected)
 
 
 @pytest.mark.optimised

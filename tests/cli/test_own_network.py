@@ -66,7 +66,10 @@ def test_train_and_certify(tmp_path, monkeypatch, capsys):
     blank = sys.modules.pop("own_network").make()
     assert "module:factory --checkpoint" in refusal(f"{certify} model")
     assert "own_network" not in sys.modules
-    monkeypatch.setattr(sj, "certify_dataset", spy := mock.Mock(side_effect=ValueError("Enough.")))
+    monkeypatch.setattr(
+        "smoothjax._cli.certify.certify_dataset",
+        spy := mock.Mock(side_effect=ValueError("Enough.")),
+    )
     assert "Enough." in refusal(f"{certify} own_network:make --checkpoint model")
     _, trained, inputs, _, noise = spy.call_args.args
     assert np.all(trained(inputs).argmax(1) == labels) and noise.sigma == np.float32(0.3)

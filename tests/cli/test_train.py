@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import smoothjax as sj
-from smoothjax._cli import main
+from smoothjax._cli import main, train
 from smoothjax._cli.examples import check_not_ids
 from smoothjax._files.locks import locked
 
@@ -17,7 +17,7 @@ TRAIN = "train --data data.npz --sigma 1 --out"
 @pytest.fixture
 def refusal(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sj, "fit", mock.Mock(side_effect=AssertionError("It trained.")))
+    monkeypatch.setattr(train, "fit", mock.Mock(side_effect=AssertionError("It trained.")))
     monkeypatch.setattr(sj.models.MLP, "__init__", lambda *_, **__: None)
 
     def run(line, labels=(0, 1)):
@@ -33,14 +33,14 @@ def test_a_second_command_is_refused_while_the_first_trains(refusal):
     def second(*_, **__):
         raise ValueError(refusal(f"{TRAIN} model --seed 1"))
 
-    sj.fit.side_effect = second
-    assert ".model.lock" in refusal(f"{TRAIN} model") and sj.fit.call_count == 1
+    train.fit.side_effect = second
+    assert ".model.lock" in refusal(f"{TRAIN} model") and train.fit.call_count == 1
     with locked("model"):
         pass
 
 
 def test_a_file_that_appears_during_training_is_kept(refusal):
-    sj.fit.side_effect = lambda *_, **__: Path("model").write_text("theirs")
+    train.fit.side_effect = lambda *_, **__: Path("model").write_text("theirs")
     assert "exists already" in refusal(f"{TRAIN} model")
     assert Path("model").read_text() == "theirs"
 

@@ -6,13 +6,9 @@ from PIL import Image
 
 from smoothjax.datasets import image_folder
 from smoothjax.datasets._folder import classes_with_litter
+from tests.datasets.helpers import put
 
 pytestmark = pytest.mark.filterwarnings("error")
-
-
-def put(path, image=None, **options):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    (image or Image.new("L", (4, 4))).save(path, **options)
 
 
 def speckles(width, height):

@@ -65,13 +65,11 @@ def test_a_checkpoint_of_format_2_opens():
     assert sj.models.load(FILES / "checkpoint-v2.safetensors").classes == ("dark", "light")
 
 
-@pytest.mark.parametrize(
-    "classes, version", [(None, 1), (("b", "a"), 2), ({"a": 1, "b": 1, "c": 0}, 2)]
-)
-def test_only_a_file_with_classes_needs_a_new_reader(tmp_path, classes, version):
+@pytest.mark.parametrize("classes", [None, ("b", "a"), {"a": 1, "b": 1, "c": 0}])
+def test_classes_are_kept_in_the_newest_version(tmp_path, classes):
     sj.models.save(path := tmp_path / "model", tiny(), sj.Gaussian(1), classes=classes)
     assert sj.models.load(path).classes == classes
-    assert f'"format_version": {version}' in read_tensors(path)[1]
+    assert f'"format_version": {_FORMAT.version}' in read_tensors(path)[1]
 
 
 @pytest.mark.parametrize("classes", [["a"], ["a", "b", "c"], {"a": 2}])
