@@ -12,11 +12,10 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from jax.extend import core
-
-from smoothjax._program.axes import RULES, Site
+from smoothjax._program.axes import Site
+from smoothjax._program.primitives import rule_of
 from smoothjax._program.program import Body, Load, Operand, Program, Step
-from smoothjax._program.signature import Slot, parts
+from smoothjax._program.signature import Slot
 
 _RESHAPES = {"reshape", "squeeze"}
 _IDENTITIES = {"optimization_barrier", "device_put"}  # Each output is its own operand.
@@ -66,6 +65,10 @@ def prove_independent(program: Program) -> Verdict:
     return Verdict.UNKNOWN if mixes else Verdict.POSITIONAL
 
 
+def is_independent(program: Program) -> bool:
+    return prove_independent(program) is Verdict.PROVED
+
+
 class _Proof:
     """Turns what is asked of results into what is asked of operands, and notes what is in the way.
 
@@ -106,7 +109,7 @@ class _Proof:
         if name in _IDENTITIES:
             return outputs
         operands: list[Needs] = [set() for _ in step.operands]
-        if not _is_known(step.equation):
+        if not step.is_plain:
             self.unknown = True
             return operands
         for number, needs in enumerate(outputs):
@@ -178,7 +181,9 @@ def _sources(
         digits = list(_digits(place, shape, shapes[0]))
         whole = math.prod(digit.size for digit in digits) == place.size
         return [(0, digit) for digit in digits] if whole and not permutes else None
-    axes = RULES[name](Site(equation.params, shapes, shape, place.axis, place.stride * place.size))
+    axes = rule_of(equation)(
+        Site(equation.params, shapes, shape, place.axis, place.stride * place.size)
+    )
     return None if axes is None else enumerate(map(place.on, axes))
 
 
@@ -193,17 +198,6 @@ def _digits(place: Place, shape: Sequence[int], before: Sequence[int]) -> Iterat
             low % first or low % step or high % low or last % high or step * size % high
         ):
             yield Place(axis, low // step, high // low, place.unit * (low // first))
-
-
-def _is_known(equation: core.JaxprEqn) -> bool:
-    """Whether it is a plain function of its operands. A reduction or a scatter holds a body."""
-    name = equation.primitive.name
-    if name not in RULES and name not in _RESHAPES:
-        return False
-    if name not in ("reduce", "reduce_window") and not name.startswith("scatter"):
-        return True
-    bodies = core.jaxprs_in_params(equation.params)
-    return all(_is_known(inner) for body in bodies for inner in parts(body)[0].eqns)
 
 
 def _may_write(step: Step) -> bool:

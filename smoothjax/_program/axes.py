@@ -28,72 +28,75 @@ class Site(NamedTuple):
         return all(shape[self.axis] % self.period == 0 for shape in self.shapes)
 
 
+Rule = Callable[[Site], Sources]
+
+
 def _without(rank: int, dropped: Sequence[int]) -> list[int]:
     return [axis for axis in range(rank) if axis not in dropped]
 
 
-def _elementwise(site: Site) -> Sources:
+def elementwise(site: Site) -> Sources:
     return [site.axis if shape and shape[site.axis] != 1 else None for shape in site.shapes]
 
 
-def _broadcast(site: Site) -> Sources:
+def broadcast(site: Site) -> Sources:
     pairs = enumerate(zip(site.params["broadcast_dimensions"], site.shapes[0], strict=True))
     return [next((n for n, (axis, size) in pairs if axis == site.axis and size != 1), None)]
 
 
-def _tile(site: Site) -> Sources:
+def tile(site: Site) -> Sources:
     if len(site.shapes[0]) != len(site.output):
         return None
     return [None] if site.shapes[0][site.axis] == 1 else site.same_axis(site.holds_whole_periods())
 
 
-def _stack(site: Site) -> Sources:
+def stack(site: Site) -> Sources:
     new = site.params["axis"]
     return None if site.axis == new else [site.axis - (site.axis > new)] * len(site.shapes)
 
 
-def _split(site: Site) -> Sources:
+def split(site: Site) -> Sources:
     whole = all(size % site.period == 0 for size in site.params["sizes"])
     return site.same_axis(site.axis != site.params["axis"] or whole)
 
 
-def _slice(site: Site) -> Sources:
+def static_slice(site: Site) -> Sources:
     start, strides = site.params["start_indices"][site.axis], site.params["strides"]
     dense = strides is None or strides[site.axis] == 1
     return site.same_axis(dense and start % site.period == 0 and site.holds_whole_periods())
 
 
-def _dynamic_slice(site: Site) -> Sources:
+def dynamic_slice(site: Site) -> Sources:
     """A slice as long as the axis starts at 0, whatever its index. So does an update."""
     return site.same_axis(all(s[site.axis] == site.output[site.axis] for s in site.shapes if s))
 
 
-def _reduce(site: Site) -> Sources:
+def reduce(site: Site) -> Sources:
     axes = site.params["axes" if "axes" in site.params else "dimensions"]
     axis = _without(len(site.shapes[0]), axes)[site.axis]
     return [axis if shape else None for shape in site.shapes]
 
 
-def _window(site: Site) -> Sources:
+def window(site: Site) -> Sources:
     names = "window_dimensions", "window_strides", "base_dilation", "window_dilation"
     single = all(site.params[name][site.axis] == 1 for name in names)
     return site.same_axis(single and not any(site.params["padding"][site.axis]))
 
 
-def _product(site: Site) -> Sources:
+def product(site: Site) -> Sources:
     summed, paired = site.params["dimension_numbers"]
     left, right = (_without(len(site.shapes[n]), (*summed[n], *paired[n])) for n in (0, 1))
     sources = [*zip(*paired, strict=True), *((a, None) for a in left), *((None, a) for a in right)]
     return sources[site.axis]
 
 
-def _convolution(site: Site) -> Sources:
+def convolution(site: Site) -> Sources:
     layout = site.params["dimension_numbers"]
     plain = site.axis == layout.out_spec[0] and site.params["batch_group_count"] == 1
     return [layout.lhs_spec[0], None] if plain else None
 
 
-def _gather(site: Site) -> Sources:
+def gather(site: Site) -> Sources:
     layout, shape = site.params["dimension_numbers"], site.shapes[0]
     if site.axis in layout.offset_dims:
         kept = _without(len(shape), (*layout.collapsed_slice_dims, *layout.operand_batching_dims))
@@ -105,7 +108,7 @@ def _gather(site: Site) -> Sources:
     return [dict(paired).get(axis), axis]
 
 
-def _scatter(site: Site) -> Sources:
+def scatter(site: Site) -> Sources:
     layout, updates = site.params["dimension_numbers"], site.shapes[2]
     if site.axis in layout.operand_batching_dims:
         axis = layout.scatter_indices_batching_dims[layout.operand_batching_dims.index(site.axis)]
@@ -117,59 +120,42 @@ def _scatter(site: Site) -> Sources:
     return [site.axis, None, axis] if updates[axis] == site.output[site.axis] else None
 
 
-def _along(name: str) -> Callable[[Site], Sources]:
+def along(name: str) -> Rule:
     """The rule of a primitive that works along one axis, by default the last."""
     return lambda site: site.same_axis(site.axis != site.params.get(name, -1) % len(site.output))
 
 
-_ELEMENTWISE = (
-    *("add", "add_any", "sub", "mul", "div", "rem", "neg", "abs", "sign", "max", "min", "clamp"),
-    *("pow", "integer_pow", "square", "sqrt", "rsqrt", "cbrt", "floor", "ceil", "round"),
-    *("exp", "exp2", "expm1", "log", "log2", "log1p", "logistic", "erf", "erfc", "erf_inv"),
-    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "lgamma", "digamma", "nextafter"),
-    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "real", "imag", "complex", "conj"),
-    *("eq", "ne", "lt", "le", "gt", "ge", "eq_to", "lt_to", "le_to", "is_finite", "select_n"),
-    *("and", "or", "xor", "not", "shift_left", "shift_right_logical", "shift_right_arithmetic"),
-    *("convert_element_type", "reduce_precision", "stop_gradient", "copy", "name", "pvary"),
-    *("sharding_constraint", "reshard"),
-)
-_REDUCTIONS = (
-    *("reduce", "reduce_sum", "reduce_prod", "reduce_max", "reduce_min", "argmax", "argmin"),
-    *("reduce_and", "reduce_or", "reduce_xor"),
-)
-_WINDOWS = "reduce_window", "reduce_window_sum", "reduce_window_max", "reduce_window_min"
-_SCATTERS = "scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max"
-_RUNNING = "cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"
-# These are functions of their operands, but no axis passes through them.
-_OPAQUE = (
-    *("get", "platform_index", "threefry2x32", "random_seed", "random_wrap", "random_unwrap"),
-    *("random_split", "random_fold_in", "random_bits"),
-)
+def nowhere(site: Site) -> Sources:
+    return None
 
-RULES: dict[str, Callable[[Site], Sources]] = {
-    **dict.fromkeys(_ELEMENTWISE, _elementwise),
-    **dict.fromkeys(_REDUCTIONS, _reduce),
-    **dict.fromkeys(_WINDOWS, _window),
-    **dict.fromkeys(_SCATTERS, _scatter),
-    **dict.fromkeys((*_RUNNING, "top_k"), _along("axis")),
-    **dict.fromkeys(_OPAQUE, lambda _: None),
-    "bitcast_convert_type": lambda site: site.same_axis(site.shapes[0] == site.output),
-    "broadcast_in_dim": _broadcast,
-    "concatenate": lambda site: site.same_axis(site.holds_whole_periods()),
-    "conv_general_dilated": _convolution,
-    "dot_general": _product,
-    "dynamic_slice": _dynamic_slice,
-    "dynamic_update_slice": _dynamic_slice,
-    "fft": lambda s: s.same_axis(s.axis < len(s.output) - len(s.params["fft_lengths"])),
-    "gather": _gather,
-    "iota": lambda site: site.same_axis(site.axis != site.params["dimension"]),
-    "pad": lambda site: site.same_axis(not any(site.params["padding_config"][site.axis])),
-    "rev": lambda site: site.same_axis(site.axis not in site.params["dimensions"]),
-    "slice": _slice,
-    "sort": _along("dimension"),
-    "split": _split,
-    "stack": _stack,
-    "tile": _tile,
-    "transpose": lambda site: [site.params["permutation"][site.axis]],
-    "unstack": lambda site: [site.axis + (site.axis >= site.params["axis"])],
-}
+
+def bitcast(site: Site) -> Sources:
+    return site.same_axis(site.shapes[0] == site.output)
+
+
+def concatenate(site: Site) -> Sources:
+    return site.same_axis(site.holds_whole_periods())
+
+
+def fft(site: Site) -> Sources:
+    return site.same_axis(site.axis < len(site.output) - len(site.params["fft_lengths"]))
+
+
+def iota(site: Site) -> Sources:
+    return site.same_axis(site.axis != site.params["dimension"])
+
+
+def pad(site: Site) -> Sources:
+    return site.same_axis(not any(site.params["padding_config"][site.axis]))
+
+
+def reverse(site: Site) -> Sources:
+    return site.same_axis(site.axis not in site.params["dimensions"])
+
+
+def transpose(site: Site) -> Sources:
+    return [site.params["permutation"][site.axis]]
+
+
+def unstack(site: Site) -> Sources:
+    return [site.axis + (site.axis >= site.params["axis"])]

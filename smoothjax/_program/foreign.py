@@ -12,10 +12,13 @@ class Foreign(abc.ABC):
     Attributes:
         activation: The entries of the largest array that it computes, for each row.
         largest_weight: The entries of its largest array of weights.
+        float_bits: The bits of the narrowest floats that it computes in, or None if that cannot be
+            seen.
     """
 
     activation: int
     largest_weight: int
+    float_bits: int | None
 
     @abc.abstractmethod
     def fingerprint(self) -> bytes:

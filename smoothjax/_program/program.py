@@ -6,6 +6,7 @@ compare by value, so that new weights are always used and the compiled code is r
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ import numpy as np
 from jax.extend import core, source_info_util
 
 from smoothjax._program.callbacks import Callback, recognise
+from smoothjax._program.primitives import OPAQUE, Kind, enclosed, is_precise, kind_of
 from smoothjax._program.signature import WRAPPERS, Slot, describe_operand, parts, read, signature
 from smoothjax._pytree import Pytree, static_field
 from smoothjax._validation import is_enclosed
@@ -55,6 +57,30 @@ class Step:
     @property
     def name(self) -> str:
         return self.equation.primitive.name
+
+    @functools.cached_property
+    def kind(self) -> Kind:
+        return kind_of(self.equation)
+
+    @functools.cached_property
+    def kinds(self) -> set[Kind]:
+        """Its own kind, and those of all that it holds."""
+        return {self.kind, *map(kind_of, enclosed(self.equation))}
+
+    @property
+    def calls_out(self) -> bool:
+        """Whether it returns what Python code has computed. Its `bodies` speak for themselves."""
+        return not self.bodies and Kind.CALLBACK in self.kinds
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is known to be a function of its operands, which `vmap` may be trusted on."""
+        return self.kinds.isdisjoint({Kind.CALLBACK, *OPAQUE})
+
+    @property
+    def is_precise(self) -> bool:
+        """Whether it is known to round no more than float32 does. Callbacks are not seen into."""
+        return all(map(is_precise, (self.equation, *enclosed(self.equation))))
 
     @property
     def carried(self) -> slice:
@@ -109,6 +135,19 @@ class Program(Pytree):
     def has_callbacks(self) -> bool:
         """Whether it runs Python code, whose cost and weights cannot be seen."""
         return any("callback" in step.name for step in self.body.walk())
+
+    @property
+    def calls_out(self) -> bool:
+        """Whether an output may depend on what Python code returns."""
+        return any(step.calls_out for step in self.body.walk())
+
+    @property
+    def is_plain(self) -> bool:
+        return all(step.is_plain for step in self.body.walk())
+
+    @property
+    def is_precise(self) -> bool:
+        return all(step.is_precise for step in self.body.walk())
 
     def varying(self) -> set[Slot]:
         """The slots whose values may depend on the rows or on their context."""
