@@ -7,7 +7,7 @@ import pytest
 
 import smoothjax as sj
 from tests.helpers import FILES, KEY, threshold
-from tests.reports.test_report import make
+from tests.reports.helpers import make
 
 POINTS = jnp.array([[1.0, 0.0], [0.0, 1.0]])
 

@@ -1,6 +1,7 @@
 """Files that carry a format version, and the settings that a resumed one must match."""
 
 import dataclasses
+import hashlib
 import json
 from collections.abc import Collection, Iterable, Mapping
 from importlib import metadata
@@ -13,6 +14,8 @@ import safetensors.numpy
 
 from smoothjax._files.atomic import PathLike, write_atomically
 from smoothjax._version import __version__
+
+_SMALL_SEEDS = 10**6
 
 
 class Format(NamedTuple):
@@ -106,6 +109,13 @@ def describe(value: Any) -> dict[str, Any] | None:
 
     names = [field.name for field in dataclasses.fields(value) if field.init]
     return {"kind": type(value).__name__, **{name: plain(name) for name in names}}
+
+
+def describe_seed(seed: int) -> int | str:
+    """A small seed as it is. Any other may be secret, so it gives a slow fingerprint."""
+    if 0 <= seed < _SMALL_SEEDS:
+        return seed
+    return hashlib.pbkdf2_hmac("sha256", str(seed).encode(), b"smoothjax", 100_000, 8).hex()
 
 
 def versions() -> dict[str, str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import filelock
 
-from smoothjax._files.atomic import PathLike, writing
+from smoothjax._files.atomic import LEASES, PathLike, clear_partials, writing
 from smoothjax._validation import warn
 
 _NO_FLOCK = {errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP}
@@ -20,7 +20,8 @@ def locked(path: PathLike) -> Iterator[None]:
     """Makes the caller the only writer of `path`, and makes its folder if there is none.
 
     The operating system holds the lock `.<name>.lock`, and frees it however the process ends. On a
-    file system without `flock`, the file `.<name>.lease` takes its place.
+    file system without `flock`, the file `.<name>.lease` takes its place. A suspended job
+    can lose that lease, and `write_atomically` then raises.
 
     Raises:
         ValueError: If another writer holds the file.
@@ -42,6 +43,9 @@ def locked(path: PathLike) -> Iterator[None]:
         if not native.is_locked or lease.exists():
             with writing(path, f"The lock file {lease} must be writable."):
                 stack.enter_context(_take_lease(lease, path))
+                LEASES[lease] = lease.read_bytes()
+                stack.callback(LEASES.pop, lease)
+        clear_partials(real)
         yield
 
 
@@ -54,12 +58,7 @@ def _try_folder(folder: Path) -> None:
 
 def _take_lease(file: Path, path: PathLike) -> filelock.AcquireReturnProxy:
     """A live holder keeps renewing its lease, so one that stays unchanged is taken over."""
-
-    def warn_of_loss(_: object) -> None:
-        message = f"The lock file {file} was lost, so another run may be writing {path} too."
-        warn(message)
-
-    lease = filelock.SoftFileLease(file, lease_duration=_LEASE_SECONDS, on_compromise=warn_of_loss)
+    lease = filelock.SoftFileLease(file, lease_duration=_LEASE_SECONDS)
     with contextlib.suppress(filelock.Timeout):
         return lease.acquire(timeout=0)
     patience = 1.5 * _LEASE_SECONDS

@@ -52,18 +52,17 @@ def names(version: int) -> list[str]:
     return [column.name for column in COLUMNS if column.since <= version]
 
 
-def header(version: int) -> str:
+def header(version: int = 2) -> str:
     return "\t".join(names(version)) + "\n"
 
 
-def lines(run: Run, version: int) -> list[str]:
+def lines(run: Run) -> list[str]:
     """A line for each row."""
     values: dict[str, Any] = {**vars(run), "correct": run.correct}
     values["norm"] = norm_cell(run.norm, run.task)
     columns = (
         map(_WRITERS[column.kind], np.broadcast_to(values[column.attribute], len(run)))
         for column in COLUMNS
-        if column.since <= version
     )
     return ["\t".join(row) + "\n" for row in zip(*columns, strict=True)]
 

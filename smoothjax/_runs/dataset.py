@@ -1,6 +1,7 @@
 """Certifying a whole data set, in a way that survives an interruption."""
 
 import dataclasses
+import functools
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,12 +19,13 @@ from smoothjax._data.opening import open_data
 from smoothjax._devices.hosts import check_same_everywhere, digest, to_numpy
 from smoothjax._display import progress_bar
 from smoothjax._files.atomic import PathLike
-from smoothjax._files.formats import describe, versions
+from smoothjax._files.formats import describe, describe_seed, versions
 from smoothjax._noise.bands import Bands
 from smoothjax._noise.base import Noise, check_noise
 from smoothjax._program.fingerprint import fingerprints
 from smoothjax._program.modules import Model, evaluation_copy
 from smoothjax._program.tracing import trace_model
+from smoothjax._runs.behaviour import contradiction, describe_outputs
 from smoothjax._runs.chance import rows_to_judge, warn_near_chance
 from smoothjax._runs.columns import COLUMNS, sparse_votes
 from smoothjax._runs.inputs import Data, check_shard
@@ -32,7 +34,6 @@ from smoothjax._runs.proofs import PATCH, proved, run_ceiling, task_of
 from smoothjax._runs.reading import run_name
 from smoothjax._runs.reuse import Earlier, read_earlier
 from smoothjax._runs.run import Run, best_look, check_top_k
-from smoothjax._sampling.driver import plain_outputs
 from smoothjax._sampling.engine import Job
 from smoothjax._sampling.forward import Batch
 from smoothjax._sampling.job import make_job
@@ -83,7 +84,7 @@ def certify_dataset(
         noise: As for `certify`, or `Bands` for the certificate of `certify_patch`. That certificate
             is exact, so the key, the numbers of samples and `alpha` then have no effect.
         path: Where to write the log, with the settings beside it in `<path>.json`. An existing log
-            is resumed, or refused if the settings, weights, data or context differ. Finished rows
+            is resumed, or refused if the settings, model, data or context differ. Finished rows
             are never overwritten.
         every: Certifies only the inputs 0, `every`, `2 * every` and so on.
         indices: Certifies only these inputs.
@@ -136,7 +137,11 @@ def certify_dataset(
             )
         found = data.describe(indices, noise)
         check_labels(labels, len(inputs), num_logits)  # Now also those that came with the items.
-        return found | _describe_model(model, job, data.read(indices[:1]))
+        return (
+            found
+            | _fingerprints(model, data.read(indices[:1]))
+            | describe_outputs(job, data, indices)
+        )
 
     settings = {
         "noise": describe(noise),
@@ -147,13 +152,15 @@ def certify_dataset(
         **({"shard": [number, count]} if count > 1 else {}),
     }
     blank = _without_rows("run" if file is None else run_name(file), noise, settings)
-    earlier = Earlier(blank, blank)
+    earlier, replay = Earlier(blank, blank), functools.partial(contradiction, job, data)
     if reuse is not None:
-        earlier = read_earlier(Path(reuse), blank, own, describe_at)
-    shared = {name: repr(value) for name, value in settings.items() if name != "logits"}
+        earlier = read_earlier(Path(reuse), blank, own, describe_at, replay)
+    shared = {
+        name: repr(value) for name, value in settings.items() if name not in ("logits", "behaviour")
+    }
     reused = repr([digest([rows.index, rows.count]) for rows in earlier])
     check_same_everywhere(job.layout.mesh, **{"shard": "", **shared}, reuse=reused)
-    with open_log(file, own, earlier.finished) as log:
+    with open_log(file, own, earlier.finished, replay) as log:
         _fill(log, job, data, earlier, width, progress)
     return log.rows
 
@@ -237,17 +244,13 @@ def _as_rows(run: Run, part: Finished, labels: np.ndarray, earlier_seconds: np.n
 
 
 def _describe_key(key: jax.Array) -> int | str:
-    """The seed of `jax.random.key(seed)`, or a fingerprint of many keys."""
+    """The seed of `jax.random.key(seed)` if it is small, or else a fingerprint."""
     words = np.asarray(seed_words(key))
-    return int(words[0]) << 32 | int(words[1]) if words.ndim == 1 else digest([words])
+    return (
+        describe_seed(int(words[0]) << 32 | int(words[1])) if words.ndim == 1 else digest([words])
+    )
 
 
-def _describe_model(model: Model, job: Job, first: Batch) -> dict[str, Any]:
-    """Fingerprints of the model on one row, so that no batch size changes them, and its logits.
-
-    The logits tell models apart where fingerprints cannot: behind a callback, or across releases.
-    """
-    program = trace_model(evaluation_copy(model), first.inputs, 1, first.context)
-    row = jax.tree.map(lambda x: np.resize(x, (1, *x.shape[1:])), first)
-    logits = np.asarray(plain_outputs(program, job.layout, row), np.float32)[0, :16]
-    return {**fingerprints(program), "logits": np.where(np.isfinite(logits), logits, 0).tolist()}
+def _fingerprints(model: Model, first: Batch) -> dict[str, str]:
+    """Of the model on one row, so that no batch size changes them."""
+    return fingerprints(trace_model(evaluation_copy(model), first.inputs, 1, first.context))

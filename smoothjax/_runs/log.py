@@ -5,7 +5,7 @@ import dataclasses
 import io
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,8 @@ import jax
 import numpy as np
 
 from smoothjax._devices.hosts import broadcast, on_first_process
-from smoothjax._files.atomic import clear_partials, write_atomically, writing
-from smoothjax._files.formats import Format, check_unchanged, differences
+from smoothjax._files.atomic import check_leases, clear_partials, write_atomically, writing
+from smoothjax._files.formats import Format
 from smoothjax._files.locks import locked
 from smoothjax._runs.columns import header, lines
 from smoothjax._runs.reading import parse_log
@@ -24,9 +24,10 @@ from smoothjax._runs.settings import (
     RUN_FORMAT,
     SAMPLING,
     STATISTICS,
+    changes,
+    parse_settings,
     read_settings,
     settings_path,
-    with_model,
     write_settings,
 )
 
@@ -36,14 +37,15 @@ _COMFORT = "The finished rows are safe. Fix the problem, and repeat the call to 
 
 @dataclasses.dataclass(frozen=True)
 class _Files:
-    """The open log, and the settings that are stored beside it. A log keeps its version."""
+    """The open log, and the settings that are stored beside it."""
 
     path: Path
     file: io.FileIO
     settings: Mapping[str, Any]
 
     def append(self, rows: Run) -> None:
-        data = "".join(lines(rows, self.settings["format_version"])).encode()
+        data = "".join(lines(rows)).encode()
+        check_leases()
         with writing(self.path, _COMFORT):
             while data:
                 data = data[self.file.write(data) :]
@@ -51,7 +53,7 @@ class _Files:
 
     def keep_waiting(self, rows: Run) -> None:
         if len(rows):
-            text = lines(rows, self.settings["format_version"])
+            text = lines(rows)
             content = _WAITING_FORMAT.stamp({"settings": self.settings, "rows": text})
             write_atomically(_waiting_path(self.path), json.dumps(content).encode())
         else:
@@ -93,38 +95,52 @@ class Log:
 
 
 @contextlib.contextmanager
-def open_log(path: Path | None, indices: np.ndarray, reused: Run) -> Iterator[Log]:
+def open_log(
+    path: Path | None, indices: np.ndarray, reused: Run, replay: Callable[[Run], str]
+) -> Iterator[Log]:
     """Starts or resumes a log. Of several JAX processes, the first writes and tells the others.
 
     Args:
         reused: The run's name, noise and settings, with the rows that another log has supplied.
+        replay: Says how the model contradicts some rows, if it does. Every process calls it.
     """
     blank = take(reused, indices[:0])
     log = Log(indices, blank, blank, reused)
     with contextlib.ExitStack() as stack:
 
-        def start(path: Path) -> tuple[list[str], dict[str, Any]]:
+        def read(path: Path) -> tuple[list[str], dict[str, Any]]:
             stack.enter_context(locked(path))
-            found, stored = _prepare(path, blank.settings)
-            _resume(log, path, found, stored)
-            file = stack.enter_context(open(path, "ab", buffering=0))
-            file.truncate(path.read_bytes().rfind(b"\n") + 1)
             for written in (_waiting_path(path), settings_path(path)):
                 clear_partials(written)
-            log.files = _Files(path, file, stored)
-            return found, stored
+            return _read_stored(path, blank.settings)
+
+        def take_over(path: Path, stored: Mapping[str, Any], differ: str) -> None:
+            if differ:
+                raise _changed(path, differ)
+            # A log without behaviour has just passed the best check there is, and gets this one.
+            settings = stored if stored.get("behaviour") else RUN_FORMAT.stamp(blank.settings)
+            # The new file has the newest columns, and no earlier writer holds it open.
+            write_atomically(path, _text(log.rows))
+            write_settings(path, settings)
+            log.files = _Files(path, stack.enter_context(open(path, "ab", buffering=0)), settings)
 
         if path is not None:
-            started = on_first_process(lambda: start(path))
-            if jax.process_count() > 1:
-                _resume(log, path, *broadcast(started))
+            found: Any = on_first_process(lambda: read(path))
+            texts, stored = broadcast(found) if jax.process_count() > 1 else found
+            _resume(log, path, texts, stored)
+            differ = replay(dataclasses.replace(joined([log.rows, log.waiting]), settings=stored))
+            on_first_process(lambda: take_over(path, stored, differ))
         log.append(blank)
         yield log
 
 
+def _text(run: Run) -> bytes:
+    return (header() + "".join(lines(run))).encode()
+
+
 def write_log(path: Path, run: Run) -> None:
     """Writes a whole run. A file that holds anything else is not replaced."""
-    data = (header(RUN_FORMAT.version) + "".join(lines(run, RUN_FORMAT.version))).encode()
+    data = _text(run)
     with locked(path):
         read_settings(path)  # It refuses a file of that name that is not ours.
         if path.exists() and path.read_bytes() != data:
@@ -133,37 +149,34 @@ def write_log(path: Path, run: Run) -> None:
         write_atomically(path, data)
 
 
-def _prepare(path: Path, settings: Mapping[str, Any]) -> tuple[list[str], dict[str, Any]]:
+def _read_stored(path: Path, settings: Mapping[str, Any]) -> tuple[list[str], dict[str, Any]]:
     """Returns the text of the log and of the rows that wait, and the settings that are stored."""
     data, stored = path.read_bytes() if path.exists() else b"", read_settings(path)
-    waiting, newest = _read_waiting(path, stored), header(RUN_FORMAT.version)
-    titles = header(stored.get("format_version", RUN_FORMAT.version))
-    has_no_rows = titles.encode().startswith(data) or newest.encode().startswith(data)
-    if has_no_rows and not (waiting and data == titles.encode()):
-        write_settings(path, settings)
-        with writing(path, "Nothing was certified yet."):
-            path.write_bytes(newest.encode())
-        return [newest, newest], read_settings(path)
+    waiting, headers = _read_waiting(path, stored), (header(1), header())
+    has_no_rows = any(titles.encode().startswith(data) for titles in headers)
+    if has_no_rows and not (waiting and data.decode() in headers):
+        _waiting_path(path).unlink(missing_ok=True)
+        return ["", ""], {}
     if not stored:
         raise ValueError(
             f"{path} exists without its settings, {settings_path(path).name}, so it cannot be "
             "resumed. It is left as it is: choose another path."
         )
-    names = with_model((*SAMPLING, *STATISTICS, *DATA, "shard"), stored, settings)
-    hint = " To keep this log's samples in a new one, pass it as `reuse` or --reuse."
-    alike = not differences(stored, settings, (*SAMPLING, "stop"))
-    check_unchanged(stored, settings, names, path, hint * alike)
+    if differ := changes(stored, settings, (*SAMPLING, *STATISTICS, *DATA, "shard")):
+        alike = not changes(stored, settings, (*SAMPLING, "stop"))
+        hint = " To keep this log's samples in a new one, pass it as `reuse` or --reuse."
+        raise _changed(path, differ, hint * alike)
     text = data[: data.rfind(b"\n") + 1].decode(errors="replace").replace("\r\n", "\n")
-    if not text.startswith(titles):
+    if not text.startswith(headers):
         raise _edited(path)
-    return [text, titles + "".join(waiting)], stored
+    return [text, waiting], stored
 
 
 def _resume(log: Log, path: Path, texts: list[str], stored: Mapping[str, Any]) -> None:
     """Fills the log with the stored rows, which are checked now rather than at the end."""
     blank, parts = take(log.rows, log.indices[:0]), []
     for text, file in zip(texts, (path, _waiting_path(path)), strict=True):
-        if text.count("\n") == 1:
+        if text.count("\n") <= 1:
             parts.append(blank)
             continue
         rows, overstated = parse_log(text, file, stored, blank.noise)
@@ -176,6 +189,13 @@ def _resume(log: Log, path: Path, texts: list[str], stored: Mapping[str, Any]) -
     log.rows, log.waiting = parts[0], _without(parts[1], parts[0].index)
     if not np.array_equal(log.rows.index, log.indices[: len(log.rows)]):
         raise _edited(path)
+
+
+def _changed(path: Path, differ: str, hint: str = "") -> ValueError:
+    return ValueError(
+        f"{path} cannot be resumed, because these differ: {differ}. "
+        f"Repeat the first call, or choose another path.{hint}"
+    )
 
 
 def _edited(path: Path) -> ValueError:
@@ -193,8 +213,11 @@ def _waiting_path(log: Path) -> Path:
     return log.with_name(log.name + ".waiting")
 
 
-def _read_waiting(log: Path, settings: Mapping[str, Any]) -> list[str]:
+def _read_waiting(log: Path, settings: Mapping[str, Any]) -> str:
     """Rows that were left by another run, whose log has since been deleted, do not count."""
-    path = _waiting_path(log)
-    content = _WAITING_FORMAT.parse(path.read_bytes(), path) if path.exists() else {}
-    return content["rows"] if content.get("settings") == settings else []
+    if not (path := _waiting_path(log)).exists():
+        return ""
+    content = _WAITING_FORMAT.parse(path.read_bytes(), path)
+    if parse_settings(json.dumps(content["settings"]), path) != settings:
+        return ""
+    return header(settings["format_version"]) + "".join(content["rows"])

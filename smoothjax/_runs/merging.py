@@ -9,7 +9,6 @@ import numpy as np
 
 from smoothjax._devices.hosts import digest
 from smoothjax._files.atomic import PathLike
-from smoothjax._files.formats import differences
 from smoothjax._runs.log import write_log
 from smoothjax._runs.reading import read_rows, run_name
 from smoothjax._runs.run import Run, joined, restored, take
@@ -17,10 +16,9 @@ from smoothjax._runs.settings import (
     DATA,
     SAMPLING,
     STATISTICS,
+    changes,
     expected_rows,
     shard_of,
-    warn_of_other_code,
-    with_model,
 )
 
 
@@ -47,10 +45,13 @@ def merge_runs(runs: Iterable[Run | PathLike], *, path: PathLike | None = None) 
             "The shards do not hold the inputs that their settings name, in that order. Was one of "
             "them sorted or edited, or put beside another shard's .json file?"
         )
+    settings = {name: value for name, value in merged.settings.items() if name != "shard"}
+    if not all(run.settings.get("behaviour") for run in shards):
+        settings["behaviour"] = []  # That of one shard does not vouch for the others.
     merged = dataclasses.replace(
         merged,
         name="run" if path is None else run_name(Path(path)),
-        settings={name: value for name, value in merged.settings.items() if name != "shard"},
+        settings=settings,
     )
     if path is not None:
         write_log(Path(path), merged)
@@ -78,19 +79,23 @@ def _in_order(runs: list[Run]) -> list[Run]:
         number, total = shard_of(run.settings)
         # Operations can be compared only between shards that ran on the same releases.
         for other in (first, peers.setdefault(str(run.settings["versions"]), run)):
-            names = with_model((*SAMPLING, *STATISTICS, *DATA), other.settings, run.settings)
-            if changes := differences(other.settings, run.settings, names):
+            if differ := changes(other.settings, run.settings, (*SAMPLING, *STATISTICS, *DATA)):
                 raise ValueError(
                     f"{other.name} and {run.name} are not shards of one run, because these differ: "
-                    f"{changes}."
+                    f"{differ}."
                 )
         if total != count:
             raise ValueError(f"{first.name} is one of {count} shards, but {run.name} of {total}.")
         if number in found:
             raise ValueError(f"Both {found[number].name} and {run.name} are shard {number}.")
         found[number] = run
-    for run in peers.values():
-        warn_of_other_code(first.settings, run.settings, f"{first.name} and {run.name}")
+    unrecorded = [run.name for run in runs if not run.settings.get("behaviour")]
+    if unrecorded and len({run.settings["operations"] for run in runs}) > 1:
+        raise ValueError(
+            "The shards ran under different releases, and these hold nothing by which their models "
+            f"could be compared: {', '.join(unrecorded)}. Repeat the call that made each. It "
+            "checks the finished log against the model, and adds what is missing."
+        )
     problems = [
         f"shard {number} ({run.name}) has {len(run):,} of its {expected_rows(run.settings):,} rows"
         for number, run in sorted(found.items())

@@ -8,16 +8,14 @@ import numpy as np
 
 from smoothjax._certification.certificate import ABSTAIN
 from smoothjax._devices.hosts import digest
-from smoothjax._files.formats import differences
 from smoothjax._runs.reading import read_rows
 from smoothjax._runs.run import Run, at_indices, joined, restored, take
 from smoothjax._runs.settings import (
     DATA,
     SAMPLING,
     STATISTICS,
+    changes,
     settings_path,
-    warn_of_other_code,
-    with_model,
 )
 from smoothjax._validation import warn
 
@@ -54,12 +52,15 @@ class Earlier(NamedTuple):
         return known, at_indices(self.begun, indices[known])
 
 
-def read_earlier(path: Path, blank: Run, indices: np.ndarray, describe: Describe) -> Earlier:
+def read_earlier(
+    path: Path, blank: Run, indices: np.ndarray, describe: Describe, replay: Callable[[Run], str]
+) -> Earlier:
     """Takes the rows of these indices from a log, if its samples are those that we would draw.
 
     Args:
         blank: The new run, without rows.
         describe: Gives the fingerprints of our data, and our logits, at any indices.
+        replay: Says how the model contradicts some rows, if it does.
     """
     old, new = read_rows(path), blank.settings
     if not old.settings or old.candidate is None:
@@ -69,6 +70,8 @@ def read_earlier(path: Path, blank: Run, indices: np.ndarray, describe: Describe
         )
     _check_alike(path, old, new, describe)
     rows = take(old, np.isin(old.index, indices))
+    if differ := replay(rows):
+        raise ValueError(f"{path} cannot be reused, because these differ: {differ}.")
     if not len(rows):
         warn(f"{path} has none of this run's inputs, so none is reused.")
     if all(old.settings.get(name) == new.get(name) for name in STATISTICS):
@@ -98,11 +101,9 @@ def _check_alike(path: Path, old: Run, new: Mapping[str, Any], describe: Describ
         new = {**new, **describe(old.index)}
     # Where an input stops depends on all of the statistics.
     stops = stored["stop"] is not None or new["stop"] is not None
-    names = with_model((*SAMPLING, *DATA, *STATISTICS * stops), stored, new)
-    if changes := differences(stored, new, names):
+    if differ := changes(stored, new, (*SAMPLING, *DATA, *STATISTICS * stops)):
         hint = " With early stopping, `reuse` can add inputs, but not samples." * stops
-        raise ValueError(f"{path} cannot be reused, because these differ: {changes}.{hint}")
-    warn_of_other_code(stored, new, f"{path} and this run")
+        raise ValueError(f"{path} cannot be reused, because these differ: {differ}.{hint}")
     if stored["num_samples"] > new["num_samples"]:
         raise ValueError(
             f"{path} cannot be reused: it has {stored['num_samples']:,} samples for each input, "

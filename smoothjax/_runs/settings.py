@@ -6,11 +6,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from smoothjax._files.atomic import write_atomically
-from smoothjax._files.formats import Format
-from smoothjax._validation import warn
+from smoothjax._files.formats import Format, describe_seed, differences
+from smoothjax._guards.rounding import gap
 
 # What decides the votes of a sample, what is done with the votes, and which data they are of.
 SAMPLING = ("noise", "num_selection_samples", "share_noise", "seed", "weights")
@@ -24,7 +25,12 @@ _TYPES = {
     "operations": str, "logits": list, "versions": dict,
 }  # fmt: skip
 _MOST_K = 10**6
-RUN_FORMAT = Format("smoothjax run", 2, _TYPES)
+RUN_FORMAT = Format("smoothjax run", 3, _TYPES)
+
+BEHAVIOUR_ROWS = 128
+# Other hardware may multiply in bfloat16. That moves a typical output by less than the first share
+# of its size, and hardly any by the second.
+ROUNDING, _JUMP = 0.03, 0.1
 
 
 def settings_path(log: Path) -> Path:
@@ -35,9 +41,11 @@ def settings_path(log: Path) -> Path:
 def read_settings(log: Path) -> dict[str, Any]:
     """The settings of a log, or nothing if it has none."""
     path = settings_path(log)
-    if not path.exists():
-        return {}
-    settings = RUN_FORMAT.parse(path.read_bytes(), path)
+    return parse_settings(path.read_bytes(), path) if path.exists() else {}
+
+
+def parse_settings(text: str | bytes, path: Path) -> dict[str, Any]:
+    settings = RUN_FORMAT.parse(text, path)
     match settings.get("shard", [0, 1]):
         case [int(number), int(count)]:
             is_shard = 0 <= number < count
@@ -51,15 +59,25 @@ def read_settings(log: Path) -> dict[str, Any]:
         "bound": settings["bound"] in ("one_vs_rest", "runner_up"),
         "stop": isinstance(settings["stop"], dict | None),
         "shard": is_shard,
+        "behaviour": _is_behaviour(settings.get("behaviour")),
     }
     for name in (name for name in valid if not valid[name]):
         raise ValueError(f"{path} is damaged: `{name}` cannot be {settings[name]!r:.80}.")
-    return settings
+    seed = settings["seed"]  # Versions 1 and 2 hold any key in the clear.
+    return settings | {"seed": describe_seed(seed) if isinstance(seed, int) else seed}
+
+
+def _is_behaviour(rows: Any) -> bool:
+    try:
+        return not rows or np.array(rows, float).shape == (BEHAVIOUR_ROWS, 3)
+    except (TypeError, ValueError):
+        return False
 
 
 def write_settings(log: Path, settings: Mapping[str, Any]) -> None:
     stamped = RUN_FORMAT.stamp(settings) | RUN_FORMAT.stamp({})
-    write_atomically(settings_path(log), (json.dumps(stamped, indent=2) + "\n").encode())
+    entries = ",\n".join(f'  "{name}": {json.dumps(value)}' for name, value in stamped.items())
+    write_atomically(settings_path(log), f"{{\n{entries}\n}}\n".encode())
 
 
 def shard_of(settings: Mapping[str, Any]) -> tuple[int, int]:
@@ -74,24 +92,32 @@ def expected_rows(settings: Mapping[str, Any]) -> int:
     return len(range(number, settings["num_inputs"], count))
 
 
-def with_model(names: Iterable[str], old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    """The names to compare, with those that can tell the two runs' models apart."""
+def changes(old: Mapping[str, Any], new: Mapping[str, Any], names: Iterable[str]) -> str:
+    """Lists what differs, of the named settings and of those that tell models apart."""
     # Another release may trace the same model into other operations.
-    traced_alike = old["versions"] == new["versions"]
-    moved = not _nearly_equal(old["logits"], new["logits"])
-    return [*names, *["operations"] * traced_alike, *["logits"] * moved]
+    tracers = ("smoothjax", "jax", "flax")
+    traced_alike = not differences(old["versions"], new["versions"], tracers)
+    if found := differences(old, new, [*names, *["operations"] * traced_alike]):
+        return found
+    if not _nearly_equal(old["logits"], new["logits"]):
+        return differences(old, new, ["logits"])
+    if old.get("behaviour") and new.get("behaviour"):
+        return _other_behaviour(np.array(old["behaviour"]), np.array(new["behaviour"]))
+    return ""
 
 
-def warn_of_other_code(old: Mapping[str, Any], new: Mapping[str, Any], both: str) -> None:
-    """Warns if the operations differ. Call it after comparing the names from `with_model`."""
-    if old["operations"] != new["operations"]:
-        warn(
-            f"{both} were traced under different releases, so a change in the model's code would "
-            "go unseen. Its weights and its logits on one input agree. Make sure that it is the "
-            "same model.",
-        )
+def _other_behaviour(old: np.ndarray, new: np.ndarray) -> str:
+    flipped = old[:, 0] != new[:, 0]
+    # Two classes that trade places have moved by little only if they were nearly tied.
+    outputs = np.where(flipped[:, None], new[:, :0:-1], new[:, 1:])
+    with jax.set_mesh(None):
+        gaps = np.asarray(jax.jit(gap)(old[:, 1:], outputs))
+    if np.median(gaps) <= ROUNDING and np.mean(gaps > _JUMP) <= 1 / 32 and flipped.mean() <= 1 / 2:
+        return ""
+    moved = np.sum((gaps > ROUNDING) | flipped)
+    return f"the model's behaviour (it has other outputs on {moved} of {len(old)} noisy inputs)"
 
 
 def _nearly_equal(old: list[float], new: list[float]) -> bool:
     """Allows for the rounding of another device, which may multiply in bfloat16."""
-    return len(old) == len(new) and np.allclose(old, new, rtol=0, atol=0.03 * np.abs(old).max())
+    return len(old) == len(new) and np.allclose(old, new, rtol=0, atol=ROUNDING * max(np.abs(old)))

@@ -12,7 +12,7 @@ from scipy import stats
 
 import smoothjax as sj
 from tests.helpers import FILES
-from tests.reports.test_report import make
+from tests.reports.helpers import make
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

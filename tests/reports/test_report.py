@@ -10,12 +10,7 @@ from scipy import stats
 
 import smoothjax as sj
 from tests.helpers import FILES
-
-
-def make(radii, name="run", **fields):
-    size, zeros = len(radii), np.zeros(len(radii), int)
-    arrays = {"index": np.arange(size), "label": zeros, "prediction": zeros, "time": zeros}
-    return sj.Run(name=name, radius=np.array(radii, float), **arrays | fields)
+from tests.reports.helpers import make
 
 
 def test_intervals_are_those_of_clopper_and_pearson():

@@ -2,12 +2,10 @@
 
 import dataclasses
 import io
-import json
 import shutil
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
@@ -19,37 +17,10 @@ import smoothjax as sj
 from smoothjax._cli import main
 from smoothjax._runs.columns import header, lines
 from smoothjax._runs.reading import parse_log
-from tests.helpers import FILES, KEY, Counted
-from tests.runs import test_dataset
-from tests.runs.test_dataset import rows
-
-X = np.random.default_rng(0).normal(0, 0.3, (14, 4)).astype(np.float32)
-STOP = sj.StopAtRadii([0.05, 0.1])
-
-
-def model(x):
-    """Four close classes, and some rows that vote for none."""
-    return jnp.where(x[:, :1] < -0.7, jnp.nan, x)
-
-
-def run(path=None, key=KEY, model=model, x=X, y=X.argmax(1), noise=None, **options):  # noqa: B008
-    options = {"num_samples": 400, "chunk_size": 2, "batch_size": 50, "progress": False} | options
-    return sj.certify_dataset(key, model, x, y, noise or sj.Gaussian(0.25), path=path, **options)
-
-
-def assert_equal(first, second):
-    for name, value in vars(first).items():
-        if isinstance(value, np.ndarray) and name != "time":
-            assert value.tolist() == getattr(second, name).tolist(), name
-    first, second = (
-        {k: v for k, v in r.settings.items() if "format" not in k} for r in (first, second)
-    )
-    assert first == second
-
-
-@pytest.fixture(autouse=True)
-def _in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+from tests.helpers import FILES, Counted
+from tests.runs.helpers import POINTS as X
+from tests.runs.helpers import STOP, assert_equal, in_a_folder, make_old, rows, run, run_line  # noqa: F401
+from tests.runs.helpers import close_classes as model
 
 
 @pytest.mark.filterwarnings("ignore:.*unfinished line")
@@ -137,7 +108,8 @@ def test_only_what_is_new_is_paid_for():
     run("old.tsv", num_samples=1000, every=2, **options)
     overhead = counted.take_rows() - 2 * 1100
     run(reuse="old.tsv", num_samples=10_000, **options)
-    assert 0 <= counted.take_rows() - (2 * 9000 + 2 * 10_100) <= overhead + 1
+    checks = 2 * 1000 + 200  # The stored samples again, and the behaviour on the earlier inputs.
+    assert 0 <= counted.take_rows() - (2 * 9000 + 2 * 10_100) <= overhead + checks
 
 
 @pytest.mark.parametrize("change, name", [*CHANGES, ({"num_samples": 399}, "cut back")])
@@ -148,7 +120,7 @@ def test_a_log_of_other_samples_is_not_reused(change, name):
     assert not Path("new.tsv").exists()
 
 
-def test_other_mistakes_with_reuse_are_named(monkeypatch):
+def test_other_mistakes_with_reuse_are_named():
     run("old.tsv", shard=(0, 2))
     with pytest.raises(ValueError, match="merge its shards"):
         run(reuse="old.tsv", every=2)
@@ -158,21 +130,17 @@ def test_other_mistakes_with_reuse_are_named(monkeypatch):
         run(reuse=sj.read_run("old.tsv"))
     with pytest.raises(ValueError, match="operations"):
         run(reuse="old.tsv", model=lambda x: model(x) * 1.001)
-    monkeypatch.setattr("smoothjax._files.formats.__version__", "99")
-    with pytest.warns(UserWarning, match="change in the model's code would go unseen"):
-        run(reuse="old.tsv", model=lambda x: model(x) * 1.001)
 
 
-@pytest.mark.filterwarnings("ignore:.*different releases")
 def test_a_log_of_format_1_gives_its_rows_but_no_votes():
     old, options = FILES / "run-v1.tsv", {"indices": [0, 10, 29, 59]}
-    fresh = test_dataset.run(**options)
-    more = test_dataset.run("more.tsv", reuse=old, **options)
+    fresh = run_line(**options)
+    more = run_line("more.tsv", reuse=old, **options)
     assert more.count.tolist() == fresh.count.tolist() and more.time[0] == 1.559468
     assert_equal(sj.read_run("more.tsv"), more)
     with pytest.warns(UserWarning, match="3 rows .* version 1"):
-        larger = test_dataset.run(reuse="more.tsv", num_samples=600, **options)
-    assert_equal(larger, test_dataset.run(num_samples=600, **options))
+        larger = run_line(reuse="more.tsv", num_samples=600, **options)
+    assert_equal(larger, run_line(num_samples=600, **options))
 
 
 @pytest.mark.parametrize("options", [{"alpha": 0.1}, {"alpha": 1e-6}, {"bound": "runner_up"}])
@@ -208,12 +176,11 @@ def test_what_cannot_be_reanalyzed_is_named():
 def test_radii_that_were_rounded_up_are_lowered_and_not_resumed(stop, version):
     options = {"x": np.tile(X, (8, 1)), "y": np.tile(X.argmax(1), 8), "stop": stop}
     true = run("run.tsv", **options)
-    stored = json.loads(Path("run.tsv.json").read_text())
-    Path("run.tsv.json").write_text(json.dumps(stored | {"format_version": version}))
-    Path("run.tsv").write_text(header(version) + "".join(lines(true, version)))
+    make_old("run.tsv", version)
     assert run("run.tsv", **options).radius.tolist() == true.radius.tolist()
     assert stop is None or (true._look_samples < true.num_samples).any()
 
+    make_old("run.tsv", version)
     table = pd.read_csv("run.tsv", sep="\t").round({"radius": 2})
     table.to_csv("run.tsv", sep="\t", index=False, float_format="%.6f")
     assert (table["radius"] > true.radius).any()
@@ -256,7 +223,7 @@ def stored():
 def test_a_log_that_was_cut_anywhere_gives_only_whole_rows(stored, cut):
     text = (FILES / "run-v2.tsv").read_text()[:-cut]
     found, _ = parse_log(text, Path("cut"), stored.settings, stored.noise)
-    assert lines(found, 2) == lines(stored, 2)[: len(found)] and len(found) >= text.count("\n") - 1
+    assert lines(found) == lines(stored)[: len(found)] and len(found) >= text.count("\n") - 1
 
 
 def test_a_log_of_format_2_opens_and_resumes_with_the_rows_that_wait(stored):

@@ -13,20 +13,8 @@ import pytest
 import smoothjax as sj
 from smoothjax._runs.log import Log
 from tests.helpers import KEY, Counted, assert_same, compilations, python, threshold
-
-X = (np.arange(60, dtype=np.float32)[:, None] * 4 + 10) / 255
-Y = (X[:, 0] > 0.5).astype(int)
-BIAS = np.float32([0.5])
-
-
-def run(path=None, key=KEY, bias=BIAS, x=X, y=Y, noise=None, **options):
-    options = {"num_samples": 500, "chunk_size": 8, "progress": False} | options
-    model = options.pop("model", lambda x: threshold(x - bias))
-    return sj.certify_dataset(key, model, x, y, noise or sj.Gaussian(0.25), path=path, **options)
-
-
-def rows(path):
-    return pd.read_csv(path, sep="\t").drop(columns="time").to_numpy().tolist()
+from tests.runs.helpers import BIAS, X, Y, rows
+from tests.runs.helpers import run_line as run
 
 
 @pytest.fixture
@@ -96,11 +84,12 @@ def test_a_row_that_is_finished_before_its_turn_is_stored_and_not_repeated(tmp_p
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Log, "append", interrupted)
         run(path, **options)
-    assert rows(path) == [] and model.take_rows()
     with pytest.raises(ValueError, match="alpha"):
         run(path, alpha=0.01, **options)
+    assert rows(path) == [] and model.take_rows()
     resumed = run(path, **options)
-    assert model.take_rows() < resumed.num_samples[0] + 100 + 2 * 16
+    checks = resumed.num_samples[1:].sum() + 128 + 16  # The stored votes, and the behaviour.
+    assert model.take_rows() - checks < resumed.num_samples[0] + 100 + 2 * 16
     assert_same(resumed.count, run(**options).count)
     assert resumed.index.tolist() == [0, 1, 2] and not list(tmp_path.glob("*.waiting"))
 
@@ -120,7 +109,7 @@ def test_it_survives_kill_and_refuses_a_second_writer(tmp_path):
     script = f"""
 import time
 from smoothjax._runs.log import Log
-from tests.runs.test_dataset import run
+from tests.runs.helpers import run_line as run
 append = Log.append
 Log.append = lambda log, rows: (append(log, rows), time.sleep(300 * (len(log.rows) > 4)))
 run({str(path)!r}, **{options})"""

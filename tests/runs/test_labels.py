@@ -12,7 +12,8 @@ from smoothjax._data.items import Items
 from smoothjax._runs.chance import rows_to_judge, warn_near_chance
 from tests.datasets.test_folder import put
 from tests.helpers import assert_same, threshold
-from tests.runs.test_dataset import X, Y, run
+from tests.runs.helpers import X, Y
+from tests.runs.helpers import run_line as run
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -13,6 +13,7 @@ from smoothjax._display import format_radius
 from smoothjax._files.formats import describe
 from smoothjax._runs.columns import header
 from tests.helpers import FILES
+from tests.runs.helpers import run_line
 
 LOG = (
     "idx\tlabel\tpredict\tradius\tcorrect\ttime\n"
@@ -123,13 +124,15 @@ def test_a_log_of_format_1_says_what_it_cannot_answer(ours):
         sj.read_run(ours).reanalyze(alpha=0.1)
 
 
-def test_a_log_of_format_1_resumes(ours):
-    from tests.runs.test_dataset import rows, run
-
-    expected = rows(ours)
+def test_a_log_of_format_1_resumes_whole_in_the_newest_format(ours):
+    expected = pd.read_csv(ours, sep="\t")
     ours.write_text(ours.read_text()[:-20])
-    run(ours, indices=[0, 29, 59])
-    assert rows(ours) == expected
+    run_line(ours, indices=[0, 29, 59])
+    found = pd.read_csv(ours, sep="\t")
+    expected.loc[2, "time"] = found["time"][2]
+    pd.testing.assert_frame_equal(found[expected.columns], expected)
+    assert found["votes"].tolist() == ["unknown", "unknown", "0=24 1=476"]
+    assert sj.read_run(ours).settings["format_version"] == 3
 
 
 @pytest.mark.parametrize("cut", [2, 5, 20])
@@ -156,7 +159,9 @@ def test_a_missing_setting_is_named(ours, key):
         sj.read_run(ours)
 
 
-@pytest.mark.parametrize("change", [{"noise": {}}, {"shard": [0, 0]}, {"shard": 3}, {"bound": "x"}])
+@pytest.mark.parametrize(
+    "change", [{"noise": {}}, {"shard": [0, 0]}, {"shard": 3}, {"bound": "x"}, {"behaviour": [1]}]
+)
 def test_a_damaged_setting_is_named(ours, change):
     path = ours.with_name("run-v1.tsv.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
@@ -203,6 +208,6 @@ def test_a_redefined_family_counts_only_if_it_gives_the_radii_of_the_run(ours):
 
 def test_a_newer_format_asks_for_an_upgrade(ours):
     path = ours.with_name("run-v1.tsv.json")
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 4}))
     with pytest.raises(ValueError, match="Upgrade"):
         sj.read_run(ours)

@@ -14,7 +14,9 @@ from smoothjax._cli.options import load_data
 from tests.certification.test_patch import brightest
 from tests.helpers import FILES, KEY
 from tests.noise.test_ablation import alarm
-from tests.runs.test_cluster import X, assert_equal, model, run
+from tests.runs.helpers import POINTS as X
+from tests.runs.helpers import assert_equal, run
+from tests.runs.helpers import close_classes as model
 
 IMAGES = np.random.default_rng(1).choice(3, (14, 2, 8), p=[0.8, 0.15, 0.05])
 PATCHES = {"model": brightest, "x": IMAGES, "y": np.arange(14) % 2, "noise": sj.Bands(1)}

@@ -1,4 +1,3 @@
-import contextlib
 import json
 import os
 from unittest import mock
@@ -11,7 +10,6 @@ from smoothjax._devices import hosts
 from smoothjax._devices.hosts import broadcast, on_first_process
 from smoothjax._files.atomic import write_atomically
 from smoothjax._files.formats import Format
-from tests.storage.test_locks import without_flock
 
 
 @pytest.mark.parametrize(
@@ -30,40 +28,19 @@ def test_required_keys_are_named_with_the_file(required, message):
         kind.parse(json.dumps(Format("thing", 2).stamp({})), "my.json")
 
 
-@pytest.mark.parametrize("flock", [True, False])
-def test_the_next_writer_clears_what_killed_writers_left(tmp_path, flock):
-    old = [f".m[1].{'a' * 16}.partial", ".m[1].12.partial", ".m[1].state.12.partial"]
-    fresh = [f".m[1].{'b' * 16}.partial", ".m[1].13.partial"]
-    for name in old + fresh:
-        (tmp_path / name).write_bytes(b"half")
-    for name in old:
-        os.utime(tmp_path / name, (0, 0))
-    with contextlib.nullcontext() if flock else without_flock():
-        write_atomically(tmp_path / "m[1]", b"whole")
-    assert set(os.listdir(tmp_path)) == {"m[1]", old[2], *fresh[flock:]}
-
-
-@pytest.mark.parametrize("flock", [True, False])
-def test_a_live_writer_keeps_its_partial_file(tmp_path, monkeypatch, flock):
-    def overtake(descriptor):
-        monkeypatch.undo()
+def test_a_failed_write_leaves_the_earlier_file(tmp_path, monkeypatch):
+    write_atomically(tmp_path / "m", b"first")
+    monkeypatch.setattr(os, "fsync", mock.Mock(side_effect=OSError(28, "No space left")))
+    with pytest.raises(OSError, match=r"No space left.*intact"):
         write_atomically(tmp_path / "m", b"second")
-        assert os.fstat(descriptor).st_nlink == 1
-
-    monkeypatch.setattr(os, "fsync", overtake)
-    with contextlib.nullcontext() if flock else without_flock():
-        write_atomically(tmp_path / "m", b"first")
     assert (tmp_path / "m").read_bytes() == b"first" and os.listdir(tmp_path) == ["m"]
 
 
-def test_a_writer_that_was_taken_for_dead_writes_again(tmp_path, monkeypatch):
-    def clear(_):
-        monkeypatch.undo()
-        next(tmp_path.iterdir()).unlink()
-
-    monkeypatch.setattr(os, "fsync", clear)
-    write_atomically(tmp_path / "m", b"whole")
-    assert (tmp_path / "m").read_bytes() == b"whole"
+def test_a_replaced_file_keeps_its_permissions_and_a_link_to_it(tmp_path):
+    (real := tmp_path / "real").touch(0o600)
+    (tmp_path / "link").symlink_to(real)
+    write_atomically(tmp_path / "link", b"new")
+    assert real.read_bytes() == b"new" and real.stat().st_mode & 0o777 == 0o600
 
 
 def test_a_broadcast_in_pieces_changes_no_bit(monkeypatch):

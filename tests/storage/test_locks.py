@@ -1,6 +1,4 @@
 import errno
-import fcntl
-import os
 import re
 import signal
 import subprocess
@@ -12,7 +10,9 @@ import filelock
 import pytest
 
 from smoothjax._files import locks
+from smoothjax._files.atomic import write_atomically
 from smoothjax._files.locks import locked
+from tests.storage.helpers import without_flock
 
 KILLED_ELSEWHERE = """
 import filelock, os, socket, sys
@@ -20,10 +20,6 @@ socket.gethostname = lambda: "another-node"
 with filelock.SoftFileLease(sys.argv[1], lease_duration=1.0):
     os.kill(os.getpid(), 9)
 """
-
-
-def without_flock(code=errno.ENOSYS):
-    return mock.patch.object(fcntl, "flock", side_effect=OSError(code, os.strerror(code)))
 
 
 @pytest.fixture
@@ -68,6 +64,27 @@ def test_the_lease_of_a_job_killed_on_another_host_is_taken_over(path):
     assert job.returncode == -signal.SIGKILL
     with without_flock(), pytest.warns(UserWarning, match=r"Waiting.*\.run\.lease"), locked(path):
         assert "another-node" not in lease.read_text()
+
+
+@pytest.mark.parametrize("taken", [True, False])
+def test_no_file_is_replaced_after_a_lease_is_lost(path, taken):
+    lease, other = path.with_name(".run.lease"), path.with_name("checkpoint")
+    with without_flock(), locked(path):
+        write_atomically(other, b"first")
+        lease.unlink()
+        if taken:
+            lease.write_text("the claim of another job")
+        with pytest.raises(ValueError, match=r"lost the lock file .*\.run\.lease"):
+            write_atomically(other, b"late")
+    assert other.read_bytes() == b"first" and not list(path.parent.glob("*.partial"))
+    write_atomically(other, b"after the job")
+
+
+def test_the_next_holder_clears_what_killed_writers_left(tmp_path):
+    own, other = (tmp_path / f".{name}.{'a' * 16}.partial" for name in ("m[1]", "m[1].state"))
+    own.touch(), other.touch()
+    with locked(tmp_path / "m[1]"):
+        assert not own.exists() and other.exists()
 
 
 def test_an_unwritable_folder_is_found_despite_an_old_lock_file(path, monkeypatch):
