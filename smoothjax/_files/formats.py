@@ -8,6 +8,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import charset_normalizer
 import numpy as np
 import safetensors
 import safetensors.numpy
@@ -56,6 +57,11 @@ class Format(NamedTuple):
         if problems:
             raise ValueError(f"{path} is a damaged {self.name} file: {'; '.join(problems)}.")
         return content
+
+
+def read_text(path: PathLike) -> str:
+    """A user's text file, in whichever encoding it was saved. It is empty if it holds no text."""
+    return str(charset_normalizer.from_path(path).best() or "")
 
 
 def write_tensors(

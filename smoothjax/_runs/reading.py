@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
 import numpy as np
 
 from smoothjax._files.atomic import PathLike
+from smoothjax._files.formats import read_text
 from smoothjax._noise.base import Noise, rebuild_noise
 from smoothjax._noise.gaussian import Gaussian
 from smoothjax._runs.checks import check_ceiling, check_rows, check_votes, lower_to_proof
@@ -45,9 +45,9 @@ def read_run(path: PathLike, *, name: str | None = None, sigma: float | None = N
 
 def read_rows(path: Path) -> Run:
     """The rows of a log, however few."""
-    text, settings = charset_normalizer.from_bytes(path.read_bytes()).best(), read_settings(path)
+    text, settings = read_text(path), read_settings(path)
     noise = _stored_noise(path, settings) if settings else None
-    run, overstated = parse_log(str(text or ""), path, settings, noise)
+    run, overstated = parse_log(text, path, settings, noise)
     if overstated:
         warn(f"{overstated} They are lowered to the proven radii.")
     return run
