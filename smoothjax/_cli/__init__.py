@@ -8,9 +8,9 @@ from typing import NoReturn
 import click
 
 from smoothjax._backend.memory import OutOfMemory
-from smoothjax._cli.certify import certify_command
+from smoothjax._cli.certifying import certify_command
 from smoothjax._cli.demo import demo_command
-from smoothjax._cli.report import merge_command, report_command
+from smoothjax._cli.logs import merge_command, report_command
 from smoothjax._cli.train import train_command
 from smoothjax._version import __version__
 

@@ -67,7 +67,7 @@ def test_train_and_certify(tmp_path, monkeypatch, capsys):
     assert "module:factory --checkpoint" in refusal(f"{certify} model")
     assert "own_network" not in sys.modules
     monkeypatch.setattr(
-        "smoothjax._cli.certify.certify_dataset",
+        "smoothjax._cli.certifying.certify_dataset",
         spy := mock.Mock(side_effect=ValueError("Enough.")),
     )
     assert "Enough." in refusal(f"{certify} own_network:make --checkpoint model")
