@@ -89,20 +89,20 @@ def check_radius(radius: ArrayLike) -> jax.Array | np.ndarray:
 def check_inputs(inputs: Any, *, integers: bool = False) -> jax.Array:
     """Requires a batch of floats, or perhaps of `integers`, and widens it to 32 bits at least."""
     check_one_array(inputs)
-    check_no_wrapping(inputs)
+    check_no_wrapping("`inputs`", inputs)
     array = inputs if isinstance(inputs, jax.Array) else jnp.asarray(inputs)
     check_batch(array, integers=integers)
     return array.astype(input_type(array.dtype))
 
 
-def check_no_wrapping(inputs: Any) -> None:
+def check_no_wrapping(name: str, values: Any) -> None:
     """Refuses 64-bit integers that JAX would silently turn into others."""
-    if isinstance(inputs, jax.Array) or "int64" not in str(getattr(inputs, "dtype", "")):
+    if isinstance(values, jax.Array) or not str(getattr(values, "dtype", "")).endswith("int64"):
         return
-    array = np.asarray(inputs)
+    array = np.asarray(values)
     if len(lost := array[array != array.astype(input_type(array.dtype))]):
         raise ValueError(
-            f"`inputs` hold {lost[0]}, which does not fit 32 bits. Number the tokens from 0, or "
+            f"{name} holds {lost[0]}, which does not fit 32 bits. Number such values from 0, or "
             "turn on `jax_enable_x64`."
         )
 
@@ -145,6 +145,7 @@ def check_context(context: Context, num_inputs: int) -> Context:
                 f"{name} must have a row for each of the {num_inputs} inputs, but has shape "
                 f"{array.shape}. What all inputs have in common belongs inside the model."
             )
+        check_no_wrapping(name, array)
         return array
 
     if isinstance(context, Mapping) and jax.tree_util.all_leaves([context]):

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from smoothjax._display import counted, format_radius, preview_html, preview_text
 from smoothjax._noise.base import Noise, Shape
 from smoothjax._pytree import Pytree, static_field
+from smoothjax._sampling.question import Reason, first_reason
 from smoothjax._validation import (
     Numbers,
     as_float,
@@ -36,6 +37,7 @@ class Certificate(Pytree):
         count: The votes for the class that the selection samples chose.
         runner_up_count: The most votes of any other class. Rows with a NaN count as one.
         num_samples: The estimation samples used.
+        reason: Why it abstained, as the number of a `Reason`. It is 0 where it did not.
         norm: The norm of `radius`: 2 for the Gaussian families, 1 for `Laplace` and `Uniform`,
             and 0 for `Ablation`.
     """
@@ -45,6 +47,7 @@ class Certificate(Pytree):
     count: jax.Array
     runner_up_count: jax.Array
     num_samples: jax.Array
+    reason: jax.Array
     norm: float = static_field()
     _score: jax.Array
     _noise: Noise
@@ -93,15 +96,16 @@ class Certificate(Pytree):
         return concrete and len(shapes) == 1 and self.radius.ndim == 1
 
     def _preview(self) -> tuple[str, list[str], int, Callable[[int], list[Any]]]:
-        prediction, radius, count, used = jax.device_get(
-            (self.prediction, self.radius, self.count, self.num_samples)
+        prediction, radius, count, used, reason = jax.device_get(
+            (self.prediction, self.radius, self.count, self.num_samples, self.reason)
         )
         abstained = np.sum(prediction == ABSTAIN)
         title = f"Certificate of {counted(len(radius), 'input')}, {abstained:,} abstained"
         norm = "l-infinity" if self.norm == math.inf else f"l{self.norm}"
 
         def row(i: int) -> list[Any]:
-            answer = "abstain" if prediction[i] == ABSTAIN else prediction[i]
+            why = Reason(reason[i]).name.lower().replace("_", " ")
+            answer = f"abstain ({why})" if prediction[i] == ABSTAIN else prediction[i]
             return [i, answer, format_radius(radius[i]), count[i], used[i]]
 
         return (
@@ -114,12 +118,14 @@ class Certificate(Pytree):
 
 def make_certificate(
     noise: Noise,
-    inputs: jax.Array,
+    shape: Shape,
     candidate: jax.Array,
     score: jax.Array,
     count: jax.Array,
     runner_up_count: jax.Array,
     num_samples: jax.Array,
+    votes: jax.Array,
+    faults: jax.Array,
 ) -> Certificate:
     """Certifies each candidate whose score is positive."""
     radius, region = noise.radius(score), noise.for_certificate()
@@ -130,10 +136,20 @@ def make_certificate(
         count=count,
         runner_up_count=runner_up_count,
         num_samples=num_samples,
+        reason=explain(certified, votes, faults),
         norm=noise.norm,
         _score=score,
-        _noise=jax.tree.map(lambda x: jnp.broadcast_to(x, (len(inputs), *jnp.shape(x))), region),
-        _shape=inputs.shape[1:],
+        _noise=jax.tree.map(lambda x: jnp.broadcast_to(x, (len(score), *jnp.shape(x))), region),
+        _shape=shape,
+    )
+
+
+def explain(certified: jax.Array, votes: jax.Array, faults: jax.Array) -> jax.Array:
+    """The `Reason` of each input, from its votes, of which the last are those for no class."""
+    return first_reason(
+        faults,
+        (~certified & (votes[:, -1] > votes[:, :-1].max(1)), Reason.BAD_MODEL),
+        (~certified, Reason.TOO_FEW_VOTES),
     )
 
 

@@ -13,12 +13,18 @@ from smoothjax._bounds.binomial import check_alpha, check_enough_samples
 from smoothjax._certification.certificate import Certificate, make_certificate
 from smoothjax._certification.statistics import describe_shortfall, score_from_counts
 from smoothjax._certification.stopping import Stop, StopAtRadii, hopeful_misses, plan_looks
-from smoothjax._noise.base import Noise, check_noise
+from smoothjax._noise.base import Noise, Shape, check_noise
 from smoothjax._program.modules import Model
 from smoothjax._pytree import static_field
 from smoothjax._sampling.driver import ask
 from smoothjax._sampling.keys import Phase
-from smoothjax._sampling.question import Counts, Findings, Question, Stages, Start
+from smoothjax._sampling.question import (
+    Counts,
+    Findings,
+    Question,
+    Stages,
+    Start,
+)
 from smoothjax._sampling.tally import Votes
 from smoothjax._validation import Context, check_count, is_traced, warn
 
@@ -175,10 +181,12 @@ class _Certification(Question[Certificate]):
         look = jnp.where((z[0] >= notes.score)[:, None], look, notes.best_look)
         return Findings(votes, _Notes(candidate, used, best, look)), goes_on
 
-    def answer(self, noise: Noise, inputs: jax.Array, findings: Findings) -> Certificate:
+    def answer(
+        self, noise: Noise, shape: Shape, findings: Findings, faults: jax.Array
+    ) -> Certificate:
         votes, (candidate, used, score, _) = findings
         top, rival = top_and_rival(votes, candidate)
-        return make_certificate(noise, inputs, candidate, score, top, rival, used)
+        return make_certificate(noise, shape, candidate, score, top, rival, used, votes, faults)
 
 
 def continued(question: Question, candidate: np.ndarray, votes: np.ndarray) -> Start:

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from smoothjax._certification.certificate import ABSTAIN
+from smoothjax._certification.certificate import ABSTAIN, explain
 from smoothjax._noise.bands import Bands, bands_at
-from smoothjax._noise.base import Bits, Noise, Shape
+from smoothjax._noise.base import Noise, Shape
 from smoothjax._program.modules import Model
 from smoothjax._pytree import Pytree
 from smoothjax._sampling.driver import ask
@@ -27,11 +27,13 @@ class PatchCertificate(Pytree):
         prediction: The class with the most votes, or `ABSTAIN`.
         patch_size: The side of the largest square patch that is proved harmless. It may be 0.
         counts: The votes for each class, as `[inputs, classes]`.
+        reason: Why it abstained, as the number of a `Reason`. It is 0 where it did not.
     """
 
     prediction: jax.Array
     patch_size: jax.Array
     counts: jax.Array
+    reason: jax.Array
 
 
 def certify_patch(
@@ -86,15 +88,20 @@ def patch_question(bands: Bands, shape: Shape) -> Question[PatchCertificate]:
 
 @dataclasses.dataclass(frozen=True)
 class _Patches(Question[PatchCertificate]):
-    def draw(self, noise: Noise, bits: Bits, samples: jax.Array) -> jax.Array:
-        assert isinstance(noise, Bands)
-        return bands_at(noise, samples)
+    def draw(self, noise: Noise, keys: jax.Array, samples: jax.Array, shape: Shape) -> jax.Array:
+        flat = noise.for_flat_inputs(shape)
+        assert isinstance(flat, Bands)
+        return bands_at(flat, samples)
 
-    def answer(self, noise: Noise, inputs: jax.Array, findings: Findings) -> PatchCertificate:
+    def answer(
+        self, noise: Noise, shape: Shape, findings: Findings, faults: jax.Array
+    ) -> PatchCertificate:
         assert isinstance(noise, Bands)
         prediction, size = largest_patch(findings.totals, noise.band)
-        counts = findings.totals[:, :-1]
-        return PatchCertificate(prediction=prediction, patch_size=size, counts=counts)
+        counts, reason = findings.totals[:, :-1], explain(prediction >= 0, findings.totals, faults)
+        return PatchCertificate(
+            prediction=prediction, patch_size=size, counts=counts, reason=reason
+        )
 
 
 @jax.jit

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from smoothjax._bounds.binomial import check_alpha, check_enough_samples, lower_score
 from smoothjax._certification.certificate import ABSTAIN
 from smoothjax._certification.certify import top_and_rival
-from smoothjax._noise.base import Noise
+from smoothjax._noise.base import Noise, Shape
 from smoothjax._program.modules import Model
 from smoothjax._sampling.driver import ask
 from smoothjax._sampling.keys import Phase
@@ -56,7 +56,9 @@ def predict(
 class _Prediction(Question[jax.Array]):
     level: float
 
-    def answer(self, noise: Noise, inputs: jax.Array, findings: Findings) -> jax.Array:
+    def answer(
+        self, noise: Noise, shape: Shape, findings: Findings, faults: jax.Array
+    ) -> jax.Array:
         candidate = findings.totals[:, :-1].argmax(1).astype(jnp.int32)
         top, rival = top_and_rival(findings.totals, candidate)
         return jnp.where(lower_score(top, top + rival, self.level) > 0, candidate, ABSTAIN)

@@ -14,12 +14,12 @@ from smoothjax._bounds.binomial import check_alpha, largest_failing_count, lower
 from smoothjax._bounds.elementary import divide
 from smoothjax._bounds.shift import Interval
 from smoothjax._devices.layout import home_device
-from smoothjax._noise.base import Noise
+from smoothjax._noise.base import Noise, Shape
 from smoothjax._noise.gaussian import check_gaussian
 from smoothjax._program.modules import Model
 from smoothjax._sampling.driver import ask
 from smoothjax._sampling.keys import Phase
-from smoothjax._sampling.question import Findings, Question, Stages, accepted
+from smoothjax._sampling.question import Findings, Question, Stages
 from smoothjax._sampling.tally import Outputs
 from smoothjax._validation import (
     Context,
@@ -134,9 +134,9 @@ class _Quantile(Question[Interval]):
     z: float
     level: float
 
-    def answer(self, noise: Noise, inputs: jax.Array, findings: Findings) -> Interval:
+    def answer(self, noise: Noise, shape: Shape, findings: Findings, faults: jax.Array) -> Interval:
         values, total = findings.totals, findings.totals.shape[1]
-        valid = (accepted(noise, inputs) & (self.radius >= 0)).reshape(-1, *[1] * (values.ndim - 2))
+        valid = ((faults == 0) & (self.radius >= 0)).reshape(-1, *[1] * (values.ndim - 2))
         shift = divide(self.radius, noise.checked_scale.min())
 
         def upper(values: jax.Array, z: jax.Array) -> jax.Array:

@@ -11,15 +11,15 @@ from jax.typing import ArrayLike
 
 from smoothjax._bounds.binomial import check_alpha, check_enough_samples, largest_failing_count
 from smoothjax._bounds.elementary import divide
-from smoothjax._certification.certificate import ABSTAIN
+from smoothjax._certification.certificate import ABSTAIN, explain
 from smoothjax._certification.statistics import describe_shortfall, score_from_counts
-from smoothjax._noise.base import Noise, check_noise
+from smoothjax._noise.base import Noise, Shape, check_noise
 from smoothjax._program.modules import Model
 from smoothjax._pytree import Pytree, static_field
 from smoothjax._sampling.driver import ask
 from smoothjax._sampling.job import check_accepted, make_batch
 from smoothjax._sampling.keys import Phase, as_key
-from smoothjax._sampling.question import Findings, Question, Stages
+from smoothjax._sampling.question import Findings, Question, Reason, Stages, first_reason
 from smoothjax._sampling.tally import PixelVotes
 from smoothjax._validation import (
     Context,
@@ -34,16 +34,18 @@ _GROUP = 2**21  # The most entries of the inputs whose votes are held at once, o
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Segmentation(Pytree):
-    """What `certify_segmentation` returns: a pytree whose leaves are `[inputs, ...pixels]`.
+    """What `certify_segmentation` returns: a pytree with arrays of `[inputs, ...pixels]`.
 
     Attributes:
         prediction: The class of each pixel under the smoothed model, or `ABSTAIN`.
         count: The votes for the class that the selection samples chose.
+        reason: For each input, the number of the `Reason` why all its pixels abstain, or 0.
         num_classes: The number of the model's logits for each pixel.
     """
 
     prediction: jax.Array
     count: jax.Array
+    reason: jax.Array
     num_classes: int = static_field()
 
     def pixel_accuracy(self, labels: ArrayLike) -> jax.Array:
@@ -162,12 +164,18 @@ class _Pixels(Question[Segmentation]):
         # The votes that chose a class must not count towards its test.
         return Findings(jnp.where(where[..., None], 0, votes), chosen), jnp.ones_like(selects)
 
-    def answer(self, noise: Noise, inputs: jax.Array, findings: Findings) -> Segmentation:
+    def answer(
+        self, noise: Noise, shape: Shape, findings: Findings, faults: jax.Array
+    ) -> Segmentation:
         votes, chosen = findings
         count = jnp.take_along_axis(votes, chosen[..., None], -1)[..., 0]
         passes = jax.vmap(lambda count: count > self._most_that_fail(count, noise))(count)
         prediction = jnp.where(passes, chosen, ABSTAIN)
-        return Segmentation(prediction=prediction, count=count, num_classes=votes.shape[-1] - 1)
+        pixels = tuple(range(1, count.ndim))
+        faults = first_reason(faults, (~(jnp.asarray(self.radius) >= 0), Reason.BAD_ARGUMENT))
+        reason = explain(passes.any(pixels), votes.max(pixels), faults)
+        classes = votes.shape[-1] - 1
+        return Segmentation(prediction=prediction, count=count, reason=reason, num_classes=classes)
 
     def _most_that_fail(self, count: jax.Array, noise: Noise) -> jax.Array:
         """Holm's procedure for one input: pixels pass if they have more votes than the result.

@@ -1,7 +1,9 @@
 """Conformal sets that keep their coverage under attack."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Callable
 from statistics import NormalDist
 
 import jax
@@ -12,17 +14,20 @@ from jax.typing import ArrayLike
 
 from smoothjax._bounds.binomial import MARGIN
 from smoothjax._bounds.elementary import divide, normal_cdf
-from smoothjax._noise.base import Noise
+from smoothjax._guards.rounding import gap
+from smoothjax._guards.rows import Rows
+from smoothjax._noise.base import Noise, Shape
 from smoothjax._noise.gaussian import check_gaussian
 from smoothjax._program.modules import Model
 from smoothjax._pytree import Pytree, static_field
 from smoothjax._sampling.driver import ask
-from smoothjax._sampling.keys import Phase
-from smoothjax._sampling.question import Findings, Question, Stages, accepted
+from smoothjax._sampling.keys import Phase, as_key, bound_to, input_keys
+from smoothjax._sampling.question import Findings, Question, Stages
 from smoothjax._sampling.tally import Outputs, Votes
 from smoothjax._validation import (
     Context,
     as_labels,
+    check_context,
     check_inputs,
     check_labels,
     check_radius,
@@ -32,11 +37,15 @@ from smoothjax._validation import (
 # The threshold is lowered by this, relative to its size and 1. A score that ties with it must not
 # drop out of its set because another program rounded it differently.
 _TIES = 2.0**-14
+_WITNESSES = 16  # The inputs by which a calibration knows its model.
+_ANOTHER_DEVICE = 2.0**-6  # The gap that may be rounding. A quarter of the witnesses may exceed it.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Calibration(Pytree):
     """What `calibrate_sets` returns, and `predict_sets` needs. It is a pytree.
+
+    To know its model, it keeps 16 of the calibration inputs, and their logits under noise.
 
     Attributes:
         threshold: A set holds the classes whose log-softmax is at least this.
@@ -51,6 +60,9 @@ class Calibration(Pytree):
     radius: ArrayLike
     coverage: float = static_field()
     num_classes: int = static_field()
+    _inputs: jax.Array
+    _context: Context
+    _logits: jax.Array
 
 
 def calibrate_sets(
@@ -103,11 +115,17 @@ def calibrate_sets(
     if not is_traced(radius, noise):
         with jax.ensure_compile_time_eval():
             _check_enough(len(inputs), float(_miss_rate(z, radius, noise)), coverage, radius)
-    stages = Stages.of(Phase.CALIBRATE, [1])
-    question = _Calibrating(stages, _Logits(1), as_labels(labels), radius, z, float(coverage))
-    return ask(
-        question, key, model, inputs, noise, context=context,
-        batch_size=batch_size, share_noise=False, mesh=mesh, progress=progress,
+    sample = functools.partial(
+        ask, noise=noise, batch_size=batch_size, share_noise=False, mesh=mesh
+    )
+    question = _Threshold(Stages.of(Phase.CALIBRATE, [1]), _Logits(1), as_labels(labels), radius, z)
+    threshold = sample(question, key, model, inputs, context=context, progress=progress)
+    spaced = np.linspace(0, len(inputs) - 1, _WITNESSES).astype(np.int32)
+    kept = jax.tree.map(jnp.asarray, Rows(inputs, check_context(context, len(inputs))).at(spaced))
+    logits = _witnessed(sample, model, kept)
+    return Calibration(
+        threshold=threshold, noise=noise, radius=radius, coverage=float(coverage),
+        num_classes=logits.shape[1], _inputs=kept.inputs, _context=kept.context, _logits=logits,
     )  # fmt: skip
 
 
@@ -124,20 +142,43 @@ def predict_sets(
 ) -> jax.Array:
     """A set of classes for each input, as booleans `[inputs, classes]`, from one noisy copy each.
 
-    The model must be the one that was calibrated. Other arguments are those of `certify`.
+    The noise of an input follows from the key and from the input's values, so a service may pass
+    the same key in every call. Other arguments are those of `certify`.
 
     Guarantee:
-        That of `calibrate_sets`. Use a new key for each call, and keep it from an attacker. A row
-        with a NaN, or an input that is not finite, gets every class. A set may also be empty.
+        That of `calibrate_sets`, while an attacker can neither read the key nor try inputs under
+        it. A model that behaves otherwise than the calibrated one is refused, or under a JAX
+        transformation gets every class. So does a row with a NaN, or an input that is not finite.
+        A set may also be empty.
     """
     if not isinstance(calibration, Calibration):
         raise TypeError(f"`calibration` must come from `calibrate_sets`, not {calibration!r:.80}.")
-    stages = Stages.of(Phase.SETS, [1])
+    inputs, noise = check_inputs(inputs), calibration.noise
+    sample = functools.partial(
+        ask, noise=noise, batch_size=batch_size, share_noise=False, mesh=mesh
+    )
+    stages, keys = Stages.of(Phase.SETS, [1]), bound_to(input_keys(key, len(inputs)), inputs)
     question = _Sets(stages, _Logits(1), calibration.threshold, calibration.num_classes)
-    return ask(
-        question, key, model, inputs, calibration.noise, context=context,
-        batch_size=batch_size, share_noise=False, mesh=mesh, progress=progress,
-    )  # fmt: skip
+    sets = sample(question, as_key(keys), model, inputs, context=context, progress=progress)
+    logits = _witnessed(sample, model, Rows(calibration._inputs, calibration._context))
+    changed = _differ(calibration._logits, logits)
+    if not is_traced(changed) and changed:
+        raise ValueError(
+            "`model` gives other logits than the model of `calibration`, so its sets would not "
+            "have the coverage. Call `calibrate_sets` again with this model."
+        )
+    return sets | changed
+
+
+def _witnessed(sample: Callable[..., jax.Array], model: Model, rows: Rows) -> jax.Array:
+    """The logits on a noisy copy of each row. The noise is always the same."""
+    question, key = _Witnesses(Stages.of(Phase.PROBE, [1]), _Logits(1)), jax.random.key(0)
+    return sample(question, key, model, rows.inputs, context=rows.context, progress=False)
+
+
+@jax.jit
+def _differ(before: jax.Array, now: jax.Array) -> jax.Array:
+    return (gap(before, now) > _ANOTHER_DEVICE).sum() > _WITNESSES // 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,19 +188,28 @@ class _Logits(Outputs):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Calibrating(Question[Calibration]):
+class _Witnesses(Question[jax.Array]):
+    def answer(
+        self, noise: Noise, shape: Shape, findings: Findings, faults: jax.Array
+    ) -> jax.Array:
+        return findings.totals[:, 0]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Threshold(Question[jax.Array]):
     """The coverage is Phi(z)."""
 
     labels: jax.Array | np.ndarray
     radius: ArrayLike
     z: float
-    coverage: float = static_field()
 
     def check_output(self, shape: tuple[int, ...], noise: Noise) -> None:
         check_labels(self.labels, len(self.labels), shape[0])
 
-    def answer(self, noise: Noise, inputs: jax.Array, findings: Findings) -> Calibration:
-        scores, known = _scores(noise, inputs, findings)
+    def answer(
+        self, noise: Noise, shape: Shape, findings: Findings, faults: jax.Array
+    ) -> jax.Array:
+        scores, known = _scores(findings, faults)
         is_label = jax.nn.one_hot(self.labels, scores.shape[1], dtype=bool)
         own = jnp.where(is_label & known, scores, -jnp.inf).max(1)
         # A new score is below the j-th smallest of n with probability at most j / (n + 1).
@@ -167,10 +217,7 @@ class _Calibrating(Question[Calibration]):
         rank = jnp.where((rank >= 1) & (jnp.asarray(self.radius) >= 0), rank, 0).astype(jnp.int32)
         ordered = jnp.sort(jnp.concatenate([jnp.full(1, -jnp.inf, own.dtype), own]))
         threshold = jnp.take(ordered, rank, mode="clip")
-        return Calibration(
-            threshold=threshold - _TIES * (1 + jnp.abs(threshold)), noise=noise, radius=self.radius,
-            coverage=self.coverage, num_classes=scores.shape[1],
-        )  # fmt: skip
+        return threshold - _TIES * (1 + jnp.abs(threshold))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -185,17 +232,19 @@ class _Sets(Question[jax.Array]):
                 f"{shape[0]}. Calibrate the model that predicts."
             )
 
-    def answer(self, noise: Noise, inputs: jax.Array, findings: Findings) -> jax.Array:
-        scores, known = _scores(noise, inputs, findings)
+    def answer(
+        self, noise: Noise, shape: Shape, findings: Findings, faults: jax.Array
+    ) -> jax.Array:
+        scores, known = _scores(findings, faults)
         return ~(known & (scores < jnp.asarray(self.threshold, scores.dtype)))
 
 
-def _scores(noise: Noise, inputs: jax.Array, findings: Findings) -> tuple[jax.Array, jax.Array]:
+def _scores(findings: Findings, faults: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The log-softmax of each input's copy, and a column that says where it means something."""
     logits = findings.totals[:, 0]
     scores = jax.nn.log_softmax(logits)
     void = (jnp.isnan(logits) | jnp.isnan(scores)).any(1)
-    return scores, (accepted(noise, inputs) & ~void)[:, None]
+    return scores, ((faults == 0) & ~void)[:, None]
 
 
 @jax.jit

@@ -13,13 +13,13 @@ from smoothjax._bounds.binomial import check_alpha, lower_score
 from smoothjax._bounds.elementary import divide, normal_cdf, normal_score
 from smoothjax._certification.certificate import Certificate, make_certificate
 from smoothjax._certification.statistics import as_counts
-from smoothjax._noise.base import Noise
+from smoothjax._noise.base import Noise, Shape
 from smoothjax._noise.gaussian import check_gaussian
 from smoothjax._program.modules import Model
 from smoothjax._pytree import static_field
 from smoothjax._sampling.driver import ask
 from smoothjax._sampling.keys import Phase
-from smoothjax._sampling.question import Findings, Question, Stages
+from smoothjax._sampling.question import Findings, Question, Reason, Stages, first_reason
 from smoothjax._sampling.tally import Votes
 from smoothjax._validation import (
     Context,
@@ -193,12 +193,16 @@ class _TopK(Question[Certificate]):
         check_k(self.k, shape[0])
         check_labels(self.labels, len(self.labels), shape[0])
 
-    def answer(self, noise: Noise, inputs: jax.Array, findings: Findings) -> Certificate:
+    def answer(
+        self, noise: Noise, shape: Shape, findings: Findings, faults: jax.Array
+    ) -> Certificate:
         own, rivals = _split(findings.totals, self.labels, self.k)
         total = jnp.broadcast_to(jnp.asarray(self.stages.ends)[-1].astype(jnp.int32), own.shape)
         score = top_k_score(own, rivals, total, self.level)
         score, labels = jnp.where(score > 0, score, 0), jnp.asarray(self.labels)
-        return make_certificate(noise, inputs, labels, score, own, rivals[:, 0], total)
+        faults = first_reason(faults, (own < 0, Reason.BAD_ARGUMENT))
+        counts = own, rivals[:, 0], total, findings.totals
+        return make_certificate(noise, shape, labels, score, *counts, faults)
 
 
 @functools.partial(jax.jit, static_argnums=5)

@@ -1,11 +1,39 @@
 """Comparing two runs of a model on the same rows, which may differ by rounding."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 
+from smoothjax._program.foreign import foreign
+from smoothjax._program.program import Program
 from smoothjax._validation import as_float
 
 _SAMPLED = 8  # About this many rows of a batch set its typical size.
+
+
+class Rounding(NamedTuple):
+    """The gaps that rounding may cause between a row alone and in a batch.
+
+    Attributes:
+        least: A gap up to this is taken for rounding at once.
+        most: A gap above this never is.
+        is_fine: Whether the model is known to compute in float32 or wider.
+    """
+
+    least: jax.Array
+    most: jax.Array
+    is_fine: jax.Array
+
+
+def rounding_of(program: Program) -> Rounding:
+    """What to expect of a model. An accelerator rounds the operands of float32 products."""
+    networks = [foreign(step) for step in program.body.walk() if step.calls_out]
+    bits = {network and network.float_bits for network in networks}
+    if not program.is_precise or 16 in bits:
+        return Rounding(jnp.float32(2**-5), jnp.float32(2**-2), jnp.bool_(False))
+    fine = jax.lax.platform_dependent(cpu=lambda: None not in bits, default=lambda: False)
+    return Rounding(jnp.float32(2**-13), jnp.where(fine, 2**-8, jnp.float32(2**-3)), fine)
 
 
 def gap(a: jax.Array, b: jax.Array, batch: jax.Array | None = None) -> jax.Array:

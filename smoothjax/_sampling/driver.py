@@ -9,7 +9,7 @@ import collections
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -19,18 +19,18 @@ from jax.sharding import Mesh, PartitionSpec
 from jax.typing import ArrayLike
 
 from smoothjax._backend.memory import explained
-from smoothjax._backend.tuning import Options
 from smoothjax._devices.hosts import check_same_everywhere, to_numpy
 from smoothjax._devices.layout import Layout, mover, place
 from smoothjax._display import progress_bar
+from smoothjax._guards.rows import REFUSAL
 from smoothjax._noise.base import Noise
 from smoothjax._program.interpreter import Interpreter
 from smoothjax._program.modules import Model
 from smoothjax._program.program import Program
-from smoothjax._sampling.engine import Job, State, advance, first_state
+from smoothjax._sampling.engine import Job, State, advance, first_state, keeps_rows_apart
 from smoothjax._sampling.forward import Batch
-from smoothjax._sampling.job import make_batch, make_job
-from smoothjax._sampling.question import Answer, Findings, Question
+from smoothjax._sampling.job import compiled, make_batch, make_job
+from smoothjax._sampling.question import Answer, Findings, Question, find_faults
 from smoothjax._validation import MAX_COUNT, Context, is_enclosed, warn
 
 SLICE_SECONDS = 0.4  # With two slices under way, Ctrl-C frees the device within a second.
@@ -61,7 +61,7 @@ def ask(
     )
     size, each = len(batch.inputs), int(question.stages.ends[-1])
     if is_enclosed(job, batch):
-        return _jit(_run_whole, ())(job, batch)
+        return compiled(_run_whole, ())(job, batch)
     weights = job.program.weights
     check_same_everywhere(
         job.layout.mesh, key=batch.keys, inputs=batch[:2], model=weights, noise=noise
@@ -98,11 +98,12 @@ class Driver:
     def __init__(self, job: Job, batch: Batch, state: State) -> None:
         self._move = mover(job.layout, (job, batch))
         self._job, self._slots = self._move((job, (batch, state)))
-        self._advance = _jit(_run_slice, job.options)
+        self._advance = compiled(_run_slice, job.options)
         self._has_callbacks = job.program.has_callbacks  # They may hold up the host's thread.
         self._under_way: collections.deque = collections.deque()
         self._timings: collections.deque = collections.deque(maxlen=2)
         self._wish, self._budget, self._since = 1, 1, 0.0
+        self._sound = True
 
     @property
     def is_ready(self) -> bool:
@@ -122,9 +123,12 @@ class Driver:
     def wait(self) -> Report:
         """Waits for the oldest slice, and fits the length of the next to the model's pace."""
         with self._running():
-            done, position, calls, sound, budget = jax.device_get(self._under_way.popleft())
-        if not (sound or self._timings):
+            done, position, calls, sound, apart, budget = jax.device_get(self._under_way.popleft())
+        if not apart:
+            raise ValueError(REFUSAL)
+        if self._sound and not sound:
             warn(_UNSOUND)
+        self._sound = bool(sound)
         before, self._since = self._since, time.perf_counter()
         self._timings.append((int(calls), self._since - before))
         made, seconds = map(sum, zip(*self._timings, strict=True))
@@ -147,7 +151,7 @@ class Driver:
         """What the question concludes from the findings."""
         (batch, state), job = self._slots, self._job
         with self._running():
-            return _answer(job.question, job.noise, batch.inputs, state.findings)
+            return _answer(job.question, job.noise, batch.inputs, state.findings, self._sound)
 
     def _wishes(self) -> jax.Array | np.ndarray:
         """The model calls that each device's host wants in the next slice. The least is used."""
@@ -163,16 +167,13 @@ class Driver:
             yield
 
 
-@functools.cache
-def _jit(function: Callable, options: Options) -> Callable:
-    return jax.jit(function, compiler_options=dict(options) or None)
-
-
 def _run_slice(
     job: Job, batch: Batch, state: State, wishes: jax.Array, more: jax.Array
-) -> tuple[State, jax.Array, jax.Array, jax.Array]:
-    budget = wishes.min()
-    return *job.layout.spread(advance, job, batch, state, budget, more), budget
+) -> tuple[State, jax.Array, jax.Array, jax.Array, jax.Array]:
+    state, calls, sound = job.layout.spread(
+        advance, job, batch, state, budget := wishes.min(), more
+    )
+    return state, calls, sound, keeps_rows_apart(job, state), budget
 
 
 def _run_whole(job: Job, batch: Batch) -> Any:
@@ -180,9 +181,13 @@ def _run_whole(job: Job, batch: Batch) -> Any:
 
     def run(job: Job, batch: Batch) -> Any:
         state = jax.tree.map(jnp.zeros_like, first_state(job, size, size))
+        findings, good = state.findings, jnp.bool_(True)
         if size:
-            state, *_ = advance(job, batch, state, None, False)
-        return job.question.answer(job.noise, batch.inputs, state.findings)
+            state, _, sound = advance(job, batch, state, None, False)
+            apart = keeps_rows_apart(job, state)
+            findings = jax.tree.map(functools.partial(jnp.where, apart), state.findings, findings)
+            good = sound & apart
+        return _answer(job.question, job.noise, batch.inputs, findings, good)
 
     return job.layout.spread(run, job, batch)
 
@@ -193,8 +198,10 @@ def _run_plainly(layout: Layout, program: Program, rows: jax.Array, context: Con
 
 
 @jax.jit
-def _answer(question: Question[Answer], noise: Noise, inputs: jax.Array, findings: Any) -> Answer:
-    return question.answer(noise, inputs, findings)
+def _answer(
+    question: Question[Answer], noise: Noise, inputs: jax.Array, findings: Findings, good: jax.Array
+) -> Answer:
+    return question.answer(noise, inputs.shape[1:], findings, find_faults(noise, inputs, good))
 
 
 @jax.jit

@@ -3,10 +3,11 @@
 Each input has a slot, and is at its own stage. A round (see `schedule`) lays the rows of all slots
 end to end, and each model call takes the next batch of them, on every replica. A round can be
 paused after any call, and goes on as if it had not been. So the clock never decides which rows
-share a batch.
+quota a batch.
 """
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
@@ -15,14 +16,17 @@ import numpy as np
 
 from smoothjax._backend.tuning import Options
 from smoothjax._devices.layout import Layout
+from smoothjax._guards.audit import Audits, audit, is_picked
 from smoothjax._guards.nans import weights_are_sound
+from smoothjax._guards.rows import RowGuard, Rows
 from smoothjax._noise.base import Noise
 from smoothjax._program.interpreter import Interpreter
 from smoothjax._program.program import Program
 from smoothjax._pytree import Pytree, static_field
 from smoothjax._sampling import schedule
 from smoothjax._sampling.forward import Batch, Forward, Sharing
-from smoothjax._sampling.question import Findings, Question, accepted
+from smoothjax._sampling.keys import Phase, fold_in, phase_keys
+from smoothjax._sampling.question import Findings, Question, find_faults
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,8 +36,7 @@ class Job(Pytree):
     Attributes:
         width: The most inputs that are at work together. Later slots wait. None means all.
         options: The compiler options for XLA.
-        independent: Whether the model's rows are independent, where the trial of that is part of
-            a caller's traced code. None if they are already known to be.
+        guard: How the model runs if its rows were not proved independent.
     """
 
     program: Program
@@ -44,7 +47,7 @@ class Job(Pytree):
     sharing: Sharing = static_field()
     options: Options = static_field()
     width: int | None = static_field(default=None)
-    independent: jax.Array | None = None
+    guard: RowGuard | None = None
 
 
 class State(NamedTuple):
@@ -54,24 +57,29 @@ class State(NamedTuple):
         done: Whether it needs no more samples.
         stage: The stage that it is in.
         position: How many of its samples have run.
-        share: Its rows that are still to run in this round.
+        quota: Its rows that are still to run in this round.
         block: Where this round's block of shared noise starts.
+        audits: None unless the model is audited.
     """
 
     done: jax.Array
     stage: jax.Array
     position: jax.Array
-    share: jax.Array
+    quota: jax.Array
     block: jax.Array
     findings: Findings
+    audits: Audits | None
 
 
 class _Call(NamedTuple):
-    """The rows of one model call on one replica. The owner of an empty row is out of range."""
+    """The rows of one model call on one replica. The slot of an empty row is out of range."""
 
-    owners: jax.Array
+    slots: jax.Array
     positions: jax.Array
-    ballots: jax.Array
+    readings: jax.Array
+
+
+_Carry = tuple[jax.Array, Audits | None, _Call]
 
 
 def first_state(job: Job, size: int, filled: int) -> State:
@@ -79,7 +87,8 @@ def first_state(job: Job, size: int, filled: int) -> State:
     one = job.question.tally.layout(job.program.output)
     findings = np.zeros((size, *one.shape), one.dtype), job.question.notes(size, one.shape)
     counters = (np.zeros(size, dtype) for dtype in (np.int32, *[np.uint32] * 3))
-    return State._make([np.arange(size) >= filled, *counters, Findings._make(findings)])
+    audits = Audits.none(size) if job.guard and job.guard.audits else None
+    return State._make([np.arange(size) >= filled, *counters, Findings._make(findings), audits])
 
 
 def advance(
@@ -92,23 +101,32 @@ def advance(
     must run inside `Layout.spread`.
     """
     forward = Forward.of(job.program, job.interpreter, job.noise, job.question, batch, job.sharing)
-    sound = weights_are_sound(job.program)
-    loop = _Loop(job, forward, sound if job.independent is None else sound & job.independent)
+    sound = weights_are_sound(job.guard.single if job.guard else job.program)
+    loop = _Loop(job, forward, batch.keys, sound)
 
     def goes_on(carry: tuple[State, jax.Array]) -> jax.Array:
         state, calls = carry
         fewest = jnp.where(more, job.width or 1, 1)
-        has_work = (state.share > 0).any() | ((~state.done).sum() >= fewest)
+        has_work = (state.quota > 0).any() | ((~state.done).sum() >= fewest)
+        has_work &= keeps_rows_apart(job, state)
         return has_work if budget is None else has_work & (calls < budget)
 
     def turn(carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
         state, calls = loop.plan(carry[0]), carry[1]
-        number = (state.share.sum(dtype=jnp.uint32) + (loop.rows - 1)) // loop.rows
+        number = (state.quota.sum(dtype=jnp.uint32) + (loop.rows - 1)) // loop.rows
         number = number if budget is None else jnp.minimum(number, budget - calls)
         return loop.settle(*loop.run(state, number)), calls + number
 
-    state = state._replace(done=state.done | ~accepted(job.noise, batch.inputs))
+    state = state._replace(done=state.done | (find_faults(job.noise, batch.inputs) != 0))
     return *jax.lax.while_loop(goes_on, turn, (state, jnp.uint32(0))), sound
+
+
+def keeps_rows_apart(job: Job, state: State) -> jax.Array:
+    """False once the trial or an audit has found that the model mixes its rows."""
+    passed = jnp.asarray(
+        True if job.guard is None or job.guard.passed is None else job.guard.passed
+    )
+    return passed if state.audits is None else passed & ~state.audits.failed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,6 +135,7 @@ class _Loop:
 
     job: Job
     forward: Forward
+    keys: jax.Array
     sound: jax.Array
 
     @property
@@ -135,41 +154,64 @@ class _Loop:
                 sure, state.position, self.job.program.rows, self.rows
             )
             block = jnp.full_like(block, start)
-        share = schedule.plan_round(
+        quota = schedule.plan_round(
             sure, ends[-1] - state.position, state.position < block, self.rows
         )
-        under_way = (state.share > 0).any()
+        under_way = (state.quota > 0).any()
         return state._replace(
-            share=jnp.where(under_way, state.share, share),
+            quota=jnp.where(under_way, state.quota, quota),
             block=jnp.where(under_way, state.block, block),
         )
 
     def run(self, state: State, calls: jax.Array) -> tuple[State, _Call]:
         """Makes the round's next calls. Also returns the last, which alone can have run ahead."""
         own, tally, layout = self.job.program.rows, self.job.question.tally, self.job.layout
-        bounds = jnp.cumsum(state.share, dtype=jnp.uint32)
-        offsets = state.position - (bounds - state.share)
+        bounds = jnp.cumsum(state.quota, dtype=jnp.uint32)
+        offsets = state.position - (bounds - state.quota)
         first = jnp.arange(own, dtype=jnp.uint32) + jnp.uint32(layout.replica() * own)
-        model = self.forward.at_block(state.block[jnp.argmax(state.share > 0)])
+        draw = self.forward.at_block(state.block[jnp.argmax(state.quota > 0)])
 
-        def call(number: jax.Array, carry: tuple[jax.Array, _Call]) -> tuple[jax.Array, _Call]:
-            rows = first + number * self.rows
-            owners = jnp.searchsorted(bounds, rows, "right", method="scan_unrolled")
+        def call(number: jax.Array, carry: _Carry) -> _Carry:
+            (totals, audits, _), rows = carry, first + number * self.rows
+            slots = jnp.searchsorted(bounds, rows, "right", method="scan_unrolled")
             # An empty row repeats a real one, so that the model sees nothing strange.
             rows = jnp.minimum(rows, bounds[-1] - 1)
-            sources = jnp.minimum(owners, jnp.argmax(bounds).astype(owners.dtype))
+            sources = jnp.minimum(slots, jnp.argmax(bounds).astype(slots.dtype))
             sources, positions = layout.own(sources), layout.own(offsets[sources] + rows)
-            ballots = layout.own(tally.read(model(sources, positions), self.sound))
-            made = _Call(owners, positions, ballots)
-            return self._add(carry[0], made, state.stage, state.share > 0), made
+            noisy = self.forward.rows(sources, draw(sources, positions))
+            outputs, audits = self._model(noisy, slots, positions, audits)
+            made = _Call(slots, positions, layout.own(tally.read(outputs, self.sound)))
+            return self._add(totals, made, state.stage, state.quota > 0), audits, made
 
-        output = self.job.program.output
-        ballots = jax.eval_shape(tally.read, output, self.sound)
-        blank = _Call(first.astype(jnp.int32), first, jnp.zeros_like(ballots))
-        totals, last = jax.lax.fori_loop(jnp.uint32(0), calls, call, (self._own(state), blank))
-        taken = schedule.first_rows(state.share, calls * self.rows)
-        state = state._replace(position=state.position + taken, share=state.share - taken)
+        readings = jax.eval_shape(tally.read, self.job.program.output, self.sound)
+        blank = _Call(first.astype(jnp.int32), first, jnp.zeros_like(readings))
+        start = self._own(state), state.audits, blank
+        totals, audits, last = jax.lax.fori_loop(jnp.uint32(0), calls, call, start)
+        taken = schedule.first_rows(state.quota, calls * self.rows)
+        state = state._replace(
+            position=state.position + taken,
+            quota=state.quota - taken,
+            audits=state.audits and state.audits.joined(audits, layout),
+        )
         return self._summed(state, totals), last
+
+    @jax.named_scope("model")
+    def _model(
+        self, rows: Rows, slots: jax.Array, positions: jax.Array, audits: Audits | None
+    ) -> tuple[jax.Array, Audits | None]:
+        """The outputs that count: from a proved batch, from each row alone, or audited."""
+        guard, run, question = self.job.guard, self.job.interpreter, self.job.question
+        if guard is None:
+            return self.forward.model(rows), None
+        if audits is None:
+            return guard.each_alone(run, rows), None
+        stage = jnp.searchsorted(self._ends, positions, "right", method="compare_all")
+        keys = jnp.take(phase_keys(self.keys, Phase.AUDIT), slots, axis=0, mode="clip")
+        selection = question.stages.selection
+        picked = is_picked(fold_in(keys, positions)[:, 0], self._end_of(stage) - selection)
+        picked &= (positions >= selection) & (slots < len(self.keys))
+        vote = functools.partial(question.tally.read, sound=self.sound)
+        return audit(guard, run, rows, slots, picked, vote, audits)
 
     def settle(self, state: State, last: _Call) -> State:
         """Takes a look at each slot that has ended a stage, then adds the rows that ran ahead.
@@ -206,11 +248,11 @@ class _Loop:
         """Adds the rows that belong to an open slot, and to the stage that it is in."""
         start = jnp.where(stage > 0, self._end_of(stage - 1), 0)
         stop = jnp.where(open_, self._end_of(stage), 0)
-        start, stop = (jnp.take(x, call.owners, mode="fill", fill_value=0) for x in (start, stop))
+        start, stop = (jnp.take(x, call.slots, mode="fill", fill_value=0) for x in (start, stop))
         counts = (start <= call.positions) & (call.positions < stop)
-        owners = jnp.where(counts, call.owners, len(totals))
+        slots = jnp.where(counts, call.slots, len(totals))
         samples = (call.positions - self.job.question.stages.selection).astype(jnp.int32)
-        return self.job.question.tally.add(totals, owners, samples, call.ballots)
+        return self.job.question.tally.add(totals, slots, samples, call.readings)
 
     def _own(self, state: State) -> jax.Array:
         """This replica's part of the totals: all of them for the first, and zero for the rest."""

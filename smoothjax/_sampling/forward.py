@@ -1,7 +1,6 @@
 """From the position of a sample to the model's output on it."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import NamedTuple, Self
 
@@ -9,10 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from smoothjax._backend.affine import split_affine
+from smoothjax._guards.rows import Rows
 from smoothjax._noise.base import Noise
 from smoothjax._program.interpreter import Interpreter
 from smoothjax._program.program import Program
-from smoothjax._sampling.keys import Phase, phase_keys, random_bits
+from smoothjax._sampling.keys import Phase, phase_keys
 from smoothjax._sampling.question import Question
 from smoothjax._validation import Context
 
@@ -42,10 +42,15 @@ class Sharing(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Forward:
-    """The model on noisy inputs, as `finish(owners, draw(owners, positions))`."""
+    """The model on noisy inputs, as `model(rows(slots, draw(slots, positions)))`.
+
+    Attributes:
+        block: The rows in a block of shared noise, if there is one.
+    """
 
     draw: ByRow
-    finish: ByRow
+    rows: Callable[[jax.Array, jax.Array], Rows]
+    model: Callable[[Rows], jax.Array]
     block: int | None
 
     @classmethod
@@ -59,43 +64,41 @@ class Forward:
         sharing: Sharing,
     ) -> Self:
         shape, stages = batch.inputs.shape[1:], question.stages
-        noise = noise.for_flat_inputs(shape)
         selecting, others = (phase_keys(batch.keys, p) for p in (Phase.SELECT, stages.phase))
         split = split_affine(program, batch.inputs, run) if sharing.start else None
         clean = batch.inputs if split is None else split.start(batch.inputs)
         flat = clean.reshape(len(clean), -1)
 
         @jax.named_scope("noise")
-        def draw(owners: jax.Array, positions: jax.Array) -> jax.Array:
+        def draw(slots: jax.Array, positions: jax.Array) -> jax.Array:
             selects = positions < stages.selection
-            keys = jnp.where(selects[:, None], selecting[owners], others[owners])
+            keys = jnp.where(selects[:, None], selecting[slots], others[slots])
             samples = jnp.where(selects, positions, positions - stages.selection)
             # Without the barrier, XLA looks up each row's key again for every feature.
-            keys, samples = jax.lax.optimization_barrier((keys, samples))
-            bits = random_bits(keys[:, None], samples, math.prod(shape))
-            drawn = question.draw(noise, bits, samples)
+            drawn = question.draw(noise, *jax.lax.optimization_barrier((keys, samples)), shape)
             return drawn if split is None else split.linear(drawn.astype(flat.dtype))
 
-        def finish(owners: jax.Array, drawn: jax.Array) -> jax.Array:
-            rows = noise.add_to_inputs(flat[owners], drawn).reshape(-1, *clean.shape[1:])
-            with jax.named_scope("model"):
-                if split is not None:
-                    return split.rest(rows)
-                return run(program, rows, jax.tree.map(lambda x: x[owners], batch.context))
+        def rows(slots: jax.Array, drawn: jax.Array) -> Rows:
+            noisy = noise.for_flat_inputs(shape).add_to_inputs(flat[slots], drawn)
+            context = jax.tree.map(lambda x: x[slots], batch.context)
+            return Rows(noisy.reshape(-1, *clean.shape[1:]), context)
 
-        return cls(draw, finish, program.rows if sharing.block else None)
+        def model(rows: Rows) -> jax.Array:
+            return run(program, *rows) if split is None else split.rest(rows.inputs)
+
+        return cls(draw, rows, model, program.rows if sharing.block else None)
 
     def at_block(self, start: jax.Array) -> ByRow:
-        """The model for a round whose shared noise, if it has any, begins at `start`."""
+        """`draw` for a round whose shared noise, if it has any, begins at `start`."""
         if (size := self.block) is None:
-            return lambda owners, positions: self.finish(owners, self.draw(owners, positions))
+            return self.draw
         block = self.draw(jnp.zeros(size, jnp.int32), start + jnp.arange(size, dtype=jnp.uint32))
 
         def reuse(_: jax.Array, positions: jax.Array) -> jax.Array:
             return jnp.take(block, positions - start, axis=0, mode="clip")
 
-        def model(owners: jax.Array, positions: jax.Array) -> jax.Array:
+        def draw(slots: jax.Array, positions: jax.Array) -> jax.Array:
             inside = ((start <= positions) & (positions - start < size)).all()
-            return self.finish(owners, jax.lax.cond(inside, reuse, self.draw, owners, positions))
+            return jax.lax.cond(inside, reuse, self.draw, slots, positions)
 
-        return model
+        return draw

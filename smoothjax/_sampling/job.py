@@ -1,7 +1,9 @@
 """From the arguments that all Monte Carlo functions share to a `Job` for the engine."""
 
+import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,10 +14,12 @@ from jax.typing import ArrayLike
 
 from smoothjax._backend.batching import entries_per_row, trace_default_batch
 from smoothjax._backend.fusion import stays_finite, suits_fusion
+from smoothjax._backend.memory import explained
 from smoothjax._backend.replicas import choose_layout
-from smoothjax._backend.tuning import Tuning, tuning_for
+from smoothjax._backend.tuning import Options, Tuning, tuning_for
 from smoothjax._devices.hosts import to_numpy
-from smoothjax._devices.layout import Layout, check_mesh, home_device
+from smoothjax._devices.layout import Layout, check_mesh, home_device, mover
+from smoothjax._guards.rows import REFUSAL, TRIAL_ROWS, RowGuard, Rows, guard_rows
 from smoothjax._noise.base import Noise, check_noise
 from smoothjax._program.extremes import may_drop_nan
 from smoothjax._program.interpreter import Interpreter
@@ -24,9 +28,8 @@ from smoothjax._program.program import Program
 from smoothjax._program.tracing import trace_model
 from smoothjax._sampling.engine import Job
 from smoothjax._sampling.forward import Batch, Sharing
-from smoothjax._sampling.keys import input_keys, one_seed
-from smoothjax._sampling.probe import check_rows
-from smoothjax._sampling.question import Question
+from smoothjax._sampling.keys import Phase, input_keys, keyed_noise, one_seed, phase_keys
+from smoothjax._sampling.question import Question, find_faults
 from smoothjax._validation import (
     Context,
     check_context,
@@ -89,20 +92,28 @@ def make_job(
     traced = is_enclosed(program, batch, noise, question)
     tuning = tuning_for(device, traced=traced)
     layout = choose_layout(program, batch, mesh, traced)
-    fused = _may_fuse(program, batch, noise, tuning, layout)
+    guard = guard_rows(program, trace) if size else None
+    fused = guard is None and _may_fuse(program, batch, noise, tuning, layout)
     block = share_noise and size > 1 and entries_per_row(program) <= _CHEAP * features
     # The first layer can be split only where the noise is simply added.
     added = type(noise).add_to_inputs is Noise.add_to_inputs and batch.context is None
+    splits = added and guard is None and tuning.splits_products and layout.manual
     job = Job(
         program,
         noise,
         question,
         layout,
         Interpreter(mend_extremes=may_drop_nan(tuning), fused=fused),
-        Sharing(block, start=block and added and tuning.splits_products and layout.manual),
+        Sharing(block, start=block and splits),
         tuning.options + tuning.fused_options * fused,
     )
-    return check_rows(job, trace, batch, traced) if size else job
+    return job if guard is None else _guarded(job, guard, batch, traced)
+
+
+@functools.cache
+def compiled(function: Callable, options: Options, *static: int) -> Callable:
+    """`jax.jit` with options for XLA, and the positions of the static arguments."""
+    return jax.jit(function, static_argnums=static, compiler_options=dict(options) or None)
 
 
 def check_accepted(inputs: jax.Array, noise: Noise, indices: np.ndarray | None = None) -> None:
@@ -119,6 +130,40 @@ def check_accepted(inputs: jax.Array, noise: Noise, indices: np.ndarray | None =
 @jax.jit
 def _refused(inputs: jax.Array, noise: Noise) -> jax.Array:
     return jax.vmap(lambda x: jnp.isfinite(x).all() & ~noise.accepts_input(x))(inputs)
+
+
+def _guarded(job: Job, guard: RowGuard, batch: Batch, traced: bool) -> Job:
+    """Raises if the model fails the trial of its rows. A `traced` job abstains instead."""
+    how, arrays = (job.layout, job.interpreter), (guard, job.noise, batch)
+    if traced:
+        guard = dataclasses.replace(guard, passed=compiled(_trial, (), 0, 1)(*how, *arrays))
+    else:
+        with explained(guard.batched.rows), job.layout.context():
+            if not compiled(_trial, job.options, 0, 1)(*how, *mover(job.layout, arrays)(arrays)):
+                raise ValueError(REFUSAL)
+    return dataclasses.replace(job, guard=guard)
+
+
+def _trial(
+    layout: Layout, run: Interpreter, guard: RowGuard, noise: Noise, batch: Batch
+) -> jax.Array:
+    """The trial, on noisy copies of the first inputs that the noise accepts."""
+
+    def failures(guard: RowGuard, noise: Noise, batch: Batch) -> jax.Array:
+        good, shape = find_faults(noise, batch.inputs) == 0, batch.inputs.shape[1:]
+        turns = jnp.arange(TRIAL_ROWS, dtype=jnp.int32)
+        chosen = jnp.argsort(~good, stable=True)[turns % jnp.maximum(good.sum(dtype=jnp.int32), 1)]
+        clean, context, keys = jax.tree.map(lambda x: x[chosen], batch)
+
+        def draw(attempt: jax.Array) -> Rows:
+            samples = attempt * TRIAL_ROWS + turns
+            drawn = keyed_noise(noise, phase_keys(keys, Phase.PROBE), samples, shape)
+            noisy = noise.for_flat_inputs(shape).add_to_inputs(clean.reshape(drawn.shape), drawn)
+            return Rows(jnp.where(good.any(), noisy, 0).reshape(clean.shape), context)
+
+        return layout.total((~guard.passes_trial(run, draw)).astype(jnp.int32))
+
+    return layout.spread(failures, guard, noise, batch) == 0
 
 
 def _most_rows(question: Question, size: int, mesh: Mesh | None) -> int:

@@ -100,6 +100,7 @@ def keyed_noise(noise: Noise, words: jax.Array, samples: jax.Array, shape: Shape
     return noise.for_flat_inputs(shape).draw(bits)
 
 
+@jax.jit
 def bound_to(words: jax.Array, inputs: jax.Array) -> jax.Array:
     """Derives from each input's key and its values a key that no other input shares."""
     values = inputs.reshape(len(inputs), math.prod(inputs.shape[1:])).astype(jnp.float32)

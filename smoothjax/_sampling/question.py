@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import enum
 from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
@@ -9,13 +10,32 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from smoothjax._noise.base import Bits, Noise
+from smoothjax._noise.base import Noise, Shape
 from smoothjax._pytree import STATIC, Pytree
-from smoothjax._sampling.keys import Phase
+from smoothjax._sampling.keys import Phase, keyed_noise
 from smoothjax._sampling.tally import Tally
 
 Answer = TypeVar("Answer")
 Counts = jax.Array | np.ndarray
+
+
+class Reason(enum.IntEnum):
+    """Why an input got no certificate. A result's `reason` holds these numbers, also under `jit`.
+
+    Attributes:
+        CERTIFIED: There was no abstention.
+        TOO_FEW_VOTES: No class led clearly enough for the number of samples.
+        BAD_INPUT: The input is not finite, or the noise refuses it.
+        BAD_ARGUMENT: A traced argument would have been an error, such as a negative sigma.
+        BAD_MODEL: The model has a NaN among its weights, gives a NaN more often than any class,
+            or mixes the rows of its batch.
+    """
+
+    CERTIFIED = 0
+    TOO_FEW_VOTES = 1
+    BAD_INPUT = 2
+    BAD_ARGUMENT = 3
+    BAD_MODEL = 4
 
 
 class Stages(NamedTuple):
@@ -66,9 +86,9 @@ class Question(Pytree, abc.ABC, Generic[Answer]):
     def check_output(self, shape: tuple[int, ...], noise: Noise) -> None:
         """Raises before any sampling if the question does not suit an output row of this shape."""
 
-    def draw(self, noise: Noise, bits: Bits, samples: jax.Array) -> jax.Array:
-        """The noise of the samples with these numbers, whose random bits are given."""
-        return noise.draw(bits)
+    def draw(self, noise: Noise, keys: jax.Array, samples: jax.Array, shape: Shape) -> jax.Array:
+        """The flat noise of the samples with these keys and numbers, for inputs of this shape."""
+        return keyed_noise(noise, keys, samples, shape)
 
     def notes(self, size: int, totals: tuple[int, ...]) -> Any:
         """The notes on `size` inputs before any sample: a pytree of NumPy arrays.
@@ -87,18 +107,37 @@ class Question(Pytree, abc.ABC, Generic[Answer]):
         return findings, jnp.ones(stage.shape, bool)
 
     @abc.abstractmethod
-    def answer(self, noise: Noise, inputs: jax.Array, findings: Findings) -> Answer:
-        """The result. The totals of an input that the noise does not accept are still zero."""
+    def answer(self, noise: Noise, shape: Shape, findings: Findings, faults: jax.Array) -> Answer:
+        """The result, for inputs that each have this shape.
+
+        Args:
+            faults: For each input, 0 or the `Reason` why it must get no certificate. Its totals
+                then hold no vote for any class.
+        """
 
 
 @dataclasses.dataclass(frozen=True)
 class Counting(Question[jax.Array]):
     """Asks for the votes of each class. Rows that vote for no class are left out."""
 
-    def answer(self, noise: Noise, inputs: jax.Array, findings: Findings) -> jax.Array:
+    def answer(
+        self, noise: Noise, shape: Shape, findings: Findings, faults: jax.Array
+    ) -> jax.Array:
         return findings.totals[:, :-1]
 
 
-def accepted(noise: Noise, inputs: jax.Array) -> jax.Array:
-    """Which inputs the guarantee extends to. The others are never sampled."""
-    return jax.vmap(noise.accepts_input)(inputs) & (noise.checked_scale > 0).all()
+def find_faults(noise: Noise, inputs: jax.Array, good_model: jax.Array | bool = True) -> jax.Array:
+    """For each input, 0 if the guarantee extends to it, or else the `Reason` why not."""
+    return first_reason(
+        jnp.zeros(len(inputs), jnp.int32),
+        (~(noise.checked_scale > 0).all(), Reason.BAD_ARGUMENT),
+        (~jax.vmap(noise.accepts_input)(inputs), Reason.BAD_INPUT),
+        (jnp.logical_not(good_model), Reason.BAD_MODEL),
+    )
+
+
+def first_reason(known: jax.Array, *cases: tuple[jax.Array, Reason]) -> jax.Array:
+    """Fills the zeros among the `known` reasons with that of the first case that holds there."""
+    for holds, reason in cases:
+        known = jnp.where((known == 0) & holds, int(reason), known)
+    return known

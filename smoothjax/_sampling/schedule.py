@@ -50,10 +50,10 @@ def within_block(
     return jnp.where(fills, limited, jnp.minimum(sure, rows)), start
 
 
-def first_rows(shares: jax.Array, rows: jax.Array) -> jax.Array:
-    """What each input has of the first `rows` rows, if the inputs take their shares in order."""
-    ends = jnp.cumsum(shares, dtype=jnp.uint32)
-    return jnp.minimum(ends, rows) - jnp.minimum(ends - shares, rows)
+def first_rows(quotas: jax.Array, rows: jax.Array) -> jax.Array:
+    """What each input has of the first `rows` rows, if the inputs take their quotas in order."""
+    ends = jnp.cumsum(quotas, dtype=jnp.uint32)
+    return jnp.minimum(ends, rows) - jnp.minimum(ends - quotas, rows)
 
 
 def _level(sure: jax.Array, left: jax.Array, rows: int, bits: jax.Array) -> jax.Array:

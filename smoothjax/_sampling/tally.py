@@ -25,16 +25,16 @@ class Tally(abc.ABC):
 
     @abc.abstractmethod
     def read(self, outputs: jax.Array, sound: jax.Array) -> jax.Array:
-        """Reduces each row to its ballot, which is all that `add` needs of it.
+        """Reduces each row to all that `add` needs of it, such as the class that it votes for.
 
         Where the scalar `sound` is false, every output must count as NaN.
         """
 
     @abc.abstractmethod
     def add(
-        self, totals: jax.Array, owners: jax.Array, samples: jax.Array, ballots: jax.Array
+        self, totals: jax.Array, slots: jax.Array, samples: jax.Array, readings: jax.Array
     ) -> jax.Array:
-        """Adds ballots to their inputs' totals. One whose owner is out of range is dropped."""
+        """Adds what `read` returned to the totals of each row's slot, if that is in range."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,9 +66,9 @@ class Votes(Tally):
         return jnp.where(void, outputs.shape[-1], outputs.argmax(-1).astype(jnp.int32))
 
     def add(
-        self, totals: jax.Array, owners: jax.Array, samples: jax.Array, ballots: jax.Array
+        self, totals: jax.Array, slots: jax.Array, samples: jax.Array, readings: jax.Array
     ) -> jax.Array:
-        return totals.at[owners, ballots].add(1, mode="drop")
+        return totals.at[slots, readings].add(1, mode="drop")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,10 +84,10 @@ class PixelVotes(Votes):
             )
 
     def add(
-        self, totals: jax.Array, owners: jax.Array, samples: jax.Array, ballots: jax.Array
+        self, totals: jax.Array, slots: jax.Array, samples: jax.Array, readings: jax.Array
     ) -> jax.Array:
-        votes = jax.nn.one_hot(ballots, totals.shape[-1], dtype=totals.dtype)
-        return totals.at[owners].add(votes, mode="drop")
+        votes = jax.nn.one_hot(readings, totals.shape[-1], dtype=totals.dtype)
+        return totals.at[slots].add(votes, mode="drop")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,6 +120,6 @@ class Outputs(Tally):
         return jnp.where(sound, outputs.astype(dtype), jnp.nan)
 
     def add(
-        self, totals: jax.Array, owners: jax.Array, samples: jax.Array, ballots: jax.Array
+        self, totals: jax.Array, slots: jax.Array, samples: jax.Array, readings: jax.Array
     ) -> jax.Array:
-        return totals.at[owners, samples].add(ballots, mode="drop")
+        return totals.at[slots, samples].add(readings, mode="drop")

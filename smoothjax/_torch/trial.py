@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import math
+import re
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -18,6 +19,7 @@ from smoothjax._torch.runner import Runner, constants
 from smoothjax._validation import Context, warn
 
 _ROWS = 2
+_DYNAMIC = re.compile(r"quantized::\w+_dynamic\(|aten::quantized_(lstm|gru)")
 _UNSEEN_GROWTH = 16  # TorchScript hides its activations. We assume this multiple of the input size.
 
 
@@ -59,15 +61,18 @@ def _frozen_weights(module: torch.nn.Module) -> list[torch.Tensor]:
 
 
 def _check_quantisation(module: torch.nn.Module) -> None:
-    """Refuses dynamic quantisation. The check of a model's rows would mistake it for rounding."""
+    """Refuses dynamic quantisation by name. Its effect may be too small for an audit to see."""
     for name, layer in module.named_modules():
-        scripted = isinstance(layer, torch.jit.ScriptModule)
-        kind = layer._c.qualified_name if scripted else type(layer).__module__
-        if ".quantized.dynamic." in kind:
+        if isinstance(layer, torch.jit.ScriptModule):
+            dynamic = bool(_DYNAMIC.search(str(getattr(layer, "inlined_graph", ""))))
+        else:  # In float16, only the weights are quantised.
+            dtype = getattr(getattr(layer, "_packed_params", layer), "dtype", None)
+            dynamic = ".quantized.dynamic." in type(layer).__module__ and dtype == torch.qint8
+        if dynamic:
             raise ForeignError(
-                f"The layer {name!r} is quantised dynamically: it takes one scale from the whole "
-                "batch, so each row depends on the others and no certificate would be true. Use "
-                "static quantisation, or the module before `quantize_dynamic`."
+                f"The layer {name or type(layer).__name__!r} is quantised dynamically: it takes "
+                "one scale from the whole batch, so each row depends on the others and no "
+                "certificate would be true. Use static quantisation, or quantise only the weights."
             )
 
 
@@ -85,6 +90,8 @@ def _try(
             before = _versions(module)
             with _Meter(module) as meter:
                 output = runner.forward(*arguments)
+            if len(x) == 1:  # BatchNorm without running statistics takes no single row.
+                runner.forward(*jax.tree.map(lambda t: t[:1] if t.ndim else t, arguments))
             # BatchNorm's kernels write without counting a version.
             writes = _versions(module) != before or not all(map(_same, originals, module.buffers()))
     if output.shape[:1] != (_ROWS,):
@@ -96,24 +103,45 @@ def _try(
     return dataclasses.replace(
         runner,
         writes_buffers=writes,
+        float_bits=_float_bits(runner, meter, scripted),
         activation=max(meter.largest // _ROWS, scripted * _UNSEEN_GROWTH * math.prod(x.shape[1:])),
         largest_weight=max((weight.numel() for weight in module.parameters()), default=0),
     ), tuple(output.shape[1:])
 
 
+def _float_bits(runner: Runner, meter: "_Meter", scripted: bool) -> int | None:
+    """TorchScript and subclasses of tensors hide their types, and a setting may narrow products."""
+    if min(meter.bits, torch.finfo(runner.dtype).bits) < 32:
+        return 16
+    settings = torch.backends.mkldnn.matmul, torch.backends.mkldnn.conv, torch.backends.mkldnn.rnn
+    rounds = runner.device != "cpu" or any(
+        x.fp32_precision not in ("none", "ieee") for x in settings
+    )
+    return None if scripted or rounds or meter.hidden else 32
+
+
 class _Meter(torch.overrides.TorchFunctionMode):
-    """Records the size of the largest computed tensor, except those made from weights alone."""
+    """Watches what a module computes.
+
+    Attributes:
+        largest: The size of the largest tensor, except those made from weights alone.
+        bits: The size of the narrowest floats.
+        hidden: Whether a subclass of tensors took part.
+    """
 
     def __init__(self, module: torch.nn.Module) -> None:
         super().__init__()
         tensors = [*module.parameters(), *module.buffers()]
         self.weights = weakref.WeakValueDictionary({id(x): x for x in tensors})
-        self.largest = 0
+        self.largest, self.bits, self.hidden = 0, 32, False
 
     def __torch_function__(
         self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         result = function(*args, **kwargs or {})
+        for x in _tensors([args, result]):
+            self.bits = min(self.bits, 8 * x.element_size()) if x.is_floating_point() else self.bits
+            self.hidden |= type(x) not in (torch.Tensor, torch.nn.Parameter)
         if all(id(x) in self.weights for x in _tensors([*args, *(kwargs or {}).values()])):
             self.weights.update({id(x): x for x in _tensors([result])})
         else:

@@ -165,3 +165,19 @@ def test_certified_accuracy_and_display():
     assert "abstain" in repr(cert) and "1.231" in cert._repr_html_()  # 1.2316 is rounded down.
     with pytest.raises(ValueError, match="`labels`"):
         sj.certified_accuracy(cert, [1, 0], 0)
+
+
+def test_a_certificate_says_why_it_abstained_under_jit_too():
+    def run(sigma, weight):
+        def model(x):
+            return threshold(x * weight + 0 * jnp.log(50 - x))
+
+        inputs = jnp.array([[3.0], [0], [jnp.nan], [99]])
+        return sj.certify(KEY, model, inputs, sj.Gaussian(sigma), num_samples=100)
+
+    names = ["CERTIFIED", "TOO_FEW_VOTES", "BAD_INPUT", "BAD_MODEL"]
+    compiled, expected = jax.jit(run), [sj.Reason[name] for name in names]
+    assert run(0.5, 1.0).reason.tolist() == compiled(0.5, 1.0).reason.tolist() == expected
+    assert "abstain (too few votes)" in repr(run(0.5, 1.0))
+    assert (compiled(-0.5, 1.0).reason == sj.Reason.BAD_ARGUMENT).all()
+    assert compiled(0.5, jnp.nan).reason[0] == sj.Reason.BAD_MODEL

@@ -18,9 +18,15 @@ def model(x, signs):
     return x.sum((1, 2))[:, None] * signs
 
 
+def explained(found, prediction=None):
+    """The predictions, with 99 where the reason is not the right one."""
+    right = found.reason == np.int32([0, 0, sj.Reason.BAD_MODEL, sj.Reason.BAD_INPUT])
+    return jnp.where(right, found.prediction if prediction is None else prediction, 99)
+
+
 def top_k(model, x, **options):
     labels = np.array([0, 1, 0, 0])
-    return sj.certify_top_k(KEY, model, x, labels, NOISE, k=1, num_samples=50, **options).prediction
+    return explained(sj.certify_top_k(KEY, model, x, labels, NOISE, k=1, num_samples=50, **options))
 
 
 def segmentation(model, x, **options):
@@ -28,7 +34,7 @@ def segmentation(model, x, **options):
         return jnp.stack([model(*both)] * 3, axis=1)
 
     found = sj.certify_segmentation(KEY, pixels, x, NOISE, radius=0.1, num_samples=50, **options)
-    return found.prediction[:, 2]
+    return explained(found, found.prediction[:, 2])
 
 
 def sets(model, x, *, context, **options):
@@ -41,11 +47,11 @@ def sets(model, x, *, context, **options):
 
 
 def ablation(model, x, **options):
-    return sj.certify(KEY, model, x, sj.Ablation(0.4), num_samples=50, **options).prediction
+    return explained(sj.certify(KEY, model, x, sj.Ablation(0.4), num_samples=50, **options))
 
 
 def patches(model, x, **options):
-    return sj.certify_patch(model, x, band=2, **options).prediction
+    return explained(sj.certify_patch(model, x, band=2, **options))
 
 
 KINDS = [top_k, segmentation, sets, ablation, patches]

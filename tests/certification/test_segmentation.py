@@ -8,7 +8,6 @@ from sklearn.metrics import jaccard_score
 
 import smoothjax as sj
 from smoothjax._certification import segmentation
-from smoothjax._sampling import probe
 from tests.helpers import KEY, assert_rate_at_most, assert_same, threshold
 
 NOISE = sj.Gaussian(1.0)
@@ -114,14 +113,13 @@ def test_the_picture_is_white_where_there_is_no_class():
     assert [text.get_text() for text in ax.get_legend().texts] == ["a", r"\$", "none"]
 
 
-def test_the_rows_of_a_callback_are_tried_on_a_part_of_its_outputs(monkeypatch):
+def test_the_pixels_of_a_callback_are_audited():
     def behind_callback(mix):
         def run(x):
             return np.stack([-x, x - mix * x.mean(0)], -1)
 
         return lambda x: jax.pure_callback(run, jax.ShapeDtypeStruct((*x.shape, 2), x.dtype), x)
 
-    monkeypatch.setattr(probe, "_WIDEST", 16)
     inputs = np.full((1, 37), 4, np.float32)
     assert sj.certify_segmentation(KEY, behind_callback(0), inputs, NOISE, radius=0).count.all()
     with pytest.raises(ValueError, match="other rows"):

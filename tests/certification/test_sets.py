@@ -55,3 +55,28 @@ def test_too_few_inputs_are_refused_with_the_number():
 def test_other_noise_is_refused():
     with pytest.raises(TypeError, match="must be a `Gaussian`"):
         sj.calibrate_sets(KEY, threshold, jnp.zeros((99, 1)), [0] * 99, sj.Uniform(1), radius=0)
+
+
+def test_a_calibration_refuses_another_model_but_not_its_own_rounding():
+    def scaled(factor):
+        return jax.tree_util.Partial(lambda t, x: t * threshold(x), np.float32(factor))
+
+    x, calibration = jnp.full((1, 1), 9.0), calibrate(88, 0.1, model=scaled(1))
+    assert sj.predict_sets(KEY, scaled(1.005), x, calibration).tolist() == [[False, True]]
+    with pytest.raises(ValueError, match="other logits than the model of `calibration`"):
+        sj.predict_sets(KEY, scaled(1.05), x, calibration)
+    served = jax.jit(lambda model: sj.predict_sets(KEY, model, x, calibration))
+    assert not served(scaled(1)).all() and served(scaled(4)).all()
+
+
+def test_one_key_for_every_call_keeps_the_coverage():
+    """Under one shared noise vector, the coverage for a key would be near 0 or near 1."""
+    calibration = calibrate(999, 0.0, coverage=0.8)
+    inputs = np.random.default_rng(0).normal(0, 1e-3, (500, 1, 1)).astype(np.float32)
+
+    @jax.jit
+    def coverage(key):
+        sets = jax.lax.map(lambda x: sj.predict_sets(key, threshold, x, calibration), inputs)
+        return sets[:, 0, 1].mean()
+
+    assert all(0.73 < coverage(jax.random.key(seed)) < 0.87 for seed in range(8))

@@ -1,11 +1,7 @@
-"""Rows that depend on each other or on their position: what is proved, and what is probed."""
+"""JAX models whose rows are not proved independent: each row runs alone, and mistakes are named."""
 
-import contextlib
 import functools
-import itertools
-import math
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,287 +10,12 @@ from flax import linen, nnx
 from jax import lax
 
 import smoothjax as sj
-from smoothjax._certification.certify import certification
-from smoothjax._guards.independence import Verdict, prove_independent
-from smoothjax._program.interpreter import Interpreter
-from smoothjax._program.tracing import trace_model
-from smoothjax._sampling.job import make_batch, make_job
-from smoothjax._sampling.probe import _fails
-from tests.helpers import KEY, column, compilations, threshold
+from tests.guards.planted import GAUSSIAN, INPUTS, check_against_truth, planted, refused
+from tests.helpers import KEY, assert_same, column, compilations, threshold
 
 NOISE = sj.Gaussian(0.5)
 certify = functools.partial(sj.certify, KEY, noise=NOISE, num_samples=2000)
-refused = functools.partial(pytest.raises, ValueError, match=r"(?s)other rows.*eval.*context=")
-
-
-def verdict(model, shape, context=None, rows=4):
-    inputs = jax.ShapeDtypeStruct((1, *shape), jnp.float32)
-
-    def flat(*arguments):
-        return jnp.pad(model(*arguments).reshape(rows, -1), ((0, 0), (0, 1)))
-
-    return prove_independent(trace_model(flat, inputs, rows, context))
-
-
-def blank(build):
-    """A model whose weights are zeros, which costs no compilation."""
-    shapes = nnx.eval_shape(build)
-    shapes.eval()
-    graph, state = nnx.split(shapes)
-    return nnx.merge(graph, jax.tree.map(zeros_like, state))
-
-
-def zeros_like(x):
-    if not isinstance(x, jax.ShapeDtypeStruct):
-        return x
-    return KEY if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else np.zeros(x.shape, x.dtype)
-
-
-# The proof.
-
-
-class UNet(linen.Module):
-    @linen.compact
-    def __call__(self, x):
-        top = linen.silu(linen.GroupNorm(2)(linen.Conv(4, (3, 3))(x)))
-        low = linen.BatchNorm(True)(linen.Conv(4, (3, 3), padding="CIRCULAR")(top))
-        low = linen.avg_pool(linen.max_pool(low, (2, 2), (2, 2)), (2, 2), padding="SAME")
-        ups = [jax.image.resize(low, top.shape, how) for how in ("nearest", "bilinear", "cubic")]
-        return jnp.concatenate([top, *ups, linen.ConvTranspose(4, (2, 2), (2, 2))(low)], -1)
-
-
-class Transformer(linen.Module):
-    @linen.compact
-    def __call__(self, x, tokens):
-        x = x + linen.Embed(5, 4)(tokens) + self.param("places", linen.zeros_init(), (1, 4, 4))
-        keep = tokens > 0
-        mask = linen.combine_masks(
-            linen.make_attention_mask(keep, keep), linen.make_causal_mask(tokens)
-        )
-        x = x + linen.MultiHeadAttention(2)(linen.LayerNorm()(x), mask=mask)
-        heads = x.reshape(len(x), 4, 2, 2)
-        x = jax.nn.dot_product_attention(heads, heads, heads, mask=mask > 0).reshape(x.shape)
-        x = linen.RNN(linen.GRUCell(4))(linen.gelu(linen.RMSNorm()(x)))
-        start = jnp.tile(self.param("start", linen.zeros_init(), (1, 1, 4)), (len(x), 1, 1))
-        return jnp.take_along_axis(jnp.hstack([start, x]), keep.sum(1)[:, None, None], 1)
-
-
-def applied(net, *arguments):
-    variables = jax.tree.map(zeros_like, jax.eval_shape(net.init, KEY, *arguments))
-    return functools.partial(net.apply, variables)
-
-
-@pytest.mark.parametrize(
-    "build",
-    [
-        *(
-            functools.partial(getattr(sj.models, name), (16, 16, 3), 10)
-            for name in ("MLP", "LeNet", "ConvNet", "BandNet")
-        ),
-        functools.partial(sj.models.ResNet, 8, 10, dtype=jnp.bfloat16),
-        functools.partial(sj.models.ResNet, 18, 10),
-    ],
-)
-def test_the_bundled_models_are_proved(build):
-    assert verdict(blank(lambda: build(rngs=nnx.Rngs(0))), (16, 16, 3)) is Verdict.PROVED
-
-
-def test_linen_models_are_proved():
-    assert verdict(applied(UNet(), np.zeros((1, 4, 4, 3))), (4, 4, 3)) is Verdict.PROVED
-    tokens = np.zeros((1, 4), np.int32)
-    model = applied(Transformer(), np.zeros((1, 4, 4)), tokens)
-    assert verdict(model, (4, 4), tokens) is Verdict.PROVED
-
-
-@pytest.mark.parametrize(
-    "over_rows",
-    [
-        jax.vmap,
-        lambda f: lambda x: lax.map(f, x),
-        lambda f: lambda x: lax.map(f, x, batch_size=2),
-    ],
-)
-def test_equinox_models_are_proved(over_rows):
-    def build():
-        layers = [eqx.nn.Conv2d(3, 4, 3, key=KEY), eqx.nn.GroupNorm(2, 4), eqx.nn.MaxPool2d(2)]
-        return [*layers, jnp.ravel, eqx.nn.MLP(4, 3, 4, 1, key=KEY)]
-
-    layers = jax.tree.map(zeros_like, eqx.filter_eval_shape(build))
-    model = over_rows(lambda x: functools.reduce(lambda x, layer: layer(x), layers, x))
-    assert verdict(model, (3, 4, 4)) is Verdict.PROVED
-
-
-def told(x):
-    jax.debug.callback(print, x.mean())
-    jax.debug.print("{}", x.mean())
-    return x
-
-
-def leaked(x):
-    total = jax.new_ref(jnp.zeros(4))
-    total[...] += x.sum(0)
-    return x + total[...]
-
-
-def behind_callback(function, width=2, dtype=np.float32):
-    def model(x, *context):
-        def call(*arrays):
-            return np.asarray(function(*map(np.array, arrays)), dtype)
-
-        shape = jax.ShapeDtypeStruct((len(x), width), dtype)
-        return jax.pure_callback(call, shape, x, *context, vmap_method="sequential")
-
-    return model
-
-
-SQUARE, CUBE = np.ones((4, 4), np.float32), np.ones((3, 4, 4), np.float32)
-VERDICTS = {
-    Verdict.PROVED: [
-        told,
-        lambda x: x + SQUARE[0],
-        lambda x: lax.fori_loop(0, 3, lambda i, x: x @ jnp.asarray(CUBE)[i], x),
-        lambda x: lax.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, c[1] * 2), (0, x))[1],
-        lambda x: sum(jnp.split(jnp.concatenate([x, x[:, ::-1]]) @ SQUARE, 2)),
-        lambda x: x.reshape(2, 2, 4).transpose(2, 1, 0).T,
-    ],
-    Verdict.POSITIONAL: [
-        lambda x: x + SQUARE,
-        lambda x: x + jnp.arange(4.0)[:, None],
-        lambda x: x * jax.random.bernoulli(KEY, 0.5, x.shape),
-    ],
-    Verdict.UNKNOWN: [
-        leaked,
-        behind_callback(lambda x: x, 4),
-        lambda x: x + jax.pure_callback(np.random.rand, jax.ShapeDtypeStruct((), jnp.float32)),
-        lambda x: x - x.mean(0),
-        lambda x: x.reshape(2, 2, 4).transpose(1, 0, 2),
-        lambda x: lax.cond(x[0, 0] > 0, jnp.sin, jnp.cos, x),
-        lambda x: lax.while_loop(lambda x: x.max() < 9, jnp.exp, x),
-        lambda x: lax.scan(lambda last, row: (row, last), jnp.zeros(4), x)[1],
-        lambda x: lax.fori_loop(0, 3, lambda _, c: (c[1], c[2], c[2].T), (x, x, x))[0],
-    ],
-}
-
-
-@pytest.mark.parametrize(("expected", "model"), [(v, m) for v in VERDICTS for m in VERDICTS[v]])
-def test_verdicts(expected, model):
-    assert verdict(model, (4,)) is expected
-
-
-def random_operation(rng, shape, number=None):
-    """An operation on whole numbers, which are not rounded. A numbered one crosses the rows."""
-    rank = len(shape)
-    axis, other = (int(a) for a in rng.integers(rank, size=2))
-    axis = axis if number is None else 0
-    size, order = shape[axis], tuple(int(a) for a in rng.permutation(rank))
-    table = rng.integers(1, 4, (size, size)).astype(np.float32)
-    partly = rng.integers(9, size=[n if rng.random() < 0.5 else 1 for n in shape])
-    picks, start = rng.integers(size, size=size), int(rng.integers(min(1, size - 1), size))
-    factors = rng.permutation([2] * (math.prod(shape).bit_length() - 1))
-    parts = np.split(factors, np.sort(rng.integers(len(factors) + 1, size=rng.integers(1, 4))))
-    window = tuple(2 if a == axis else 1 for a in range(rank))
-    shift = [(1, -1, 0) if a == axis else (0, 0, 0) for a in range(rank)]
-    at = (slice(None),) * axis
-
-    def indices(x):
-        return x.astype(int) % size
-
-    def in_front(f):
-        return lambda x: jnp.moveaxis(f(jnp.moveaxis(x, axis, 0)), 0, axis)
-
-    def convolve(x):
-        kernel = np.ones((1, 1, 3), np.float32)
-        return lax.conv(x.reshape(size, 1, -1), kernel, (1,), "SAME").reshape(x.shape)
-
-    def count(x):
-        return x.ravel().at[x.ravel().astype(int) % x.size].add(1).reshape(x.shape)
-
-    def product(x):
-        paired = [a for a in order[:-1] if a != axis]
-        return lax.dot_general(x, x % 3, (([axis], [axis]), (paired, paired)))[None]
-
-    operations = [
-        lambda x: x.transpose(order),
-        lambda x: x.reshape([int(part.prod()) for part in parts]),
-        lambda x: lax.reshape(x, shape, order),
-        lambda x: x + partly.astype(np.float32),
-        lambda x: x + lax.broadcasted_iota(x.dtype, shape, axis),
-        lambda x: x + x.sum(axis, keepdims=True),
-        lambda x: x + x.swapaxes(axis, other).reshape(shape),
-        lambda x: x.argmax(axis)[None].astype(x.dtype),
-        lambda x: jnp.tensordot(x, table, (axis, 0)),
-        lambda x: jnp.tensordot(table, x, (0, axis)),
-        lambda x: jnp.cumsum(x, axis),
-        lambda x: jnp.sort(x, axis),
-        lambda x: lax.top_k(x, shape[-1])[0],
-        lambda x: jnp.flip(x, axis),
-        lambda x: jnp.roll(x, start, axis),
-        lambda x: jnp.stack([x, 2 * x], axis),
-        lambda x: jnp.unstack(x[None], axis=axis + 1)[start],
-        lambda x: jnp.concatenate([x, 2 * x], axis),
-        lambda x: jnp.split(jnp.repeat(x, 2, axis), 2, axis)[start % 2],
-        lambda x: lax.slice_in_dim(jnp.tile(x, window), start, start + size, axis=axis),
-        lambda x: lax.slice_in_dim(jnp.tile(x, window), 0, None, 2, axis),
-        lambda x: lax.dynamic_slice_in_dim(jnp.tile(x, window), start, size, axis),
-        lambda x: lax.dynamic_update_index_in_dim(x, x.max(axis), start, axis),
-        lambda x: lax.pad(x, 1.0, shift),
-        lambda x: lax.reduce_window(x, 0.0, lax.add, window, (1,) * rank, "SAME"),
-        lambda x: jnp.take(x, picks, axis),
-        lambda x: jnp.take_along_axis(x, indices(2 * x + 1), axis),
-        lambda x: jnp.asarray(table[0])[indices(x)],
-        lambda x: x.at[(*at, picks)].add(x),
-        lambda x: x.at[(*at, slice(start, None))].multiply(2),
-        in_front(jax.vmap(count)),
-        in_front(convolve),
-        in_front(lambda x: lax.map(lambda part: part + part.sum(), x)),
-        in_front(lambda x: lax.scan(lambda c, part: (c + part, c + part), 0 * x[0], x)[1]),
-        lambda x: lax.fori_loop(0, 3, lambda _, c: (c[1], jnp.flip(c[1], axis)), (x, x))[0],
-        lambda x: lax.cond(start > 1, lambda: jnp.cumsum(x, axis), lambda: jnp.flip(x, other)),
-        product,
-    ]
-    return operations[(rng.integers(2**16) if number is None else number) % len(operations)]
-
-
-def random_models(seed, rows):
-    """Random operations in a row, with each way of reading the rows off their result."""
-    rng, operations = np.random.default_rng(seed), []
-    shape = first = (rows, *(int(n) for n in rng.choice([1, 2, 4], 2)))
-    for number in [seed] if seed < 40 else [None] * rng.integers(1, 4):
-        operation = random_operation(rng, shape, number)
-        result = jax.eval_shape(operation, jax.ShapeDtypeStruct(shape, jnp.float32))
-        operations, shape = [*operations, operation], result.shape
-
-    @jax.jit
-    def chain(x):
-        return functools.reduce(lambda x, operation: operation(x) % 101, operations, x)
-
-    def model(stride, x):
-        return chain(x).reshape(-1, rows, stride).swapaxes(0, 1).reshape(rows, -1)
-
-    strides = [2**n for n in range((math.prod(shape) // rows).bit_length())]
-    return first, [functools.partial(model, stride) for stride in strides]
-
-
-def count_proofs(seeds, rows=4):
-    """Compares each row of a proved model with a batch that holds only copies of that row."""
-    proved = 0
-    for seed in seeds:
-        shape, models = random_models(seed, rows)
-        for model in (m for m in models if verdict(m, shape[1:], rows=rows) is Verdict.PROVED):
-            x, run = np.random.default_rng(0).integers(101, size=shape), jax.jit(model)
-            x = x.astype(np.float32)
-            alone = [np.asarray(run(np.broadcast_to(row, shape)))[0] for row in x]
-            np.testing.assert_array_equal(run(x), alone, err_msg=f"seed {seed}")
-            proved += 1
-    return proved
-
-
-@pytest.mark.slow
-def test_whatever_is_proved_is_independent():
-    assert 40 < count_proofs(range(150)) < 110
-
-
-# The probe.
+count = functools.partial(sj.sample_counts, KEY, noise=NOISE, num_samples=200, batch_size=8)
 
 
 class Normalized(nnx.Module):
@@ -359,7 +80,7 @@ def test_each_function_refuses_and_no_file_is_made(tmp_path):
 
 def scaled(x, power):
     """Independent rows or not, by the value of a weight."""
-    return threshold(x - power * x.mean(0))
+    return threshold(x - power * (x.mean(0) - x))
 
 
 def test_a_traced_call_abstains_for_just_the_models_that_mix_rows():
@@ -368,133 +89,88 @@ def test_a_traced_call_abstains_for_just_the_models_that_mix_rows():
 
     cert = jax.jit(jax.vmap(run))(jnp.array([0.0, 0.1]))
     assert cert.prediction.tolist() == [[1], [-1]] and cert.radius[0] > 0 and cert.radius[1] == 0
-
-
-def prepare(model, inputs, mesh=None, **options):
-    """All that comes before the sampling, which is what takes long to compile."""
-    question = certification(NOISE, 2000, 100, 0.001, "one_vs_rest", None)
-    batch = make_batch(KEY, inputs, None, NOISE, False)
-    make_job(question, model, batch, NOISE, batch_size=100, share_noise=False, mesh=mesh, **options)
+    assert cert.reason.tolist() == [[sj.Reason.CERTIFIED], [sj.Reason.BAD_MODEL]]
 
 
 def test_it_runs_on_a_mesh_and_new_weights_compile_nothing(mesh):
     def run(power):
         model = jax.tree_util.Partial(scaled, power=np.float32(power))
-        prepare(model, column(3), mesh)
+        return count(model, column(0.3), mesh=mesh)
 
-    run(0)
+    assert_same(run(0), count(threshold, column(0.3)))
     with compilations() as lines, refused():
         run(0.1)
     assert not lines
 
 
-def test_one_coin_for_the_whole_batch_is_found():
-    rng = np.random.default_rng(0)
-    model = behind_callback(lambda x: np.c_[-x, x] * rng.choice(np.float32([-1, 1])))
-    missed = 0
-    for _ in range(20):
-        with contextlib.suppress(ValueError):
-            prepare(model, column(50))
-            missed += 1
-    assert missed <= 2  # Eight equal tosses have a chance of 1 in 128.
+def test_a_proved_model_is_traced_once():
+    traces = []
+    count(lambda x: traces.append(len(x)) or threshold(x), column(1))
+    assert traces == [8]
 
 
-def test_a_proved_model_is_traced_once_and_another_costs_twelve_small_batches():
-    traces, calls = [], []
-    prepare(lambda x: traces.append(len(x)) or threshold(x), column(1))
-    assert traces == [100]
-    model = behind_callback(lambda x: calls.append(x) or np.c_[-x, x])
-    prepare(model, column(50))
-    assert np.shape(calls) == (12, 8, 1) and 0 < np.abs(np.array(calls) - 50).max() < 3
+def late(x):
+    """Only around the last input, which no trial sees, does a row take the batch's maximum."""
+    return threshold(jnp.where(x[:, 1:] > 50, x[:, :1].max(), x[:, :1]))
 
 
-class Outside:
-    """A model behind a callback, whose function can be swapped without compiling again."""
-
-    def __init__(self, dtype):
-        self.model = behind_callback(lambda *arrays: self.function(*arrays), dtype=dtype)
-        self.probe = jax.jit(functools.partial(_fails, Interpreter()))
-
-    def failures(self, function, inputs, seeds=20):
-        self.function = function
-        program = trace_model(self.model, inputs, 8)
-        keys = (jax.random.key(seed) for seed in range(seeds))
-        batches = (make_batch(key, inputs, None, NOISE, False) for key in keys)
-        return sum(bool(self.probe(program, NOISE, batch)) for batch in batches)
+def consensus(x):
+    return lax.cond((x[:, 1] > 50).all(), lambda: late(x), lambda: threshold(x))
 
 
-FLOATS, INTEGERS = Outside(np.float32), Outside(np.int32)
-RNG = np.random.default_rng(0)
-LAYERS = RNG.normal(size=(40, 32, 32)).astype(np.float32) / 32**0.5
-ONE = np.ones((1, 32), np.float32)
+def leaking(x):
+    total = jax.new_ref(jnp.float32(-9))
+    total[...] = jnp.maximum(total[...], x[:, 0].max())
+    return threshold(jnp.where(x[:, 1:] > 50, total[...], x[:, :1]))
 
 
-def deep_bfloat16(x):
-    """Its rounding depends on the position at every layer, far more than a real kernel's does."""
-    wobble = 1 + 2.0**-11 * np.cos(np.arange(x.size, dtype=np.float32)).reshape(x.shape)
-    for weights in LAYERS:
-        x = ((x + np.tanh(x @ weights)) * wobble).astype(jnp.bfloat16).astype(np.float32)
-    return x @ LAYERS[0, :, :2]
+@jax.custom_batching.custom_vmap
+def false_rule(x):
+    return late(x)
 
 
-def batch_norm(x):
-    return (x - x.mean(0)) / np.sqrt(x.var(0) + 1e-5)
+false_rule.def_vmap(lambda size, _, x: (late(x[:, 0])[:, None], True))
 
 
-def one_hot(flags):
-    return np.c_[~flags, flags]
+def in_pairs(x):
+    return late(x.reshape(2, -1, 2).reshape(x.shape))
 
 
-@pytest.mark.parametrize(
-    ("outside", "function"),
-    [
-        (FLOATS, deep_bfloat16),
-        (FLOATS, lambda x: deep_bfloat16(x).astype(jnp.bfloat16) + 100),
-        (FLOATS, lambda x: x[:, :2] * (1 + 1e-5 * RNG.normal(size=(8, 2)))),
-        (FLOATS, lambda x: np.where(x[:, :2] > 1, np.nan, np.where(x[:, 2:4] > 1, np.inf, 1))),
-        (FLOATS, lambda x: np.nan * x[:, :2]),
-        (INTEGERS, lambda x: one_hot(x[:, 0] + 0.002 * np.arange(8) > 1)),
-    ],
-)
-def test_honest_callbacks_pass(outside, function):
-    assert outside.failures(function, ONE) == 0
+@pytest.mark.parametrize("model", [late, consensus, leaking, false_rule, in_pairs])
+def test_what_no_trial_finds_gets_the_votes_of_each_row_alone(model):
+    inputs = np.float32([[0.3, 0]] * 4 + [[-0.3, 100]])
+    assert_same(count(model, inputs), count(threshold, inputs))
+
+
+def test_a_model_of_one_batch_size_runs_on_copies():
+    def fixed(x):
+        return late(x.reshape(8, 2))
+
+    inputs = np.float32([[0.3, 0]] * 4 + [[-0.3, 100]])
+    with pytest.warns(UserWarning, match="each row runs as 8 copies"):
+        assert_same(count(fixed, inputs), count(threshold, inputs))
+
+
+def test_an_honest_model_that_is_not_proved_is_accepted():
+    layers = np.random.default_rng(0).normal(size=(40, 16, 16)).astype(jnp.bfloat16) / 4
+
+    def deep(x):
+        start = (x + np.zeros(x.shape, np.float32)).astype(jnp.bfloat16)
+        x, _ = lax.scan(lambda x, w: (x + jnp.tanh(x @ w), None), start, layers.astype(start.dtype))
+        return jax.nn.one_hot(x[jnp.arange(len(x))].argmax(1), 16)
+
+    assert count(deep, jnp.ones((2, 16))).sum() == 400
+
+
+def test_inputs_that_the_noise_refuses_do_not_blind_the_trial():
+    with refused():
+        count(lambda x: threshold(jnp.maximum(x - 50, 0).cumsum(0)), column(*[np.nan] * 9, 100))
 
 
 @pytest.mark.parametrize(
-    ("outside", "function"),
-    [
-        (FLOATS, lambda x: batch_norm(x)[:, :2]),
-        (FLOATS, lambda x: deep_bfloat16(batch_norm(x))),
-        (FLOATS, lambda x: x[:, :2] / np.abs(x).max()),
-        (FLOATS, lambda x: x[::-1, :2]),
-        (FLOATS, lambda x: x[:, :2] + 0.001 * (np.arange(8) == 5)[:, None]),
-        (FLOATS, lambda x: np.where((np.arange(8) == 5)[:, None], np.nan, x[:, :2])),
-        (FLOATS, lambda x: np.c_[batch_norm(x)[:, 0], np.full(8, -1e9)]),
-        (FLOATS, lambda x: (x * (RNG.random(x.shape) > 0.1)) @ LAYERS[0, :, :2]),
-        (INTEGERS, lambda x: one_hot(batch_norm(x)[:, 0] > 2.5)),
-    ],
+    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 28))]
 )
-def test_dishonest_callbacks_fail(outside, function):
-    assert outside.failures(function, ONE, seeds=10) >= 9
-
-
-def test_a_class_that_flips_once_is_not_enough():
-    calls = itertools.count()
-    assert not INTEGERS.failures(lambda x: one_hot(np.full(8, next(calls) == 2)), ONE, seeds=1)
-    assert next(calls) > 6 + 16
-
-
-def test_inputs_that_the_noise_refuses_do_not_blind_the_probe():
-    inputs = np.r_[np.nan * np.ones((9, 32), np.float32), 100 * ONE]
-    assert FLOATS.failures(lambda x: np.maximum(x - 50, 0).cumsum(0)[:, :2], inputs, seeds=1)
-
-
-def test_pytorch_is_refused_until_it_is_in_evaluation_mode():
-    torch = pytest.importorskip("torch")
-    torch.manual_seed(0)
-    for layer in torch.nn.BatchNorm1d(8), torch.nn.Dropout():
-        net = torch.nn.Sequential(torch.nn.Linear(32, 8), layer, torch.nn.Linear(8, 2))
-        net.requires_grad_(False)
-        for training in True, False:
-            call = net.train(training)
-            assert FLOATS.failures(lambda x, f=call: f(torch.tensor(x)), ONE, 3) == 3 * training
+def test_no_planted_dependence_gets_a_false_certificate(seed):
+    model, distances, size = planted(seed, jnp)
+    options = {"num_samples": 2000, "batch_size": size}
+    check_against_truth(lambda: sj.certify(KEY, model, INPUTS, GAUSSIAN, **options), distances)

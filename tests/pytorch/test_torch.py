@@ -286,9 +286,11 @@ def test_modules_that_compare_equal_keep_their_own_weights():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("wrap", [lambda module: module, lambda module: torch.jit.script(module)])
-def test_dynamic_quantisation_is_refused(wrap):
-    module = wrap(torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(3, 2))))
+@pytest.mark.parametrize("wraps", range(3))
+def test_dynamic_quantisation_is_refused(wraps):
+    module = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(3, 2)))
+    for wrap in [torch.jit.script, torch.jit.freeze][:wraps]:
+        module = wrap(module.eval())
     with pytest.raises(TypeError, match="one scale from the whole batch"):
         sj.certify(KEY, sj.from_torch(module), POINTS, NOISE, **FEW)
 
@@ -356,3 +358,37 @@ def test_a_unet_of_diffusers_denoises_as_the_native_one_does(tmp_path):
     classifier = convnet()
     model = nnx.Sequential(ours, sj.from_torch(classifier, channels_last=True))
     certify_constant(model, classifier[-1], IMAGES)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["bfloat16", "autocast", "float16 weights"])
+def test_deep_networks_in_low_precision_are_accepted(kind):
+    class Block(nn.Linear):
+        def forward(self, x):
+            return x + super().forward(x).tanh()
+
+    torch.manual_seed(0)
+    module, call = nn.Sequential(nn.Linear(3, 96), *(Block(96, 96) for _ in range(48))), None
+    if kind == "bfloat16":
+        module = module.bfloat16()
+    elif kind == "autocast":
+        call = torch.autocast("cpu")(lambda module, x: module(x))
+    else:
+        module = torch.ao.quantization.quantize_dynamic(module, dtype=torch.float16)
+    model = sj.from_torch(module, call=call)
+    assert sj.sample_counts(KEY, model, POINTS, NOISE, num_samples=64, batch_size=16).sum() == 128
+
+
+@pytest.mark.parametrize(
+    "habit",
+    [
+        lambda x: nn.functional.batch_norm(x, None, None, training=True),
+        lambda x: nn.functional.dropout(x),
+        lambda x: x * (x[:1] != 0),
+        lambda x: x * torch.linspace(1, 1.1, 16)[: len(x), None],
+    ],
+)
+def test_habits_that_mix_rows_are_refused(habit):
+    model = sj.from_torch(linear(), call=lambda module, x: module(habit(x)))
+    with pytest.raises(ValueError, match="other rows of its batch"):
+        sj.certify(KEY, model, POINTS, sj.Ablation(0.5), **FEW)

@@ -84,3 +84,11 @@ def test_any_mapping_serves_as_a_dict():
 
     found = sj.predict(KEY, model, inputs, noise, context=context, num_samples=20)
     assert found.tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("big", [np.array([3_000_000_000]), np.uint64([2**32]), [-(2**31) - 1]])
+def test_integers_that_would_wrap_round_are_refused(big):
+    x, noise, options = np.zeros((1, 1), np.float32), sj.Gaussian(1.0), {"context": {"ms": big}}
+    for function, labels in (sj.certify, ()), (sj.certify_dataset, ([0],)):
+        with pytest.raises(ValueError, match=r"`context\['ms'\]` holds .* not fit 32 bits"):
+            function(KEY, lambda x, _: x, x, *labels, noise, **options)
