@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import inspect
 import math
 from typing import Any, ClassVar
 
@@ -10,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from smoothjax._bounds.elementary import log
-from smoothjax._noise.former_names import alias_former_names
 from smoothjax._pytree import Pytree
 from smoothjax._validation import as_float, check_positive, is_traced
 
@@ -20,6 +20,14 @@ Shape = tuple[int, ...]
 
 # An input is refused once neighbouring floats near it are this share of the noise scale apart.
 _COARSEST_SPACING = 2.0**-9
+# The members' names in release 0.1.0. To ignore an override under one of them would be unsound.
+_RENAMED = {
+    "_accepts": "accepts_input", "_add": "add_to_inputs", "_check_shape": "check_input_shape",
+    "_deviation": "deviation_in_scales", "_per_feature": "scale_per_feature",
+    "_raveled": "for_flat_inputs", "_raw_scale": "scale_as_given", "_refusal": "describe_refusal",
+    "_region": "for_certificate", "_scale": "checked_scale", "_scale_name": "scale_field_name",
+    "_score": "score_from_bounds",
+}  # fmt: skip
 
 
 class Noise(Pytree, abc.ABC):
@@ -208,7 +216,11 @@ class Noise(Pytree, abc.ABC):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        alias_former_names(cls)
+        for old, new in _RENAMED.items():
+            if any(old in (*vars(base), *inspect.get_annotations(base)) for base in cls.__mro__):
+                raise TypeError(
+                    f"{cls.__name__} defines `{old}`, which is never called. Name it `{new}`."
+                )
 
     def __repr__(self: Any) -> str:
         fields = [field.name for field in dataclasses.fields(self) if field.init]

@@ -1,10 +1,9 @@
-"""Families that users write: with the public interface, and with the names of release 0.1.0."""
+"""Families that users write."""
 
 import ast
 import copy
 import dataclasses
 import math
-from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,7 @@ import numpy as np
 import pytest
 
 import smoothjax as sj
-from tests.helpers import KEY, ROOT, column, threshold
+from tests.helpers import KEY, ROOT, threshold
 
 family = dataclasses.dataclass(frozen=True)
 
@@ -139,77 +138,8 @@ def test_every_public_member_is_documented():
 
 
 @pytest.mark.parametrize("old, new", {**HOOKS, **VALUES}.items())
-def test_either_name_overrides_both(old, new):
-    for base in (sj.Noise, sj.Gaussian, sj.Laplace, sj.QuantizedGaussian):
-        assert getattr(base, old) is getattr(base, new)
-        for name in (old, new):
-            mine = object()
-            direct = type("Direct", (base,), {name: mine})
-            mixed = type("Mixed", (type("Mixin", (), {name: mine}), base), {})
-            diamond = type("Diamond", (type("Plain", (base,), {}), direct), {})
-            for subclass in (direct, mixed, diamond):
-                assert getattr(subclass, old) is getattr(subclass, new) is mine
-
-
-class Halved:
-    def _score(self, z_top, z_rest=None):
-        return super()._score(z_top, z_rest) / 2
-
-
-@family
-class Released(Halved, sj.Gaussian):
-    _per_feature: ClassVar[bool] = False
-
-    @property
-    def _scale(self):
-        return 2 * super()._scale
-
-    def _add(self, inputs, noise):
-        return super()._add(-inputs, noise)
-
-    def _accepts(self, x):
-        return super()._accepts(x) & jnp.all(x < 100 * self._raw_scale)
-
-    def _refusal(self):
-        return f"is over 100 {self._scale_name}."
-
-
-@pytest.mark.parametrize("share_noise", [False, True])
-def test_a_released_subclass_certifies_with_its_overrides(share_noise):
-    cert = certify(Released(0.5), column(9, 20), share_noise=share_noise)
-    np.testing.assert_array_equal(cert.prediction, [0, 0])
-    np.testing.assert_allclose(cert.radius, sj.radius_from_counts(100, 100, sj.Gaussian(0.5)), 1e-6)
-
-
-def test_a_released_subclass_refuses_with_its_overrides():
-    with pytest.raises(ValueError, match="is over 100 sigma"):
-        certify(Released(0.5), column(60))
-    with pytest.raises(ValueError, match="must be a scalar"):
-        Released([0.5, 1.0])
-
-
-def test_super_passes_through_old_and_new_names():
-    class Lowered:
-        def score_from_bounds(self, z_top, z_rest=None):
-            return super().score_from_bounds(z_top, z_rest) - 1
-
-    for mixins, expected in (((Lowered, Halved), 2), ((Halved, Lowered), 2.5)):
-        noise = type("Both", (*mixins, sj.Gaussian), {})(1.0)
-        assert noise.score_from_bounds(4, 8) == noise._score(4, 8) == expected
-
-
-def test_a_field_with_an_old_name_is_read_from_the_instance():
-    @family
-    class Wide(sj.Laplace):
-        _deviation: float = 1.0
-
-    assert Wide(0.5, 3.0).deviation_in_scales == 3
-    assert Wide(0.5).scale == Wide(0.5)._scale == 0.5
-
-
-def test_only_an_override_hides_the_plain_sum():
-    class Inherits(Halved, sj.Gaussian):
-        pass
-
-    assert Inherits.add_to_inputs is sj.Noise.add_to_inputs
-    assert Released.add_to_inputs is not sj.Noise.add_to_inputs
+def test_a_former_name_is_refused_with_the_new_one(old, new):
+    mixin = type("Mixin", (), {old: object()})
+    for bases, members in ((), {old: 1}), ((mixin,), {}), ((), {"__annotations__": {old: float}}):
+        with pytest.raises(TypeError, match=f"`{old}`.*`{new}`"):
+            type("Old", (*bases, sj.Gaussian), members)
