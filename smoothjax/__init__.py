@@ -30,6 +30,7 @@ from smoothjax._runs.dataset import certify_dataset
 from smoothjax._runs.merging import merge_runs
 from smoothjax._runs.reading import read_run
 from smoothjax._runs.run import Run
+from smoothjax._sampling.question import Reason
 from smoothjax._torch.model import from_torch
 from smoothjax._training.adversarial import catrs_loss, smoothmix_loss
 from smoothjax._training.attack import attack, boundary_shift
@@ -55,6 +56,7 @@ __all__ = [
     "Noise",
     "PatchCertificate",
     "QuantizedGaussian",
+    "Reason",
     "Recipe",
     "Run",
     "Segmentation",

@@ -37,7 +37,7 @@ def test_imports_point_down():
                 modules = [f"{node.module}.{alias.name}" for alias in node.names]
             for package, *rest in (module.split(".") for module in modules):
                 assert "_src" not in rest and package != "scipy", path
-                if package == "smoothjax" and own != "_cli":
+                if package == "smoothjax":
                     assert rest[0] == own or DEPTH[rest[0]] > DEPTH[own], (path, rest)
 
 

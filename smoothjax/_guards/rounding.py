@@ -9,6 +9,7 @@ from smoothjax._program.foreign import foreign
 from smoothjax._program.program import Program
 from smoothjax._validation import as_float
 
+_MASKED = -(2.0**13)  # A logit below this is taken for a mask, whose size says nothing of rounding.
 _SAMPLED = 8  # About this many rows of a batch set its typical size.
 
 
@@ -52,9 +53,9 @@ def gap(a: jax.Array, b: jax.Array, batch: jax.Array | None = None) -> jax.Array
 
 
 def _typical_size(outputs: jax.Array) -> jax.Array:
-    """The size of a row's two highest outputs, so that a masked logit of -1e9 does not count."""
+    """The median, over some rows, of the size of their two highest outputs."""
     rows = outputs[:: max(len(outputs) // _SAMPLED, 1)]
     rows = rows.reshape(len(rows), -1, rows.shape[-1] if rows.ndim > 1 else 1)
     highest, _ = jax.lax.top_k(jnp.where(jnp.isfinite(rows), rows, -jnp.inf), min(2, rows.shape[2]))
-    sizes = jnp.where(jnp.isfinite(highest), jnp.abs(highest), 0).max(2).mean(1)
+    sizes = jnp.where(highest > _MASKED, jnp.abs(highest), 0).max(2).mean(1)
     return jnp.sort(sizes)[(len(sizes) - 1) // 2]

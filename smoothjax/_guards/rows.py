@@ -71,13 +71,21 @@ class RowGuard(Pytree):
     def rounding(self) -> Rounding:
         return rounding_of(self.batched)
 
+    def warn_if_slow(self) -> None:
+        if (size := self.single.rows) > _FEW_COPIES and not self.audits:
+            warn(
+                "`model` cannot be proved to treat its rows independently, and takes no batch of "
+                f"fewer than {size}. So each row runs as {size} copies, which is slow. Let it take "
+                "a batch of one, as `jax.export` does with a symbolic size."
+            )
+
     def alone(self, run: Interpreter, row: Rows) -> jax.Array:
         """The output of one row, which has no batch axis."""
         return run(self.single, *copies(row, self.single.rows))[0]
 
     def each_alone(self, run: Interpreter, rows: Rows) -> jax.Array:
         """The outputs of many rows. Only JAX's own operations are trusted to vectorise."""
-        if self.single.is_plain:
+        if self.single.is_plain and not self.single.has_callbacks:
             return jax.vmap(lambda row: self.alone(run, row))(rows)
         return jax.lax.map(lambda row: self.alone(run, row), rows)
 
@@ -117,14 +125,7 @@ def guard_rows(program: Program, trace: Callable[[int], Program]) -> RowGuard | 
     if is_independent(program):
         return None
     single = resized(*(2**power for power in range((program.rows - 1).bit_length())))
-    audits = program.calls_out or single.calls_out
-    if single.rows > _FEW_COPIES and not audits:
-        warn(
-            f"`model` cannot be proved to treat its rows independently, and takes no batch of "
-            f"fewer than {single.rows}. So each row runs as {single.rows} copies, which is slow. "
-            "Let it take a batch of one, as `jax.export` does with a symbolic size."
-        )
-    return RowGuard(program, single, audits)
+    return RowGuard(program, single, program.calls_out or single.calls_out)
 
 
 def copies(row: Rows, size: int) -> Rows:

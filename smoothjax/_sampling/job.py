@@ -19,6 +19,7 @@ from smoothjax._backend.replicas import choose_layout
 from smoothjax._backend.tuning import Options, Tuning, tuning_for
 from smoothjax._devices.hosts import to_numpy
 from smoothjax._devices.layout import Layout, check_mesh, home_device, mover
+from smoothjax._guards.demands import demands_met
 from smoothjax._guards.rows import REFUSAL, TRIAL_ROWS, RowGuard, Rows, guard_rows
 from smoothjax._noise.base import Noise, check_noise
 from smoothjax._program.extremes import may_drop_nan
@@ -78,12 +79,13 @@ def make_job(
         check=question.tally.check,
     )
     most = _most_rows(question, size, mesh)
-    if batch_size is None:
-        kind: Any = getattr(model, "__code__", type(model)), batch.inputs.shape[1:]
-        tuning = tuning_for(device, traced=is_enclosed(batch, noise, question))
-        program = trace_default_batch(trace, tuning, features, most, kind)
-    else:
-        program = trace(min(check_count("batch_size", batch_size), most))
+    with demands_met(model, noise, batch.inputs):
+        if batch_size is None:
+            kind: Any = getattr(model, "__code__", type(model)), batch.inputs.shape[1:]
+            tuning = tuning_for(device, traced=is_enclosed(batch, noise, question))
+            program = trace_default_batch(trace, tuning, features, most, kind)
+        else:
+            program = trace(min(check_count("batch_size", batch_size), most))
     noise.check_input_shape(batch.inputs.shape[1:])
     question.check_output(program.output.shape[1:], noise)
     if num_inputs is None:  # Otherwise the caller checks, since it knows the inputs' indices.
@@ -141,6 +143,7 @@ def _guarded(job: Job, guard: RowGuard, batch: Batch, traced: bool) -> Job:
         with explained(guard.batched.rows), job.layout.context():
             if not compiled(_trial, job.options, 0, 1)(*how, *mover(job.layout, arrays)(arrays)):
                 raise ValueError(REFUSAL)
+    guard.warn_if_slow()
     return dataclasses.replace(job, guard=guard)
 
 

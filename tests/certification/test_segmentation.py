@@ -77,7 +77,9 @@ def test_groups_of_inputs_change_nothing_and_other_noise_works(monkeypatch):
 
 def test_the_scores_agree_with_scikit_learn():
     guess, truth = np.random.default_rng(0).integers(-1, 3, (2, 2, 5, 5))
-    found = sj.Segmentation(prediction=jnp.array(guess), count=jnp.array(guess), num_classes=4)
+    found = sj.Segmentation(
+        prediction=jnp.array(guess), count=jnp.array(guess), reason=0, num_classes=4
+    )
     guess, known = guess[truth >= 0], truth[truth >= 0]
     assert found.pixel_accuracy(truth) == pytest.approx(np.mean(guess == known))
     expected = jaccard_score(known, guess, labels=[0, 1, 2], average="macro")

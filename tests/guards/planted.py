@@ -22,7 +22,7 @@ def planted(seed, xp):
     rng = np.random.default_rng(seed)
     normal = np.r_[0, rng.normal(size=4)]
     normal = (normal / np.linalg.norm(normal)).astype(np.float32)
-    least, edge = rng.choice([2, 9]), rng.uniform(0.6, 0.8)
+    least, edge = int(rng.choice([2, 9])), rng.uniform(0.6, 0.8)
     habits = [
         lambda s: s.mean(),
         lambda s: s.max(),

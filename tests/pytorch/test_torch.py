@@ -19,6 +19,7 @@ from tests.models.oracles import assert_close, images, scrambled, write_config
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
+scripting = pytest.mark.skipif(not hasattr(torch.jit, "freeze"), reason="TorchScript is gone")
 
 NOISE, FEW = sj.Gaussian(0.25), {"num_samples": 24, "num_selection_samples": 8, "batch_size": 16}
 IMAGES, POINTS = images(2, 8, 6, 3), images(2, 3)
@@ -209,6 +210,7 @@ def test_a_compiled_module_is_compiled_for_real_batches_only():
     assert_close(outputs[1], module.eval()(channels_first(x)))
 
 
+@scripting
 @pytest.mark.filterwarnings("ignore:`torch.jit")
 def test_modules_whose_mode_is_fixed_run_too():
     module, x = linear(), torch.tensor(POINTS)
@@ -286,15 +288,16 @@ def test_modules_that_compare_equal_keep_their_own_weights():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("wraps", range(3))
+@pytest.mark.parametrize("wraps", [0, *(pytest.param(n, marks=scripting) for n in (1, 2))])
 def test_dynamic_quantisation_is_refused(wraps):
     module = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(3, 2)))
-    for wrap in [torch.jit.script, torch.jit.freeze][:wraps]:
-        module = wrap(module.eval())
+    for wrap in ["script", "freeze"][:wraps]:
+        module = getattr(torch.jit, wrap)(module.eval())
     with pytest.raises(TypeError, match="one scale from the whole batch"):
         sj.certify(KEY, sj.from_torch(module), POINTS, NOISE, **FEW)
 
 
+@scripting
 @pytest.mark.filterwarnings("ignore:`torch.jit")
 def test_the_fingerprint_covers_the_weights_of_a_frozen_module():
     def fingerprint(change):
