@@ -53,14 +53,21 @@ def radius_from_counts(
         votes, others, samples = (np.asarray(part, np.int64) for part in counts)
         if np.any(votes + others > samples):
             raise ValueError("`count`, with any `runner_up_count`, must not exceed `num_samples`.")
-    return _radius_from_counts(top, total, rival, noise, alpha)
+    return unchecked_radius(top, total, rival, noise, alpha)
 
 
 @jax.jit
-def _radius_from_counts(
-    top: jax.Array, total: jax.Array, rival: jax.Array | None, noise: Noise, alpha: float
+def unchecked_radius(
+    top: ArrayLike,
+    total: ArrayLike,
+    rival: ArrayLike | None,
+    noise: Noise,
+    alpha: ArrayLike,
+    slack: float = 0.0,
 ) -> jax.Array:
-    return noise.radius(jnp.maximum(score_from_counts(top, total, rival, noise, alpha), 0))
+    """`radius_from_counts` without its checks. `slack` is added to the score."""
+    z = score_from_counts(top, total, rival, noise, alpha) + slack
+    return noise.radius(jnp.maximum(z, 0))
 
 
 def score_from_counts(
@@ -99,7 +106,7 @@ def samples_needed(radius: ArrayLike, noise: Noise, *, alpha: float = 0.001) -> 
 @jax.jit
 def _samples_needed(radius: jax.Array, noise: Noise, alpha: float) -> jax.Array:
     def enough(n: jax.Array) -> jax.Array:
-        reached = _radius_from_counts(n, n, None, noise, alpha)
+        reached = unchecked_radius(n, n, None, noise, alpha)
         return (reached >= radius) & (reached > 0)
 
     def try_bit(bit: jax.Array, too_few: jax.Array) -> jax.Array:

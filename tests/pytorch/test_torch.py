@@ -41,6 +41,7 @@ def convnet():
 
 
 def linear():
+    torch.manual_seed(0)
     return scrambled(nn.Linear(3, 4))
 
 
