@@ -5,46 +5,26 @@ second term serves every input, and in a small dense network it is most of the a
 """
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from smoothjax._program.interpreter import Interpreter, fetch
-from smoothjax._program.program import Operand, Program, Step
-from smoothjax._program.signature import Slot
+from smoothjax._program.primitives import Kind
+from smoothjax._program.program import Program, Step
+from smoothjax._program.signature import Variable
 
-_LINEAR = {"add", "sub", "neg", "reshape", "squeeze", "transpose", "slice", "concatenate"}
-_PRODUCTS = {"mul", "div", "dot_general", "conv_general_dilated"}  # Linear in the first operand.
-_ALIGNED = {"add", "sub", "neg", "mul", "div", "slice", "concatenate"}  # They move no axis.
-
-
-class _Value(NamedTuple):
-    """The result of a step that depends on the rows.
-
-    `sources` has the slot of each operand that depends on them too, and None for the others.
-    """
-
-    step: Step
-    sources: list[Slot | None]
-
-    @property
-    def slot(self) -> Slot:
-        return self.step.outputs[0]
-
-    @property
-    def aval(self) -> Any:
-        return self.step.equation.outvars[0].aval
+_ALIGNED = {Kind.ADD, Kind.SUBTRACT, Kind.NEGATE, Kind.SLICE, Kind.CONCATENATE}  # No axis moves.
 
 
 @dataclasses.dataclass(frozen=True)
 class AffineSplit:
-    """A program as `rest(start(rows))`, where `start` is affine and ends at the value `cut`."""
+    """A program as `rest(start(rows))`, where `start` is affine and ends with the step `cut`."""
 
     program: Program
-    cut: _Value
+    cut: Step
     rows: jax.ShapeDtypeStruct
     run: Interpreter
 
@@ -53,7 +33,7 @@ class AffineSplit:
         size = self.rows.shape[0]
         padded = jnp.pad(inputs, [(0, -len(inputs) % size)] + [(0, 0)] * (inputs.ndim - 1))
         features = jax.lax.map(self._start, padded.reshape(-1, *self.rows.shape))
-        return features.reshape(-1, *self.cut.aval.shape[1:])[: len(inputs)]
+        return features.reshape(-1, *features.shape[2:])[: len(inputs)]
 
     def linear(self, noise: jax.Array) -> jax.Array:
         """The linear part of the map, on one batch of flat noise."""
@@ -62,17 +42,13 @@ class AffineSplit:
 
     def rest(self, features: jax.Array) -> jax.Array:
         """The outputs, from one batch of values at the cut."""
-        body = self.program.body
-        values = self.run.values(self.program, body, {self.cut.slot: features})
-        return fetch(values, body.results[0])
+        values = self.run.values(self.program, {self.cut.outputs[0]: features})
+        return fetch(values, self.program.body.results[0])
 
     def _start(self, rows: jax.Array) -> jax.Array:
-        body = self.program.body
-        end = next(place for place, step in enumerate(body.steps, 1) if step is self.cut.step)
-        # Steps that only have an effect, such as printing, are left to `rest`.
-        steps = (step for step in body.steps[:end] if not isinstance(step, Step) or step.outputs)
-        head = dataclasses.replace(body, steps=tuple(steps))
-        return self.run.values(self.program, head, {body.inputs[0]: rows})[self.cut.slot]
+        body, (end,) = self.program.body, self.cut.outputs
+        later = {x for x in body.variables() if x.index > end.index}
+        return self.run.values(self.program, {body.inputs[0]: rows}, without=later)[end]
 
 
 def split_affine(program: Program, inputs: jax.Array, run: Interpreter) -> AffineSplit | None:
@@ -83,52 +59,49 @@ def split_affine(program: Program, inputs: jax.Array, run: Interpreter) -> Affin
     """
     rows = jax.ShapeDtypeStruct((program.rows, *inputs.shape[1:]), inputs.dtype)
     varying, cut = program.varying(), None
-
-    def sources(operands: Sequence[Operand]) -> list[Slot | None]:
-        return [x if isinstance(x, Slot) and x in varying else None for x in operands]
-
-    steps = [step for step in program.body.steps if isinstance(step, Step)]
-    values = [_Value(step, found) for step in steps if any(found := sources(step.operands))]
-    for position, value in enumerate(values):
-        if not (_is_affine(value) and _keeps_rows(value, program.rows)):
+    # What is left out only prepares weights, in ways that may be repeated.
+    steps = [
+        step
+        for step in program.body.operations
+        if any(step.among(varying)) or not (step.is_plain and varying.isdisjoint(step.outputs))
+    ]
+    for position, step in enumerate(steps):
+        if not (step.is_float32 and _is_affine(step, step.among(varying), program.rows)):
             break
-        if not value.aval.dtype == inputs.dtype == jnp.float32:
-            break
-        later = [slot for after in values[position + 1 :] for slot in after.sources]
-        later += sources(program.body.results)
-        alone = all(slot is None or slot.index >= value.slot.index for slot in later)
-        shape = value.aval.shape
+        later = (x for after in steps[position + 1 :] for x in after.operands)
+        needed = (
+            x for x in (*later, *program.body.results) if isinstance(x, Variable) and x in varying
+        )
+        alone = all(x.index >= step.outputs[0].index for x in needed)
+        shape = step.output_types[0].shape
         if alone and shape[:1] == rows.shape[:1] and math.prod(shape) <= rows.size:
-            cut = value
+            cut = step
     return None if cut is None else AffineSplit(program, cut, rows, run)
 
 
-def _is_affine(value: _Value) -> bool:
-    name = value.step.name
-    if name in _PRODUCTS:
-        return value.sources[1] is None or (name == "mul" and value.sources[0] is None)
-    return name in _LINEAR
+def _is_affine(step: Step, varies: list[bool], rows: int) -> bool:
+    """Whether it is affine in the rows, and leaves each an equal, consecutive part of axis 0.
 
-
-def _keeps_rows(value: _Value, rows: int) -> bool:
-    """Whether each row still owns an equal, consecutive part of axis 0, as in the operands.
-
-    Shapes cannot tell: under `vmap`, `W @ x` puts first a hidden axis that may be as long.
+    Shapes cannot tell the second: under `vmap`, `W @ x` puts first a hidden axis that may be as
+    long as the batch.
     """
-    equation, shape = value.step.equation, value.aval.shape
-    match equation.primitive.name, equation.params:
-        case "reshape", {"dimensions": order}:
+    match step.kind, step.params:
+        case Kind.RESHAPE, {"dimensions": order}:
+            shape = step.output_types[0].shape
             return order is None and len(shape) > 0 and shape[0] % rows == 0
-        case "transpose", {"permutation": order}:
+        case Kind.TRANSPOSE, {"permutation": order}:
             return order[0] == 0
-        case "squeeze", {"dimensions": axes}:
+        case Kind.SQUEEZE, {"dimensions": axes}:
             return 0 not in axes
-        case "dot_general", {"dimension_numbers": ((summed, _), (paired, _))}:
-            return 0 not in summed and not paired
-        case "conv_general_dilated", {"dimension_numbers": axes, "batch_group_count": groups}:
-            return axes.lhs_spec[0] == axes.out_spec[0] == 0 and groups == 1
-        case name, _:
-            avals: list[Any] = [atom.aval for atom in equation.invars]
-            operands = zip(avals, value.sources, strict=True)
-            shapes = (aval.shape for aval, source in operands if source is not None)
-            return name in _ALIGNED and all(own[:1] == shape[:1] for own in shapes)
+        case Kind.DOT, {"dimension_numbers": ((summed, _), (paired, _))}:
+            return not varies[1] and 0 not in summed and not paired
+        case Kind.CONVOLUTION, {"dimension_numbers": axes, "batch_group_count": groups}:
+            return not varies[1] and axes.lhs_spec[0] == axes.out_spec[0] == 0 and groups == 1
+        case Kind.MULTIPLY, _:
+            linear = not all(varies)
+        case Kind.DIVIDE, _:
+            linear = not varies[1]
+        case kind, _:
+            linear = kind in _ALIGNED
+    types = itertools.compress(step.operand_types, varies)
+    return linear and all(x.shape[:1] == step.output_types[0].shape[:1] for x in types)

@@ -3,16 +3,16 @@
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
 
 import jax
-from jax.extend import core
+import numpy as np
+from jax.core import ShapedArray
 
-from smoothjax._backend.fusion import suits_fusion
+from smoothjax._backend import fusion
 from smoothjax._backend.tuning import Tuning
 from smoothjax._program.foreign import foreign
 from smoothjax._program.program import Body, Program, Step
-from smoothjax._program.signature import Slot, parts
+from smoothjax._program.signature import Variable
 
 _FEWEST_ROWS = 4  # Unless memory is short.
 _PER_WEIGHT = 8  # An activation may be this many times as big as the largest weight.
@@ -22,7 +22,12 @@ _MEMORY_SHARE = 0.4
 
 
 def trace_default_batch(
-    trace: Callable[[int], Program], tuning: Tuning, features: int, most: int, kind: Hashable
+    trace: Callable[[int], Program],
+    tuning: Tuning,
+    features: int,
+    most: int,
+    kind: Hashable,
+    suits_fusion: Callable[[Program], bool] = fusion.suits_fusion,
 ) -> Program:
     """Traces the model at a size that suits it, and that is at most `most`.
 
@@ -33,7 +38,8 @@ def trace_default_batch(
     )
     last = _last_rows(kind, limit)
     program = trace(last[0])
-    last[0] = rows = min(_fitting_rows(program, tuning, features), limit)
+    fused = bool(tuning.fused_options) and suits_fusion(program)
+    last[0] = rows = min(_fitting_rows(program, tuning, features, fused), limit)
     return program if rows == program.rows else trace(rows)
 
 
@@ -49,13 +55,12 @@ def _last_rows(kind: Hashable, limit: int) -> list[int]:
     return [limit]
 
 
-def _fitting_rows(program: Program, tuning: Tuning, features: int) -> int:
+def _fitting_rows(program: Program, tuning: Tuning, features: int, fused: bool) -> int:
     varying = program.varying()
     sizes = (aval.size for step in program.body.walk() for aval in _made(step, varying))
     activation = max(sizes, default=1) / program.rows
     weight = max((array.size for array in program.weights), default=0)
     weight = max([weight, *(n.largest_weight for n in map(foreign, program.body.walk()) if n)])
-    fused = tuning.fused_options and suits_fusion(program)
     least = tuning.fused_activation if fused else tuning.activation
     entries = max(least, min(_PER_WEIGHT * weight, tuning.beside_large_weights))
     rows = max(entries / max(activation, 1e-9), _FEWEST_ROWS)
@@ -66,56 +71,48 @@ def _fitting_rows(program: Program, tuning: Tuning, features: int) -> int:
     return _power_of_two(rows)
 
 
-def _peak_bytes(body: Body, varying: set[Slot]) -> int:
+def _peak_bytes(body: Body, varying: set[Variable]) -> int:
     """The most memory that values of the rows need at once, if nothing is fused."""
-    steps = [step for step in body.steps if isinstance(step, Step)]
-    last_use = {x: n for n, step in enumerate(steps) for x in step.operands if isinstance(x, Slot)}
-    live: dict[Slot, int] = {}
+    steps = body.operations
+    last_use = {
+        x: n for n, step in enumerate(steps) for x in step.operands if isinstance(x, Variable)
+    }
+    live: dict[Variable, int] = {}
     peak = 0
     for number, step in enumerate(steps):
-        for slot, var in zip(step.outputs, step.equation.outvars, strict=True):
-            live[slot] = _bytes(var.aval) if slot in varying else 0
+        for x, aval in zip(step.outputs, step.output_types, strict=True):
+            live[x] = _bytes(aval) if x in varying else 0
         inside = max((_peak_bytes(inner, varying) for inner in step.bodies), default=0)
         hidden = max(map(_bytes, _hidden(step, varying)), default=0)
         peak = max(peak, sum(live.values()) + inside + 3 * hidden)
-        live = {slot: size for slot, size in live.items() if last_use.get(slot, math.inf) > number}
+        live = {x: size for x, size in live.items() if last_use.get(x, math.inf) > number}
     return peak
 
 
-def _made(step: Step, varying: set[Slot]) -> Iterator[Any]:
+def _made(step: Step, varying: set[Variable]) -> Iterator[ShapedArray]:
     """The types of the arrays that a step makes from the rows."""
-    for slot, var in zip(step.outputs, step.equation.outvars, strict=True):
-        if slot in varying and isinstance(var.aval, jax.core.ShapedArray):
-            yield var.aval
-    yield from _hidden(step, varying)
+    if not varying.isdisjoint(step.outputs):
+        yield from step.output_types
+        yield from _hidden(step, varying)
 
 
-def _hidden(step: Step, varying: set[Slot]) -> Iterator[Any]:
-    """The types of the arrays inside an opaque step, such as `shard_map` or a PyTorch module."""
-
-    def inside(equation: core.JaxprEqn) -> Iterator[Any]:
-        for code in core.jaxprs_in_params(equation.params):
-            for inner in parts(code)[0].eqns:
-                yield from (
-                    v.aval for v in inner.outvars if isinstance(v.aval, jax.core.ShapedArray)
-                )
-                yield from inside(inner)
-
-    if not step.bodies and not varying.isdisjoint(step.outputs):
-        yield from inside(step.equation)
+def _hidden(step: Step, varying: set[Variable]) -> Iterator[ShapedArray]:
+    """The types of the arrays inside a step such as `shard_map` or a PyTorch module."""
+    if not varying.isdisjoint(step.outputs):
+        yield from step.sealed_types
         if network := foreign(step):
-            batch: Any = step.equation.invars[0].aval
-            yield jax.core.ShapedArray((batch.shape[0], network.activation), batch.dtype)
+            batch = step.operand_types[0]
+            yield ShapedArray((batch.shape[0], network.activation), batch.dtype)
 
 
-def _bytes(aval: Any) -> int:
-    return aval.size * aval.dtype.itemsize if isinstance(aval, jax.core.ShapedArray) else 0
+def _bytes(aval: ShapedArray) -> int:
+    return aval.size * aval.dtype.itemsize
 
 
-def _bytes_on_a_device(array: Any) -> int:
-    concrete = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
-    shape = array.sharding.shard_shape(array.shape) if concrete else array.shape
-    return math.prod(shape) * array.dtype.itemsize
+def _bytes_on_a_device(array: jax.Array | np.ndarray) -> int:
+    if isinstance(array, np.ndarray | jax.core.Tracer):
+        return array.size * array.dtype.itemsize
+    return math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
 
 
 def _power_of_two(value: float) -> int:

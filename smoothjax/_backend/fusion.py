@@ -8,88 +8,82 @@ networks with their channels last, made of convolutions, dense layers, scales an
 channel, shortcuts, ReLU and pooling.
 """
 
-import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
+from jax.core import ShapedArray
 
-from smoothjax._backend.folding import unpaired
+from smoothjax._backend.folding import unpair
 from smoothjax._program.interpreter import Interpreter, fetch
-from smoothjax._program.program import CONVOLUTION, PRODUCTS, Load, Program, Step
-from smoothjax._program.signature import Slot
+from smoothjax._program.primitives import PRODUCTS, Kind
+from smoothjax._program.program import Program, Step
+from smoothjax._program.signature import Variable
 
-_BINARY = {"add", "sub", "mul", "div", "max"}
-_SUMS = {"reduce_sum", "reduce_window_sum"}
+_BINARY = {Kind.ADD, Kind.SUBTRACT, Kind.MULTIPLY, Kind.DIVIDE, Kind.MAX}
 _LARGEST = 2.0**120  # A little below the largest float32.
 
 
 def suits_fusion(program: Program) -> bool:
     """Whether the operations are safe on oneDNN. `stays_finite` then checks the weights."""
-    varying = program.varying()
-    steps = [unpaired(step) for step in program.body.steps]
-    on_rows = [s for s in steps if isinstance(s, Step) and not varying.isdisjoint(s.outputs)]
-    fixed = [s for s in steps if isinstance(s, Step) and varying.isdisjoint(s.outputs)]
-    names = [step.name for step in on_rows]
-    if CONVOLUTION not in names or len(program.body.inputs) > 1 or program.has_callbacks:
+    varying, steps = program.varying(), unpair(program).body.operations
+    on_rows = [step for step in steps if not varying.isdisjoint(step.outputs)]
+    kinds = [step.kind for step in on_rows]
+    if Kind.CONVOLUTION not in kinds or len(program.body.inputs) > 1 or program.has_callbacks:
         return False
-    if any(s.name in PRODUCTS or any(core.jaxprs_in_params(s.equation.params)) for s in fixed):
+    # oneDNN would also take a product among the steps that only prepare the weights.
+    if any(s.kinds & PRODUCTS or not s.is_plain for s in steps if varying.isdisjoint(s.outputs)):
         return False
-    first = min(place for place, name in enumerate(names) if name in PRODUCTS)
-    return all(_is_plain(step, varying, place < first) for place, step in enumerate(on_rows))
+    first = min(place for place, kind in enumerate(kinds) if kind in PRODUCTS)
+    return all(_suits(step, varying, place < first) for place, step in enumerate(on_rows))
 
 
 @jax.jit
 def stays_finite(program: Program, largest_input: jax.Array) -> jax.Array:
     """Whether no value can overflow, by bounds on their sizes, channel by channel."""
-    varying, steps = program.varying(), tuple(map(unpaired, program.body.steps))
-    fixed = tuple(s for s in steps if isinstance(s, Load) or varying.isdisjoint(s.outputs))
-    constants = Interpreter().values(program, dataclasses.replace(program.body, steps=fixed), {})
+    varying, program = program.varying(), unpair(program)
+    constants = Interpreter().values(program, {}, without=varying)
     bounds = {program.body.inputs[0]: largest_input}
-    for step in steps:
-        if isinstance(step, Step) and not varying.isdisjoint(step.outputs):
+    for step in program.body.operations:
+        if not varying.isdisjoint(step.outputs):
             sizes = [
-                bounds[x] if isinstance(x, Slot) and x in bounds else jnp.abs(fetch(constants, x))
-                for x in step.operands
+                fetch(bounds, x) if varies else jnp.abs(fetch(constants, x))
+                for x, varies in zip(step.operands, step.among(varying), strict=True)
             ]
             bounds[step.outputs[0]] = _bound(step, [size.astype(jnp.float32) for size in sizes])
     return jnp.stack([(bound < _LARGEST).all() for bound in bounds.values()]).all()
 
 
-def _is_plain(step: Step, varying: set[Slot], before_products: bool) -> bool:
-    atoms: list[Any] = [*step.equation.invars, *step.equation.outvars]
-    avals = [atom.aval for atom in atoms]
-    varies = [isinstance(x, Slot) and x in varying for x in step.operands]
-    params, output = step.equation.params, avals[-1]
-    if any(getattr(aval, "dtype", None) != jnp.float32 for aval in avals):
+def _suits(step: Step, varying: set[Variable], before_products: bool) -> bool:
+    if not step.is_float32:
         return False
-    match step.name:
-        case "conv_general_dilated":
+    avals, output = step.operand_types, step.output_types[0]
+    params, varies = step.params, step.among(varying)
+    match step.kind:
+        case Kind.CONVOLUTION:
             axes, rank = params["dimension_numbers"], output.ndim
             channels_last = axes.lhs_spec == axes.out_spec == (0, rank - 1, *range(1, rank - 1))
             return channels_last and not varies[1] and params["batch_group_count"] == 1
-        case "dot_general":
+        case Kind.DOT:
             dense = (((avals[0].ndim - 1,), (0,)), ((), ()))
             return params["dimension_numbers"] == dense and avals[1].ndim == 2 and not varies[1]
-        case "add" | "sub" if all(varies):
+        case Kind.ADD | Kind.SUBTRACT if all(varies):
             return avals[0].shape == avals[1].shape
-        case "add" | "sub" | "mul" | "div" | "max" if not all(varies):
-            rows, constant = avals[:2] if varies[0] else avals[1::-1]
-            suits = constant.size == 1 if step.name == "max" else _by_channel(constant)
-            divides_by_rows = step.name == "div" and varies[1]
+        case kind if kind in _BINARY and not all(varies):
+            rows, constant = avals if varies[0] else avals[::-1]
+            suits = constant.size == 1 if kind is Kind.MAX else _by_channel(constant)
+            divides_by_rows = kind is Kind.DIVIDE and varies[1]
             return rows.shape == output.shape and (suits or before_products) and not divides_by_rows
-        case "reduce_window_max" | "reduce_window_sum":  # A window of padding alone is infinite.
+        case Kind.WINDOW_MAX | Kind.WINDOW_SUM:  # A window of padding alone is infinite.
             sides = zip(params["padding"], params["window_dimensions"], strict=True)
             undilated = {*params["base_dilation"], *params["window_dilation"]} == {1}
             return undilated and all(max(padding) < window for padding, window in sides)
-        case "reshape":
+        case Kind.RESHAPE:
             return params["dimensions"] is None
-    return step.name in ("reduce_sum", "reduce_max", "squeeze")
+    return step.kind in (Kind.AXIS_SUM, Kind.AXIS_MAX, Kind.SQUEEZE)
 
 
-def _by_channel(array: Any) -> bool:
+def _by_channel(array: ShapedArray | jax.Array) -> bool:
     return math.prod(array.shape[:-1]) == 1
 
 
@@ -98,24 +92,22 @@ def _bound(step: Step, sizes: list[jax.Array]) -> jax.Array:
 
     A NaN among them becomes infinity first, so that no maximum can drop it.
     """
-    sizes = [sizes[0], 1 / sizes[1]] if step.name == "div" else sizes
+    sizes = [sizes[0], 1 / sizes[1]] if step.kind is Kind.DIVIDE else sizes
     sizes = [jnp.where(jnp.isnan(size), jnp.inf, size) for size in sizes]
-    params = step.equation.params
-    if step.name in PRODUCTS:
-        axes = params["dimension_numbers"].rhs_spec[:2] if step.name == CONVOLUTION else (1, 0)
+    params = step.params
+    if step.kind in PRODUCTS:
+        axes = params["dimension_numbers"].rhs_spec[:2] if step.kind is Kind.CONVOLUTION else (1, 0)
         kernel = jnp.moveaxis(sizes[1], axes, (0, 1))
         gains = kernel.reshape(*kernel.shape[:2], -1).sum(2)  # [outputs, inputs]
         inputs = sizes[0] if sizes[0].shape == gains.shape[1:] else sizes[0].max()
         return (gains * jnp.broadcast_to(jnp.maximum(inputs, 1), gains.shape)).sum(1)
-    if step.name in _BINARY:
+    if step.kind in _BINARY:
         first, second = jnp.broadcast_arrays(
             *(jnp.ravel(size if _by_channel(size) else size.max()) for size in sizes)
         )
-        return first * second if step.name in ("mul", "div") else first + second
-    if step.name in _SUMS:
-        atom: Any = step.equation.invars[0]
-        terms = params.get("window_dimensions") or [
-            atom.aval.shape[axis] for axis in params["axes"]
-        ]
+        return first * second if step.kind in (Kind.MULTIPLY, Kind.DIVIDE) else first + second
+    if step.kind in (Kind.AXIS_SUM, Kind.WINDOW_SUM):
+        shape = step.operand_types[0].shape
+        terms = params.get("window_dimensions") or [shape[axis] for axis in params["axes"]]
         return sizes[0].max() * math.prod(terms)
     return sizes[0].max()

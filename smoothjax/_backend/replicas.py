@@ -4,7 +4,7 @@ import jax
 from jax.sharding import AxisType, Mesh
 
 from smoothjax._devices.layout import Layout, check_same_devices, mesh_sharding, split_axes
-from smoothjax._program.interpreter import PLACEMENTS
+from smoothjax._program.primitives import Kind
 from smoothjax._program.program import Program
 from smoothjax._validation import is_traced
 
@@ -17,7 +17,7 @@ def choose_layout(program: Program, data: object, mesh: Mesh | None, traced: boo
         mesh = None
     ambient = jax.sharding.get_abstract_mesh()
     steps = list(program.body.walk())
-    inner = [step.equation.params["mesh"] for step in steps if step.name == "shard_map"]
+    inner = [step.params["mesh"] for step in steps if step.kind is Kind.SHARD_MAP]
     arrays = map(mesh_sharding, jax.tree.leaves((program.weights, data)))
     meshes = [mesh, *(s.mesh for s in (*split, *arrays) if s is not None), *inner]
     meshes.append(ambient if traced else jax.sharding.get_mesh())
@@ -32,6 +32,6 @@ def choose_layout(program: Program, data: object, mesh: Mesh | None, traced: boo
         return Layout(chosen, chosen.axis_names)
     if inner or program.has_callbacks:
         return Layout(chosen, (), manual=False)
-    wishes = [s.equation.params[PLACEMENTS[s.name]] for s in steps if s.name in PLACEMENTS]
+    wishes = [step.placement for step in steps if step.kind is Kind.PLACEMENT]
     taken = split_axes([*split, *wishes])
     return Layout(chosen, tuple(a for a in chosen.axis_names if a not in taken), manual=False)

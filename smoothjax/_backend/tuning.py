@@ -4,9 +4,13 @@ import dataclasses
 import functools
 
 import jax
+import jaxlib.version
 import numpy as np
 
 Options = tuple[tuple[str, str | int | bool], ...]  # For XLA, in a form that can be hashed.
+# Whether this is a release on which the tests have shown oneDNN to be right, and maxima to keep a
+# NaN. Each new one must pass `tests/backend` and `tests/guards` before it is listed.
+_TESTED = (jax.__version__, jaxlib.version.__version__) in {("0.12.1", "0.12.1")}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,6 +43,11 @@ class Tuning:
     fused_activation: int = 0
     splits_products: bool = False
 
+    @property
+    def may_drop_nan(self) -> bool:
+        """Whether maxima and minima may lose a NaN, as YNNPACK's do before JAX 0.12."""
+        return not _TESTED and NO_YNNPACK not in self.options
+
 
 # Leaves only products to YNNPACK, whose convolutions take up to twice as long as Eigen's and whose
 # reductions can drop a NaN.
@@ -55,9 +64,8 @@ CPU = Tuning(
         # Draws noise faster on processors that have AVX-512.
         ("xla_cpu_prefer_vector_width", 512),
     ),
-    # oneDNN's convolutions are faster still from JAX 0.12 on, but its ReLU turns a NaN into 0.
-    fused_options=(("xla_cpu_experimental_onednn_custom_call", True),)
-    * (jax.__version_info__ >= (0, 12)),
+    # oneDNN's convolutions are faster still, but its ReLU turns a NaN into 0.
+    fused_options=(("xla_cpu_experimental_onednn_custom_call", True),) * _TESTED,
     fused_activation=2**21,
     splits_products=True,
 )

@@ -10,23 +10,17 @@ import collections
 import enum
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from smoothjax._program.axes import Site
-from smoothjax._program.primitives import rule_of
-from smoothjax._program.program import Body, Load, Operand, Program, Step
-from smoothjax._program.signature import Slot
-
-_RESHAPES = {"reshape", "squeeze"}
-_IDENTITIES = {"optimization_barrier", "device_put"}  # Each output is its own operand.
+from smoothjax._program.primitives import Kind
+from smoothjax._program.program import Body, Load, Program, Step
+from smoothjax._program.signature import Operand, Variable
 
 
 class Verdict(enum.Enum):
-    """How a proof ends. Only `PROVED` is certain: otherwise the rows may still be independent."""
-
     PROVED = enum.auto()
-    POSITIONAL = enum.auto()  # The only obstacle is a constant with an entry for each row.
     UNKNOWN = enum.auto()
+    POSITIONAL = enum.auto()
 
 
 class Place(NamedTuple):
@@ -50,73 +44,54 @@ Needs = set[Place | None]  # What is asked of one value. None asks that it is sh
 
 
 def prove_independent(program: Program) -> Verdict:
-    """Tries to prove the rows independent from the operations and shapes, for any weights."""
-    if any(step.equation.effects and _may_write(step) for step in program.body.walk()):
-        return Verdict.UNKNOWN
-    proof, rows = _Proof(), program.rows
-    inputs = proof.body(program.body, [{Place(0, 1, rows, 1) if rows > 1 else None}])
-    met = all(p and p.axis == 0 and p.stride == p.unit for needs in inputs for p in needs)
-    if proof.unknown or not (met or rows == 1):
-        return Verdict.UNKNOWN
-    if not proof.misplaced:
-        return Verdict.PROVED
-    varying = program.varying()
-    mixes = any(isinstance(x, Slot) and x in varying for x in proof.misplaced)
-    return Verdict.UNKNOWN if mixes else Verdict.POSITIONAL
+    return Verdict.PROVED if is_independent(program) else Verdict.UNKNOWN
 
 
 def is_independent(program: Program) -> bool:
-    return prove_independent(program) is Verdict.PROVED
+    """Whether the operations and shapes prove the rows independent, for any weights.
+
+    If they do not, the rows may still be independent.
+    """
+    proof, rows = _Proof(), program.rows
+    inputs = proof.body(program.body, [{Place(0, 1, rows, 1) if rows > 1 else None}])
+    met = all(p and p.axis == 0 and p.stride == p.unit for needs in inputs for p in needs)
+    return (met or rows == 1) and not (proof.failed or program.has_state)
 
 
 class _Proof:
-    """Turns what is asked of results into what is asked of operands, and notes what is in the way.
+    """Turns what is asked of results into what is asked of operands, and notes if that fails."""
 
-    Attributes:
-        unknown: Whether a needed operation has no rule.
-        misplaced: The values that may not have the rows where they should.
-    """
-
-    def __init__(self) -> None:
-        self.unknown = False
-        self.misplaced: list[Operand] = []
+    failed = False
 
     def body(self, body: Body, results: Sequence[Needs]) -> list[Needs]:
         asked: dict[int, Needs] = collections.defaultdict(set)
 
         def ask(operands: Iterable[Operand], each: Iterable[Needs]) -> None:
             for operand, needs in zip(operands, each, strict=True):
-                if isinstance(operand, Slot):
+                if isinstance(operand, Variable):
                     asked[operand.index] |= needs
-                elif any(needs):
-                    self.misplaced.append(operand)
+                else:
+                    self.failed |= any(needs)
 
         ask(body.results, results)
         for step in reversed(body.steps):
             if isinstance(step, Load):
-                if any(asked.get(step.output.index, ())):
-                    self.misplaced.append(step.output)
-            elif any(outputs := [asked[slot.index] for slot in step.outputs]):
+                self.failed |= any(asked[step.output.index])
+            elif any(outputs := [asked[x.index] for x in step.outputs]):
                 ask(step.operands, self._step(step, outputs))
-        return [asked[slot.index] for slot in body.inputs]
+        return [asked[x.index] for x in body.inputs]
 
     def _step(self, step: Step, outputs: list[Needs]) -> list[Needs]:
-        name = step.name
         if step.bodies:
-            return {"scan": self._scan, "while": self._while, "cond": self._cond}[name](
-                step, outputs
-            )
-        if name in _IDENTITIES:
+            rules = {Kind.SCAN: self._scan, Kind.WHILE: self._while, Kind.COND: self._cond}
+            return rules[step.kind](step, outputs)
+        if step.kind is Kind.IDENTITY:
             return outputs
         operands: list[Needs] = [set() for _ in step.operands]
-        if not step.is_plain:
-            self.unknown = True
-            return operands
         for number, needs in enumerate(outputs):
             for place in needs:
-                found = _sources(step.equation, number, place)
-                if found is None:
-                    self.misplaced.append(step.outputs[number])
+                found = _sources(step, number, place) if step.is_plain else None
+                self.failed |= found is None
                 for operand, need in found or ():
                     operands[operand].add(need)
         return operands
@@ -126,8 +101,8 @@ class _Proof:
 
     def _while(self, step: Step, outputs: list[Needs]) -> list[Needs]:
         """Every row must make the same number of turns."""
-        params = step.equation.params
-        self.unknown |= bool(params["cond_jaxpr"].out_avals[0].shape)  # A test for each lane.
+        params = step.params
+        self.failed |= step.tests_each_lane
         test, own = self.body(step.bodies[0], [{None}]), params["cond_nconsts"]
         carried = slice(params["body_nconsts"], None)
         return test[:own] + self._loop(step.bodies[1], carried, _union(outputs, test[own:]), [])
@@ -150,7 +125,7 @@ class _Proof:
         """Handles a scan over the rows themselves, in which no turn may depend on another."""
         results: list[Needs] = [{None} if n == output else set() for n in range(len(step.outputs))]
         used, carried = self.body(step.bodies[0], results), step.carried
-        self.unknown |= any(used[carried])
+        self.failed |= any(used[carried])
         return used[: carried.stop] + [set(places if x else ()) for x in used[carried.stop :]]
 
     def _loop(
@@ -170,20 +145,17 @@ def _union(*lists: Sequence[Needs]) -> list[Needs]:
 
 
 def _sources(
-    equation: Any, output: int, place: Place | None
+    step: Step, output: int, place: Place | None
 ) -> Iterable[tuple[int, Place | None]] | None:
     """What one need of an output asks of the numbered operands. None if nothing would do."""
     if place is None:
-        return [(number, None) for number in range(len(equation.invars))]
-    shapes, shape = [x.aval.shape for x in equation.invars], equation.outvars[output].aval.shape
-    if (name := equation.primitive.name) in _RESHAPES:
-        permutes = name == "reshape" and equation.params["dimensions"] is not None
-        digits = list(_digits(place, shape, shapes[0]))
+        return [(number, None) for number in range(len(step.operands))]
+    if step.kind in (Kind.RESHAPE, Kind.SQUEEZE):
+        permutes = step.kind is Kind.RESHAPE and step.params["dimensions"] is not None
+        digits = list(_digits(place, step.output_types[0].shape, step.operand_types[0].shape))
         whole = math.prod(digit.size for digit in digits) == place.size
         return [(0, digit) for digit in digits] if whole and not permutes else None
-    axes = rule_of(equation)(
-        Site(equation.params, shapes, shape, place.axis, place.stride * place.size)
-    )
+    axes = step.sources(output, place.axis, place.stride * place.size)
     return None if axes is None else enumerate(map(place.on, axes))
 
 
@@ -198,9 +170,3 @@ def _digits(place: Place, shape: Sequence[int], before: Sequence[int]) -> Iterat
             low % first or low % step or high % low or last % high or step * size % high
         ):
             yield Place(axis, low // step, high // low, place.unit * (low // first))
-
-
-def _may_write(step: Step) -> bool:
-    """Whether a step with an effect could pass a value on other than through its outputs."""
-    only_tells = not step.outputs and ("callback" in step.name or step.name == "debug_print")
-    return not (step.bodies or step.name == "get" or only_tells)

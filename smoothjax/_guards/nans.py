@@ -4,83 +4,80 @@ oneDNN's ReLU does that, and by default so does cuDNN's. A model with NaN weight
 constant, and be certified at the largest radius.
 """
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from smoothjax._program.interpreter import Interpreter, Values
-from smoothjax._program.program import PRODUCTS, Body, Load, Operand, Program, Step
-from smoothjax._program.signature import Slot
+from smoothjax._program.interpreter import Interpreter, Values, fetch, may_hold_nan
+from smoothjax._program.primitives import PRODUCTS, Kind
+from smoothjax._program.program import Body, Program, Step
+from smoothjax._program.signature import Operand, Variable
 
-_LAYERS = PRODUCTS | {"add", "sub", "mul", "div", "dynamic_slice", "gather"}
-_LAYERS |= {"shard_map", "custom_vmap_call"}  # Their bodies are not looked into.
+# These only pass values on, so a NaN that is written in the model's code, as in
+# `jnp.where(valid, x, jnp.nan)`, reaches just the rows that it is meant for.
+_PASSING = {Kind.MERGE, Kind.CONCATENATE, Kind.SCAN, Kind.WHILE}
 
 
 def weights_are_sound(program: Program) -> jax.Array:
-    """False if a layer has a NaN weight, or multiplies by an infinite one."""
-    flaws = [
-        (~jnp.isfinite(value) if step.name in PRODUCTS else jnp.isnan(value)).any()
-        for step, operand, value in _constant_operands(program)
-        if isinstance(operand, Slot) and step.name in _LAYERS
-    ]
-    return ~jnp.stack([False, *flaws]).any()
+    """False if a NaN is combined with the rows, or if they may be multiplied by an infinity.
 
-
-def _constant_operands(program: Program) -> Iterator[tuple[Step, Operand, jax.Array]]:
-    """The floats that do not depend on the rows, with the steps in which they meet the rows.
-
-    They are taken as the layer gets them, so the root of a negative variance is found too. Inside
-    a `scan`, they are stacked over its turns.
+    Values are taken as each step gets them, so the root of a negative variance is found too.
     """
-    varying = program.varying()
+    varying, weighted = program.varying(), program.weighted()
 
-    def meets_rows(step: Step | Load) -> bool:
-        return isinstance(step, Step) and not varying.isdisjoint(step.outputs)
+    def is_weight(operand: Operand) -> bool:
+        return operand in weighted if isinstance(operand, Variable) else np.ndim(operand) > 0
 
-    def visit(body: Body, given: Values, found: list[tuple[Step, Operand]]) -> list[jax.Array]:
-        steps = (s for s in body.steps if not meets_rows(s) and not _calls_back(s))
-        values = Interpreter().values(program, dataclasses.replace(body, steps=tuple(steps)), given)
-        arrays: list = []
-        for step in body.steps:
-            if not isinstance(step, Step) or not meets_rows(step):
+    def flaws(body: Body, given: Values) -> Iterator[jax.Array | np.bool_]:
+        values = Interpreter().values(program, given, body=body, without=varying)
+
+        def known(operand: Operand) -> bool:
+            return not isinstance(operand, Variable) or operand in values
+
+        for x in body.results:
+            if known(x) and is_weight(x):
+                yield _is_flawed(fetch(values, x), None)
+        for step in body.operations:
+            if step.kind is Kind.REPORT or (step.is_plain and varying.isdisjoint(step.outputs)):
                 continue
-            known = [values.get(x) if isinstance(x, Slot) else x for x in step.operands]
-            for x, atom, value in zip(step.operands, step.equation.invars, known, strict=True):
-                if value is not None and _is_float(atom.aval):
-                    found.append((step, x))
-                    arrays.append(value)
-            for inner, arguments in zip(step.bodies, step.arguments(known), strict=True):
-                arrays += descend(step, inner, arguments, found)
-        return arrays
+            yield from (_is_flawed(array, step) for array in step.sealed_arrays)
+            for x in step.operands[step.carried] if step.bodies else step.operands:
+                if known(x) and (is_weight(x) or step.kind not in _PASSING):
+                    yield _is_flawed(fetch(values, x), step)
+            operands = [fetch(values, x) if known(x) else None for x in step.operands]
+            for inner, arguments in zip(step.bodies, step.arguments(operands), strict=True):
+                yield flawed_inside(step, inner, arguments)
 
-    def descend(step: Step, body: Body, arguments: Sequence, found: list) -> list[jax.Array]:
+    def flawed_inside(step: Step, body: Body, arguments: Sequence[jax.Array | None]) -> jax.Array:
         pairs = list(zip(body.inputs, arguments, strict=True))
-        first = step.carried.stop if step.name == "scan" else len(pairs)
+        first = step.carried.stop if step.kind is Kind.SCAN else len(pairs)
         fixed, scanned = (
-            {slot: x for slot, x in part if x is not None and slot not in varying}
+            {name: x for name, x in part if x is not None and name not in varying}
             for part in (pairs[:first], pairs[first:])
         )
-        if not scanned:
-            return visit(body, fixed, found)
 
-        def turn(slices: list[jax.Array]) -> list[jax.Array]:
-            return visit(body, fixed | dict(zip(scanned, slices, strict=True)), found)
+        def turn(slices: list[jax.Array]) -> jax.Array:
+            return _any(flaws(body, fixed | dict(zip(scanned, slices, strict=True))))
 
-        return jax.vmap(turn)(list(scanned.values()))
+        return jax.vmap(turn)(list(scanned.values())).any() if scanned else turn([])
 
-    found: list[tuple[Step, Operand]] = []
-    arrays = visit(program.body, {}, found)
-    return ((step, x, array) for (step, x), array in zip(found, arrays, strict=True))
+    return ~_any(flaws(program.body, {}))
 
 
-def _is_float(aval: object) -> bool:
-    return isinstance(aval, jax.core.ShapedArray) and jnp.issubdtype(aval.dtype, jnp.floating)
+def _is_flawed(value: jax.Array | np.ndarray, step: Step | None) -> jax.Array | np.bool_:
+    """Minus infinity is a mask except in a product, and an unknown step may hold a product."""
+    value = value[...] if isinstance(value, jax.Ref) else value
+    if not may_hold_nan(value):
+        return np.False_
+    numpy = jnp if isinstance(value, jax.Array) else np
+    if step is not None and step.kind in PRODUCTS:
+        return ~numpy.isfinite(value).all()
+    if step is not None and not step.is_plain and np.ndim(value) > 0:
+        return (numpy.isnan(value) | (value == np.inf)).any()
+    return numpy.isnan(value).any()
 
 
-def _calls_back(step: Step | Load) -> bool:
-    if isinstance(step, Load):
-        return False
-    inner = (nested for body in step.bodies for nested in body.walk())
-    return any("callback" in each.name for each in (step, *inner))
+def _any(flaws: Iterator[jax.Array | np.bool_]) -> jax.Array:
+    return jnp.stack([False, *(x for x in flaws if x is not np.False_)]).any()

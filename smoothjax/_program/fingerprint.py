@@ -7,7 +7,7 @@ import numpy as np
 
 from smoothjax._program.foreign import foreign
 from smoothjax._program.program import Body, Load, Program, Step
-from smoothjax._program.signature import Slot, describe_array
+from smoothjax._program.signature import Variable, describe_array
 
 
 def fingerprints(program: Program) -> dict[str, str]:
@@ -31,7 +31,7 @@ def fingerprints(program: Program) -> dict[str, str]:
         elif isinstance(value, Load):
             digest = weights if value in outermost else operations
             digest.update(repr(describe_array(program.weights[value.weight])).encode())
-        elif isinstance(value, str | bytes | int | float | np.dtype | enum.Enum | Slot):
+        elif isinstance(value, str | bytes | int | float | np.dtype | enum.Enum | Variable):
             operations.update(repr(value).encode())
 
     outermost = {step for step in program.body.steps if isinstance(step, Load)}

@@ -31,7 +31,7 @@ class ForeignError(TypeError):
 
 def foreign(step: Step) -> Foreign | None:
     """The network that a step calls, if any. The step's first operand is its batch."""
-    callback = step.equation.params.get("callback")
+    callback = step.params.get("callback")
     return callback if isinstance(callback, Foreign) else None
 
 

@@ -1,25 +1,28 @@
 """Running a `Program` under the current trace, which may be on another mesh than its own."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence, Set
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 from jax.extend import source_info_util
 from jax.sharding import NamedSharding
 
-from smoothjax._backend.folding import Folded, fold
-from smoothjax._program.extremes import keeping_nan
-from smoothjax._program.program import Body, Load, Operand, Program, Step
-from smoothjax._program.signature import Slot, partitionable
+from smoothjax._program.primitives import OPAQUE, Kind
+from smoothjax._program.program import Body, Load, Program, Step
+from smoothjax._program.signature import MAY_DRAW, Operand, Variable, partitionable
 from smoothjax._validation import Context
 
-# Operations that only say where a value should be, and the parameter that says it.
-PLACEMENTS = {"sharding_constraint": "sharding", "reshard": "dst_sharding"}
-
-Values = dict[Slot, Any]
+Values = dict[Variable, jax.Array]
+Arrays = Sequence[jax.Array]
+# The maxima and minima, and the side that each picks.
+_SIGNS = {
+    **dict.fromkeys([Kind.MAX, Kind.AXIS_MAX, Kind.WINDOW_MAX, Kind.RUNNING_MAX], 1),
+    **dict.fromkeys([Kind.MIN, Kind.AXIS_MIN, Kind.WINDOW_MIN, Kind.RUNNING_MIN], -1),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,69 +30,116 @@ class Interpreter:
     """A way to run programs.
 
     Attributes:
-        mend_extremes: Whether maxima and minima need help to keep a NaN.
-        fused: Whether oneDNN runs the convolutions.
+        mend_extremes: Whether maxima and minima need help to keep a NaN. If they drop it, a model
+            that computes NaN may seem constant, and be certified at the largest radius.
     """
 
     mend_extremes: bool = False
     fused: bool = False
 
     def __call__(self, program: Program, rows: jax.Array, context: Context = None) -> jax.Array:
-        body = fold(program.body) if self.fused else program.body
-        return self._call(program, body, rows, *jax.tree.leaves(context))[0]
+        if self.fused:
+            from smoothjax._backend.folding import fold
 
-    def values(self, program: Program, body: Body, given: Mapping[Slot, jax.Array]) -> Values:
-        """Computes every value that follows from the given slots. XLA drops the unused ones."""
+            program = fold(program)
+        return self._call(program, program.body, rows, *jax.tree.leaves(context))[0]
+
+    def values(
+        self,
+        program: Program,
+        given: Mapping[Variable, jax.Array],
+        *,
+        body: Body | None = None,
+        without: Set[Variable] | None = None,
+    ) -> Values:
+        """Computes every value that follows from the given ones. XLA drops those that are unused.
+
+        Args:
+            body: One of the program's bodies, by default the outermost.
+            without: Leaves out the steps that compute these, and those that only have an effect.
+        """
         values: Values = dict(given)
-        for step in body.steps:
+        for step in (body or program.body).steps:
             if isinstance(step, Load):
-                weight = program.weights[step.weight]
+                weight: Any = program.weights[step.weight]
                 values.setdefault(step.output, jax.new_ref(weight) if step.mutable else weight)
-            elif all(x in values for x in step.operands if isinstance(x, Slot)):
+                continue
+            wanted = without is None or (step.outputs and without.isdisjoint(step.outputs))
+            if wanted and all(x in values for x in step.operands if isinstance(x, Variable)):
                 names = source_info_util.current_name_stack() + step.names
                 with source_info_util.user_context(
                     step.equation.source_info.traceback, name_stack=names
                 ):
-                    results = self._apply(program, step, [fetch(values, x) for x in step.operands])
-                values.update(
-                    (s, x) for s, x in zip(step.outputs, results, strict=True) if s not in given
-                )
+                    results = self.apply(program, step, [fetch(values, x) for x in step.operands])
+                pairs = zip(step.outputs, results, strict=True)
+                values.update((x, result) for x, result in pairs if x not in given)
         return values
 
-    def _call(self, program: Program, body: Body, *arguments: Any) -> list[Any]:
-        values = self.values(program, body, dict(zip(body.inputs, arguments, strict=True)))
+    def apply(self, program: Program, step: Step, operands: list[jax.Array]) -> Arrays:
+        """The outputs of one step."""
+        if step.bodies:
+            bodies = [functools.partial(self._call, program, body) for body in step.bodies]
+            run = {Kind.SCAN: _scan, Kind.WHILE: _while, Kind.COND: _cond}[step.kind]
+            return run(step, bodies, operands)
+        if step.kind is Kind.PLACEMENT:
+            return [_constrain(operands[0], step.placement)]
+        if self.mend_extremes:
+            return _keeping_nan(step, operands)
+        return _bind(step, *operands)
+
+    def _call(self, program: Program, body: Body, *arguments: jax.Array) -> list[jax.Array]:
+        values = self.values(program, dict(zip(body.inputs, arguments, strict=True)), body=body)
         return [fetch(values, result) for result in body.results]
 
-    def _apply(self, program: Program, step: Step, operands: list[Any]) -> Sequence[Any]:
-        bodies = [functools.partial(self._call, program, body) for body in step.bodies]
-        if bodies:
-            return {"scan": _scan, "while": _while, "cond": _cond}[step.name](
-                step, bodies, operands
-            )
-        if step.name in PLACEMENTS:
-            return [_constrain(operands[0], step.equation.params[PLACEMENTS[step.name]])]
-        primitive, params = step.equation.primitive, _without_mesh(step)
-        operation: Callable = functools.partial(primitive.bind, **primitive.get_bind_params(params))
-        if step.name.startswith("random_"):  # The bits depend on a setting at the time of tracing.
-            with jax.threefry_partitionable(partitionable(step.equation)):
-                return [operation(*operands)]
-        if self.mend_extremes:
-            operation = keeping_nan(step.equation, operation)
-        results: Any = (
-            step.apply(operation, operands) if isinstance(step, Folded) else operation(*operands)
-        )
-        return results if primitive.multiple_results else [results]
+
+def fetch(values: Values, operand: Operand) -> jax.Array:
+    """The value of a variable, or a literal, which serves as an array."""
+    return values[operand] if isinstance(operand, Variable) else cast(jax.Array, operand)
 
 
-def fetch(values: Values, operand: Operand) -> Any:
-    """The value in a slot, or a literal."""
-    return values[operand] if isinstance(operand, Slot) else operand
+def _bind(step: Step, *operands: jax.Array) -> Arrays:
+    primitive = step.equation.primitive
+    with contextlib.ExitStack() as stack:
+        if step.kind in MAY_DRAW:
+            stack.enter_context(jax.threefry_partitionable(partitionable(step.equation)))
+        results = primitive.bind(*operands, **primitive.get_bind_params(_without_mesh(step)))
+    return results if primitive.multiple_results else [results]
 
 
-def _scan(step: Step, bodies: Sequence[Callable], operands: list[Any]) -> Sequence[Any]:
-    carried, options = step.carried, step.equation.params
+def _keeping_nan(step: Step, operands: Arrays) -> Arrays:
+    """The outputs of a step, with any NaN put back that a maximum or a minimum on a CPU drops."""
+    if step.kind in OPAQUE and not step.kinds.isdisjoint({Kind.UNKNOWN, *_SIGNS}):
+        # What it does with a NaN cannot be followed, so one that goes in spoils all that comes out.
+        spoiled = jnp.stack(
+            [False, *(jnp.isnan(x).any() for x in operands if may_hold_nan(x))]
+        ).any()
+        outputs = _bind(step, *operands)
+        return [jnp.where(spoiled, jnp.nan, x) if may_hold_nan(x) else x for x in outputs]
+    kinds = step.kinds - {Kind.REDUCTION}
+    sign = _SIGNS.get(kinds.pop()) if len(kinds) == 1 == len(step.outputs) else None
+    if sign is None or not jnp.issubdtype(dtype := step.output_types[0].dtype, jnp.floating):
+        return _bind(step, *operands)
 
-    def turn(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
+    def mended(*operands: jax.Array) -> Arrays:
+        (mark,) = _bind(step, *(jnp.where(jnp.isnan(x), sign, 0).astype(dtype) for x in operands))
+        return [jnp.where(mark == sign, jnp.nan, _bind(step, *operands)[0])]
+
+    plain = functools.partial(_bind, step)
+    return jax.lax.platform_dependent(*operands, cpu=mended, default=plain)
+
+
+def may_hold_nan(value: object) -> bool:
+    """Whether it is an array of real or complex floats, and no `jax.Ref`."""
+    aval = jax.typeof(value)
+    return isinstance(aval, jax.core.ShapedArray) and jnp.issubdtype(aval.dtype, jnp.inexact)
+
+
+def _scan(step: Step, bodies: Sequence[Callable], operands: list[jax.Array]) -> Arrays:
+    carried, options = step.carried, step.params
+
+    def turn(
+        carry: list[jax.Array], slices: list[jax.Array]
+    ) -> tuple[list[jax.Array], list[jax.Array]]:
         results = bodies[0](*operands[: carried.start], *carry, *slices)
         return results[: len(carry)], results[len(carry) :]
 
@@ -102,13 +152,13 @@ def _scan(step: Step, bodies: Sequence[Callable], operands: list[Any]) -> Sequen
     return [*carry, *stacked]
 
 
-def _while(step: Step, bodies: Sequence[Callable], operands: list[Any]) -> Sequence[Any]:
-    def call(which: int, carry: list[Any]) -> list[Any]:
+def _while(step: Step, bodies: Sequence[Callable], operands: list[jax.Array]) -> Arrays:
+    def call(which: int, carry: list[jax.Array]) -> list[jax.Array]:
         return bodies[which](*step.arguments([*operands[: step.carried.start], *carry])[which])
 
-    def turn(carry: list[Any]) -> list[Any]:
-        """Under `vmap` there is a test for each lane, and a lane that fails it stands still."""
-        if not step.equation.params["cond_jaxpr"].out_avals[0].shape:
+    def turn(carry: list[jax.Array]) -> list[jax.Array]:
+        """Under `vmap` each mapped value has its own test, and one that fails it stands still."""
+        if not step.tests_each_lane:
             return call(1, carry)
         (lanes,) = call(0, carry)
         masks = (jax.lax.broadcast_in_dim(lanes, x.shape, range(lanes.ndim)) for x in carry)
@@ -119,8 +169,8 @@ def _while(step: Step, bodies: Sequence[Callable], operands: list[Any]) -> Seque
     )
 
 
-def _cond(step: Step, bodies: Sequence[Callable], operands: list[Any]) -> Sequence[Any]:
-    platforms = step.equation.params.get("branches_platforms")
+def _cond(step: Step, bodies: Sequence[Callable], operands: list[jax.Array]) -> Arrays:
+    platforms = step.params.get("branches_platforms")
     if platforms is None:
         return jax.lax.switch(operands[0], bodies, *operands[1:])
     pairs = zip(platforms, bodies, strict=True)
@@ -138,11 +188,11 @@ def _constrain(value: jax.Array, sharding: object) -> jax.Array:
 
 def _without_mesh(step: Step) -> dict[str, Any]:
     """The engine leaves shardings to the compiler, so those that were part of types are dropped."""
-    params = step.equation.params
-    if step.name == "shard_map":
+    params = dict(step.params)
+    if step.kind is Kind.SHARD_MAP:
         mesh = jax.sharding.get_abstract_mesh()
         return params if mesh.empty else {**params, "mesh": mesh}
-    if step.name == "device_put":
+    if step.equation.primitive is jax.lax.device_put_p:
         places = tuple(None if isinstance(x, NamedSharding) else x for x in params["devices"])
         return {**params, "devices": places}
     return {key: None if isinstance(x, NamedSharding) else x for key, x in params.items()}

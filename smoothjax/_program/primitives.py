@@ -1,14 +1,19 @@
 """The one table of JAX's primitives. Whatever it does not list is `Kind.UNKNOWN`."""
 
 import enum
+import functools
+import re
 from collections.abc import Iterator
 
 import jax
+import numpy as np
 from jax.extend import core
 
 from smoothjax._program import axes
+from smoothjax._program.caches import afresh
 
 Equation = core.JaxprEqn
+Code = core.Jaxpr | core.ClosedJaxpr
 
 
 class Kind(enum.Enum):
@@ -21,7 +26,6 @@ class Kind(enum.Enum):
     NEGATE = enum.auto()
     MAX = enum.auto()
     MIN = enum.auto()
-    CLAMP = enum.auto()
     ROUND_MANTISSA = enum.auto()
     DOT = enum.auto()
     CONVOLUTION = enum.auto()
@@ -69,7 +73,6 @@ _ROWS: list[tuple[Kind, axes.Rule, str]] = [
     (Kind.NEGATE, axes.elementwise, "neg"),
     (Kind.MAX, axes.elementwise, "max"),
     (Kind.MIN, axes.elementwise, "min"),
-    (Kind.CLAMP, axes.elementwise, "clamp"),
     (Kind.ROUND_MANTISSA, axes.elementwise, "reduce_precision"),
     (Kind.OTHER, axes.elementwise, "add_jaxvals rem abs sign pow integer_pow square sqrt rsqrt"),
     (Kind.OTHER, axes.elementwise, "cbrt floor ceil round nextafter exp exp2 expm1 log log1p"),
@@ -80,7 +83,7 @@ _ROWS: list[tuple[Kind, axes.Rule, str]] = [
     (Kind.OTHER, axes.elementwise, "le_to is_finite and or xor not clz population_count mulhi"),
     (Kind.OTHER, axes.elementwise, "shift_left shift_right_logical shift_right_arithmetic copy"),
     (Kind.OTHER, axes.elementwise, "convert_element_type stop_gradient name stage pvary? log2?"),
-    (Kind.OTHER, axes.elementwise, "one_minus_square? fma? fmuladd?"),
+    (Kind.OTHER, axes.elementwise, "clamp one_minus_square? fma? fmuladd?"),
     (Kind.DOT, axes.product, "dot_general"),
     (Kind.CONVOLUTION, axes.convolution, "conv_general_dilated"),
     (Kind.AXIS_SUM, axes.reduce, "reduce_sum"),
@@ -186,3 +189,45 @@ def is_precise(equation: Equation) -> bool:
     dtypes = (array_type(x.aval).dtype for x in (*equation.invars, *equation.outvars))
     narrow = any(jax.dtypes.issubdtype(x, jax.numpy.floating) and x.itemsize < 4 for x in dtypes)
     return not narrow and kind not in (Kind.ROUND_MANTISSA, Kind.UNKNOWN)
+
+
+def wrapped(equation: Equation) -> Code | None:
+    """Code that computes just what the equation does, if it is a mere wrapper.
+
+    Sampling takes no derivatives, so the rules for them are of no use.
+    """
+    primitive, params = equation.primitive, equation.params
+    if kind_of(equation) is Kind.CALL:
+        return params["jaxpr" if "jaxpr" in params else "call_jaxpr"]
+    if primitive.name != "call_hi_primitive":  # What `jax_remat3` and its kin make of a wrapper.
+        return None
+    avals = [x.aval for x in (*equation.invars, *equation.outvars)]
+    if not all(isinstance(aval, jax.core.ShapedArray) for aval in avals):
+        return None
+    lowered = jax.make_jaxpr(functools.partial(primitive.to_lojax, **params))
+    with afresh():
+        return lowered(*avals[: len(equation.invars)])
+
+
+def sealed_arrays(equation: Equation) -> Iterator[jax.Array | np.ndarray]:
+    """The arrays that are part of an equation or of the code that it holds, not its operands."""
+    for each in (equation, *enclosed(equation)):
+        for value in jax.tree.leaves(each.params):
+            if isinstance(value, jax.export.Exported):
+                yield from _exported_floats(value)
+            elif isinstance(value, jax.Array | np.ndarray):
+                yield value
+            elif isinstance(value, core.ClosedJaxpr):
+                yield from (x for x in value.consts if not isinstance(x, jax.Ref))
+
+
+def _exported_floats(exported: jax.export.Exported) -> Iterator[np.ndarray]:
+    """Of each array of floats in the code, the entries that are written in hexadecimal.
+
+    Those are all of a large array, and at least every NaN and infinity of a small one.
+    """
+    pattern = r"dense<([^>]*)> : tensor<(?:\d+x)+(b?)f(16|32|64)>"
+    for entries, brain, bits in re.findall(pattern, exported.mlir_module()):
+        order = 1 if entries.startswith('"') else -1  # Lists have the highest byte first.
+        data = b"".join(bytes.fromhex(x)[::order] for x in re.findall(r"0x(\w+)", entries))
+        yield np.frombuffer(data, jax.numpy.dtype(f"{brain}float{bits}"))

@@ -8,55 +8,55 @@ compare by value, so that new weights are always used and the compiled code is r
 import dataclasses
 import functools
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self, TypeVar
 
 import jax
 import numpy as np
-from jax.extend import core, source_info_util
+from jax.core import ShapedArray
+from jax.extend import source_info_util
 
-from smoothjax._program.callbacks import Callback, recognise
-from smoothjax._program.primitives import OPAQUE, Kind, enclosed, is_precise, kind_of
-from smoothjax._program.signature import WRAPPERS, Slot, describe_operand, parts, read, signature
+from smoothjax._program import primitives
+from smoothjax._program.axes import Site, Sources
+from smoothjax._program.primitives import OPAQUE, Equation, Kind, array_type, kind_of
+from smoothjax._program.signature import (
+    Operand,
+    Variable,
+    parts,
+)
 from smoothjax._pytree import Pytree, static_field
-from smoothjax._validation import is_enclosed
 
-Operand = Slot | np.ndarray | float  # Where a value is kept, or a literal.
+T = TypeVar("T")
 Names = source_info_util.NameStack
-CONVOLUTION = "conv_general_dilated"
-PRODUCTS = {CONVOLUTION, "dot_general"}
 # Control flow, and the parameters that hold its bodies.
-_NESTED = {"scan": ("jaxpr",), "while": ("cond_jaxpr", "body_jaxpr"), "cond": ("branches",)}
+NESTED = {Kind.SCAN: ["jaxpr"], Kind.WHILE: ["cond_jaxpr", "body_jaxpr"], Kind.COND: ["branches"]}
 
 
 @dataclasses.dataclass(frozen=True)
 class Load:
-    """Puts a weight in a slot. A `mutable` one was a `jax.Ref`, and gets a fresh one."""
+    """Gives a variable the value of a weight. A `mutable` one was a `jax.Ref`, and gets a copy."""
 
     weight: int
-    output: Slot
+    output: Variable
     mutable: bool
 
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """One primitive. Two steps are equal if they compute the same from the same slots.
+    """One primitive. Two steps are equal if they compute the same from the same variables.
 
     Attributes:
         names: The named scopes around it, which profiles show.
         bodies: The body of a `scan`, the test and body of a `while`, or the branches of a `cond`.
+        equation: JAX's own record of it, which only this package reads.
     """
 
     signature: Hashable
     names: Names
     bodies: tuple["Body", ...]
-    equation: core.JaxprEqn = dataclasses.field(compare=False)
+    equation: Equation = dataclasses.field(compare=False)
     operands: tuple[Operand, ...] = dataclasses.field(compare=False)
-    outputs: tuple[Slot, ...] = dataclasses.field(compare=False)
-
-    @property
-    def name(self) -> str:
-        return self.equation.primitive.name
+    outputs: tuple[Variable, ...] = dataclasses.field(compare=False)
 
     @functools.cached_property
     def kind(self) -> Kind:
@@ -64,8 +64,43 @@ class Step:
 
     @functools.cached_property
     def kinds(self) -> set[Kind]:
-        """Its own kind, and those of all that it holds."""
-        return {self.kind, *map(kind_of, enclosed(self.equation))}
+        """Its own kind, and those of all the code that it holds."""
+        return {self.kind, *map(kind_of, self._enclosed)}
+
+    @functools.cached_property
+    def _enclosed(self) -> list[Equation]:
+        if self.bodies:  # Their wrappers have been taken apart.
+            steps = (step for body in self.bodies for step in body.operations)
+            return [each for step in steps for each in (step.equation, *step._enclosed)]
+        return list(primitives.enclosed(self.equation))
+
+    @property
+    def params(self) -> Mapping[str, Any]:
+        return self.equation.params
+
+    @property
+    def operand_types(self) -> list[ShapedArray]:
+        return [array_type(atom.aval) for atom in self.equation.invars]
+
+    @property
+    def output_types(self) -> list[ShapedArray]:
+        return [array_type(var.aval) for var in self.equation.outvars]
+
+    @property
+    def sealed_types(self) -> list[ShapedArray]:
+        """The types of what it computes in code that has not been unpacked into `bodies`."""
+        equations = [] if self.bodies else self._enclosed
+        return [array_type(var.aval) for equation in equations for var in equation.outvars]
+
+    @property
+    def sealed_arrays(self) -> list[jax.Array | np.ndarray]:
+        """The arrays in such code, as the weights that an exported function has captured."""
+        return [] if self.bodies else list(primitives.sealed_arrays(self.equation))
+
+    @property
+    def placement(self) -> jax.sharding.Sharding:
+        """Where a step of the kind `PLACEMENT` wants its operand."""
+        return self.params["sharding" if "sharding" in self.params else "dst_sharding"]
 
     @property
     def calls_out(self) -> bool:
@@ -80,43 +115,79 @@ class Step:
     @property
     def is_precise(self) -> bool:
         """Whether it is known to round no more than float32 does. Callbacks are not seen into."""
-        return all(map(is_precise, (self.equation, *enclosed(self.equation))))
+        return all(map(primitives.is_precise, (self.equation, *self._enclosed)))
+
+    @property
+    def is_float32(self) -> bool:
+        """Whether it takes and gives only float32, and is known to round no further."""
+        types = *self.operand_types, *self.output_types
+        return all(x.dtype == np.float32 for x in types) and self.is_precise
 
     @property
     def carried(self) -> slice:
-        """Which operands of a loop are carried from turn to turn. They are its first outputs."""
-        params = self.equation.params
-        if self.name == "while":
+        """Which operands a loop carries from turn to turn. They are its first outputs."""
+        params = self.params
+        if self.kind is Kind.WHILE:
             return slice(params["cond_nconsts"] + params["body_nconsts"], len(self.operands))
+        if self.kind is not Kind.SCAN:
+            return slice(0, 0)
         # JAX's releases disagree on how to say this, but what is scanned has one more axis.
         inner, _ = parts(params["jaxpr"])
         stop = _equal_ranks(self.equation.invars, inner.invars)
         return slice(stop - _equal_ranks(self.equation.outvars, inner.outvars), stop)
 
-    def arguments(self, values: Sequence[Any]) -> list[Sequence[Any]]:
+    @property
+    def tests_each_lane(self) -> bool:
+        """Whether `vmap` has given a `while` a test for each of the values that it maps over."""
+        return bool(self.params["cond_jaxpr"].out_avals[0].shape)
+
+    def arguments(self, values: Sequence[T]) -> list[Sequence[T]]:
         """Given a value for each operand, returns the values for the inputs of each body."""
-        if self.name == "while":
-            own = self.equation.params["cond_nconsts"]
+        if self.kind is Kind.WHILE:
+            own = self.params["cond_nconsts"]
             return [[*values[:own], *values[self.carried]], values[own:]]
-        return [values[1:] if self.name == "cond" else values for _ in self.bodies]
+        return [values[1:] if self.kind is Kind.COND else values for _ in self.bodies]
+
+    def among(self, variables: set[Variable]) -> list[bool]:
+        """Whether each operand is one of the variables."""
+        return [isinstance(x, Variable) and x in variables for x in self.operands]
+
+    def sources(self, output: int, axis: int, period: int) -> Sources:
+        """The axis of each operand that an axis of an output comes from. See `axes`."""
+        shapes, shape = [x.shape for x in self.operand_types], self.output_types[output].shape
+        return primitives.rule_of(self.equation)(Site(self.params, shapes, shape, axis, period))
 
 
 @dataclasses.dataclass(frozen=True)
 class Body:
-    """A list of steps with its inputs and results. Slots are numbered across all bodies."""
+    """A list of steps with its inputs and results. Variables are numbered across all bodies."""
 
-    inputs: tuple[Slot, ...]
+    inputs: tuple[Variable, ...]
     steps: tuple[Step | Load, ...]
     results: tuple[Operand, ...] = dataclasses.field(compare=False)
     result_signature: Hashable
 
-    def walk(self) -> Iterator[Step]:
-        """Every step, those of nested bodies too."""
+    @property
+    def operations(self) -> list[Step]:
+        """Its own steps, without the loads."""
+        return [step for step in self.steps if isinstance(step, Step)]
+
+    def variables(self) -> Iterator[Variable]:
+        """Every variable that it defines, those of nested bodies too."""
+        yield from self.inputs
         for step in self.steps:
-            if isinstance(step, Step):
-                yield step
-                for body in step.bodies:
-                    yield from body.walk()
+            if isinstance(step, Load):
+                yield step.output
+            else:
+                yield from step.outputs
+                yield from (x for body in step.bodies for x in body.variables())
+
+    def walk(self) -> Iterator[Step]:
+        """Every operation, those of nested bodies too."""
+        for step in self.operations:
+            yield step
+            for body in step.bodies:
+                yield from body.walk()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,8 +204,8 @@ class Program(Pytree):
 
     @property
     def has_callbacks(self) -> bool:
-        """Whether it runs Python code, whose cost and weights cannot be seen."""
-        return any("callback" in step.name for step in self.body.walk())
+        """Whether it runs Python code, if only to print."""
+        return any(step.kinds & {Kind.CALLBACK, Kind.REPORT} for step in self.body.operations)
 
     @property
     def calls_out(self) -> bool:
@@ -143,84 +214,44 @@ class Program(Pytree):
 
     @property
     def is_plain(self) -> bool:
-        return all(step.is_plain for step in self.body.walk())
+        return all(step.is_plain for step in self.body.operations)
 
     @property
     def is_precise(self) -> bool:
-        return all(step.is_precise for step in self.body.walk())
+        return all(step.is_precise for step in self.body.operations)
 
-    def varying(self) -> set[Slot]:
-        """The slots whose values may depend on the rows or on their context."""
-        found = set(self.body.inputs)
+    @property
+    def has_state(self) -> bool:
+        """Whether a step may pass a value on other than through its outputs, as by a `jax.Ref`."""
+        others = (s for s in self.body.walk() if s.kind not in (Kind.READ, Kind.REPORT, *NESTED))
+        return any(step.equation.effects for step in others)
 
-        def visit(body: Body) -> None:
-            for step in body.steps:
-                if isinstance(step, Load):
-                    continue
-                varies = [isinstance(x, Slot) and x in found for x in step.operands]
-                if any(varies):
-                    found.update(step.outputs)
-                    if step.name in ("scan", "while"):
-                        varies[step.carried] = [True] * len(varies[step.carried])
-                for inner, flags in zip(step.bodies, step.arguments(varies), strict=True):
-                    found.update(itertools.compress(inner.inputs, flags))
-                    visit(inner)
+    def varying(self) -> set[Variable]:
+        """The variables that may depend on the rows, on their context, or on more than weights."""
+        seeds, has_state = set(self.body.inputs), self.has_state
+        for step in self.body.walk():
+            if step.kinds & {Kind.CALLBACK, Kind.REPORT} or (has_state and step.equation.effects):
+                seeds.update(step.outputs)
+        return self._following(seeds)
 
-        if any(step.name in ("swap", "addupdate") for step in self.body.walk()):
-            # A `jax.Ref` that is written to may hold anything when it is read.
-            reads = (step for step in self.body.walk() if step.name in ("get", "swap", "freeze"))
-            found.update(slot for step in reads for slot in step.outputs)
-        visit(self.body)
+    def weighted(self) -> set[Variable]:
+        """The variables that may depend on a weight."""
+        bodies = self.body, *(body for step in self.body.walk() for body in step.bodies)
+        return self._following({x.output for b in bodies for x in b.steps if isinstance(x, Load)})
+
+    def _following(self, found: set[Variable]) -> set[Variable]:
+        for step in self.body.walk():
+            reached = step.among(found)
+            inner = (x for body in step.bodies for x in body.variables())
+            if any(reached) or not found.isdisjoint((*step.outputs, *inner)):
+                found.update(step.outputs)
+                reached[step.carried] = [True] * len(reached[step.carried])
+            for body, flags in zip(step.bodies, step.arguments(reached), strict=True):
+                found.update(itertools.compress(body.inputs, flags))
         return found
 
-
-def flatten(closed: core.ClosedJaxpr, output: jax.ShapeDtypeStruct) -> Program:
-    """Turns the result of `jax.make_jaxpr`, with one output, into a `Program`."""
-    weights: list[jax.Array | np.ndarray] = []
-    slots = map(Slot, itertools.count())
-
-    def load(weight: Any, steps: list[Step | Load]) -> Slot:
-        mutable = isinstance(weight, jax.Ref)
-        value = weight[...] if mutable else weight
-        # JAX may read a NumPy array after the call has returned, and its owner has changed it.
-        weights.append(value if isinstance(value, jax.Array) else np.array(value))
-        steps.append(Load(len(weights) - 1, slot := next(slots), mutable))
-        return slot
-
-    def inline(code: Any, arguments: Sequence[Operand], names: Names, steps: list) -> list[Operand]:
-        jaxpr, consts = parts(code)
-        known: dict[core.Var, Operand] = dict(zip(jaxpr.invars, arguments, strict=True))
-        known.update({var: load(x, steps) for var, x in zip(jaxpr.constvars, consts, strict=True)})
-        for equation in jaxpr.eqns:
-            operands = tuple(read(known, atom) for atom in equation.invars)
-            scope, params = names + equation.source_info.name_stack, equation.params
-            if wrapped := WRAPPERS.get(equation.primitive.name):
-                scope = scope.extend(params["name"]) if "name" in params else scope
-                results: Sequence[Operand] = inline(params[wrapped], operands, scope, steps)
-            else:
-                nested = _NESTED.get(equation.primitive.name, ())
-                bodies = tuple(map(build, jax.tree.leaves([params[name] for name in nested])))
-                results = outputs = tuple(next(slots) for _ in equation.outvars)
-                same = signature(equation, operands, omit=(*nested, "callback"))
-                if "callback" in params:
-                    # A caller's compiled code keeps its callbacks for good, so it shares none.
-                    callback = (Callback if is_enclosed() else recognise)(params["callback"])
-                    equation = equation.replace(params={**params, "callback": callback.function})
-                    same = same, callback
-                steps.append(Step(same, scope, bodies, equation, operands, outputs))
-            known.update(zip(equation.outvars, results, strict=True))
-        return [read(known, atom) for atom in jaxpr.outvars]
-
-    def build(code: Any) -> Body:
-        inputs = tuple(next(slots) for _ in parts(code)[0].invars)
-        steps: list[Step | Load] = []
-        results = inline(code, inputs, Names(), steps)
-        if code is closed and not isinstance(results[0], Slot):
-            results = [load(results[0], steps)]
-        return Body(inputs, tuple(steps), tuple(results), tuple(map(describe_operand, results)))
-
-    body = build(closed)
-    return Program(tuple(weights), body, output)
+    def with_steps(self, steps: Iterable[Step | Load]) -> Self:
+        return dataclasses.replace(self, body=dataclasses.replace(self.body, steps=tuple(steps)))
 
 
 def _equal_ranks(outer: Sequence[Any], inner: Sequence[Any]) -> int:

@@ -1,60 +1,61 @@
 """Descriptions of traced operations that are equal exactly when they compute the same."""
 
 import dataclasses
+import enum
 import hashlib
+import numbers
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 from jax.extend import core
 
 from smoothjax._devices.hosts import to_numpy
+from smoothjax._program.primitives import Code, Equation, Kind, kind_of
 
-# Calls that only wrap a body, and the parameter that holds it. Sampling takes no derivatives, so
-# their bodies are inlined. That brings out the weights that an inner `jax.jit` has captured.
-WRAPPERS = {
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-}
+MAY_DRAW = {Kind.RANDOM, Kind.UNKNOWN}  # Their random bits depend on a setting of JAX's.
+_VALUES = (numbers.Number, str, bytes, np.dtype, enum.Enum, type(None))
 
 
 @dataclasses.dataclass(frozen=True)
-class Slot:
-    """Where a value is kept. Slots are numbered in order of appearance."""
+class Variable:
+    """The name of a value in a program. Tracing numbers them in order of appearance."""
 
     index: int
 
 
+Operand = Variable | np.ndarray | float  # A variable, or a literal.
+
+
 def signature(
-    equation: core.JaxprEqn, operands: Sequence[object], omit: Collection[str] = ()
+    equation: Equation, operands: Sequence[Operand], omit: Collection[str] = ()
 ) -> Hashable:
     """Describes one operation, apart from the omitted parameters."""
-    name, params = equation.primitive.name, equation.params
-    if name in WRAPPERS:  # Its other parameters are names and rules for derivatives.
-        params = {"body": params[WRAPPERS[name]]}
-    if name.startswith("random_"):
+    kind, params = kind_of(equation), equation.params
+    if kind is Kind.CALL:  # Its other parameters are names and rules for derivatives.
+        params = {key: value for key, value in params.items() if isinstance(value, Code)}
+    if kind in MAY_DRAW:
         params = {**params, "partitionable": partitionable(equation)}
+    # An unknown primitive may consult any of its parameters when it is compiled.
+    may_differ = kind is Kind.UNKNOWN and not all(map(_is_constant, params.values()))
     return (
-        name,
-        equation.primitive,
+        equation.primitive.name,
+        object() if may_differ else equation.primitive,
         tuple(map(describe_operand, operands)),
         tuple((key, _describe_parameter(params[key])) for key in sorted(params) if key not in omit),
         tuple(_describe_type(var.aval) for var in equation.outvars),
     )
 
 
-def partitionable(equation: core.JaxprEqn) -> bool:
+def partitionable(equation: Equation) -> bool:
     """Which of its two streams of random bits JAX was set to when it traced the operation."""
     with equation.ctx.manager:
         return jax.threefry_partitionable.value
 
 
-def describe_operand(operand: object) -> Hashable:
-    """Describes a literal by its value. A slot is its own description."""
-    return operand if isinstance(operand, Slot) else describe_array(operand)
+def describe_operand(operand: Operand) -> Hashable:
+    """Describes a literal by its value. A variable is its own description."""
+    return operand if isinstance(operand, Variable) else describe_array(operand)
 
 
 def describe_array(value: object) -> Hashable:
@@ -63,14 +64,22 @@ def describe_array(value: object) -> Hashable:
     return array.dtype.name, array.shape, hashlib.sha256(array.tobytes()).digest()
 
 
-def parts(code: Any) -> tuple[core.Jaxpr, Sequence[Any]]:
+def parts(code: Code) -> tuple[core.Jaxpr, Sequence[jax.Array | np.ndarray]]:
     """The operations of a jaxpr, closed or not, and the arrays that it captured."""
     return getattr(code, "jaxpr", code), getattr(code, "consts", ())
 
 
-def read(known: Mapping[core.Var, Any], atom: core.Var | core.Literal) -> Any:
-    """What is known of a variable, or the value of a literal."""
+def read(known: Mapping[core.Var, Operand], atom: core.Var | core.Literal) -> Operand:
+    """What stands for a variable of JAX's, or the value of a literal."""
     return atom.val if isinstance(atom, core.Literal) else known[atom]
+
+
+def _is_constant(value: object) -> bool:
+    """Whether a parameter is known not to change, or is described by all that it holds."""
+    if isinstance(value, tuple | list | frozenset):
+        return all(map(_is_constant, value))
+    is_record = type(value).__module__.partition(".")[0] in ("jax", "jaxlib")
+    return isinstance(value, (*_VALUES, np.ndarray)) or (is_record and not callable(value))
 
 
 def _describe_type(aval: object) -> Hashable:
@@ -86,11 +95,11 @@ def _describe_parameter(value: object) -> Hashable:
         return tuple(map(_describe_parameter, value))
     if isinstance(value, np.ndarray | jax.Array):
         return describe_array(value)
-    if not isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+    if not isinstance(value, Code):
         return value
     jaxpr, consts = parts(value)
     defined = [*jaxpr.constvars, *jaxpr.invars, *(v for eqn in jaxpr.eqns for v in eqn.outvars)]
-    known = {var: Slot(index) for index, var in enumerate(defined)}
+    known = {var: Variable(index) for index, var in enumerate(defined)}
     return (
         tuple(map(describe_array, consts)),
         tuple(signature(eqn, [read(known, atom) for atom in eqn.invars]) for eqn in jaxpr.eqns),

@@ -7,15 +7,14 @@ import jax
 import numpy as np
 from flax import errors
 
+from smoothjax._program.building import flatten
+from smoothjax._program.caches import afresh, tidy
 from smoothjax._program.foreign import ForeignError
 from smoothjax._program.modules import Model
-from smoothjax._program.program import Program, flatten
+from smoothjax._program.program import Program
 from smoothjax._validation import Context
 
 Shaped = jax.Array | np.ndarray | jax.ShapeDtypeStruct
-# Part of the key of each of JAX's caches of traces. A new value makes them all miss, so that no
-# inner `jit`, `checkpoint` or loop body brings back the weights that it once captured.
-_OCCASION = jax.make_user_context()
 
 
 def trace_model(
@@ -73,7 +72,7 @@ def _rows_like(array: Shaped, rows: int) -> jax.ShapeDtypeStruct:
 def _trace(model: Model, rows: jax.ShapeDtypeStruct, context: Context) -> Program:
     try:
         trace = jax.make_jaxpr(lambda *both: call_model(model, *both), return_shape=True)
-        with _OCCASION(object()):
+        with afresh():
             closed, output = trace(rows, context)
     except errors.TraceContextError as error:
         raise TypeError(
@@ -99,7 +98,9 @@ def _trace(model: Model, rows: jax.ShapeDtypeStruct, context: Context) -> Progra
         ) from error
     if not isinstance(output, jax.ShapeDtypeStruct) or output.dtype.kind == "c":
         raise TypeError(f"`model` must return one array of real numbers, but returns {output}.")
-    return flatten(closed, jax.ShapeDtypeStruct(output.shape, output.dtype))
+    program = flatten(closed, jax.ShapeDtypeStruct(output.shape, output.dtype))
+    tidy(sum(weight.nbytes for weight in program.weights))
+    return program
 
 
 def _advice(reason: str, context: Context) -> str:

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from smoothjax._backend.folding import fold
 from smoothjax._backend.fusion import suits_fusion
 from smoothjax._backend.tuning import CPU
 from smoothjax._program.interpreter import Interpreter
@@ -50,13 +51,16 @@ def random_network(seed):
     return network
 
 
-@pytest.mark.skipif(not CPU.fused_options, reason="oneDNN is used from JAX 0.12 on")
 @pytest.mark.parametrize("seed", range(12))
 def test_random_networks(seed):
     x = np.random.default_rng(seed).standard_normal((SIZE,) * 4, np.float32)
     program = trace_model(random_network(seed), x, SIZE)
     assert suits_fusion(program)
-    options = dict(CPU.options + CPU.fused_options)
-    fused = jax.jit(Interpreter(fused=True), compiler_options=options)(program, x)
+    options = dict(CPU.options + CPU.fused_options)  # Without oneDNN, this still tests `fold`.
+    fused = jax.jit(lambda p, x: Interpreter()(fold(p), x), compiler_options=options)(program, x)
     plain = jax.jit(Interpreter())(program, x)
     np.testing.assert_allclose(fused, plain, atol=1e-4 * np.abs(plain).max())
+
+
+def test_onednn_is_used_on_the_tested_release_alone():
+    assert bool(CPU.fused_options) == (jax.__version__ == "0.12.1")

@@ -159,7 +159,9 @@ def test_sharing_the_first_layer_keeps_the_votes(kind):
         **({"features": 16} if kind is sj.models.BandNet else {}),
     )
     x = jax.random.uniform(KEY, (5, 8, 8, 1))
-    assert split_affine(trace_model(model, x, 8), x, Interpreter()).cut.aval.shape[1] < 64
+    assert (
+        split_affine(trace_model(model, x, 8), x, Interpreter()).cut.output_types[0].shape[1] < 64
+    )
     shared = sj.sample_counts(KEY, model, x, NOISE, num_samples=2000, share_noise=True)
     separate = sj.sample_counts(jnp.stack([KEY] * 5), model, x, NOISE, num_samples=2000)
     assert np.abs(shared - separate).max() <= 1 < shared.min(1).max()
