@@ -53,6 +53,14 @@ def as_float(value: Any) -> jax.Array:
     return array if array.dtype == jnp.float64 else array.astype(jnp.float32)
 
 
+def from_tensor(value: Any) -> Any:
+    """A PyTorch tensor, of any type and on any device, as a NumPy array. Other values pass."""
+    if not isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+        return value
+    narrow = str(value.dtype).startswith(("torch.bfloat", "torch.float8"))  # NumPy lacks these.
+    return (value.float() if narrow else value).numpy(force=True)
+
+
 def check_positive(name: str, value: Any, *, or_zero: bool = False) -> None:
     """Requires every entry to be finite and positive, in float32 too."""
     if is_traced(value):
@@ -88,7 +96,7 @@ def check_radius(radius: ArrayLike) -> jax.Array | np.ndarray:
 
 def check_inputs(inputs: Any, *, integers: bool = False) -> jax.Array:
     """Requires a batch of floats, or perhaps of `integers`, and widens it to 32 bits at least."""
-    check_one_array(inputs)
+    check_one_array(inputs := from_tensor(inputs))
     check_no_wrapping("`inputs`", inputs)
     array = inputs if isinstance(inputs, jax.Array) else jnp.asarray(inputs)
     check_batch(array, integers=integers)
@@ -136,7 +144,7 @@ def check_context(context: Context, num_inputs: int) -> Context:
         return isinstance(node, list) and all(map(np.isscalar, jax.tree.leaves(node)))
 
     def check(path: tuple, leaf: Any) -> Any:
-        array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+        array = leaf if isinstance(leaf, jax.Array) else np.asarray(from_tensor(leaf))
         name = f"`context{jax.tree_util.keystr(path)}`"
         if isinstance(array, np.ndarray) and array.dtype.kind in "OSU":
             raise TypeError(f"{name} must be an array of numbers, not of {array.dtype}.")
@@ -174,7 +182,7 @@ def check_batch(inputs: np.ndarray | jax.Array, *, integers: bool = False) -> No
 
 def check_labels(labels: Any, num_inputs: int, num_classes: int | None = None) -> None:
     """Requires one class index for each input."""
-    array = labels if is_traced(labels) else np.asarray(labels)
+    array = labels if is_traced(labels) else np.asarray(from_tensor(labels))
     if array.shape != (num_inputs,):
         raise ValueError(
             f"`labels` must hold one class index for each of the {num_inputs} inputs, "
@@ -195,12 +203,12 @@ def check_labels(labels: Any, num_inputs: int, num_classes: int | None = None) -
 
 def as_labels(labels: Any) -> jax.Array | np.ndarray:
     """In int32. Concrete labels stay so under `jit`, where they can then still be checked."""
-    return (jnp if is_traced(labels) else np).asarray(labels).astype(np.int32)
+    return (jnp if is_traced(labels) else np).asarray(from_tensor(labels)).astype(np.int32)
 
 
 def check_masks(labels: Any, shape: tuple[int, ...], num_classes: int) -> None:
     """Requires a class index, or -1, for each pixel of this shape."""
-    array = labels if is_traced(labels) else np.asarray(labels)
+    array = labels if is_traced(labels) else np.asarray(from_tensor(labels))
     if array.shape != shape or not jnp.issubdtype(array.dtype, jnp.integer):
         raise ValueError(
             f"`labels` must hold an integer for each pixel, shaped {shape}, but are {array.dtype} "

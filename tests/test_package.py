@@ -1,6 +1,9 @@
 """The layout, and the names that are promised."""
 
 import ast
+import collections
+import graphlib
+import inspect
 import sys
 
 import pytest
@@ -19,7 +22,8 @@ LAYERS = [
     {"_sampling"},
     {"_backend", "_guards"},
     {"_program"},
-    {"_data", "_devices"},
+    {"_data"},
+    {"_devices"},
     {"_noise"},
     {"_bounds"},
     {"_files", "_display", "_pytree"},
@@ -28,17 +32,59 @@ LAYERS = [
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
 
 
+def parsed(folder):
+    """The syntax tree of each module in the folder, by its dotted name."""
+    paths = sorted((ROOT / folder).rglob("*.py"))
+    names = (".".join(path.relative_to(ROOT).with_suffix("").parts) for path in paths)
+    return {name: ast.parse(path.read_text()) for name, path in zip(names, paths, strict=True)}
+
+
+def imported(tree):
+    """All that a module imports, also inside functions and under `TYPE_CHECKING`."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+SOURCE = parsed("smoothjax")
+
+
 def test_imports_point_down():
-    for path in (ROOT / "smoothjax").rglob("*.py"):
-        own = path.relative_to(ROOT / "smoothjax").parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())):
-            modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-            if isinstance(node, ast.ImportFrom):
-                modules = [f"{node.module}.{alias.name}" for alias in node.names]
-            for package, *rest in (module.split(".") for module in modules):
-                assert "_src" not in rest and package != "scipy", path
-                if package == "smoothjax":
-                    assert rest[0] == own or DEPTH[rest[0]] > DEPTH[own], (path, rest)
+    for name, tree in SOURCE.items():
+        own = name.split(".")[1]
+        for package, *rest in (module.split(".") for module in imported(tree)):
+            assert "_src" not in rest and package != "scipy", name
+            if package == "smoothjax":
+                assert rest[0] == own or DEPTH[rest[0]] > DEPTH[own], (name, rest)
+
+
+def test_no_files_import_each_other():
+    def module_of(name):
+        parent = name.rpartition(".")[0]
+        choices = name, f"{name}.__init__", parent, f"{parent}.__init__"
+        return next((choice for choice in choices if choice in SOURCE), None)
+
+    graph = {name: set(map(module_of, imported(tree))) for name, tree in SOURCE.items()}
+    order = list(graphlib.TopologicalSorter(graph).static_order())  # It raises at a cycle.
+    assert order.index("smoothjax._sampling.engine") < order.index("smoothjax._sampling.driver")
+
+
+def test_no_name_means_two_things():
+    """Commands are named after what they call, and each public package has a `_base` of its own."""
+    inner = {name: tree for name, tree in SOURCE.items() if "._cli." not in name}
+    files = [name.rpartition(".")[2] for name in inner]
+    definitions = ast.FunctionDef, ast.ClassDef
+    names = [x.name for tree in inner.values() for x in tree.body if isinstance(x, definitions)]
+    for group in files, names:
+        counts = collections.Counter(name for name in group if not name.startswith("_"))
+        assert [name for name, count in counts.items() if count > 1] == []
+
+
+def test_tests_share_only_helper_modules():
+    for name, tree in parsed("tests").items():
+        assert not [x for x in imported(tree) if x.startswith("tests.") and ".test_" in x], name
 
 
 def test_importing_loads_no_extra_and_starts_no_backend():
@@ -64,4 +110,8 @@ def test_every_public_name_is_in_the_reference(module):
     reference = (ROOT / "docs" / "api.md").read_text().splitlines()
     for name in set(module.__all__) - {"__version__", "datasets", "models", "plot"}:
         assert f"::: {module.__name__}.{name}" in reference
-        assert getattr(module, name).__doc__
+        if callable(
+            value := getattr(module, name)
+        ):  # A dataclass makes up a `__doc__` if it has none.
+            (definition,) = ast.parse(inspect.getsource(value)).body
+            assert ast.get_docstring(definition), name

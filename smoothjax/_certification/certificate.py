@@ -17,6 +17,7 @@ from smoothjax._sampling.question import Reason, first_reason
 from smoothjax._validation import (
     Numbers,
     as_float,
+    as_labels,
     check_labels,
     check_norm,
     check_positive,
@@ -162,7 +163,7 @@ def certified_accuracy(cert: Certificate, labels: ArrayLike, radii: Numbers) -> 
         raise TypeError(f"`cert` must hold radii, which a {type(cert).__name__} does not.")
     check_labels(labels, cert.prediction.shape[-1])
     check_positive("radii", radii, or_zero=True)
-    return _certified_accuracy(cert.prediction, cert.radius, jnp.asarray(labels), as_float(radii))
+    return _certified_accuracy(cert.prediction, cert.radius, as_labels(labels), as_float(radii))
 
 
 @jax.jit

@@ -23,6 +23,7 @@ from smoothjax._sampling.question import Findings, Question, Reason, Stages, fir
 from smoothjax._sampling.tally import PixelVotes
 from smoothjax._validation import (
     Context,
+    as_labels,
     check_count,
     check_masks,
     check_radius,
@@ -69,7 +70,7 @@ class Segmentation(Pytree):
     def _tallies(self, labels: ArrayLike) -> jax.Array:
         """For each class, its pixels that are predicted and true, true, and predicted."""
         check_masks(labels, self.prediction.shape, self.num_classes)
-        truth, none = jnp.asarray(labels).astype(jnp.int32).ravel(), self.num_classes
+        truth, none = jnp.ravel(as_labels(labels)), self.num_classes
         guess = jnp.where(truth < 0, ABSTAIN, self.prediction.ravel())
         columns = jnp.where(guess == truth, truth, ABSTAIN), truth, guess
         counts = [jnp.bincount(jnp.where(c < 0, none, c), length=none + 1) for c in columns]

@@ -396,3 +396,9 @@ def test_habits_that_mix_rows_are_refused(habit):
     model = sj.from_torch(linear(), call=lambda module, x: module(habit(x)))
     with pytest.raises(ValueError, match="other rows of its batch"):
         sj.certify(KEY, model, POINTS, sj.Ablation(0.5), **FEW)
+
+
+def test_tensors_of_any_type_serve_as_inputs_and_context():
+    x = torch.tensor([[2.0, -2], [-2, 2]], dtype=torch.bfloat16, requires_grad=True)
+    cert = sj.certify(KEY, lambda x, sign: x * sign, x, NOISE, context=-x.abs(), **FEW)
+    assert sj.certified_accuracy(cert, torch.tensor([1, 0]), 0) == 1
