@@ -8,7 +8,6 @@ import jax
 import numpy as np
 from jax.core import ShapedArray
 
-from smoothjax._backend import fusion
 from smoothjax._backend.tuning import Tuning
 from smoothjax._program.foreign import foreign
 from smoothjax._program.program import Body, Program, Step
@@ -27,7 +26,7 @@ def trace_default_batch(
     features: int,
     most: int,
     kind: Hashable,
-    suits_fusion: Callable[[Program], bool] = fusion.suits_fusion,
+    suits_fusion: Callable[[Program], bool],
 ) -> Program:
     """Traces the model at a size that suits it, and that is at most `most`.
 

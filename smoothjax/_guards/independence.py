@@ -7,7 +7,6 @@ nowhere, and an input has them only along its first axis. What the output does n
 """
 
 import collections
-import enum
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -15,12 +14,6 @@ from typing import NamedTuple
 from smoothjax._program.primitives import Kind
 from smoothjax._program.program import Body, Load, Program, Step
 from smoothjax._program.signature import Operand, Variable
-
-
-class Verdict(enum.Enum):
-    PROVED = enum.auto()
-    UNKNOWN = enum.auto()
-    POSITIONAL = enum.auto()
 
 
 class Place(NamedTuple):
@@ -41,10 +34,6 @@ class Place(NamedTuple):
 
 
 Needs = set[Place | None]  # What is asked of one value. None asks that it is shared.
-
-
-def prove_independent(program: Program) -> Verdict:
-    return Verdict.PROVED if is_independent(program) else Verdict.UNKNOWN
 
 
 def is_independent(program: Program) -> bool:

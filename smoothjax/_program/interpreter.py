@@ -35,13 +35,8 @@ class Interpreter:
     """
 
     mend_extremes: bool = False
-    fused: bool = False
 
     def __call__(self, program: Program, rows: jax.Array, context: Context = None) -> jax.Array:
-        if self.fused:
-            from smoothjax._backend.folding import fold
-
-            program = fold(program)
         return self._call(program, program.body, rows, *jax.tree.leaves(context))[0]
 
     def values(

@@ -36,6 +36,7 @@ class Job(Pytree):
     Attributes:
         width: The most inputs that are at work together. Later slots wait. None means all.
         options: The compiler options for XLA.
+        fused: Whether those let oneDNN run the convolutions.
         guard: How the model runs if its rows were not proved independent.
     """
 
@@ -46,6 +47,7 @@ class Job(Pytree):
     interpreter: Interpreter = static_field()
     sharing: Sharing = static_field()
     options: Options = static_field()
+    fused: bool = static_field()
     width: int | None = static_field(default=None)
     guard: RowGuard | None = None
 
@@ -100,7 +102,9 @@ def advance(
     `more` inputs are to come, it pauses as soon as the next round would have room for them. It
     must run inside `Layout.spread`.
     """
-    forward = Forward.of(job.program, job.interpreter, job.noise, job.question, batch, job.sharing)
+    forward = Forward.of(
+        job.program, job.interpreter, job.noise, job.question, batch, job.sharing, job.fused
+    )
     sound = weights_are_sound(job.guard.single if job.guard else job.program)
     loop = _Loop(job, forward, batch.keys, sound)
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from smoothjax._backend.affine import split_affine
+from smoothjax._backend.folding import fold
 from smoothjax._guards.rows import Rows
 from smoothjax._noise.base import Noise
 from smoothjax._program.interpreter import Interpreter
@@ -62,10 +63,12 @@ class Forward:
         question: Question,
         batch: Batch,
         sharing: Sharing,
+        fused: bool,
     ) -> Self:
         shape, stages = batch.inputs.shape[1:], question.stages
         selecting, others = (phase_keys(batch.keys, p) for p in (Phase.SELECT, stages.phase))
         split = split_affine(program, batch.inputs, run) if sharing.start else None
+        program = fold(program) if fused and split is None else program
         clean = batch.inputs if split is None else split.start(batch.inputs)
         flat = clean.reshape(len(clean), -1)
 

@@ -22,7 +22,6 @@ from smoothjax._devices.layout import Layout, check_mesh, home_device, mover
 from smoothjax._guards.demands import demands_met
 from smoothjax._guards.rows import REFUSAL, TRIAL_ROWS, RowGuard, Rows, guard_rows
 from smoothjax._noise.base import Noise, check_noise
-from smoothjax._program.extremes import may_drop_nan
 from smoothjax._program.interpreter import Interpreter
 from smoothjax._program.modules import Model, evaluation_copy
 from smoothjax._program.program import Program
@@ -83,7 +82,7 @@ def make_job(
         if batch_size is None:
             kind: Any = getattr(model, "__code__", type(model)), batch.inputs.shape[1:]
             tuning = tuning_for(device, traced=is_enclosed(batch, noise, question))
-            program = trace_default_batch(trace, tuning, features, most, kind)
+            program = trace_default_batch(trace, tuning, features, most, kind, suits_fusion)
         else:
             program = trace(min(check_count("batch_size", batch_size), most))
     noise.check_input_shape(batch.inputs.shape[1:])
@@ -105,9 +104,10 @@ def make_job(
         noise,
         question,
         layout,
-        Interpreter(mend_extremes=may_drop_nan(tuning), fused=fused),
+        Interpreter(mend_extremes=tuning.may_drop_nan),
         Sharing(block, start=block and splits),
         tuning.options + tuning.fused_options * fused,
+        fused,
     )
     return job if guard is None else _guarded(job, guard, batch, traced)
 

@@ -153,7 +153,7 @@ def test_convolutions_are_fused_only_where_onednn_is_right(monkeypatch, model, f
     assert (options[0] in make_job(model, (4, 4, 2)).options) == fused
 
 
-@pytest.mark.skipif(not tuning.CPU.fused_options, reason="oneDNN is used from JAX 0.12 on")
+@pytest.mark.skipif(not tuning.CPU.fused_options, reason="oneDNN is not used on this release")
 def test_a_fused_resnet_computes_what_a_plain_one_does():
     model = sj.models.ResNet(8, 3, rngs=nnx.Rngs(1))
     x, rng = jax.random.normal(KEY, (2, 4, 4, 3)) / 10, np.random.default_rng(0)
@@ -161,7 +161,7 @@ def test_a_fused_resnet_computes_what_a_plain_one_does():
         if isinstance(node, nnx.BatchNorm):
             for array in (node.mean, node.var, node.scale, node.bias):
                 array[...] += rng.uniform(-0.5, 0.5, array.shape).astype(np.float32)
-    assert make_job(model, x.shape[1:]).interpreter.fused
+    assert make_job(model, x.shape[1:]).fused
 
     def medians(x):
         return sj.certify_quantile(KEY, model, x, NOISE, radius=0, num_samples=40)
