@@ -50,7 +50,7 @@ class Format(NamedTuple):
         kinds = self.required if isinstance(self.required, Mapping) else {}
         problems = [f"`{key}` is missing" for key in self.required if key not in content]
         problems += [
-            f"`{key}` must be of type {kind.__name__}, not {content[key]!r:.40}"
+            f"`{key}` must be of type {getattr(kind, '__name__', kind)}, not {content[key]!r:.40}"
             for key, kind in kinds.items()
             if key in content and not isinstance(content[key], kind)
         ]

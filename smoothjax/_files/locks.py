@@ -31,7 +31,8 @@ def locked(path: PathLike) -> Iterator[None]:
     lock, lease = (real.with_name(f".{real.name}.{kind}") for kind in ("lock", "lease"))
     with contextlib.ExitStack() as stack:
         with writing(path, f"Its folder and the lock file {lock} must be writable."):
-            _try_folder(real.parent)
+            real.parent.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=real.parent).close()  # An old lock file would open anyway.
             # filelock's own fallback never frees the lock of a job that died on another host.
             native = filelock.FileLock(lock, fallback_to_soft=False)
             try:
@@ -49,24 +50,13 @@ def locked(path: PathLike) -> Iterator[None]:
         yield
 
 
-def _try_folder(folder: Path) -> None:
-    """Checks that the folder takes new files. An old lock file would open even if it did not."""
-    with contextlib.suppress(FileExistsError):  # The next line names the cause better.
-        folder.mkdir(parents=True)
-    tempfile.TemporaryFile(dir=folder).close()
-
-
 def _take_lease(file: Path, path: PathLike) -> filelock.AcquireReturnProxy:
     """A live holder keeps renewing its lease, so one that stays unchanged is taken over."""
     lease = filelock.SoftFileLease(file, lease_duration=_LEASE_SECONDS)
     with contextlib.suppress(filelock.Timeout):
         return lease.acquire(timeout=0)
     patience = 1.5 * _LEASE_SECONDS
-    message = (
-        f"Waiting up to {patience:.0f} seconds to see whether the run that holds the lock file "
-        f"{file} is still going."
-    )
-    warn(message)
+    warn(f"Waiting up to {patience:.0f} seconds to see whether the run that holds {file} is alive.")
     return _acquire(lease, path, patience)
 
 

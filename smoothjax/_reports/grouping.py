@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from smoothjax._noise.ablation import Ablation
 from smoothjax._noise.gaussian import Gaussian
+from smoothjax._reports.pairing import check_same_data
 from smoothjax._reports.sigmas import known_sigma, split_name, with_sigma
-from smoothjax._runs.proofs import PATCH
 from smoothjax._runs.run import Run
+from smoothjax._runs.tasks import task_named
 from smoothjax._validation import warn
 
 Runs = Run | Iterable[Run] | Mapping[str, Run | Iterable[Run]]
@@ -22,10 +23,35 @@ class Entry(NamedTuple):
     run: Run
 
 
-def arrange(runs: Runs, group: bool) -> list[Entry]:
+def comparable(
+    runs: Runs, *, group: bool, envelope: bool = False, baseline: str | None = None
+) -> list[Entry]:
+    """Arranges the runs, and warns or raises where comparing them would mislead."""
+    entries = _arrange(runs, group)
+    _check_same_task(entries, pooled=envelope or baseline is not None)
+    needed_for = "envelopes" if group and envelope else None
+    if baseline is not None:
+        if envelope and not group:
+            raise ValueError(
+                "One envelope would pool the baseline with the other runs. For an envelope of "
+                "each method, use `group=True` or `--group`."
+            )
+        needed_for, names = "paired differences", [entry.method for entry in entries]
+        if baseline not in names or (not group and names.count(baseline) > 1):
+            raise ValueError(
+                f"`baseline` must name exactly one {'method' if group else 'run'}, but is "
+                f"{baseline!r}. There are: {', '.join(by_method(entries) if group else names)}."
+            )
+    check_same_data([entry.run for entry in entries], needed_for=needed_for)
+    if envelope:
+        _check_envelopes(entries, group)
+    return entries
+
+
+def _arrange(runs: Runs, group: bool) -> list[Entry]:
     """An entry for each run, in the order given."""
     named = _named(runs, group)
-    if len({(run.norm, run.task == PATCH) for _, _, run in named}) > 1:
+    if len({(run.norm, task_named(run.task).exact) for _, _, run in named}) > 1:
         raise ValueError("`runs` have radii in different norms, which cannot share an axis.")
     if not group:
         return [Entry(name, None, dataclasses.replace(run, name=name)) for name, _, run in named]
@@ -39,7 +65,7 @@ def arrange(runs: Runs, group: bool) -> list[Entry]:
     return list(entries.values())
 
 
-def check_same_task(entries: list[Entry], pooled: bool) -> None:
+def _check_same_task(entries: list[Entry], pooled: bool) -> None:
     """Warns if the runs certify different things, or raises if one figure would be `pooled`."""
 
     def task(run: Run) -> str:
@@ -71,7 +97,7 @@ def by_method(entries: list[Entry]) -> dict[str, list[Run]]:
     return methods
 
 
-def check_envelopes(entries: list[Entry], group: bool) -> None:
+def _check_envelopes(entries: list[Entry], group: bool) -> None:
     """Warns where an envelope would mix methods, or has fewer sigmas to choose from than others."""
     if group:
         sigmas = sorted({entry.sigma or 0 for entry in entries})

@@ -1,16 +1,11 @@
 """Whether runs are of the same inputs, and their differences input by input."""
 
-import itertools
 import math
-from collections.abc import Callable
 
 import numpy as np
 
 from smoothjax._runs.run import Run
 from smoothjax._validation import warn
-
-# A row for each input of a run, with a column for each figure. The figures are the means.
-Scores = Callable[[Run], np.ndarray]
 
 
 def check_same_data(runs: list[Run], *, needed_for: str | None = None) -> None:
@@ -20,20 +15,29 @@ def check_same_data(runs: list[Run], *, needed_for: str | None = None) -> None:
     that requires the same data. Different fingerprints only give a warning, since the same images
     may have their axes in another order.
     """
-    pairs = list(itertools.combinations(runs, 2))
-    if reason := _first(_other_labels, pairs):
+    if reason := _other_labels(runs):
         if needed_for:
             raise ValueError(f"{reason} For {needed_for}, pass runs of one data set.")
         warn(f"{reason} Their figures cannot be compared, or joined in an envelope.")
-    elif reason := _first(_other_fingerprints, pairs):
+    elif reason := _other_fingerprints(runs):
         warn(reason)
-    shards = (_only_a_shard(run) for run in runs if "shard" in run.settings)
-    if reason := next(shards, None) or _first(_other_indices, pairs[: len(runs) - 1]):
-        warn(reason)
+    if shards := [(r.name, *r._settings.part) for r in runs if r._settings and r._settings.shard]:
+        warn(
+            "The run {!r} is only shard {} of {}. For the figures of the whole run, join the "
+            "shards with `merge_runs` or `smoothjax merge`.".format(*shards[0])
+        )
+    elif others := [run.name for run in runs if len(np.setxor1d(runs[0].index, run.index))]:
+        warn(
+            f"{runs[0].name} and {others[0]} cover different inputs, and a subset can be easier "
+            "than the whole. Compare on the same ones, with `Run.select` or `--common`."
+        )
 
 
-def paired_difference(run: Run, baseline: Run, scores: Scores) -> tuple[np.ndarray, np.ndarray]:
-    """The mean of each score minus the baseline's at the same index, and its standard error."""
+def paired_difference(run: Run, baseline: Run, *scores: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The mean of each score minus the baseline's at the same index, and its standard error.
+
+    Each run's scores have a row for each of its inputs, and a column for each figure.
+    """
     own, theirs = _shared(run, baseline)
     if len(own) < 2:
         raise ValueError(
@@ -46,7 +50,7 @@ def paired_difference(run: Run, baseline: Run, scores: Scores) -> tuple[np.ndarr
             f"{len(own):,} inputs that both have, so they may not equal the differences between "
             "the figures in the table."
         )
-    gaps = scores(run)[own] - scores(baseline)[theirs]
+    gaps = scores[0][own] - scores[1][theirs]
     return gaps.mean(axis=0), gaps.std(axis=0, ddof=1) / math.sqrt(len(gaps))
 
 
@@ -56,44 +60,30 @@ def _shared(one: Run, other: Run) -> tuple[np.ndarray, np.ndarray]:
     return own, theirs
 
 
-def _first(find: Callable[[Run, Run], str | None], pairs: list[tuple[Run, Run]]) -> str | None:
-    return next(filter(None, itertools.starmap(find, pairs)), None)
-
-
-def _other_labels(one: Run, other: Run) -> str | None:
-    own, theirs = _shared(one, other)
-    if not (count := np.sum(one.label[own] != other.label[theirs])):
+def _other_labels(runs: list[Run]) -> str | None:
+    """Compares each label with the first that any run has at its index."""
+    owners = np.repeat(np.arange(len(runs)), [len(run) for run in runs])
+    index, label = np.concatenate([[run.index, run.label] for run in runs], axis=1)
+    _, firsts, places = np.unique(index, return_index=True, return_inverse=True)
+    if not len(rows := np.flatnonzero(label != label[firsts[places]])):
         return None
+    one, other = runs[owners[firsts[places[rows[0]]]]], runs[owners[rows[0]]]
+    own, theirs = _shared(one, other)
     return (
         f"{one.name} and {other.name} are of different data sets: their labels differ on "
-        f"{count:,} of the {len(own):,} indices that both have."
+        f"{np.sum(one.label[own] != other.label[theirs]):,} of the {len(own):,} shared indices."
     )
 
 
-def _other_fingerprints(one: Run, other: Run) -> str | None:
+def _other_fingerprints(runs: list[Run]) -> str | None:
     """A fingerprint covers all chosen inputs, so it is compared only if the indices are equal."""
-    indices, inputs = ([run.settings.get(k) for run in (one, other)] for k in ("indices", "inputs"))
-    if not all(indices + inputs) or indices[0] != indices[1] or inputs[0] == inputs[1]:
-        return None
-    return (
-        f"{one.name} and {other.name} have different inputs at the same indices. Either the "
-        "data sets differ, or their scale, type or order of axes does. The runs can be compared "
-        "only if a radius means the same in both."
-    )
-
-
-def _only_a_shard(run: Run) -> str:
-    number, count = run.settings["shard"]
-    return (
-        f"The run {run.name!r} is only shard {number} of {count}. For the figures of the whole "
-        "run, join the shards with `merge_runs` or `smoothjax merge`."
-    )
-
-
-def _other_indices(one: Run, other: Run) -> str | None:
-    if not len(np.setxor1d(one.index, other.index)):
-        return None
-    return (
-        f"{one.name} and {other.name} cover different inputs, and a subset can be easier than the "
-        "whole. Compare on the same ones, with `Run.select` or `--common`."
-    )
+    firsts: dict[str, tuple[str, str]] = {}
+    for name, own in ((run.name, run._settings) for run in runs if run._settings):
+        first, inputs = firsts.setdefault(own.indices, (name, own.inputs))
+        if inputs != own.inputs:
+            return (
+                f"{first} and {name} have different inputs at the same indices. Either the data "
+                "sets differ, or their scale, type or order of axes does. The runs can be "
+                "compared only if a radius means the same in both."
+            )
+    return None

@@ -5,17 +5,8 @@ from typing import Literal, overload
 
 import numpy as np
 
-from smoothjax._reports.grouping import (
-    Entry,
-    Runs,
-    arrange,
-    by_method,
-    by_sigma,
-    check_envelopes,
-    check_same_task,
-    on_equal_terms,
-)
-from smoothjax._reports.pairing import Scores, check_same_data, paired_difference
+from smoothjax._reports.grouping import Entry, Runs, by_method, by_sigma, comparable, on_equal_terms
+from smoothjax._reports.pairing import paired_difference
 from smoothjax._reports.tables import Cell, Row, Table, TableFormat, render
 from smoothjax._runs.run import Run
 from smoothjax._validation import Numbers, warn
@@ -110,31 +101,6 @@ def upper_envelope(
     return {method: best_accuracy(own, radii) for method, own in by_method(entries).items()}
 
 
-def comparable(
-    runs: Runs, *, group: bool, envelope: bool = False, baseline: str | None = None
-) -> list[Entry]:
-    """Arranges the runs, and warns or raises where comparing them would mislead."""
-    entries = arrange(runs, group)
-    check_same_task(entries, pooled=envelope or baseline is not None)
-    needed_for = "envelopes" if group and envelope else None
-    if baseline is not None:
-        if envelope and not group:
-            raise ValueError(
-                "One envelope would pool the baseline with the other runs. For an envelope of "
-                "each method, use `group=True` or `--group`."
-            )
-        needed_for, names = "paired differences", [entry.method for entry in entries]
-        if baseline not in names or (not group and names.count(baseline) > 1):
-            raise ValueError(
-                f"`baseline` must name exactly one {'method' if group else 'run'}, but is "
-                f"{baseline!r}. There are: {', '.join(by_method(entries) if group else names)}."
-            )
-    check_same_data([entry.run for entry in entries], needed_for=needed_for)
-    if envelope:
-        check_envelopes(entries, group)
-    return entries
-
-
 def best_accuracy(runs: list[Run], radii: Numbers) -> np.ndarray:
     """The envelope of runs that have been checked."""
     return np.max([run._hits(radii) / run._size for run in runs], axis=0)
@@ -166,7 +132,8 @@ def _rows(
         shares = _probabilities(run) if radii is None else _accuracies(run, radii, intervals)
         cells = [_average_radius(run, intervals), *shares]
         if base is not None and entry is not base:
-            cells = _with_differences(cells, *paired_difference(run, base.run, _scores(radii)))
+            scores = _scores(run, radii), _scores(base.run, radii)
+            cells = _with_differences(cells, *paired_difference(run, base.run, *scores))
         counts = [Cell(str(len(run))), Cell(f"{100 * run.abstention_rate():.1f}")]
         sigma = "" if entry.sigma is None else f"{entry.sigma:g}"
         task = f" ({run.task})" if run.task else ""
@@ -190,7 +157,7 @@ def _average_radius(run: Run, intervals: bool) -> Cell:
         margin = 1.96 * run._earned.std(ddof=1) / math.sqrt(len(run))
         ends = [
             max(average - margin, 0),
-            min(average + margin, run.settings.get("ceiling", np.inf)),
+            min(average + margin, run._settings.ceiling if run._settings else np.inf),
         ]
     digits = 3 if not 0 < average < 0.1 else 2 - math.floor(math.log10(average))
     return _cell(digits, average, *ends)
@@ -218,8 +185,8 @@ def _hits(run: Run, radii: np.ndarray | None) -> np.ndarray:
     return run.correct[:, None] & (run.radius[:, None] >= radii)
 
 
-def _scores(radii: np.ndarray | None) -> Scores:
-    return lambda run: np.column_stack([run._earned, 100 * _hits(run, radii)])
+def _scores(run: Run, radii: np.ndarray | None) -> np.ndarray:
+    return np.column_stack([run._earned, 100 * _hits(run, radii)])
 
 
 def _with_differences(cells: list[Cell], means: np.ndarray, errors: np.ndarray) -> list[Cell]:
@@ -249,7 +216,7 @@ def _round_radii(entries: list[Entry]) -> np.ndarray:
     """The radii at which a run stopped, or else up to eight round ones."""
     runs = [entry.run for entry in entries]
     for run in runs:
-        if targets := (run.settings.get("stop") or {}).get("radii"):
+        if targets := run._stopped_at:
             return np.unique([0, *targets])
     largest = max(run._earned.max(initial=0) for run in runs)
     if not largest:

@@ -76,7 +76,8 @@ def _stated_scale(run: Run) -> np.ndarray | None:
     """The noise's scale. For a family that is not imported, that is its first stored field."""
     if run.noise is not None:
         return np.asarray(run.noise.scale_as_given)
-    fields = [value for name, value in run.settings.get("noise", {}).items() if name != "kind"]
+    stored = run._settings.noise if run._settings else {}
+    fields = [value for name, value in stored.items() if name != "kind"]
     return np.asarray(fields[0]) if fields else None
 
 

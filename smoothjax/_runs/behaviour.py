@@ -8,71 +8,66 @@ noise depends only on the key, the samples behind a log's votes can be run again
 import collections
 import math
 from statistics import NormalDist
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from smoothjax._noise.base import Noise
+from smoothjax._backend.memory import explained
+from smoothjax._devices.hosts import to_numpy
+from smoothjax._devices.layout import mover
+from smoothjax._guards.rows import Rows
+from smoothjax._program.fingerprint import fingerprints
+from smoothjax._program.modules import Model, evaluation_copy
+from smoothjax._program.tracing import trace_model
 from smoothjax._runs.inputs import Data
-from smoothjax._runs.proofs import NO_CLASS, PATCH
-from smoothjax._runs.run import Run, take
+from smoothjax._runs.run import Run
 from smoothjax._runs.settings import BEHAVIOUR_ROWS, ROUNDING
-from smoothjax._sampling.driver import plain_outputs
+from smoothjax._runs.tasks.task import NO_CLASS
 from smoothjax._sampling.engine import Job
-from smoothjax._sampling.keys import Phase, keyed_noise, phase_keys, random_bits
-from smoothjax._sampling.question import Question
+from smoothjax._sampling.forward import Batch
+from smoothjax._sampling.job import compiled
+from smoothjax._sampling.keys import Phase, phase_keys
 
 _SAMPLES = 4096  # The most that are run again for one input.
-_INPUTS, _INPUTS_WITHOUT_BEHAVIOUR = 4, 32
+_CLEAN = -1  # In place of a phase: no noise.
 _SHIFT = 0.1  # By how many standard deviations other hardware may move a share of the votes.
 _UNLIKELY = math.log(1e-18)
 
 
-def describe_outputs(job: Job, data: Data, chosen: np.ndarray) -> dict[str, list]:
-    """The settings `logits` and `behaviour`. Their noise is fixed, and tells nothing of a key."""
-    rows = job.program.rows
-    first = jax.tree.map(lambda x: np.resize(x, (rows, *x.shape[1:])), data.read(chosen[:1]))
-    logits = _finite(plain_outputs(job.program, job.layout, first)[0, :16].astype(np.float32))
-    if not len(chosen):
-        return {"logits": logits.tolist(), "behaviour": []}
-    samples = np.arange(BEHAVIOUR_ROWS)
-    found = _leaders(job, data, chosen[samples * len(chosen) // len(samples)], samples, None)
+def describe_model(model: Model, job: Job, data: Data, chosen: np.ndarray) -> dict[str, Any]:
+    """The settings that stand for the model. No batch size changes them, and no key."""
+    first, rows = data.read(chosen[:1]), np.arange(BEHAVIOUR_ROWS if len(chosen) else 0)
+    program = trace_model(evaluation_copy(model), first.inputs, 1, first.context)
+    logits = _finite(_outputs(job, first, rows[:1], _CLEAN)[0, :16].astype(np.float32))
+    samples = rows if job.question.stages.selection else rows % job.question.stages.ends[-1]
+    found = _leaders(job, data, chosen[rows * len(chosen) // BEHAVIOUR_ROWS], samples, Phase.PROBE)
     behaviour = [[int(c), float(f"{a:.4g}"), float(f"{b:.4g}")] for c, a, b in found]
-    return {"logits": logits.tolist(), "behaviour": behaviour}
+    return fingerprints(program) | {"logits": logits.tolist(), "behaviour": behaviour}
 
 
-def contradiction(job: Job, data: Data, stored: Run) -> str:
-    """Runs the first samples of some rows again. Describes votes that do not fit, if any."""
-    assert stored.count is not None and stored.candidate is not None
-    usable = np.flatnonzero((stored.count > 0) & (stored.candidate >= 0))
-    number = _INPUTS if stored.settings.get("behaviour") else _INPUTS_WITHOUT_BEHAVIOUR
-    rows = take(stored, np.random.default_rng(0).permutation(usable)[:number])
-    assert rows.num_samples is not None
-    if not len(rows):
-        return ""
-    sizes = rows.num_samples if rows.task == PATCH else np.minimum(rows.num_samples, _SAMPLES)
-    samples = np.concatenate([np.arange(size) for size in sizes])
-    found = _leaders(job, data, np.repeat(rows.index, sizes), samples, job.question)
-    for row, part in enumerate(np.split(found, np.cumsum(sizes)[:-1])):
-        if problem := _misfit(rows, row, part):
-            return f"the model's votes on input {rows.index[row]} ({problem})"
-    return ""
-
-
-def _misfit(run: Run, row: int, leaders: np.ndarray) -> str:
-    assert not (run._votes is None or run.candidate is None or run.count is None)
-    assert run.num_samples is not None
-    classes, top, second = leaders.T
-    stored, total = run._votes[row], int(run.num_samples[row])
-    now = collections.Counter(classes.astype(int).tolist())
-    close = int(np.sum(top - second <= ROUNDING * np.median(np.abs(leaders[:, 1:]).max(1))))
-    known = collections.Counter(stored or {run.candidate[row]: int(run.count[row])})
-    for name in known | now if stored else known:
-        if name != NO_CLASS and not _fits(known[name], total, now[name], len(leaders), close):
-            return (
-                f"class {name} had {known[name]:,} of {total:,}, and now has {now[name]:,} of the "
-                f"first {len(leaders):,}"
-            )
+def contradiction(job: Job, data: Data, run: Run) -> str:
+    """Runs the first samples of some stored rows again. Describes votes that do not fit, if any."""
+    assert not (run.count is None or run.candidate is None or run.num_samples is None)
+    usable = np.flatnonzero((run.count > 0) & (run.candidate >= 0))
+    number = 4 if run._settings and run._settings.behaviour else 32
+    rows = np.random.default_rng(0).permutation(usable)[:number]
+    # An exact task has no selection. Its samples are not random, so all of them run.
+    sizes = run.num_samples[rows].clip(0, _SAMPLES if job.question.stages.selection else None)
+    samples = np.concatenate([rows[:0], *map(np.arange, sizes)])
+    found = _leaders(job, data, np.repeat(run.index[rows], sizes), samples, Phase.ESTIMATE)
+    for row, part in zip(rows, np.split(found, np.cumsum(sizes)), strict=False):
+        votes, total = {} if run._votes is None else run._votes[row], int(run.num_samples[row])
+        then = collections.Counter(votes or {run.candidate[row]: int(run.count[row])})
+        now, size = collections.Counter(part[:, 0].astype(int).tolist()), len(part)
+        close = np.sum(part[:, 1] - part[:, 2] <= ROUNDING * np.median(np.abs(part[:, 1:]).max(1)))
+        for name in then | now if votes else then:
+            if name != NO_CLASS and not _fits(then[name], total, now[name], size, close):
+                return (
+                    f"the model's votes on input {run.index[row]} (class {name} had {then[name]:,} "
+                    f"of {total:,}, and now has {now[name]:,} of the first {size:,})"
+                )
     return ""
 
 
@@ -96,40 +91,41 @@ def _log_choose(n: int, k: int) -> float:
     return math.lgamma(n + 1) - math.lgamma(k + 1) - math.lgamma(n - k + 1)
 
 
-def _leaders(
-    job: Job, data: Data, indices: np.ndarray, samples: np.ndarray, question: Question | None
-) -> np.ndarray:
-    """For a sample of each input, the class and the two highest outputs, as `[rows, 3]`.
-
-    With a question, these are samples that its votes counted. Without, they have the fixed noise.
-    """
-    size, parts = job.program.rows, []
-    noise, question = jax.device_get((job.noise, question))
-    for first in range(0, len(indices), size):
-        rows = np.minimum(np.arange(first, first + size), len(indices) - 1)
-        distinct, places = np.unique(indices[rows], return_inverse=True)
+def _leaders(job: Job, data: Data, at: np.ndarray, samples: np.ndarray, phase: int) -> np.ndarray:
+    """For a sample of the input at each index, the class and the two highest outputs."""
+    size, parts = job.program.rows, [np.zeros((0, 3))]
+    for first in range(0, len(at), size):
+        distinct, places = np.unique(at[first : first + size], return_inverse=True)
         batch = jax.tree.map(lambda x, places=places: x[places], data.read(distinct))
-        with jax.set_mesh(None):
-            noisy = _noisy(noise, question, _finite(batch.inputs), batch.keys, samples[rows])
-        outputs = plain_outputs(job.program, job.layout, batch._replace(inputs=np.asarray(noisy)))
-        outputs = outputs[: len(indices) - first].astype(float)
+        batch = Batch(_finite(batch.inputs), batch.context, batch.keys * (phase != Phase.PROBE))
+        outputs = _outputs(job, batch, samples[first : first + size], phase)[: len(places)]
         highest = np.partition(outputs, -2, axis=1)[:, :-3:-1]
         void = np.isnan(highest[:, 0]) | (np.isinf(highest).all(1) & np.equal(*highest.T))
         parts.append(np.c_[np.where(void, NO_CLASS, outputs.argmax(1)), _finite(highest)])
     return np.concatenate(parts)
 
 
-@jax.jit
-def _noisy(
-    noise: Noise, question: Question | None, inputs: jax.Array, keys: jax.Array, samples: jax.Array
-) -> jax.Array:
-    shape, flat = inputs.shape[1:], noise.for_flat_inputs(inputs.shape[1:])
-    if question is None:
-        drawn = keyed_noise(noise, phase_keys(0 * keys, Phase.PROBE), samples, shape)
-    else:
-        bits = random_bits(phase_keys(keys, Phase.ESTIMATE)[:, None], samples, math.prod(shape))
-        drawn = question.draw(flat, bits, samples)
-    return flat.add_to_inputs(inputs.reshape(drawn.shape), drawn).reshape(inputs.shape)
+def _outputs(job: Job, batch: Batch, samples: np.ndarray, phase: int) -> np.ndarray:
+    """One model call, as the engine would make it. The rows are repeated to fill it."""
+    size = job.program.rows
+    rows = jax.tree.map(lambda x: np.resize(x, (size, *x.shape[1:])), (batch, samples))
+    arguments = job, *rows, np.int32(phase)
+    with explained(size), job.layout.context():
+        outputs = compiled(_call, job.options)(*mover(job.layout, arguments)(arguments))
+    return to_numpy(outputs).astype(float)
+
+
+def _call(job: Job, *arrays: Any) -> jax.Array:
+    def call(job: Job, batch: Batch, samples: jax.Array, phase: jax.Array) -> jax.Array:
+        clean, shape = batch.inputs, batch.inputs.shape[1:]
+        drawn = job.question.draw(job.noise, phase_keys(batch.keys, phase), samples, shape)
+        noisy = job.noise.for_flat_inputs(shape).add_to_inputs(clean.reshape(drawn.shape), drawn)
+        rows = Rows(jnp.where(phase == _CLEAN, clean, noisy.reshape(clean.shape)), batch.context)
+        if job.guard is None or job.guard.audits:
+            return job.interpreter(job.program, *rows)
+        return job.guard.each_alone(job.interpreter, rows)
+
+    return job.layout.spread(call, job, *arrays)
 
 
 def _finite(values: np.ndarray) -> np.ndarray:

@@ -9,10 +9,11 @@ import numpy as np
 import pandas as pd
 
 from smoothjax._files.atomic import PathLike
-from smoothjax._runs.columns import COLUMNS, NORMS, UNKNOWN, Kind, names, read_votes
+from smoothjax._runs import tasks
+from smoothjax._runs.columns import COLUMNS, NORMS, UNKNOWN, CellType, names, read_votes
 from smoothjax._validation import warn
 
-_KINDS = {column.name: column.kind for column in COLUMNS}
+_TYPES = {column.name: column.type for column in COLUMNS}
 _TYPESET = str.maketrans("\N{MINUS SIGN}\N{NO-BREAK SPACE}", "- ")
 _WORD = re.compile("|".join(names(0)), re.IGNORECASE)
 
@@ -42,7 +43,7 @@ class Cells:
 
     def read(self, name: str) -> np.ndarray:
         """The values of a column. A cell that is damaged or ambiguous is an error."""
-        kind, texts = _KINDS[name], self.texts[name]
+        kind, texts = _TYPES[name], self.texts[name]
         if kind == "radius" and (commas := texts.str.contains(",", regex=False)).any():
             decimal = texts.str.contains(r"\b0,|,\d{1,2}\b|,\d{4}").any()
             clear = ~commas | (decimal and not texts.str.contains(".", regex=False).any())
@@ -61,7 +62,7 @@ class Cells:
 
     def _usable(self, titles: list[str]) -> list[str]:
         """The columns to read, in the file's order. Another tool may have a `votes` of its own."""
-        others = [title for title in titles if title not in _KINDS and title]
+        others = [title for title in titles if title not in _TYPES and title]
         for name in names(0):
             if titles.count(name) > 1:
                 raise ValueError(f"{self.path} has more than one column named `{name}`.")
@@ -78,7 +79,7 @@ class Cells:
     def _is_torn(self) -> bool:
         """Whether the last line was cut short, which in our logs leaves its last cell invalid."""
         last, name = self.texts.iloc[-1:], self.texts.columns[-1]
-        values = _READERS[_KINDS[name]][0](last[name])
+        values = _READERS[_TYPES[name]][0](last[name])
         if values.isna().any() or name != "votes":
             return values.isna().any()
         total = sum(values.iloc[0].values())
@@ -89,7 +90,7 @@ def _find_header(lines: list[str], path: PathLike) -> tuple[int, str]:
     """The line and the separator that give the most known titles. A heading may come first."""
     known = {
         (number, separator): sum(
-            x.strip().strip('"') in _KINDS for x in line.lower().split(separator)
+            x.strip().strip('"') in _TYPES for x in line.lower().split(separator)
         )
         for number, line in enumerate(lines)
         if _WORD.search(line)
@@ -128,7 +129,8 @@ def _seconds(texts: pd.Series) -> pd.Series:
 
 
 def _norms(texts: pd.Series) -> pd.Series:
-    valid = texts.str.fullmatch(rf"{'|'.join(NORMS)}|l0 patch|l2 top-\d+", case=False)
+    known = "|".join(task.pattern for task in tasks.TASKS)
+    valid = texts.str.fullmatch(rf"({'|'.join(NORMS)})( ({known}))?", case=False)
     return texts.str.lower().where(valid)
 
 
@@ -137,7 +139,7 @@ def _votes(texts: pd.Series) -> pd.Series:
     return texts.where(valid).map(read_votes, na_action="ignore")
 
 
-_READERS: dict[Kind, tuple[Callable[[pd.Series], pd.Series], str]] = {
+_READERS: dict[CellType, tuple[Callable[[pd.Series], pd.Series], str]] = {
     "integer": (_integers, "a whole number"),
     "radius": (_lengths, "a finite length"),
     "correct": (_truths, "1 or 0"),

@@ -7,10 +7,10 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from smoothjax._runs.proofs import DIGITS, NO_CLASS
 from smoothjax._runs.run import Run
+from smoothjax._runs.tasks.task import DIGITS, NO_CLASS
 
-Kind = Literal["integer", "radius", "correct", "seconds", "norm", "votes"]
+CellType = Literal["integer", "radius", "correct", "seconds", "norm", "votes"]
 
 NORMS = {"l0": 0, "l1": 1, "l2": 2, "linf": math.inf}
 UNKNOWN = "unknown"  # In place of the votes of a row that came from version 1.
@@ -25,7 +25,7 @@ class Column(NamedTuple):
 
     name: str
     attribute: str
-    kind: Kind
+    type: CellType
     since: int
 
 
@@ -56,12 +56,18 @@ def header(version: int = 2) -> str:
     return "\t".join(names(version)) + "\n"
 
 
+def no_rows() -> dict[str, Any]:
+    """The arrays of a run that has just begun."""
+    types = {"integer": np.int64, "radius": float, "seconds": float, "votes": object}
+    return {c.attribute: np.zeros(0, types[c.type]) for c in COLUMNS if c.type in types}
+
+
 def lines(run: Run) -> list[str]:
     """A line for each row."""
     values: dict[str, Any] = {**vars(run), "correct": run.correct}
     values["norm"] = norm_cell(run.norm, run.task)
     columns = (
-        map(_WRITERS[column.kind], np.broadcast_to(values[column.attribute], len(run)))
+        map(_WRITERS[column.type], np.broadcast_to(values[column.attribute], len(run)))
         for column in COLUMNS
     )
     return ["\t".join(row) + "\n" for row in zip(*columns, strict=True)]
@@ -90,7 +96,7 @@ def read_votes(text: str) -> dict[int, int]:
     return {NO_CLASS if name == "none" else int(name): int(count) for name, count in pairs}
 
 
-_WRITERS: dict[Kind, Callable[[Any], str]] = {
+_WRITERS: dict[CellType, Callable[[Any], str]] = {
     "integer": str,
     # It has been rounded down to these digits already.
     "radius": lambda radius: f"{decimal.Decimal(f'{radius:.{DIGITS - 1}e}'):f}" if radius else "0",

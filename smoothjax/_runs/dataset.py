@@ -10,35 +10,29 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from smoothjax._certification.certify import certification, continued
-from smoothjax._certification.patch import patch_question
+from smoothjax._certification.certify import continued
 from smoothjax._certification.stopping import Stop
-from smoothjax._certification.top_k import check_k
 from smoothjax._data.classes import compare_classes
 from smoothjax._data.opening import open_data
 from smoothjax._devices.hosts import check_same_everywhere, digest, to_numpy
 from smoothjax._display import progress_bar
 from smoothjax._files.atomic import PathLike
 from smoothjax._files.formats import describe, describe_seed, versions
-from smoothjax._noise.bands import Bands
 from smoothjax._noise.base import Noise, check_noise
-from smoothjax._program.fingerprint import fingerprints
-from smoothjax._program.modules import Model, evaluation_copy
-from smoothjax._program.tracing import trace_model
-from smoothjax._runs.behaviour import contradiction, describe_outputs
-from smoothjax._runs.chance import rows_to_judge, warn_near_chance
-from smoothjax._runs.columns import COLUMNS, sparse_votes
-from smoothjax._runs.inputs import Data, check_shard
+from smoothjax._program.modules import Model
+from smoothjax._runs.behaviour import contradiction, describe_model
+from smoothjax._runs.columns import no_rows, sparse_votes
+from smoothjax._runs.earlier import Earlier, read_earlier
+from smoothjax._runs.inputs import Data, check_shard, rows_to_judge, warn_near_chance
 from smoothjax._runs.log import Log, open_log
-from smoothjax._runs.proofs import PATCH, proved, run_ceiling, task_of
 from smoothjax._runs.reading import run_name
-from smoothjax._runs.reuse import Earlier, read_earlier
-from smoothjax._runs.run import Run, best_look, check_top_k
+from smoothjax._runs.run import Run, proved
+from smoothjax._runs.settings import Options, Settings
+from smoothjax._runs.tasks import task_for
 from smoothjax._sampling.engine import Job
-from smoothjax._sampling.forward import Batch
 from smoothjax._sampling.job import make_job
 from smoothjax._sampling.keys import input_keys, one_seed, seed_words
-from smoothjax._sampling.question import Question, Start
+from smoothjax._sampling.question import Start
 from smoothjax._sampling.stream import Finished, stream
 from smoothjax._validation import Context, Numbers, check_context, check_count, check_labels
 
@@ -109,12 +103,13 @@ def certify_dataset(
         raise ValueError("`path` must differ from `reuse`, since the earlier log is never changed.")
     check_noise(noise)
     inputs, labels, chosen = open_data(inputs, labels, every, indices, noise.accepts_integer_inputs)
-    options: dict[str, Any] = {
-        "num_samples": num_samples, "num_selection_samples": num_selection_samples,
-        "alpha": alpha, "bound": bound, "share_noise": share_noise,
-    }  # fmt: skip
-    question, options = _plan(noise, inputs.shape[1:], options, stop, top_k)
-    options["seed"] = None if isinstance(noise, Bands) else _describe_key(key)
+    given = Options(
+        noise=describe(noise) or {}, num_samples=num_samples, alpha=alpha, bound=bound, stop=None,
+        num_selection_samples=num_selection_samples, share_noise=share_noise, top_k=top_k,
+    )  # fmt: skip
+    question, options = task_for(noise, given).ask(inputs.shape[1:], stop)
+    options = Options(**{name: np.asarray(value).item() for name, value in vars(options).items()})
+    task = task_for(noise, options)
     context = jax.tree.map(to_numpy, check_context(context, len(inputs)))
     words = one_seed(key) if share_noise else input_keys(key, len(inputs))
     data = Data(inputs, labels, context, np.broadcast_to(to_numpy(words), (len(inputs), 2)))
@@ -122,66 +117,41 @@ def certify_dataset(
     width = None if chunk_size is None else check_count("chunk_size", chunk_size)
     job = make_job(
         question, model, data.read(chosen[:_EXAMPLES]), noise, batch_size=batch_size,
-        share_noise=options["share_noise"], mesh=mesh, num_inputs=min(width or len(own), len(own)),
+        share_noise=share_noise and not task.exact, mesh=mesh,
+        num_inputs=min(width or len(own), len(own)),
     )  # fmt: skip
     num_logits = job.program.output.shape[1]
-    if top_k is not None:
-        check_k(top_k, num_logits)
+    task.check_logits(num_logits)
     compare_classes(getattr(inputs, "classes", None), labels, num_logits)
     check_labels(labels, len(inputs), num_logits)
 
-    def describe_at(indices: np.ndarray) -> dict[str, Any]:
+    def settings_at(indices: np.ndarray) -> Settings:
         if indices.max(initial=-1) >= len(inputs):
             raise ValueError(
                 f"{reuse} has input {indices.max()}, but there are only {len(inputs)} inputs."
             )
         found = data.describe(indices, noise)
         check_labels(labels, len(inputs), num_logits)  # Now also those that came with the items.
-        return (
-            found
-            | _fingerprints(model, data.read(indices[:1]))
-            | describe_outputs(job, data, indices)
-        )
+        return Settings(
+            **vars(options), **found, **describe_model(model, job, data, indices),
+            seed=None if task.exact else _describe_key(key), ceiling=task.most(),
+            versions=versions(), shard=[number, count] if count > 1 else None,
+        )  # fmt: skip
 
-    settings = {
-        "noise": describe(noise),
-        **options,
-        "ceiling": run_ceiling(noise, options),
-        **describe_at(chosen),  # Every shard describes the whole, so that a merge can compare them.
-        "versions": versions(),
-        **({"shard": [number, count]} if count > 1 else {}),
-    }
-    blank = _without_rows("run" if file is None else run_name(file), noise, settings)
+    settings = settings_at(chosen)  # Every shard describes the whole, so that merging can compare.
+    blank = Run(
+        name="run" if file is None else run_name(file), norm=noise.norm, task=task.name,
+        noise=noise, settings=settings.stored(), **no_rows(),
+    )  # fmt: skip
     earlier, replay = Earlier(blank, blank), functools.partial(contradiction, job, data)
     if reuse is not None:
-        earlier = read_earlier(Path(reuse), blank, own, describe_at, replay)
-    shared = {
-        name: repr(value) for name, value in settings.items() if name not in ("logits", "behaviour")
-    }
+        earlier = read_earlier(Path(reuse), blank, own, settings_at, replay)
+    shared = {k: repr(v) for k, v in vars(settings).items() if k not in ("logits", "behaviour")}
     reused = repr([digest([rows.index, rows.count]) for rows in earlier])
-    check_same_everywhere(job.layout.mesh, **{"shard": "", **shared}, reuse=reused)
+    check_same_everywhere(job.layout.mesh, **shared, reuse=reused)
     with open_log(file, own, earlier.finished, replay) as log:
         _fill(log, job, data, earlier, width, progress)
     return log.rows
-
-
-def _plan(
-    noise: Noise, shape: tuple[int, ...], given: dict[str, Any], stop: Stop | None, k: int | None
-) -> tuple[Question, dict[str, Any]]:
-    """What to ask of each input, and the options as the log keeps them."""
-    samples, selection, alpha, bound, _ = given.values()
-    if isinstance(noise, Bands):
-        if stop is not None or k is not None or bound != "one_vs_rest":
-            raise ValueError(
-                "`Bands` gives exact certificates. Use it without `stop`, `bound` or `top_k`."
-            )
-        exact = {"num_selection_samples": 0, "alpha": 0.0, "share_noise": False, "stop": None}
-        return patch_question(noise, shape), given | exact | {"num_samples": shape[noise.axis]}
-    question = certification(noise, samples, selection, alpha, bound, stop)
-    options = {name: np.asarray(value).item() for name, value in given.items()}
-    options |= {"stop": describe(stop)} | ({} if k is None else {"top_k": check_count("top_k", k)})
-    check_top_k(noise, options)
-    return question, options
 
 
 def _fill(
@@ -192,65 +162,44 @@ def _fill(
     judged_at = rows_to_judge(data.labels[log.indices])
 
     def start(indices: np.ndarray) -> Start:
-        return continued(job.question, *earlier.votes(indices, num_logits))
+        return continued(job.question, *earlier.begun_at(indices, num_logits)[:2])
 
     with progress_bar(progress, "input", total, total - len(missing)) as bar:
         for part in stream(job, data.read, missing, width, start if len(earlier.begun) else None):
-            log.append(_as_rows(log.rows, part, data.labels, earlier.seconds(part.numbers)))
+            seconds = part.seconds + earlier.begun_at(part.numbers, num_logits)[2]
+            log.append(_as_rows(log.rows, part._replace(seconds=seconds), data.labels))
             bar.update(len(part.numbers))
             if len(log.rows) >= judged_at:
                 warn_near_chance(log.rows, num_logits)
                 judged_at = total + 1
 
 
-def _without_rows(name: str, noise: Noise, settings: dict[str, Any]) -> Run:
-    types = {"integer": np.int64, "radius": float, "seconds": float, "votes": object}
-    columns: dict[str, Any] = {
-        column.attribute: np.zeros(0, types[column.kind])
-        for column in COLUMNS
-        if column.kind in types
-    }
-    return Run(
-        name=name,
-        norm=noise.norm,
-        task=task_of(noise, settings),
-        noise=noise,
-        settings=settings,
-        **columns,
-    )
-
-
-def _as_rows(run: Run, part: Finished, labels: np.ndarray, earlier_seconds: np.ndarray) -> Run:
-    totals, notes = np.asarray(part.findings.totals), part.findings.notes
-    candidate = totals[:, :-1].argmax(1) if run.task == PATCH else notes.candidate
+def _as_rows(run: Run, part: Finished, labels: np.ndarray) -> Run:
+    assert run._task is not None
+    totals, (candidate, best) = np.asarray(part.findings.totals), run._task.choose(part.findings)
     chosen = np.arange(totals.shape[1]) == candidate[:, None]
-    last = totals[chosen], np.where(chosen, 0, totals).max(1), totals.sum(1)
-    best = last if run.task == PATCH else notes.best_look.T
+    last = np.array([totals[chosen], np.where(chosen, 0, totals).max(1), totals.sum(1)])
+    best = last if best is None else best
     rows = dataclasses.replace(
         run,
         index=part.numbers,
         label=labels[part.numbers].astype(np.int64),
-        time=np.round(earlier_seconds + part.seconds, 6),
+        time=np.round(part.seconds, 6),
         candidate=candidate,
         count=last[0],
         runner_up_count=last[1],
-        num_samples=last[2] if run.task == PATCH else notes.used,
+        num_samples=last[2],
         _look_count=best[0],
         _look_runner_up_count=best[1],
         _look_samples=best[2],
         _votes=sparse_votes(totals),
     )
-    return proved(rows, best_look(rows))
+    return proved(rows, best)
 
 
 def _describe_key(key: jax.Array) -> int | str:
     """The seed of `jax.random.key(seed)` if it is small, or else a fingerprint."""
     words = np.asarray(seed_words(key))
-    return (
-        describe_seed(int(words[0]) << 32 | int(words[1])) if words.ndim == 1 else digest([words])
-    )
-
-
-def _fingerprints(model: Model, first: Batch) -> dict[str, str]:
-    """Of the model on one row, so that no batch size changes them."""
-    return fingerprints(trace_model(evaluation_copy(model), first.inputs, 1, first.context))
+    if words.ndim > 1:
+        return digest([words])
+    return describe_seed(int(words[0]) << 32 | int(words[1]))

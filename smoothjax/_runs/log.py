@@ -19,45 +19,11 @@ from smoothjax._files.locks import locked
 from smoothjax._runs.columns import header, lines
 from smoothjax._runs.reading import parse_log
 from smoothjax._runs.run import Run, at_indices, joined, take
-from smoothjax._runs.settings import (
-    DATA,
-    RUN_FORMAT,
-    SAMPLING,
-    STATISTICS,
-    changes,
-    parse_settings,
-    read_settings,
-    settings_path,
-    write_settings,
-)
+from smoothjax._runs.settings import Settings, read_settings, settings_path, write_settings
 
 _WAITING_FORMAT = Format("smoothjax waiting rows", 1, {"settings": dict, "rows": list})
-_COMFORT = "The finished rows are safe. Fix the problem, and repeat the call to resume."
-
-
-@dataclasses.dataclass(frozen=True)
-class _Files:
-    """The open log, and the settings that are stored beside it."""
-
-    path: Path
-    file: io.FileIO
-    settings: Mapping[str, Any]
-
-    def append(self, rows: Run) -> None:
-        data = "".join(lines(rows)).encode()
-        check_leases()
-        with writing(self.path, _COMFORT):
-            while data:
-                data = data[self.file.write(data) :]
-            os.fsync(self.file.fileno())
-
-    def keep_waiting(self, rows: Run) -> None:
-        if len(rows):
-            text = lines(rows)
-            content = _WAITING_FORMAT.stamp({"settings": self.settings, "rows": text})
-            write_atomically(_waiting_path(self.path), json.dumps(content).encode())
-        else:
-            _waiting_path(self.path).unlink(missing_ok=True)
+_SAFE = "The finished rows are safe. Fix the problem, and repeat the call to resume."
+_REUSE = "To keep its rows, choose another path and pass this one as `reuse` or --reuse."
 
 
 @dataclasses.dataclass
@@ -75,23 +41,36 @@ class Log:
     rows: Run
     waiting: Run
     reused: Run
-    files: _Files | None = None
+    file: io.FileIO | None = None
 
     def append(self, rows: Run) -> None:
         """Takes finished rows, in any order."""
         waiting = joined([self.waiting, rows])
         at_hand, rest = joined([waiting, self.reused]), self.indices[len(self.rows) :]
         ready = at_indices(at_hand, rest[: np.r_[np.isin(rest, at_hand.index), False].argmin()])
-        waiting = _without(waiting, ready.index)
-        if self.files is not None:
-            self.files.append(ready)
-            self.files.keep_waiting(waiting)
+        waiting = _without(waiting, ready)
+        if self.file is not None:
+            _store(self.file, ready, waiting)
         self.rows, self.waiting = joined([self.rows, ready]), waiting
 
     def missing(self) -> np.ndarray:
         """The indices that are still to be certified."""
         rest = self.indices[len(self.rows) :]
         return rest[~np.isin(rest, np.r_[self.waiting.index, self.reused.index])]
+
+
+def _store(file: io.FileIO, ready: Run, waiting: Run) -> None:
+    data, path = "".join(lines(ready)).encode(), Path(file.name)
+    check_leases()
+    with writing(path, _SAFE):
+        while data:
+            data = data[file.write(data) :]
+        os.fsync(file.fileno())
+    if len(waiting):
+        content = {"settings": json.loads(settings_path(path).read_bytes()), "rows": lines(waiting)}
+        write_atomically(_waiting_path(path), json.dumps(_WAITING_FORMAT.stamp(content)).encode())
+    else:
+        _waiting_path(path).unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
@@ -110,24 +89,23 @@ def open_log(
 
         def read(path: Path) -> tuple[list[str], dict[str, Any]]:
             stack.enter_context(locked(path))
-            for written in (_waiting_path(path), settings_path(path)):
-                clear_partials(written)
-            return _read_stored(path, blank.settings)
+            return _read_stored(path, Settings.of(blank.settings))
 
         def take_over(path: Path, stored: Mapping[str, Any], differ: str) -> None:
-            if differ:
-                raise _changed(path, differ)
-            # A log without behaviour has just passed the best check there is, and gets this one.
-            settings = stored if stored.get("behaviour") else RUN_FORMAT.stamp(blank.settings)
+            _refuse_change(path, differ)
             # The new file has the newest columns, and no earlier writer holds it open.
             write_atomically(path, _text(log.rows))
-            write_settings(path, settings)
-            log.files = _Files(path, stack.enter_context(open(path, "ab", buffering=0)), settings)
+            # A log without behaviour gets ours, now that its votes have been checked.
+            write_settings(path, Settings.of(stored if stored.get("behaviour") else blank.settings))
+            log.file = stack.enter_context(open(path, "ab", buffering=0))
 
         if path is not None:
             found: Any = on_first_process(lambda: read(path))
-            texts, stored = broadcast(found) if jax.process_count() > 1 else found
-            _resume(log, path, texts, stored)
+            (text, waiting), stored = broadcast(found) if jax.process_count() > 1 else found
+            log.rows = _parsed(text, path, stored, blank)
+            log.waiting = _without(_parsed(waiting, _waiting_path(path), stored, blank), log.rows)
+            if not np.array_equal(log.rows.index, indices[: len(log.rows)]):
+                raise ValueError(f"{path} was edited, so it cannot be resumed. {_REUSE}")
             differ = replay(dataclasses.replace(joined([log.rows, log.waiting]), settings=stored))
             on_first_process(lambda: take_over(path, stored, differ))
         log.append(blank)
@@ -145,16 +123,17 @@ def write_log(path: Path, run: Run) -> None:
         read_settings(path)  # It refuses a file of that name that is not ours.
         if path.exists() and path.read_bytes() != data:
             raise ValueError(f"{path} exists, and is left as it is. Choose another path.")
-        write_settings(path, run.settings)
+        write_settings(path, Settings.of(run.settings))
         write_atomically(path, data)
 
 
-def _read_stored(path: Path, settings: Mapping[str, Any]) -> tuple[list[str], dict[str, Any]]:
+def _read_stored(path: Path, settings: Settings) -> tuple[list[str], dict[str, Any]]:
     """Returns the text of the log and of the rows that wait, and the settings that are stored."""
     data, stored = path.read_bytes() if path.exists() else b"", read_settings(path)
-    waiting, headers = _read_waiting(path, stored), (header(1), header())
-    has_no_rows = any(titles.encode().startswith(data) for titles in headers)
-    if has_no_rows and not (waiting and data.decode() in headers):
+    waiting, headers = _read_waiting(path), (header(1).encode(), header().encode())
+    for written in (_waiting_path(path), settings_path(path)):
+        clear_partials(written)
+    if any(titles.startswith(data) for titles in headers) and not (waiting and data in headers):
         _waiting_path(path).unlink(missing_ok=True)
         return ["", ""], {}
     if not stored:
@@ -162,62 +141,43 @@ def _read_stored(path: Path, settings: Mapping[str, Any]) -> tuple[list[str], di
             f"{path} exists without its settings, {settings_path(path).name}, so it cannot be "
             "resumed. It is left as it is: choose another path."
         )
-    if differ := changes(stored, settings, (*SAMPLING, *STATISTICS, *DATA, "shard")):
-        alike = not changes(stored, settings, (*SAMPLING, "stop"))
-        hint = " To keep this log's samples in a new one, pass it as `reuse` or --reuse."
-        raise _changed(path, differ, hint * alike)
-    text = data[: data.rfind(b"\n") + 1].decode(errors="replace").replace("\r\n", "\n")
-    if not text.startswith(headers):
-        raise _edited(path)
-    return [text, waiting], stored
+    _refuse_change(path, Settings.of(stored).changes(settings))
+    if not data.replace(b"\r\n", b"\n").startswith(headers):
+        raise ValueError(f"{path} was saved by another program, so it cannot be resumed. {_REUSE}")
+    return [data[: data.rfind(b"\n") + 1].decode(errors="replace"), waiting], stored
 
 
-def _resume(log: Log, path: Path, texts: list[str], stored: Mapping[str, Any]) -> None:
-    """Fills the log with the stored rows, which are checked now rather than at the end."""
-    blank, parts = take(log.rows, log.indices[:0]), []
-    for text, file in zip(texts, (path, _waiting_path(path)), strict=True):
-        if text.count("\n") <= 1:
-            parts.append(blank)
-            continue
-        rows, overstated = parse_log(text, file, stored, blank.noise)
-        if overstated:
-            raise ValueError(
-                f"{overstated} So it cannot be resumed. To keep its rows, choose another path and "
-                "pass this one as `reuse`."
-            )
-        parts.append(joined([blank, rows]))
-    log.rows, log.waiting = parts[0], _without(parts[1], parts[0].index)
-    if not np.array_equal(log.rows.index, log.indices[: len(log.rows)]):
-        raise _edited(path)
+def _read_waiting(log: Path) -> str:
+    """Rows that were left by another run, whose log has since been deleted, do not count."""
+    if not ((path := _waiting_path(log)).exists() and settings_path(log).exists()):
+        return ""
+    content = _WAITING_FORMAT.parse(path.read_bytes(), path)
+    if content["settings"] != json.loads(settings_path(log).read_bytes()):
+        return ""
+    return header(content["settings"]["format_version"]) + "".join(content["rows"])
 
 
-def _changed(path: Path, differ: str, hint: str = "") -> ValueError:
-    return ValueError(
-        f"{path} cannot be resumed, because these differ: {differ}. "
-        f"Repeat the first call, or choose another path.{hint}"
-    )
+def _parsed(text: str, path: Path, stored: Mapping[str, Any], blank: Run) -> Run:
+    """The stored rows, which are checked now rather than at the end."""
+    if text.count("\n") <= 1:
+        return blank
+    rows, overstated = parse_log(text, path, stored, blank.noise)
+    if overstated:
+        raise ValueError(f"{overstated} So it cannot be resumed. {_REUSE}")
+    return joined([blank, rows])
 
 
-def _edited(path: Path) -> ValueError:
-    return ValueError(
-        f"{path} was edited or saved by another program, so it cannot be resumed. To keep its "
-        "rows, choose another path and pass this one as `reuse`."
-    )
+def _refuse_change(path: Path, differ: str) -> None:
+    if differ:
+        raise ValueError(
+            f"{path} cannot be resumed, because these differ: {differ}. Repeat the first call, or "
+            "choose another path. For more inputs or samples, also pass this one as `reuse`."
+        )
 
 
-def _without(run: Run, indices: np.ndarray) -> Run:
-    return take(run, ~np.isin(run.index, indices))
+def _without(run: Run, others: Run) -> Run:
+    return take(run, ~np.isin(run.index, others.index))
 
 
 def _waiting_path(log: Path) -> Path:
     return log.with_name(log.name + ".waiting")
-
-
-def _read_waiting(log: Path, settings: Mapping[str, Any]) -> str:
-    """Rows that were left by another run, whose log has since been deleted, do not count."""
-    if not (path := _waiting_path(log)).exists():
-        return ""
-    content = _WAITING_FORMAT.parse(path.read_bytes(), path)
-    if parse_settings(json.dumps(content["settings"]), path) != settings:
-        return ""
-    return header(settings["format_version"]) + "".join(content["rows"])

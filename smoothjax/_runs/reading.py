@@ -1,23 +1,31 @@
-"""Reading logs: ours, published ones, and either after a trip through a spreadsheet."""
+"""Reading and checking logs, ours or published. A misread radius would be a false certificate."""
 
 import dataclasses
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from smoothjax._bounds.binomial import MARGIN
+from smoothjax._certification.certificate import ABSTAIN
+from smoothjax._certification.stopping import looks_up_to
 from smoothjax._files.atomic import PathLike
 from smoothjax._files.formats import read_text
 from smoothjax._noise.base import Noise, rebuild_noise
 from smoothjax._noise.gaussian import Gaussian
-from smoothjax._runs.checks import check_ceiling, check_rows, check_votes, lower_to_proof
 from smoothjax._runs.columns import COLUMNS, NORMS, norm_cell
-from smoothjax._runs.proofs import run_ceiling, task_of
-from smoothjax._runs.run import Run, last_look
-from smoothjax._runs.settings import expected_rows, read_settings, settings_path
+from smoothjax._runs.run import Run, best_look, last_look, proved
+from smoothjax._runs.settings import Settings, read_settings, settings_path
+from smoothjax._runs.tasks import task_for, task_named
 from smoothjax._validation import warn
+
+if TYPE_CHECKING:
+    from smoothjax._runs.cells import Cells
+
+# How much higher another device's score may be. Within the margin, it is still a lower bound.
+_SLACK = MARGIN / 2
 
 
 def read_run(path: PathLike, *, name: str | None = None, sigma: float | None = None) -> Run:
@@ -34,19 +42,19 @@ def read_run(path: PathLike, *, name: str | None = None, sigma: float | None = N
             by `Run.top_probability`, and by `report` to group runs.
     """
     run = read_rows(path := Path(path))
-    total = expected_rows(run.settings) if run.settings else None
+    total = run._settings.num_rows if run._settings else None
     if not len(run) and total != 0:
         raise ValueError(f"{path} has no rows yet.")
     if len(run) < (total or 0):
         warn(f"{path} holds only {len(run):,} of its {total:,} inputs.")
     noise = Gaussian(sigma) if sigma is not None and not run.settings else run.noise
-    return dataclasses.replace(run, name=name or run.name, noise=noise)
+    return dataclasses.replace(run, name=name or run_name(path), noise=noise)
 
 
 def read_rows(path: Path) -> Run:
-    """The rows of a log, however few."""
+    """The rows of a log, however few, named by its path."""
     text, settings = read_text(path), read_settings(path)
-    noise = _stored_noise(path, settings) if settings else None
+    noise = _stored_noise(path, Settings.of(settings)) if settings else None
     run, overstated = parse_log(text, path, settings, noise)
     if overstated:
         warn(f"{overstated} They are lowered to the proven radii.")
@@ -58,6 +66,25 @@ def run_name(path: Path) -> str:
     return path.stem if path.suffix.lower() in (".tsv", ".csv", ".txt", ".log") else path.name
 
 
+def _stored_noise(path: Path, settings: Settings) -> Noise | None:
+    """The noise of a log, unless its family is not imported or now gives other radii."""
+    try:
+        if (noise := rebuild_noise(settings.noise)) is None:
+            return None
+        most = task_for(noise, settings).most()
+    except Exception as error:  # A user's family may raise anything.
+        problem = f"cannot be rebuilt ({type(error).__name__}: {error})"
+    else:
+        if math.isclose(most, settings.ceiling, rel_tol=1e-3):
+            return noise
+        problem = f"gives the ceiling {most:.4g}, where the run had {settings.ceiling:.4g}"
+    warn(
+        f"The noise in {settings_path(path)} {problem}. So the radii are not checked against the "
+        "counts.",
+    )
+    return None
+
+
 def parse_log(
     text: str, path: Path, settings: Mapping[str, Any], noise: Noise | None
 ) -> tuple[Run, str | None]:
@@ -66,36 +93,32 @@ def parse_log(
 
     cells = Cells(text, path)
     found: dict[str, Any] = {
-        column.attribute: cells.read(column.name)
-        for column in COLUMNS
-        if column.name in cells.texts
+        c.attribute: cells.read(c.name) for c in COLUMNS if c.name in cells.texts
     }
     correct, norms = found.pop("correct"), found.pop("norm", np.zeros(0, object))
-    cell = norms[0] if len(norms) else "l2"
-    cell = cell if noise is None else norm_cell(noise.norm, task_of(noise, settings))
+    run, cell = Run(name=str(path), noise=noise, settings=settings, **found), [*norms, "l2"][0]
+    cell = norm_cell(run._task.noise.norm, run._task.name) if run._task else cell
     cells.require("norm", norms == cell, f"{cell}, like the rest of the run")
     name, _, task = cell.partition(" ")
-    found |= {"norm": NORMS[name] if noise is None else noise.norm, "task": task or None}
-    run = Run(name=run_name(path), noise=noise, settings=settings, **found)
-    check_rows(cells, run, correct)
+    run = dataclasses.replace(run, norm=noise.norm if noise else NORMS[name], task=task or None)
+    _check_columns(cells, run, correct)
     if run.candidate is not None:
-        check_votes(cells, run)
+        _check_votes(cells, run)
     elif run.count is not None and not run.task and run.num_samples is not None:
         run = _from_version_1(run)
-    if noise is not None and run._look_samples is not None:
-        check_ceiling(cells, run, 2)  # Rounding cannot double a radius.
-        return lower_to_proof(cells, run)
-    if settings:
-        check_ceiling(cells, run, 1.001)
-    return run, None
+    provable = noise is not None and run._look_samples is not None
+    if run._settings:  # Rounding cannot double a radius.
+        within = run.radius <= (most := run._settings.ceiling) * (2 if provable else 1.001)
+        cells.require("radius", within, f"within the run's ceiling, {most:.4g}")
+    return _lower_to_proof(cells, run) if provable else (run, None)
 
 
 def _from_version_1(run: Run) -> Run:
     """Fills in the later columns, as far as they are known."""
-    known = bool(run.settings) and run.settings["stop"] is None
-    if run.runner_up_count is None and run.settings.get("bound") != "one_vs_rest":
+    settings = run._settings
+    if run.runner_up_count is None and not (settings and settings.bound == "one_vs_rest"):
         return run
-    top, rival, samples = known * last_look(run)
+    top, rival, samples = bool(settings and settings.stop is None) * last_look(run)
     run = dataclasses.replace(
         run, _look_count=top, _look_runner_up_count=rival, _look_samples=samples
     )
@@ -104,20 +127,67 @@ def _from_version_1(run: Run) -> Run:
     return dataclasses.replace(run, candidate=run.prediction.copy(), _votes=np.full(len(run), {}))
 
 
-def _stored_noise(path: Path, settings: Mapping[str, Any]) -> Noise | None:
-    """The noise of a log, unless its family is not imported or now gives other radii."""
-    try:
-        if (noise := rebuild_noise(settings["noise"])) is None:
-            return None
-        most = run_ceiling(noise, settings)
-    except Exception as error:  # A user's family may raise anything.
-        problem = f"cannot be rebuilt ({type(error).__name__}: {error})"
-    else:
-        if math.isclose(most, settings["ceiling"], rel_tol=1e-3):
-            return noise
-        problem = f"gives the ceiling {most:.4g}, where the run had {settings['ceiling']:.4g}"
-    warn(
-        f"The noise in {settings_path(path)} {problem}. So the radii are not checked against the "
-        "counts.",
+def _check_columns(cells: "Cells", run: Run, correct: np.ndarray) -> None:
+    """Checks the columns that every log has, and the numbers of samples if there are settings."""
+    first = np.isin(np.arange(len(run)), np.unique(run.index, return_index=True)[1])
+    cells.require("idx", first, "a unique index")
+    hits = run.label == run.prediction
+    if not np.array_equal(correct, np.cumsum(hits)):  # Some scripts log a running total.
+        cells.require("correct", (correct != 0) == hits, "what `label` and `predict` say")
+    if run._settings and run.num_samples is not None:
+        total = run._settings.num_samples
+        looks = looks_up_to(total, run._settings.stop is not None)[0]
+        expected = f"one that the .json file allows, which is for a run of {total:,} samples"
+        unsampled = (run.num_samples == 0) & (run.prediction == ABSTAIN)  # A non-finite input.
+        cells.require("num_samples", np.isin(run.num_samples, looks) | unsampled, expected)
+
+
+def _check_votes(cells: "Cells", run: Run) -> None:
+    """Checks that the columns of version 2 agree with each other, which reveals damage to one."""
+    assert run._votes is not None and run.candidate is not None
+
+    def fits(votes: dict[int, int], candidate: int, *counts: int) -> bool:
+        rival = max((count for c, count in votes.items() if c != candidate), default=0)
+        return not votes or (votes.get(candidate, 0), rival, sum(votes.values())) == counts
+
+    last, best = last_look(run), best_look(run)
+    fitting = np.array(list(map(fits, run._votes, run.candidate, *last)))
+    cells.require("votes", fitting, "what the row's counts say")
+    name = "label" if task_named(run.task).predicts_label else "candidate"
+    chosen = (run.prediction == ABSTAIN) | (run.prediction == getattr(run, name))
+    cells.require("predict", chosen, f"the `{name}` or -1")
+    later = last - best  # Each of these samples added at most one vote.
+    earlier = (later >= 0).all(0) & (later[0] + later[1] <= later[2])
+    expected = "consistent with the row's counts and its other `look_` cells"
+    cells.require("look_count", earlier, expected)
+
+
+def _lower_to_proof(cells: "Cells", run: Run) -> tuple[Run, str | None]:
+    """Lowers each radius to what its counts prove. Also returns a message if any was larger.
+
+    A stopped run of version 1 has only the counts of its last look, and an earlier one may have
+    given the radius. Such a radius is believed unless the log's radii have been rounded.
+    """
+    known = best_look(run)[2] > 0
+    counts = np.where(known, best_look(run), last_look(run))
+    proven, loose = (proved(run, counts, slack) for slack in (0, _SLACK))
+    # Where a family's radius levels off, the slack adds less than one unit of the last digit.
+    most = np.maximum(loose.radius, proven.radius * (1 + 1e-5))
+    over = (run.radius > most) | (
+        (run.prediction != loose.prediction) & (run.prediction != ABSTAIN)
     )
-    return None
+    over &= known | _look_rounded(run.radius[~known])
+    if not over.any():
+        return run, None
+    radius = np.where(over, proven.radius, run.radius)
+    prediction = np.where(over, proven.prediction, run.prediction)
+    return dataclasses.replace(run, radius=radius, prediction=prediction), (
+        f"{cells.path} has {over.sum():,} radii above what their counts prove, the first on line "
+        f"{cells.texts.index[over.argmax()]}. A spreadsheet may have rounded them."
+    )
+
+
+def _look_rounded(radii: np.ndarray) -> bool:
+    """Whether over a fifth of the radii have only four digits. Unrounded, 1 in 100 would."""
+    distinct = np.unique(radii[radii > 0])
+    return sum(float(f"{radius:.4g}") == radius for radius in distinct) > len(distinct) / 5

@@ -1,6 +1,7 @@
 """The results of certifying a data set, and the figures that papers quote from them."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -9,13 +10,12 @@ from jax.scipy.special import ndtr
 
 from smoothjax._bounds.binomial import lower_score
 from smoothjax._certification.certificate import ABSTAIN
-from smoothjax._certification.certify import certification
-from smoothjax._certification.statistics import describe_shortfall
-from smoothjax._certification.top_k import top_k_level
 from smoothjax._display import counted, format_radius, preview_html, preview_text
 from smoothjax._noise.base import Noise
 from smoothjax._noise.gaussian import Gaussian
-from smoothjax._runs.proofs import PATCH, proved, run_ceiling
+from smoothjax._runs.settings import Settings
+from smoothjax._runs.tasks import task_for, task_named
+from smoothjax._runs.tasks.task import Evidence, Task
 from smoothjax._validation import Numbers, check_positive, warn
 
 
@@ -114,7 +114,7 @@ class Run:
         A published log has no votes. If it was read with `sigma=`, this returns instead the lower
         bound on the probability that each radius implies, and NaN for an abstention.
         """
-        if self.task not in (None, PATCH):
+        if task_named(self.task).predicts_label:
             raise ValueError(
                 f"{self.name!r} certifies the {self.task}, so a correct answer need not be the "
                 "class with the most votes. Use a run without `top_k`."
@@ -154,30 +154,28 @@ class Run:
             keep the better of two analyses, the failure probability is up to the sum of their
             alphas.
         """
-        if not self.settings or self.candidate is None:
+        if (old := self._settings) is None or self.candidate is None:
             raise ValueError(
                 f"{self.name!r} has no votes or no settings. Only a log of `certify_dataset`, with "
                 "its .json file beside it, can be reanalyzed."
             )
-        if self.settings["stop"] is not None:
+        if old.stop is not None:
             raise ValueError(
                 f"{self.name!r} stopped early, and with another alpha or bound it would have "
                 "stopped elsewhere. Only a run without `stop` can be reanalyzed."
             )
-        if self.task == PATCH:
+        if task_named(self.task).exact:
             raise ValueError(f"{self.name!r} is exact, and has no alpha or bound to change.")
         if self.noise is None:
-            kind = self.settings["noise"]["kind"]
+            kind = old.noise["kind"]
             raise ValueError(
                 f"The noise of {self.name!r} could not be rebuilt. Import the noise family {kind}, "
                 "as it was when the log was written, and read the log again."
             )
-        alpha = self.settings["alpha"] if alpha is None else alpha
-        bound, samples = bound or self.settings["bound"], self.settings["num_samples"]
-        certification(self.noise, samples, 1, alpha, bound, None)  # It checks the options.
-        settings = {**self.settings, "alpha": float(alpha), "bound": bound}
-        check_top_k(self.noise, settings)
-        settings["ceiling"] = run_ceiling(self.noise, settings)
+        alpha = old.alpha if alpha is None else float(alpha)
+        new = dataclasses.replace(old, alpha=alpha, bound=bound or old.bound)
+        (task := task_for(self.noise, new)).ask((), None)  # It checks the options.
+        settings = dataclasses.replace(new, ceiling=task.most()).stored()
         run = proved(dataclasses.replace(self, settings=settings), last_look(self))
         if len(lost := self.index[(run.radius > 0) & (run.prediction == ABSTAIN)]):
             raise ValueError(
@@ -187,12 +185,24 @@ class Run:
             )
         return run
 
+    @functools.cached_property
+    def _settings(self) -> Settings | None:
+        return Settings.of(self.settings) if self.settings else None
+
+    @property
+    def _task(self) -> Task | None:
+        """What proves its radii, if the noise and the settings are known."""
+        return self._settings and self.noise and task_for(self.noise, self._settings)
+
     @property
     def _unit(self) -> str:
         """What the radii measure, in words."""
-        if self.task == PATCH:
-            return "patch size"
-        return f"l{self.norm:g} radius" + (f" ({self.task})" if self.task else "")
+        return task_named(self.task).unit.format(norm=self.norm, name=self.task)
+
+    @property
+    def _stopped_at(self) -> list[float] | None:
+        """The radii of `StopAtRadii`, if the run used it."""
+        return self._settings and (self._settings.stop or {}).get("radii")
 
     @property
     def _size(self) -> float:
@@ -211,22 +221,16 @@ class Run:
     def _warn_of(self, radii: Numbers | None) -> None:
         """Warns if the settings limit the accuracy at these radii, or for None the mean radius."""
         asked = np.ravel([np.nan] if radii is None else radii)
-        targets = (self.settings.get("stop") or {}).get("radii")
+        targets = self._stopped_at
         if targets is not None and not np.isclose(asked[:, None], targets).any(1).all():
             listed = ", ".join(f"{radius:g}" for radius in targets)
             warn(
                 f"{self.name}: sampling stopped at the radii {listed}, so other radii and the "
                 "average radius are understated.",
             )
-        if radii is None or not asked.size or not self.settings:
-            return
-        if self.task and asked.max() > (most := self.settings["ceiling"]):
-            warn(f"{self.name}: its settings certify at most {most:.4g}.")
-        if self.noise and not self.task:
-            samples, alpha = self.settings["num_samples"], self.settings["alpha"]
-            runner_up = self.settings["bound"] == "runner_up"
-            if reason := describe_shortfall(asked.max(), samples, self.noise, alpha, runner_up):
-                warn(f"{self.name}: {reason}")
+        task = self._task if radii is not None and asked.size else None
+        if task and (reason := task.shortfall(asked.max())):
+            warn(f"{self.name}: {reason}")
 
     def __repr__(self) -> str:
         return preview_text(*self._preview())
@@ -247,15 +251,13 @@ class Run:
         return title, ["index", "label", "prediction", self._unit], len(self), row
 
 
-def check_top_k(noise: Noise, settings: Mapping[str, Any]) -> None:
-    """Refuses the options that a run with `top_k` has no proof for."""
-    if settings.get("top_k") is None:
-        return
-    top_k_level(noise, settings["top_k"], settings["alpha"])
-    if settings["stop"] is not None or settings["bound"] != "one_vs_rest":
-        raise ValueError(
-            "`top_k` has a bound of its own, and cannot stop early. Leave out `bound` and `stop`."
-        )
+def proved(run: Run, look: np.ndarray, slack: float = 0.0) -> Run:
+    """The run with the predictions and radii that its votes prove, at this look."""
+    assert run._task is not None
+    candidate = run.prediction if run.candidate is None else run.candidate
+    votes = np.full(len(run), {}) if run._votes is None else run._votes
+    prediction, radius = run._task.prove(Evidence(run.label, candidate, look, votes), slack)
+    return dataclasses.replace(run, prediction=prediction, radius=radius)
 
 
 def last_look(run: Run) -> np.ndarray:

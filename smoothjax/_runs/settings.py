@@ -1,10 +1,11 @@
-"""The settings of a run, as they are stored beside its log."""
+"""The settings of a run, as they are stored beside its log, and how those of two runs compare."""
 
+import dataclasses
 import json
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -13,24 +14,87 @@ from smoothjax._files.atomic import write_atomically
 from smoothjax._files.formats import Format, describe_seed, differences
 from smoothjax._guards.rounding import gap
 
-# What decides the votes of a sample, what is done with the votes, and which data they are of.
-SAMPLING = ("noise", "num_selection_samples", "share_noise", "seed", "weights")
-STATISTICS = ("num_samples", "alpha", "bound", "stop", "top_k")
-DATA = ("num_inputs", "indices", "inputs", "context", "labels")
-
-_TYPES = {
-    "noise": dict, "num_samples": int, "num_selection_samples": int, "alpha": float, "bound": str,
-    "share_noise": object, "stop": object, "ceiling": numbers.Real, "seed": object,
-    "num_inputs": int, "indices": str, "inputs": str, "labels": str, "weights": str,
-    "operations": str, "logits": list, "versions": dict,
-}  # fmt: skip
-_MOST_K = 10**6
-RUN_FORMAT = Format("smoothjax run", 3, _TYPES)
-
+STATISTICS = ("num_samples", "alpha", "bound", "stop", "top_k")  # What is done with the votes.
+_MAY_DIFFER = ("ceiling", "operations", "logits", "behaviour", "versions")  # For the same run.
+_TRACERS = ("smoothjax", "jax", "flax")
 BEHAVIOUR_ROWS = 128
 # Other hardware may multiply in bfloat16. That moves a typical output by less than the first share
 # of its size, and hardly any by the second.
 ROUNDING, _JUMP = 0.03, 0.1
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """The arguments of `certify_dataset` that decide a certificate, with objects as JSON."""
+
+    noise: dict
+    num_samples: int
+    num_selection_samples: int
+    alpha: float
+    bound: str
+    share_noise: bool | int | None
+    stop: dict | None
+    top_k: int | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings(Options):
+    """All that a log's .json file holds. The manual's page on file formats explains each entry."""
+
+    seed: int | str | None
+    ceiling: float
+    num_inputs: int
+    indices: str
+    inputs: str
+    context: str | None = None
+    labels: str
+    weights: str
+    operations: str
+    logits: list
+    behaviour: list = dataclasses.field(default_factory=list)
+    versions: dict
+    shard: list | None = None
+
+    @classmethod
+    def of(cls, stored: Mapping[str, Any]) -> Self:
+        return cls(**{f.name: stored[f.name] for f in dataclasses.fields(cls) if f.name in stored})
+
+    def stored(self) -> dict[str, Any]:
+        """As JSON has it, and as `Run.settings` shows it."""
+        return {k: v for k, v in vars(self).items() if v is not None or k not in ("top_k", "shard")}
+
+    @property
+    def part(self) -> tuple[int, int]:
+        """Which shard the run is, and of how many. One that is not split is 0 of 1."""
+        number, count = self.shard or (0, 1)
+        return number, count
+
+    @property
+    def num_rows(self) -> int:
+        """Of the finished log."""
+        return len(range(self.part[0], self.num_inputs, self.part[1]))
+
+    def changes(self, new: Self, *free: str) -> str:
+        """Lists how the runs or their models differ, other than in the `free` settings."""
+        names = [name for name in vars(self) if name not in (*_MAY_DIFFER, *free)]
+        # Another release may trace the same model into other operations.
+        names += ["operations"] * (not differences(self.versions, new.versions, _TRACERS))
+        if found := differences(vars(self), vars(new), names):
+            return found
+        old, now = np.array(self.logits), np.array(new.logits)
+        if old.shape != now.shape or np.abs(old - now).max() > ROUNDING * np.abs(old).max():
+            return differences(vars(self), vars(new), ["logits"])
+        if self.behaviour and new.behaviour:
+            return _other_behaviour(np.array(self.behaviour), np.array(new.behaviour))
+        return ""
+
+
+_REQUIRED: dict[str, Any] = {
+    field.name: numbers.Real if field.type is float else field.type
+    for field in dataclasses.fields(Settings)
+    if field.default is field.default_factory  # Both are missing.
+}
+RUN_FORMAT = Format("smoothjax run", 3, _REQUIRED)
 
 
 def settings_path(log: Path) -> Path:
@@ -40,70 +104,35 @@ def settings_path(log: Path) -> Path:
 
 def read_settings(log: Path) -> dict[str, Any]:
     """The settings of a log, or nothing if it has none."""
-    path = settings_path(log)
-    return parse_settings(path.read_bytes(), path) if path.exists() else {}
-
-
-def parse_settings(text: str | bytes, path: Path) -> dict[str, Any]:
-    settings = RUN_FORMAT.parse(text, path)
-    match settings.get("shard", [0, 1]):
-        case [int(number), int(count)]:
-            is_shard = 0 <= number < count
-        case _:
-            is_shard = False
+    if not (path := settings_path(log)).exists():
+        return {}
+    stored = RUN_FORMAT.parse(path.read_bytes(), path)
+    s = Settings.of(stored)
     valid = {
-        "noise": isinstance(settings["noise"].get("kind"), str),
-        "num_samples": settings["num_samples"] > 0,
-        "alpha": 0 < settings["alpha"] < 1 or settings["noise"].get("kind") == "Bands",
-        "top_k": settings.get("top_k", 1) in range(1, _MOST_K),
-        "bound": settings["bound"] in ("one_vs_rest", "runner_up"),
-        "stop": isinstance(settings["stop"], dict | None),
-        "shard": is_shard,
-        "behaviour": _is_behaviour(settings.get("behaviour")),
+        "noise": isinstance(s.noise.get("kind"), str),
+        "num_samples": s.num_samples > 0,
+        "alpha": 0 < s.alpha < 1 or s.alpha == s.num_selection_samples == 0,
+        "top_k": s.top_k is None or s.top_k in range(1, 10**6),
+        "bound": s.bound in ("one_vs_rest", "runner_up"),
+        "shard": s.shard is None or (_has_shape(s.shard, 2) and 0 <= s.shard[0] < s.shard[1]),
+        "behaviour": s.behaviour == [] or _has_shape(s.behaviour, BEHAVIOUR_ROWS, 3),
     }
     for name in (name for name in valid if not valid[name]):
-        raise ValueError(f"{path} is damaged: `{name}` cannot be {settings[name]!r:.80}.")
-    seed = settings["seed"]  # Versions 1 and 2 hold any key in the clear.
-    return settings | {"seed": describe_seed(seed) if isinstance(seed, int) else seed}
+        raise ValueError(f"{path} is damaged: `{name}` cannot be {stored[name]!r:.80}.")
+    # Versions 1 and 2 hold any key in the clear.
+    return stored | {"seed": describe_seed(s.seed) if isinstance(s.seed, int) else s.seed}
 
 
-def _is_behaviour(rows: Any) -> bool:
-    try:
-        return not rows or np.array(rows, float).shape == (BEHAVIOUR_ROWS, 3)
-    except (TypeError, ValueError):
-        return False
-
-
-def write_settings(log: Path, settings: Mapping[str, Any]) -> None:
-    stamped = RUN_FORMAT.stamp(settings) | RUN_FORMAT.stamp({})
+def write_settings(log: Path, settings: Settings) -> None:
+    stamped = RUN_FORMAT.stamp(settings.stored())
     entries = ",\n".join(f'  "{name}": {json.dumps(value)}' for name, value in stamped.items())
     write_atomically(settings_path(log), f"{{\n{entries}\n}}\n".encode())
 
 
-def shard_of(settings: Mapping[str, Any]) -> tuple[int, int]:
-    """Which shard a run is, and of how many. One that is not split is 0 of 1."""
-    number, count = settings.get("shard") or (0, 1)
-    return number, count
-
-
-def expected_rows(settings: Mapping[str, Any]) -> int:
-    """The rows of the finished log."""
-    number, count = shard_of(settings)
-    return len(range(number, settings["num_inputs"], count))
-
-
-def changes(old: Mapping[str, Any], new: Mapping[str, Any], names: Iterable[str]) -> str:
-    """Lists what differs, of the named settings and of those that tell models apart."""
-    # Another release may trace the same model into other operations.
-    tracers = ("smoothjax", "jax", "flax")
-    traced_alike = not differences(old["versions"], new["versions"], tracers)
-    if found := differences(old, new, [*names, *["operations"] * traced_alike]):
-        return found
-    if not _nearly_equal(old["logits"], new["logits"]):
-        return differences(old, new, ["logits"])
-    if old.get("behaviour") and new.get("behaviour"):
-        return _other_behaviour(np.array(old["behaviour"]), np.array(new["behaviour"]))
-    return ""
+def _has_shape(value: object, *shape: int) -> bool:
+    """Whether it is an array of numbers. One with a single axis must hold integers."""
+    array, kind = np.array(value, object), int if len(shape) == 1 else int | float
+    return array.shape == shape and all(isinstance(entry, kind) for entry in array.flat)
 
 
 def _other_behaviour(old: np.ndarray, new: np.ndarray) -> str:
@@ -116,8 +145,3 @@ def _other_behaviour(old: np.ndarray, new: np.ndarray) -> str:
         return ""
     moved = np.sum((gaps > ROUNDING) | flipped)
     return f"the model's behaviour (it has other outputs on {moved} of {len(old)} noisy inputs)"
-
-
-def _nearly_equal(old: list[float], new: list[float]) -> bool:
-    """Allows for the rounding of another device, which may multiply in bfloat16."""
-    return len(old) == len(new) and np.allclose(old, new, rtol=0, atol=ROUNDING * max(np.abs(old)))

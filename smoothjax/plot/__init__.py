@@ -4,10 +4,15 @@ Each function draws on the Matplotlib axes `ax`, or on a new figure, and returns
 With `group=True`, the curves of runs take an array of axes, with a panel for each sigma.
 """
 
-from smoothjax.plot._bounds import shift_bound, shifted_gaussians
 from smoothjax.plot._curves import certified_accuracy, top_probability
-from smoothjax.plot._inputs import certified_regions, decision_regions, noisy_images, votes
-from smoothjax.plot._masks import segmentation
+from smoothjax.plot._inputs import (
+    certified_regions,
+    decision_regions,
+    noisy_images,
+    segmentation,
+    votes,
+)
+from smoothjax.plot._shifts import shift_bound, shifted_gaussians
 
 __all__ = [
     "certified_accuracy",

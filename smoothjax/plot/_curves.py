@@ -6,19 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from smoothjax._reports.grouping import Entry, Runs, by_method, by_sigma, on_equal_terms
-from smoothjax._reports.report import ENVELOPE, best_accuracy, comparable
+import smoothjax.plot._style as style
+from smoothjax._reports.grouping import Entry, Runs, by_method, by_sigma, comparable, on_equal_terms
+from smoothjax._reports.report import ENVELOPE, best_accuracy
 from smoothjax._runs.run import Run
-from smoothjax.plot._legend import add_legend, add_shared_legend
-from smoothjax.plot._style import (
-    SIZE,
-    Axes,
-    Figure,
-    labelled_axes,
-    line_style,
-    literal,
-    pyplot_figure,
-)
+from smoothjax.plot._style import Axes, Figure
 
 NewFigure = Callable[..., Figure]
 
@@ -37,7 +29,7 @@ def certified_accuracy(
         group: Draws a panel for each sigma and a colour for each method, as `report` groups them.
             It returns an array of axes, and `ax` must hold one for each panel if it is given.
     """
-    return draw_accuracy(runs, envelope, group, ax, pyplot_figure)
+    return draw_accuracy(runs, envelope, group, ax, style.pyplot_figure)
 
 
 def top_probability(runs: Runs, *, group: bool = False, ax: Axes = None) -> Axes:
@@ -46,7 +38,7 @@ def top_probability(runs: Runs, *, group: bool = False, ax: Axes = None) -> Axes
     Beside a published log, which has no votes, every run gives the lower bound behind its radii.
     `group` draws a panel for each sigma, as in `certified_accuracy`.
     """
-    return draw_probability(runs, group, ax, pyplot_figure)
+    return draw_probability(runs, group, ax, style.pyplot_figure)
 
 
 def draw_accuracy(runs: Runs, envelope: bool, group: bool, ax: Axes, new: NewFigure) -> Axes:
@@ -107,8 +99,8 @@ class _Panels:
         self.lines: dict[int, Any] = {}
         self.highest = 0.0
         if not self.grouped:
-            ax = new(figsize=SIZE, layout="constrained").subplots() if ax is None else ax
-            self.axes = [labelled_axes(ax, *labels)]
+            ax = new(figsize=style.SIZE, layout="constrained").subplots() if ax is None else ax
+            self.axes = [style.labelled_axes(ax, *labels)]
             return
         titles = [rf"$\sigma$ = {block[0].sigma:g}" for block in by_sigma(entries)]
         titles += [last] if last else []
@@ -118,40 +110,42 @@ class _Panels:
                 f"`ax` must hold {len(titles)} axes, one for each panel, not {len(self.axes)}."
             )
         for panel, title in zip(self.axes, titles, strict=True):
-            labelled_axes(panel, *labels).set_title(title, fontsize="medium")
+            style.labelled_axes(panel, *labels).set_title(title, fontsize="medium")
 
     def plot(self, panel: Axes, method: str, x: np.ndarray, y: np.ndarray) -> None:
         number = self.methods.index(method) if self.grouped else len(self.lines)
-        (self.lines[number],) = panel.plot(x, y, label=literal(method), **line_style(number))
+        (self.lines[number],) = panel.plot(
+            x, y, label=style.literal(method), **style.line_style(number)
+        )
         self.highest = max(self.highest, y.max())
 
     def finish(self) -> Axes:
         if not self.grouped:
             self.axes[0].set_ylim(0, 1.02 if self.highest > 0.99 else 1)  # Or the frame hides it.
-            return add_legend(self.axes[0], widen=self.own_figure)
+            return style.add_legend(self.axes[0], widen=self.own_figure)
         top = min(math.ceil(10 * self.highest + 0.1) / 10, 1)  # Small panels have no room to waste.
         for panel in self.axes:
             panel.set_ylim(0, top)
         marks = [c for panel in self.axes for c in panel.collections if c.get_label() == _CEILING]
         handles = [line for _, line in sorted(self.lines.items())] + marks[:1]
         if self.own_figure:
-            add_shared_legend(self.axes[0].figure, handles)
+            style.add_shared_legend(self.axes[0].figure, handles)
         else:
-            add_legend(self.axes[-1], handles)
+            style.add_legend(self.axes[-1], handles)
         return np.array(self.axes)
 
 
 def _grid(count: int, new: NewFigure) -> list[Axes]:
     columns = 2 if count == 4 else min(count, 3)
     rows = math.ceil(count / columns)
-    size = SIZE if count == 1 else (_PANEL[0] * columns, _PANEL[1] * rows)
+    size = style.SIZE if count == 1 else (_PANEL[0] * columns, _PANEL[1] * rows)
     figure = new(figsize=size, layout="constrained")
     figure.get_layout_engine().set(wspace=0.06, hspace=0.06)
     return [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
 
 
 def _ceilings(runs: list[Run]) -> list[float]:
-    return sorted({run.settings["ceiling"] for run in runs if run.settings})
+    return sorted({run._settings.ceiling for run in runs if run._settings})
 
 
 def _span(ax: Axes, runs: list[Run]) -> np.ndarray:

@@ -1,5 +1,6 @@
-"""What all pictures share: figures, colours and plain labels."""
+"""What all pictures share: figures, colours, plain labels, and legends that cover no line."""
 
+import math
 from typing import Any
 
 from smoothjax._validation import import_extra
@@ -12,6 +13,9 @@ SIZE = (6, 4)  # Of a figure with one panel, in inches.
 # The palette of Okabe and Ito, which is safe for colour-blind readers.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#666666")
 _DASHES = ("-", "--", "-.", ":")
+LOOK = {"frameon": False, "fontsize": "small"}
+_CORNERS = ("upper right", "lower left", "upper left", "lower right", "center right")
+_ROWS = 16  # The most in one column of a legend beside the axes.
 
 
 def pyplot_figure(**options: Any) -> Figure:
@@ -37,3 +41,54 @@ def literal(name: object) -> str:
     """Matplotlib reads `$` as mathematics, and hides labels that start with `_`."""
     text = str(name).replace("$", r"\$")
     return " " + text if text.startswith("_") else text
+
+
+def add_legend(ax: Axes, handles: list[Any] | None = None, *, widen: bool = False) -> Axes:
+    """Puts the legend in a corner that no line crosses, or else beside the axes.
+
+    Args:
+        ax: The axes.
+        handles: What the legend lists. By default, all on the axes that has a label.
+        widen: Whether the figure may grow to make room. If not, the axes shrink.
+    """
+    handles = handles or ax.get_legend_handles_labels()[0]
+    for corner in _CORNERS:
+        if _is_clear(ax, ax.legend(handles=handles, loc=corner, **LOOK)):
+            return ax
+    columns = math.ceil(len(handles) / _ROWS)
+    legend = ax.legend(
+        handles=handles, loc="upper left", bbox_to_anchor=(1, 1), ncols=columns, **LOOK
+    )
+    figure, width = ax.figure, legend.get_window_extent().width
+    if widen:
+        figure.set_figwidth(figure.get_figwidth() + width / figure.dpi)
+    elif figure.figure.get_layout_engine() is None:  # Nothing else would make room.
+        ax.set_position(ax.get_position().shrunk(max(1 - width / ax.bbox.width, 0.3), 1))
+    return ax
+
+
+def add_shared_legend(figure: Figure, handles: list[Any]) -> None:
+    """Puts one legend under all panels, in as few rows as fit, and grows the figure by it."""
+    for rows in range(1, len(handles) + 1):
+        columns = math.ceil(len(handles) / rows)
+        legend = figure.legend(handles=handles, loc="outside lower center", ncols=columns, **LOOK)
+        box = legend.get_window_extent()
+        if box.width <= 0.98 * figure.bbox.width or columns == 1:
+            break
+        legend.remove()
+    figure.set_figheight(figure.get_figheight() + box.height / figure.dpi)
+
+
+def _is_clear(ax: Axes, legend: Any) -> bool:
+    """Whether the legend lies inside the axes, away from all that is drawn there."""
+    ax.get_xlim(), ax.get_ylim()  # Limits that are automatic are settled only when they are read.
+    box = legend.get_window_extent()
+    if not (ax.bbox.contains(box.x0, box.y0) and ax.bbox.contains(box.x1, box.y1)):
+        return False
+    drawn = [(line, line.get_path()) for line in ax.lines]
+    drawn += [(shapes, path) for shapes in ax.collections for path in shapes.get_paths()]
+    room = box.padded(0.03 * ax.figure.dpi)
+    return not any(
+        artist.get_transform().transform_path(path).intersects_bbox(room, filled=False)
+        for artist, path in drawn
+    )

@@ -89,7 +89,9 @@ def test_figures_that_the_settings_hold_down_warn():
     run = sj.read_run(FILES / "run-v1.tsv")
     with pytest.warns(UserWarning, match="needs num_samples=5_115"):
         run.certified_accuracy([0.75])
-    stopped = dataclasses.replace(run, settings={**run.settings, "stop": {"radii": [0.25]}})
+    stopped = dataclasses.replace(
+        run, settings={**run.settings, "stop": {"kind": "StopAtRadii", "radii": [0.25]}}
+    )
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         stopped.certified_accuracy([0.25])

@@ -80,3 +80,13 @@ def make_old(log, version):
 @pytest.fixture(autouse=True)
 def in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+def brightest(x):
+    """Votes for the largest value that it sees."""
+    return jax.nn.one_hot(x.max((1, 2)), 3)
+
+
+def alarm(tokens):
+    """Class 1 if it sees a 2."""
+    return jax.nn.one_hot((tokens == 2).any(1).astype(int), 2)

@@ -70,7 +70,7 @@ def test_other_mistakes_with_shards_are_named():
     other = {**second.settings, "operations": "another"}
     for shards, message in [
         ([first, first], "are shard 0"),
-        ([first, run(shard=(1, 3))], "one of 2 shards, but run of 3"),
+        ([first, run(shard=(1, 3))], "one of 2 shards, run of 3"),
         ([first, dataclasses.replace(second, settings=other)], "operations"),
         ([first, dataclasses.replace(second, index=second.index[::-1])], "sorted or edited"),
         ([first, dataclasses.replace(second, settings={})], "no settings"),

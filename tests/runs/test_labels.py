@@ -9,8 +9,8 @@ import pytest
 import smoothjax as sj
 from smoothjax._data.classes import compare_classes
 from smoothjax._data.items import Items
-from smoothjax._runs.chance import rows_to_judge, warn_near_chance
-from tests.datasets.test_folder import put
+from smoothjax._runs.inputs import rows_to_judge, warn_near_chance
+from tests.datasets.helpers import put
 from tests.helpers import assert_same, threshold
 from tests.runs.helpers import X, Y
 from tests.runs.helpers import run_line as run

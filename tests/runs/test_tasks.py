@@ -10,12 +10,13 @@ from flax import nnx
 
 import smoothjax as sj
 from smoothjax._cli import main
-from smoothjax._cli.options import load_data
-from tests.certification.test_patch import brightest
+from smoothjax._cli.sources import load_data
+from smoothjax._runs import tasks
+from smoothjax._runs.tasks.class_task import ClassTask, where_certified
+from smoothjax._runs.tasks.task import Task
 from tests.helpers import FILES, KEY
-from tests.noise.test_ablation import alarm
 from tests.runs.helpers import POINTS as X
-from tests.runs.helpers import assert_equal, run
+from tests.runs.helpers import alarm, assert_equal, brightest, run
 from tests.runs.helpers import close_classes as model
 
 IMAGES = np.random.default_rng(1).choice(3, (14, 2, 8), p=[0.8, 0.15, 0.05])
@@ -137,3 +138,24 @@ def test_a_checkpoint_that_was_trained_on_bands_certifies_patches(capsys):
     with pytest.raises(SystemExit):
         main([*certifying.split(), "other.tsv", "--sigma", "0.5"])
     assert "name --noise" in capsys.readouterr().err
+
+
+def test_a_new_kind_is_one_class_and_one_entry(monkeypatch):
+    class Halved(ClassTask):
+        pattern, unit = "halved", Task.unit
+
+        @staticmethod
+        def claims(noise, options):
+            return isinstance(noise, sj.Laplace)
+
+        def prove(self, evidence, slack):
+            prediction, radius = super().prove(evidence, slack)
+            return where_certified(prediction, radius / 2)
+
+    plain = run(noise=sj.Laplace(0.25))
+    monkeypatch.setattr(tasks, "TASKS", (Halved, *tasks.TASKS))
+    found = run("run.tsv", noise=sj.Laplace(0.25))
+    np.testing.assert_allclose(found.radius, plain.radius / 2, rtol=1e-4)
+    assert_equal(found, sj.read_run("run.tsv"))
+    assert_equal(found, run("run.tsv", noise=sj.Laplace(0.25)))
+    assert "l1 radius (halved)" in repr(found) and found.radius.any()

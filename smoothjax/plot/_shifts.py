@@ -6,8 +6,7 @@ from jax.scipy.stats import norm as normal
 
 from smoothjax._bounds.shift import certified_radius, gaussian_shift_bound
 from smoothjax._display import format_radius
-from smoothjax.plot._legend import LOOK
-from smoothjax.plot._style import Axes, colour, labelled_axes, line_style
+from smoothjax.plot._style import LOOK, Axes, colour, labelled_axes, line_style
 
 
 def shifted_gaussians(p: float, distance: float, sigma: float, *, ax: Axes = None) -> Axes:

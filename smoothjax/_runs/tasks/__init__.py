@@ -1,0 +1,22 @@
+"""The kinds of certificate that a log can hold. A new one is a file here, and an entry below."""
+
+import re
+
+from smoothjax._noise.base import Noise
+from smoothjax._runs.settings import Options
+from smoothjax._runs.tasks.class_task import ClassTask
+from smoothjax._runs.tasks.patch_task import PatchTask
+from smoothjax._runs.tasks.task import Task
+from smoothjax._runs.tasks.top_k_task import TopKTask
+
+TASKS: tuple[type[Task], ...] = (PatchTask, TopKTask, ClassTask)
+
+
+def task_for(noise: Noise, options: Options) -> Task:
+    """The first task that claims a run."""
+    return next(task for task in TASKS if task.claims(noise, options))(noise, options)
+
+
+def task_named(name: str | None) -> type[Task]:
+    """The kind behind a `Run.task`, which a log states even without its settings."""
+    return next(task for task in TASKS if re.fullmatch(task.pattern, name or ""))
