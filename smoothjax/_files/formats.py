@@ -1,5 +1,6 @@
 """Files that carry a format version, and the settings that a resumed one must match."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -61,7 +62,11 @@ class Format(NamedTuple):
 
 def read_text(path: PathLike) -> str:
     """A user's text file, in whichever encoding it was saved. It is empty if it holds no text."""
-    return str(charset_normalizer.from_path(path).best() or "")
+    data = Path(path).read_bytes()
+    with contextlib.suppress(UnicodeDecodeError):  # Short UTF-8 could pass for another encoding.
+        if b"\0" not in data[:4]:  # UTF-16 without a mark can be valid UTF-8.
+            return data.decode("utf-8-sig")
+    return str(charset_normalizer.from_bytes(data).best() or "")
 
 
 def write_tensors(

@@ -93,11 +93,11 @@ def _log_choose(n: int, k: int) -> float:
 
 def _leaders(job: Job, data: Data, at: np.ndarray, samples: np.ndarray, phase: int) -> np.ndarray:
     """For a sample of the input at each index, the class and the two highest outputs."""
-    size, parts = job.program.rows, [np.zeros((0, 3))]
+    size, parts, keyed = job.program.rows, [np.zeros((0, 3))], phase != Phase.PROBE
     for first in range(0, len(at), size):
         distinct, places = np.unique(at[first : first + size], return_inverse=True)
         batch = jax.tree.map(lambda x, places=places: x[places], data.read(distinct))
-        batch = Batch(_finite(batch.inputs), batch.context, batch.keys * (phase != Phase.PROBE))
+        batch = batch._replace(inputs=_finite(batch.inputs), keys=batch.keys * keyed)
         outputs = _outputs(job, batch, samples[first : first + size], phase)[: len(places)]
         highest = np.partition(outputs, -2, axis=1)[:, :-3:-1]
         void = np.isnan(highest[:, 0]) | (np.isinf(highest).all(1) & np.equal(*highest.T))

@@ -51,7 +51,7 @@ def merge_runs(runs: Iterable[Run | PathLike], *, path: PathLike | None = None) 
 def _in_order(runs: list[Run]) -> list[Run]:
     """Sorts the shards. They must be of one run, and each must be finished and given once."""
     found: dict[int, tuple[Run, Settings]] = {}
-    peers, problems = {}, []
+    peers, problems = dict[str, tuple[Run, Settings]](), []
     for run in runs:
         if (own := run._settings) is None or run.candidate is None:
             raise ValueError(

@@ -192,7 +192,7 @@ class Run:
     @property
     def _task(self) -> Task | None:
         """What proves its radii, if the noise and the settings are known."""
-        return self._settings and self.noise and task_for(self.noise, self._settings)
+        return task_for(self.noise, self._settings) if self.noise and self._settings else None
 
     @property
     def _unit(self) -> str:
@@ -202,7 +202,7 @@ class Run:
     @property
     def _stopped_at(self) -> list[float] | None:
         """The radii of `StopAtRadii`, if the run used it."""
-        return self._settings and (self._settings.stop or {}).get("radii")
+        return (self._settings.stop or {}).get("radii") if self._settings else None
 
     @property
     def _size(self) -> float:

@@ -9,7 +9,7 @@ import pytest
 from smoothjax._devices import hosts
 from smoothjax._devices.hosts import broadcast, on_first_process
 from smoothjax._files.atomic import write_atomically
-from smoothjax._files.formats import Format
+from smoothjax._files.formats import Format, read_text
 
 
 @pytest.mark.parametrize(
@@ -26,6 +26,13 @@ def test_required_keys_are_named_with_the_file(required, message):
         kind.parse(json.dumps(kind.stamp({"a": None})), "my.json")
     with pytest.raises(ValueError, match="Upgrade"):
         kind.parse(json.dumps(Format("thing", 2).stamp({})), "my.json")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("text", ["Baë Fâfî-Maçsüvä,café", "cat \N{CAT}\n"])
+def test_short_text_is_not_taken_for_another_encoding(tmp_path, text, encoding):
+    (tmp_path / "names").write_bytes(text.encode(encoding))
+    assert read_text(tmp_path / "names") == text
 
 
 def test_a_failed_write_leaves_the_earlier_file(tmp_path, monkeypatch):
