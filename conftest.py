@@ -30,6 +30,10 @@ def pytest_configure(config):
         # Compiling in parts costs a fifth more work, and the other cores are busy with tests.
         flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
         os.environ.setdefault("XLA_FLAGS", flags)
+    if hasattr(config, "cache") and not jax.config.jax_compilation_cache_dir:
+        # Many tests compile the same code under other names, or in another worker.
+        jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("jax")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @pytest.fixture(autouse=True)

@@ -56,8 +56,9 @@ class Interpreter:
         values: Values = dict(given)
         for step in (body or program.body).steps:
             if isinstance(step, Load):
-                weight: Any = program.weights[step.weight]
-                values.setdefault(step.output, jax.new_ref(weight) if step.mutable else weight)
+                weight = program.weights[step.weight]
+                value = jax.new_ref(weight) if step.mutable else weight
+                values.setdefault(step.output, cast(jax.Array, value))
                 continue
             wanted = without is None or (step.outputs and without.isdisjoint(step.outputs))
             if wanted and all(x in values for x in step.operands if isinstance(x, Variable)):

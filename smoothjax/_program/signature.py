@@ -66,7 +66,7 @@ def describe_array(value: object) -> Hashable:
 
 def parts(code: Code) -> tuple[core.Jaxpr, Sequence[jax.Array | np.ndarray]]:
     """The operations of a jaxpr, closed or not, and the arrays that it captured."""
-    return getattr(code, "jaxpr", code), getattr(code, "consts", ())
+    return (code.jaxpr, code.consts) if isinstance(code, core.ClosedJaxpr) else (code, ())
 
 
 def read(known: Mapping[core.Var, Operand], atom: core.Var | core.Literal) -> Operand:
