@@ -37,15 +37,15 @@ from smoothjax._validation import (
 # The threshold is lowered by this, relative to its size and 1. A score that ties with it must not
 # drop out of its set because another program rounded it differently.
 _TIES = 2.0**-14
-_WITNESSES = 16  # The inputs by which a calibration knows its model.
-_ANOTHER_DEVICE = 2.0**-6  # The gap that may be rounding. A quarter of the witnesses may exceed it.
+_WITNESSES = 32  # The inputs by which a calibration knows its model.
+_ANOTHER_DEVICE = 2.0**-6  # The gap that may be rounding. One witness may exceed it, at a jump.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Calibration(Pytree):
     """What `calibrate_sets` returns, and `predict_sets` needs. It is a pytree.
 
-    To know its model, it keeps 16 of the calibration inputs, and their logits under noise.
+    To know its model, it keeps 32 of the calibration inputs, and their logits under noise.
 
     Attributes:
         threshold: A set holds the classes whose log-softmax is at least this.
@@ -147,9 +147,9 @@ def predict_sets(
 
     Guarantee:
         That of `calibrate_sets`, while an attacker can neither read the key nor try inputs under
-        it. A model that behaves otherwise than the calibrated one is refused, or under a JAX
-        transformation gets every class. So does a row with a NaN, or an input that is not finite.
-        A set may also be empty.
+        it. Each call also runs 32 of the calibration inputs. If the scores of two have moved by
+        over 1.6%, the model is refused, or under a JAX transformation gets every class. So does a
+        row with a NaN, or an input that is not finite. A set may also be empty.
     """
     if not isinstance(calibration, Calibration):
         raise TypeError(f"`calibration` must come from `calibrate_sets`, not {calibration!r:.80}.")
@@ -178,7 +178,7 @@ def _witnessed(sample: Callable[..., jax.Array], model: Model, rows: Rows) -> ja
 
 @jax.jit
 def _differ(before: jax.Array, now: jax.Array) -> jax.Array:
-    return (gap(before, now) > _ANOTHER_DEVICE).sum() > _WITNESSES // 4
+    return (gap(*map(jax.nn.log_softmax, (before, now))) > _ANOTHER_DEVICE).sum() > 1
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,8 +5,8 @@ round differently, but rounding does not depend on the values of the other rows.
 outputs differ, the row also runs in a whole batch of its own copies. What differs there from the
 row alone is rounding, up to a limit. What differs from the real batch is the work of other rows.
 
-A row whose output has *moved* beyond rounding counts with its output alone. A model with a jump,
-such as a choice between experts, moves a rare row by rounding, so one is not enough to refuse it.
+An audited row counts as it is alone. If it differs by more than rounding, it has *moved*. A model
+with a jump, such as a choice between experts, moves a rare row by rounding, so one is no refusal.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from smoothjax._devices.layout import Layout
-from smoothjax._guards.rounding import gap
+from smoothjax._guards.rounding import gap, own_sizes, typical_lead, typical_size
 from smoothjax._guards.rows import RowGuard, Rows, copies
 from smoothjax._program.interpreter import Interpreter
 
@@ -32,28 +32,35 @@ class Audits(NamedTuple):
     Attributes:
         made: The rows that were run again.
         moved: Those whose output differed by more than rounding.
-        flipped: Those among them whose vote changed, for a reason that cannot be their place.
+        flipped: Those among them whose vote changed, where no jump can explain that.
+        refusals: Positive once those were too many.
         rounding: The gap that rounding is known to explain.
     """
 
     made: jax.Array
     moved: jax.Array
     flipped: jax.Array
+    refusals: jax.Array
     rounding: jax.Array
 
     @classmethod
     def none(cls, size: int) -> "Audits":
         """Before any audit, on the host."""
-        return cls._make(np.zeros(size, dtype) for dtype in (*[np.int32] * 3, np.float32))
+        return cls._make(np.zeros(size, dtype) for dtype in (*[np.int32] * 4, np.float32))
 
     @property
     def failed(self) -> jax.Array:
-        return ((self.flipped > _MOST_FLIPPED) | (self.moved > _MOST_MOVED + self.made // 4)).any()
+        return (self.refusals > 0).any()
+
+    def judged(self) -> "Audits":
+        many = (self.flipped > _MOST_FLIPPED) | (self.moved > _MOST_MOVED + self.made // 4)
+        return self._replace(refusals=jnp.where(many, 1, self.refusals))
 
     def joined(self, own: "Audits", layout: Layout) -> "Audits":
         """Joins what each replica has found since these audits."""
         news = layout.total(jax.tree.map(jnp.subtract, own, self))
-        return jax.tree.map(jnp.add, self, news._replace(rounding=news.rounding / layout.replicas))
+        news = news._replace(rounding=news.rounding / layout.replicas)
+        return jax.tree.map(jnp.add, self, news).judged()
 
 
 def is_picked(bits: jax.Array, num_samples: jax.Array) -> jax.Array:
@@ -68,43 +75,48 @@ def audit(
     rows: Rows,
     slots: jax.Array,
     picked: jax.Array,
-    vote: Callable[[jax.Array], jax.Array],
+    vote: Callable[[jax.Array], jax.Array] | None,
     audits: Audits,
 ) -> tuple[jax.Array, Audits]:
     """Runs a batch, and audits the picked rows. Returns the outputs to count.
 
     Args:
         slots: Which input each row is a copy of.
-        vote: Reduces each row of outputs to what is counted.
+        vote: Gives the classes that rows of logits vote for. None for outputs of other kinds.
     """
     batch, (least, most, is_fine) = run(guard.batched, *rows), guard.rounding
 
     def check(carry: tuple[jax.Array, jax.Array, Audits]) -> tuple[jax.Array, jax.Array, Audits]:
         outputs, turns, audits = carry
-        place = turns.argmax()
-        row, slot, counted = rows.at(place), slots[place], batch[place][None]
+        place, size = turns.argmax(), typical_size(batch)
+        row, slot, batched = rows.at(place), slots[place], batch[place][None]
         alone, known = guard.alone(run, row).astype(batch.dtype)[None], audits.rounding[slot]
+        # Other rows have no effect at all on an honest model, so theirs is measured more finely.
+        sizes = jnp.clip(typical_lead(batch), size / 4, size) if vote else own_sizes(batch)
 
         def explain() -> tuple[jax.Array, jax.Array, jax.Array]:
-            among_copies = run(guard.batched, *copies(row, len(batch)))
-            by_place = gap(among_copies, alone, batch).max()
-            rounding = jnp.maximum(known, jnp.where(by_place > most, 0, 2 * by_place))
-            by_others = gap(counted, among_copies[place][None], batch)[0] > least + rounding
-            moved = by_others | (gap(counted, alone, batch)[0] > most)
-            flipped = moved & (by_others | is_fine) & (vote(counted) != vote(alone)).any()
+            everywhere = run(guard.batched, *copies(row, len(batch)))
+            here, shown = everywhere[place][None], gap(everywhere, alone, sizes).max()
+            rounding = jnp.maximum(known, jnp.where(shown > most, 0, 2 * shown))
+            by_others = gap(batched, here, sizes)[0] > least + rounding
+            moved = by_others | (gap(batched, alone, size)[0] > most)
+            # Outputs that are whole numbers, such as one-hot classes, have a jump at each boundary.
+            by_place = (gap(everywhere, here, size) > most).any() & (alone % 1 != 0).any()
+            flipped = moved & (by_others | by_place | is_fine)
+            flipped &= (vote(batched) != vote(alone)).any() if vote else True
             return moved, flipped, jnp.minimum(rounding, most - least)
 
-        moved, flipped, rounding = jax.lax.cond(
-            gap(counted, alone, batch)[0] > least + known, explain, lambda: (False, False, known)
-        )
-        counts = (
-            x.at[slot].add(jnp.int32(n))
-            for x, n in zip(audits[:3], (1, moved, flipped), strict=True)
+        differs = gap(batched, alone, sizes)[0] > least + known
+        moved, flipped, rounding = jax.lax.cond(differs, explain, lambda: (False, False, known))
+        audits = audits._replace(
+            made=audits.made.at[slot].add(1),
+            moved=audits.moved.at[slot].add(moved.astype(jnp.int32)),
+            flipped=audits.flipped.at[slot].add(flipped.astype(jnp.int32)),
+            rounding=audits.rounding.at[slot].set(rounding),
         )
         # What changed one vote has likely changed others in the same batch.
         turns = jnp.where(flipped & (slots == slot) & (turns == 0), 1, turns).at[place].set(-1)
-        outputs = outputs.at[place].set(jnp.where(moved, alone, counted)[0])
-        return outputs, turns, Audits._make([*counts, audits.rounding.at[slot].set(rounding)])
+        return outputs.at[place].set(alone[0]), turns, audits.judged()
 
     # A row's turn is 1 while it waits for its audit, and -1 after it.
     start = batch, picked.astype(jnp.int32), audits

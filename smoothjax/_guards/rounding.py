@@ -37,25 +37,49 @@ def rounding_of(program: Program) -> Rounding:
     return Rounding(jnp.float32(2**-13), jnp.where(fine, 2**-8, jnp.float32(2**-3)), fine)
 
 
-def gap(a: jax.Array, b: jax.Array, batch: jax.Array | None = None) -> jax.Array:
-    """For each row, the largest difference of two outputs as a share of their size.
+def gap(a: jax.Array, b: jax.Array, size: jax.Array | None = None) -> jax.Array:
+    """For each row, the largest difference of two outputs as a share of `size`.
 
-    An output that is small by cancellation rounds as a large one does. So no size counts as less
-    than the typical size in `batch`, by default in `a`. A NaN equals a NaN, and is infinitely far
-    from a number.
+    By default that is the `typical_size` of `a`. An output of over four times that size rounds in
+    proportion to its own. A NaN equals a NaN, and is infinitely far from a number.
     """
+    size = typical_size(a) if size is None else size
     a, b = jnp.broadcast_arrays(as_float(a), as_float(b))
-    least = _typical_size(a if batch is None else as_float(batch))
-    share = jnp.abs(a - b) / jnp.maximum(jnp.maximum(jnp.abs(a), jnp.abs(b)), least)
+    least = jnp.broadcast_to(size, a.shape).astype(a.dtype)
+    share = jnp.abs(a - b) / jnp.maximum(jnp.maximum(jnp.abs(a), jnp.abs(b)) / 4, least)
     same = (a == b) | (jnp.isnan(a) & jnp.isnan(b))
     share = jnp.where(same, 0, jnp.where(jnp.isnan(share), jnp.inf, share))
     return share.reshape(len(a), -1).max(1).astype(jnp.float32)
 
 
-def _typical_size(outputs: jax.Array) -> jax.Array:
-    """The median, over some rows, of the size of their two highest outputs."""
-    rows = outputs[:: max(len(outputs) // _SAMPLED, 1)]
+def typical_size(outputs: jax.Array) -> jax.Array:
+    """The size of a row's two highest logits. A small difference of large terms rounds alike."""
+    highest, _ = jax.lax.top_k(rows := _logits(outputs), min(2, rows.shape[2]))
+    return _median(jnp.where(jnp.isfinite(highest), jnp.abs(highest), 0).max(2).mean(1))
+
+
+def typical_lead(outputs: jax.Array) -> jax.Array:
+    """How far a row's highest logit is above its mean, which no common offset changes."""
+    real = jnp.isfinite(rows := _logits(outputs))
+    return _median(jnp.where(real.any(2), rows.max(2) - rows.mean(2, where=real), 0).mean(1))
+
+
+def own_sizes(outputs: jax.Array) -> jax.Array:
+    """A size for each output of a row, where they may be in different units."""
+    rows = _sampled(outputs)
+    return _median(jnp.where(jnp.isfinite(rows), jnp.abs(rows), 0))
+
+
+def _logits(outputs: jax.Array) -> jax.Array:
+    """Some rows as `[rows, pixels, classes]`, with minus infinity for a mask or a NaN."""
+    rows = _sampled(outputs)
     rows = rows.reshape(len(rows), -1, rows.shape[-1] if rows.ndim > 1 else 1)
-    highest, _ = jax.lax.top_k(jnp.where(jnp.isfinite(rows), rows, -jnp.inf), min(2, rows.shape[2]))
-    sizes = jnp.where(highest > _MASKED, jnp.abs(highest), 0).max(2).mean(1)
-    return jnp.sort(sizes)[(len(sizes) - 1) // 2]
+    return jnp.where(jnp.isfinite(rows) & (rows > _MASKED), rows, -jnp.inf)
+
+
+def _sampled(outputs: jax.Array) -> jax.Array:
+    return as_float(outputs[:: max(len(outputs) // _SAMPLED, 1)])
+
+
+def _median(values: jax.Array) -> jax.Array:
+    return jnp.sort(values, 0)[(len(values) - 1) // 2]

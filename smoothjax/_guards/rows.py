@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from smoothjax._guards.independence import is_independent
-from smoothjax._guards.rounding import Rounding, gap, rounding_of
+from smoothjax._guards.rounding import Rounding, gap, rounding_of, typical_size
 from smoothjax._program.interpreter import Interpreter
 from smoothjax._program.program import Program
 from smoothjax._pytree import Pytree, static_field
@@ -81,7 +81,13 @@ class RowGuard(Pytree):
 
     def alone(self, run: Interpreter, row: Rows) -> jax.Array:
         """The output of one row, which has no batch axis."""
-        return run(self.single, *copies(row, self.single.rows))[0]
+
+        def call(single: Program, row: Rows) -> jax.Array:
+            return run(single, *copies(row, single.rows))[0]
+
+        # Under a caller's `vmap`, a callback or a rule of the model's own could join the lanes.
+        apart = call if self.single.is_plain else jax.custom_batching.sequential_vmap(call)
+        return apart(self.single, row)
 
     def each_alone(self, run: Interpreter, rows: Rows) -> jax.Array:
         """The outputs of many rows. Only JAX's own operations are trusted to vectorise."""
@@ -101,7 +107,7 @@ class RowGuard(Pytree):
             made, suspects = carry
             rows = draw(made)
             alone = self.each_alone(run, rows)
-            gaps = gap(run(self.batched, *rows.at(places)), alone[places], alone)
+            gaps = gap(run(self.batched, *rows.at(places)), alone[places], typical_size(alone))
             return made + 1, suspects & (gaps > self.rounding.most)
 
         start = jnp.int32(0), jnp.ones(len(places), bool)

@@ -27,6 +27,7 @@ from smoothjax._sampling import schedule
 from smoothjax._sampling.forward import Batch, Forward, Sharing
 from smoothjax._sampling.keys import Phase, fold_in, phase_keys
 from smoothjax._sampling.question import Findings, Question, find_faults
+from smoothjax._sampling.tally import Votes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -215,7 +216,8 @@ class _Loop:
         picked = is_picked(fold_in(keys, positions)[:, 0], self._end_of(stage) - selection)
         picked &= (positions >= selection) & (slots < len(self.keys))
         vote = functools.partial(question.tally.read, sound=self.sound)
-        return audit(guard, run, rows, slots, picked, vote, audits)
+        votes = isinstance(question.tally, Votes)
+        return audit(guard, run, rows, slots, picked, vote if votes else None, audits)
 
     def settle(self, state: State, last: _Call) -> State:
         """Takes a look at each slot that has ended a stage, then adds the rows that ran ahead.

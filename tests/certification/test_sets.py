@@ -59,10 +59,10 @@ def test_other_noise_is_refused():
 
 def test_a_calibration_refuses_another_model_but_not_its_own_rounding():
     def scaled(factor):
-        return jax.tree_util.Partial(lambda t, x: t * threshold(x), np.float32(factor))
+        return jax.tree_util.Partial(lambda t, x: 100 + t * threshold(x), np.float32(factor))
 
     x, calibration = jnp.full((1, 1), 9.0), calibrate(88, 0.1, model=scaled(1))
-    assert sj.predict_sets(KEY, scaled(1.005), x, calibration).tolist() == [[False, True]]
+    assert sj.predict_sets(KEY, scaled(1.002), x, calibration).tolist() == [[False, True]]
     with pytest.raises(ValueError, match="other logits than the model of `calibration`"):
         sj.predict_sets(KEY, scaled(1.05), x, calibration)
     served = jax.jit(lambda model: sj.predict_sets(KEY, model, x, calibration))

@@ -168,3 +168,40 @@ def test_no_dependence_planted_in_pytorch_gets_a_false_certificate():
             distances,
         )
     assert refusals >= 24
+
+
+def test_a_mask_on_a_few_places_is_found_on_the_last_input_alone():
+    with refused():
+        OUTSIDE.count(when_marked(lambda x: np.where(places(x) % 5 == 4, -x[:, :2], x[:, :2])))
+
+
+def test_an_offset_of_the_logits_hides_nothing():
+    def model(x):
+        halves = jax.pure_callback(
+            lambda x: np.float16(30 + np.c_[0 * x, x - 0.5 * (x.max() - x)]),
+            jax.ShapeDtypeStruct((len(x), 2), jnp.float16),
+            x,
+        )
+        return halves.astype(jnp.float32)
+
+    with refused():
+        sj.certify(KEY, model, np.float32([[0.1]]), sj.Gaussian(0.25), num_samples=1000)
+
+
+def test_a_large_output_hides_no_small_one():
+    OUTSIDE.function = lambda x: np.c_[2e5 + x[:, 1], np.full(len(x), x[:, 0].max())]
+    with refused():
+        sj.certify_quantile(KEY, OUTSIDE, X[:1], GAUSSIAN, radius=0.1, num_samples=500)
+
+
+def test_the_lanes_of_a_callers_vmap_stay_apart():
+    def model(x):
+        shape = jax.ShapeDtypeStruct((len(x), 2), jnp.float32)
+        return jax.pure_callback(
+            lambda x: x - (x.max() > 50) * np.float32([9, 0]), shape, x, vmap_method="expand_dims"
+        )
+
+    def count(x):
+        return sj.sample_counts(KEY, model, x, GAUSSIAN, num_samples=8, batch_size=1)
+
+    assert jax.vmap(count)(np.float32([[[5, 0]], [[99, 0]]]))[0, 0, 1] == 0
