@@ -1,9 +1,23 @@
-"""What the engine knows of a network that another framework runs, behind a callback."""
+"""Python code that a model calls: a network that another framework runs, or any other callback."""
 
 import abc
+import collections
+import dataclasses
+import functools
+import numbers
 import sys
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
 
 from smoothjax._program.program import Step
+
+_VALUES = (numbers.Number, str, bytes, np.dtype, jax.ShapeDtypeStruct, jax.tree_util.PyTreeDef)
+_DEEPEST = 12  # Limits the recursion, since a closure may refer to itself.
+_RECENT: collections.deque["Callback"] = collections.deque(maxlen=64)
 
 
 class Foreign(abc.ABC):
@@ -38,3 +52,63 @@ def foreign(step: Step) -> Foreign | None:
 def is_torch_module(value: object) -> bool:
     """Whether the value is a `torch.nn.Module`. It does not import PyTorch."""
     return issubclass(type(value), getattr(sys.modules.get("torch.nn"), "Module", ()))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Callback:
+    """A function that the model calls. It equals only itself."""
+
+    function: object
+
+
+def recognise(function: object) -> Callback:
+    """An earlier callback that does the same as this function, or else a new one.
+
+    A `lambda` is new on each trace, and would be compiled anew. But compiled code goes on calling
+    the earlier function, so the two must be alike now: its variables may have been rebound since.
+    """
+    for earlier in tuple(_RECENT):
+        if _alike(earlier.function, function, _DEEPEST):
+            return earlier
+    _RECENT.append(callback := Callback(function))
+    return callback
+
+
+def _alike(first: Any, second: Any, depth: int) -> bool:
+    """Whether either may be used for the other. What can be mutated must be the same object."""
+    if first is second:
+        return True
+    if type(first) is not type(second) or not depth:
+        return False
+    if isinstance(first, _VALUES):
+        return first == second and repr(first) == repr(second)  # Minus zero equals zero.
+    if isinstance(first, tuple) and not hasattr(first, "__dict__"):
+        pairs = zip(first, second, strict=False)
+        return len(first) == len(second) and all(_alike(*pair, depth - 1) for pair in pairs)
+    contents = _contents(first), _contents(second)
+    return None not in contents and _alike(*contents, depth)
+
+
+def _contents(value: Any) -> tuple | None:
+    """All that a function or a frozen record consists of."""
+    if isinstance(value, types.FunctionType):
+        try:
+            cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        except ValueError:  # A variable has no value yet.
+            return None
+        if str(value.__module__).startswith("jax."):  # Its wrappers never change their dicts.
+            cells = [_items(cell) if isinstance(cell, dict) else cell for cell in cells]
+        defaults = value.__defaults__, _items(value.__kwdefaults__ or {}), _items(vars(value))
+        return value.__code__, value.__globals__, *defaults, *cells
+    if isinstance(value, types.MethodType):
+        return value.__func__, value.__self__
+    if isinstance(value, functools.partial):
+        return value.func, value.args, _items(value.keywords), _items(vars(value))
+    if getattr(getattr(type(value), "__dataclass_params__", None), "frozen", False):
+        fields = tuple(getattr(value, field.name) for field in dataclasses.fields(value))
+        return fields, _items(getattr(value, "__dict__", {}))  # With what it has cached.
+    return None
+
+
+def _items(mapping: Mapping) -> tuple:
+    return tuple(mapping.items())

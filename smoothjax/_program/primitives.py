@@ -16,7 +16,7 @@ Equation = core.JaxprEqn
 Code = core.Jaxpr | core.ClosedJaxpr
 
 
-class Kind(enum.Enum):
+class Kind(enum.IntEnum):
     """What an operation does, as finely as any analysis needs to know."""
 
     ADD = enum.auto()
@@ -174,8 +174,9 @@ def enclosed(equation: Equation) -> Iterator[Equation]:
 
 def array_type(aval: object) -> jax.core.ShapedArray:
     """The type of an array, or of the array in a `jax.Ref`. Anything else counts as empty."""
-    aval = getattr(aval, "inner_aval", aval)
-    return aval if isinstance(aval, jax.core.ShapedArray) else jax.core.ShapedArray((0,), bool)
+    if isinstance(aval, jax.core.ShapedArray):
+        return aval
+    return getattr(aval, "inner_aval", jax.core.ShapedArray((0,), bool))
 
 
 def is_precise(equation: Equation) -> bool:
@@ -183,11 +184,11 @@ def is_precise(equation: Equation) -> bool:
     kind = kind_of(equation)
     if kind in PRODUCTS:
         asked, presets = equation.params["precision"], jax.lax.DotAlgorithmPreset
-        full = (None, presets.F32_F32_F32, presets.F64_F64_F64, *jax.lax.Precision)
+        full = (None, presets.DEFAULT, presets.F32_F32_F32, presets.F64_F64_F64, *jax.lax.Precision)
         if any(x not in full for x in (asked if type(asked) is tuple else [asked])):
             return False
     dtypes = (array_type(x.aval).dtype for x in (*equation.invars, *equation.outvars))
-    narrow = any(jax.dtypes.issubdtype(x, jax.numpy.floating) and x.itemsize < 4 for x in dtypes)
+    narrow = any(x.itemsize < 4 and jax.dtypes.issubdtype(x, np.floating) for x in dtypes)
     return not narrow and kind not in (Kind.ROUND_MANTISSA, Kind.UNKNOWN)
 
 
@@ -215,7 +216,7 @@ def sealed_arrays(equation: Equation) -> Iterator[jax.Array | np.ndarray]:
         for value in jax.tree.leaves(each.params):
             if isinstance(value, jax.export.Exported):
                 yield from _exported_floats(value)
-            elif isinstance(value, jax.Array | np.ndarray):
+            elif isinstance(value, jax.Array | np.ndarray) and value.ndim:
                 yield value
             elif isinstance(value, core.ClosedJaxpr):
                 yield from (x for x in value.consts if not isinstance(x, jax.Ref))

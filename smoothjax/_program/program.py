@@ -78,11 +78,11 @@ class Step:
     def params(self) -> Mapping[str, Any]:
         return self.equation.params
 
-    @property
+    @functools.cached_property
     def operand_types(self) -> list[ShapedArray]:
         return [array_type(atom.aval) for atom in self.equation.invars]
 
-    @property
+    @functools.cached_property
     def output_types(self) -> list[ShapedArray]:
         return [array_type(var.aval) for var in self.equation.outvars]
 
@@ -107,7 +107,7 @@ class Step:
         """Whether it returns what Python code has computed. Its `bodies` speak for themselves."""
         return not self.bodies and Kind.CALLBACK in self.kinds
 
-    @property
+    @functools.cached_property
     def is_plain(self) -> bool:
         """Whether it is known to be a function of its operands, which `vmap` may be trusted on."""
         return self.kinds.isdisjoint({Kind.CALLBACK, *OPAQUE})
@@ -242,6 +242,9 @@ class Program(Pytree):
     def _following(self, found: set[Variable]) -> set[Variable]:
         for step in self.body.walk():
             reached = step.among(found)
+            if not step.bodies:
+                found.update(step.outputs if any(reached) else ())
+                continue
             inner = (x for body in step.bodies for x in body.variables())
             if any(reached) or not found.isdisjoint((*step.outputs, *inner)):
                 found.update(step.outputs)

@@ -3,8 +3,8 @@
 import dataclasses
 import enum
 import hashlib
-import numbers
 from collections.abc import Collection, Hashable, Mapping, Sequence
+from types import NoneType
 
 import jax
 import numpy as np
@@ -14,7 +14,7 @@ from smoothjax._devices.hosts import to_numpy
 from smoothjax._program.primitives import Code, Equation, Kind, kind_of
 
 MAY_DRAW = {Kind.RANDOM, Kind.UNKNOWN}  # Their random bits depend on a setting of JAX's.
-_VALUES = (numbers.Number, str, bytes, np.dtype, enum.Enum, type(None))
+_CONSTANTS = int, float, complex, str, bytes, np.dtype, np.generic, np.ndarray, enum.Enum, NoneType
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,10 +76,11 @@ def read(known: Mapping[core.Var, Operand], atom: core.Var | core.Literal) -> Op
 
 def _is_constant(value: object) -> bool:
     """Whether a parameter is known not to change, or is described by all that it holds."""
+    if type(value).__module__.partition(".")[0] in ("jax", "jaxlib"):  # One of JAX's own records.
+        return not callable(value)
     if isinstance(value, tuple | list | frozenset):
         return all(map(_is_constant, value))
-    is_record = type(value).__module__.partition(".")[0] in ("jax", "jaxlib")
-    return isinstance(value, (*_VALUES, np.ndarray)) or (is_record and not callable(value))
+    return isinstance(value, _CONSTANTS)
 
 
 def _describe_type(aval: object) -> Hashable:

@@ -99,7 +99,7 @@ def _trace(model: Model, rows: jax.ShapeDtypeStruct, context: Context) -> Progra
     if not isinstance(output, jax.ShapeDtypeStruct) or output.dtype.kind == "c":
         raise TypeError(f"`model` must return one array of real numbers, but returns {output}.")
     program = flatten(closed, jax.ShapeDtypeStruct(output.shape, output.dtype))
-    tidy(sum(weight.nbytes for weight in program.weights))
+    tidy(sum(x.nbytes for x in program.weights if not isinstance(x, jax.core.Tracer)))
     return program
 
 

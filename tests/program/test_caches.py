@@ -8,9 +8,10 @@ import jax.extend
 import jax.numpy as jnp
 import numpy as np
 
+import smoothjax as sj
 from smoothjax._program import caches
 from smoothjax._program.tracing import trace_model
-from tests.helpers import compilations
+from tests.helpers import KEY, column, compilations, threshold
 
 X = np.ones((1, 2), np.float32)
 
@@ -43,3 +44,13 @@ def test_old_weights_are_let_go_and_the_callers_code_stays_compiled(monkeypatch)
     with compilations() as compiled:
         jitted(X)
     assert not compiled
+
+
+def test_dropping_traces_compiles_nothing_even_in_the_middle_of_another(monkeypatch):
+    monkeypatch.setattr(caches, "_MOST_BYTES", 0)
+    inner = jax.jit(lambda x: trace_model(threshold, x, 1).rows * x)
+    assert trace_model(inner, X, 3).rows == 3
+    for turn in range(2):
+        with compilations() as compiled:
+            sj.certify(KEY, threshold, column(3, -3), sj.Gaussian(0.5), num_samples=200)
+        assert not (turn and compiled)

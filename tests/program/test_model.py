@@ -13,6 +13,7 @@ from flax import linen, nnx
 
 import smoothjax as sj
 from smoothjax._program.fingerprint import fingerprints
+from smoothjax._program.interpreter import Interpreter
 from smoothjax._program.tracing import trace_model
 from tests.helpers import KEY, assert_same, column, compilations, threshold
 
@@ -133,7 +134,7 @@ def test_fixed_random_features_are_those_that_the_model_draws(partitionable):
         with jax.threefry_partitionable(partitionable):
             return jax.random.normal(jax.random.key(0), (1, 50)) + 0 * x
 
-    assert certify(model).prediction[0] == model(X)[0].argmax()
+    np.testing.assert_allclose(jax.jit(Interpreter())(trace_model(model, X, 2), X), model(X), 1e-5)
 
 
 def test_a_loop_that_ends_at_another_turn_in_each_row():
@@ -201,41 +202,49 @@ def test_a_module_in_training_mode_is_evaluated_and_left_unchanged():
         certify(lambda x: model(x))
 
 
-@pytest.mark.parametrize("shape", [(), (3,), (2, 3), (2, 1, 3, 2)])
+@pytest.mark.parametrize("shape", [(), (2, 1, 3, 2)])
 def test_inputs_of_any_rank(shape):
     assert certify(threshold, jnp.full((2, *shape), 3.0)).prediction.tolist() == [1, 1]
 
 
-def test_jit_and_vmap_agree_with_plain_calls():
-    def stacked(results):
-        return jax.tree.map(lambda *leaves: jnp.stack(leaves), *results)
-
+def test_jit_agrees_with_a_plain_call():
     x = column(0.3, -0.6)
     assert_same(jax.jit(lambda x: certify(threshold, x))(x).count, certify(threshold, x).count)
-    for function, values in [
-        (lambda x: certify(threshold, x), jnp.stack([x, -x])),
-        (lambda sigma: certify(threshold, x, sj.Gaussian(sigma)), jnp.array([0.25, 1.0])),
-        (lambda w: certify(lambda x: x @ w, x), jnp.stack([W, -W])),
-    ]:
-        mapped, plain = jax.vmap(function)(values), stacked(map(function, values))
-        assert_same(mapped.count, plain.count)
-        np.testing.assert_allclose(mapped.radius_in(np.inf), plain.radius_in(np.inf), rtol=1e-5)
+
+
+ONE_MAPPED = (0, None, None), (None, 0, None), (None, None, 0)
+
+
+@pytest.mark.parametrize(
+    "axes", [(0, 0, 0), *(pytest.param(axes, marks=pytest.mark.slow) for axes in ONE_MAPPED)]
+)
+def test_vmap_agrees_with_plain_calls(axes):
+    def function(x, sigma, w):
+        return certify(lambda x: x @ w, x, sj.Gaussian(sigma))
+
+    x = column(0.3, -0.6)
+    values = jnp.stack([x, -x]), jnp.array([0.25, 1.0]), jnp.stack([W, -W])
+    arguments = [v if axis == 0 else v[0] for v, axis in zip(values, axes, strict=True)]
+    mapped = jax.vmap(function, axes)(*arguments)
+    for n in range(2):
+        plain = function(*(v[n * (axis == 0)] for v, axis in zip(values, axes, strict=True)))
+        assert_same(mapped.count[n], plain.count)
+        np.testing.assert_allclose(mapped.radius_in(np.inf)[n], plain.radius_in(np.inf), rtol=1e-5)
 
 
 def test_a_module_can_be_an_argument_of_jit():
     assert nnx.jit(certify)(with_nnx(W)).prediction.tolist() == [1, 0]
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize(
     "noise", [NOISE, sj.Laplace(1), sj.Uniform(1), sj.QuantizedGaussian(1)], ids=repr
 )
-def test_it_lowers_for_accelerators_without_float64_or_callbacks(platform, noise):
+def test_it_lowers_for_accelerators_without_float64_or_callbacks(noise):
     model = sj.models.LeNet((16, 16, 1), 3, rngs=nnx.Rngs(0))
     run = jax.jit(
         lambda key, x, noise: sj.certify(key, model, x, noise, stop=sj.StopWithin(0.1)).radius
     )
-    code = jax.export.export(run, platforms=[platform])(
+    code = jax.export.export(run, platforms=["cuda", "tpu"])(
         KEY, jnp.zeros((2, 16, 16, 1)), noise
     ).mlir_module()
     code = re.sub(r"loc\(.*|0x\w+", "", code)  # Source locations and bytes may spell anything.

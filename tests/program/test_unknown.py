@@ -147,6 +147,16 @@ def test_a_nan_that_the_code_only_selects_is_no_flaw():
     assert is_sound(marked) and is_sound(exported(marked, X))
 
 
+def test_the_nans_in_the_code_of_jax_are_no_flaw():
+    def model(x):
+        picked = jnp.take(jnp.asarray(W, jnp.bfloat16), x.astype(int)), jnp.linalg.solve(W, x.T).T
+        sizes = jnp.median(x, 1), jnp.nanmax(x, 1), jnp.var(x, 1), jnp.nanstd(x, 1)
+        curves = jnp.nan_to_num(x), jax.scipy.special.ndtri(x), jnp.interp(x, W[0], W[1]), x % W[0]
+        return jnp.column_stack([*picked, *sizes, *curves])
+
+    assert is_sound(model)
+
+
 def test_nan_weights_behind_an_exported_call_abstain():
     bad, rows = jnp.full((1, 2), jnp.nan), jax.export.symbolic_shape("rows")
     call = exported(lambda x: W[0] + dense(x, bad), jax.ShapeDtypeStruct((*rows, 1), "f"))
@@ -212,6 +222,20 @@ def test_a_nan_that_it_may_drop_is_put_back():
     assert not np.isnan(jax.jit(Interpreter())(program, x)).any()
     mended = jax.jit(Interpreter(mend_extremes=True))
     assert np.isnan(mended(program, x)[:, 0]).all() and (mended(program, X) == X).all()
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: exported(lambda x: dense(x, W), X),
+        lambda: sharded(lambda x: jax.nn.relu(x @ W)),
+        lambda: with_state(W),
+        lambda: lambda x: x + jax.random.normal(jax.random.key(0, impl="rbg"), (2,)),
+    ],
+)
+def test_the_unlisted_primitives_of_jax_reuse_their_compiled_code(build):
+    model = build()
+    assert trace(model).body == trace(model).body
 
 
 def test_its_compiled_code_is_reused_only_if_its_parameters_cannot_change():
