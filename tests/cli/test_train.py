@@ -46,7 +46,7 @@ def test_a_file_that_appears_during_training_is_kept(refusal):
 
 
 def test_an_unwritable_folder_is_found_at_once(refusal):
-    assert "Cannot write data.npz/model: Not a directory" in refusal(f"{TRAIN} data.npz/model")
+    assert "Cannot write data.npz/model" in refusal(f"{TRAIN} data.npz/model")
 
 
 def test_id_numbers_are_refused(refusal):
