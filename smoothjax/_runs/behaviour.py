@@ -6,6 +6,7 @@ noise depends only on the key, the samples behind a log's votes can be run again
 """
 
 import collections
+import dataclasses
 import math
 from statistics import NormalDist
 from typing import Any
@@ -30,7 +31,7 @@ from smoothjax._sampling.forward import Batch
 from smoothjax._sampling.job import compiled
 from smoothjax._sampling.keys import Phase, phase_keys
 
-_SAMPLES = 4096  # The most that are run again for one input.
+_SAMPLES, _SAMPLES_ALONE = 4096, 256  # The most that run again for one input.
 _CLEAN = -1  # In place of a phase: no noise.
 _SHIFT = 0.1  # By how many standard deviations other hardware may move a share of the votes.
 _UNLIKELY = math.log(1e-18)
@@ -39,7 +40,10 @@ _UNLIKELY = math.log(1e-18)
 def describe_model(model: Model, job: Job, data: Data, chosen: np.ndarray) -> dict[str, Any]:
     """The settings that stand for the model. No batch size changes them, and no key."""
     first, rows = data.read(chosen[:1]), np.arange(BEHAVIOUR_ROWS if len(chosen) else 0)
-    program = trace_model(evaluation_copy(model), first.inputs, 1, first.context)
+    try:
+        program = trace_model(evaluation_copy(model), first.inputs, 1, first.context)
+    except (TypeError, ValueError):  # It takes only one batch size, as an exported model may.
+        program = job.program
     logits = _finite(_outputs(job, first, rows[:1], _CLEAN)[0, :16].astype(np.float32))
     samples = rows if job.question.stages.selection else rows % job.question.stages.ends[-1]
     found = _leaders(job, data, chosen[rows * len(chosen) // BEHAVIOUR_ROWS], samples, Phase.PROBE)
@@ -49,12 +53,21 @@ def describe_model(model: Model, job: Job, data: Data, chosen: np.ndarray) -> di
 
 def contradiction(job: Job, data: Data, run: Run) -> str:
     """Runs the first samples of some stored rows again. Describes votes that do not fit, if any."""
+    if run._settings and run._settings.behaviour:
+        return _replay(job, data, run, 4, _SAMPLES)
+    if (found := _replay(job, data, run, 32, _SAMPLES)) or not (job.guard and job.guard.audits):
+        return found
+    # No audit saw these votes. A callback that mixes its rows would agree with them in batches.
+    alone = dataclasses.replace(job, guard=dataclasses.replace(job.guard, audits=False))
+    return _replay(alone, data, run, 32, _SAMPLES_ALONE)
+
+
+def _replay(job: Job, data: Data, run: Run, number: int, most: int) -> str:
     assert not (run.count is None or run.candidate is None or run.num_samples is None)
     usable = np.flatnonzero((run.count > 0) & (run.candidate >= 0))
-    number = 4 if run._settings and run._settings.behaviour else 32
     rows = np.random.default_rng(0).permutation(usable)[:number]
     # An exact task has no selection. Its samples are not random, so all of them run.
-    sizes = run.num_samples[rows].clip(0, _SAMPLES if job.question.stages.selection else None)
+    sizes = run.num_samples[rows].clip(0, most if job.question.stages.selection else None)
     samples = np.concatenate([rows[:0], *map(np.arange, sizes)])
     found = _leaders(job, data, np.repeat(run.index[rows], sizes), samples, Phase.ESTIMATE)
     for row, part in zip(rows, np.split(found, np.cumsum(sizes)), strict=False):

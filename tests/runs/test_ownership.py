@@ -87,6 +87,23 @@ def test_an_edit_of_rare_samples_is_found_by_the_votes():
         run("run.tsv", **options)
 
 
+def test_old_votes_of_a_callback_that_mixes_rows_are_refused():
+    options = DARK | {"x": np.r_[DARK["x"], [[-5.0] * 4]], "y": [0] * 9}
+    MODEL.edit = lambda x: np.where(x < -3, -x, x)
+    run("run.tsv", **options)
+    make_old("run.tsv", 2)
+    MODEL.edit = lambda x: np.where((x < -3) & (len(x) > 1), -x, x)  # The same, in any batch.
+    with pytest.raises(ValueError, match="votes on input 8"):
+        run("run.tsv", **options)
+
+
+def test_a_model_of_one_batch_size_is_logged_and_resumed():
+    model = jax.export.export(jax.jit(close_classes))(jax.ShapeDtypeStruct((50, 4), "f")).call
+    with pytest.warns(UserWarning, match="slow"):
+        counts = [run("run.tsv", model=model).count.tolist() for _ in range(2)]
+    assert counts == [run().count.tolist()] * 2
+
+
 def test_an_edited_pytorch_module_is_refused():
     torch = pytest.importorskip("torch")
 
