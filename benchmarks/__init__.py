@@ -1,1 +1,1 @@
-"""Benchmarks. Run each from the root of the repository, as `python -m benchmarks.<name>`."""
+"""Benchmarks. Run each from the root of the repository, as in `python -m benchmarks.speed`."""

@@ -133,7 +133,8 @@ def _memory() -> tuple[int, int]:
 
 
 def speeds() -> Iterator[Check]:
-    from benchmarks import speed, torch_rivals
+    from benchmarks.speed import certify as speed
+    from benchmarks.speed import torch_rivals
 
     if (torch_rivals.DEVICE == "cuda") != speed.GPU:
         sys.exit("Only one of JAX and PyTorch sees a GPU, so the comparison would be unfair.")

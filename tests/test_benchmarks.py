@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from benchmarks.cifar_network import SIZES, CifarNet, Mirrored
-from benchmarks.pooled import pool
-from benchmarks.tune import ABLATED, SEARCHES
+from benchmarks.training.cifar_network import SIZES, CifarNet, Mirrored
+from benchmarks.training.pooled import pool
+from benchmarks.training.tune import ABLATED, SEARCHES
 
 
 def multiply_adds(jaxpr):

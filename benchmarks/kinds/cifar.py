@@ -7,8 +7,9 @@ import numpy as np
 from flax import nnx
 
 import smoothjax as sj
-from benchmarks import timing, trials
+from benchmarks import timing
 from benchmarks.kinds import KEY
+from benchmarks.training import trials
 
 NOISE, RADII, COVERAGE, REPEATS = sj.Gaussian(0.5), (0.25, 0.5), 0.9, 5
 SETTINGS = {"target": [0.5, 0.5], "network": "small"}

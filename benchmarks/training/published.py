@@ -1,7 +1,7 @@
 """Long trainings for the whole curve, beside the published models, on every tenth test image.
 
-They use the settings that `benchmarks.tune` chose. At a sigma that has no search, they use those
-of the nearest that has one. Stopping early, which is the default, can only lower our figures.
+They use the settings that `benchmarks.training.tune` chose. At a sigma that has no search, they use
+those of the nearest that has one. Stopping early, which is the default, can only lower our figures.
 """
 
 import json
@@ -9,9 +9,9 @@ import json
 import numpy as np
 
 import smoothjax as sj
-from benchmarks import radius, trials, tune
-from benchmarks.cifar_network import SIZES
-from benchmarks.trials import Lab, Trial
+from benchmarks.training import radius, trials, tune
+from benchmarks.training.cifar_network import SIZES
+from benchmarks.training.trials import Lab, Trial
 
 SIGMAS = {"cifar10": (1.0, 0.5), "fashion-mnist": (0.5,)}
 TITLES = {"cifar10": "CIFAR-10", "fashion-mnist": "Fashion-MNIST"}

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from benchmarks.pooled import pool
+from benchmarks.training.pooled import pool
 
 SIZES: dict[str, dict[str, Any]] = {
     "small": {"features": (32, 96), "hidden": (256, 256)},

@@ -20,9 +20,11 @@ import numpy as np
 from flax import nnx
 
 import smoothjax as sj
-from benchmarks import timing, torch_models, torch_rivals
+from benchmarks import timing, torch_models
+from benchmarks.speed import torch_rivals
 from benchmarks.timing import Contender
 from smoothjax import models
+from smoothjax._backend.folding import fold
 from smoothjax._certification.certify import certification
 from smoothjax._sampling.job import make_batch, make_job
 
@@ -108,7 +110,9 @@ def forward(model: nnx.Module, shape: tuple[int, ...], batch: int) -> Contender:
     question = certification(NOISE, 10**6, 100, 0.001, "one_vs_rest", None)
     inputs = make_batch(KEY, x[:1], None, NOISE, False)
     job = make_job(question, model, inputs, NOISE, batch_size=batch, share_noise=False, mesh=None)
-    weights, structure = jax.tree.flatten(jax.device_put(job.program))
+    weights, structure = jax.tree.flatten(
+        jax.device_put(fold(job.program) if job.fused else job.program)
+    )
     call = jax.jit(
         lambda weights, x: job.interpreter(jax.tree.unflatten(structure, weights), x),
         compiler_options=dict(job.options),
@@ -211,7 +215,3 @@ def main() -> None:
     for name in options.models:
         more = ["compiled", "dataset", *["extras"] * options.extras]
         measure(name, options.seconds, options.rounds, more)
-
-
-if __name__ == "__main__":
-    main()

@@ -2,8 +2,8 @@
 
 All methods have the same budget, and a target has its default constants. A rival that moves its
 inputs aims at a radius by the length of that move, so it gets a row for two lengths, with the other
-settings that `benchmarks.tune` chose for it. The last row compares each target with the best other
-row in its column, image by image, and gives the standard error of the difference.
+settings that `benchmarks.training.tune` chose for it. The last row compares each target with the
+best other row in its column, image by image, and gives the standard error of the difference.
 """
 
 import json
@@ -12,8 +12,9 @@ import numpy as np
 from tabulate import tabulate
 
 import smoothjax as sj
-from benchmarks import fashion, trials, tune
-from benchmarks.trials import Lab, Trial
+from benchmarks import fashion
+from benchmarks.training import trials, tune
+from benchmarks.training.trials import Lab, Trial
 
 TARGETS = (0.25, 1, 2.5)  # In sigmas.
 RIVALS = (

@@ -98,7 +98,7 @@ def rows_run(published: Path) -> None:
 
 
 def wall_time(options: argparse.Namespace) -> None:
-    """On the convolutional network that `benchmarks.radius` trains."""
+    """On the convolutional network that `benchmarks.training.radius` trains."""
     checkpoint = sj.models.load(options.results / "fashion-0.5.safetensors")
     inputs = sj.datasets.fashion_mnist(folder=options.data_dir).test.inputs[: options.images]
     certify, noise = functools.partial(sj.certify, KEY, checkpoint.model), checkpoint.noise

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 from tabulate import tabulate
 
-from benchmarks import trials
-from benchmarks.methods import METHODS, Settings, tries
-from benchmarks.trials import Lab, Trial
+from benchmarks.training import trials
+from benchmarks.training.methods import METHODS, Settings, tries
+from benchmarks.training.trials import Lab, Trial
 
 BUDGET = 48
 # The ablation trains three times as long. Each method gets three more tries at that length, from

@@ -1,7 +1,8 @@
 """What the remembered radius is worth: CIFAR-10 at sigma = 1, with one network and one budget.
 
-Each method trains with the settings that `benchmarks.tune` chose for it, under three other seeds.
-Differences are paired by image, so their error leaves out the seeds, whose range is given apart.
+Each method trains with the settings that `benchmarks.training.tune` chose for it, under three other
+seeds. Differences are paired by image, so their error leaves out the seeds, whose range is given
+apart.
 """
 
 import matplotlib.pyplot as plt
@@ -9,8 +10,9 @@ import numpy as np
 from tabulate import tabulate
 
 import smoothjax as sj
-from benchmarks import fashion, timing, trials, tune
-from benchmarks.losses import pool
+from benchmarks import fashion, timing
+from benchmarks.training import trials, tune
+from benchmarks.training.losses import pool
 
 SEEDS, RADII = (1, 2, 3), [0, 1, 2, 3]
 

@@ -5,8 +5,8 @@ import torch
 import transformers
 from torch.nn import functional as F
 
+from benchmarks.speed.torch_rivals import DEVICE
 from benchmarks.timing import Contender
-from benchmarks.torch_rivals import DEVICE
 
 
 class Pipeline(torch.nn.Module):

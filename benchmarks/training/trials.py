@@ -20,11 +20,12 @@ from flax import nnx
 from scipy import special
 
 import smoothjax as sj
-from benchmarks import fashion, radius
-from benchmarks.cifar_network import SIZES, CifarNet, Mirrored
-from benchmarks.methods import METHODS, Settings
-from benchmarks.muon import muon
-from benchmarks.pooled import PooledMLP, pool
+from benchmarks import fashion
+from benchmarks.training import radius
+from benchmarks.training.cifar_network import SIZES, CifarNet, Mirrored
+from benchmarks.training.methods import METHODS, Settings
+from benchmarks.training.muon import muon
+from benchmarks.training.pooled import PooledMLP, pool
 from smoothjax._files.atomic import write_atomically
 
 # A batch whose size is a power of two is slower, as the rows of its matrices share cache sets.

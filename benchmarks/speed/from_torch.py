@@ -1,6 +1,6 @@
 """The speed of `certify` through `from_torch`, beside the same module in PyTorch alone.
 
-python -m benchmarks.from_torch resnet20 --compiled
+python -m benchmarks.speed.from_torch resnet20 --compiled
 """
 
 import argparse
@@ -12,9 +12,9 @@ import numpy as np
 import torch
 
 import smoothjax as sj
+from benchmarks.speed.torch_rivals import DEVICE, SELECTION, SIGMA, plain_loop
 from benchmarks.timing import Contender, fastest, interleave, print_hardware, print_table, spread
 from benchmarks.torch_models import resnet
-from benchmarks.torch_rivals import DEVICE, SELECTION, SIGMA, plain_loop
 
 
 class ViT(torch.nn.Module):

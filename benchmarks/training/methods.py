@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import smoothjax as sj
-from benchmarks.losses import fixed_shift, no_handicap
+from benchmarks.training.losses import fixed_shift, no_handicap
 
 Settings = dict[str, Any]  # Plain JSON. Lengths are in sigmas.
 

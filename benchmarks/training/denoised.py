@@ -158,14 +158,16 @@ def certified(run: sj.Run, indices: np.ndarray) -> np.ndarray:
 
 def speed(options: argparse.Namespace) -> None:
     """The same pipeline in a plain PyTorch loop. The weights' values do not affect the time."""
-    from benchmarks import torch_denoised
+    from benchmarks.training import torch_denoised
 
     image, rows = np.full((1, 32, 32, 3), 0.5, np.float32), []
     for name in options.dtypes:
-        model = nnx.Sequential(
-            front := sj.models.pretrained_denoiser(DENOISER, SIGMA, dtype=name),
-            sj.models.pretrained_vit(CLASSIFIER, num_classes=10, image_size=IMAGE_SIZE, dtype=name),
+        front = sj.models.pretrained_denoiser(DENOISER, SIGMA, dtype=name)
+        vit = sj.models.pretrained_vit(
+            CLASSIFIER, num_classes=10, image_size=IMAGE_SIZE, dtype=name
         )
+        vit.head.bias[...] += np.arange(10, dtype=np.float32)  # A head of zeros is refused.
+        model = nnx.Sequential(front, vit)
 
         def ours(n: int, model: nnx.Module = model) -> int:
             sizes = {"num_samples": n - BATCH, "num_selection_samples": BATCH, "batch_size": BATCH}

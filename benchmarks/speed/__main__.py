@@ -1,0 +1,5 @@
+"""Runs the main comparison."""
+
+from benchmarks.speed.certify import main
+
+main()
