@@ -9,8 +9,8 @@ import numpy as np
 from smoothjax._cli import options, sources
 from smoothjax._cli.sources import Inputs, is_channels_first, move_channels, note_channels_first
 from smoothjax._data.classes import Classes, count_logits, label_map
+from smoothjax._data.loaders import is_loader
 from smoothjax._noise.base import Noise
-from smoothjax._training.stream import is_stream
 from smoothjax._validation import check_batch, check_labels
 from smoothjax.datasets._images import Images
 
@@ -68,7 +68,7 @@ def read_examples(
 
 def with_weights(data: TrainingData, path: Path) -> TrainingData:
     """Adds `--sample-weights`."""
-    if is_stream(data.inputs):
+    if is_loader(data.inputs):
         raise ValueError(
             '--sample-weights cannot follow a loader. Put "sample_weights" in its batches.'
         )

@@ -2,31 +2,26 @@
 
 import zlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Protocol, TypeGuard
 
 import numpy as np
 
+from smoothjax._devices.hosts import to_numpy
 from smoothjax._validation import is_allowed
 
 INPUT_NAMES = ("inputs", "input", "images", "image", "img", "pixel_values", "features", "data", "x")
 LABEL_NAMES = ("labels", "label", "targets", "target", "y")
 
 
-def from_one_hot(labels: np.ndarray, name: str) -> np.ndarray:
-    """Class indices from one-hot rows or from a single column. Other shapes pass unchanged."""
-    if labels.ndim != 2:
-        return labels
-    if labels.shape[1] == 1:
-        return labels[:, 0]
-    if not (np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all()):
-        raise ValueError(
-            f"{name} has {labels.shape[1]} columns, but not a single 1 among zeros in each row. "
-            "Give one class index for each input."
-        )
-    return labels.argmax(1)
+class DataSet(Protocol):
+    """Each item is an input, a pair `(input, label)`, or a dict of the two."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> object: ...
 
 
-def has_items(inputs: Any, labelled: bool) -> bool:
+def has_items(inputs: object, labelled: bool) -> TypeGuard[DataSet]:
     """Whether the inputs are a data set. A plain list is one only if it must hold the labels."""
     if hasattr(inputs, "__array__") or (hasattr(inputs, "shape") and hasattr(inputs, "dtype")):
         return False
@@ -38,8 +33,8 @@ def has_items(inputs: Any, labelled: bool) -> bool:
 class Items:
     """Shows a data set as an array of inputs, and reads only the indices that are asked for.
 
-    A certificate needs items that never change, of floats or, if allowed, `integers`. For
-    `training`, an item may also have 8-bit pixels, and may differ from one read to the next.
+    Inputs are floats, 8-bit pixels or, if allowed, other `integers`. An item must never change,
+    unless it is for `training`.
 
     Attributes:
         labelled: Whether the labels were given apart from the items.
@@ -48,7 +43,7 @@ class Items:
 
     def __init__(
         self,
-        source: Any,
+        source: DataSet,
         labels: np.ndarray | None,
         first: int,
         *,
@@ -85,24 +80,17 @@ class Items:
     def _read(self, index: int) -> np.ndarray:
         name = f"`inputs[{index}]`"
         given, label = self._split(self._source[index], name)
-        row = np.asarray(given).copy()  # The data set may write its next item to the same memory.
-        pixels = self._training and row.dtype == np.uint8
-        if not (pixels or is_allowed(row.dtype, self._integers)):
+        row = to_numpy(given).copy()  # The data set may write its next item to the same memory.
+        if not (row.dtype == np.uint8 or is_allowed(row.dtype, self._integers)):
             raise TypeError(
                 f"{name} must be floating point, not {row.dtype}: the noise is in its units. "
-                "Divide 8-bit images by 255 in the data set's transform, as `ToTensor` does."
+                "Convert it in the data set's transform. Only uint8 is read as 8-bit pixels."
             )
-        if self._training and not self.labelled and _is_batch(row, np.asarray(label)):
-            raise TypeError(
-                f"{name} looks like a whole batch, but a list or a data set must hold single "
-                "examples. For a list of batches, pass `itertools.cycle(batches)` and "
-                "`steps_per_epoch`."
-            )
-        label = None if self.labelled else _class_index(label, name)
+        number = None if self.labelled else _own_label(to_numpy(label), row, name)
         if not self._training:
-            self._check_unchanged(index, row, label)
-        if label is not None:
-            self.labels[index] = label
+            self._check_unchanged(index, row, number)
+        if number is not None:
+            self.labels[index] = number
         return row
 
     def _check_unchanged(self, index: int, row: np.ndarray, label: int | None) -> None:
@@ -113,16 +101,16 @@ class Items:
                 "Turn off the data set's random transforms."
             )
 
-    def _split(self, item: Any, name: str) -> tuple[Any, Any]:
+    def _split(self, item: object, name: str) -> tuple[object, object]:
         """The input and the label of an item."""
         if isinstance(item, Mapping):
             label = None if self.labelled else named_field(item, LABEL_NAMES, name)
             return named_field(item, INPUT_NAMES, name), label
-        pair = isinstance(item, tuple | list) and len(item) == 2
-        # Beside given labels, two parts of one shape are an input with two rows.
-        if pair and (not self.labelled or np.shape(item[0]) != np.shape(item[1])):
-            return item[0], item[1]
-        if not self.labelled:
+        if isinstance(item, tuple | list) and len(item) == 2:
+            # Beside given labels, two parts of one shape are an input with two rows.
+            if not self.labelled or np.shape(item[0]) != np.shape(item[1]):
+                return item[0], item[1]
+        elif not self.labelled:
             raise TypeError(
                 f"With `labels=None`, {name} must be a pair (input, label) or a dict of the two, "
                 f"not this {type(item).__name__}."
@@ -130,7 +118,7 @@ class Items:
         return item, None
 
 
-def named_field(item: Mapping, names: tuple[str, ...], name: str) -> Any:
+def named_field(item: Mapping[str, object], names: tuple[str, ...], name: str) -> object:
     """The one entry of a dict that has any of these names."""
     found = [key for key in names if key in item]
     if len(found) != 1:
@@ -141,13 +129,40 @@ def named_field(item: Mapping, names: tuple[str, ...], name: str) -> Any:
     return item[found[0]]
 
 
-def _is_batch(inputs: np.ndarray, labels: np.ndarray) -> bool:
-    """Whether there is a label for each row of the inputs. A one-hot label is a single one."""
-    return labels.size > 1 and labels.shape == inputs.shape[:1] and labels.sum() != 1
+def from_one_hot(labels: np.ndarray, name: str) -> np.ndarray:
+    """Class indices from one-hot rows or from a single column. Other shapes pass unchanged."""
+    if labels.ndim != 2:
+        return labels
+    if labels.shape[1] == 1:
+        return labels[:, 0]
+    if not (np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all()):
+        raise ValueError(
+            f"{name} has {labels.shape[1]} columns, but not a single 1 among zeros in each row. "
+            "Give one class index for each input."
+        )
+    return labels.argmax(1)
 
 
-def _class_index(label: Any, name: str) -> int:
-    array = from_one_hot(np.asarray(label)[None], f"The label of {name}")
-    if array.shape != (1,) or array.dtype.kind not in "iubf" or array[0] % 1 != 0:
-        raise TypeError(f"The label of {name} must be a class index, not {label!r:.80}.")
+def whole_numbers(labels: np.ndarray) -> np.ndarray:
+    """Booleans, and floats that hold whole numbers, as integers. Others pass unchanged."""
+    if labels.dtype.kind == "O":  # As from a column of pandas.
+        labels = np.array(labels.tolist())
+    whole = (
+        labels.dtype.kind == "f" and np.all(labels.round() == labels) and np.isfinite(labels).all()
+    )
+    return labels.astype(np.int64) if whole or labels.dtype == bool else labels
+
+
+def _own_label(label: np.ndarray, row: np.ndarray, name: str) -> int:
+    """The class index of an item."""
+    one_hot = np.isin(label, (0, 1)).all() and np.count_nonzero(label) == 1
+    if label.size > 1 and label.shape[:1] == row.shape[:1] and not one_hot:
+        raise TypeError(
+            f"{name} looks like a whole batch, or has a label for each pixel, but a list or a data "
+            "set must hold single examples of one class each. For batches, pass an iterable such "
+            "as `itertools.cycle(batches)` or a data loader."
+        )
+    array = whole_numbers(from_one_hot(label[None], f"The label of {name}"))
+    if array.shape != (1,) or array.dtype.kind not in "iu":
+        raise TypeError(f"The label of {name} must be a class index, not {label.tolist()!r:.80}.")
     return int(array[0])

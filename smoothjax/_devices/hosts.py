@@ -3,31 +3,31 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
-from smoothjax._validation import is_key
+from smoothjax._validation import from_tensor, is_key
 
 Result = TypeVar("Result")
 _PIECE = 2**24  # The most bytes that go from one process to the others at once.
 
 
-def to_numpy(array: Any) -> np.ndarray:
-    """Any array on the host, and a typed key as its words.
+def to_numpy(array: object) -> np.ndarray:
+    """Any array or tensor on the host, and a typed key as its words.
 
     One that is split between processes is gathered, so all of them must ask for it together.
     """
-    if is_key(array):
+    if isinstance(array, jax.Array) and is_key(array):
         array = jax.random.key_data(array)
     if isinstance(array, jax.Array) and not (
         array.is_fully_addressable or array.is_fully_replicated
     ):
         return multihost_utils.process_allgather(array, tiled=True)
-    return np.asarray(array)
+    return np.asarray(from_tensor(array))
 
 
 def broadcast_array(array: np.ndarray) -> np.ndarray:
@@ -45,7 +45,7 @@ def broadcast_array(array: np.ndarray) -> np.ndarray:
     return np.concatenate(pieces).view(array.dtype).reshape(array.shape)
 
 
-def broadcast(value: Any) -> Any:
+def broadcast(value: Result) -> Result:
     """Gives every JAX process the first one's value, which must suit JSON."""
     data = np.frombuffer(json.dumps(value).encode(), np.uint8)
     size = int(broadcast_array(np.array(len(data), np.int64)))
@@ -70,7 +70,7 @@ def on_first_process(action: Callable[[], Result]) -> Result | None:
     return result
 
 
-def digest(arrays: Iterable[Any]) -> str:
+def digest(arrays: Iterable[object]) -> str:
     """A fingerprint of arrays, with their shapes and types."""
     hasher = hashlib.sha256()
     for array in map(to_numpy, arrays):
@@ -78,13 +78,18 @@ def digest(arrays: Iterable[Any]) -> str:
     return hasher.hexdigest()[:16]
 
 
+def spans_processes(mesh: object) -> bool:
+    """Whether there are several JAX processes, and all of them have devices in the mesh."""
+    devices = mesh.devices.flat if isinstance(mesh, Mesh) else ()
+    return len({device.process_index for device in devices}) == jax.process_count() > 1
+
+
 def check_same_everywhere(mesh: object, **arrays: object) -> None:
     """Requires that all processes passed the same arrays. They exchange digests once."""
-    processes = {d.process_index for d in mesh.devices.flat} if isinstance(mesh, Mesh) else ()
-    if len(processes) < max(jax.process_count(), 2):
+    if not spans_processes(mesh):
         return
 
-    def own(tree: object) -> list[Any]:
+    def own(tree: object) -> list[object]:
         return [x for x in jax.tree.leaves(tree) if getattr(x, "is_fully_addressable", True)]
 
     text = "".join(digest(own(tree)) for tree in arrays.values())

@@ -5,15 +5,15 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Self
 
 import jax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-from smoothjax._devices.hosts import to_numpy
+from smoothjax._devices.placing import Tree, keep_split, mesh_sharding, place, split_axes
 from smoothjax._validation import is_traced
 
-Tree = TypeVar("Tree")
+AnyMesh = Mesh | AbstractMesh
 _REPLICA = "replica"
 
 
@@ -28,13 +28,42 @@ class Layout:
             divides the work.
     """
 
-    mesh: Mesh | AbstractMesh | None = None
+    mesh: AnyMesh | None = None
     axes: tuple[str, ...] = ()
     manual: bool = True
 
     @property
     def replicas(self) -> int:
         return math.prod(self.mesh.shape[axis] for axis in self.axes) if self.mesh else 1
+
+    @classmethod
+    def around(cls, weights: object, mesh: Mesh | None) -> Self:
+        """Leaves the weights as they are split, and the division of the work to the compiler."""
+        if (chosen := choose_mesh(weights, mesh)) is None:
+            return cls()
+        taken = split_axes(map(mesh_sharding, jax.tree.leaves(weights)))
+        return cls(chosen, tuple(a for a in chosen.axis_names if a not in taken), manual=False)
+
+    def with_automatic_axes(self) -> Self:
+        """The same with axes along which the compiler divides any code."""
+        if not isinstance(self.mesh, Mesh):
+            return self
+        names = self.mesh.axis_names
+        mesh = Mesh(self.mesh.devices, names, axis_types=(AxisType.Auto,) * len(names))
+        return dataclasses.replace(self, mesh=mesh)
+
+    def put(self, tree: Tree) -> Tree:
+        """Puts arrays on the mesh. Those that are split stay split, unless it is `manual`."""
+        if not isinstance(self.mesh, Mesh):
+            return tree
+        return (place if self.manual else keep_split)(tree, self.mesh)
+
+    def put_rows(self, batch: Tree) -> Tree:
+        """Splits the rows between the replicas. If they do not divide, each gets all."""
+        if not isinstance(self.mesh, Mesh):
+            return batch
+        divides = self.axes and len(jax.tree.leaves(batch)[0]) % self.replicas == 0
+        return place(batch, self.mesh, PartitionSpec(self.axes) if divides else None)
 
     def replica(self) -> jax.Array | int:
         """Which replica this is, inside `spread`."""
@@ -50,7 +79,7 @@ class Layout:
         """The sum over the replicas, inside `spread`."""
         return jax.lax.psum(tree, self._names) if self.replicas > 1 else tree
 
-    def spread(self, function: Callable[..., Tree], *arguments: Any) -> Tree:
+    def spread(self, function: Callable[..., Tree], *arguments: object) -> Tree:
         """Runs a function on each replica, under `jit`. All must return the same result."""
         if self.mesh is None:
             return function(*arguments)
@@ -61,15 +90,15 @@ class Layout:
                 function, mesh=self.mesh, in_specs=whole, out_specs=whole, check_vma=False
             )(*jax.tree.map(_gathered, arguments))
 
-        def mapped(*arguments: Any) -> Tree:
+        def mapped(*arguments: object) -> Tree:
             if self.replicas == 1:
                 return function(*arguments)
-            options: dict[str, Any] = {"axis_name": _REPLICA, "spmd_axis_name": self.axes}
             return jax.vmap(
-                lambda: function(*arguments), out_axes=None, axis_size=self.replicas, **options
-            )()
+                lambda: function(*arguments), out_axes=None, axis_size=self.replicas,
+                axis_name=_REPLICA, spmd_axis_name=self.axes,
+            )()  # fmt: skip
 
-        def automatic(*arguments: Any) -> Tree:
+        def automatic(*arguments: object) -> Tree:
             return jax.lax.with_sharding_constraint(mapped(*arguments), whole)
 
         mesh = self.mesh.abstract_mesh
@@ -87,6 +116,25 @@ class Layout:
         return self.axes if self.manual else _REPLICA
 
 
+def choose_mesh(
+    weights: object, mesh: Mesh | None, others: Iterable[AnyMesh] = (), *, traced: bool = False
+) -> AnyMesh | None:
+    """The mesh that the weights are split on, else the caller's, else one that is in use.
+
+    In use are the meshes that the weights are on, then the `others`, then the ambient one. In a
+    `traced` call the weights show no devices, so the caller's mesh comes first.
+    """
+    check_mesh(mesh)
+    placed = [s for s in map(mesh_sharding, jax.tree.leaves(weights)) if s is not None]
+    split = [s for s in placed if split_axes([s])]
+    if split and mesh is not None and not traced:
+        check_same_devices(split[0], mesh)
+        mesh = None
+    ambient = jax.sharding.get_abstract_mesh() if traced else jax.sharding.get_mesh()
+    meshes = [mesh, *(s.mesh for s in split + placed), *others, ambient]
+    return next((m for m in meshes if m is not None and not m.empty), None)
+
+
 def check_mesh(mesh: object) -> None:
     """Requires a mesh of real devices, or None."""
     if mesh is not None and not isinstance(mesh, Mesh):
@@ -102,43 +150,10 @@ def check_same_devices(weights: NamedSharding, mesh: Mesh) -> None:
         )
 
 
-def place(tree: Tree, mesh: Mesh, spec: PartitionSpec | None = None) -> Tree:
-    """Puts arrays on a mesh: split as `spec` says, or whole on each device.
-
-    What every process has in full is sliced where it is. `jax.device_put` would first gather it
-    from all of them, to compare.
-    """
-    sharding = NamedSharding(mesh, spec or PartitionSpec())
-
-    def put(leaf: Any) -> jax.Array:
-        if sharding.is_fully_addressable:
-            return jax.device_put(leaf, sharding)
-        if isinstance(leaf, jax.Array) and leaf.sharding.device_set == sharding.device_set:
-            return jax.device_put(leaf, sharding)
-        whole = to_numpy(leaf)
-        array = jax.make_array_from_callback(whole.shape, sharding, whole.__getitem__)
-        if jax.dtypes.issubdtype(getattr(leaf, "dtype", int), jax.dtypes.prng_key):
-            return jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf))
-        return array
-
-    with jax.set_mesh(None):
-        return jax.tree.map(put, tree)
-
-
 def mover(layout: Layout, arrays: object) -> Callable[[Tree], Tree]:
     """A function that puts arrays where the call runs. Weights that are split stay split."""
-    mesh = layout.mesh
-    if isinstance(mesh, Mesh):
-
-        def put(leaf: Any) -> Any:
-            stays = (
-                not layout.manual
-                and split_axes([mesh_sharding(leaf)])
-                and leaf.sharding.mesh == mesh
-            )
-            return leaf if stays else place(leaf, mesh)
-
-        return lambda tree: jax.tree.map(put, tree)
+    if isinstance(layout.mesh, Mesh):
+        return layout.put
     leaves = (x for x in jax.tree.leaves(arrays) if isinstance(x, jax.Array) and x.committed)
     return functools.partial(jax.device_put, device=next((x.sharding for x in leaves), None))
 
@@ -150,23 +165,6 @@ def home_device(inputs: object, mesh: object) -> jax.Device | None:
     if isinstance(inputs, jax.Array) and not is_traced(inputs):
         return next(iter(inputs.sharding.addressable_devices), None)
     return None
-
-
-def mesh_sharding(array: object) -> NamedSharding | None:
-    """The sharding of an array that is on a mesh."""
-    sharding = getattr(jax.typeof(array) if is_traced(array) else array, "sharding", None)
-    return sharding if isinstance(sharding, NamedSharding) and not sharding.mesh.empty else None
-
-
-def split_axes(shardings: Iterable[object]) -> set[str]:
-    """The axes of more than one device along which the shardings split anything."""
-    return {
-        axis
-        for sharding in shardings
-        if isinstance(sharding, NamedSharding)
-        for axis in jax.tree.leaves(tuple(sharding.spec))
-        if sharding.mesh.shape.get(axis, 1) > 1
-    }
 
 
 def _gathered(array: jax.Array) -> jax.Array:

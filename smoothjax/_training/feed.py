@@ -1,93 +1,139 @@
 """Turns every kind of training data into epochs of batches."""
 
-import functools
+import dataclasses
+import itertools
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
 
+import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from smoothjax._training.data import Examples
-from smoothjax._training.step import Batch
-from smoothjax._training.stream import Stream, is_stream
+from smoothjax._data.items import Items
+from smoothjax._data.labelled import DataLike, Examples, Minibatch
+from smoothjax._data.loaders import count_batches, read_batches
+from smoothjax._devices.hosts import digest, to_numpy
+from smoothjax._noise.base import Shape
 from smoothjax._validation import Context, check_count
 
+_SMALL = 2**28  # Entries. An array on a disk that has no more is read into memory once.
+_WITNESSES = 64  # The items that stand for a data set in its fingerprint.
 
-class Feed(NamedTuple):
-    """The data of a call of `fit`.
+
+def training_examples(
+    inputs: DataLike,
+    labels: ArrayLike | None,
+    context: Context = None,
+    sample_weights: ArrayLike | None = None,
+    *,
+    integers: bool,
+) -> Examples:
+    """Examples that will be read in every epoch, and so are kept in memory if they are small."""
+    data = Examples.of(inputs, labels, context, sample_weights, integers=integers, training=True)
+    if isinstance(data.inputs, Items) or math.prod(data.inputs.shape) > _SMALL:
+        return data
+    return dataclasses.replace(data, inputs=to_numpy(data.inputs))
+
+
+class ShuffledFeed:
+    """Examples in a new order in each epoch, which depends only on the epoch and the seed.
 
     Attributes:
-        known: The examples that are known before training: all of them, or a stream's first batch.
+        known: The examples that are known before training.
         size: The inputs in a batch.
         steps: The batches in an epoch.
         num_inputs: The size of the data set, if it is known.
-        batches: Gives the batches of a range of epochs. It takes the shape of a row of logits too.
         settings: What a resuming call must match, besides the fingerprints of `known`.
     """
 
-    known: Examples
-    size: int
-    steps: int
-    num_inputs: int | None
-    batches: Callable[..., Iterator[Batch]]
-    settings: dict[str, int | None]
+    def __init__(self, data: Examples, seed: np.ndarray, size: int | None, devices: int) -> None:
+        if len(data) < devices:
+            raise ValueError(f"`inputs` must have at least {devices} rows, not {len(data)}.")
+        if size is None:
+            size = devices * math.ceil(min(max(len(data) // 32, 16), 128) / devices)
+        if check_count("batch_size", size) % devices:
+            raise ValueError(f"`batch_size` must be a multiple of the mesh's {devices} devices.")
+        self.known, self.num_inputs, self._seed = data, len(data), seed
+        self.size = min(int(size), len(data) - len(data) % devices)
+        self.steps = len(data) // self.size
+        self.settings = {"steps_per_epoch": None, "num_inputs": None}
 
-    def example(self) -> Batch:
-        """A batch with the shapes of those to come."""
-        batch = self.known.take(np.arange(self.size))
-        return batch._replace(positions=None) if self.num_inputs is None else batch
-
-
-def open_feed(
-    seed: np.ndarray,
-    inputs: Any,
-    labels: ArrayLike | None,
-    *,
-    context: Context,
-    sample_weights: ArrayLike | None,
-    batch_size: int | None,
-    steps_per_epoch: int | None,
-    num_inputs: int | None,
-    devices: int,
-    integers: bool,
-) -> Feed:
-    """Sees what kind of data it is, and refuses the arguments that belong to the other kind."""
-    if num_inputs is not None:
-        num_inputs = check_count("num_inputs", num_inputs)
-    if is_stream(inputs):
-        _refuse(
-            "comes from the batches themselves when `inputs` is an iterable. Pass None",
-            labels=labels, context=context, sample_weights=sample_weights, batch_size=batch_size,
-        )  # fmt: skip
-        stream = Stream(inputs, steps_per_epoch, num_inputs, integers)
-        settings = {"steps_per_epoch": stream.steps, "num_inputs": num_inputs}
-        size = len(stream.first)
-        return Feed(stream.first, size, stream.steps, num_inputs, stream.batches, settings)
-    _refuse(
-        "is only for an iterable of batches. Leave it out",
-        steps_per_epoch=steps_per_epoch, num_inputs=num_inputs,
-    )  # fmt: skip
-    data = Examples.of(inputs, labels, context, sample_weights, integers=integers)
-    size = _batch_size(batch_size, len(data), devices)
-    steps = len(data) // size
-    batches = functools.partial(data.batches, seed, steps=steps, size=size)
-    return Feed(
-        data, size, steps, len(data), batches, {"steps_per_epoch": None, "num_inputs": None}
-    )
+    def batches(self, epochs: range, logits: Shape) -> Iterator[Minibatch]:
+        for epoch in epochs:
+            order = np.random.default_rng([*self._seed, epoch]).permutation(len(self.known))
+            for rows in order[: self.steps * self.size].reshape(self.steps, self.size):
+                yield self.known.take(rows, logits)
 
 
-def _refuse(reason: str, **arguments: object) -> None:
-    for name, value in arguments.items():
-        if value is not None:
-            raise ValueError(f"`{name}` {reason}.")
+class LoaderFeed:
+    """A loader, which is started again whenever it ends. Its first batch is what is `known`.
+
+    The attributes are those of `ShuffledFeed`.
+    """
+
+    def __init__(
+        self, loader: Iterable[object], steps: int | None, num_inputs: int | None, integers: bool
+    ) -> None:
+        if steps is None and (steps := count_batches(loader)) is None:
+            raise TypeError("`inputs` has no length, so pass `steps_per_epoch`.")
+        self.steps = check_count("steps_per_epoch", steps)
+        self.num_inputs = None if num_inputs is None else check_count("num_inputs", num_inputs)
+        self.settings = {"steps_per_epoch": self.steps, "num_inputs": self.num_inputs}
+        loaded = read_batches(_repeated(loader), integers)
+        self.known, _ = first = next(loaded)
+        self.size, self._loaded = len(self.known), itertools.chain([first], loaded)
+
+    def batches(self, epochs: range, logits: Shape) -> Iterator[Minibatch]:
+        """Those of earlier epochs are read and passed over."""
+        start, stop = epochs.start * self.steps, epochs.stop * self.steps
+        for examples, index in itertools.islice(self._loaded, start, stop):
+            batch = examples.checked(logits).take(np.arange(len(examples)))
+            yield batch._replace(positions=self._positions(index, len(examples)))
+
+    def _positions(self, index: np.ndarray | None, size: int) -> np.ndarray | None:
+        if self.num_inputs is None:
+            return None
+        if index is None or index.shape != (size,) or index.dtype.kind not in "iu":
+            raise ValueError(
+                'With `num_inputs`, each batch must be a dict whose "index" holds the position of '
+                "each of its inputs in the data set."
+            )
+        if index.min() < 0 or index.max() >= self.num_inputs:
+            raise ValueError(
+                f'"index" runs from {index.min()} to {index.max()} in a batch, but `num_inputs` '
+                f"is {self.num_inputs}."
+            )
+        return index.astype(np.int32)
 
 
-def _batch_size(asked: int | None, num_inputs: int, devices: int) -> int:
-    if num_inputs < devices:
-        raise ValueError(f"`inputs` must have at least {devices} rows, not {num_inputs}.")
-    if asked is None:
-        asked = devices * math.ceil(min(max(num_inputs // 32, 16), 128) / devices)
-    if check_count("batch_size", asked) % devices:
-        raise ValueError(f"`batch_size` must be a multiple of the mesh's {devices} devices.")
-    return min(asked, num_inputs - num_inputs % devices)
+def describe_examples(data: Examples) -> dict[str, str | None]:
+    """Digests, read in pieces. State files store them, so what they cover must never change."""
+    x, labels, context = data.inputs, data.labels, jax.tree.leaves(data.context)
+    pieces = np.array_split(np.arange(len(x)), len(x) // 1024 + 1)
+    if isinstance(x, Items):  # Reading all could take hours. Random inputs get no digest.
+        rows = np.unique(np.linspace(0, len(x) - 1, _WITNESSES).astype(int))
+        first, again = digest([x[rows]]), digest([x[rows]])
+        inputs = f"{x.shape} {first if first == again else 'random'}"
+        labels = labels if x.labelled else labels[rows]
+    else:
+        inputs = digest(x[rows] for rows in pieces)
+    parts = (to_numpy(array)[rows] for array in context for rows in pieces)
+    return {
+        "inputs": inputs,
+        "labels": digest([labels.astype(np.int64)]),
+        "context": digest(parts) if context else None,
+        "sample_weights": None if data.sample_weights is None else digest([data.sample_weights]),
+    }
+
+
+def _repeated(loader: Iterable[object]) -> Iterator[object]:
+    while True:
+        empty = True
+        for batch in loader:
+            empty = False
+            yield batch
+        if empty:
+            raise ValueError(
+                "`inputs` ran out of batches. An iterator must last for all the epochs: repeat "
+                "it, or pass something that can be iterated over again, such as a data loader."
+            )

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from smoothjax._noise.base import Noise, check_noise
 from smoothjax._program.modules import Model
 from smoothjax._program.tracing import call_model
-from smoothjax._sampling.keys import Phase, input_keys, phase_keys, random_bits
+from smoothjax._sampling.keys import Phase, input_keys, keyed_noise, phase_keys
 from smoothjax._sampling.tally import AnyVotes
 from smoothjax._validation import Context, check_context, check_count, check_inputs
 
@@ -59,11 +59,9 @@ def draw_noise(key: jax.Array, inputs: jax.Array, noise: Noise, num_samples: int
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _draw(keys: jax.Array, noise: Noise, num_samples: int, shape: tuple[int, ...]) -> jax.Array:
-    def draw(key: jax.Array) -> jax.Array:
-        bits = random_bits(key, jnp.arange(num_samples, dtype=jnp.uint32), math.prod(shape))
-        return noise.for_flat_inputs(shape).draw(bits)
-
-    return jax.vmap(draw)(phase_keys(keys, Phase.TRAIN)).reshape(len(keys), num_samples, *shape)
+    samples = jnp.arange(num_samples, dtype=jnp.uint32)
+    draw = jax.vmap(lambda words: keyed_noise(noise, words, samples, shape))
+    return draw(phase_keys(keys, Phase.TRAIN)).reshape(len(keys), num_samples, *shape)
 
 
 def add_noise(inputs: jax.Array, noise: Noise, drawn: jax.Array) -> jax.Array:

@@ -10,6 +10,7 @@ from flax import nnx
 
 from smoothjax._program.modules import Model
 from smoothjax._pytree import Pytree, static_field
+from smoothjax._validation import as_float
 
 Arrays = Any  # A pytree of arrays: an `nnx.State`, or a model that is no NNX module.
 
@@ -38,7 +39,7 @@ class TrainState(Pytree):
     step: jax.Array
     graph: nnx.GraphDef | None = static_field()
 
-    def model(self) -> Any:
+    def model(self) -> Model:
         """The model in evaluation mode, with the averaged weights if there are any.
 
         It holds copies of the arrays, so it outlives a donation of the state.
@@ -50,10 +51,12 @@ class TrainState(Pytree):
         return dataclasses.replace(self, **changes)
 
 
-def split(model: Model, wrt: nnx.filterlib.Filter) -> tuple[Any, Arrays, Arrays, Arrays]:
+def take_apart(
+    model: Model, wrt: nnx.filterlib.Filter
+) -> tuple[nnx.GraphDef | None, Arrays, Arrays, Arrays]:
     """The structure in training mode, and the trained, the other and the frozen arrays."""
     if not isinstance(model, nnx.Module):
-        if not callable(model) or not all(map(is_float, jax.tree.leaves(model) or [None])):
+        if not callable(model) or not all(map(_is_float, jax.tree.leaves(model) or [None])):
             raise TypeError(
                 "`model` must be a Flax NNX module, or a callable pytree of floating-point arrays "
                 "such as `jax.tree_util.Partial(net.apply, variables)`."
@@ -68,35 +71,41 @@ def split(model: Model, wrt: nnx.filterlib.Filter) -> tuple[Any, Arrays, Arrays,
     return nnx.graphdef(model), weights, rest, frozen
 
 
-def join(state: TrainState) -> Model:
+def put_together(state: TrainState) -> Model:
     """The model in training mode. Calling it leaves the state as it is."""
     if state.graph is None:
         return state.weights
     return nnx.merge(state.graph, state.weights, state.rest, state.frozen, copy=True)
 
 
-def finished(state: TrainState) -> Any:
+def finished(state: TrainState) -> Model:
     """`state.model()`, but with the state's own frozen arrays."""
     leaves, layout = jax.tree.flatten((state.weights, state.rest))
     if state.average is not None:
         means = iter(state.average)
-        leaves = [next(means).astype(x.dtype) if is_float(x) else x for x in leaves]
+        leaves = [next(means).astype(x.dtype) if _is_float(x) else x for x in leaves]
     weights, rest = jax.tree.unflatten(layout, map(jnp.copy, leaves))
-    model = join(state.replace(weights=weights, rest=rest))
+    model = put_together(state.replace(weights=weights, rest=rest))
     if isinstance(model, nnx.Module):
         model.eval()
     return model
 
 
 def rest_of(model: Model, state: TrainState) -> Arrays:
-    """What `state.rest` has become in a model that `join` made."""
+    """What `state.rest` has become in a model that `put_together` made."""
     if not isinstance(model, nnx.Module):
         return None
     frozen = {path for path, _ in nnx.to_flat_state(state.frozen)}
     return nnx.state(model, lambda path, _: path in frozen, nnx.Param, ...)[2]
 
 
-def is_float(leaf: object) -> bool:
+def averaged(weights: Arrays, rest: Arrays) -> list[jax.Array]:
+    """The arrays of which an average is kept. In bfloat16, its small changes would be lost."""
+    leaves = map(jnp.asarray, jax.tree.leaves((weights, rest)))
+    return [as_float(leaf) for leaf in leaves if _is_float(leaf)]
+
+
+def _is_float(leaf: object) -> bool:
     return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)
 
 

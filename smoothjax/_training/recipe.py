@@ -1,35 +1,101 @@
 """How a model is trained, as a value with `init` and a pure `step`."""
 
 import dataclasses
-from typing import Literal
+import functools
+from collections.abc import Callable
+from typing import Literal, TypedDict
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 from jax.typing import ArrayLike
 
+from smoothjax._data.labelled import scaled
 from smoothjax._noise.base import Noise, check_noise
 from smoothjax._program.modules import Model
 from smoothjax._pytree import Pytree, static_field
-from smoothjax._sampling.keys import one_seed
-from smoothjax._training.parts import TrainState, split
-from smoothjax._training.step import Batch, Function, advance, averaged, optimizer_of
+from smoothjax._sampling.keys import as_key, fold_in, one_seed
+from smoothjax._training.attack import boundary_shift
+from smoothjax._training.losses import soft_radius_loss
+from smoothjax._training.parts import (
+    Arrays,
+    TrainState,
+    averaged,
+    put_together,
+    rest_of,
+    take_apart,
+)
+from smoothjax._training.protocols import Function, TrainStep, as_attack, as_loss
 from smoothjax._training.target import Target
-from smoothjax._validation import Context, Numbers, check_count, check_positive, is_traced
+from smoothjax._validation import (
+    Context,
+    Numbers,
+    as_float,
+    check_count,
+    check_inputs,
+    check_positive,
+    is_traced,
+)
+
+Augment = Callable[[jax.Array, jax.Array], jax.Array]
+Metrics = dict[str, jax.Array]
+
+_DEFAULT_ATTACK = functools.partial(boundary_shift, num_samples=1)
+_DEFAULT_LOSS = functools.partial(
+    soft_radius_loss, max_handicap=0, consistency_weight=0.7, power=0.8
+)
+_TARGET_LOSS = functools.partial(_DEFAULT_LOSS, power=0.5)
+
+
+class RecipeFields(TypedDict, total=False):
+    """The fields of a `Recipe` that `fit` takes as keywords."""
+
+    target_radius: Numbers | Target | None
+    loss: Function | None
+    attack: Function | Literal["auto"] | None
+    warmup: float
+    num_samples: int
+    optimizer: optax.GradientTransformation | None
+    learning_rate: float | None
+    augment: Augment | None
+    average: float | None
 
 
 @dataclasses.dataclass(frozen=True)
 class Recipe(Pytree):
-    """What `fit` does in each step, for a loop of your own.
+    """What each step of training does. Pass it to `fit`, or write a loop of your own.
 
     It is a pytree whose leaves are the numbers of the noise and of the target. Passed as an
     argument to a jitted function, a recipe with a new sigma or a new target compiles nothing.
 
     Attributes:
         noise: The noise that the model will be certified with.
-        steps: The number of steps of the whole training, which the schedules need.
-        target_radius: As in `fit`. It is kept as a `Target`. The other fields are as in `fit` too.
+        steps: The number of steps of the whole training, which the schedules need. `fit` fills
+            it in.
+        target_radius: The radius at which to maximise certified accuracy, or a pair `(low, high)`
+            between which to maximise the area under its curve, or a `Target`, as which it is kept.
+            Each input's remembered soft radius then decides how far it moves and how much it
+            weighs.
+        loss: A function of one step that gives a value for each input. The step has the attributes
+            `key`, `model`, `inputs`, `labels`, `noise`, `context`, `num_samples` and `strength`,
+            and the method `logits()`. A function of `(logits, labels)`, `(logits, labels, noise)`
+            or `(key, model, inputs, labels, noise)` will do too, whatever those are named. By
+            default, `soft_radius_loss` with the settings that suit shifted inputs:
+            `max_handicap=0`, `consistency_weight=0.7` and `power=0.8`, or 0.5 with a target.
+        attack: A function of one step, or of `(key, model, inputs, labels, noise)`, that gives the
+            moved inputs, such as `functools.partial(sj.attack, radius=1.0)`, or None. `"auto"`
+            means `boundary_shift` on one copy. It means None instead if `loss` is given, for
+            segmentation, and for `Ablation` and `Bands`.
+        warmup: The share of the steps over which the moves grow to their full size.
+        num_samples: The noisy copies of each input.
+        optimizer: By default, AdamW with a warm-up and cosine decay over all the steps.
+        learning_rate: The peak of the default optimiser's schedule, if not 0.004.
+        augment: A function of `(key, inputs)` that is applied to each batch first, such as
+            `crop_and_flip`. It must keep the order of the rows, and does not see their context.
+        average: The decay in each step, such as 0.999, of a running average of the weights and of
+            BatchNorm's statistics. The average is then what is validated and returned.
 
     Examples:
         >>> from flax import nnx
@@ -41,7 +107,7 @@ class Recipe(Pytree):
 
     noise: Noise
     _: dataclasses.KW_ONLY
-    steps: int = static_field()
+    steps: int | None = static_field(default=None)
     target_radius: Numbers | Target | None = None
     loss: Function | None = static_field(default=None)
     attack: Function | Literal["auto"] | None = static_field(default="auto")
@@ -49,12 +115,13 @@ class Recipe(Pytree):
     num_samples: int = static_field(default=4)
     optimizer: optax.GradientTransformation | None = static_field(default=None)
     learning_rate: float | None = static_field(default=None)
-    augment: Function | None = static_field(default=None)
+    augment: Augment | None = static_field(default=None)
     average: float | None = static_field(default=None)
 
     def __post_init__(self) -> None:
         check_noise(self.noise)
-        check_count("steps", self.steps)
+        if self.steps is not None:
+            check_count("steps", self.steps)
         check_count("num_samples", self.num_samples)
         if not 0 <= self.warmup <= 1:
             raise ValueError(f"`warmup` is a share of the steps, from 0 to 1, not {self.warmup}.")
@@ -82,6 +149,20 @@ class Recipe(Pytree):
         """`target_radius`, in the type that `__post_init__` has given it."""
         return self.target_radius if isinstance(self.target_radius, Target) else None
 
+    @property
+    def _steps(self) -> int:
+        if self.steps is None:
+            raise ValueError("Outside `fit`, a recipe needs `steps`, the length of the training.")
+        return self.steps
+
+    @property
+    def _optimizer(self) -> optax.GradientTransformationExtraArgs:
+        peak, steps = self.learning_rate or 4e-3, self._steps
+        schedule = optax.warmup_cosine_decay_schedule(peak / 10, peak, steps // 20, steps)
+        return optax.with_extra_args_support(
+            self.optimizer or optax.adamw(schedule, weight_decay=0.05)
+        )
+
     def init(
         self,
         model: Model,
@@ -97,7 +178,7 @@ class Recipe(Pytree):
             num_inputs: The size of the data set. A target needs it, unless its `rate` is 1.
             wrt: As in `fit`.
         """
-        state = first_state(self, model, num_inputs, wrt)
+        state = self._start(model, num_inputs, wrt)
         return state.replace(frozen=jax.tree.map(jnp.copy, state.frozen))
 
     def step(
@@ -110,7 +191,7 @@ class Recipe(Pytree):
         index: ArrayLike | None = None,
         sample_weights: ArrayLike | None = None,
         context: Context = None,
-    ) -> tuple[TrainState, dict[str, jax.Array]]:
+    ) -> tuple[TrainState, Metrics]:
         """Trains on one batch. Compile it as `jax.jit(Recipe.step, donate_argnames="state")`.
 
         Args:
@@ -125,33 +206,97 @@ class Recipe(Pytree):
         Returns:
             The next state, and the batch's mean `loss` and `accuracy` on noisy copies.
         """
-        arrays = (None if x is None else jnp.asarray(x) for x in (sample_weights, index))
-        batch = Batch(jnp.asarray(inputs), jnp.asarray(labels), context, *arrays)
-        state, (loss, accuracy) = advance(self, one_seed(key), state, batch)
-        return state, {"loss": loss, "accuracy": accuracy}
-
-
-def first_state(
-    recipe: Recipe, model: Model, num_inputs: int | None, wrt: nnx.filterlib.Filter
-) -> TrainState:
-    """`Recipe.init`, but with the model's own frozen arrays, which must then not be donated."""
-    memory, target = None, recipe._target
-    if target is not None and num_inputs is not None:
-        memory = target.init(num_inputs)
-    elif target is not None and (is_traced(target.rate) or target.rate < 1):
-        raise ValueError(
-            "`target_radius` remembers a radius for each input, so it needs `num_inputs`, and "
-            "an `index` with each batch. `Target(radius, rate=1)` remembers nothing."
+        words = fold_in(fold_in(one_seed(key), state.step), np.arange(2, dtype=np.uint32))
+        key, augment_key = as_key(words)
+        labels, integers = jnp.asarray(labels), self.noise.accepts_integer_inputs
+        if labels.ndim > 1 and (self._target is not None or self.augment is not None):
+            raise ValueError(
+                "With a label for each pixel, there is no `target_radius`, and no `augment`, which "
+                "would move the images but not their labels. Augment both in an iterable of "
+                "batches."
+            )
+        x = scaled(jnp.asarray(inputs), integers)
+        x = x if self.augment is None else self.augment(augment_key, x)
+        done = state.step.astype(jnp.float32) + 1
+        x = check_inputs(x, integers=integers)
+        strength = jnp.minimum(done / max(self.warmup * self._steps, 1), 1)
+        step = TrainStep(
+            key, put_together(state), x, labels, self.noise, context, self.num_samples, strength
         )
-    graph, weights, rest, frozen = split(model, wrt)
-    state = TrainState(
-        weights=weights,
-        rest=rest,
-        moments=optimizer_of(recipe).init(weights),
-        average=None if recipe.average is None else averaged(weights, rest),
-        memory=memory,
-        frozen=None,
-        step=jnp.zeros((), jnp.uint32),
-        graph=graph,
-    )
-    return jax.tree.map(jnp.copy, state).replace(frozen=frozen)
+        factors = None if sample_weights is None else as_float(sample_weights)
+        if self._target is None:
+            x = self._attacked(step)
+        else:
+            x, own, memory = self._target.step(
+                key, state.memory, step.model, step.inputs, labels, self.noise,
+                index=index, progress=done / self._steps, warmup=self.warmup, context=context,
+            )  # fmt: skip
+            state, factors = state.replace(memory=memory), own if factors is None else own * factors
+        return self._descend(state, dataclasses.replace(step, inputs=x), factors)
+
+    def _start(self, model: Model, num_inputs: int | None, wrt: nnx.filterlib.Filter) -> TrainState:
+        """`init`, but with the model's own frozen arrays, which must then not be donated."""
+        memory, target = None, self._target
+        if target is not None and num_inputs is not None:
+            memory = target.init(num_inputs)
+        elif target is not None and (is_traced(target.rate) or target.rate < 1):
+            raise ValueError(
+                "`target_radius` remembers a radius for each input, so it needs `num_inputs`, and "
+                "an `index` with each batch. `Target(radius, rate=1)` remembers nothing."
+            )
+        graph, weights, rest, frozen = take_apart(model, wrt)
+        state = TrainState(
+            weights=weights,
+            rest=rest,
+            moments=self._optimizer.init(weights),
+            average=None if self.average is None else averaged(weights, rest),
+            memory=memory,
+            frozen=None,
+            step=jnp.zeros((), jnp.uint32),
+            graph=graph,
+        )
+        return jax.tree.map(jnp.copy, state).replace(frozen=frozen)
+
+    def _attacked(self, step: TrainStep) -> jax.Array:
+        attack = self.attack
+        if isinstance(attack, str):
+            moves = self.loss is None and self.noise.norm and step.labels.ndim == 1
+            attack = _DEFAULT_ATTACK if moves else None
+        if attack is None:
+            return step.inputs
+        moved = as_attack(attack)(step)
+        if jnp.shape(moved) != step.inputs.shape:
+            raise ValueError(
+                f"`attack` must return the moved inputs, of shape {step.inputs.shape}, not "
+                f"{jnp.shape(moved)}."
+            )
+        return step.inputs + step.strength * (moved - step.inputs)
+
+    def _descend(
+        self, state: TrainState, step: TrainStep, factors: jax.Array | None
+    ) -> tuple[TrainState, Metrics]:
+        """Updates the weights by the gradient of the loss, each input's times its factor."""
+        score = as_loss(self.loss or (_DEFAULT_LOSS if self._target is None else _TARGET_LOSS))
+
+        def objective(weights: Arrays) -> tuple[jax.Array, tuple[Arrays, Metrics]]:
+            model = put_together(state.replace(weights=weights))
+            losses, metrics = score(dataclasses.replace(step, model=model))
+            if factors is not None and losses.shape != factors.shape:
+                raise ValueError(
+                    f"To be weighed, `loss` must give a value for each input, not {losses.shape}."
+                )
+            loss = (losses if factors is None else losses * factors).mean()
+            return loss, (rest_of(model, state), {"loss": loss.astype(jnp.float32), **metrics})
+
+        gradients, (rest, metrics) = jax.grad(objective, has_aux=True)(state.weights)
+        updates, moments = self._optimizer.update(gradients, state.moments, state.weights)
+        weights, average = optax.apply_updates(state.weights, updates), state.average
+        if self.average is not None and average is not None:
+            # With this share, the average holds nothing of the weights from before the first step.
+            decay = float(np.log(self.average))
+            share = jnp.expm1(decay) / jnp.expm1(decay * (state.step.astype(jnp.float32) + 1))
+            pairs = zip(average, averaged(weights, rest), strict=True)
+            # A constant may be infinite, as in an attention mask.
+            average = [jnp.where(new == old, old, old + share * (new - old)) for old, new in pairs]
+        changes = {"weights": weights, "rest": rest, "moments": moments, "average": average}
+        return state.replace(**changes, step=state.step + 1), metrics

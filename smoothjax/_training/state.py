@@ -1,10 +1,8 @@
 """The file from which an interrupted `fit` resumes."""
 
 import contextlib
-import hashlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -17,6 +15,7 @@ from smoothjax._devices.hosts import (
     on_first_process,
     to_numpy,
 )
+from smoothjax._devices.placing import put_like
 from smoothjax._files.atomic import PathLike
 from smoothjax._files.formats import (
     Format,
@@ -27,15 +26,9 @@ from smoothjax._files.formats import (
     write_tensors,
 )
 from smoothjax._files.locks import locked
-from smoothjax._training.placement import put_like
 from smoothjax._validation import is_key
 
-_FORMAT = Format("smoothjax training state", 2, {"epochs_done": int, "versions": dict})
-# A reader of version 1 would pass over these, and resume another training than the one stored.
-_SINCE_VERSION_2 = (
-    *("target_radius", "average", "learning_rate", "frozen weights"),
-    *("sample_weights", "steps_per_epoch", "num_inputs"),
-)
+_FORMAT = Format("smoothjax training state", 3, {"epochs_done": int, "versions": dict})
 
 
 class StateFile(contextlib.ExitStack):
@@ -48,29 +41,32 @@ class StateFile(contextlib.ExitStack):
     def __init__(
         self,
         path: PathLike,
-        settings: Mapping[str, Any],
+        epochs: int,
+        settings: Mapping[str, object],
         initial: list[jax.Array],
-        step_text: str,
+        step_digest: str,
         together: bool,
     ) -> None:
         super().__init__()
         self._path, self._settings, self._together = Path(path), dict(settings), together
-        self._initial = initial
+        self._epochs, self._initial = epochs, initial
         # Another release may initialise and compile the same call differently.
         with jax.set_mesh(None):
             self._traced = {
                 "first weights": digest(initial),
-                "loss, attack or optimizer": hashlib.sha256(step_text.encode()).hexdigest()[:16],
+                "loss, attack or optimizer": step_digest,
             }
-            words = [jax.random.key_data(leaf) if is_key(leaf) else leaf for leaf in initial]
-        self._wanted = {str(place): jax.typeof(leaf) for place, leaf in enumerate(words)}
+            self._keys = {str(i): to_numpy(leaf) for i, leaf in enumerate(initial) if is_key(leaf)}
+        self._wanted = {
+            str(i): self._keys.get(str(i), jax.typeof(x)) for i, x in enumerate(initial)
+        }
 
     def restore(self) -> tuple[int, list[jax.Array]]:
         """The epochs that are done, and the state after them, placed like the initial one."""
         epochs_done, tensors = self._on_first(self._lock_and_read) or (0, {})
         if self._together:
             kinds = {name: tensor.dtype.name for name, tensor in tensors.items()}
-            epochs_done, kinds = broadcast([epochs_done, kinds])
+            epochs_done, kinds = broadcast((epochs_done, kinds))
             for name, kind in kinds.items():
                 blank = np.zeros(self._wanted[name].shape, kind)
                 tensors[name] = broadcast_array(tensors.get(name, blank))
@@ -83,14 +79,13 @@ class StateFile(contextlib.ExitStack):
     def save(self, epochs_done: int, state: list[jax.Array]) -> None:
         with jax.set_mesh(None):
             tensors = {str(place): to_numpy(array) for place, array in enumerate(state)}
+        for name, first in self._keys.items():
+            if np.array_equal(tensors[name], first):  # The model may hold the caller's secret key.
+                del tensors[name]
         content = {"epochs_done": epochs_done, "versions": versions()}
         content |= self._settings | self._traced
-        kind = _FORMAT
-        if all(content.get(name) is None for name in _SINCE_VERSION_2):
-            kind = kind._replace(version=1)
-            content = {name: content[name] for name in content if name not in _SINCE_VERSION_2}
         if self._together or jax.process_index() == 0:
-            self._on_first(lambda: write_tensors(self._path, tensors, kind, content))
+            self._on_first(lambda: write_tensors(self._path, tensors, _FORMAT, content))
 
     def _lock_and_read(self) -> tuple[int, dict[str, np.ndarray]]:
         try:
@@ -98,7 +93,7 @@ class StateFile(contextlib.ExitStack):
                 self.enter_context(locked(self._path))
         except OSError:
             # A finished training writes nothing, so its folder may be read-only.
-            if (found := self._read())[0] < self._settings["epochs"]:
+            if (found := self._read())[0] < self._epochs:
                 raise
             return found
         return self._read()
@@ -110,8 +105,9 @@ class StateFile(contextlib.ExitStack):
         stored = _FORMAT.parse(header, self._path)
         wanted = self._settings | (self._traced if stored["versions"] == versions() else {})
         check_unchanged(stored, wanted, wanted, self._path)
+        tensors = self._keys | tensors
         check_tensors(tensors, self._wanted, self._path)
-        done, epochs = stored["epochs_done"], self._settings["epochs"]
+        done, epochs = stored["epochs_done"], self._epochs
         if not 0 < done <= epochs:
             raise ValueError(f"{self._path} is damaged: `epochs_done` is {done}, of {epochs}.")
         return done, tensors

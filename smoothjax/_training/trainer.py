@@ -2,65 +2,67 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+import hashlib
+from typing import Generic, TypeVar, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.tree_util import PyTreeDef
+from jax.typing import ArrayLike
 
 from smoothjax._backend.tuning import tuning_for
-from smoothjax._devices.layout import home_device
+from smoothjax._data.labelled import Examples, Minibatch, scaled
+from smoothjax._devices.layout import Layout, choose_mesh, home_device
+from smoothjax._devices.placing import keep_split, off_mesh
 from smoothjax._noise.base import Noise, Shape
 from smoothjax._program.modules import Model, evaluation_copy
 from smoothjax._program.tracing import call_model, trace_model
+from smoothjax._sampling.keys import as_key
 from smoothjax._sampling.tally import AnyVotes
-from smoothjax._training.data import Examples
 from smoothjax._training.parts import TrainState, finished
-from smoothjax._training.placement import Placement
-from smoothjax._training.recipe import Recipe, first_state
-from smoothjax._training.reuse import reused
-from smoothjax._training.step import Batch, advance, scaled
+from smoothjax._training.recipe import Metrics, Recipe
 from smoothjax._validation import check_inputs
 
 Module = TypeVar("Module", bound=nnx.Module)
-Leaves = list[Any]
+Leaves = list[jax.Array]
 
 _CHANGING = ("weights", "rest", "moments", "average", "memory")  # In the order of a state file.
+_EMBEDDED = "jax_embedded_constants_max_bytes"  # A program's text leaves out larger arrays.
 
 
 def try_model(
-    model: nnx.Module, data: Examples, noise: Noise, placement: Placement
-) -> tuple[Placement, Shape]:
-    """Traces the model. Returns the placement that it works in, and the shape of a row of logits.
+    model: nnx.Module, data: Examples, noise: Noise, layout: Layout
+) -> tuple[Layout, Shape]:
+    """Traces the model. Returns the layout that it works in, and the shape of a row of logits.
 
     Explicit axes become automatic, unless the model names them, as `jax.sharding.reshard` does.
     """
     graph, state = nnx.split(model)
-    rows = 2 * (placement.mesh.size if placement.mesh else 1)
-    batch = data.take(np.zeros(rows, int))
-    inputs = check_inputs(scaled(batch.inputs, noise), integers=noise.accepts_integer_inputs)
+    rows = 2 * (layout.mesh.size if layout.mesh else 1)
+    batch, integers = data.take(np.zeros(rows, int)), noise.accepts_integer_inputs
+    inputs = check_inputs(scaled(batch.inputs, integers), integers=integers)
 
-    def trace(placement: Placement) -> tuple[Model, Shape]:
-        with placement.context():
-            placed = evaluation_copy(nnx.merge(graph, placement.keep(state), copy=True))
+    def trace(layout: Layout) -> tuple[Model, Shape]:
+        with layout.context():
+            placed = evaluation_copy(nnx.merge(graph, layout.put(state), copy=True))
             program = trace_model(placed, inputs, rows, batch.context, AnyVotes().check)
         return placed, program.output.shape[1:]
 
-    automatic = placement.automatic()
+    automatic = layout.with_automatic_axes()
     try:
         return automatic, trace(automatic)[1]
     except TypeError:
-        if placement == automatic:
+        if layout == automatic:
             raise
-    placed, shape = trace(placement)
-    with placement.context():
+    placed, shape = trace(layout)
+    with layout.context():
         logits = jax.eval_shape(functools.partial(call_model, placed), inputs, batch.context)
     # Explicit axes must agree, so the labels are split as the model splits its logits.
     axes = tuple(jax.tree.leaves(tuple(logits.sharding.spec)[:1]))
-    return dataclasses.replace(placement, axes=axes), shape
+    return dataclasses.replace(layout, axes=axes), shape
 
 
 class Trainer(Generic[Module]):
@@ -77,97 +79,109 @@ class Trainer(Generic[Module]):
         model: Module,
         recipe: Recipe,
         seed: np.ndarray,
-        placement: Placement,
+        layout: Layout,
         num_inputs: int | None,
         wrt: nnx.filterlib.Filter,
     ) -> None:
         graph, arrays = nnx.split(model)
-        placed = nnx.merge(graph, placement.keep(arrays), copy=True)
-        with placement.context():
-            state = placement.keep(first_state(recipe, placed, num_inputs, wrt))
-        self.state, changing = jax.tree.flatten([getattr(state, name) for name in _CHANGING])
+        with jax.set_mesh(None):
+            self._home = choose_mesh(arrays, None)
+        placed = nnx.merge(graph, layout.put(arrays), copy=True)
+        with layout.context():
+            state = layout.put(recipe._start(placed, num_inputs, wrt))
+        self.state, changing = jax.tree.flatten(_changing(state))
         self.frozen, frozen = jax.tree.flatten(state.frozen)
-        numbers, plan = jax.tree.flatten(recipe)
-        self._layout = _Layout(state.graph, changing, frozen, plan)
-        self._recipe, self._placement = recipe, placement
-        self._seed, self._numbers = placement.keep((seed, numbers))
-        self._compiled: jax.stages.Wrapped | None = None
+        self._flat = _FlatRecipe(recipe, state.graph, changing, frozen)
+        self._layout, self._seed = layout, layout.put(seed)
+        self._compiled = self._compile()
 
-    def step(self, number: int, batch: Batch) -> jax.Array:
-        """Takes a step, and returns its loss and accuracy without waiting for them."""
-        arguments = self._arguments(number, self._placement.split(batch))
-        with self._placement.context():
-            if self._compiled is None:
-                self._compiled = self._compile(arguments)
+    def step(self, number: int, batch: Minibatch) -> Metrics:
+        """Takes a step, and returns its metrics without waiting for them."""
+        arguments = self._arguments(number, self._layout.put_rows(batch))
+        with self._layout.context():
             self.state, metrics = self._compiled(*arguments)
         return metrics
 
     def model(self) -> Module:
-        """The model as it is now, in evaluation mode."""
-        with self._placement.context():
-            graph, arrays = nnx.split(finished(self._layout.state(self.state, self.frozen, None)))
-        return nnx.merge(graph, self._placement.hand_back(arrays), copy=True)
+        """The model as it is now, in evaluation mode.
 
-    def step_text(self, batch: Batch) -> str:
-        """The program of a step. It is the same for any devices, unless the model names them."""
-        step = jax.jit(self._layout.flat_step(self._recipe), keep_unused=True)
+        Its weights are on the mesh that the caller's were on, or else on one device.
+        """
+        with self._layout.context():
+            graph, arrays = nnx.split(
+                finished(self._flat.whole(self.state, self.frozen, np.uint32(0)))
+            )
+        if isinstance(self._home, Mesh):
+            arrays = keep_split(arrays, self._home)
+        elif self._layout.mesh is not None:
+            with jax.default_device(home_device(None, self._layout.mesh)):
+                arrays = jax.tree.map(off_mesh, arrays)
+        return cast(Module, nnx.merge(graph, arrays, copy=True))
+
+    def step_digest(self, batch: Minibatch) -> str:
+        """A fingerprint of the step's program, with every array that it captures.
+
+        It is the same for any devices, unless the model names them.
+        """
+        limit = jax.config.values[_EMBEDDED]
+        jax.config.update(_EMBEDDED, 2**62)
+        try:
+            return hashlib.sha256(self._lower(batch).as_text().encode()).hexdigest()[:16]
+        finally:
+            jax.config.update(_EMBEDDED, limit)
+
+    def _lower(self, batch: Minibatch) -> jax.stages.Lowered:
+        step = jax.jit(self._flat.step, keep_unused=True)
         try:
             with jax.set_mesh(None):
-                return step.lower(*jax.tree.map(_unplaced, self._arguments(0, batch))).as_text()
+                return step.lower(*jax.tree.map(_unplaced, self._arguments(0, batch)))
         except Exception:  # JAX has no one type of error for a missing mesh.
-            if self._placement.mesh is None:
+            if self._layout.mesh is None:
                 raise
-        with self._placement.context():
-            return step.lower(*self._arguments(0, self._placement.split(batch))).as_text()
+        with self._layout.context():
+            return step.lower(*self._arguments(0, self._layout.put_rows(batch)))
 
-    def _arguments(self, number: int, batch: Batch) -> tuple:
-        return self.state, self._seed, np.uint32(number), batch, self.frozen, self._numbers
+    def _arguments(self, number: int, batch: Minibatch) -> tuple:
+        return self.state, self.frozen, self._seed, np.uint32(number), batch
 
-    def _compile(self, arguments: tuple) -> jax.stages.Wrapped:
-        mesh = self._placement.mesh
+    def _compile(self) -> jax.stages.Wrapped:
+        """Each training has its own, so it sees whatever its functions capture now."""
+        mesh, shardings = self._layout.mesh, None
         with jax.set_mesh(None):
-            options = tuning_for(home_device(None, mesh)).options
-        settings: dict[str, Any] = {"compiler_options": dict(options), "donate_argnums": 0}
-        settings["keep_unused"] = True  # Or the program's text would not say which it reads.
+            options = dict(tuning_for(home_device(None, mesh)).options)
         if mesh is not None:  # Left to itself, the compiler may gather weights that were split.
-            whole = NamedSharding(mesh, PartitionSpec())
-            settings["out_shardings"] = [leaf.sharding for leaf in self.state], whole
-        try:
-            return reused(jax.jit(self._layout.flat_step(), **settings), arguments, (mesh, options))
-        except TypeError:  # A loss or an attack of the caller's may need a concrete sigma.
-            return jax.jit(self._layout.flat_step(self._recipe), **settings)
+            shardings = [leaf.sharding for leaf in self.state], NamedSharding(mesh, PartitionSpec())
+        return jax.jit(
+            self._flat.step, compiler_options=options, donate_argnums=0, out_shardings=shardings
+        )
 
 
-@dataclasses.dataclass(frozen=True)
-class _Layout:
-    """How flat lists make up a state and a recipe. It holds no arrays, so it may be kept."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class _FlatRecipe:
+    """A recipe that works on the leaves of its state. It holds none, so JAX may keep it."""
 
+    recipe: Recipe
     graph: nnx.GraphDef | None
     changing: PyTreeDef
     frozen: PyTreeDef
-    recipe: PyTreeDef
 
-    def state(self, leaves: Leaves, frozen: Leaves, number: Any) -> TrainState:
+    def whole(self, leaves: Leaves, frozen: Leaves, number: ArrayLike) -> TrainState:
         parts = dict(zip(_CHANGING, jax.tree.unflatten(self.changing, leaves), strict=True))
         fixed = jax.tree.unflatten(self.frozen, frozen)
-        return TrainState(**parts, frozen=fixed, step=number, graph=self.graph)
+        return TrainState(**parts, frozen=fixed, step=jnp.asarray(number), graph=self.graph)
 
-    def flat_step(self, constant: Recipe | None = None) -> Callable[..., tuple[Leaves, jax.Array]]:
-        """The step. The recipe's numbers are among its arguments, unless it is given here."""
+    def step(
+        self, leaves: Leaves, frozen: Leaves, seed: jax.Array, number: jax.Array, batch: Minibatch
+    ) -> tuple[Leaves, Metrics]:
+        state, metrics = self.recipe.step(
+            as_key(seed), self.whole(leaves, frozen, number), batch.inputs, batch.labels,
+            index=batch.positions, sample_weights=batch.sample_weights, context=batch.context,
+        )  # fmt: skip
+        return jax.tree.leaves(_changing(state)), metrics
 
-        def _flat_step(  # The name is part of a state file's fingerprint.
-            leaves: Leaves,
-            seed: jax.Array,
-            number: jax.Array,
-            batch: Batch,
-            frozen: Leaves,
-            numbers: Leaves,
-        ) -> tuple[Leaves, jax.Array]:
-            recipe = constant or jax.tree.unflatten(self.recipe, numbers)
-            state, metrics = advance(recipe, seed, self.state(leaves, frozen, number), batch)
-            return jax.tree.leaves([getattr(state, name) for name in _CHANGING]), metrics
 
-        return _flat_step
+def _changing(state: TrainState) -> list[object]:
+    return [getattr(state, name) for name in _CHANGING]
 
 
 def _unplaced(array: jax.Array) -> jax.ShapeDtypeStruct:

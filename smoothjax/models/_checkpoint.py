@@ -13,6 +13,7 @@ from flax import nnx
 
 from smoothjax._data.classes import Classes, ClassesLike, check_classes, count_logits
 from smoothjax._devices.hosts import to_numpy
+from smoothjax._devices.placing import put_like
 from smoothjax._files.atomic import PathLike
 from smoothjax._files.formats import (
     Format,
@@ -23,8 +24,7 @@ from smoothjax._files.formats import (
     write_tensors,
 )
 from smoothjax._noise.base import Noise, check_noise, rebuild_noise
-from smoothjax._training.placement import is_key, put_like
-from smoothjax._validation import warn
+from smoothjax._validation import is_key, warn
 from smoothjax.models._bandnet import BandNet
 from smoothjax.models._base import Network, variables
 from smoothjax.models._convnet import ConvNet

@@ -18,7 +18,8 @@ def main(port, rank):
     jax.distributed.initialize(
         address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address
     )
-    from tests.training.test_devices import CONTEXT, Net, X, Y, counts, fit, interrupt, split
+    from tests.training.helpers import interrupt
+    from tests.training.sharded import CONTEXT, Net, X, Y, counts, fit, split
 
     mesh = Mesh(np.array(jax.devices()), "model")
     for name, change in {

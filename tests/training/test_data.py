@@ -1,17 +1,20 @@
-"""Every kind of data gives the weights that the same examples give as arrays."""
+"""`fit` and `certify_dataset` take the same forms of data, and each gives what arrays give."""
 
+import functools
 import itertools
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import smoothjax as sj
-from smoothjax._training import data
+from smoothjax._training import feed, trainer
 from tests.helpers import KEY, assert_same
-from tests.training.test_recipe import NOISE, interrupt, linear
+from tests.training.helpers import NOISE, interrupt, linear
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (16, 2), np.uint8)
-Y = np.int32(PIXELS[:, 0] > 127)
+X, Y = PIXELS / np.float32(255), np.int32(PIXELS[:, 0] > 127)
+INDICES = [11, 2, 15, 7]
 
 
 def fit(inputs, labels=None, **options):
@@ -19,15 +22,20 @@ def fit(inputs, labels=None, **options):
     return np.asarray(sj.fit(KEY, linear(), inputs, labels, NOISE, **usual | options).kernel[...])
 
 
-class Items:
-    def __init__(self, pixels=PIXELS, labels=Y):
-        self.pixels, self.labels = pixels, labels
+def certify(inputs, labels=None, model=None, **options):
+    usual = {"num_samples": 100, "progress": False}
+    return sj.certify_dataset(KEY, model or linear(), inputs, labels, NOISE, **usual | options)
+
+
+class Source:
+    def __init__(self, item=lambda i: {"image": PIXELS[i], "label": Y[i]}):
+        self.item = item
 
     def __len__(self):
         return 16
 
     def __getitem__(self, index):
-        return {"image": self.pixels[index], "label": self.labels[index]}
+        return self.item(index)
 
 
 class OnDisk:
@@ -43,24 +51,133 @@ class OnDisk:
         return PIXELS[rows]
 
 
+class Loader:
+    """Gives two batches, in the same memory."""
+
+    def __init__(self, labels=Y, **more):
+        self.arrays = {"x": X, "y": labels, **more}
+
+    def __len__(self):
+        return 2
+
+    def __iter__(self):
+        batch = {name: array[:8].copy() for name, array in self.arrays.items()}
+        yield batch
+        for name, array in self.arrays.items():
+            batch[name][:] = array[8:]
+        yield batch
+
+
+def tensors():
+    return tuple(map(pytest.importorskip("torch").tensor, (X, Y)))
+
+
+def torch_data():
+    return pytest.importorskip("torch").utils.data
+
+
+def table():
+    pandas = pytest.importorskip("pandas")
+    return pandas.DataFrame(X), pandas.Series(Y, index=range(16, 0, -1))
+
+
+FORMS = {
+    "pixels": lambda: (PIXELS, Y),
+    "lists": lambda: (X.tolist(), Y.tolist()),
+    "JAX": lambda: (jnp.asarray(X), jnp.asarray(Y)),
+    "pandas": table,
+    "tensors": tensors,
+    "on a disk": lambda: (OnDisk(), Y),
+    "one-hot": lambda: (X, np.eye(2)[Y]),
+    "a column": lambda: (X, Y[:, None]),
+    "booleans": lambda: (X, Y > 0),
+    "whole floats": lambda: (X, 1.0 * Y),
+    "dicts": lambda: (Source(), None),
+    "one-hot pairs": lambda: (list(zip(X, np.eye(2)[Y], strict=True)), None),
+    "items beside one-hot": lambda: (Source(X.__getitem__), np.eye(2)[Y]),
+    "TensorDataset": lambda: (torch_data().TensorDataset(*tensors()), None),
+    "loader": lambda: (Loader(index=np.arange(16)), None),
+    "one-hot loader": lambda: (Loader(np.eye(2)[Y]), None),
+    "DataLoader": lambda: (
+        torch_data().DataLoader(torch_data().TensorDataset(*tensors()), 8),
+        None,
+    ),
+}
+
+
+@pytest.fixture
+def fed(monkeypatch):
+    """The batches that `fit` hands to its step, which is then not compiled."""
+    seen = []
+    monkeypatch.setattr(trainer.Trainer, "step", lambda _, __, batch: seen.append(batch) or {})
+    monkeypatch.setattr(feed, "_SMALL", 0)
+    return seen
+
+
+@functools.cache
+def from_arrays():
+    return certify(X, Y, indices=INDICES)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_both_take_every_form(form, fed):
+    found, expected = certify(*FORMS[form](), indices=INDICES), from_arrays()
+    assert found.settings == expected.settings
+    assert_same((found.label, found.count), (expected.label, expected.count))
+
+    fit(*FORMS[form](), epochs=1, target_radius=None)
+    x, y = (np.concatenate(parts) for parts in list(zip(*fed, strict=True))[:2])
+    order, x = np.lexsort(x.T), x / np.float32(255) if x.dtype == np.uint8 else x
+    assert_same((x[order], y[order]), (X[np.lexsort(X.T)], Y[np.lexsort(X.T)]))
+    assert y.dtype.kind == "i"
+
+
+@pytest.mark.parametrize("call", [functools.partial(fit, target_radius=None), certify])
+@pytest.mark.parametrize(
+    "inputs, labels, message",
+    [
+        (X, np.full((16, 2), 0.5), "not a single 1 among zeros"),
+        (X, Y + 0.5, "must be integers"),
+        (X, Y[1:], "each of the 16 inputs"),
+        (Source(X.__getitem__), Y[1:], "each of the 16 inputs"),
+        (Source(lambda i: (X[i], 2 * i)), None, "from 0 to 1"),
+        ([(PIXELS, Y)] * 2, None, "looks like a whole batch"),
+        (PIXELS, None, "`labels` can be None only"),
+        (PIXELS.astype(int), Y, "floating point"),
+        (Loader(), Y, "`labels` comes from the batches"),
+        (Loader(Y + 1), None, "from 0 to 1"),
+    ],
+)
+def test_both_refuse_bad_data(call, inputs, labels, message, fed):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call(inputs, labels)
+
+
 def batches(shift=0):
     for epoch in itertools.count():
         for rows in np.random.default_rng([0, 0, epoch]).permutation(16).reshape(2, 8):
             yield {"image": PIXELS[rows], "label": Y[rows], "index": rows + shift}
 
 
-def test_every_kind_of_data_trains_and_resumes_alike(tmp_path, monkeypatch):
-    monkeypatch.setattr(data, "_SMALL", 0)
+def test_a_data_set_and_a_loader_train_and_resume_as_arrays_do(tmp_path):
     expected = fit(PIXELS, Y, batch_size=8)
-    assert_same(fit(OnDisk(), Y, batch_size=8), expected)
-    kinds = {Items: {"batch_size": 8}, batches: {"steps_per_epoch": 2, "num_inputs": 16}}
+    kinds = {Source: {"batch_size": 8}, batches: {"steps_per_epoch": 2, "num_inputs": 16}}
     for make, options in kinds.items():
         options["state_path"] = tmp_path / make.__name__
         with pytest.raises(KeyboardInterrupt):
             fit(make(), on_epoch=interrupt, **options)
         assert_same(fit(make(), **options), expected)
     with pytest.raises(ValueError, match="differ: inputs"):
-        fit(Items(PIXELS // 2), **kinds[Items])
+        fit(Source(lambda i: (PIXELS[i] // 2, Y[i])), **kinds[Source])
+
+
+def test_a_loader_without_an_end_is_certified_at_given_indices():
+    endless = itertools.cycle([(X[:8], Y[:8]), (X[8:], Y[8:])])
+    with pytest.raises(TypeError, match=r"never end.*`indices=range"):
+        certify(endless)
+    assert_same(certify(endless, indices=INDICES).count, from_arrays().count)
+    with pytest.raises(ValueError, match="Turn off the loader's shuffling"):
+        certify(batches(), indices=INDICES)
 
 
 @pytest.mark.parametrize(
@@ -72,12 +189,9 @@ def test_every_kind_of_data_trains_and_resumes_alike(tmp_path, monkeypatch):
         (batches(16), {"steps_per_epoch": 2, "num_inputs": 16}, "`num_inputs` is 16"),
         (iter([]), {"steps_per_epoch": 2}, "ran out"),
         (iter([(PIXELS[0], 1)]), {"steps_per_epoch": 2}, "whole batches"),
-        (Items(labels=2 * np.arange(16)), {}, "from 0 to 1"),
-        ([(PIXELS, Y)] * 2, {}, "looks like a whole batch"),
-        (PIXELS, {}, "`labels` can be None only"),
-        (PIXELS.astype(int), {"labels": Y}, "floating point"),
+        (iter([(X, Y), (PIXELS, Y)]), {"steps_per_epoch": 2, "target_radius": None}, "hold uint8"),
     ],
 )
-def test_bad_data_is_named(inputs, options, message):
+def test_a_bad_loader_is_named(inputs, options, message, fed):
     with pytest.raises((TypeError, ValueError), match=message):
         fit(inputs, **options)

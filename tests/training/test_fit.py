@@ -18,8 +18,8 @@ from smoothjax._files.formats import read_tensors, write_tensors
 from smoothjax._files.locks import locked
 from smoothjax._training import state, trainer
 from tests.helpers import FILES, KEY, assert_same
+from tests.training.helpers import NOISE, interrupt, weights
 
-NOISE = sj.Gaussian(0.25)
 X = np.linspace(0, 1, 128, dtype=np.float32).reshape(64, 2)
 Y = (X[:, 0] > 0.5).astype(int)
 
@@ -32,17 +32,18 @@ def fit(model=None, key=KEY, x=X, y=Y, noise=NOISE, **options):
     return sj.fit(key, model or small(), x, y, noise, **{"epochs": 3, "progress": False} | options)
 
 
-def weights(model):
-    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(nnx.state(model, nnx.Param))])
+@functools.cache
+def plain():
+    return weights(fit())
 
 
 @pytest.mark.optimised
 def test_the_default_beats_gaussian_augmentation(trained, digits):
     model = sj.models.MLP((8, 8, 1), 10, hidden=(64,), mean=0.3, std=0.45, rngs=nnx.Rngs(0))
-    plain = fit(model, KEY, *digits.train, epochs=40, loss=sj.gaussian_loss)
+    rival = fit(model, KEY, *digits.train, epochs=40, loss=sj.gaussian_loss)
     ours, theirs = (
         sj.certify_dataset(KEY, m, *digits.test, NOISE, num_samples=2000, progress=False)
-        for m in (trained, plain)
+        for m in (trained, rival)
     )
     assert ours.average_radius() > theirs.average_radius() + 0.01
     assert ours.certified_accuracy(0) > 0.9
@@ -60,8 +61,7 @@ def test_the_defaults_serve_a_small_table():
 
 def test_the_key_decides_the_result_and_the_model_is_left_alone():
     before = weights(model := small())
-    first, again, other = (weights(fit(model, jax.random.key(seed))) for seed in (0, 0, 1))
-    assert_same(first, again)
+    first, other = plain(), weights(fit(model, jax.random.key(1)))
     assert_same(weights(model), before)
     assert np.any(first != other) and np.any(first != before)
 
@@ -124,12 +124,6 @@ def test_other_noise_losses_and_attacks(noise, options):
     assert np.mean(model(X).argmax(1) == Y) > 0.9
 
 
-def test_a_mesh_gives_the_same_weights(mesh):
-    spread = fit(mesh=mesh)
-    np.testing.assert_allclose(weights(spread), weights(fit()), atol=1e-4)
-    assert len(spread.layers[0].kernel[...].devices()) == 1
-
-
 def test_a_loss_that_turns_nan_stops_it():
     with pytest.raises(FloatingPointError, match="epoch 1"):
         fit(optimizer=optax.sgd(1e30), loss=sj.gaussian_loss)
@@ -139,10 +133,6 @@ def test_a_step_that_cannot_fit_is_refused(monkeypatch, no_steps):
     monkeypatch.setattr(tuning, "_describe", lambda device: ("gpu", 10**9))
     with pytest.raises(ValueError, match=r"needs 12\.8 GB.*`num_samples`"):
         fit(num_samples=10**8)
-
-
-def interrupt(model, metrics):
-    raise KeyboardInterrupt
 
 
 def test_it_resumes_to_the_same_weights_and_refuses_a_changed_call(tmp_path):
@@ -160,13 +150,13 @@ def test_it_resumes_to_the_same_weights_and_refuses_a_changed_call(tmp_path):
     assert path.read_bytes() == saved
     resumed = fit(state_path=path, on_epoch=lambda _, metrics: epochs.append(metrics["epoch"]))
     assert epochs == [2, 3]
-    assert_same(weights(resumed), weights(fit()))
+    assert_same(weights(resumed), plain())
 
 
 @pytest.fixture
 def no_steps(monkeypatch):
     monkeypatch.setattr(trainer.Trainer, "step", mock.Mock(side_effect=AssertionError("A step.")))
-    monkeypatch.setattr(trainer.Trainer, "step_text", lambda *_: "")
+    monkeypatch.setattr(trainer.Trainer, "step_digest", lambda *_: "")
 
 
 def edited_state(folder, **changes):
@@ -203,10 +193,37 @@ def test_a_damaged_state_is_named(tmp_path, no_steps, key, value):
         fit(state_path=edited_state(tmp_path, **{key: value}))
 
 
-def test_a_state_of_format_1_resumes(tmp_path):
+def test_a_state_of_format_1_resumes_to_the_weights_of_its_release(tmp_path):
     epochs, path = [], shutil.copy(FILES / "training-v1.state", tmp_path)
-    fit(state_path=path, on_epoch=lambda _, metrics: epochs.append(metrics["epoch"]))
-    assert epochs == [2, 3]
+    model = fit(state_path=path, on_epoch=lambda _, metrics: epochs.append(metrics["epoch"]))
+    assert epochs == [2, 3] and json.loads(read_tensors(path)[1])["format_version"] == 3
+    np.testing.assert_allclose(
+        weights(model)[:4], [-0.015181, -0.024726, -0.024522, -0.020496], atol=1e-5
+    )
+
+
+class Keyed(nnx.Module):
+    """Holds the key that it was given. `training-v3.state` is its first epoch."""
+
+    def __init__(self, key):
+        self.network, self.rngs = small(), nnx.Rngs(key)
+
+    def __call__(self, x):
+        return self.network(x * jax.random.bernoulli(self.rngs(), 0.9, x.shape))
+
+
+def test_a_state_holds_no_secret_key(tmp_path):
+    words, path = np.uint32([0x9E3779B9, 0x7F4A7C15]), tmp_path / "state"
+    key, old = jax.random.wrap_key_data(words), shutil.copy(FILES / "training-v3.state", tmp_path)
+    whole = fit(Keyed(key), key, loss=sj.gaussian_loss, state_path=path)
+    texts = [f"{n:{base}}" for n in (*words, 0x9E3779B97F4A7C15) for base in "dx"]
+    for secret in (*map(str.encode, texts), *(word.tobytes() for word in words)):
+        assert secret not in path.read_bytes()
+    with pytest.raises(ValueError, match="differ: key"):
+        fit(Keyed(key), KEY, loss=sj.gaussian_loss, state_path=path)
+    resumed = fit(Keyed(key), key, loss=sj.gaussian_loss, state_path=old)
+    np.testing.assert_allclose(weights(resumed), weights(whole), atol=1e-5)
+    assert resumed.rngs() == whole.rngs()
 
 
 @pytest.mark.parametrize(
@@ -215,7 +232,8 @@ def test_a_state_of_format_1_resumes(tmp_path):
         ({"y": Y + 1}, "from 0 to 1"),
         ({"y": Y - 1}, "from 0 to 1"),
         ({"y": Y[1:]}, "each of the 64 inputs"),
-        ({"y": 1.0 * Y}, "integers"),
+        ({"y": 0.5 * Y}, "integers"),
+        ({"y": Y.astype(str)}, "Number the classes"),
         ({"x": X * np.nan}, "NaN"),
         ({"epochs": 0}, "`epochs`"),
         ({"warmup": 5}, "`warmup`"),

@@ -1,6 +1,6 @@
 """The public step, and what `fit` builds on it: freezing, averaging, validation and resuming."""
 
-import json
+import dataclasses
 import shutil
 
 import jax
@@ -12,16 +12,11 @@ from flax import nnx
 from scipy import special
 
 import smoothjax as sj
-from smoothjax._files.formats import read_tensors
 from tests.helpers import FILES, KEY, assert_same, exact_score
+from tests.training.helpers import NOISE, interrupt, linear, weights
 
-NOISE = sj.Gaussian(0.25)
 X = np.random.default_rng(0).random((16, 2), np.float32)
 Y = (X[:, 0] > 0.5).astype(int)
-
-
-def linear(kernel=((-1.0, 1.0), (0.5, -0.5))):
-    return nnx.Linear(2, 2, kernel_init=lambda *_: jnp.array(kernel), rngs=nnx.Rngs(0))
 
 
 class Tower(nnx.Module):
@@ -43,12 +38,8 @@ def fine_tune(**options):
     return fit(Tower(), batch_size=8, sample_weights=1 + Y, **usual | options)
 
 
-def interrupt(model, metrics):
-    raise KeyboardInterrupt
-
-
 def test_steps_with_weights_and_an_average_against_numpy():
-    pixels, weights = np.uint8(X * 255), np.linspace(0, 2, 16)
+    pixels, factors = np.uint8(X * 255), np.linspace(0, 2, 16)
     recipe = sj.Recipe(
         sj.Gaussian(1e-6), steps=3, loss=sj.gaussian_loss, optimizer=optax.sgd(2.0), average=0.6
     )
@@ -56,59 +47,55 @@ def test_steps_with_weights_and_an_average_against_numpy():
     state, step = recipe.init(model), jax.jit(sj.Recipe.step, donate_argnames="state")
     kernels, x = [np.eye(2)], pixels / 255
     for _ in range(3):
-        old, (state, _) = state, step(recipe, KEY, state, pixels, Y, sample_weights=weights)
+        old, (state, _) = state, step(recipe, KEY, state, pixels, Y, sample_weights=factors)
         error = special.softmax(x @ kernels[-1], 1) - np.eye(2)[Y]
-        kernels.append(kernels[-1] - 2 * x.T @ (weights[:, None] * error) / 16)
+        kernels.append(kernels[-1] - 2 * x.T @ (factors[:, None] * error) / 16)
     np.testing.assert_allclose(state.weights.args[0], kernels[-1], atol=1e-4)
     average = np.average(kernels[1:], 0, [0.36, 0.6, 1])
     np.testing.assert_allclose(state.model().args[0], average, atol=1e-4)
     assert old.weights.args[0].is_deleted() and not model.args[0].is_deleted()
 
 
-def test_a_new_sigma_compiles_nothing_but_a_changed_capture_is_seen():
-    scale = [1.0]
+def test_a_recipe_with_a_new_sigma_or_target_is_not_traced_again():
+    traces = []
 
-    def run(sigma):
-        def loss(logits, labels):
-            return scale[0] * sj.gaussian_loss(logits, labels)
+    @jax.jit
+    def step(recipe, state):
+        traces.append(recipe)
+        return recipe.step(KEY, state, X, Y, index=np.arange(16))[1]["loss"]
 
-        model = fit(linear(), sj.Gaussian(sigma), loss=loss, optimizer=optax.sgd(1.0))
-        return np.asarray(model.kernel[...])
-
-    first = run(0.25)
-    assert not compiled(run, 0.5) and np.any(first != run(0.5))
-    scale[0] = 0.0
-    assert compiled(run, 0.5)
-    assert_same(run(0.5), linear().kernel[...])
+    recipes = [sj.Recipe(sj.Gaussian(size), steps=2, target_radius=size) for size in (0.25, 0.5)]
+    first, second = (step(recipe, recipe.init(linear(), num_inputs=16)) for recipe in recipes)
+    assert len(traces) == 1 and first != second
 
 
-def compiled(function, *arguments):
-    """The compilations by XLA. JAX's log also lists programs that are only lowered."""
-    events = []
+def test_a_changed_capture_is_seen_by_the_next_training_and_by_a_resume(tmp_path):
+    scale = np.ones(10_000, np.float32)  # Too large for JAX to write it into a program.
 
-    def listen(event, *_, **__):
-        events.append(event)
+    def loss(logits, labels):
+        return jnp.asarray(scale)[labels] * sj.gaussian_loss(logits, labels)
 
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        function(*arguments)
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
-    return [event for event in events if "backend_compile" in event]
+    options = {"loss": loss, "optimizer": optax.sgd(1.0), "epochs": 1}
+    assert np.any(weights(fit(linear(), state_path=tmp_path / "s", **options)) != weights(linear()))
+    scale = 0 * scale
+    assert_same(weights(fit(linear(), **options)), weights(linear()))
+    with pytest.raises(ValueError, match="differ: loss, attack or optimizer"):
+        fit(linear(), state_path=tmp_path / "s", **options)
 
 
-def test_steps_that_read_different_arguments_are_not_confused():
-    class Reader(nnx.Module):
-        def __init__(self, name):
-            self.name, self.layer = name, linear()
-
-        def __call__(self, x, context):
-            return self.layer(x * context[self.name])
-
-    options = {"context": {"a": X + 1, "b": 0 * X}, "optimizer": optax.sgd(1.0), "attack": None}
-    first, second = (fit(Reader(name), **options).layer.kernel[...] for name in "ab")
-    assert np.any(first != second)
-    assert_same(second, linear().kernel[...])
+def test_fit_is_a_loop_around_the_recipe_that_it_is_given():
+    recipe = sj.Recipe(NOISE, loss=sj.gaussian_loss, num_samples=1, learning_rate=0.1)
+    found = fit(linear(), recipe, num_samples=2)
+    recipe = dataclasses.replace(recipe, steps=3, num_samples=2)
+    state, step = recipe.init(linear()), jax.jit(sj.Recipe.step)
+    for epoch in range(3):
+        rows = np.random.default_rng([0, 0, epoch]).permutation(16)
+        state, _ = step(recipe, KEY, state, X[rows], Y[rows])
+    np.testing.assert_allclose(weights(found), weights(state.model()), atol=1e-6)
+    with pytest.raises(ValueError, match="for 3 steps, but this call takes 4 epochs of 1"):
+        fit(linear(), recipe, epochs=4)
+    with pytest.raises(ValueError, match="needs `steps`"):
+        sj.Recipe(NOISE).init(linear())
 
 
 def test_an_average_keeps_infinite_constants_and_takes_plain_numbers():
@@ -140,13 +127,6 @@ def test_statistics_are_frozen_with_the_parameters_in_their_place(wrt):
     assert_same(nnx.state(held), nnx.state(model))
 
 
-def test_a_loss_may_still_need_a_concrete_sigma():
-    def loss(logits, labels, sigma):
-        return float(sigma.sigma) * sj.gaussian_loss(logits, labels)
-
-    assert np.any(fit(linear(), loss=loss).kernel[...] != linear().kernel[...])
-
-
 def test_fine_tuning_freezes_the_rest_and_resumes_exactly(tmp_path):
     path, models, start = tmp_path / "state", [], Tower()
     whole = fine_tune(on_epoch=lambda model, _: models.append(model))
@@ -157,16 +137,18 @@ def test_fine_tuning_freezes_the_rest_and_resumes_exactly(tmp_path):
     assert whole.head.layers[0].var[...].max() < 0.98
     with pytest.raises(KeyboardInterrupt):
         fine_tune(state_path=path, on_epoch=interrupt)
-    assert json.loads(read_tensors(path)[1])["format_version"] == 2
     with pytest.raises(ValueError, match=r"differ: target_radius .*; frozen weights"):
         fine_tune(state_path=path, target_radius=None, wrt=nnx.Param)
     assert_same(nnx.state(fine_tune(state_path=path)), nnx.state(whole))
 
 
-def test_a_state_of_format_2_resumes(tmp_path):
+def test_a_state_of_format_2_resumes_to_the_weights_of_its_release(tmp_path):
     epochs, path = [], shutil.copy(FILES / "training-v2.state", tmp_path)
-    fine_tune(state_path=path, on_epoch=lambda _, metrics: epochs.append(metrics["epoch"]))
+    model = fine_tune(state_path=path, on_epoch=lambda _, metrics: epochs.append(metrics["epoch"]))
     assert epochs == [2, 3]
+    np.testing.assert_allclose(
+        weights(model.head)[:4], [0.011037, -0.01104, 0.986281, 0.986284], atol=1e-5
+    )
 
 
 def test_frozen_weights_are_arguments_of_the_program():

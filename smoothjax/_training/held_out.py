@@ -4,7 +4,6 @@ import contextlib
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +11,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 from smoothjax._bounds.binomial import lower_score
+from smoothjax._data.labelled import DataLike, Examples, scaled
+from smoothjax._data.loaders import is_loader
 from smoothjax._devices.hosts import to_numpy
 from smoothjax._noise.bands import Bands
 from smoothjax._noise.base import Noise, Shape
@@ -21,40 +22,39 @@ from smoothjax._sampling.driver import ask
 from smoothjax._sampling.keys import Phase, as_key, fold_in
 from smoothjax._sampling.question import Counting, Stages
 from smoothjax._sampling.tally import Votes
-from smoothjax._training.data import Examples
+from smoothjax._training.feed import training_examples
 from smoothjax._training.recipe import Recipe
-from smoothjax._training.step import scaled
-from smoothjax._training.stream import is_stream
 from smoothjax._validation import check_count, warn
 
 _ALPHA = 0.001
 _CHUNK = 2**24  # The most entries of the inputs that are read at once.
 
 
-class Validation:
+class HeldOut:
     """Bounds the probability of each input's label. It is known, so no samples choose a class."""
 
     def __init__(
-        self, data: Any, num_samples: int, recipe: Recipe, seed: np.ndarray, mesh: Mesh | None
+        self, data: DataLike, num_samples: int, recipe: Recipe, seed: np.ndarray, mesh: Mesh | None
     ) -> None:
         wrong_tuple = isinstance(data, tuple) and len(data) not in (2, 3)
-        if isinstance(data, list) or is_stream(data) or wrong_tuple:
+        if isinstance(data, list) or is_loader(data) or wrong_tuple:
             raise TypeError(
                 "`validation` must be a tuple (inputs, labels) or (inputs, labels, context), or a "
                 "data set of items."
             )
         parts = data if isinstance(data, tuple) else (data, None)
         with _blamed():
-            self._data = Examples.of(*parts, integers=recipe.noise.accepts_integer_inputs)
+            self._data = training_examples(*parts, integers=recipe.noise.accepts_integer_inputs)
         if not len(self._data):
             raise ValueError("`validation` holds no inputs.")
         self._num_samples = check_count("validation_samples", num_samples)
         self._noise, self._target, self._mesh = recipe.noise, recipe._target, mesh
-        self._seed = seed
+        self._seed, self._integers = seed, recipe.noise.accepts_integer_inputs
 
     def check(self, model: Model, training: Examples, logits: Shape) -> None:
         """Finds now what would otherwise end the training after its first epoch."""
         own: tuple[Shape, object]
+        theirs: tuple[Shape, object]
         own, theirs = (
             (data.inputs.shape[1:], jax.tree.structure(data.context))
             for data in (self._data, training)
@@ -70,7 +70,7 @@ class Validation:
                 "`certify_segmentation` or `certify_patch` in `on_epoch` instead."
             )
         with _blamed():
-            self._data.check_values(logits)
+            self._data = self._data.checked(logits)
         self._logits = logits
         if self._target is not None:
             low = np.asarray(self._target.radius)[0]
@@ -100,19 +100,20 @@ class Validation:
         batch = self._data.take(np.zeros(2, int))
         run = functools.partial(call_model, evaluation_copy(model))
         try:
-            found = jax.eval_shape(run, scaled(batch.inputs, self._noise), batch.context)
+            found = jax.eval_shape(run, scaled(batch.inputs, self._integers), batch.context)
         except (TypeError, ValueError):
             return False
         return found.shape[1:] == logits
 
     def _votes(self, model: Model, rows: np.ndarray) -> np.ndarray:
-        batch = self._data.checked(rows, self._logits)
+        batch = self._data.take(rows, self._logits)
         with jax.set_mesh(None):
             keys = as_key(fold_in(self._seed, rows.astype(np.uint32)))
         votes = ask(
             Counting(Stages.of(Phase.VALIDATE, [self._num_samples]), Votes()),
-            keys, model, scaled(batch.inputs, self._noise), self._noise, context=batch.context,
-            batch_size=None, share_noise=False, mesh=self._mesh, progress=False,
+            keys, model, scaled(batch.inputs, self._integers), self._noise,
+            context=batch.context, batch_size=None, share_noise=False, mesh=self._mesh,
+            progress=False,
         )  # fmt: skip
         return to_numpy(votes)[np.arange(len(rows)), batch.labels]
 

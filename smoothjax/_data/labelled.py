@@ -1,0 +1,171 @@
+"""Labelled data whose rows can be read in any order, for training and for certification alike."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from smoothjax._data.items import DataSet, Items, from_one_hot, has_items, whole_numbers
+from smoothjax._devices.hosts import to_numpy
+from smoothjax._devices.placing import off_mesh
+from smoothjax._noise.base import Shape
+from smoothjax._validation import (
+    Context,
+    check_batch,
+    check_context,
+    check_labels,
+    check_masks,
+    check_no_wrapping,
+    check_one_array,
+    check_positive,
+    is_key,
+)
+
+AnyArray = TypeVar("AnyArray", np.ndarray, jax.Array)
+
+
+class Readable(Protocol):
+    """An array, which may be on a disk. It gives its rows at an ascending array of indices."""
+
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, indices: np.ndarray, /) -> np.ndarray: ...
+
+
+# What a caller may pass as `inputs`. An iterable is a loader, which gives whole batches.
+DataLike = ArrayLike | Readable | DataSet | Iterable[object]
+
+
+class Minibatch(NamedTuple):
+    """Some inputs, with a row for each in every other array."""
+
+    inputs: np.ndarray
+    labels: np.ndarray
+    context: Context
+    sample_weights: np.ndarray | None
+    positions: np.ndarray | None  # In the data set.
+
+
+@dataclasses.dataclass(frozen=True)
+class Examples:
+    """Inputs, each with its label, its context and its weight. They stay on the host or the disk.
+
+    Attributes:
+        labels: For items that hold their labels, those of the items read so far, and 0 elsewhere.
+    """
+
+    inputs: Readable
+    labels: np.ndarray
+    context: Context = None
+    sample_weights: np.ndarray | None = None
+
+    @classmethod
+    def of(
+        cls,
+        inputs: Any,
+        labels: object,
+        context: Context = None,
+        sample_weights: ArrayLike | None = None,
+        *,
+        integers: bool,
+        training: bool = False,
+        first: int = 0,
+    ) -> Self:
+        """Checks shapes and types. Sharded arrays are gathered here, once.
+
+        Args:
+            integers: Whether the noise takes integer inputs.
+            training: Whether an item may differ from one read to the next.
+            first: The item of a data set that is read for its shape.
+        """
+        check_one_array(inputs)
+        with jax.set_mesh(None):
+            y = None if labels is None else whole_numbers(to_numpy(labels))
+            if y is not None and y.dtype.kind in "OSU":
+                raise TypeError(f"`labels` must be integers, not {y.dtype}. Number the classes.")
+            if has_items(inputs, labelled=y is not None):
+                inputs = Items(inputs, y, first, integers=integers, training=training)
+                y = inputs.labels
+            elif y is None:
+                raise TypeError(
+                    "`labels` can be None only for a data set or a loader that holds them. Pass "
+                    "the labels, or unpack what `image_folder` returns: `*folder`."
+                )
+            elif not _is_on_demand(inputs):
+                inputs = to_numpy(inputs)
+            if inputs.dtype != np.uint8 or not inputs.shape:
+                check_batch(inputs, integers=integers)
+            context = check_context(context, len(inputs))
+            context = jax.tree.map(lambda a: (off_mesh if is_key(a) else to_numpy)(a), context)
+            return cls(inputs, y, context, _checked_weights(sample_weights, len(inputs)))
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def with_class_indices(self, num_classes: int | None = None) -> Self:
+        """The same, with one index in place of each one-hot label."""
+        check_labels(labels := from_one_hot(self.labels, "`labels`"), len(self), num_classes)
+        return dataclasses.replace(self, labels=labels)
+
+    def checked(self, logits: Shape) -> Self:
+        """With the labels that a row of logits calls for. Inputs on a disk are not looked at."""
+        x = self.inputs
+        if isinstance(x, np.ndarray):
+            check_no_wrapping("`inputs`", x)
+            if x.size and not np.isfinite([x.min(), x.max()]).all():
+                raise ValueError("`inputs` holds NaN or infinity. Fill in or drop those rows.")
+        if len(logits) > 1:
+            check_masks(self.labels, (len(x), *logits[:-1]), logits[-1])
+            return self
+        return self.with_class_indices(logits[0])
+
+    def take(self, rows: np.ndarray, logits: Shape | None = None) -> Minibatch:
+        """Copies some rows. With `logits`, those from a disk get the checks of `checked`."""
+        inputs = rows_at(self.inputs, rows)
+        others = jax.tree.map(lambda a: a[rows], (self.labels, self.context, self.sample_weights))
+        if logits is not None and not isinstance(self.inputs, np.ndarray):
+            Examples(inputs, others[0]).checked(logits)
+        return Minibatch._make([inputs, *others, rows.astype(np.int32)])
+
+
+def rows_at(array: Readable, indices: np.ndarray) -> np.ndarray:
+    """The rows at indices in any order, which HDF5 does not give by itself."""
+    if isinstance(array, np.ndarray):
+        return array[indices]
+    ascending, order = np.unique(indices, return_inverse=True)
+    return np.asarray(array[ascending])[order]
+
+
+def scaled(inputs: AnyArray, integers: bool) -> AnyArray:
+    """Brings 8-bit pixels to [0, 1], unless the noise takes `integers` as they are."""
+    pixels = inputs.dtype == np.uint8 and not integers
+    return inputs.astype(np.float32) / np.float32(255) if pixels else inputs
+
+
+def _is_on_demand(inputs: object) -> bool:
+    """Whether it is an array that is read piece by piece, such as a folder of images."""
+    lazy = isinstance(getattr(inputs, "dtype", None), np.dtype) and hasattr(inputs, "__getitem__")
+    return lazy and not (hasattr(inputs, "__dlpack__") or hasattr(inputs, "iloc"))
+
+
+def _checked_weights(weights: ArrayLike | None, num_inputs: int) -> np.ndarray | None:
+    if weights is None:
+        return None
+    array = to_numpy(weights)
+    if array.shape != (num_inputs,):
+        raise ValueError(
+            f"`sample_weights` must hold a number for each of the {num_inputs} inputs, but has "
+            f"shape {array.shape}."
+        )
+    array = array.astype(np.float32)
+    check_positive("sample_weights", array, or_zero=True)
+    return array
