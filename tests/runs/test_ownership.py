@@ -215,7 +215,8 @@ def test_a_secret_key_is_in_no_file_or_message():
 
 
 @pytest.mark.parametrize("name", ["run-v2-stopped.tsv", "run-v3.tsv"])
-def test_an_unfinished_log_with_a_secret_key_is_reused_resumed_and_merged(name):
+def test_an_unfinished_log_with_a_secret_key_is_reused_resumed_and_merged(name, monkeypatch):
+    monkeypatch.setattr("smoothjax._files.formats.__version__", "later")
     options, stored = {"key": SECRET_KEY, "stop": STOP}, sj.read_run(FILES / name)
     assert (str(SECRET) in (FILES / f"{name}.json").read_text()) == ("v2" in name)
     (waiting,) = json.loads((FILES / f"{name}.waiting").read_text())["rows"]
