@@ -34,12 +34,16 @@ from smoothjax._sampling.question import Reason
 from smoothjax._torch.model import from_torch
 from smoothjax._training.adversarial import catrs_loss, smoothmix_loss
 from smoothjax._training.attack import attack, boundary_shift
-from smoothjax._training.augment import crop_and_flip
 from smoothjax._training.fit import fit
-from smoothjax._training.losses import consistency_loss, gaussian_loss, macer_loss, soft_radius_loss
-from smoothjax._training.noisy import noisy_logits
+from smoothjax._training.losses import (
+    consistency_loss,
+    gaussian_loss,
+    macer_loss,
+    soft_radius,
+    soft_radius_loss,
+)
+from smoothjax._training.noisy import crop_and_flip, noisy_logits
 from smoothjax._training.parts import TrainState
-from smoothjax._training.radius import soft_radius
 from smoothjax._training.recipe import Recipe
 from smoothjax._training.target import Target
 from smoothjax._version import __version__

@@ -20,10 +20,9 @@ from smoothjax._noise.base import Noise
 from smoothjax._program.foreign import is_torch_module
 from smoothjax._training.adversarial import catrs_loss, smoothmix_loss
 from smoothjax._training.attack import attack
-from smoothjax._training.augment import crop_and_flip
 from smoothjax._training.fit import fit
 from smoothjax._training.losses import consistency_loss, gaussian_loss, macer_loss, soft_radius_loss
-from smoothjax._training.noisy import noisy_copies
+from smoothjax._training.noisy import crop_and_flip, noisy_copies
 from smoothjax.models._checkpoint import save_arrays
 
 _LOSSES: dict[str, Callable | None] = {

@@ -6,8 +6,8 @@ from jax.typing import ArrayLike
 
 from smoothjax._noise.base import Noise
 from smoothjax._program.modules import Model, evaluation_copy
+from smoothjax._training.losses import checked, leads
 from smoothjax._training.noisy import add_noise, draw_noise, logits_of
-from smoothjax._training.radius import checked, leads
 from smoothjax._validation import Context, as_float, check_count, check_inputs, check_positive
 
 _SHARE, _HEAD_START = 0.6, 0.8  # Chosen on Fashion-MNIST's validation images, at sigma = 0.5.

@@ -145,7 +145,7 @@ def fit(
     held_out = None
     if validation is not None:
         held_out = HeldOut(validation, validation_samples, recipe, seed, mesh)
-        held_out.check(model, feed.known, logits)
+        held_out.check(model, layout, feed.known.context, logits)
 
     trainer = Trainer(model, recipe, seed, layout, feed.num_inputs, wrt)
     first, file = 0, None

@@ -1,30 +1,31 @@
 """Certified accuracy on held-out data, while a model trains."""
 
 import contextlib
-import functools
 import math
 from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax.sharding import Mesh
 
 from smoothjax._bounds.binomial import lower_score
-from smoothjax._data.labelled import DataLike, Examples, scaled
+from smoothjax._data.labelled import DataLike, scaled
 from smoothjax._data.loaders import is_loader
 from smoothjax._devices.hosts import to_numpy
+from smoothjax._devices.layout import Layout
 from smoothjax._noise.bands import Bands
 from smoothjax._noise.base import Noise, Shape
-from smoothjax._program.modules import Model, evaluation_copy
-from smoothjax._program.tracing import call_model
+from smoothjax._program.modules import Model
 from smoothjax._sampling.driver import ask
 from smoothjax._sampling.keys import Phase, as_key, fold_in
 from smoothjax._sampling.question import Counting, Stages
 from smoothjax._sampling.tally import Votes
 from smoothjax._training.feed import training_examples
 from smoothjax._training.recipe import Recipe
-from smoothjax._validation import check_count, warn
+from smoothjax._training.trainer import try_model
+from smoothjax._validation import Context, check_count, warn
 
 _ALPHA = 0.001
 _CHUNK = 2**24  # The most entries of the inputs that are read at once.
@@ -51,25 +52,20 @@ class HeldOut:
         self._noise, self._target, self._mesh = recipe.noise, recipe._target, mesh
         self._seed, self._integers = seed, recipe.noise.accepts_integer_inputs
 
-    def check(self, model: Model, training: Examples, logits: Shape) -> None:
+    def check(self, model: nnx.Module, layout: Layout, context: Context, logits: Shape) -> None:
         """Finds now what would otherwise end the training after its first epoch."""
-        own: tuple[Shape, object]
-        theirs: tuple[Shape, object]
-        own, theirs = (
-            (data.inputs.shape[1:], jax.tree.structure(data.context))
-            for data in (self._data, training)
-        )
-        if own[1] != theirs[1] or (own[0] != theirs[0] and not self._fits(model, logits)):
-            raise ValueError(
-                "`validation` must have inputs and context like those of the training data, but "
-                f"has {own[0]} and {own[1]}, against {theirs[0]} and {theirs[1]}."
-            )
         if len(logits) > 1 or isinstance(self._noise, Bands):
             raise ValueError(
                 "`validation` certifies a radius for each input. For segmentation or patches, call "
                 "`certify_segmentation` or `certify_patch` in `on_epoch` instead."
             )
         with _blamed():
+            own, theirs = (str(jax.tree.structure(x)) for x in (self._data.context, context))
+            if own != theirs:
+                raise ValueError(f"The context is {own}, but that of the training is {theirs}.")
+            # Some networks take images of another size than they were trained on.
+            if (found := try_model(model, self._data, self._noise, layout)[1]) != logits:
+                raise ValueError(f"The logits have shape {found}, but {logits} in training.")
             self._data = self._data.checked(logits)
         self._logits = logits
         if self._target is not None:
@@ -94,16 +90,6 @@ class HeldOut:
                 else (radius > 0) & (radius >= low)
             )
         return {name: float(np.mean(values)) for name, values in found.items()}
-
-    def _fits(self, model: Model, logits: Shape) -> bool:
-        """Some networks take images of another size than they were trained on."""
-        batch = self._data.take(np.zeros(2, int))
-        run = functools.partial(call_model, evaluation_copy(model))
-        try:
-            found = jax.eval_shape(run, scaled(batch.inputs, self._integers), batch.context)
-        except (TypeError, ValueError):
-            return False
-        return found.shape[1:] == logits
 
     def _votes(self, model: Model, rows: np.ndarray) -> np.ndarray:
         batch = self._data.take(rows, self._logits)

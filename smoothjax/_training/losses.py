@@ -1,4 +1,4 @@
-"""Losses on the logits of noisy copies, `[batch, samples, classes]`, one for each input."""
+"""The soft radius and the losses, from the logits of noisy copies: `[batch, samples, classes]`."""
 
 import math
 
@@ -9,11 +9,38 @@ from jax.scipy.special import ndtri
 from jax.typing import ArrayLike
 
 from smoothjax._noise.base import Noise
-from smoothjax._training.radius import as_noise, checked, margin
-from smoothjax._validation import as_float, check_positive
+from smoothjax._noise.gaussian import Gaussian
+from smoothjax._validation import as_float, check_labels, check_positive
 
 _NO_HANDICAP = 1.0  # The soft radius, in standard deviations, up to which no handicap applies.
 _SMALLEST_TAIL = 1e-30
+_LARGEST_SCORE = 10.0  # Logits that do not vary have no finite score. No sampler reaches this one.
+
+
+def soft_radius(logits: ArrayLike, labels: ArrayLike, sigma: ArrayLike | Noise) -> jax.Array:
+    """A differentiable estimate of each input's radius. It is not a certificate.
+
+    It is `sigma` times the mean over the standard deviation of the label's lead over its strongest
+    rival. For a two-class linear classifier, that tends to the signed distance to the boundary,
+    whatever the scale of the logits. Unlike a share of votes, it still grows once every copy is
+    right. It is negative where the label loses, and levels off at 10 sigma.
+
+    Args:
+        logits: From `noisy_logits`, shaped `[batch, samples, classes]`, with two samples or more.
+        labels: The true classes.
+        sigma: The standard deviation of Gaussian noise. For other noise, pass the family itself:
+            the estimate then goes through that family's formula, in its norm.
+
+    Examples:
+        >>> model, x = lambda x: jnp.hstack([x, -x]), jnp.array([[1.0], [-0.5]])
+        >>> key, noise = jax.random.key(0), sj.Gaussian(0.5)
+        >>> logits = sj.noisy_logits(key, model, x, noise, num_samples=4096)
+        >>> print(sj.soft_radius(logits, jnp.array([0, 0]), 0.5).round(1))
+        [ 1.  -0.5]
+    """
+    noise = _as_noise(sigma)
+    z = _margin(*checked(logits, labels, 2, "soft_radius"))[0]
+    return jnp.where(z < 0, -1, 1) * noise.radius(jnp.where(z < 0, -z, z))
 
 
 def soft_radius_loss(
@@ -48,14 +75,14 @@ def soft_radius_loss(
             power gives hard inputs less weight, and learns many classes more slowly. After
             `boundary_shift`, pass 0.8.
     """
-    noise = as_noise(sigma)
+    noise = _as_noise(sigma)
     logits, is_label = checked(logits, labels, 2, "soft_radius_loss")
     check_positive("power", power)
     most: ArrayLike = 2.0
     if max_handicap is not None:
         check_positive("max_handicap", max_handicap, or_zero=True)
         most = as_float(max_handicap) / (noise.checked_scale.min() * noise.deviation_in_scales)
-    z, spread = margin(logits, is_label)
+    z, spread = _margin(logits, is_label)
     handicap = jax.lax.stop_gradient(jnp.clip(z - _NO_HANDICAP, 0, most)) * spread
     log_p = jax.nn.log_softmax(jnp.where(is_label, logits - handicap[:, None, None], logits))
     error = -jnp.expm1(power * log_p.sum(-1, where=is_label)) / power
@@ -105,7 +132,7 @@ def macer_loss(
         gamma: The value of `Phi^-1(p_top) - Phi^-1(p_runner_up)` at which the hinge ends.
         beta: The inverse temperature of the softmax that stands in for votes.
     """
-    noise = as_noise(sigma)
+    noise = _as_noise(sigma)
     if noise.norm != 2:
         raise ValueError(f"`macer_loss` needs Gaussian noise. For {noise}, use another loss.")
     logits, is_label = checked(logits, labels, 2, "macer_loss")
@@ -117,6 +144,55 @@ def macer_loss(
     hinge = jnp.where(top > second, jnp.maximum(gamma - gap, 0), 0)
     fit = -_log_mean(jax.nn.log_softmax(logits)).sum(-1, where=own)
     return fit + weight * noise.radius(hinge) / 2
+
+
+def _as_noise(sigma: ArrayLike | Noise) -> Noise:
+    """A bare sigma stands for Gaussian noise."""
+    return sigma if isinstance(sigma, Noise) else Gaussian(sigma)
+
+
+def checked(
+    logits: ArrayLike, labels: ArrayLike, fewest: int, caller: str
+) -> tuple[jax.Array, jax.Array]:
+    """The logits in float32 or wider, and a mask of the labels, both `[batch, samples, classes]`.
+
+    The logits of a traced label that is out of range become NaN.
+    """
+    array = as_float(logits)
+    if array.ndim != 3 or array.shape[2] < 2:
+        raise ValueError(
+            "`logits` must be shaped [batch, samples, classes], as from `noisy_logits`, with two "
+            f"classes or more, not {array.shape}."
+        )
+    if array.shape[1] < fewest:
+        raise ValueError(
+            f"`{caller}` needs at least {fewest} samples of each input, but `logits` has "
+            f"{array.shape[1]}. Raise `num_samples`."
+        )
+    check_labels(labels, len(array), array.shape[2])
+    is_label = jax.nn.one_hot(jnp.asarray(labels), array.shape[2], dtype=bool)[:, None]
+    known = is_label.any(-1, keepdims=True)
+    return array + jnp.where(known, 0, jnp.nan), jnp.broadcast_to(is_label | ~known, array.shape)
+
+
+def leads(logits: jax.Array, is_label: jax.Array) -> jax.Array:
+    """The label's logit less the largest other, for each copy."""
+    chex.assert_equal_shape([logits, is_label])
+    return logits.sum(-1, where=is_label) - jnp.where(is_label, -jnp.inf, logits).max(-1)
+
+
+def _margin(logits: jax.Array, is_label: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The mean of each input's leads in standard deviations, and that standard deviation.
+
+    The leads are scaled to 1 first, so that their squares neither overflow nor vanish.
+    """
+    lead = leads(logits, is_label)
+    size = jax.lax.stop_gradient(jnp.abs(lead).max(1))
+    size = jnp.where(size > 1e-30, size, 1)
+    lead = lead / size[:, None]
+    mean, variance = lead.mean(1), lead.var(1, ddof=1)
+    spread = jnp.sqrt(jnp.maximum(variance, (mean / _LARGEST_SCORE) ** 2) + 1e-12)
+    return mean / spread, spread * size
 
 
 def _cross_entropy(log_p: jax.Array, is_label: jax.Array) -> jax.Array:

@@ -30,6 +30,7 @@ class TrainState(Pytree):
         graph: The structure of an NNX module, or None for any other model.
     """
 
+    # A state file holds the leaves of the first five, in this order.
     weights: Arrays
     rest: Arrays
     moments: optax.OptState

@@ -58,11 +58,7 @@ class Scored(NamedTuple):
     metrics: dict[str, jax.Array]
 
 
-Attack = Callable[[TrainStep], jax.Array]  # Gives the moved inputs.
-Loss = Callable[[TrainStep], Scored]
-
-
-def as_attack(function: Function) -> Attack:
+def as_attack(function: Function) -> Callable[[TrainStep], jax.Array]:
     """From a function of a step, or of `(key, model, inputs, labels, noise)`."""
     required = _count_required("attack", function)
     if required in (2, 3):
@@ -70,7 +66,7 @@ def as_attack(function: Function) -> Attack:
     return function if required == 1 else functools.partial(_unpacked, "attack", function)
 
 
-def as_loss(function: Function) -> Loss:
+def as_loss(function: Function) -> Callable[[TrainStep], Scored]:
     """From either form of an attack, or from a function of `(logits, labels)` and perhaps noise."""
     required = _count_required("loss", function)
 

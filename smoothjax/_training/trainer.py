@@ -6,12 +6,10 @@ import hashlib
 from typing import Generic, TypeVar, cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.tree_util import PyTreeDef
-from jax.typing import ArrayLike
 
 from smoothjax._backend.tuning import tuning_for
 from smoothjax._data.labelled import Examples, Minibatch, scaled
@@ -22,14 +20,13 @@ from smoothjax._program.modules import Model, evaluation_copy
 from smoothjax._program.tracing import call_model, trace_model
 from smoothjax._sampling.keys import as_key
 from smoothjax._sampling.tally import AnyVotes
-from smoothjax._training.parts import TrainState, finished
+from smoothjax._training.parts import finished
 from smoothjax._training.recipe import Metrics, Recipe
 from smoothjax._validation import check_inputs
 
 Module = TypeVar("Module", bound=nnx.Module)
 Leaves = list[jax.Array]
 
-_CHANGING = ("weights", "rest", "moments", "average", "memory")  # In the order of a state file.
 _EMBEDDED = "jax_embedded_constants_max_bytes"  # A program's text leaves out larger arrays.
 
 
@@ -89,9 +86,11 @@ class Trainer(Generic[Module]):
         placed = nnx.merge(graph, layout.put(arrays), copy=True)
         with layout.context():
             state = layout.put(recipe._start(placed, num_inputs, wrt))
-        self.state, changing = jax.tree.flatten(_changing(state))
-        self.frozen, frozen = jax.tree.flatten(state.frozen)
-        self._flat = _FlatRecipe(recipe, state.graph, changing, frozen)
+        # The fields of a state are in this order: those that change, the frozen, and the step.
+        leaves, self._structure = jax.tree.flatten(state)
+        self.frozen = jax.tree.leaves(state.frozen)
+        self.state = leaves[: -1 - len(self.frozen)]
+        self._step = functools.partial(_flat_step, recipe, self._structure)
         self._layout, self._seed = layout, layout.put(seed)
         self._compiled = self._compile()
 
@@ -108,9 +107,8 @@ class Trainer(Generic[Module]):
         Its weights are on the mesh that the caller's were on, or else on one device.
         """
         with self._layout.context():
-            graph, arrays = nnx.split(
-                finished(self._flat.whole(self.state, self.frozen, np.uint32(0)))
-            )
+            state = jax.tree.unflatten(self._structure, [*self.state, *self.frozen, None])
+            graph, arrays = nnx.split(finished(state))
         if isinstance(self._home, Mesh):
             arrays = keep_split(arrays, self._home)
         elif self._layout.mesh is not None:
@@ -131,7 +129,7 @@ class Trainer(Generic[Module]):
             jax.config.update(_EMBEDDED, limit)
 
     def _lower(self, batch: Minibatch) -> jax.stages.Lowered:
-        step = jax.jit(self._flat.step, keep_unused=True)
+        step = jax.jit(self._step, keep_unused=True)
         try:
             with jax.set_mesh(None):
                 return step.lower(*jax.tree.map(_unplaced, self._arguments(0, batch)))
@@ -152,36 +150,20 @@ class Trainer(Generic[Module]):
         if mesh is not None:  # Left to itself, the compiler may gather weights that were split.
             shardings = [leaf.sharding for leaf in self.state], NamedSharding(mesh, PartitionSpec())
         return jax.jit(
-            self._flat.step, compiler_options=options, donate_argnums=0, out_shardings=shardings
+            self._step, compiler_options=options, donate_argnums=0, out_shardings=shardings
         )
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _FlatRecipe:
-    """A recipe that works on the leaves of its state. It holds none, so JAX may keep it."""
-
-    recipe: Recipe
-    graph: nnx.GraphDef | None
-    changing: PyTreeDef
-    frozen: PyTreeDef
-
-    def whole(self, leaves: Leaves, frozen: Leaves, number: ArrayLike) -> TrainState:
-        parts = dict(zip(_CHANGING, jax.tree.unflatten(self.changing, leaves), strict=True))
-        fixed = jax.tree.unflatten(self.frozen, frozen)
-        return TrainState(**parts, frozen=fixed, step=jnp.asarray(number), graph=self.graph)
-
-    def step(
-        self, leaves: Leaves, frozen: Leaves, seed: jax.Array, number: jax.Array, batch: Minibatch
-    ) -> tuple[Leaves, Metrics]:
-        state, metrics = self.recipe.step(
-            as_key(seed), self.whole(leaves, frozen, number), batch.inputs, batch.labels,
-            index=batch.positions, sample_weights=batch.sample_weights, context=batch.context,
-        )  # fmt: skip
-        return jax.tree.leaves(_changing(state)), metrics
-
-
-def _changing(state: TrainState) -> list[object]:
-    return [getattr(state, name) for name in _CHANGING]
+def _flat_step(
+    recipe: Recipe, structure: PyTreeDef, leaves: Leaves, frozen: Leaves, seed: jax.Array,
+    number: jax.Array, batch: Minibatch,
+) -> tuple[Leaves, Metrics]:  # fmt: skip
+    state, metrics = recipe.step(
+        as_key(seed), jax.tree.unflatten(structure, [*leaves, *frozen, number]), batch.inputs,
+        batch.labels, index=batch.positions, sample_weights=batch.sample_weights,
+        context=batch.context,
+    )  # fmt: skip
+    return jax.tree.leaves(state)[: len(leaves)], metrics
 
 
 def _unplaced(array: jax.Array) -> jax.ShapeDtypeStruct:

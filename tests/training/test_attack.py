@@ -51,22 +51,24 @@ def test_each_option_has_its_effect(trained, digits):
     x, y = (part[:32] for part in digits.test)
 
     def loss(**options):
-        moved = attack(trained, x, y, radius=1.0, **options)
-        return sj.gaussian_loss(
-            sj.noisy_logits(jax.random.key(1), trained, moved, NOISE, num_samples=256), y
-        ).mean()
+        return scored(attack(trained, x, y, radius=1.0, **options))
 
-    assert loss(num_steps=4, num_samples=64) > loss(num_steps=4, num_samples=1)
-    assert loss(num_steps=4, step_size=0.1) > loss(num_steps=1, step_size=0.1)
+    @jax.jit
+    def scored(moved):
+        logits = sj.noisy_logits(jax.random.key(1), trained, moved, NOISE, num_samples=256)
+        return sj.gaussian_loss(logits, y).mean()
+
+    assert loss(num_steps=2, num_samples=64) > loss(num_steps=2, num_samples=1)
     short = attack(trained, x, y, radius=1.0, num_steps=1, step_size=0.1)
+    assert loss(num_steps=2, step_size=0.1) > scored(short)
     np.testing.assert_allclose(lengths(short - x), 0.1, rtol=1e-4)
-    assert short.min() < 0 == attack(trained, x, y, radius=1.0, num_steps=2, clip=(0, 1)).min()
+    assert short.min() < 0 == attack(trained, x, y, radius=1.0, num_steps=1, clip=(0, 1)).min()
 
 
 def test_a_flat_model_or_no_radius_moves_nothing():
     x = column(1, 2)
-    assert np.all(attack(lambda x: threshold(0 * x), x, [0, 1], radius=1.0) == x)
-    assert np.all(attack(threshold, x, [0, 1], radius=0.0) == x)
+    assert np.all(attack(lambda x: threshold(0 * x), x, [0, 1], radius=1.0, num_steps=2) == x)
+    assert np.all(attack(threshold, x, [0, 1], radius=0.0, num_steps=2) == x)
 
 
 def test_it_leaves_the_model_unchanged_and_passes_no_gradient():

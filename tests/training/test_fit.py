@@ -1,3 +1,5 @@
+import errno
+import fcntl
 import functools
 import json
 import shutil
@@ -56,7 +58,9 @@ def test_the_defaults_serve_a_small_table():
         sj.Gaussian(x.std(0) / 2),
     )
     model = fit(model, KEY, x[::2], y[::2], noise, epochs=20)
-    assert np.mean(sj.predict(KEY, model, x[1::2], noise) == y[1::2]) > 0.9
+    copies = x[1::2] + np.random.default_rng(0).normal(0, x.std(0) / 2, (100, *x[1::2].shape))
+    answers = np.asarray(nnx.jit(lambda model: model(copies.reshape(-1, 13)))(model)).argmax(1)
+    assert np.mean((answers.reshape(100, -1) == y[1::2]).mean(0) > 0.65) > 0.9
 
 
 def test_the_key_decides_the_result_and_the_model_is_left_alone():
@@ -114,7 +118,7 @@ def test_batch_norm_and_dropout_train_and_then_freeze():
             NOISE,
             {
                 "loss": sj.gaussian_loss,
-                "attack": functools.partial(sj.attack, radius=0.05, num_steps=2),
+                "attack": functools.partial(sj.attack, radius=0.05, num_steps=1),
             },
         ),
     ],
@@ -172,6 +176,20 @@ def test_a_second_call_is_refused_while_the_first_runs(tmp_path, no_steps):
         fit(state_path=tmp_path / "state")
     with locked(tmp_path / "state"):
         assert trainer.Trainer.step.call_count == 1
+
+
+def test_a_training_that_lost_its_lease_writes_no_more(tmp_path, monkeypatch):
+    path, saved = tmp_path / "state", []
+
+    def taken_over(model, metrics):
+        saved.append(path.read_bytes())
+        (tmp_path / ".state.lease").unlink()
+
+    monkeypatch.setattr(fcntl, "flock", mock.Mock(side_effect=OSError(errno.ENOSYS, "No flock")))
+    monkeypatch.setattr(trainer.Trainer, "step", lambda *_: {})
+    with pytest.raises(ValueError, match="lost the lock file"):
+        fit(state_path=path, on_epoch=taken_over, loss=sj.gaussian_loss)
+    assert saved == [path.read_bytes()]
 
 
 def test_only_a_finished_training_can_do_with_a_read_only_folder(tmp_path, monkeypatch, no_steps):

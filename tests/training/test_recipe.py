@@ -191,9 +191,9 @@ def test_crop_and_flip_gives_each_image_one_of_the_allowed_changes():
         ({"sample_weights": -X[:, 0]}, "`sample_weights`"),
         ({"sample_weights": X}, "each of the 16 inputs"),
         ({"validation": (X, Y + 1)}, "In `validation`.*from 0 to 1"),
-        ({"validation": (X[:, :1], Y)}, "like those of the training data"),
+        ({"validation": (X[:, :1], Y)}, "In `validation`.*shape"),
         ({"validation": iter([(X, Y)])}, "must be a tuple"),
-        ({"validation": (X, Y, Y)}, "`validation`"),
+        ({"validation": (X, Y, Y)}, "`validation`: The context"),
         ({"steps_per_epoch": 1}, "only for an iterable"),
     ],
 )

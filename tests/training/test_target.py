@@ -54,15 +54,20 @@ def test_the_memory_sets_both_the_move_and_the_weight():
     assert np.all(weight == 1) and np.max(x - early) == pytest.approx(0.5, abs=1e-4)
 
 
+@pytest.mark.optimised
 def test_a_small_target_keeps_accuracy_and_a_large_one_buys_radius(digits):
     noise, found = sj.Gaussian(0.25), []
     model = sj.models.MLP((8, 8, 1), 10, hidden=(64,), mean=0.3, std=0.45, rngs=nnx.Rngs(0))
     copies = digits.test.inputs + np.random.default_rng(0).normal(0, 0.25, (200, 360, 8, 8, 1))
-    for radius in (0.06, 0.6):
-        net = sj.fit(
-            KEY, model, *digits.train, noise, epochs=30, target_radius=radius, progress=False
-        )
-        votes = np.asarray(jax.jit(lambda net, x: net(x))(net, copies.reshape(-1, 8, 8, 1)))
+    (x, y), step, random = digits.train, jax.jit(sj.Recipe.step), np.random.default_rng(0)
+    for radius in (0.06, 0.6):  # One compiled step serves both.
+        recipe = sj.Recipe(noise, steps=960, target_radius=radius)
+        state = recipe.init(model, num_inputs=len(y))
+        for _ in range(recipe.steps):
+            rows = random.choice(len(y), 44, replace=False)
+            state, _ = step(recipe, KEY, state, x[rows], y[rows], index=rows)
+        net = state.model()
+        votes = np.asarray(jax.jit(type(net).__call__)(net, copies.reshape(-1, 8, 8, 1)))
         share = (votes.argmax(1).reshape(200, -1) == digits.test.labels).mean(0)
         found.append([np.mean(share > 0.5), np.mean(share > stats.norm.cdf(2.4))])
     (accuracy, far), (spent, bought) = found
