@@ -55,7 +55,7 @@ def as_float(value: Any) -> jax.Array:
 
 def from_tensor(value: Any) -> Any:
     """A PyTorch tensor, of any type and on any device, as a NumPy array. Other values pass."""
-    if not isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+    if not issubclass(type(value), getattr(sys.modules.get("torch"), "Tensor", ())):
         return value
     narrow = str(value.dtype).startswith(("torch.bfloat", "torch.float8"))  # NumPy lacks these.
     return (value.float() if narrow else value).numpy(force=True)

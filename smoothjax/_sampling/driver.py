@@ -19,20 +19,20 @@ from jax.sharding import Mesh, PartitionSpec
 from jax.typing import ArrayLike
 
 from smoothjax._backend.memory import explained
-from smoothjax._devices.hosts import check_same_everywhere, to_numpy
-from smoothjax._devices.layout import Layout, mover, place
+from smoothjax._devices.hosts import check_same_everywhere
+from smoothjax._devices.layout import mover
+from smoothjax._devices.placing import place
 from smoothjax._display import progress_bar
 from smoothjax._guards.rows import REFUSAL
 from smoothjax._noise.base import Noise
-from smoothjax._program.interpreter import Interpreter
 from smoothjax._program.modules import Model
-from smoothjax._program.program import Program
 from smoothjax._sampling.engine import Job, State, advance, first_state, keeps_rows_apart
 from smoothjax._sampling.forward import Batch
 from smoothjax._sampling.job import compiled, make_batch, make_job
 from smoothjax._sampling.question import Answer, Findings, Question, find_faults
 from smoothjax._validation import MAX_COUNT, Context, is_enclosed, warn
 
+Slots = tuple[Batch, State]
 SLICE_SECONDS = 0.4  # With two slices under way, Ctrl-C frees the device within a second.
 _GROWTH = 16  # The most by which a slice may be longer than the one before.
 _UNSOUND = (
@@ -75,13 +75,6 @@ def ask(
             done, position = (report := driver.wait()).done, report.position
             bar.update(int(np.where(done, each, position).sum(dtype=np.int64)) - bar.n)
     return driver.answer()
-
-
-def plain_outputs(program: Program, layout: Layout, batch: Batch) -> np.ndarray:
-    """The outputs on one batch, without noise."""
-    arguments = program, batch.inputs, batch.context
-    with explained(program.rows), layout.context():
-        return to_numpy(_run_plainly(layout, *mover(layout, arguments)(arguments)))
 
 
 class Report(NamedTuple):
@@ -170,9 +163,8 @@ class Driver:
 def _run_slice(
     job: Job, batch: Batch, state: State, wishes: jax.Array, more: jax.Array
 ) -> tuple[State, jax.Array, jax.Array, jax.Array, jax.Array]:
-    state, calls, sound = job.layout.spread(
-        advance, job, batch, state, budget := wishes.min(), more
-    )
+    budget = wishes.min()
+    state, calls, sound = job.layout.spread(advance, job, batch, state, budget, more)
     return state, calls, sound, keeps_rows_apart(job, state), budget
 
 
@@ -192,11 +184,6 @@ def _run_whole(job: Job, batch: Batch) -> Any:
     return job.layout.spread(run, job, batch)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _run_plainly(layout: Layout, program: Program, rows: jax.Array, context: Context) -> jax.Array:
-    return layout.spread(Interpreter(), program, rows, context)
-
-
 @jax.jit
 def _answer(
     question: Question[Answer], noise: Noise, inputs: jax.Array, findings: Findings, good: jax.Array
@@ -205,5 +192,5 @@ def _answer(
 
 
 @jax.jit
-def _pick(old: Any, new: Any, sources: jax.Array) -> Any:
+def _pick(old: Slots, new: Slots, sources: jax.Array) -> Slots:
     return jax.tree.map(lambda *both: jnp.concatenate(both)[sources], old, new)

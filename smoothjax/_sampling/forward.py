@@ -78,7 +78,8 @@ class Forward:
             keys = jnp.where(selects[:, None], selecting[slots], others[slots])
             samples = jnp.where(selects, positions, positions - stages.selection)
             # Without the barrier, XLA looks up each row's key again for every feature.
-            drawn = question.draw(noise, *jax.lax.optimization_barrier((keys, samples)), shape)
+            keys, samples = jax.lax.optimization_barrier((keys, samples))
+            drawn = question.draw(noise, keys, samples, shape)
             return drawn if split is None else split.linear(drawn.astype(flat.dtype))
 
         def rows(slots: jax.Array, drawn: jax.Array) -> Rows:

@@ -146,7 +146,7 @@ def test_shardings_change_no_vote(kind, under_jit, case, expected):
 def test_sharded_weights_stay_sharded(kind, monkeypatch):
     """No device may hold the whole of the large matrix, at any point in the compiled code."""
     mesh, large, seen = grid(kind), jax.random.normal(KEY, (8, 1022)), []
-    weights, jit = on(mesh, large, None, "model"), driver._jit
+    weights, jit = on(mesh, large, None, "model"), driver.compiled
 
     def spy(function, options):
         def run(*arguments):
@@ -156,7 +156,7 @@ def test_sharded_weights_stay_sharded(kind, monkeypatch):
         return run
 
     expected = votes(lambda x: x @ large, batch_size=20)
-    monkeypatch.setattr(driver, "_jit", spy)
+    monkeypatch.setattr(driver, "compiled", spy)
     assert_same(votes(lambda x: x @ weights, batch_size=20, mesh=mesh), expected)
     assert "[8,511]" in seen[0] and "[8,1022]" not in seen[0]
     assert "20,511]" in seen[0] and "40,511]" not in seen[0]  # The other axis splits the rows.
