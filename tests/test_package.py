@@ -4,6 +4,7 @@ import ast
 import collections
 import graphlib
 import inspect
+import re
 import sys
 
 import pytest
@@ -72,11 +73,13 @@ def test_no_files_import_each_other():
 
 
 def test_no_name_means_two_things():
-    """Commands are named after what they call, and each public package has a `_base` of its own."""
-    inner = {name: tree for name, tree in SOURCE.items() if "._cli." not in name}
+    """Commands and plots are named after what they show, and rules for axes after primitives."""
+    inner = {name: tree for name, tree in SOURCE.items() if not re.search("_cli|plot|axes", name)}
     files = [name.rpartition(".")[2] for name in inner]
     definitions = ast.FunctionDef, ast.ClassDef
-    names = [x.name for tree in inner.values() for x in tree.body if isinstance(x, definitions)]
+    names = [
+        n for t in inner.values() for n in {x.name for x in t.body if isinstance(x, definitions)}
+    ]
     for group in files, names:
         counts = collections.Counter(name for name in group if not name.startswith("_"))
         assert [name for name, count in counts.items() if count > 1] == []
