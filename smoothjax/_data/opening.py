@@ -37,14 +37,6 @@ def choose_examples(
     return ready.with_class_indices(), _choose(len(examples), every, wanted)
 
 
-def open_data(inputs, labels, every, indices, integers):  # type: ignore[no-untyped-def]
-    """`choose_examples`, without context."""
-    found, chosen = choose_examples(
-        inputs, labels, None, every=every, indices=indices, integers=integers
-    )
-    return found.inputs, found.labels, chosen
-
-
 class _Scaled:
     """Inputs that are read in any order, and in the units of the noise."""
 

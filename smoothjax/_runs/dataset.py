@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import numpy as np
@@ -13,7 +13,8 @@ from jax.typing import ArrayLike
 from smoothjax._certification.certify import continued
 from smoothjax._certification.stopping import Stop
 from smoothjax._data.classes import compare_classes
-from smoothjax._data.opening import open_data
+from smoothjax._data.labelled import DataLike
+from smoothjax._data.opening import choose_examples
 from smoothjax._devices.hosts import check_same_everywhere, digest, to_numpy
 from smoothjax._display import progress_bar
 from smoothjax._files.atomic import PathLike
@@ -34,7 +35,7 @@ from smoothjax._sampling.job import make_job
 from smoothjax._sampling.keys import input_keys, one_seed, seed_words
 from smoothjax._sampling.question import Start
 from smoothjax._sampling.stream import Finished, stream
-from smoothjax._validation import Context, Numbers, check_context, check_count, check_labels
+from smoothjax._validation import Context, Numbers, check_count, check_labels
 
 _EXAMPLES = 8  # Inputs on which a model is tried, if its rows may depend on each other.
 
@@ -42,7 +43,7 @@ _EXAMPLES = 8  # Inputs on which a model is tried, if its rows may depend on eac
 def certify_dataset(
     key: jax.Array,
     model: Model,
-    inputs: Any,
+    inputs: DataLike,
     labels: ArrayLike | None,
     noise: Noise,
     *,
@@ -72,7 +73,9 @@ def certify_dataset(
     Args:
         inputs: An array of any size. It may be memory-mapped: only a part is read at a time. Or
             a data set with `__len__` and `__getitem__`, such as PyTorch's or Grain's, which is
-            read only at the indices that are certified.
+            read only at the indices that are certified. Or a data loader, which is read once, and
+            whose chosen inputs are kept in memory; one without a length needs `indices`. 8-bit
+            pixels are divided by 255, as in `fit`.
         labels: The true class of each input, as an index or one-hot. None takes them from the data
             set, whose items are then pairs `(input, label)` or dicts such as `{"image", "label"}`.
         noise: As for `certify`, or `Bands` for the certificate of `certify_patch`. That certificate
@@ -102,7 +105,10 @@ def certify_dataset(
     if reuse is not None and file is not None and Path(reuse).resolve() == file.resolve():
         raise ValueError("`path` must differ from `reuse`, since the earlier log is never changed.")
     check_noise(noise)
-    inputs, labels, chosen = open_data(inputs, labels, every, indices, noise.accepts_integer_inputs)
+    examples, chosen = choose_examples(
+        inputs, labels, context, every=every, indices=indices, integers=noise.accepts_integer_inputs
+    )
+    inputs, labels = examples.inputs, examples.labels
     given = Options(
         noise=describe(noise) or {}, num_samples=num_samples, alpha=alpha, bound=bound, stop=None,
         num_selection_samples=num_selection_samples, share_noise=share_noise, top_k=top_k,
@@ -110,7 +116,7 @@ def certify_dataset(
     question, options = task_for(noise, given).ask(inputs.shape[1:], stop)
     options = Options(**{name: np.asarray(value).item() for name, value in vars(options).items()})
     task = task_for(noise, options)
-    context = jax.tree.map(to_numpy, check_context(context, len(inputs)))
+    context = jax.tree.map(to_numpy, examples.context)
     words = one_seed(key) if share_noise else input_keys(key, len(inputs))
     data = Data(inputs, labels, context, np.broadcast_to(to_numpy(words), (len(inputs), 2)))
     own = chosen[number::count]

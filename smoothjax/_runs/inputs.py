@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from smoothjax._data.labelled import Readable
 from smoothjax._devices.hosts import digest
 from smoothjax._noise.base import Noise
 from smoothjax._runs.run import Run
@@ -25,7 +26,7 @@ _LOPSIDED = 0.1  # How far the largest class's share of them may exceed that in 
 class Data:
     """The inputs of a run on the host, with their labels, context and keys."""
 
-    inputs: Any
+    inputs: Readable
     labels: np.ndarray
     context: Context
     keys: np.ndarray

@@ -58,7 +58,7 @@ def test_the_data_sets_and_tensors_of_pytorch():
     "inputs, message",
     [
         (Source(lambda i: (np.random.rand(1), 0)), "random transforms"),
-        (Source(lambda i: (np.uint8([i]), 0)), "Divide 8-bit images"),
+        (Source(lambda i: (np.int16([i]), 0)), "floating point"),
         (Source(lambda i: (np.zeros(1 + i), 0)), r"inputs\[20\]` has shape \(21,\)"),
         (Source(lambda i: (X[i], "cat")), "must be a class index"),
         (Source(lambda i: (X[i], 0.5)), "must be a class index"),
