@@ -85,23 +85,20 @@ def _is_affine(step: Step, varies: list[bool], rows: int) -> bool:
     Shapes cannot tell the second: under `vmap`, `W @ x` puts first a hidden axis that may be as
     long as the batch.
     """
-    match step.kind, step.params:
-        case Kind.RESHAPE, {"dimensions": order}:
-            shape = step.output_types[0].shape
-            return order is None and len(shape) > 0 and shape[0] % rows == 0
-        case Kind.TRANSPOSE, {"permutation": order}:
-            return order[0] == 0
-        case Kind.SQUEEZE, {"dimensions": axes}:
-            return 0 not in axes
-        case Kind.DOT, {"dimension_numbers": ((summed, _), (paired, _))}:
-            return not varies[1] and 0 not in summed and not paired
-        case Kind.CONVOLUTION, {"dimension_numbers": axes, "batch_group_count": groups}:
-            return not varies[1] and axes.lhs_spec[0] == axes.out_spec[0] == 0 and groups == 1
-        case Kind.MULTIPLY, _:
+    shape = step.output_types[0].shape
+    match step.kind:
+        case Kind.RESHAPE:
+            return step.params["dimensions"] is None and len(shape) > 0 and shape[0] % rows == 0
+        case Kind.SQUEEZE:
+            return 0 not in step.params["dimensions"]
+        case Kind.TRANSPOSE | Kind.DOT | Kind.CONVOLUTION if shape:
+            sources = tuple(step.sources(output=0, axis=0, period=1) or ())
+            return sources in ((0,), (0, None)) and not any(varies[1:])
+        case Kind.MULTIPLY:
             linear = not all(varies)
-        case Kind.DIVIDE, _:
+        case Kind.DIVIDE:
             linear = not varies[1]
-        case kind, _:
+        case kind:
             linear = kind in _ALIGNED
     types = itertools.compress(step.operand_types, varies)
-    return linear and all(x.shape[:1] == step.output_types[0].shape[:1] for x in types)
+    return linear and all(x.shape[:1] == shape[:1] for x in types)

@@ -44,8 +44,7 @@ def trace_default_batch(
 
 def entries_per_row(program: Program) -> float:
     """A rough measure of the model's work: the entries of all that it computes from one row."""
-    varying = program.varying()
-    return sum(aval.size for s in program.body.walk() for aval in _made(s, varying)) / program.rows
+    return sum(_sizes(program.body, program.varying())) / program.rows
 
 
 @functools.lru_cache(maxsize=64)
@@ -56,8 +55,7 @@ def _last_rows(kind: Hashable, limit: int) -> list[int]:
 
 def _fitting_rows(program: Program, tuning: Tuning, features: int, fused: bool) -> int:
     varying = program.varying()
-    sizes = (aval.size for step in program.body.walk() for aval in _made(step, varying))
-    activation = max(sizes, default=1) / program.rows
+    activation = max(_sizes(program.body, varying), default=1) / program.rows
     weight = max((array.size for array in program.weights), default=0)
     weight = max([weight, *(n.largest_weight for n in map(foreign, program.body.walk()) if n)])
     least = tuning.fused_activation if fused else tuning.activation
@@ -88,11 +86,11 @@ def _peak_bytes(body: Body, varying: set[Variable]) -> int:
     return peak
 
 
-def _made(step: Step, varying: set[Variable]) -> Iterator[ShapedArray]:
-    """The types of the arrays that a step makes from the rows."""
-    if not varying.isdisjoint(step.outputs):
-        yield from step.output_types
-        yield from _hidden(step, varying)
+def _sizes(body: Body, varying: set[Variable]) -> Iterator[int]:
+    """The entries of each array that is made from the rows."""
+    for step in body.walk():
+        if not varying.isdisjoint(step.outputs):
+            yield from (aval.size for aval in (*step.output_types, *_hidden(step, varying)))
 
 
 def _hidden(step: Step, varying: set[Variable]) -> Iterator[ShapedArray]:

@@ -92,7 +92,7 @@ def largest_failing_count(proves: Callable[[jax.Array], jax.Array], total: Array
         more = short | (jnp.int32(2**30) >> bit.astype(jnp.int32))
         return jnp.where(proves(more) | (more > total), short, more)
 
-    return jax.lax.fori_loop(0, 31, try_bit, jnp.int32(0))
+    return jax.lax.fori_loop(0, 31, try_bit, jnp.zeros(jnp.shape(total), jnp.int32))
 
 
 def _upper_quantile(a: jax.Array, b: jax.Array, log_alpha: jax.Array) -> jax.Array:

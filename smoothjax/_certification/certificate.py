@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -96,7 +95,7 @@ class Certificate(Pytree):
         concrete = isinstance(self.radius, jax.Array | np.ndarray) and not is_traced(self)
         return concrete and len(shapes) == 1 and self.radius.ndim == 1
 
-    def _preview(self) -> tuple[str, list[str], int, Callable[[int], list[Any]]]:
+    def _preview(self) -> tuple[str, list[str], int, Callable[[int], list[object]]]:
         prediction, radius, count, used, reason = jax.device_get(
             (self.prediction, self.radius, self.count, self.num_samples, self.reason)
         )
@@ -104,17 +103,13 @@ class Certificate(Pytree):
         title = f"Certificate of {counted(len(radius), 'input')}, {abstained:,} abstained"
         norm = "l-infinity" if self.norm == math.inf else f"l{self.norm}"
 
-        def row(i: int) -> list[Any]:
+        def row(i: int) -> list[object]:
             why = Reason(reason[i]).name.lower().replace("_", " ")
             answer = f"abstain ({why})" if prediction[i] == ABSTAIN else prediction[i]
             return [i, answer, format_radius(radius[i]), count[i], used[i]]
 
-        return (
-            title,
-            ["input", "prediction", f"{norm} radius", "votes", "samples"],
-            len(radius),
-            row,
-        )
+        columns = ["input", "prediction", f"{norm} radius", "votes", "samples"]
+        return title, columns, len(radius), row
 
 
 def make_certificate(
@@ -167,7 +162,9 @@ def certified_accuracy(cert: Certificate, labels: ArrayLike, radii: Numbers) -> 
 
 
 @jax.jit
-def _certified_accuracy(prediction: Any, radius: Any, labels: Any, radii: Any) -> jax.Array:
+def _certified_accuracy(
+    prediction: jax.Array, radius: jax.Array, labels: ArrayLike, radii: jax.Array
+) -> jax.Array:
     correct = (prediction == jnp.broadcast_to(labels, prediction.shape)) & (prediction != ABSTAIN)
     shares = jax.vmap(lambda r: (correct & (radius >= r)).mean(-1), out_axes=-1)(radii.ravel())
     return shares.reshape(prediction.shape[:-1] + radii.shape)

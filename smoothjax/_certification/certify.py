@@ -18,13 +18,7 @@ from smoothjax._program.modules import Model
 from smoothjax._pytree import static_field
 from smoothjax._sampling.driver import ask
 from smoothjax._sampling.keys import Phase
-from smoothjax._sampling.question import (
-    Counts,
-    Findings,
-    Question,
-    Stages,
-    Start,
-)
+from smoothjax._sampling.question import Counts, Findings, Question, Stages, Start
 from smoothjax._sampling.tally import Votes
 from smoothjax._validation import Context, check_count, is_traced, warn
 

@@ -76,7 +76,7 @@ def certify_patch(
     bands, inputs = Bands(band, fill=fill, axis=axis), check_inputs(inputs, integers=True)
     return ask(
         patch_question(bands, inputs.shape[1:]), jax.random.key(0), model, inputs, bands,
-        context=context, batch_size=batch_size, share_noise=False, mesh=mesh, progress=progress,
+        context=context, batch_size=batch_size, mesh=mesh, progress=progress,
     )  # fmt: skip
 
 
@@ -89,9 +89,8 @@ def patch_question(bands: Bands, shape: Shape) -> Question[PatchCertificate]:
 @dataclasses.dataclass(frozen=True)
 class _Patches(Question[PatchCertificate]):
     def draw(self, noise: Noise, keys: jax.Array, samples: jax.Array, shape: Shape) -> jax.Array:
-        flat = noise.for_flat_inputs(shape)
-        assert isinstance(flat, Bands)
-        return bands_at(flat, samples)
+        assert isinstance(noise, Bands)
+        return bands_at(noise, shape, samples)
 
     def answer(
         self, noise: Noise, shape: Shape, findings: Findings, faults: jax.Array

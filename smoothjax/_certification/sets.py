@@ -115,9 +115,7 @@ def calibrate_sets(
     if not is_traced(radius, noise):
         with jax.ensure_compile_time_eval():
             _check_enough(len(inputs), float(_miss_rate(z, radius, noise)), coverage, radius)
-    sample = functools.partial(
-        ask, noise=noise, batch_size=batch_size, share_noise=False, mesh=mesh
-    )
+    sample = functools.partial(ask, noise=noise, batch_size=batch_size, mesh=mesh)
     question = _Threshold(Stages.of(Phase.CALIBRATE, [1]), _Logits(1), as_labels(labels), radius, z)
     threshold = sample(question, key, model, inputs, context=context, progress=progress)
     spaced = np.linspace(0, len(inputs) - 1, _WITNESSES).astype(np.int32)
@@ -154,9 +152,7 @@ def predict_sets(
     if not isinstance(calibration, Calibration):
         raise TypeError(f"`calibration` must come from `calibrate_sets`, not {calibration!r:.80}.")
     inputs, noise = check_inputs(inputs), calibration.noise
-    sample = functools.partial(
-        ask, noise=noise, batch_size=batch_size, share_noise=False, mesh=mesh
-    )
+    sample = functools.partial(ask, noise=noise, batch_size=batch_size, mesh=mesh)
     stages, keys = Stages.of(Phase.SETS, [1]), bound_to(input_keys(key, len(inputs)), inputs)
     question = _Sets(stages, _Logits(1), calibration.threshold, calibration.num_classes)
     sets = sample(question, as_key(keys), model, inputs, context=context, progress=progress)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from smoothjax._bounds.binomial import MARGIN, check_alpha, lower_score
+from smoothjax._bounds.binomial import MARGIN, check_alpha, largest_failing_count, lower_score
 from smoothjax._noise.base import Noise, check_noise
 from smoothjax._validation import MAX_COUNT, as_float, check_positive, is_traced
 
@@ -109,11 +109,7 @@ def _samples_needed(radius: jax.Array, noise: Noise, alpha: float) -> jax.Array:
         reached = unchecked_radius(n, n, None, noise, alpha)
         return (reached >= radius) & (reached > 0)
 
-    def try_bit(bit: jax.Array, too_few: jax.Array) -> jax.Array:
-        more = too_few | (jnp.int32(2**30) >> bit.astype(jnp.int32))
-        return jnp.where(enough(more), too_few, more)
-
-    too_few = jax.lax.fori_loop(0, 31, try_bit, jnp.zeros(radius.shape, jnp.int32))
+    too_few = largest_failing_count(enough, jnp.full(radius.shape, MAX_COUNT, jnp.int32))
     return jnp.where((too_few < MAX_COUNT) & (radius >= 0), too_few + 1, -1)
 
 
@@ -129,11 +125,11 @@ def describe_shortfall(
     radius: float, num_samples: int, noise: Noise, alpha: float, runner_up: bool = False
 ) -> str | None:
     """Says why a radius cannot be certified with these samples, or None if it can."""
-    most = ceiling(num_samples, noise, alpha, runner_up)
+    level = alpha / 2 if runner_up else alpha
+    most = ceiling(num_samples, noise, level)
     if radius <= most:
         return None
     with jax.ensure_compile_time_eval():
-        level = alpha / 2 if runner_up else alpha
         needed = int(_samples_needed(as_float(radius), noise, level))
     remedy = f"needs num_samples={needed:_}" if needed > 0 else "needs more noise"
     return (
@@ -147,9 +143,9 @@ def as_counts(name: str, value: ArrayLike) -> jax.Array:
     array = jnp.asarray(value) if is_traced(value) else np.asarray(value)
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"`{name}` must be integers up to {MAX_COUNT}, not {array.dtype}.")
-    if not is_traced(array) and np.any((array < 0) | (array > MAX_COUNT)):
+    if is_traced(array):
+        counts = array.astype(jnp.int32)
+        return jnp.where(counts.astype(array.dtype) == array, counts, -1)
+    if np.any((array < 0) | (array > MAX_COUNT)):
         raise ValueError(f"`{name}` must be from 0 to {MAX_COUNT} (int32), not {value}.")
-    counts = jnp.asarray(array).astype(jnp.int32)
-    return (
-        jnp.where(counts.astype(array.dtype) == array, counts, -1) if is_traced(array) else counts
-    )
+    return jnp.asarray(array).astype(jnp.int32)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from smoothjax._program.interpreter import Interpreter, Values, fetch, may_hold_nan
+from smoothjax._program.interpreter import Interpreter, Values, any_true, fetch, may_hold_nan
 from smoothjax._program.primitives import PRODUCTS, Kind
 from smoothjax._program.program import Body, Program, Step
 from smoothjax._program.signature import Operand, Variable
@@ -59,11 +59,11 @@ def weights_are_sound(program: Program) -> jax.Array:
         )
 
         def turn(slices: list[jax.Array]) -> jax.Array:
-            return _any(flaws(body, fixed | dict(zip(scanned, slices, strict=True))))
+            return any_true(flaws(body, fixed | dict(zip(scanned, slices, strict=True))))
 
         return jax.vmap(turn)(list(scanned.values())).any() if scanned else turn([])
 
-    return ~_any(flaws(program.body, {}))
+    return ~any_true(flaws(program.body, {}))
 
 
 def _is_flawed(value: jax.Array | np.ndarray, step: Step | None) -> jax.Array | np.bool_:
@@ -77,7 +77,3 @@ def _is_flawed(value: jax.Array | np.ndarray, step: Step | None) -> jax.Array | 
     if step is not None and not step.is_plain and np.ndim(value) > 0:
         return (numpy.isnan(value) | (value == np.inf)).any()
     return numpy.isnan(value).any()
-
-
-def _any(flaws: Iterator[jax.Array | np.bool_]) -> jax.Array:
-    return jnp.stack([False, *(x for x in flaws if x is not np.False_)]).any()

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import math
 import numbers
-from typing import Literal
+from typing import ClassVar, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +12,37 @@ from jax.scipy.special import erf
 from jax.typing import ArrayLike
 
 from smoothjax._noise.base import Bits, Noise, Shape
+from smoothjax._pytree import static_field
 
-_STATIC = {"static": True}
 MOST_CHANNELS = 4  # An image with more is more likely to have its channels on another axis.
 
 
+class Hiding:
+    """What the families share that put `fill` wherever their noise is 0, and add nothing."""
+
+    fill: float
+
+    norm: ClassVar[float] = 0
+    accepts_integer_inputs: ClassVar[bool] = True
+
+    def add_to_inputs(self, inputs: jax.Array, noise: jax.Array) -> jax.Array:
+        if jnp.issubdtype(inputs.dtype, jnp.integer) and not isinstance(self.fill, int):
+            raise ValueError(
+                f"`fill` must be a whole number for inputs of {inputs.dtype}, not {self.fill}."
+            )
+        return jnp.where(noise > 0, inputs, jnp.asarray(self.fill).astype(inputs.dtype))
+
+    def accepts_input(self, x: jax.Array) -> jax.Array:
+        return jnp.isfinite(x).all()
+
+    def for_flat_inputs(self, shape: Shape) -> Self:
+        shaped = copy.copy(self)
+        object.__setattr__(shaped, "_shape", tuple(shape))
+        return shaped
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
-class Ablation(Noise):
+class Ablation(Hiding, Noise):
     """Keeps each feature with some probability, and hides the others behind a fill value.
 
     A feature is a token, or a pixel with all its channels. If two inputs differ in `r` features,
@@ -51,12 +75,9 @@ class Ablation(Noise):
 
     keep: ArrayLike
     _: dataclasses.KW_ONLY
-    fill: float = dataclasses.field(default=0, metadata=_STATIC)
-    channel_axis: int | Literal["auto"] | None = dataclasses.field(default="auto", metadata=_STATIC)
-    _shape: Shape = dataclasses.field(default=(), init=False, metadata=_STATIC)
-
-    norm = 0
-    accepts_integer_inputs = True
+    fill: float = static_field(default=0)
+    channel_axis: int | Literal["auto"] | None = static_field(default="auto")
+    _shape: Shape = static_field(default=(), init=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -76,9 +97,6 @@ class Ablation(Noise):
             first = jax.lax.slice_in_dim(shaped, 0, 1, axis=words.ndim - 1 + axis)
             words = jnp.broadcast_to(first, shaped.shape).reshape(words.shape)
         return (words < (self.checked_scale * 2.0**32).astype(jnp.uint32)).astype(jnp.float32)
-
-    def add_to_inputs(self, inputs: jax.Array, noise: jax.Array) -> jax.Array:
-        return hide(inputs, noise, self.fill)
 
     def radius(self, z: jax.Array) -> jax.Array:
         # The margin covers a TPU's `erf` and division, and the series in the denominator.
@@ -105,14 +123,6 @@ class Ablation(Noise):
                 "`Ablation` a `channel_axis`: 0 for channels first, or None to count each entry."
             )
 
-    def accepts_input(self, x: jax.Array) -> jax.Array:
-        return jnp.isfinite(x).all()
-
-    def for_flat_inputs(self, shape: Shape) -> Noise:
-        shaped = copy.copy(self)
-        object.__setattr__(shaped, "_shape", tuple(shape))
-        return shaped
-
     @property
     def checked_scale(self) -> jax.Array:
         keep = super().checked_scale
@@ -130,13 +140,6 @@ def check_fill(fill: object) -> float:
     if not isinstance(fill, numbers.Real) or not abs(float(fill)) < 2**31:
         raise ValueError(f"`fill` must be one number between -2^31 and 2^31, not {fill!r}.")
     return int(float(fill)) if float(fill).is_integer() else float(fill)
-
-
-def hide(inputs: jax.Array, kept: jax.Array, fill: float) -> jax.Array:
-    """Puts `fill` wherever `kept` is 0."""
-    if jnp.issubdtype(inputs.dtype, jnp.integer) and not isinstance(fill, int):
-        raise ValueError(f"`fill` must be a whole number for inputs of {inputs.dtype}, not {fill}.")
-    return jnp.where(kept > 0, inputs, jnp.asarray(fill).astype(inputs.dtype))
 
 
 def _minus_log(x: jax.Array) -> jax.Array:

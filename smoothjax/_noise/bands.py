@@ -1,19 +1,18 @@
 """Bands of columns, whose votes certify against patches."""
 
-import copy
 import dataclasses
 
 import jax
 import jax.numpy as jnp
 
-from smoothjax._noise.ablation import MOST_CHANNELS, check_fill, hide
+from smoothjax._noise.ablation import MOST_CHANNELS, Hiding, check_fill
 from smoothjax._noise.base import Bits, Noise, Shape
 from smoothjax._pytree import static_field
 from smoothjax._validation import check_count
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Bands(Noise):
+class Bands(Hiding, Noise):
     """Keeps one band of adjacent columns, and hides the rest behind a fill value.
 
     This is the noise for certificates against patches. A band wraps round the edge of the input.
@@ -32,19 +31,13 @@ class Bands(Noise):
     axis: int = static_field(default=1)
     _shape: Shape = static_field(default=(), init=False)
 
-    norm = 0
-    accepts_integer_inputs = True
-
     def __post_init__(self) -> None:
         object.__setattr__(self, "band", check_count("band", self.band))
         object.__setattr__(self, "axis", check_count("axis", self.axis, minimum=0))
         object.__setattr__(self, "fill", check_fill(self.fill))
 
     def draw(self, bits: Bits) -> jax.Array:
-        return bands_at(self, bits[0][..., 0] % self._shape[self.axis])
-
-    def add_to_inputs(self, inputs: jax.Array, noise: jax.Array) -> jax.Array:
-        return hide(inputs, noise, self.fill)
+        return bands_at(self, self._shape, bits[0][..., 0] % self._shape[self.axis])
 
     def radius(self, z: jax.Array) -> jax.Array:
         raise ValueError(
@@ -64,21 +57,9 @@ class Bands(Noise):
                 "covers every channel, so set `axis` to the axis of the columns."
             )
 
-    def accepts_input(self, x: jax.Array) -> jax.Array:
-        return jnp.isfinite(x).all()
 
-    def for_flat_inputs(self, shape: Shape) -> Noise:
-        shaped = copy.copy(self)
-        object.__setattr__(shaped, "_shape", tuple(shape))
-        return shaped
-
-
-def bands_at(bands: Bands, starts: jax.Array) -> jax.Array:
-    """Masks `[..., features]` that are 1 inside the band that begins at each start.
-
-    `bands` must come from `for_flat_inputs`, which records the shape of an input.
-    """
-    shape, width = bands._shape, bands._shape[bands.axis]
+def bands_at(bands: Bands, shape: Shape, starts: jax.Array) -> jax.Array:
+    """Flat masks for inputs of this shape, which are 1 in the band that begins at each start."""
     columns = jax.lax.broadcasted_iota(jnp.int32, shape, bands.axis).ravel()
     ahead = columns[(None,) * starts.ndim] - starts.astype(jnp.int32)[..., None]
-    return (jnp.where(ahead < 0, ahead + width, ahead) < bands.band).astype(jnp.float32)
+    return (jnp.where(ahead < 0, ahead + shape[bands.axis], ahead) < bands.band).astype(jnp.float32)

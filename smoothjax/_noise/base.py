@@ -238,14 +238,13 @@ def check_noise(noise: object) -> None:
 
 def families(base: type = Noise) -> dict[str, type]:
     """Every noise family by name. If names clash, a built-in one wins, or else the latest."""
-    found: dict[str, type] = {}
-    subclasses: list[type] = base.__subclasses__()
-    for family in subclasses:
-        ours = {
-            name: kind for name, kind in found.items() if kind.__module__.startswith("smoothjax.")
-        }
-        found |= {**families(family), family.__name__: family, **ours}
-    return found
+    children: list[type] = base.__subclasses__()
+    found = [family for child in children for family in (*families(child).values(), child)]
+    return {family.__name__: family for family in sorted(found, key=is_built_in)}
+
+
+def is_built_in(family: type) -> bool:
+    return family.__module__.startswith("smoothjax.")
 
 
 def rebuild_noise(description: dict[str, Any]) -> Noise | None:

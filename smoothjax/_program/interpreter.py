@@ -3,11 +3,12 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence, Set
-from typing import Any, cast
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from typing import cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import source_info_util
 from jax.sharding import NamedSharding
 
@@ -18,6 +19,7 @@ from smoothjax._validation import Context
 
 Values = dict[Variable, jax.Array]
 Arrays = Sequence[jax.Array]
+BodyCall = Callable[..., list[jax.Array]]  # From the inputs of a body to its results.
 # The maxima and minima, and the side that each picks.
 _SIGNS = {
     **dict.fromkeys([Kind.MAX, Kind.AXIS_MAX, Kind.WINDOW_MAX, Kind.RUNNING_MAX], 1),
@@ -106,9 +108,7 @@ def _keeping_nan(step: Step, operands: Arrays) -> Arrays:
     """The outputs of a step, with any NaN put back that a maximum or a minimum on a CPU drops."""
     if step.kind in OPAQUE and not step.kinds.isdisjoint({Kind.UNKNOWN, *_SIGNS}):
         # What it does with a NaN cannot be followed, so one that goes in spoils all that comes out.
-        spoiled = jnp.stack(
-            [False, *(jnp.isnan(x).any() for x in operands if may_hold_nan(x))]
-        ).any()
+        spoiled = any_true(jnp.isnan(x).any() for x in operands if may_hold_nan(x))
         outputs = _bind(step, *operands)
         return [jnp.where(spoiled, jnp.nan, x) if may_hold_nan(x) else x for x in outputs]
     kinds = step.kinds - {Kind.REDUCTION}
@@ -130,12 +130,15 @@ def may_hold_nan(value: object) -> bool:
     return isinstance(aval, jax.core.ShapedArray) and jnp.issubdtype(aval.dtype, jnp.inexact)
 
 
-def _scan(step: Step, bodies: Sequence[Callable], operands: list[jax.Array]) -> Arrays:
+def any_true(flags: Iterable[jax.Array | np.bool_]) -> jax.Array:
+    """Like `any`, for scalars that may be traced."""
+    return jnp.stack([False, *(x for x in flags if x is not np.False_)]).any()
+
+
+def _scan(step: Step, bodies: Sequence[BodyCall], operands: list[jax.Array]) -> Arrays:
     carried, options = step.carried, step.params
 
-    def turn(
-        carry: list[jax.Array], slices: list[jax.Array]
-    ) -> tuple[list[jax.Array], list[jax.Array]]:
+    def turn(carry: list[jax.Array], slices: Arrays) -> tuple[list[jax.Array], Arrays]:
         results = bodies[0](*operands[: carried.start], *carry, *slices)
         return results[: len(carry)], results[len(carry) :]
 
@@ -148,7 +151,7 @@ def _scan(step: Step, bodies: Sequence[Callable], operands: list[jax.Array]) -> 
     return [*carry, *stacked]
 
 
-def _while(step: Step, bodies: Sequence[Callable], operands: list[jax.Array]) -> Arrays:
+def _while(step: Step, bodies: Sequence[BodyCall], operands: list[jax.Array]) -> Arrays:
     def call(which: int, carry: list[jax.Array]) -> list[jax.Array]:
         return bodies[which](*step.arguments([*operands[: step.carried.start], *carry])[which])
 
@@ -165,7 +168,7 @@ def _while(step: Step, bodies: Sequence[Callable], operands: list[jax.Array]) ->
     )
 
 
-def _cond(step: Step, bodies: Sequence[Callable], operands: list[jax.Array]) -> Arrays:
+def _cond(step: Step, bodies: Sequence[BodyCall], operands: list[jax.Array]) -> Arrays:
     platforms = step.params.get("branches_platforms")
     if platforms is None:
         return jax.lax.switch(operands[0], bodies, *operands[1:])
@@ -182,7 +185,7 @@ def _constrain(value: jax.Array, sharding: object) -> jax.Array:
     return jax.lax.with_sharding_constraint(value, NamedSharding(mesh, sharding.spec))
 
 
-def _without_mesh(step: Step) -> dict[str, Any]:
+def _without_mesh(step: Step) -> dict[str, object]:
     """The engine leaves shardings to the compiler, so those that were part of types are dropped."""
     params = dict(step.params)
     if step.kind is Kind.SHARD_MAP:

@@ -48,14 +48,14 @@ def evaluation_copy(model: Model) -> Model:
     # Tracing would bake a NumPy scalar into the program, and a new one would recompile.
     leaves = [jnp.asarray(leaf) if isinstance(leaf, np.floating) else leaf for leaf in leaves]
 
-    def call(*arguments: Any) -> Any:
+    def call(*arguments: object) -> Any:
         copy = jax.tree.unflatten(structure, map(_frozen, leaves))
         return _call_guarded(copy, arguments)
 
     return call
 
 
-def _frozen(leaf: Any) -> Any:
+def _frozen(leaf: object) -> object:
     if isinstance(leaf, nnx.Module):
         module = nnx.clone(leaf)
         module.eval()
@@ -65,7 +65,7 @@ def _frozen(leaf: Any) -> Any:
     return leaf
 
 
-def _call_guarded(model: Model, arguments: Sequence[Any]) -> Any:
+def _call_guarded(model: Model, arguments: Sequence[object]) -> Any:
     """Calls a model that may reach NNX modules of the caller's, as through a closure.
 
     `nnx.jit` and its kin empty each module that they are given, to fill it with its new state.
@@ -94,7 +94,7 @@ def _call_guarded(model: Model, arguments: Sequence[Any]) -> Any:
         return model(*arguments)
 
 
-def _fill(node: object, content: dict[str, Any]) -> None:
+def _fill(node: object, content: dict[str, object]) -> None:
     vars(node).clear()
     vars(node).update(content)
 
@@ -126,7 +126,7 @@ def _neighbours(value: Any) -> list[object]:
     return [] if is_torch_module(value) else gc.get_referents(value)
 
 
-def _named(code: types.CodeType, scope: dict[str, Any]) -> list[object]:
+def _named(code: types.CodeType, scope: dict[str, object]) -> list[object]:
     """The globals that some code names, and those of Python modules, as in `zoo.net`."""
 
     def names_in(code: types.CodeType) -> set[str]:

@@ -60,6 +60,7 @@ class Kind(enum.IntEnum):
 
 
 PRODUCTS = {Kind.DOT, Kind.CONVOLUTION}
+CALLBACKS = {Kind.CALLBACK, Kind.REPORT}  # These run Python code, if only to print.
 OPAQUE = {Kind.SHARD_MAP, Kind.UNKNOWN}  # No analysis follows a value through these.
 
 # A kind, the rule for its axes, and its primitives. Each is looked up in JAX at import, where a

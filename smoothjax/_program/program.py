@@ -18,12 +18,8 @@ from jax.extend import source_info_util
 
 from smoothjax._program import primitives
 from smoothjax._program.axes import Site, Sources
-from smoothjax._program.primitives import OPAQUE, Equation, Kind, array_type, kind_of
-from smoothjax._program.signature import (
-    Operand,
-    Variable,
-    parts,
-)
+from smoothjax._program.primitives import CALLBACKS, OPAQUE, Equation, Kind, array_type, kind_of
+from smoothjax._program.signature import Operand, Variable, parts
 from smoothjax._pytree import Pytree, static_field
 
 T = TypeVar("T")
@@ -205,7 +201,7 @@ class Program(Pytree):
     @property
     def has_callbacks(self) -> bool:
         """Whether it runs Python code, if only to print."""
-        return any(step.kinds & {Kind.CALLBACK, Kind.REPORT} for step in self.body.operations)
+        return any(step.kinds & CALLBACKS for step in self.body.operations)
 
     @property
     def calls_out(self) -> bool:
@@ -230,7 +226,7 @@ class Program(Pytree):
         """The variables that may depend on the rows, on their context, or on more than weights."""
         seeds, has_state = set(self.body.inputs), self.has_state
         for step in self.body.walk():
-            if step.kinds & {Kind.CALLBACK, Kind.REPORT} or (has_state and step.equation.effects):
+            if step.kinds & CALLBACKS or (has_state and step.equation.effects):
                 seeds.update(step.outputs)
         return self._following(seeds)
 

@@ -10,7 +10,7 @@ import contextlib
 import functools
 import time
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -50,7 +50,7 @@ def ask(
     *,
     context: Context,
     batch_size: int | None,
-    share_noise: bool,
+    share_noise: bool = False,
     mesh: Mesh | None,
     progress: bool,
 ) -> Answer:
@@ -85,16 +85,16 @@ class Report(NamedTuple):
     seconds: float
 
 
-class Driver:
+class Driver(Generic[Answer]):
     """Runs slices of a job. Where processes share a mesh, each must make the same calls."""
 
-    def __init__(self, job: Job, batch: Batch, state: State) -> None:
+    def __init__(self, job: Job[Answer], batch: Batch, state: State) -> None:
         self._move = mover(job.layout, (job, batch))
         self._job, self._slots = self._move((job, (batch, state)))
         self._advance = compiled(_run_slice, job.options)
         self._has_callbacks = job.program.has_callbacks  # They may hold up the host's thread.
-        self._under_way: collections.deque = collections.deque()
-        self._timings: collections.deque = collections.deque(maxlen=2)
+        self._under_way = collections.deque[tuple[jax.Array, ...]]()
+        self._timings = collections.deque[tuple[int, float]](maxlen=2)  # Calls, and seconds.
         self._wish, self._budget, self._since = 1, 1, 0.0
         self._sound = True
 
@@ -140,7 +140,7 @@ class Driver:
         """The findings after all the slices started so far. They are final for finished slots."""
         return self._slots[1].findings
 
-    def answer(self) -> Any:
+    def answer(self) -> Answer:
         """What the question concludes from the findings."""
         (batch, state), job = self._slots, self._job
         with self._running():
@@ -168,10 +168,10 @@ def _run_slice(
     return state, calls, sound, keeps_rows_apart(job, state), budget
 
 
-def _run_whole(job: Job, batch: Batch) -> Any:
+def _run_whole(job: Job[Answer], batch: Batch) -> Answer:
     size = len(batch.inputs)
 
-    def run(job: Job, batch: Batch) -> Any:
+    def run(job: Job[Answer], batch: Batch) -> Answer:
         state = jax.tree.map(jnp.zeros_like, first_state(job, size, size))
         findings, good = state.findings, jnp.bool_(True)
         if size:

@@ -3,12 +3,12 @@
 Each input has a slot, and is at its own stage. A round (see `schedule`) lays the rows of all slots
 end to end, and each model call takes the next batch of them, on every replica. A round can be
 paused after any call, and goes on as if it had not been. So the clock never decides which rows
-quota a batch.
+share a batch.
 """
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,12 +26,12 @@ from smoothjax._pytree import Pytree, static_field
 from smoothjax._sampling import schedule
 from smoothjax._sampling.forward import Batch, Forward, Sharing
 from smoothjax._sampling.keys import Phase, fold_in, phase_keys
-from smoothjax._sampling.question import Findings, Question, find_faults
+from smoothjax._sampling.question import Answer, Findings, Question, find_faults
 from smoothjax._sampling.tally import Votes
 
 
 @dataclasses.dataclass(frozen=True)
-class Job(Pytree):
+class Job(Pytree, Generic[Answer]):
     """Everything that stays the same while inputs come and go.
 
     Attributes:
@@ -43,7 +43,7 @@ class Job(Pytree):
 
     program: Program
     noise: Noise
-    question: Question
+    question: Question[Answer]
     layout: Layout = static_field()
     interpreter: Interpreter = static_field()
     sharing: Sharing = static_field()
@@ -128,9 +128,8 @@ def advance(
 
 def keeps_rows_apart(job: Job, state: State) -> jax.Array:
     """False once the trial or an audit has found that the model mixes its rows."""
-    passed = jnp.asarray(
-        True if job.guard is None or job.guard.passed is None else job.guard.passed
-    )
+    trial = job.guard.passed if job.guard else None
+    passed = jnp.asarray(True if trial is None else trial)
     return passed if state.audits is None else passed & ~state.audits.failed
 
 

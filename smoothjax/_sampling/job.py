@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +20,7 @@ from smoothjax._devices.hosts import to_numpy
 from smoothjax._devices.layout import Layout, check_mesh, home_device, mover
 from smoothjax._guards.demands import demands_met
 from smoothjax._guards.rows import REFUSAL, TRIAL_ROWS, RowGuard, Rows, guard_rows
-from smoothjax._noise.base import Noise, check_noise
+from smoothjax._noise.base import Noise, check_noise, is_built_in
 from smoothjax._program.interpreter import Interpreter
 from smoothjax._program.modules import Model, evaluation_copy
 from smoothjax._program.program import Program
@@ -29,7 +28,7 @@ from smoothjax._program.tracing import trace_model
 from smoothjax._sampling.engine import Job
 from smoothjax._sampling.forward import Batch, Sharing
 from smoothjax._sampling.keys import Phase, input_keys, keyed_noise, one_seed, phase_keys
-from smoothjax._sampling.question import Question, find_faults
+from smoothjax._sampling.question import Answer, Question, find_faults
 from smoothjax._validation import (
     Context,
     check_context,
@@ -56,7 +55,7 @@ def make_batch(
 
 
 def make_job(
-    question: Question,
+    question: Question[Answer],
     model: Model,
     batch: Batch,
     noise: Noise,
@@ -65,7 +64,7 @@ def make_job(
     share_noise: bool,
     mesh: Mesh | None,
     num_inputs: int | None = None,
-) -> Job:
+) -> Job[Answer]:
     """Traces the model, and chooses how to run it on `num_inputs` inputs like the batch's."""
     check_mesh(mesh)
     size = len(batch.inputs) if num_inputs is None else num_inputs
@@ -80,7 +79,10 @@ def make_job(
     most = _most_rows(question, size, mesh)
     with demands_met(model, noise, batch.inputs):
         if batch_size is None:
-            kind: Any = getattr(model, "__code__", type(model)), batch.inputs.shape[1:]
+            kind: tuple[object, ...] = (
+                getattr(model, "__code__", type(model)),
+                batch.inputs.shape[1:],
+            )
             tuning = tuning_for(device, traced=is_enclosed(batch, noise, question))
             program = trace_default_batch(trace, tuning, features, most, kind, suits_fusion)
         else:
@@ -134,7 +136,7 @@ def _refused(inputs: jax.Array, noise: Noise) -> jax.Array:
     return jax.vmap(lambda x: jnp.isfinite(x).all() & ~noise.accepts_input(x))(inputs)
 
 
-def _guarded(job: Job, guard: RowGuard, batch: Batch, traced: bool) -> Job:
+def _guarded(job: Job[Answer], guard: RowGuard, batch: Batch, traced: bool) -> Job[Answer]:
     """Raises if the model fails the trial of its rows. A `traced` job abstains instead."""
     how, arrays = (job.layout, job.interpreter), (guard, job.noise, batch)
     if traced:
@@ -182,7 +184,7 @@ def _may_fuse(program: Program, batch: Batch, noise: Noise, tuning: Tuning, layo
     Ruling out overflow needs a bound on the noisy inputs, which is known only for the built-in
     families that add their noise.
     """
-    bounded = type(noise).__module__.startswith("smoothjax.") and noise.norm > 0
+    bounded = is_built_in(type(noise)) and noise.norm > 0
     if not (tuning.fused_options and layout.manual and bounded and suits_fusion(program)):
         return False
     # Inputs that are accepted in float32 are within 2^14 scales, or within [0, 1].

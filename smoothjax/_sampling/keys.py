@@ -8,11 +8,11 @@ cipher is written out because JAX's own is a loop on CPU, which XLA cannot fuse.
 
 import enum
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from smoothjax._noise.base import Bits, Noise, Shape
 
@@ -35,7 +35,7 @@ class Phase(enum.IntEnum):
     AUDIT = 9
 
 
-def seed_words(key: Any) -> jax.Array:
+def seed_words(key: jax.Array) -> jax.Array:
     """Reduces keys of any implementation to two uint32 words each: `[..., 2]`."""
     try:
         data = jax.random.key_data(key)
@@ -46,7 +46,7 @@ def seed_words(key: Any) -> jax.Array:
     return data if data.shape[-1] == 2 else _absorb(data)
 
 
-def one_seed(key: Any) -> jax.Array:
+def one_seed(key: jax.Array) -> jax.Array:
     """The two words of what must be a single key."""
     words = seed_words(key)
     if words.ndim != 1:
@@ -61,7 +61,7 @@ def as_key(words: jax.Array) -> jax.Array:
     return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
-def input_keys(key: Any, num_inputs: int) -> jax.Array:
+def input_keys(key: jax.Array, num_inputs: int) -> jax.Array:
     """The words of each input's key, from one key or from one for each input."""
     words = seed_words(key)
     if words.ndim == 1:
@@ -75,12 +75,12 @@ def input_keys(key: Any, num_inputs: int) -> jax.Array:
 
 
 @jax.jit
-def fold_in(words: jax.Array, data: Any) -> jax.Array:
+def fold_in(words: jax.Array, data: ArrayLike) -> jax.Array:
     """Derives a key for each entry of `data`, as `jax.random.fold_in` does for Threefry keys."""
     return jnp.stack(_threefry(words, 0, data), axis=-1)
 
 
-def phase_keys(words: jax.Array, phase: Any) -> jax.Array:
+def phase_keys(words: jax.Array, phase: ArrayLike) -> jax.Array:
     """Derives the keys of one phase."""
     return jnp.stack(_threefry(words, _PHASE_TAG, phase), axis=-1)
 
@@ -117,13 +117,9 @@ def _absorb(data: jax.Array) -> jax.Array:
     return words
 
 
-def _threefry(words: jax.Array, high: Any, low: Any) -> Bits:
-    a, b, k0, k1 = jnp.broadcast_arrays(
-        *(
-            jnp.asarray(part).astype(jnp.uint32)
-            for part in (high, low, words[..., 0], words[..., 1])
-        )
-    )
+def _threefry(words: jax.Array, high: ArrayLike, low: ArrayLike) -> Bits:
+    parts = high, low, words[..., 0], words[..., 1]
+    a, b, k0, k1 = jnp.broadcast_arrays(*(jnp.asarray(part).astype(jnp.uint32) for part in parts))
     schedule = (k0, k1, k0 ^ k1 ^ 0x1BD11BDA)
     a, b = a + k0, b + k1
     for step in range(20):

@@ -66,7 +66,7 @@ def stream(
     held, waiting = np.full(width + queue, _EMPTY), numbers[width + queue :]
     held[: len(numbers)] = numbers[: len(held)]
     driver = Driver(job, *fresh(numbers[: len(held)], len(held)))
-    under_way: collections.deque = collections.deque()
+    under_way = collections.deque[tuple[np.ndarray, Findings]]()
     while len(waiting) or (held != _EMPTY).any():
         while driver.is_ready:
             kept = np.flatnonzero(held != _EMPTY)

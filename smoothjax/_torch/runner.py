@@ -110,7 +110,7 @@ class Runner(Foreign):
         return tensor.to(self.device, dtype, copy=True, memory_format=memory_format)
 
 
-def constants(layer: torch.nn.Module) -> list[Any]:
+def constants(layer: torch.nn.Module) -> list[object]:
     """`torch.jit.freeze` turns weights into constants of the code, and removes the mode."""
     frozen = isinstance(layer, torch.jit.ScriptModule) and not hasattr(layer, "training")
     return list(layer.code_with_constants[1].const_mapping.values()) if frozen else []

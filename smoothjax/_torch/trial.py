@@ -136,7 +136,7 @@ class _Meter(torch.overrides.TorchFunctionMode):
         self.largest, self.bits, self.hidden = 0, 32, False
 
     def __torch_function__(
-        self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+        self, function: Callable, types: object, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         result = function(*args, **kwargs or {})
         for x in _tensors([args, result]):
@@ -149,7 +149,7 @@ class _Meter(torch.overrides.TorchFunctionMode):
         return result
 
 
-def _tensors(values: Iterable[Any]) -> Iterator[torch.Tensor]:
+def _tensors(values: Iterable[object]) -> Iterator[torch.Tensor]:
     for value in values:
         if isinstance(value, tuple | list):
             yield from _tensors(value)

@@ -25,7 +25,9 @@ def main(port, rank, log):
         coordinator_bind_address=address,
         partition_index=rank,
     )
-    from tests.sampling.test_sharding import HEAD, HIDDEN, KEY, X, model, network, votes
+    # These make arrays, which JAX allows only once the processes have met.
+    from tests.helpers import KEY
+    from tests.sampling.helpers import HEAD, HIDDEN, X, model, network, votes
 
     mesh = Mesh(jax.devices(), "devices")  # The processes count as two GPU hosts would.
     options = {"num_samples": 1003, "stop": sj.StopWithin(0.05), "mesh": mesh}

@@ -111,7 +111,7 @@ class Signs(Tally):
 
 @dataclasses.dataclass(frozen=True)
 class Totals(Question):
-    def answer(self, noise, inputs, findings):
+    def answer(self, noise, shape, findings, faults):
         return findings.totals
 
 

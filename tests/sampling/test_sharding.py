@@ -4,7 +4,6 @@ import json
 import socket
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import AxisType, Mesh, NamedSharding
@@ -13,13 +12,8 @@ from jax.tree_util import Partial
 
 import smoothjax as sj
 from smoothjax._sampling import driver
-from tests.helpers import KEY, ROOT, assert_same, finish, python, threshold
-
-X = jnp.array([200, 140, 130, 255, 10], jnp.float32)[:, None] / 255
-
-
-def model(x):
-    return threshold(x - 0.5)
+from tests.helpers import KEY, ROOT, assert_same, finish, python
+from tests.sampling.helpers import HEAD, HIDDEN, ROWS, X, model, network, votes
 
 
 @pytest.mark.parametrize(
@@ -94,18 +88,6 @@ def test_two_processes(tmp_path):
             "other key": True,
         }
     assert sj.read_run(log).count.tolist() == alone.count.tolist()
-
-
-ROWS = jax.random.normal(KEY, (4, 8))
-HIDDEN, HEAD = jax.random.normal(KEY, (8, 16)), jax.random.normal(KEY, (16, 4))
-
-
-def network(hidden, head, x):
-    return jax.lax.map(lambda x: jnp.tanh(x @ hidden), x[None])[0] @ head
-
-
-def votes(model, x=ROWS, **options):
-    return sj.sample_counts(KEY, model, x, sj.Gaussian(1.0), num_samples=40, **options)
 
 
 def grid(kind):
