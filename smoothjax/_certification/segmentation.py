@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +31,7 @@ from smoothjax._validation import (
     is_traced,
 )
 
+_MOST_CHANNELS = 4
 _GROUP = 2**21  # The most entries of the inputs whose votes are held at once, or one input.
 
 
@@ -85,6 +87,7 @@ def certify_segmentation(
     *,
     radius: ArrayLike,
     context: Context = None,
+    class_axis: Literal[1, -1] | None = None,
     num_samples: int = 300,
     num_selection_samples: int = 10,
     alpha: float = 0.001,
@@ -109,6 +112,8 @@ def certify_segmentation(
         model: A function from `[batch, ...]` to logits `[batch, ...pixels, classes]`.
         noise: Any family that `certify` takes.
         radius: A scalar, in the norm of the noise.
+        class_axis: 1 for logits `[batch, classes, ...pixels]`, as PyTorch's models give, or -1. By
+            default the classes are last, and logits that seem to have them first are refused.
 
     Examples:
         >>> model, x = lambda x: jnp.stack([-x, x], axis=-1), jnp.array([[[-2.0, 0.1, 2.0]]])
@@ -120,8 +125,11 @@ def certify_segmentation(
     samples = check_count("num_samples", num_samples)
     selection = check_count("num_selection_samples", num_selection_samples)
     stages = Stages.of(Phase.ESTIMATE, [samples], selection)
-    question = _Pixels(stages, PixelVotes(), check_radius(radius), check_alpha(alpha))
+    if class_axis not in (None, 1, -1):
+        raise ValueError(f"`class_axis` must be 1, -1 or None, not {class_axis!r}.")
     batch = make_batch(key, inputs, context, noise, share_noise=False)
+    tally = _Masks(class_axis, batch.inputs.shape[1:])
+    question = _Pixels(stages, tally, check_radius(radius), check_alpha(alpha))
     noise.check_input_shape(batch.inputs.shape[1:])
     check_accepted(batch.inputs, noise)
     size, parts = max(_GROUP // max(math.prod(batch.inputs.shape[1:]), 1), 1), []
@@ -138,6 +146,46 @@ def certify_segmentation(
 
 
 @dataclasses.dataclass(frozen=True)
+class _Masks(PixelVotes):
+    """The votes of each pixel, from logits that have their classes first or last."""
+
+    class_axis: int | None
+    input_shape: Shape
+
+    def check(self, shape: Shape, rows: int) -> None:
+        super().check(self.classes_last(shape), rows)
+        if self.class_axis is None and _seems_classes_first(shape[1:], self.input_shape):
+            raise ValueError(
+                f"`model` returns logits of shape {shape[1:]} for an input of shape "
+                f"{self.input_shape}, so their {shape[1]} classes seem to come first. If so, pass "
+                f"`class_axis=1`. If there are {shape[-1]} classes, pass `class_axis=-1`."
+            )
+
+    def classes_last(self, shape: Shape) -> Shape:
+        return (*shape[:1], *shape[2:], *shape[1:2]) if self.class_axis == 1 else shape
+
+    def layout(self, output: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        return super().layout(jax.ShapeDtypeStruct(self.classes_last(output.shape), output.dtype))
+
+    def read(self, outputs: jax.Array, sound: jax.Array) -> jax.Array:
+        return super().read(jnp.moveaxis(outputs, self.class_axis or -1, -1), sound)
+
+
+def _seems_classes_first(logits: Shape, given: Shape) -> bool:
+    """By which axes are the input's pixels, whole or shrunk alike. Failing that, by the fewer."""
+    rank = len(logits) - 1
+    ends = [given[:rank], given[-rank:]] if len(given) >= rank else []
+    ends = [end for end in ends if min(end) > _MOST_CHANNELS] or ends
+
+    def are_pixels(sizes: Shape) -> bool:
+        factors = (np.divide(end, sizes) for end in ends)
+        return any((f == 1).all() or (rank > 1 and np.ptp(f) < 0.1 * f.min()) for f in factors)
+
+    first, last = are_pixels(logits[1:]), are_pixels(logits[:-1])
+    return first if first != last else logits[0] < logits[-1] and (first or rank > 1)
+
+
+@dataclasses.dataclass(frozen=True)
 class _Pixels(Question[Segmentation]):
     """Stage 0 selects the classes, which are the notes. Stage 1 counts their votes."""
 
@@ -145,7 +193,8 @@ class _Pixels(Question[Segmentation]):
     alpha: float
 
     def check_output(self, shape: tuple[int, ...], noise: Noise) -> None:
-        pixels, samples = math.prod(shape[:-1]), int(self.stages.ends[-1] - self.stages.selection)
+        pixels = math.prod(self.tally.layout(jax.ShapeDtypeStruct((1, *shape), bool)).shape[:-1])
+        samples = int(self.stages.ends[-1] - self.stages.selection)
         level = check_alpha(self.alpha, 1 / pixels) / pixels
         check_enough_samples(samples, level)
         if is_traced(self.radius, noise):

@@ -109,8 +109,9 @@ def top_k_radius(
         noise: The `Gaussian` noise of the samples.
         k: From 1 to one less than the number of classes.
         alpha: The probability that a radius may overstate.
-        num_samples: All samples of each input. By default, the sum of its votes. That is right only
-            if every sample voted, so pass it with the result of `sample_counts`.
+        num_samples: All samples of each input. By default, the sum of its votes, which must
+            then be the same for all. Pass it with the result of `sample_counts`, which leaves out
+            the rows with a NaN.
 
     Examples:
         >>> counts, labels = jnp.array([[600, 390, 10]]), jnp.array([1])
@@ -124,6 +125,11 @@ def top_k_radius(
     check_labels(labels, *votes.shape)
     if not is_traced(counts, num_samples):
         voted = np.asarray(counts, np.int64).sum(1)
+        if num_samples is None and len(set(voted)) > 1:
+            raise ValueError(
+                f"The inputs have from {voted.min()} to {voted.max()} votes, so some samples may "
+                "have voted for no class. Pass `num_samples`: leaving those out would overstate."
+            )
         num_samples = voted if num_samples is None else num_samples
         if np.any(voted > np.asarray(num_samples)):
             raise ValueError("The `counts` of an input must not exceed `num_samples`.")

@@ -126,3 +126,42 @@ def test_the_pixels_of_a_callback_are_audited():
     assert sj.certify_segmentation(KEY, behind_callback(0), inputs, NOISE, radius=0).count.all()
     with pytest.raises(ValueError, match="other rows"):
         sj.certify_segmentation(KEY, behind_callback(1), inputs, NOISE, radius=0)
+
+
+@pytest.mark.parametrize(
+    ("given", "logits", "first"),
+    [
+        ((1, 32, 48), (2, 32, 48), True),
+        ((3, 32, 48), (3, 32, 48), True),
+        ((3, 64, 64), (150, 16, 16), True),
+        ((3, 32, 48), (2, 20, 44), True),
+        ((40,), (5, 40), True),
+        ((32, 48, 3), (32, 48, 3), False),
+        ((64, 64, 3), (16, 16, 150), False),
+        ((3, 32, 48), (32, 48, 2), False),
+        ((16, 768), (16, 50), False),
+    ],
+)
+def test_logits_with_the_classes_first_are_refused_until_the_caller_says_so(given, logits, first):
+    def model(x):
+        return jnp.zeros((len(x), *logits))
+
+    def shape():
+        def run(x):
+            return sj.certify_segmentation(KEY, model, x, NOISE, radius=0).prediction
+
+        return jax.eval_shape(run, np.zeros((1, *given), np.float32)).shape[1:]
+
+    if first:
+        with pytest.raises(ValueError, match="pass `class_axis=1`"):
+            shape()
+    else:
+        assert shape() == logits[:-1]
+
+
+def test_either_class_axis_gives_the_same_mask():
+    x = np.random.default_rng(0).choice(np.float32([-9, 9]), (1, 1, 3, 5))
+    found = sj.certify_segmentation(
+        KEY, lambda x: jnp.concatenate([-x, x], 1), x, NOISE, radius=0.1, class_axis=1
+    )
+    assert found.num_classes == 2 and (found.prediction == (x[:, 0] > 0)).all()
