@@ -47,6 +47,7 @@ from smoothjax._training.parts import TrainState
 from smoothjax._training.recipe import Recipe
 from smoothjax._training.target import Target
 from smoothjax._version import __version__
+from smoothjax.models._transformers import from_transformers
 
 __all__ = [
     "ABSTAIN",
@@ -87,6 +88,7 @@ __all__ = [
     "datasets",
     "fit",
     "from_torch",
+    "from_transformers",
     "gaussian_loss",
     "gaussian_shift_bound",
     "macer_loss",

@@ -2,11 +2,17 @@
 
 import contextlib
 import os
+import re
+import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 import jax
 
 from smoothjax._backend.tuning import tuning_for
+
+# What XLA says, and PyTorch on a GPU and on a CPU.
+_EXHAUSTED = re.compile("RESOURCE_EXHAUSTED|[Oo]ut of memory|DefaultCPUAllocator|bad_alloc")
 
 
 def memory_shortage(needed: int, device: jax.Device | None) -> str | None:
@@ -20,9 +26,27 @@ def memory_shortage(needed: int, device: jax.Device | None) -> str | None:
 
 
 def _host_memory() -> int | None:
-    if not hasattr(os, "sysconf"):
+    """The least of the machine's memory, the process's `ulimit` and its cgroups' limits."""
+    if sys.platform == "win32":
         return None
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    import resource
+
+    limits = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    limits += [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_cgroup_limits(Path("/"))]
+    return min(limit for limit in limits if limit > 0)
+
+
+def _cgroup_limits(root: Path) -> Iterator[int]:
+    """Those of a container or of a cluster's job. The limit of every enclosing group holds too."""
+    groups = root / "proc/self/cgroup"
+    for line in groups.read_text().splitlines() if groups.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        name = "memory.limit_in_bytes" if controllers else "memory.max"  # Versions 1 and 2.
+        for level in (own := Path(group.lstrip("/")), *own.parents):
+            with contextlib.suppress(OSError, ValueError):  # It is hidden, or it says "max".
+                yield int((root / "sys/fs/cgroup" / controllers / level / name).read_text())
 
 
 class OutOfMemory(jax.errors.JaxRuntimeError):
@@ -34,10 +58,10 @@ def explained(rows: int) -> Iterator[None]:
     """Explains running out of memory in code that runs a model on batches of `rows` rows."""
     try:
         yield
-    except (jax.errors.JaxRuntimeError, ValueError) as error:
+    except (RuntimeError, ValueError) as error:
         if "KeyboardInterrupt" in str(error):  # Ctrl-C arrived inside a callback.
             raise KeyboardInterrupt from None
-        if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
+        if not _EXHAUSTED.search(str(error)):
             raise
         raise OutOfMemory(
             f"RESOURCE_EXHAUSTED: The device ran out of memory with {rows:,} rows in a model call. "

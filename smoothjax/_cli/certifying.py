@@ -1,5 +1,7 @@
 """`smoothjax certify`."""
 
+import dataclasses
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -12,8 +14,9 @@ from smoothjax import models
 from smoothjax._certification.stopping import StopAtRadii, StopWithin
 from smoothjax._cli import options, sources
 from smoothjax._cli.options import COUNT, FILE
-from smoothjax._cli.sources import arrange_for, is_channels_first, note_channels_first
-from smoothjax._data.classes import Classes
+from smoothjax._cli.sources import Source, arrange_for, is_channels_first, note_channels_first
+from smoothjax._data.classes import SORTED
+from smoothjax._data.intake import intake_of
 from smoothjax._files.formats import read_tensors
 from smoothjax._noise.base import Noise
 from smoothjax._program.foreign import is_torch_module
@@ -22,12 +25,15 @@ from smoothjax._runs.dataset import certify_dataset
 from smoothjax._runs.inputs import check_shard
 from smoothjax._torch.model import from_torch
 from smoothjax.datasets._folder import classes_with_litter
+from smoothjax.models._porting import is_hub_name
+from smoothjax.models._transformers import Classifier, from_transformers
 
 _MODELS = (
-    "--model takes a checkpoint of `smoothjax train`, or module:factory. For any other model, "
-    "write a function `make` in net.py that builds it and loads its weights, and pass "
-    "--model net:make."
+    "--model takes a checkpoint of `smoothjax train`, an image classifier of Transformers by its "
+    "name or folder, or module:factory. For any other model, write a function `make` in net.py "
+    "that builds it and loads its weights, and pass --model net:make."
 )
+_FILES = (".bin", ".ckpt", ".onnx", ".pt", ".pth", ".py", ".safetensors")
 
 
 def _shard(text: str) -> tuple[int, int]:
@@ -39,15 +45,17 @@ def _shard(text: str) -> tuple[int, int]:
 @click.command()
 @click.option(
     "--model", required=True,
-    help="A checkpoint, or module:factory for a function of yours that returns the model.",
+    help="A checkpoint, an image classifier of Transformers such as microsoft/resnet-50 or its "
+    "folder, or module:factory for a function of yours that returns the model.",
 )  # fmt: skip
+@click.option("--revision", help="The branch, tag or commit of a model on Hugging Face.")
 @click.option("--checkpoint", type=FILE, help="Weights from `smoothjax train --model`.")
 @options.shared_options
 @click.option("--out", type=FILE, required=True, help="The log. The same command resumes it.")
 @click.option("--every", type=COUNT, default=1, help="Certify every k-th input.")
 @click.option("--shard", type=_shard, metavar="K/COUNT", help="Certify one part, with K from 0.")
 @click.option(
-    "--reuse", type=click.Path(exists=True, dir_okay=False),
+    "--reuse", type=options.LOG,
     help="An earlier log. Only new inputs and new samples are run.",
 )  # fmt: skip
 @click.option("--num-samples", type=COUNT, default=100_000, help="Noisy copies of each input.")
@@ -71,9 +79,8 @@ def _shard(text: str) -> tuple[int, int]:
 @click.option("--all-devices", is_flag=True, help="Split the samples between all devices.")
 def certify_command(
     model: str,
+    revision: str | None,
     checkpoint: Path | None,
-    data: str,
-    data_dir: str | None,
     seed: int,
     quiet: bool,
     out: Path,
@@ -88,19 +95,24 @@ def certify_command(
     stop: Any = None if stop_within is None else StopWithin(stop_within)
     if passed_on["reuse"] and Path(passed_on["reuse"]).resolve() == out.resolve():
         raise click.UsageError("--out must differ from --reuse: the earlier log is left as it is.")
-    reading = options.take_folder_options(passed_on)
+    source = options.take_source(passed_on)
     asked = options.take_noise_options(passed_on)
-    network, noise, classes, bundled = _open_model(model, checkpoint, asked)
-    if sources.names_factory(data):
-        inputs, labels = options.call_factory("--data", data, "a data set"), None
+    network, noise = _open_model(os.path.expanduser(model), revision, checkpoint, asked)
+    ours = not sources.is_factory(model) or isinstance(network, Classifier)
+    if sources.is_factory(source.name):
+        source.taking("a function of yours")
+        inputs, labels = options.call_factory("--data", source.name, "a data set"), None
+        sources.check_units(source, inputs, noise, network)
     else:
-        if bundled and classes is None and Path(data).is_dir():
-            classes = classes_with_litter(Path(data), dict(network.settings)["num_classes"])
-        inputs, labels = sources.load_data(data, data_dir, reading, "test", noise, classes)
-        if bundled:
-            inputs = arrange_for(network, data, inputs, "channel_axis" in asked)
+        if source.has_subfolders and intake_of(network).classes is None:
+            source = _with_earlier_classes(source, network if ours else None, out)
+        inputs, labels = sources.load_data(source, "test", noise, network)
+        if ours:
+            inputs = arrange_for(network, source, inputs)
         else:
-            note_channels_first(data, inputs)
+            note_channels_first(source, inputs)
+    if source.as_is and (intake := intake_of(network)).low + intake.shape:
+        network.intake = dataclasses.replace(intake, columns=(), shape=(), low=(), high=())
     if is_torch_module(network):
         last = labels is not None and len(inputs.shape) == 4 and not is_channels_first(inputs)
         network = from_torch(network, channels_last=last)
@@ -125,19 +137,42 @@ def certify_command(
         sources.note(str(out), "most votes are unanimous, so more samples would give larger radii")
 
 
+def _with_earlier_classes(source: Source, network: object, out: Path) -> Source:
+    """For a model that has no classes. A log that was begun in sorted order goes on in it."""
+    resumes, litter = out.with_name(out.name + ".json").exists(), None
+    if (settings := getattr(network, "settings", None)) and "classes" not in source.options:
+        litter = classes_with_litter(Path(source.name), dict(settings)["num_classes"])
+    if litter and not resumes:
+        raise ValueError(
+            f"The labels of {source} are in doubt: the model may have a logit for a stray folder, "
+            f"as release 0.1.0 gave it. If so, pass --classes '{','.join(litter)}'. If the folder "
+            "lacks a class instead, list the model's classes there."
+        )
+    if not resumes or "classes" in source.options:
+        return source
+    sources.note(out, "it is resumed with the subfolders labelled in their order as text")
+    return source.with_classes(litter or SORTED)
+
+
 def _open_model(
-    model: str, checkpoint: Path | None, asked: dict[str, Any]
-) -> tuple[Any, Noise, Classes | None, bool]:
-    """The model, its noise, its classes if they are stored, and whether it is a bundled network."""
-    bundled = Path(model).exists()
-    if not bundled and ":" not in model:
-        raise ValueError(f"There is no file {model}. {_MODELS}")
+    model: str, revision: str | None, checkpoint: Path | None, asked: dict[str, Any]
+) -> tuple[Any, Noise]:
+    """The model and its noise."""
+    path, bundled = Path(model), not sources.is_factory(model)
+    on_hub = "/" in model and is_hub_name(model) and path.suffix not in _FILES
     if bundled and checkpoint is not None:
         raise click.UsageError("--checkpoint needs --model module:factory.")
+    if revision is not None and not on_hub:
+        raise click.UsageError("--revision needs the name of a model on Hugging Face as --model.")
+    if on_hub or path.is_dir():
+        noise = options.make_noise(asked)
+        return from_transformers(model, revision=revision), noise
+    if bundled and not path.exists():
+        raise ValueError(f"There is no file {model}. {_MODELS}")
     if not bundled and checkpoint is None:
         noise = options.make_noise(asked)
-        return options.call_model_factory(model), noise, None, False
-    blank, path = None if bundled else options.call_model_factory(model), checkpoint or model
+        return options.call_model_factory(model), noise
+    blank, path = None if bundled else options.call_model_factory(model), checkpoint or path
     if is_torch_module(blank):
         raise ValueError(
             f"--checkpoint is for Flax weights from `smoothjax train`. Load PyTorch weights inside "
@@ -150,8 +185,7 @@ def _open_model(
             _check_ours(model)
         raise
     noise = options.make_noise(asked, stored)
-    saved = models.load(path, noise=noise, model=blank)
-    return saved.model, noise, saved.classes, bundled
+    return models.load(path, noise=noise, model=blank).model, noise
 
 
 def _check_ours(path: str) -> None:

@@ -7,8 +7,15 @@ from typing import Any
 import numpy as np
 
 from smoothjax._cli import options, sources
-from smoothjax._cli.sources import Inputs, is_channels_first, move_channels, note_channels_first
-from smoothjax._data.classes import Classes, count_logits, label_map
+from smoothjax._cli.sources import (
+    Inputs,
+    Source,
+    is_channels_first,
+    move_channels,
+    note_channels_first,
+)
+from smoothjax._data.classes import SORTED, Classes, count_logits
+from smoothjax._data.intake import Intake, measured
 from smoothjax._data.loaders import is_loader
 from smoothjax._noise.base import Noise
 from smoothjax._validation import check_batch, check_labels
@@ -19,7 +26,7 @@ _MANY_CLASSES = 100_000  # Beyond this, the labels must show that they are class
 
 @dataclasses.dataclass(frozen=True)
 class TrainingData:
-    """The arguments of `fit` that hold data, and the classes for the checkpoint.
+    """The arguments of `fit` that hold data, and what the checkpoint keeps of them.
 
     Attributes:
         labels: None for what a factory returned, which holds its own.
@@ -29,41 +36,40 @@ class TrainingData:
     labels: np.ndarray | None
     sample_weights: np.ndarray | None = None
     validation: tuple[Inputs, np.ndarray] | None = None
-    classes: Classes | None = None
+    intake: Intake = dataclasses.field(default_factory=Intake)
     num_logits: int = 0
 
 
-def read_examples(
-    data: str,
-    data_dir: str | None,
-    reading: dict[str, Any],
-    architecture: str | None,
-    noise: Noise,
-    axis_given: bool,
-) -> TrainingData:
+def read_examples(source: Source, architecture: str | None, noise: Noise) -> TrainingData:
     """Reads `--data` for a bundled `architecture`, or with None for the user's own network."""
-    if sources.names_factory(data):
+    if sources.is_factory(source.name):
         if architecture is not None:
             raise ValueError("--data module:factory needs a network of your own, with --model.")
-        return TrainingData(options.call_factory("--data", data, "a data set"), None)
-    inputs, labels = sources.load_data(data, data_dir, reading, "train", noise)
+        source.taking("a function of yours")
+        data = options.call_factory("--data", source.name, "a data set")
+        sources.check_units(source, data, noise, None)
+        return TrainingData(data, None)
+    named = source.options.get("classes", SORTED)
+    if source.has_subfolders:  # Any order is right, since the checkpoint keeps the names.
+        source = source.with_classes(SORTED)
+    inputs, labels = sources.load_data(source, "train", noise)
     if architecture is None:
-        note_channels_first(data, inputs)
+        note_channels_first(source, inputs)
     elif architecture != "mlp" and is_channels_first(inputs):
-        inputs = move_channels(data, inputs, 1, 3, axis_given)
+        inputs = move_channels(source, inputs, 1, 3)
     if not isinstance(inputs, Images):
         check_batch(inputs, integers=noise.accepts_integer_inputs)
     check_labels(labels, len(inputs))
     if len(np.unique(labels)) < 2:
-        raise ValueError(f"--data {data} must have inputs of at least two classes.")
-    classes, num_logits = getattr(inputs, "classes", None), int(labels.max()) + 1
-    if "classes" in reading:
-        num_logits = count_logits(reading["classes"])
-    elif classes is not None:
-        classes = classes[:num_logits]  # Empty folders at the end get no logit.
+        raise ValueError(f"--data {source} must have inputs of at least two classes.")
+    intake, num_logits = measured(inputs), int(labels.max()) + 1
+    if named != SORTED:
+        intake, num_logits = dataclasses.replace(intake, classes=named), count_logits(named)
+    elif isinstance(intake.classes, tuple):  # Empty folders at the end get no logit.
+        intake = dataclasses.replace(intake, classes=intake.classes[:num_logits])
     if architecture is not None:
-        check_not_ids(labels, num_logits, reading.get("classes", ()))
-    return TrainingData(inputs, labels, classes=classes, num_logits=num_logits)
+        check_not_ids(labels, num_logits, () if named == SORTED else named)
+    return TrainingData(inputs, labels, intake=intake, num_logits=num_logits)
 
 
 def with_weights(data: TrainingData, path: Path) -> TrainingData:
@@ -87,7 +93,7 @@ def with_weights(data: TrainingData, path: Path) -> TrainingData:
 def hold_out(data: TrainingData, count: int) -> TrainingData:
     """Sets random inputs aside. They are the same for every `--seed`, so that runs compare."""
     if data.labels is None:
-        raise ValueError("--hold-out needs a named data set, an .npz file or a folder.")
+        raise ValueError("--hold-out needs a named data set, a file or a folder.")
     if count >= len(data.labels):
         raise ValueError(f"--hold-out must be below the {len(data.labels):,} inputs of --data.")
     order = np.random.default_rng(0).permutation(len(data.labels))
@@ -104,7 +110,7 @@ def hold_out(data: TrainingData, count: int) -> TrainingData:
 def check_not_ids(labels: np.ndarray, num_logits: int, named: Classes) -> None:
     """Refuses a huge last layer, most of whose classes have no name and under two inputs."""
     repeated = np.count_nonzero(np.unique(labels, return_counts=True)[1] > 1)
-    real = max(int(repeated), len(set(label_map(named).values())))
+    real = max(int(repeated), len(set(named.values()) if isinstance(named, dict) else named))
     if num_logits > max(_MANY_CLASSES, 2 * real):
         raise ValueError(
             f"The labels look like ID numbers: they ask for {num_logits:,} classes, of which most "

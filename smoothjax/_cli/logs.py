@@ -23,7 +23,7 @@ from smoothjax.plot._curves import draw_accuracy, draw_probability
 
 
 @click.command()
-@click.argument("logs", nargs=-1, required=True, type=click.Path(exists=True, dir_okay=False))
+@click.argument("logs", nargs=-1, required=True, type=options.LOG)
 @click.option(
     "--name", "names", multiple=True,
     help="Give once for each log, to name its run, or with --group its method.",
@@ -93,7 +93,7 @@ def report_command(
 
 
 @click.command()
-@click.argument("logs", nargs=-1, required=True, type=click.Path(exists=True, dir_okay=False))
+@click.argument("logs", nargs=-1, required=True, type=options.LOG)
 @click.option("--out", type=options.FILE, required=True, help="The merged log.")
 def merge_command(logs: tuple[str, ...], out: Path) -> None:
     """Join the logs of `certify --shard` into that of the unsplit run."""

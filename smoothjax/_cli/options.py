@@ -1,11 +1,10 @@
 """The options that several commands share, and what they turn into."""
 
+import csv
 import dataclasses
 import functools
 import importlib
-import json
 import os
-import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -14,19 +13,26 @@ from typing import Any
 import click
 import numpy as np
 
-from smoothjax._cli.sources import NAMES
-from smoothjax._data.classes import Classes, check_classes
+from smoothjax._cli.sources import FOLDER_OPTIONS, NAMES, TABLE_OPTIONS, Source
 from smoothjax._noise.ablation import Ablation
 from smoothjax._noise.bands import Bands
 from smoothjax._noise.base import Noise, families
 from smoothjax._noise.gaussian import Gaussian
+from smoothjax.datasets._text import read_classes
 
-FILE = click.Path(dir_okay=False, path_type=Path)
+
+class _Path(click.Path):
+    """A shell leaves `~` as it is in `--out=~/run.tsv`, and inside quotes."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return super().convert(os.path.expanduser(value), param, ctx)
+
+
+FILE = _Path(dir_okay=False, path_type=Path)
+LOG = _Path(exists=True, dir_okay=False)
 COUNT = click.IntRange(min=1)
 BOUND = click.Choice(["one_vs_rest", "runner_up"])
 
-_LONGEST_RANGE = 10**7
-_FOLDER_OPTIONS = ("image_size", "resize", "crop", "classes", "channels", "background", "upright")
 _NOISE_FIELDS = {
     "levels": "--noise quantized-gaussian",
     "fill": "--keep or --band",
@@ -42,19 +48,32 @@ def numbers(text: str) -> list[float]:
         raise ValueError(f"{text!r} is not a number, or numbers with commas between.") from None
 
 
+def _titles(text: str) -> list[str]:
+    return [title.strip() for title in next(csv.reader([text]), [])]
+
+
 def shared_options(command: Callable) -> Callable:
     """The data, the noise and the seed."""
     options = [
         click.option(
             "--data", required=True,
-            help=f"{NAMES}, an .npz file, a folder of images, or module:factory for a function "
-            "of yours that returns a data set.",
+            help=f"{NAMES}, an .npz file, a .csv or .parquet table, a folder of images, or "
+            "module:factory for a function of yours that returns a data set.",
         ),
         click.option("--data-dir", help="A folder with the files of the named data set."),
         click.option(
             "--classes", type=read_classes, metavar="CLASSES",
-            help="The model's classes, to label a folder: ant,bee or 0..119, a file with a name on "
-            "each line, or a .json list or map from names to labels.",
+            help="The model's classes, in the order of its logits: ant,bee or 0..119, a file with "
+            "a name on each line, a .json list or map, or `sorted` for the data's own, as text.",
+        ),
+        click.option("--label-file", type=FILE, help="A table of a folder's files and labels."),
+        click.option("--label-column", metavar="TITLE", help="A table's column of labels."),
+        click.option("--columns", type=_titles, metavar="TITLES", help="A table's features."),
+        click.option("--ignore", type=_titles, metavar="TITLES", help="Columns to leave out."),
+        click.option("--decimal", type=click.Choice([".", ","]), help="A table's decimal mark."),
+        click.option(
+            "--as-is", is_flag=True,
+            help="Accept inputs of any scale or size. Sigma and the radii are in their units.",
         ),
         click.option("--resize", type=COUNT, help="Scale the shorter side of a folder's images."),
         click.option("--crop", type=COUNT, help="Cut out a central square."),
@@ -87,47 +106,18 @@ def shared_options(command: Callable) -> Callable:
     return functools.reduce(lambda inner, option: option(inner), reversed(options), command)
 
 
-def take_folder_options(options: dict[str, Any]) -> dict[str, Any]:
-    """Removes the options of `image_folder` from a command's, and returns those that are set."""
-    return {name: value for name in _FOLDER_OPTIONS if (value := options.pop(name)) is not None}
+def take_source(options: dict[str, Any]) -> Source:
+    """Removes the options that describe the data from a command's."""
+    names = dict.fromkeys([*FOLDER_OPTIONS, *TABLE_OPTIONS, "data_dir"])
+    given = {name: value for name in names if (value := options.pop(name)) is not None}
+    axis_given = options["channel_axis"] is not None
+    return Source(os.path.expanduser(options.pop("data")), given, options.pop("as_is"), axis_given)
 
 
 def take_noise_options(options: dict[str, Any]) -> dict[str, Any]:
-    """Likewise for those of `make_noise`."""
+    """Likewise for those of `make_noise`. It returns those that are set."""
     names = ("sigma", "family", "keep", "band", *_NOISE_FIELDS)
     return {name: value for name in names if (value := options.pop(name)) is not None}
-
-
-def read_classes(text: str) -> Classes:
-    """Parses `--classes`: a file, `ant,bee,cat` or `0..119`."""
-    if span := re.fullmatch(r"(\d+)\.\.(\d+)", text):
-        if int(span[2]) - int(span[1]) >= _LONGEST_RANGE:
-            raise ValueError(f"A range can name at most {_LONGEST_RANGE:,} classes, unlike {text}.")
-        return check_classes(range(int(span[1]), int(span[2]) + 1))
-    try:
-        if "," in text and not os.path.isfile(text):
-            names = text.split(",")
-        elif text.lower().endswith(".json"):
-            return check_classes(_by_name(json.loads(Path(text).read_bytes())))
-        else:
-            names = Path(text).read_text("utf-8-sig").rstrip().splitlines()
-    except (OSError, TypeError, ValueError) as error:
-        raise ValueError(f"{text} cannot be read as classes: {error}") from error
-    names = [name.strip() for name in names]
-    if "" in names:
-        raise ValueError(f"Entry {names.index('') + 1} of {text} is blank. Name it or remove it.")
-    return check_classes(names)
-
-
-def _by_name(classes: Any) -> Any:
-    """Turns round a map from labels to names, such as `id2label` or `imagenet_class_index.json`."""
-    match classes:
-        case dict() if all(k.isdecimal() and isinstance(v, str | list) for k, v in classes.items()):
-            names = check_classes(
-                v[0] if v and isinstance(v, list) else v for v in classes.values()
-            )
-            return dict(zip(names, map(int, classes), strict=True))
-    return classes
 
 
 def make_noise(given: dict[str, Any], stored: Noise | None = None) -> Noise:

@@ -1,8 +1,9 @@
 """What `--data` names, read and arranged for the model."""
 
 import dataclasses
+import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,25 @@ import click
 import numpy as np
 
 from smoothjax import datasets
-from smoothjax._data.classes import Classes, label_map
+from smoothjax._data.classes import (
+    SORTED,
+    Classes,
+    class_pairs,
+    count_logits,
+    find_labels,
+    misplaced_number,
+    some_names,
+    whole_number,
+)
+from smoothjax._data.intake import intake_of, off_scale, sample_of
+from smoothjax._data.items import INPUT_NAMES, has_items, named_field
+from smoothjax._data.loaders import is_loader
+from smoothjax._devices.hosts import to_numpy
 from smoothjax._noise.base import Noise
-from smoothjax._validation import warn
 from smoothjax.datasets._images import Images
+from smoothjax.datasets._labels import label_cells
 from smoothjax.datasets._npz import read_npz
+from smoothjax.datasets._table import TABLE_SUFFIXES
 from smoothjax.models import MLP
 
 Inputs = np.ndarray | Images
@@ -25,60 +40,181 @@ _DOWNLOADED: dict[str, Callable[..., datasets.Dataset]] = {
     "cifar10": datasets.cifar10,
 }
 NAMES = ", ".join(["digits", *_DOWNLOADED])
+FOLDER_OPTIONS = (
+    *("classes", "label_file", "label_column"),
+    *("image_size", "resize", "crop", "channels", "background", "upright"),
+)
+TABLE_OPTIONS = ("classes", "label_column", "columns", "ignore", "decimal")
+_FLAT_IMAGE = 64  # From so many features, a flat input that reaches 255 is taken for pixels.
+_ITEMS = 4  # Of a factory's data set, whose scale is looked at.
 
 
-def names_factory(source: str) -> bool:
-    """Whether `--data` is `module:factory`, and not a path."""
-    return bool(re.fullmatch(r"[^:]+:[\w.]+", source)) and not Path(source).exists()
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """`--data`, with the options that say how to read it.
+
+    Attributes:
+        options: Those that are set, by their names in Python.
+        as_is: Whether the user vouches for the inputs' units.
+        axis_given: Whether `--channel-axis` is set.
+    """
+
+    name: str
+    options: dict[str, Any]
+    as_is: bool = False
+    axis_given: bool = False
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def has_subfolders(self) -> bool:
+        """Whether its labels are the names of subfolders."""
+        folder = self.name not in NAMES.split(", ") and Path(self.name).is_dir()
+        return folder and "label_file" not in self.options
+
+    def with_classes(self, classes: Classes | str) -> "Source":
+        """`--classes` overrides these."""
+        return dataclasses.replace(self, options={"classes": classes} | self.options)
+
+    def taking(self, kind: str, *names: str) -> dict[str, Any]:
+        """The options. One that would be ignored is refused."""
+        if others := [f"--{name.replace('_', '-')}" for name in self.options if name not in names]:
+            raise ValueError(f"{self} is {kind}, so {', '.join(others)} would have no effect.")
+        return self.options
+
+
+def is_factory(name: str) -> bool:
+    """Whether it is `module:factory`, and not a path."""
+    return bool(re.fullmatch(r"[^:]+:[\w.]+", name)) and not Path(name).exists()
 
 
 def load_data(
-    source: str,
-    data_dir: str | None,
-    folder_options: dict[str, Any] | None,
-    split: str,
-    noise: Noise,
-    trained_on: Classes | None = None,
+    source: Source, split: str, noise: Noise, model: object = None
 ) -> tuple[Inputs, np.ndarray]:
     """The inputs and labels of `--data`.
 
     Args:
         split: What to take from a named data set, or from a file with splits.
         noise: If it takes integers, those of an `.npz` file are left as they are.
-        trained_on: The model's classes, which label a folder unless `--classes` is given.
+        model: It may know its classes, and how its inputs are read.
     """
-    path, named = Path(source), source == "digits" or source in _DOWNLOADED
-    if not named and not path.exists():
+    path = Path(source.name)
+    if source.name in NAMES.split(", "):
+        return _read_named(source, split, intake_of(model).classes)
+    if not path.exists():
         raise ValueError(f"--data {source} is no file or folder, and none of {NAMES}.")
-    if folder_options and (named or not path.is_dir()):
-        flags = ", ".join(f"--{name.replace('_', '-')}" for name in folder_options)
-        warn(f"{source} is not a folder of images, so it ignores {flags}.")
-    if source == "digits":
-        return getattr(datasets.digits(), split)
-    if named:
-        inputs, labels = getattr(_DOWNLOADED[source](folder=data_dir), split)
-    elif path.is_dir():
-        inputs, labels = _read_folder(source, folder_options or {}, trained_on)
-    else:
-        inputs, labels = read_npz(path, split, noise.accepts_integer_inputs)
-    if named or isinstance(inputs, Images):
+    if path.is_dir():
+        return _read_folder(source, model)
+    if path.suffix.lower() in TABLE_SUFFIXES:
+        return _read_table(source, noise, model)
+    source.taking("no folder or table", "classes")
+    inputs, labels = read_npz(path, split, noise.accepts_integer_inputs)
+    if isinstance(inputs, Images):
         note(source, "8-bit pixels are scaled to [0, 1]")
-    return inputs, labels
+    else:
+        check_units(source, inputs, noise, model)
+    return inputs, _relabel(source, labels, intake_of(model).classes)
 
 
-def _read_folder(
-    source: str, options: dict[str, Any], trained_on: Classes | None
-) -> datasets.ImageFolder:
-    settings: dict[str, Any] = {"classes": trained_on, **options}
-    folder = datasets.image_folder(source, **settings)
-    order = "the given" if "classes" in options else "the checkpoint's" if trained_on else "sorted"
-    labels = label_map(folder.classes)
-    first = ", ".join(f"{label} is {name!r}" for name, label in list(labels.items())[:3])
-    note(source, f"{len(folder.paths):,} images, {len(labels)} classes in {order} order ({first})")
-    return folder
+def check_units(source: Source, inputs: object, noise: Noise, model: object) -> None:
+    """Refuses images far outside [0, 1], unless the user or the model vouches for their units."""
+    if source.as_is or not noise.norm or intake_of(model).low:
+        return
+    sample = sample_of(inputs) if isinstance(inputs, np.ndarray) else _first_inputs(inputs)
+    if sample.dtype.kind != "f" or sample.ndim < 2 or not (problem := off_scale(sample)):
+        return
+    shape, bytes_ = sample.shape[1:], sample.min() >= 0 and sample.max() <= 255
+    if len(shape) == 1:
+        images = bytes_ and shape[0] >= _FLAT_IMAGE and sample.max() == 255
+    else:
+        images = len(shape) == 3 or (len(shape) == 2 and (bytes_ or shape[0] == shape[1]))
+    if images:
+        raise ValueError(
+            f"{source} seems to hold images, but {problem} If sigma and the radii are meant in "
+            "these units, pass --as-is."
+        )
 
 
-def note(source: str, text: str) -> None:
+def _first_inputs(data: Any) -> np.ndarray:
+    """Of what a factory returned. A loader cannot be read twice, and so only its `dataset` is."""
+    data = getattr(data, "dataset", None) if is_loader(data) else data
+    if is_loader(data) or not has_items(data, labelled=False):
+        return np.zeros(0)
+    items = [data[index] for index in range(min(len(data), _ITEMS))]
+    parts = [
+        item[0] if isinstance(item, tuple | list) else named_field(item, INPUT_NAMES, "An item")
+        for item in items
+        if isinstance(item, tuple | list | Mapping)
+    ]
+    return np.stack(
+        [to_numpy(x) for x in parts if np.shape(x) == np.shape(parts[0])] or [np.zeros(0)]
+    )
+
+
+def _read_named(source: Source, split: str, stored: Classes | None) -> tuple[Inputs, np.ndarray]:
+    """If the model's classes have names, they are matched with those of the data set."""
+    if source.name == "digits":
+        source.taking("a named data set", "classes")
+        data = datasets.digits()
+    else:
+        folder = source.taking("a named data set", "classes", "data_dir").get("data_dir")
+        data = _DOWNLOADED[source.name](folder=folder)
+        note(source, "8-bit pixels are scaled to [0, 1]")
+    (inputs, labels), names = getattr(data, split), data.class_names
+    classes = source.options.get("classes", stored)
+    if classes in (None, SORTED) or all(whole_number(name) is not None for name in classes):
+        return inputs, _relabel(source, labels, stored)
+    try:
+        return inputs, find_labels(names, classes, source)[labels].astype(labels.dtype)
+    except ValueError as error:
+        raise ValueError(
+            f"{error} If the model has the same order, pass --classes 0..{len(names) - 1}."
+        ) from error
+
+
+def _read_folder(source: Source, model: object) -> tuple[Inputs, np.ndarray]:
+    options = source.taking("a folder", *FOLDER_OPTIONS)
+    folder = datasets.image_folder(source.name, like=model, **options)
+    size = " by ".join(map(str, folder.inputs.shape[1:3]))
+    note(source, f"{len(folder.paths):,} images of {size} pixels{_say_labels(folder)}")
+    note(source, "8-bit pixels are scaled to [0, 1]")
+    return folder.inputs, folder.labels
+
+
+def _read_table(source: Source, noise: Noise, model: object) -> tuple[Inputs, np.ndarray]:
+    table = datasets.read_table(source.name, like=model, **source.taking("a table", *TABLE_OPTIONS))
+    features = f"{len(table.columns)} features ({some_names(table.columns)})"
+    note(source, f"{len(table.labels):,} rows of {features}{_say_labels(table)}")
+    check_units(source, table.inputs, noise, model)
+    return table.inputs, table.labels
+
+
+def _say_labels(data: datasets.ImageFolder | datasets.TableFile) -> str:
+    present = set(data.labels.tolist())
+    pairs = (pair for pair in class_pairs(data.classes or ()) if pair[1] in present)
+    first = ", ".join(f"{label} is {name!r}" for name, label in itertools.islice(pairs, 3))
+    return f", in {len(present):,} classes" + f" ({first})" * bool(first)
+
+
+def _relabel(source: Source, labels: np.ndarray, stored: Classes | None) -> np.ndarray:
+    """An array's labels are used as they are, unless the classes are named by other numbers."""
+    classes = source.options.get("classes")
+    if classes is None and stored and (misplaced := misplaced_number(stored)):
+        raise ValueError(
+            f"The labels of {source} are in doubt: the model calls its label {misplaced[1]} "
+            f"{misplaced[0]!r}. If they are the model's labels, pass --classes "
+            f"0..{count_logits(stored) - 1}. If they are those names, pass --classes {SORTED}."
+        )
+    if classes is None or labels.ndim != 1:
+        return labels
+    values, places = np.unique(labels, return_inverse=True)
+    cells = {f"label {value}": str(value) for value in values}
+    classes = stored if classes == SORTED and stored else classes
+    return label_cells(cells, classes, None, Path(source.name)).labels[places]
+
+
+def note(source: object, text: str) -> None:
     """Says how the data are read."""
     click.echo(f"{source}: {text}.", err=True)
 
@@ -88,21 +224,22 @@ def is_channels_first(inputs: Inputs) -> bool:
     return len(inputs.shape) == 4 and inputs.shape[1] in (1, 3) and inputs.shape[3] > 4
 
 
-def note_channels_first(source: str, inputs: Inputs) -> None:
+def note_channels_first(source: Source, inputs: Inputs) -> None:
     """For a model that may want either order of the axes."""
     if is_channels_first(inputs):
         note(source, f"the shape {inputs.shape} looks channels first, and is left as it is")
 
 
-def arrange_for(network: Any, source: str, inputs: Inputs, axis_given: bool) -> Inputs:
-    """Moves the channels to where a checkpoint's network has them."""
-    shape, settings = inputs.shape[1:], dict(network.settings)
+def arrange_for(network: Any, source: Source, inputs: Inputs) -> Inputs:
+    """Moves the channels to where a network of ours has them."""
+    shape = inputs.shape[1:]
+    settings: dict[str, Any] = dict(getattr(network, "settings", intake_of(network).images))
     if len(shape) != 3:
         return inputs
     first, last = (shape[2], *shape[:2]), (*shape[1:], shape[0])
     if "input_shape" not in settings:
-        fits = shape[0] == settings["channels"] != shape[2]
-        return move_channels(source, inputs, 1, 3, axis_given) if fits else inputs
+        fits = shape[0] == settings.get("channels", 3) != shape[2]
+        return move_channels(source, inputs, 1, 3) if fits else inputs
     wanted = settings["input_shape"]
     if np.size(wanted) == 1:
         note_channels_first(source, inputs)
@@ -110,15 +247,15 @@ def arrange_for(network: Any, source: str, inputs: Inputs, axis_given: bool) -> 
     if shape == wanted or (isinstance(network, MLP) and 1 in (shape[0], shape[2])):
         return inputs
     if wanted in (first, last):
-        return move_channels(source, inputs, *((1, 3) if wanted == last else (3, 1)), axis_given)
+        return move_channels(source, inputs, *((1, 3) if wanted == last else (3, 1)))
     return inputs
 
 
-def move_channels(source: str, inputs: Inputs, old: int, new: int, axis_given: bool) -> Inputs:
+def move_channels(source: Source, inputs: Inputs, old: int, new: int) -> Inputs:
     """Moves an axis, and says so. Images that are read on demand stay so."""
     shape = np.moveaxis(np.broadcast_to(0, inputs.shape), old, new).shape
     order = "first" if old == 1 else "last"
-    if axis_given:
+    if source.axis_given:
         raise ValueError(
             f"{source} has its channels {order}, and the model gets them as {shape}, so "
             "--channel-axis could mean either. Leave it out, or save the data in the model's order."

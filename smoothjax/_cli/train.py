@@ -1,6 +1,7 @@
 """`smoothjax train`."""
 
 import functools
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from flax import nnx
 from tqdm import tqdm
 
 from smoothjax import models
+from smoothjax._backend.memory import memory_shortage
 from smoothjax._cli import examples, options
 from smoothjax._cli.options import COUNT, FILE
 from smoothjax._cli.sources import Inputs
@@ -23,7 +25,7 @@ from smoothjax._training.attack import attack
 from smoothjax._training.fit import fit
 from smoothjax._training.losses import consistency_loss, gaussian_loss, macer_loss, soft_radius_loss
 from smoothjax._training.noisy import crop_and_flip, noisy_copies
-from smoothjax.models._checkpoint import save_arrays
+from smoothjax.models._checkpoint import write_checkpoint
 
 _LOSSES: dict[str, Callable | None] = {
     "default": None,
@@ -83,8 +85,6 @@ _PLAIN: dict[str, Any] = {
 @click.option("--steps-per-epoch", type=COUNT, help="For a data loader that has no length.")
 @click.option("--num-inputs", type=COUNT, help="The size of a loader's data set, for a target.")
 def train_command(
-    data: str,
-    data_dir: str | None,
     seed: int,
     quiet: bool,
     out: Path,
@@ -101,19 +101,17 @@ def train_command(
     **passed_on: Any,
 ) -> None:
     """Train a network for a large certified radius. The same command resumes it."""
-    source = click.get_current_context().get_parameter_source("architecture")
-    if model is not None and source is not click.core.ParameterSource.DEFAULT:
+    chosen = click.get_current_context().get_parameter_source("architecture")
+    if model is not None and chosen is not click.core.ParameterSource.DEFAULT:
         raise click.UsageError("Pass --model or --architecture, not both.")
     if target_radius is not None and attack_radius:
         raise click.UsageError("Pass --target-radius or --attack-radius, not both.")
     _check_absent(out)
     click.get_current_context().with_resource(locked(out))
     _check_absent(out)  # The last holder of the lock may have written it meanwhile.
-    noise = options.make_noise(asked := options.take_noise_options(passed_on))
-    reading = options.take_folder_options(passed_on)
-    given = examples.read_examples(
-        data, data_dir, reading, None if model else architecture, noise, "channel_axis" in asked
-    )
+    source = options.take_source(passed_on)
+    noise = options.make_noise(options.take_noise_options(passed_on))
+    given = examples.read_examples(source, None if model else architecture, noise)
     if sample_weights is not None:
         given = examples.with_weights(given, sample_weights)
     if hold_out is not None:
@@ -149,7 +147,7 @@ def train_command(
     )
     _check_absent(out)  # Other programs take no lock. The state file keeps this model.
     # A factory may have changed the layers of a bundled network, so its settings say nothing.
-    (models.save if model is None else save_arrays)(out, trained, noise, classes=given.classes)
+    write_checkpoint(out, trained, noise, given.intake, own=model is not None)
     state.unlink()
     click.echo(f"Saved {out}, trained for {noise}.")
 
@@ -193,7 +191,18 @@ def _network(name: str, inputs: Inputs, classes: int, noise: Noise, seed: int) -
     if name != "mlp" and len(shape) != 3:
         raise ValueError(f"{name} needs images shaped [batch, height, width, channels].")
     noise.check_input_shape(shape)
-    sample = inputs[:: len(inputs) // 5000 + 1].astype(np.float64)
+    build = (
+        functools.partial(_PLAIN[name], shape, classes)
+        if name in _PLAIN
+        else functools.partial(
+            models.ResNet, int(name.removeprefix("resnet")), classes, channels=shape[2]
+        )
+    )
+    _check_size(build, name, shape)
+    size = 5000  # Inputs for the statistics, each entry of which takes about 24 bytes.
+    while size > 1 and memory_shortage(24 * min(size, len(inputs)) * math.prod(shape), None):
+        size //= 2
+    sample = np.asarray(inputs[:: len(inputs) // size + 1], np.float64)
     axes = tuple(range(len(shape) if len(shape) in (1, 3) else len(shape) + 1))
     spread = np.broadcast_to(
         noise.checked_scale * noise.deviation_in_scales, sample[:1].shape
@@ -202,7 +211,14 @@ def _network(name: str, inputs: Inputs, classes: int, noise: Noise, seed: int) -
         sample = np.asarray(noisy_copies(jax.random.key(seed), sample, noise, 1)[:, 0], np.float64)
         spread = sample.std() or 1
     std = np.sqrt(np.nan_to_num(sample.var(axes)) + spread**2)
-    common: dict[str, Any] = {"mean": sample.mean(axes), "std": std, "rngs": nnx.Rngs(seed)}
-    if name in _PLAIN:
-        return _PLAIN[name](shape, classes, **common)
-    return models.ResNet(int(name.removeprefix("resnet")), classes, channels=shape[2], **common)
+    return build(mean=sample.mean(axes), std=std, rngs=nnx.Rngs(seed))
+
+
+def _check_size(build: Callable[..., nnx.Module], name: str, shape: tuple[int, ...]) -> None:
+    """Training holds the weights, their gradients and the optimiser's two moments."""
+    weights = jax.tree.leaves(nnx.eval_shape(lambda: build(rngs=nnx.Rngs(0))))
+    if shortage := memory_shortage(16 * sum(weight.size for weight in weights), None):
+        raise ValueError(
+            f"Training {name} on inputs of shape {shape} {shortage}. Choose a smaller "
+            "--image-size, or another --architecture."
+        )

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 import jax
 import numpy as np
 
+from smoothjax._data.intake import intake_of
 from smoothjax._noise.base import Noise
 from smoothjax._validation import is_traced
 
@@ -33,6 +34,5 @@ def demands_met(model: object, noise: Noise, inputs: jax.Array | np.ndarray) -> 
         _MADE.reset(token)
     for check in made:
         check(noise)
-    check_pixels = getattr(getattr(model, "intake", None), "check_pixels", None)
-    if check_pixels is not None and not is_traced(inputs):
-        check_pixels(inputs)
+    if not is_traced(inputs):
+        intake_of(model).check_pixels(inputs)

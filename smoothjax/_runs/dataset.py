@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from smoothjax._certification.certify import continued
 from smoothjax._certification.stopping import Stop
-from smoothjax._data.classes import compare_classes
+from smoothjax._data.intake import check_data
 from smoothjax._data.labelled import DataLike
 from smoothjax._data.opening import choose_examples
 from smoothjax._devices.hosts import check_same_everywhere, digest, to_numpy
@@ -108,7 +108,7 @@ def certify_dataset(
     examples, chosen = choose_examples(
         inputs, labels, context, every=every, indices=indices, integers=noise.accepts_integer_inputs
     )
-    inputs, labels = examples.inputs, examples.labels
+    source, inputs, labels = inputs, examples.inputs, examples.labels
     given = Options(
         noise=describe(noise) or {}, num_samples=num_samples, alpha=alpha, bound=bound, stop=None,
         num_selection_samples=num_selection_samples, share_noise=share_noise, top_k=top_k,
@@ -128,7 +128,7 @@ def certify_dataset(
     )  # fmt: skip
     num_logits = job.program.output.shape[1]
     task.check_logits(num_logits)
-    compare_classes(getattr(inputs, "classes", None), labels, num_logits)
+    check_data(model, source, getattr(inputs, "classes", None), num_logits)
     check_labels(labels, len(inputs), num_logits)
 
     def settings_at(indices: np.ndarray) -> Settings:

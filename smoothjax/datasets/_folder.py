@@ -1,28 +1,33 @@
-"""A folder of images, with a subfolder for each class."""
+"""A folder of images, with a subfolder for each class or with a file of labels."""
 
 import dataclasses
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal, NoReturn, cast
 
 import numpy as np
 
-from smoothjax._data.classes import Classes, ClassesLike, check_classes, label_map
+from smoothjax._data.classes import Classes, ClassesLike, some_names
+from smoothjax._data.intake import GEOMETRY, PIXELS, ImageOptions, Intake, intake_like
 from smoothjax._files.atomic import PathLike
 from smoothjax._validation import check_count, warn
-from smoothjax.datasets._images import Decoder, Images, check_colour, is_colour
+from smoothjax.datasets._images import LONGEST_SIDE, Decoder, Images, check_colour, peek
+from smoothjax.datasets._labels import label_cells, label_subfolders, read_label_file
 
 _SUFFIXES = {
     *(".avif", ".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".pbm"),
     *(".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp"),
+}
+_UNREAD = {  # Images too, so skipping them would change the figures.
+    *(".arw", ".cr2", ".cr3", ".dcm", ".dng", ".exr", ".heic", ".heif", ".j2k", ".jp2", ".jxl"),
+    *(".nef", ".psd", ".svg", ".tga"),
 }
 # What operating systems and programs leave in folders, besides names that start with a dot.
 _LITTER = {
     *("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found"),
     *("System Volume Information", "Thumbs.db", "desktop.ini"),
 }
-_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -33,20 +38,21 @@ class ImageFolder:
         inputs: Float32 images in [0, 1], shaped `[batch, height, width, channels]`. An index, a
             slice or an array of indices reads those files, and `np.asarray` reads all.
         labels: The class of each image.
-        classes: The names in the order of their labels, or the map that was given.
+        classes: The names in the order of their labels, the map that was given, or None if a
+            file holds the labels as numbers.
         paths: The file of each image.
     """
 
     inputs: Images
     labels: np.ndarray
-    classes: Classes
+    classes: Classes | None
     paths: tuple[Path, ...]
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.inputs, self.labels))
 
     def __repr__(self) -> str:
-        return f"ImageFolder({self.inputs.shape}, {len(self.classes)} classes)"
+        return f"ImageFolder({self.inputs.shape}, {len(np.unique(self.labels))} classes)"
 
 
 def image_folder(
@@ -59,11 +65,15 @@ def image_folder(
     channels: Literal[1, 3] | None = None,
     background: str | None = None,
     upright: bool | None = None,
+    label_file: PathLike | None = None,
+    label_column: str | None = None,
+    like: object = None,
 ) -> ImageFolder:
     """Lists a folder that has a subfolder of images for each class. Images are read on demand.
 
     They are ordered by subfolder, then by path. It warns of images outside the subfolders, and of
     other files inside them, which are both skipped. Hidden files and system files are ignored.
+    Labels that are in doubt are refused, and the error says what to pass as `classes`.
     `resize=256, crop=224` gives the pixels of torchvision's `Resize(256)` and `CenterCrop(224)`,
     which the published ImageNet logs used. Reading images needs the `examples` extra.
 
@@ -74,7 +84,7 @@ def image_folder(
         classes: The names of all the model's classes in the order of its logits, or a map from the
             name of each subfolder to its label. Classes may be absent from the folder. For numbered
             subfolders, pass a range such as `range(120)`. By default the names are sorted as text,
-            as in torchvision, so that "10" comes before "2".
+            as in torchvision. `"sorted"` insists on that, even where "10" comes before "2".
         image_size: Instead of `resize` and `crop`, scales the largest central square to this side,
             bicubically.
         channels: 1 for grey or 3 for RGB. By default 1 if every file's header says grey, else 3.
@@ -83,22 +93,33 @@ def image_folder(
             blank, a dark image gets a white background, and a light image a black one.
         upright: Whether to turn each photo as its camera recorded in EXIF. The default is to do so
             unless `resize` or `crop` is given, since torchvision does not.
+        label_file: For a folder without a subfolder for each class: a text table that has a row
+            for each image, with its file's name and its label.
+        label_column: The title of that table's labels, or their column's number from 1. It is
+            not needed for a title such as `label` or `ClassId`, or for two columns without titles.
+        like: A checkpoint, its model, or a model of `from_transformers`. It supplies its classes
+            and its way of reading images, wherever no other argument does.
     """
     _check_options(resize, crop, image_size, channels, background)
-    folder = Path(path).expanduser()
-    files = _list_images(folder)
-    known = _sorted_classes(folder, files) if classes is None else check_classes(classes)
-    labels = _labels(folder, files, known)
-    paths = tuple(file for group in files.values() for file in group)
-    decode = Decoder(
-        channels=channels or (3 if any(map(is_colour, paths)) else 1),
-        resize=resize,
-        crop=crop,
-        image_size=image_size,
-        background=background,
-        upright=resize is None and crop is None if upright is None else upright,
-    )
-    side = crop or image_size
+    folder, stored = Path(path).expanduser(), intake_like(like)
+    if label_file is None:
+        if label_column is not None:
+            raise ValueError("`label_column` needs a `label_file`.")
+        files = _list_subfolders(folder)
+        paths = tuple(file for group in files.values() for file in group)
+        labels, known, guessed = label_subfolders(folder, files, classes, stored.classes)
+    else:
+        table = Path(label_file).expanduser()
+        rows = read_label_file(table, label_column, folder, _list_all(folder))
+        paths = tuple(rows)
+        labels, known, guessed = label_cells(dict(rows.values()), classes, stored.classes, table)
+    asked = {
+        "resize": resize, "crop": crop, "image_size": image_size,
+        "channels": channels, "background": background, "upright": upright,
+    }  # fmt: skip
+    options = _merge_options(stored, asked, paths)
+    decode = Decoder(**options)
+    side = decode.crop or decode.image_size
     shape = (side, side, decode.channels) if side else decode(paths[0]).shape
 
     def read_one(index: int) -> np.ndarray:
@@ -110,7 +131,8 @@ def image_folder(
             )
         return pixels
 
-    inputs = Images(lambda some: np.stack([*map(read_one, some)]), (len(paths), *shape), known)
+    intake = dataclasses.replace(PIXELS, classes=known, guessed=guessed, images=options)
+    inputs = Images(lambda some: np.stack([*map(read_one, some)]), (len(paths), *shape), intake)
     return ImageFolder(inputs=inputs, labels=labels, classes=known, paths=paths)
 
 
@@ -120,22 +142,40 @@ def classes_with_litter(folder: Path, num_logits: int) -> Classes | None:
     names = [name for name in found if not name.startswith((".", "__MACOSX"))]
     while names and names[-1] in _LITTER:
         names.pop()
-    if len(names) != num_logits or not (stray := sorted(_LITTER.intersection(names))):
-        return None
-    warn(
-        f"{folder}: the model seems to have a logit for {_some(stray)} too, which release 0.1.0 "
-        "counted as a class in training. If a real class is missing from the folder instead, pass "
-        "`--classes`.",
-    )
-    return tuple(names)
+    return tuple(names) if len(names) == num_logits and _LITTER.intersection(names) else None
+
+
+def _merge_options(
+    intake: Intake, asked: Mapping[str, object], paths: Sequence[Path]
+) -> ImageOptions:
+    """The caller's options, and the model's where those are silent."""
+    given = {name: np.asarray(value).item() for name, value in asked.items() if value is not None}
+    stored, dropped = intake.images, tuple[str, ...]()
+    side = stored.get("crop") or stored.get("resize", 0)
+    if "image_size" in given:
+        dropped = GEOMETRY
+    elif given.keys() & GEOMETRY:
+        dropped = ("image_size",)
+    elif side and not intake.shape and _are_small(paths, side):
+        dropped = GEOMETRY  # The model enlarges them, so that radii stay in the files' own pixels.
+    options = {name: value for name, value in stored.items() if name not in dropped} | given
+    if "channels" not in options:
+        options["channels"] = 3 if any(peek(path)[0] for path in paths) else 1
+    return cast(ImageOptions, options)
+
+
+def _are_small(paths: Sequence[Path], side: int | list[int]) -> bool:
+    """Whether the images have one size, which is at most this."""
+    size = peek(paths[0])[1]
+    return max(size) <= np.max(side) and all(peek(path)[1] == size for path in paths)
 
 
 def _check_options(
     resize: int | None, crop: int | None, size: int | None, channels: int | None, colour: str | None
 ) -> None:
     for name, value in {"resize": resize, "crop": crop, "image_size": size}.items():
-        if value is not None:
-            check_count(name, value)
+        if value is not None and check_count(name, value) > LONGEST_SIDE:
+            raise ValueError(f"`{name}` can be at most {LONGEST_SIDE:,} pixels, not {value:,}.")
     if size and (resize or crop):
         raise ValueError("Pass `image_size`, or `resize` and `crop`, not both.")
     if channels not in (None, 1, 3):
@@ -144,7 +184,7 @@ def _check_options(
         check_colour(colour)
 
 
-def _list_images(folder: Path) -> dict[str, list[Path]]:
+def _list_subfolders(folder: Path) -> dict[str, list[Path]]:
     """The images under each subfolder, by its name, all in sorted order."""
     entries = sorted(entry for entry in folder.iterdir() if _shown(entry.name))
     images: dict[str, list[Path]] = {}
@@ -153,15 +193,34 @@ def _list_images(folder: Path) -> dict[str, list[Path]]:
         files = sorted(_walk(subfolder))
         images[subfolder.name] = list(filter(_is_image, files))
         skipped += [file for file in files if not _is_image(file)]
+    _check_readable(folder, skipped)
     if not any(images.values()):
-        raise ValueError(f"{folder} must have a subfolder of images for each class, but has none.")
-    if skipped:
-        names = _some([str(file.relative_to(folder)) for file in skipped])
-        warn(
-            f"{folder}: skipped {names}. Only image files inside a class's subfolder are read, and "
-            "links to folders are not followed there.",
+        raise ValueError(
+            f"{folder} must have a subfolder of images for each class, but has none. If a file "
+            "lists the labels of its images, pass that as `label_file=` or `--label-file`."
         )
+    if skipped:
+        names = some_names([str(file.relative_to(folder)) for file in skipped])
+        warn(f"{folder}: skipped {names}. Only image files inside a class's subfolder are read.")
     return images
+
+
+def _list_all(folder: Path) -> list[Path]:
+    """The images at any depth, in sorted order."""
+    files = sorted(_walk(folder))
+    if not (images := list(filter(_is_image, files))):
+        _check_readable(folder, files)
+        raise ValueError(f"{folder} holds no images.")
+    return images
+
+
+def _check_readable(folder: Path, skipped: Sequence[Path]) -> None:
+    if unread := [file for file in skipped if file.suffix.lower() in _UNREAD or file.is_dir()]:
+        raise ValueError(
+            f"{folder} has {some_names([str(file.relative_to(folder)) for file in unread])}, whose "
+            "images would be left out: such a format, or a link to a folder, is not read. Save "
+            "the images there as PNG or JPEG, or move these away."
+        )
 
 
 def _walk(folder: Path) -> Iterator[Path]:
@@ -182,41 +241,3 @@ def _shown(name: str) -> bool:
 
 def _is_image(path: Path) -> bool:
     return path.suffix.lower() in _SUFFIXES
-
-
-def _sorted_classes(folder: Path, files: dict[str, list[Path]]) -> tuple[str, ...]:
-    """The subfolders' names, with a warning wherever their order may not be the model's."""
-    names, doubts = tuple(files), []
-    if {name.lower() for name in names} <= _SPLITS:
-        doubts.append(
-            f"{_some(names)} are read as classes. If they are splits, pass the path of one of them"
-        )
-    if empty := [name for name in names if not files[name]]:
-        doubts.append(f"there are no images in {_some(empty)}, but each folder takes up a label")
-    numbered = {name: label for label, name in enumerate(names) if name.isdecimal()}
-    moved = [name for name, label in numbered.items() if int(name) != label]
-    if moved and len(numbered) > len(names) / 2:
-        last = max(map(int, numbered))
-        doubts.append(
-            f"the names are sorted as text, so folder {moved[0]} has label {numbered[moved[0]]}. "
-            "That suits a model that smoothjax or torchvision trained on these folders. If the "
-            f"names are the labels, pass `classes=range({last + 1})` or `--classes 0..{last}`"
-        )
-    for doubt in doubts:
-        warn(f"{folder}: {doubt}.")
-    return names
-
-
-def _labels(folder: Path, files: dict[str, list[Path]], classes: Classes) -> np.ndarray:
-    label = label_map(classes)
-    if unknown := [name for name, group in files.items() if group and name not in label]:
-        raise ValueError(
-            f"{folder} has images in {_some(unknown)}, but the classes are {_some(list(label))}. "
-            "Give every subfolder a label with `classes=` or `--classes`."
-        )
-    return np.array([label[name] for name, group in files.items() for _ in group])
-
-
-def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-    return ", ".join(map(repr, names[:3])) + more or "none"

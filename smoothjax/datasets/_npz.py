@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 
 from smoothjax._data.items import INPUT_NAMES, LABEL_NAMES, from_one_hot
-from smoothjax._validation import warn
 from smoothjax.datasets._images import Images
 
 
@@ -21,7 +20,9 @@ def read_npz(
     As in `fit`, 8-bit inputs are scaled to [0, 1] unless `integers` says that the noise takes them.
     """
     if not zipfile.is_zipfile(path):
-        raise ValueError(f"{path} is not an .npz file. Write one with `numpy.savez`.")
+        raise ValueError(
+            f"{path} is not an .npz file, and its name does not end in .csv or .parquet."
+        )
     with _reading(path):
         file = np.load(path, allow_pickle=False)
     with file:
@@ -36,12 +37,6 @@ def read_npz(
     labels = _class_indices(labels, f"`{keys[1]}` in {path}")
     if inputs.dtype == np.uint8 and not integers:
         return Images(inputs.__getitem__, inputs.shape), labels
-    if _looks_unscaled(inputs):
-        warn(
-            f"`{keys[0]}` in {path} holds floats up to {inputs.max():g}, which are used as they "
-            "are. If the model and the noise are for pixels in [0, 1], divide them by 255, or save "
-            "them as uint8.",
-        )
     return inputs, labels
 
 
@@ -81,10 +76,3 @@ def _class_indices(labels: np.ndarray, name: str) -> np.ndarray:
     if not np.all(np.isfinite(labels) & (labels == labels.round())):
         raise ValueError(f"{name} must hold class indices, but has fractions or missing values.")
     return labels if labels.dtype.kind in "iu" else labels.astype(np.int64)
-
-
-def _looks_unscaled(inputs: np.ndarray) -> bool:
-    """Whether they seem to be pixels from 0 to 255. Flat inputs count only if they reach 255."""
-    if inputs.dtype.kind != "f" or not inputs.size or inputs.min() < 0:
-        return False
-    return bool(2 < inputs.max() <= 255 if inputs.ndim > 2 else inputs.max() == 255)

@@ -1,11 +1,11 @@
 """The named data sets, from a folder or from a checksummed download."""
 
-import dataclasses
 import gzip
 import math
 import os
 import tarfile
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -77,25 +77,40 @@ class Split(NamedTuple):
     labels: np.ndarray
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Dataset:
     """A data set in its standard split and order.
 
+    If the files of only one split are there, asking for the other raises the error.
+
     Attributes:
-        train: The training inputs and labels.
-        test: The test inputs and labels.
         class_names: The name of each class.
     """
 
-    train: Split
-    test: Split
-    class_names: tuple[str, ...]
+    def __init__(
+        self, *, train: Split | OSError, test: Split | OSError, class_names: tuple[str, ...]
+    ) -> None:
+        if isinstance(train, OSError) and isinstance(test, OSError):
+            raise test
+        self._splits, self.class_names = {"train": train, "test": test}, class_names
+
+    @property
+    def train(self) -> Split:
+        """The training inputs and labels."""
+        return self._split("train")
+
+    @property
+    def test(self) -> Split:
+        """The test inputs and labels."""
+        return self._split("test")
+
+    def _split(self, name: str) -> Split:
+        if isinstance(split := self._splits[name], OSError):
+            raise split
+        return split
 
     def __repr__(self) -> str:
-        return (
-            f"Dataset(train={self.train.inputs.shape}, test={self.test.inputs.shape}, "
-            f"{len(self.class_names)} classes)"
-        )
+        shapes = (f"{k}={v.inputs.shape}" for k, v in self._splits.items() if isinstance(v, Split))
+        return f"Dataset({', '.join(shapes)}, {len(self.class_names)} classes)"
 
 
 def digits() -> Dataset:
@@ -119,11 +134,11 @@ def mnist(*, folder: PathLike | None = None) -> Dataset:
     """MNIST (LeCun et al., 1998): 60,000 and 10,000 handwritten digits, 28x28.
 
     Args:
-        folder: A folder with the four IDX files, gzipped or not. Without it, they are downloaded
+        folder: A folder with the IDX files, gzipped or not. Without it, they are downloaded
             once, to the user's cache or to the folder named by `SMOOTHJAX_DATA`. Downloading needs
             the `examples` extra.
     """
-    return _read_idx_set(_locate("mnist", folder), _DIGIT_NAMES)
+    return _read_idx_set("mnist", folder, _DIGIT_NAMES)
 
 
 def fashion_mnist(*, folder: PathLike | None = None) -> Dataset:
@@ -132,7 +147,7 @@ def fashion_mnist(*, folder: PathLike | None = None) -> Dataset:
     Args:
         folder: As for `mnist`.
     """
-    return _read_idx_set(_locate("fashion-mnist", folder), _FASHION_NAMES)
+    return _read_idx_set("fashion-mnist", folder, _FASHION_NAMES)
 
 
 def cifar10(*, folder: PathLike | None = None) -> Dataset:
@@ -142,17 +157,27 @@ def cifar10(*, folder: PathLike | None = None) -> Dataset:
         folder: A folder with the binary version, as its archive or unpacked. Without it, the
             archive is downloaded, as for `mnist`. The Python version is a pickle, and is not read.
     """
-    *train, test = _cifar_batches(_locate("cifar10", folder))
-    splits = [_cifar_split(b"".join(train)), _cifar_split(test)]
-    return Dataset(train=splits[0], test=splits[1], class_names=_CIFAR_NAMES)
+    batches = _cifar_batches(place := _locate("cifar10", folder, (_CIFAR_ARCHIVE,)))
+
+    def read(names: Sequence[str]) -> Split | OSError:
+        if absent := [name for name in names if name not in batches]:
+            return FileNotFoundError(f"{place} has no {absent[0]}.")
+        return _cifar_split(b"".join(batches[name] for name in names))
+
+    train, test = read(_CIFAR_FILES[:-1]), read(_CIFAR_FILES[-1:])
+    return Dataset(train=train, test=test, class_names=_CIFAR_NAMES)
 
 
-def _locate(name: str, folder: PathLike | None) -> Path:
+def _locate(name: str, folder: PathLike | None, files: Sequence[str]) -> Path:
+    """The caller's folder, or the cache with these files downloaded."""
     if folder is not None:
         return Path(folder).expanduser()
     pooch, source = import_extra("pooch", "examples"), _SOURCES[name]
-    cache = Path(os.environ.get("SMOOTHJAX_DATA") or pooch.os_cache("smoothjax")) / name
-    for file, checksum in zip(source.files, source.checksums, strict=True):
+    cache = (
+        Path(os.environ.get("SMOOTHJAX_DATA") or pooch.os_cache("smoothjax")).expanduser() / name
+    )
+    for file in files:
+        checksum = source.checksums[source.files.index(file)]
         try:
             pooch.retrieve(source.url + file, checksum, fname=file, path=cache)
         except OSError as error:
@@ -163,17 +188,21 @@ def _locate(name: str, folder: PathLike | None) -> Path:
     return cache
 
 
-def _read_idx_set(folder: Path, class_names: tuple[str, ...]) -> Dataset:
-    arrays = [_read_idx(folder / name) for name in _IDX_FILES]
-    splits = []
-    for images, labels in (arrays[:2], arrays[2:]):
+def _read_idx_set(name: str, folder: PathLike | None, class_names: tuple[str, ...]) -> Dataset:
+    def read(files: Sequence[str]) -> Split | OSError:
+        try:
+            place = _locate(name, folder, files)
+            images, labels = (_read_idx(place / file) for file in files)
+        except OSError as error:
+            return error
         if images.ndim != 3 or labels.shape != images.shape[:1]:
             raise ValueError(
-                f"{folder} holds images of shape {images.shape}, which do not fit its labels of "
+                f"{place} holds images of shape {images.shape}, which do not fit its labels of "
                 f"shape {labels.shape}."
             )
-        splits.append(Split(images[..., None] / np.float32(255), labels.astype(np.int32)))
-    return Dataset(train=splits[0], test=splits[1], class_names=class_names)
+        return Split(images[..., None] / np.float32(255), labels.astype(np.int32))
+
+    return Dataset(train=read(_IDX_FILES[:2]), test=read(_IDX_FILES[2:]), class_names=class_names)
 
 
 def _read_idx(packed: Path) -> np.ndarray:
@@ -192,20 +221,20 @@ def _read_idx(packed: Path) -> np.ndarray:
     return np.frombuffer(data, np.uint8, offset=4 + 4 * rank).reshape(shape)
 
 
-def _cifar_batches(folder: Path) -> list[bytes]:
+def _cifar_batches(folder: Path) -> dict[str, bytes]:
     for place in (folder, folder / "cifar-10-batches-bin"):
-        if (place / _CIFAR_FILES[0]).exists():
-            return [(place / name).read_bytes() for name in _CIFAR_FILES]
+        if found := [name for name in _CIFAR_FILES if (place / name).exists()]:
+            return {name: (place / name).read_bytes() for name in found}
     if not (path := folder / _CIFAR_ARCHIVE).exists():
         raise FileNotFoundError(
-            f"{folder} holds neither {_CIFAR_ARCHIVE} nor {_CIFAR_FILES[0]}. The binary version "
+            f"{folder} holds neither {_CIFAR_ARCHIVE} nor {_CIFAR_FILES[-1]}. The binary version "
             "of CIFAR-10 is needed: the Python version is a pickle, which is unsafe to read."
         )
     try:
         with tarfile.open(path) as archive:
             files = ((Path(member.name).name, archive.extractfile(member)) for member in archive)
             contents = {name: file.read() for name, file in files if file}
-        return [contents[name] for name in _CIFAR_FILES]
+        return {name: contents[name] for name in _CIFAR_FILES}
     except (EOFError, KeyError, tarfile.TarError, zlib.error) as error:
         raise ValueError(f"{path} is damaged or incomplete: {error}") from error
 

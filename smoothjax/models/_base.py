@@ -11,11 +11,14 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
+from smoothjax._data.intake import Intake
 from smoothjax._validation import Numbers
 
 
 class Network(nnx.Module):
     """A module that remembers its settings, so that a checkpoint can build it again."""
+
+    intake: Intake | None  # Set only on a network that was loaded.
 
     def _remember(self, arguments: dict[str, Any]) -> None:
         """Keeps the constructor's arguments, but not those that are saved as arrays."""

@@ -4,14 +4,17 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.typing import ArrayLike
 
 from smoothjax._data.classes import Classes, ClassesLike, check_classes, count_logits
+from smoothjax._data.intake import ImageOptions, Intake, intake_of, measured
 from smoothjax._devices.hosts import to_numpy
 from smoothjax._devices.placing import put_like
 from smoothjax._files.atomic import PathLike
@@ -33,7 +36,11 @@ from smoothjax.models._mlp import MLP
 from smoothjax.models._resnet import ResNet
 from smoothjax.models._vit import ViT
 
-_FORMAT = Format("smoothjax checkpoint", 3, {"architecture": str, "settings": dict, "noise": dict})
+_FORMAT = Format("smoothjax checkpoint", 4, {"architecture": str, "settings": dict, "noise": dict})
+# The fields of an `Intake` that are stored, each with the type of its entries if it is a list.
+_INTAKE = {
+    "images": None, "label_column": None, "columns": str, "shape": int, "low": float, "high": float,
+}  # fmt: skip
 _ARCHITECTURES: dict[str, Any] = {
     kind.__name__: kind for kind in (BandNet, ConvNet, LeNet, MLP, ResNet, ViT)
 }
@@ -46,16 +53,26 @@ class Checkpoint:
     Attributes:
         model: The network, in evaluation mode.
         noise: The noise to certify it with.
-        classes: The class names that were saved, or None. Pass them on to `image_folder`.
+        classes: The class names that were saved, or None.
     """
 
     model: Any = dataclasses.field(repr=False)
     noise: Noise
     classes: Classes | None = dataclasses.field(default=None, repr=False)
 
+    @property
+    def intake(self) -> Intake:
+        """How its inputs are read. `like=` of `image_folder` and `read_table` applies that."""
+        return intake_of(self.model)
+
 
 def save(
-    path: PathLike, model: nnx.Module, noise: Noise, *, classes: ClassesLike | None = None
+    path: PathLike,
+    model: nnx.Module,
+    noise: Noise,
+    *,
+    classes: ClassesLike | None = None,
+    inputs: ArrayLike | None = None,
 ) -> None:
     """Writes an NNX network, and the noise it was trained for, as safetensors.
 
@@ -70,40 +87,48 @@ def save(
         noise: The noise that it was trained for.
         classes: The names of the classes in the order of the logits, or a map from names to labels.
             `smoothjax certify` labels a folder of images by them.
+        inputs: What it was trained on: an array, or the `inputs` of `image_folder` or `read_table`.
+            The file then keeps their shape, range and classes, and how they were read. Without
+            them, it keeps what a loaded `model` already knows.
     """
     check_noise(noise)
     _check_module(model)
-    if type(model) not in _ARCHITECTURES.values():
-        save_arrays(path, model, noise, classes=classes)
-        return
-    network: Any = model
-    tensors = {name: variable[...] for name, variable in variables(model).items()}
+    intake = intake_of(model) if inputs is None else measured(inputs)
+    if classes is not None:
+        intake = dataclasses.replace(intake, classes=check_classes(classes))
+    write_checkpoint(path, model, noise, intake, own=type(model) not in _ARCHITECTURES.values())
+
+
+def write_checkpoint(
+    path: PathLike, model: nnx.Module, noise: Noise, intake: Intake, *, own: bool
+) -> None:
+    """`save`. With `own`, it leaves out the settings that would rebuild the network."""
+    path = Path(path).expanduser()
     content: dict[str, Any] = {
         "architecture": type(model).__name__,
-        "settings": dict(network.settings),
+        "settings": {} if own else dict(vars(model)["settings"]),
         "noise": describe(noise),
         "versions": versions(),
+        "intake": {name: value for name in _INTAKE if (value := getattr(intake, name))},
     }
-    if classes is not None:
-        content["classes"] = _check_fit(check_classes(classes), content["settings"]["num_classes"])
+    if intake.classes is not None:
+        content["classes"] = intake.classes
+    if own:
+        write_tensors(path, _tensors_of(model), _FORMAT, content | {"own": True})
+        return
+    if intake.classes is not None:
+        _check_fit(intake.classes, content["settings"]["num_classes"])
+    tensors = {name: variable[...] for name, variable in variables(model).items()}
     _build(content, tensors, path)  # Checks that it loads, before it replaces a good file.
     write_tensors(path, tensors, _FORMAT, content)
-
-
-def save_arrays(
-    path: PathLike, model: nnx.Module, noise: Noise, *, classes: ClassesLike | None = None
-) -> None:
-    """Writes only the arrays of a network, without the settings that would rebuild it."""
-    own = {"architecture": type(model).__name__, "own": True, "settings": {}}
-    own |= {"noise": describe(noise), "versions": versions()}
-    own |= {} if classes is None else {"classes": check_classes(classes)}
-    write_tensors(path, _tensors_of(model), _FORMAT, own)
 
 
 def load(
     path: PathLike, *, noise: Noise | None = None, model: nnx.Module | None = None
 ) -> Checkpoint:
     """Reads what `save` wrote.
+
+    The model remembers how its inputs are read, and certifying refuses data that do not fit.
 
     Args:
         path: The file.
@@ -113,7 +138,7 @@ def load(
     """
     if model is not None:
         _check_module(model)
-    tensors, header = read_tensors(path)
+    tensors, header = read_tensors(path := Path(path).expanduser())
     content = _FORMAT.parse(header, path)
     with _reading("noise", path):
         trained = rebuild_noise(content["noise"])
@@ -141,11 +166,26 @@ def load(
                 _check_fit(classes, settings["num_classes"])
     # No tensor shows a setting such as `heads` or `levels`, so a default may be wrong unnoticed.
     for key, used in {"settings": settings, "noise": describe(trained) or {}}.items():
-        if gaps := [f"{name}={used[name]}" for name in used if name not in content[key]]:
-            warn(
-                f"`{key}` in {path} is incomplete, so it is read with {', '.join(gaps)}.",
-            )
+        if gaps := [name for name in used if name not in content[key]]:
+            raise ValueError(f"`{key}` in {path} is damaged: it lacks {', '.join(gaps)}.")
+    with _reading("intake", path):
+        intake = _parse_intake(content.get("intake", {}), classes)
+    if intake != Intake():
+        model.intake = intake  # type: ignore[attr-defined]
     return Checkpoint(model=model, noise=chosen, classes=classes)
+
+
+def _parse_intake(stored: dict[str, Any], classes: Classes | None) -> Intake:
+    fields: dict[str, Any] = {
+        name: value if (kind := _INTAKE[name]) is None else tuple(map(kind, value))
+        for name, value in dict(stored).items()
+    }
+    intake = Intake(classes=classes, **fields)
+    if unknown := dict(intake.images).keys() - ImageOptions.__annotations__.keys():
+        raise ValueError(f"images have no option {min(unknown)!r}.")
+    if not len(intake.low) == len(intake.high) in (0, len(intake.columns) or 1):
+        raise ValueError("`low` and `high` must have an entry for each column.")
+    return intake
 
 
 def _check_module(model: object) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,17 +13,20 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
+from smoothjax._data.intake import PIXELS
 from smoothjax._files.atomic import PathLike
 from smoothjax._files.formats import read_tensors
+from smoothjax._guards.demands import demand
+from smoothjax._noise.base import Noise
 from smoothjax._noise.gaussian import Gaussian
 from smoothjax._validation import check_positive, is_traced
 from smoothjax.models._base import check_pixels
 from smoothjax.models._porting import (
+    Repository,
     check_dtype,
     check_implemented,
     check_known,
     fill,
-    find_file,
     read_config,
     renamer,
 )
@@ -30,6 +34,7 @@ from smoothjax.models._unet import UNet, UNetConfig
 
 Predictor = Callable[[jax.Array, jax.Array], jax.Array]
 
+_TOLERANCE = 0.02  # Of sigma. Neighbouring timesteps differ by about 1%.
 _SCHEDULER: dict[str, list] = {
     "_class_name": ["DDPMScheduler", "DDIMScheduler"],
     "beta_schedule": ["linear", "scaled_linear", "squaredcos_cap_v2"],
@@ -79,10 +84,12 @@ _EARLY_ATTENTION = {r"\.out$": ".proj_attn"}
 class Denoiser(nnx.Module):
     """Scales a noisy image to a timestep of the diffusion, and removes the predicted noise."""
 
-    def __init__(self, predictor: Predictor, timestep: int, signal: float) -> None:
+    def __init__(self, predictor: Predictor, sigma: float, timestep: int, signal: float) -> None:
         has_arrays = any(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(predictor))
         self.predictor = nnx.data(predictor) if has_arrays else predictor
         self.timestep, self._signal = timestep, signal
+        self.sigma: float | None = sigma
+        self.intake = PIXELS
 
     def __call__(self, noisy: jax.Array) -> jax.Array:
         if noisy.ndim != 4:
@@ -90,6 +97,8 @@ class Denoiser(nnx.Module):
                 f"A denoiser takes images [batch, height, width, channels], not {noisy.shape}."
             )
         check_pixels(noisy)
+        if self.sigma is not None:
+            demand(functools.partial(_check_sigma, self.sigma))
         centred, channels = 2 * noisy - 1, noisy.shape[-1]
         timesteps = jnp.full(len(noisy), self.timestep, jnp.int32)
         noise = self.predictor(math.sqrt(self._signal) * centred, timesteps)
@@ -103,10 +112,23 @@ class Denoiser(nnx.Module):
         return (jnp.clip(centred - math.sqrt(1 / self._signal - 1) * noise, -1, 1) + 1) / 2
 
 
+def _check_sigma(sigma: float, noise: Noise) -> None:
+    if is_traced(noise.scale_as_given):
+        return
+    deviations = np.asarray(noise.scale_as_given, float) * noise.deviation_in_scales
+    if not noise.norm or abs(np.sqrt(np.mean(deviations**2)) / sigma - 1) > _TOLERANCE:
+        raise ValueError(
+            f"The denoiser is for sigma {sigma:g}, but the noise is {noise}, so accuracy would "
+            "suffer. Build it with `pretrained_denoiser(name, sigma)` for this noise. If the "
+            "difference is meant, set `denoiser.sigma = None`."
+        )
+
+
 def pretrained_denoiser(
     name_or_folder: PathLike,
     sigma: float | Gaussian,
     *,
+    revision: str | None = None,
     predictor: Predictor | None = None,
     dtype: DTypeLike | None = None,
 ) -> Denoiser:
@@ -124,7 +146,8 @@ def pretrained_denoiser(
         name_or_folder: A repository on Hugging Face, such as `"google/ddpm-cifar10-32"`, which
             needs the `hub` extra. Or a folder, as a pipeline's `save_pretrained` writes it.
         sigma: The standard deviation of the Gaussian noise, in pixel units, or that noise
-            itself. Certifying at another sigma is sound, but less accurate.
+            itself. Certifying with another is refused, unless you set the result's `sigma` to None.
+        revision: The repository's branch, tag or commit.
         predictor: A function to use instead of the UNet, so that only the schedule is read. It is
             called as `predictor(x, timesteps)`, with images in the diffusion's scale and an integer
             timestep for each. It returns the predicted noise. Both have their channels last.
@@ -141,7 +164,8 @@ def pretrained_denoiser(
         )
     if predictor is not None and dtype is not None:
         raise ValueError("`dtype` is for the UNet, which `predictor` replaces, so pass only one.")
-    signals = np.cumprod(1 - _read_betas(name_or_folder))
+    source = Repository(name_or_folder, revision)
+    signals = np.cumprod(1 - _read_betas(source))
     sigmas = np.sqrt(1 / signals - 1) / 2  # The diffusion's pixels span [-1, 1], twice our range.
     if sigma > sigmas[-1]:
         raise ValueError(
@@ -149,13 +173,13 @@ def pretrained_denoiser(
         )
     timestep = int(np.searchsorted(sigmas, sigma))
     if predictor is None:
-        predictor = _read_unet(name_or_folder, dtype)
-    return Denoiser(predictor, timestep, float(signals[timestep]))
+        predictor = _read_unet(source, dtype)
+    return Denoiser(predictor, float(sigma), timestep, float(signals[timestep]))
 
 
-def _read_betas(source: PathLike) -> np.ndarray:
+def _read_betas(source: Repository) -> np.ndarray:
     """The variance that each step of the diffusion adds."""
-    path = find_file(source, "scheduler_config.json", "scheduler/scheduler_config.json")
+    path = source.find("scheduler_config.json", "scheduler/scheduler_config.json")
     check_implemented(config := read_config(path), _SCHEDULER, path)
     check_known(config, _SCHEDULER.keys() | _SCHEDULE | _SAMPLER, path)
     steps = config.get("num_train_timesteps", 1000)
@@ -173,15 +197,15 @@ def _read_betas(source: PathLike) -> np.ndarray:
     return betas
 
 
-def _read_unet(source: PathLike, dtype: DTypeLike | None) -> UNet:
+def _read_unet(source: Repository, dtype: DTypeLike | None) -> UNet:
     with contextlib.suppress(FileNotFoundError):
-        if {"vae", "vqvae"} & read_config(find_file(source, "model_index.json")).keys():
+        if {"vae", "vqvae"} & read_config(source.find("model_index.json")).keys():
             raise ValueError(f"{source} is a latent diffusion model, which cannot denoise pixels.")
-    path = find_file(source, "config.json", "unet/config.json")
+    path = source.find("config.json", "unet/config.json")
     config = _unet_config(read_config(path), dtype, path)
     model = nnx.eval_shape(lambda: UNet(config, nnx.Rngs(0)))
     weights = "diffusion_pytorch_model.safetensors"
-    path = find_file(source, weights, f"unet/{weights}")
+    path = source.find(weights, f"unet/{weights}")
     tensors = {  # A 1x1 convolution is a dense layer.
         name: tensor[:, :, 0, 0] if tensor.shape[2:] == (1, 1) else tensor
         for name, tensor in read_tensors(path)[0].items()

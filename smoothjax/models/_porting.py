@@ -19,29 +19,66 @@ from smoothjax.models._base import variables
 _REPOSITORY = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _LEAVES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}
 _TORCH_AXES = {1: (0,), 2: (1, 0), 4: (3, 2, 0, 1)}  # By rank: our axes in PyTorch's order.
+BILINEAR, BICUBIC = 2, 3  # Their numbers in Pillow.
 
 
-def find_file(source: PathLike, *names: str) -> Path:
-    """The first of these files that exists in `source`, a folder or a Hugging Face repository."""
-    if Path(source).is_dir():
-        for name in names:
-            if (path := Path(source, name)).is_file():
-                return path
-    elif isinstance(source, str) and _REPOSITORY.fullmatch(source) and not Path(source).exists():
-        hub = import_extra("huggingface_hub", "hub")
+class NotPorted(ValueError):
+    """A model has a setting that our own networks do not implement."""
+
+
+class Repository:
+    """A folder, or a repository on Hugging Face.
+
+    Attributes:
+        revision: Once a file has been found, its commit, so that all files are from that one.
+    """
+
+    def __init__(self, name: PathLike, revision: str | None) -> None:
+        folder = Path(name).expanduser()
+        self._folder = folder if folder.is_dir() else None
+        self._name, self.revision = str(self._folder or name), revision
+        if self._folder is None and not (isinstance(name, str) and is_hub_name(name)):
+            raise FileNotFoundError(f"{name} is neither a folder nor a name on Hugging Face.")
+        if self._folder is not None and revision is not None:
+            raise ValueError(f"`revision` is for a name on Hugging Face, but {name} is a folder.")
+
+    def __str__(self) -> str:
+        return self._name
+
+    def find(self, *names: str) -> Path:
+        """The first of these files that exists."""
+        if self._folder is None:
+            path = self._fetch(names)
+        else:
+            path = next(filter(Path.is_file, (self._folder / name for name in names)), None)
+        if path is None:
+            hint = " Pickles, such as .bin files, are never read." * ("safetensors" in names[0])
+            raise FileNotFoundError(f"{self} has no {' or '.join(names)}.{hint}")
+        return path
+
+    def _fetch(self, names: tuple[str, ...]) -> Path | None:
+        hub, options = import_extra("huggingface_hub", "hub"), {"revision": self.revision}
         # Cached files come first, so that a model that was fetched once loads offline.
-        cached = [n for n in names if isinstance(hub.try_to_load_from_cache(source, n), str)]
-        for name in cached or names:
+        cached = {name: hub.try_to_load_from_cache(self._name, name, **options) for name in names}
+        for name in sorted(names, key=lambda name: not isinstance(cached[name], str)):
             try:
-                return Path(hub.hf_hub_download(source, name))
-            except hub.errors.LocalEntryNotFoundError:
-                raise  # The hub is out of reach, so the file may well exist.
+                found = cached[name] if isinstance(cached[name], str) else None
+                path = Path(found or hub.hf_hub_download(self._name, name, **options))
+            except hub.errors.LocalEntryNotFoundError as error:  # The file may well exist.
+                raise OSError(
+                    f"Cannot fetch {name} of {self}, at {self.revision or 'main'}, from Hugging "
+                    "Face. Check the name, the revision and the connection, or pass a folder."
+                ) from error
             except hub.errors.EntryNotFoundError:
                 continue
-    else:
-        raise FileNotFoundError(f"{source} is neither a folder nor a name on Hugging Face.")
-    hint = " Pickles and sharded weights are not read." * names[0].endswith(".safetensors")
-    raise FileNotFoundError(f"{source} has no {' or '.join(names)}.{hint}")
+            self.revision = path.parents[name.count("/")].name
+            return path
+        return None
+
+
+def is_hub_name(name: str) -> bool:
+    """Whether it has the form of a repository's name, and no file has it."""
+    return bool(_REPOSITORY.fullmatch(name)) and not Path(name).exists()
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -61,7 +98,7 @@ def check_implemented(
     """Refuses a setting with which the original would compute something that our port does not."""
     for name, allowed in implemented.items():
         if name in config and config[name] not in allowed:
-            raise ValueError(
+            raise NotPorted(
                 f"{source} sets `{name}` to {config[name]!r}, but smoothjax implements only "
                 f"{' or '.join(map(repr, allowed))}. Run this model with `sj.from_torch`."
             )
@@ -71,10 +108,30 @@ def check_known(config: Mapping[str, Any], known: Collection[str], source: PathL
     """Refuses a setting whose effect we do not know. Names like `_version` are only metadata."""
     for name, value in config.items():
         if name not in known and not name.startswith("_"):
-            raise ValueError(
+            raise NotPorted(
                 f"{source} sets `{name}` to {value!r}, a setting that smoothjax does not "
                 "implement. Run this model with `sj.from_torch`."
             )
+
+
+def square_side(size: object, name: str, path: PathLike) -> int:
+    """The side of a square, which a file may give as a number, a list or a dictionary."""
+    sides = list(size.values()) if isinstance(size, dict) else np.ravel(np.array(size)).tolist()
+    if len(distinct := set(sides) - {None}) != 1:
+        raise NotPorted(f"{path} sets `{name}` to {size}, but smoothjax implements only squares.")
+    return distinct.pop()
+
+
+def read_normalisation(config: Mapping[str, Any], path: PathLike) -> tuple[np.ndarray, np.ndarray]:
+    """A preprocessor's mean and standard deviation, for pixels in [0, 1]."""
+    check_implemented(config, {"do_rescale": [True]}, path)
+    mean, std = 0.0, 1.0
+    if config.get("do_normalize", True):
+        if not {"image_mean", "image_std"} <= config.keys():
+            raise NotPorted(f"{path} must give `image_mean` and `image_std`.")
+        mean, std = config["image_mean"], config["image_std"]
+    scale = 255 * config.get("rescale_factor", 1 / 255)
+    return np.divide(mean, scale), np.divide(std, scale)
 
 
 def check_dtype(dtype: Any) -> None:

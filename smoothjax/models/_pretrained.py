@@ -1,16 +1,27 @@
-"""ResNets from weights in the layout of torchvision and timm."""
+"""ResNets from weights in the layout of torchvision, timm and Transformers."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
-import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
+from smoothjax._data.intake import PIXELS
 from smoothjax._files.atomic import PathLike
 from smoothjax._files.formats import read_tensors
+from smoothjax._validation import Numbers
 from smoothjax.models._base import Normalize
-from smoothjax.models._porting import check_implemented, check_known, fill, find_file, read_config
+from smoothjax.models._porting import (
+    NotPorted,
+    Repository,
+    check_implemented,
+    check_known,
+    fill,
+    read_config,
+    renamer,
+)
 from smoothjax.models._resnet import IMAGENET_LAYOUTS, ResNet
 
 # Means and standard deviations. CIFAR-10's are those that Cohen et al. (2019) trained with.
@@ -33,6 +44,21 @@ _PLAIN: dict[str, list] = {
 _WITHOUT_EFFECT = {
     "drop_block_rate", "drop_path_rate", "drop_rate", "num_classes", "zero_init_last",
 }  # fmt: skip
+_TRANSFORMERS: dict[str, list] = {
+    "downsample_in_bottleneck": [False],
+    "downsample_in_first_stage": [False],
+    "embedding_size": [64],
+    "hidden_act": ["relu"],
+    "num_channels": [3],
+}
+# Our names for layers, and those of Transformers.
+_RENAMES = {
+    r"^stem": "resnet.embedder.embedder",
+    r"^stages\.(\d+)\.(\d+)\.(layer|shortcut)s?": r"resnet.encoder.stages.\1.layers.\2.\3",
+    r"conv$": "convolution",
+    r"norm$": "normalization",
+    r"^head": "classifier.1",
+}
 
 
 def load_resnet(
@@ -58,29 +84,32 @@ def load_resnet(
         path: The file, as from `safetensors.torch.save_file(model.state_dict(), path)`.
         depth: 18, 34, 50, 101 or 152 for ImageNet. Any other `6 n + 2`, such as 20 or 110, for
             the CIFAR networks whose shortcuts are 1x1 convolutions where the width changes.
-        mean: The mean of each channel, to normalise with. By default it is ImageNet's, or for a
-            CIFAR network the one that Cohen et al. use on CIFAR-10.
+        mean: The mean of each channel, to normalise with. The file does not hold it. It is
+            ImageNet's by default for 1,000 classes, and for a CIFAR network of 10 the one that
+            Cohen et al. use. Any other network needs it.
         std: The standard deviation of each channel, with a default like that of `mean`.
         dtype: The type to compute in, such as `jnp.bfloat16`.
     """
-    stored = read_tensors(path)[0]
+    stored = read_tensors(path := Path(path).expanduser())[0]
     prefix = _shared_prefix(list(stored))
-    tensors = {
-        name.removeprefix(prefix).removeprefix("module."): tensor
-        for name, tensor in stored.items()
-        if not name.endswith("num_batches_tracked")
-    }
-    classes = tensors["fc.bias"].size if "fc.bias" in tensors else 1000
-    model = nnx.eval_shape(lambda: ResNet(depth, classes, dtype=dtype, rngs=nnx.Rngs(0)))
-    fill(model, tensors, _torch_name, path)
-    usual_mean, usual_std = _IMAGENET if depth in IMAGENET_LAYOUTS else _CIFAR10
-    mean, std = usual_mean if mean is None else mean, usual_std if std is None else std
-    model.normalize = Normalize(jnp.array(mean), jnp.array(std), (3,))
-    model.eval()
+    tensors = {name.removeprefix(prefix).removeprefix("module."): x for name, x in stored.items()}
+    usual, classes = (_IMAGENET, 1000) if depth in IMAGENET_LAYOUTS else (_CIFAR10, 10)
+    model = _build(depth, tensors, _torch_name, dtype, path)
+    if mean is None and std is None and model.head.out_features == classes:
+        mean, std = usual
+    if mean is None or std is None:
+        raise ValueError(
+            f"{path} does not say how its {model.head.out_features} classes' images were "
+            f"normalised. Pass both `mean` and `std`, as in training. The usual ones for this "
+            f"depth are `mean={usual[0]}, std={usual[1]}`."
+        )
+    model.normalize = Normalize(mean, std, (3,))
     return model
 
 
-def pretrained_resnet(name: PathLike, *, dtype: DTypeLike | None = None) -> ResNet:
+def pretrained_resnet(
+    name: PathLike, *, revision: str | None = None, dtype: DTypeLike | None = None
+) -> ResNet:
     """Reads a plain ResNet of timm, with its normalisation.
 
     It raises a `ValueError` that names any setting in `model_args` that is not implemented.
@@ -88,21 +117,62 @@ def pretrained_resnet(name: PathLike, *, dtype: DTypeLike | None = None) -> ResN
     Args:
         name: A repository on Hugging Face, such as `"timm/resnet18.a1_in1k"`, which needs the
             `hub` extra. Or a folder with its `config.json` and `model.safetensors`.
+        revision: The repository's branch, tag or commit.
         dtype: The type to compute in, such as `jnp.bfloat16`.
     """
-    config = read_config(path := find_file(name, "config.json"))
+    return read_timm_resnet(Repository(name, revision), dtype)
+
+
+def read_timm_resnet(source: Repository, dtype: DTypeLike | None) -> ResNet:
+    """`pretrained_resnet`, from a repository."""
+    config = read_config(path := source.find("config.json"))
     if config.get("architecture") not in _DEPTHS:
         raise ValueError(
-            f"`name` must be a plain ResNet in timm's layout, which {name} is not. Load it in "
-            "PyTorch, and pass it to `from_torch`."
+            f"{source} is not a plain ResNet in timm's layout. `from_transformers` reads the "
+            "models of Transformers. Load any other in PyTorch, and pass it to `from_torch`."
         )
     arguments = config.get("model_args") or {}
     for settings in (config, arguments):
         check_implemented(settings, _PLAIN, path)
     check_known(arguments, _PLAIN.keys() | _WITHOUT_EFFECT, path)
     mean, std = (config["pretrained_cfg"][part] for part in ("mean", "std"))
-    weights = find_file(name, "model.safetensors")
+    weights = source.find("model.safetensors")
     return load_resnet(weights, _DEPTHS[config["architecture"]], mean=mean, std=std, dtype=dtype)
+
+
+def read_transformers_resnet(
+    source: Repository, mean: Numbers, std: Numbers, dtype: DTypeLike | None
+) -> ResNet:
+    """A `ResNetForImageClassification` in one of the usual five depths."""
+    config = read_config(path := source.find("config.json"))
+    check_implemented(config, _TRANSFORMERS, path)
+    bottleneck = config.get("layer_type", "bottleneck") == "bottleneck"
+    layout = tuple(config.get("depths", (3, 4, 6, 3))), bottleneck
+    depths = [depth for depth, known in IMAGENET_LAYOUTS.items() if known == layout]
+    widths = [(256 if bottleneck else 64) * 2**stage for stage in range(4)]
+    if not depths or config.get("hidden_sizes", [256, 512, 1024, 2048]) != widths:
+        raise NotPorted(f"{path} has other depths or widths than ResNet-18 to 152.")
+    path = source.find("model.safetensors")
+    model = _build(depths[0], read_tensors(path)[0], renamer(_RENAMES), dtype, path)
+    model.normalize = Normalize(mean, std, (3,))
+    return model
+
+
+def _build(
+    depth: int,
+    tensors: dict[str, np.ndarray],
+    rename: Callable[[str], str],
+    dtype: DTypeLike | None,
+    path: PathLike,
+) -> ResNet:
+    """The network in evaluation mode. Its normalisation is left to the caller."""
+    tensors = {name: x for name, x in tensors.items() if not name.endswith("num_batches_tracked")}
+    classes = tensors[bias].size if (bias := f"{rename('head')}.bias") in tensors else 1000
+    model = nnx.eval_shape(lambda: ResNet(depth, classes, dtype=dtype, rngs=nnx.Rngs(0)))
+    fill(model, tensors, rename, path)
+    model.intake = PIXELS
+    model.eval()
+    return model
 
 
 def _shared_prefix(names: Sequence[str]) -> str:

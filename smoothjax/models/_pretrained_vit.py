@@ -7,28 +7,31 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
+from smoothjax._data.intake import PIXELS
 from smoothjax._files.atomic import PathLike
 from smoothjax._files.formats import read_tensors
 from smoothjax._validation import check_count
 from smoothjax.models._base import Normalize
 from smoothjax.models._porting import (
+    BICUBIC,
+    BILINEAR,
+    Repository,
     check_dtype,
     check_implemented,
     fill,
-    find_file,
     read_config,
+    read_normalisation,
     renamer,
+    square_side,
 )
 from smoothjax.models._vit import ViT
 
-_BILINEAR, _BICUBIC = 2, 3  # Their numbers in Pillow.
 _MODEL: dict[str, list] = {
     "model_type": ["vit", "dinov2"],
     "hidden_act": ["gelu"],
     "qkv_bias": [True],
     "use_swiglu_ffn": [False],
 }
-_PROCESSOR: dict[str, list] = {"do_rescale": [True], "resample": [_BILINEAR, _BICUBIC]}
 # Their names for tensors, and ours. Only the last part, such as `weight`, stays theirs.
 _RENAMES = {
     r"^(vit|dinov2)\.": "",
@@ -52,6 +55,7 @@ _UNUSED = ("embeddings.mask_token", "pooler.")  # No classifier reads them.
 def pretrained_vit(
     name_or_folder: PathLike,
     *,
+    revision: str | None = None,
     num_classes: int | None = None,
     image_size: int | None = None,
     dtype: DTypeLike | None = None,
@@ -59,14 +63,16 @@ def pretrained_vit(
     """Reads a ViT or a DINOv2 of Transformers, with its normalisation and without PyTorch.
 
     The network takes images in [0, 1], shaped `[batch, height, width, channels]`, and resizes
-    them whole. A crop that the original preprocessor makes is left to the caller. It raises a
+    them whole. `from_transformers` also crops as the original preprocessor does. It raises a
     `ValueError` that names any setting that is not implemented.
 
     Args:
         name_or_folder: A repository on Hugging Face, such as `"google/vit-base-patch16-224"` or
             `"facebook/dinov2-small"`, which needs the `hub` extra. Or a folder with its
             `config.json`, `preprocessor_config.json` and `model.safetensors`.
-        num_classes: Asks for a new head, which starts at zero and must be trained. Weights
+        revision: The repository's branch, tag or commit.
+        num_classes: The number of logits. A stored head of that size is kept. Otherwise the head is
+            new: it starts at zero, and is refused for certifying until it is trained. Weights
             without a head, such as DINOv2's, require it.
         image_size: The side that images are resized to, a multiple of the patch size. By default,
             the preprocessor's. Half the side costs about a quarter as much.
@@ -75,18 +81,25 @@ def pretrained_vit(
     check_dtype(dtype)
     if num_classes is not None:
         check_count("num_classes", num_classes, minimum=2)
-    settings = _architecture(name_or_folder)
-    mean, std, resizing = _preprocessing(name_or_folder, settings["dinov2"], image_size)
+    return read_vit(Repository(name_or_folder, revision), num_classes, image_size, dtype)
+
+
+def read_vit(
+    source: Repository, num_classes: int | None, image_size: int | None, dtype: DTypeLike | None
+) -> ViT:
+    """`pretrained_vit`, with its arguments checked."""
+    settings = _architecture(source)
+    mean, std, resizing = _preprocessing(source, settings["dinov2"], image_size)
     settings |= resizing
 
-    path, rename = find_file(name_or_folder, "model.safetensors"), renamer(_RENAMES)
+    path, rename = source.find("model.safetensors"), renamer(_RENAMES)
     tensors = {rename(name): tensor for name, tensor in read_tensors(path)[0].items()}
     tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(_UNUSED)}
     if num_classes is None and "head.bias" not in tensors:
-        raise ValueError(f"{name_or_folder} has no head. Pass `num_classes=` to get a new one.")
+        raise ValueError(f"{source} has no head. Pass `num_classes=` to get a new one.")
     classes = num_classes or tensors["head.bias"].size
     model = nnx.eval_shape(lambda: ViT(classes, **settings, dtype=dtype, rngs=nnx.Rngs(0)))
-    if num_classes is not None:
+    if np.shape(tensors.get("head.bias", 0)) != (classes,):
         tensors["head.weight"] = np.zeros((classes, model.head.in_features))
         tensors["head.bias"] = np.zeros(classes)
     if "patches.weight" in tensors:
@@ -96,15 +109,18 @@ def pretrained_vit(
         tensors["positions"] = _resize_positions(tensors["positions"], model._side)
     fill(model, tensors, lambda name: name, path)
     model.normalize = Normalize(mean, std, (settings["channels"],))
+    model.intake = PIXELS
     model.eval()
     return model
 
 
-def _architecture(source: PathLike) -> dict[str, Any]:
+def _architecture(source: Repository) -> dict[str, Any]:
     """The arguments of `ViT`. Where the file is silent, they are what Transformers assumes."""
-    config = read_config(path := find_file(source, "config.json"))
+    config = read_config(path := source.find("config.json"))
     check_implemented({"model_type": None} | config, _MODEL, path)
-    _side(config.get("image_size", 224), "image_size", path)  # The positions must form a square.
+    square_side(
+        config.get("image_size", 224), "image_size", path
+    )  # The positions must form a square.
     dinov2, width = config["model_type"] == "dinov2", config.get("hidden_size", 768)
     hidden = width * config.get("mlp_ratio", 4) if dinov2 else config.get("intermediate_size", 3072)
     return {
@@ -115,35 +131,23 @@ def _architecture(source: PathLike) -> dict[str, Any]:
         "heads": config.get("num_attention_heads", 12),
         "channels": config.get("num_channels", 3),
         "epsilon": config.get("layer_norm_eps", 1e-6 if dinov2 else 1e-12),
-        "patch_size": _side(config.get("patch_size", 14 if dinov2 else 16), "patch_size", path),
+        "patch_size": square_side(
+            config.get("patch_size", 14 if dinov2 else 16), "patch_size", path
+        ),
     }
 
 
-def _preprocessing(source: PathLike, dinov2: bool, size: int | None) -> tuple[Any, Any, dict]:
+def _preprocessing(source: Repository, dinov2: bool, size: int | None) -> tuple[Any, Any, dict]:
     """The mean and the standard deviation for pixels in [0, 1], and how to resize."""
-    config = read_config(path := find_file(source, "preprocessor_config.json"))
-    check_implemented(config, _PROCESSOR, path)
-    mean, std = 0.0, 1.0
-    if config.get("do_normalize", True):
-        if not {"image_mean", "image_std"} <= config.keys():
-            raise ValueError(f"{path} must give `image_mean` and `image_std`.")
-        mean, std = config["image_mean"], config["image_std"]
-    scale = 255 * config.get("rescale_factor", 1 / 255)
+    config = read_config(path := source.find("preprocessor_config.json"))
+    check_implemented(config, {"resample": [BILINEAR, BICUBIC]}, path)
     if size is None:
         check_implemented(config, {"do_resize": [True]}, path)
         name = "crop_size" if config.get("do_center_crop") else "size"
-        size = _side(config.get(name, 224), name, path)
-    resample = config.get("resample", _BICUBIC if dinov2 else _BILINEAR)
-    resizing = {"image_size": size, "bicubic": resample == _BICUBIC}
-    return np.divide(mean, scale), np.divide(std, scale), resizing
-
-
-def _side(size: Any, name: str, path: PathLike) -> int:
-    """The side of a square, which a file may give as a number, a list or a dictionary."""
-    sides = list(size.values()) if isinstance(size, dict) else np.ravel(size).tolist()
-    if len(sides := set(sides) - {None}) != 1:
-        raise ValueError(f"{path} sets `{name}` to {size}, but smoothjax implements only squares.")
-    return sides.pop()
+        size = square_side(config.get(name, 224), name, path)
+    resample = config.get("resample", BICUBIC if dinov2 else BILINEAR)
+    resizing = {"image_size": size, "bicubic": resample == BICUBIC}
+    return *read_normalisation(config, path), resizing
 
 
 def _resize_positions(positions: np.ndarray, side: int) -> np.ndarray:

@@ -1,11 +1,15 @@
 """The vision transformer, plain and as DINOv2 has it."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from smoothjax._validation import Numbers, check_count
+from smoothjax._guards.demands import demand
+from smoothjax._noise.base import Noise
+from smoothjax._validation import Numbers, check_count, is_traced
 from smoothjax.models._base import Attention, Network, Normalize, check_pixels, check_shape, dense
 
 
@@ -73,6 +77,7 @@ class ViT(Network):
         self.head = dense(2 * width if dinov2 else width, num_classes, None, rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        demand(functools.partial(_check_trained, jax.tree.leaves(self.head)))
         x = self._embed(x)
         for block in self.blocks:
             x = block(x)
@@ -115,6 +120,16 @@ class _Block(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         x += _scale(self.gain1, self.attention(self.norm1(x)))
         return x + _scale(self.gain2, self.fc2(_gelu(self.fc1(self.norm2(x)))))
+
+
+def _check_trained(leaves: list[object], _: Noise) -> None:
+    head = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
+    with jax.ensure_compile_time_eval():
+        if head and not is_traced(head) and not any(map(jnp.any, head)):
+            raise ValueError(
+                "The ViT's head is all zeros, so every image would be class 0 at the largest "
+                "radius. Train it first, as with `fit`, and certify the model that `fit` returns."
+            )
 
 
 def _layer_norm(width: int, epsilon: float, rngs: nnx.Rngs) -> nnx.LayerNorm:

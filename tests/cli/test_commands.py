@@ -1,5 +1,6 @@
 import shutil
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -8,9 +9,10 @@ from PIL import Image
 
 import smoothjax as sj
 from smoothjax._cli import main
-from smoothjax._cli.options import read_classes
-from smoothjax._cli.sources import arrange_for
-from smoothjax._data.classes import label_map
+from smoothjax._cli.sources import Source, arrange_for, load_data
+from smoothjax._data.classes import class_pairs
+from smoothjax._data.intake import Intake
+from smoothjax.datasets._text import read_classes
 from tests.datasets.helpers import put
 from tests.helpers import FILES, finish, python
 
@@ -22,6 +24,9 @@ def make():
         brightness = x.reshape(len(x), -1).mean(1) - 0.5
         return jnp.stack([-brightness, brightness], -1)
     return model
+
+def normalised():
+    return [(jnp.full((3, 4, 4), -2.0), 0)]
 
 def broken():
     raise KeyError("no weights")
@@ -60,13 +65,12 @@ def test_the_fixed_form_in_a_process_of_its_own(smoothjax):
     assert "100.0" in smoothjax(CERTIFY).out  # Another process finds the same fingerprints.
 
 
-@pytest.mark.optimised
 def test_train_certify_resume_and_report(smoothjax, tmp_path):
     smoothjax(
         "train --data digits --sigma 0.25 --noise quantized-gaussian --levels 17 --epochs 4 "
-        "--out model"
+        "--loss gaussian --out model"
     )
-    command = "certify --model model --data digits --every 9 --num-samples 300 --out run.tsv"
+    command = "certify --model model --data digits --every 9 --num-samples 100 --out run.tsv"
     table = smoothjax(command).out
     assert repr(sj.read_run("run.tsv").noise) == "QuantizedGaussian(sigma=0.25, levels=17)"
     assert sj.read_run("run.tsv").certified_accuracy(0) > 0.7
@@ -112,8 +116,53 @@ def test_a_checkpoint_labels_a_folder_that_lacks_a_class(smoothjax, tmp_path):
     np.savez("chw.npz", x_test=pixels.transpose(0, 3, 1, 2), y_test=np.eye(3)[[0] * 8 + [2] * 8])
     assert "channels first" in smoothjax(f"{command} --data chw.npz --out a.tsv").err  # It resumes.
     shutil.move("all/cat", "all/dog")
-    assert "images in 'dog'" in smoothjax(f"{command} --data all --out b.tsv", 1).err
+    assert "has 'dog'" in smoothjax(f"{command} --data all --out b.tsv", 1).err
     smoothjax(f"{command} --data all --out a.tsv --classes ant,bee,dog")
+
+
+def test_a_checkpoint_keeps_how_its_images_were_read(smoothjax, tmp_path, monkeypatch):
+    for name, centre in {"10": 0, "2": 255}.items():
+        pixels = np.pad(np.full((2, 2), centre, np.uint8), 3, constant_values=255 - centre)
+        put(tmp_path / f"all/{name}/1.png", Image.fromarray(pixels))
+    monkeypatch.setattr("smoothjax._cli.train.fit", lambda _, network, *__, **options: (
+        options["state_path"].touch() or network
+    ))  # fmt: skip
+    smoothjax("train --data all --crop 2 --sigma 0.1 --out model")
+    command = "certify --model model --num-samples 10 --out"
+    assert "of 2 by 2 pixels" in smoothjax(f"{command} a.tsv --data all").err
+    np.savez("bytes.npz", np.float32([0, 255]).repeat(4).reshape(2, 2, 2, 1), [2, 10])
+    command += " b.tsv --data bytes.npz"
+    assert "--classes sorted" in smoothjax(command, 1).err
+    assert "--as-is" in smoothjax(f"{command} --classes sorted", 1).err
+    smoothjax(f"{command} --classes sorted --as-is")
+    assert sj.read_run("b.tsv").label.tolist() == [1, 0]
+
+
+def test_a_named_data_set_is_labelled_by_the_names_of_the_models_classes(tmp_path):
+    (tmp_path / "test_batch.bin").write_bytes(b"\3" + bytes(3072))
+    source, names = Source("cifar10", {"data_dir": tmp_path}), "ship cat airplane automobile bird"
+    classes = (*names.split(), "deer", "dog", "frog", "horse", "truck")
+    model = types.SimpleNamespace(intake=Intake(classes=classes))
+    assert load_data(source, "test", sj.Gaussian(1), model)[1].tolist() == [1]
+    model.intake = Intake(classes=("tench", "goldfish"))
+    with pytest.raises(ValueError, match=r"has 'airplane'.*--classes 0\.\.9"):
+        load_data(source, "test", sj.Gaussian(1), model)
+    assert (
+        load_data(source.with_classes(read_classes("0..9")), "test", sj.Gaussian(1), model)[1] == 3
+    )
+
+
+def test_a_table_is_trained_on_and_certified(smoothjax, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "train.csv").write_text("mass,kind,age\n" + "900,owl,3\n100,ant,5\n" * 8)
+    (tmp_path / "test.csv").write_text("age;mass;kind\n3;880,5;owl\n")
+    smoothjax(
+        "train --data ~/train.csv --label-column kind --sigma 50,0.1 --epochs 8 --loss gaussian "
+        "--out ~/model"
+    )
+    smoothjax("certify --model ~/model --data test.csv --num-samples 100 --out ~/run.tsv")
+    run = sj.read_run("run.tsv")
+    assert run.label.tolist() == run.prediction.tolist() == [1]
 
 
 def test_a_log_and_a_model_of_release_0_1_0_keep_their_numbered_folders(smoothjax, tmp_path):
@@ -125,12 +174,11 @@ def test_a_log_and_a_model_of_release_0_1_0_keep_their_numbered_folders(smoothja
         )
     for file in FILES.glob("numbered-0.1.0.*"):
         shutil.copy(file, tmp_path)
-    result = smoothjax(
-        "certify --model numbered-0.1.0.safetensors --data data --num-samples 100 "
-        "--out numbered-0.1.0.tsv"
-    )
+    command = "certify --model numbered-0.1.0.safetensors --data data --num-samples 100 --out "
+    assert "--classes sorted" in smoothjax(command + "new.tsv", 1).err
+    smoothjax(command + "numbered-0.1.0.tsv")
     run = sj.read_run("numbered-0.1.0.tsv")
-    assert "--classes 0..11" in result.err and len(run) == 12 and run.correct.all()
+    assert len(run) == 12 and run.correct.all()
 
 
 @pytest.mark.parametrize(
@@ -143,7 +191,7 @@ def test_a_log_and_a_model_of_release_0_1_0_keep_their_numbered_folders(smoothja
 )
 def test_a_file_of_classes(tmp_path, name, data):
     (tmp_path / name).write_bytes(data)
-    assert label_map(read_classes(str(tmp_path / name))) == {"b": 0, "été": 1}
+    assert dict(class_pairs(read_classes(str(tmp_path / name)))) == {"b": 0, "été": 1}
     assert read_classes("9..11") == ("9", "10", "11")
 
 
@@ -160,7 +208,7 @@ def test_a_file_of_classes(tmp_path, name, data):
 )
 def test_channels_move_to_where_a_checkpoint_has_them(kind, arguments, given, expected):
     network = nnx.eval_shape(lambda: getattr(sj.models, kind)(*arguments, 2, rngs=nnx.Rngs(0)))
-    arranged = arrange_for(network, "data", np.zeros((2, *given)), False)
+    arranged = arrange_for(network, Source("data", {}), np.zeros((2, *given)))
     assert arranged.shape == (2, *expected)
 
 
@@ -193,6 +241,12 @@ def test_the_demo_shows_both_models(smoothjax):
         (CERTIFY.replace("run.tsv", "net.py/run.tsv"), "net.py"),
         (CERTIFY + " --classes names.txt", "names.txt cannot be read as classes"),
         (CERTIFY + " --classes a,,b", "Entry 2"),
+        (CERTIFY + " --resize 8", "--resize would have no effect"),
+        (CERTIFY + " --revision v2", "--revision needs"),
+        (CERTIFY.replace("test.npz", "bytes.npz"), "Divide them by 255"),
+        (CERTIFY.replace("test.npz", "normalised.npz"), "pass --as-is"),
+        (CERTIFY.replace("test.npz", "net:normalised"), "pass --as-is"),
+        ("train --data bytes.npz --sigma 1 --out model", "pass --as-is"),
         (CERTIFY + " --noise cauchy", "no noise family"),
         (CERTIFY + " --stop-at 1 --stop-within 1", "not both"),
         ("certify", "Missing option"),
@@ -202,6 +256,8 @@ def test_the_demo_shows_both_models(smoothjax):
     ],
 )
 def test_a_mistake_is_one_line(smoothjax, capsys, line, message):
+    np.savez("bytes.npz", np.float32(PIXELS), [0, 1, 0, 1])
+    np.savez("normalised.npz", pixel_values=PIXELS / 127.5 - 1, labels=[0, 1, 0, 1])
     np.savez("names.npz", a=[1], b=[1])
     np.savez("objects.npz", inputs=np.array([{}]), labels=[0])
     with pytest.raises(SystemExit) as exit:

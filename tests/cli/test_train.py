@@ -6,7 +6,6 @@ from unittest import mock
 import numpy as np
 import pytest
 
-import smoothjax as sj
 from smoothjax._cli import main, train
 from smoothjax._cli.examples import check_not_ids
 from smoothjax._files.locks import locked
@@ -18,7 +17,6 @@ TRAIN = "train --data data.npz --sigma 1 --out"
 def refusal(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(train, "fit", mock.Mock(side_effect=AssertionError("It trained.")))
-    monkeypatch.setattr(sj.models.MLP, "__init__", lambda *_, **__: None)
 
     def run(line, labels=(0, 1)):
         np.savez("data.npz", inputs=np.eye(2, dtype=np.float32), labels=labels)
@@ -51,6 +49,11 @@ def test_an_unwritable_folder_is_found_at_once(refusal):
 
 def test_id_numbers_are_refused(refusal):
     assert "ID numbers: they ask for 7,000,001" in refusal(f"{TRAIN} model", (12, 7_000_000))
+
+
+def test_a_network_too_large_to_train_is_not_built(refusal, monkeypatch):
+    monkeypatch.setattr("smoothjax._backend.memory._host_memory", lambda: 10**5)
+    assert "Training mlp on inputs of shape (2,) needs" in refusal(f"{TRAIN} model")
 
 
 def test_only_many_classes_that_are_mostly_empty_count_as_ids():

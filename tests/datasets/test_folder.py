@@ -1,5 +1,8 @@
 """Folders of images: their pixels, their labels, and what is said about the rest."""
 
+import struct
+import zlib
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -84,12 +87,14 @@ def test_skipped_files_are_named_and_litter_is_not(tmp_path):
     for name in ("a/1.jpg", "a/2.jfif", "a/deep/3.pgm", "b/1.JPEG", "b/@eaDir/1.jpg", "loose.png"):
         put(tmp_path / name)
     (tmp_path / "__pycache__").mkdir()
-    for name in ("__pycache__/net.pyc", "README", "a/Thumbs.db", "a/._1.jpg", "b/2.heic"):
+    for name in ("__pycache__/net.pyc", "README", "a/Thumbs.db", "a/._1.jpg", "b/2.xml"):
         (tmp_path / name).touch()
-    (tmp_path / "b/link").symlink_to(tmp_path / "a")
-    with pytest.warns(UserWarning, match=r"skipped 'loose.png', 'b/2.heic', 'b/link'\. "):
+    with pytest.warns(UserWarning, match=r"skipped 'loose.png', 'b/2.xml'\. "):
         folder = image_folder(tmp_path)
     assert folder.labels.tolist() == [0, 0, 0, 1] and folder.classes == ("a", "b")
+    (tmp_path / "b/3.heic").touch(), (tmp_path / "b/link").symlink_to(tmp_path / "a")
+    with pytest.raises(ValueError, match=r"'b/3\.heic', 'b/link', whose images would be left out"):
+        image_folder(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -101,35 +106,17 @@ def test_given_classes_label_the_folders(tmp_path, classes, labels):
     assert image_folder(tmp_path, classes=classes).labels.tolist() == labels
 
 
-def test_numbered_folders_are_sorted_as_text_with_a_warning(tmp_path):
-    for number in range(10):
-        put(tmp_path / f"{number}/1.png")
-    assert image_folder(tmp_path).labels.tolist() == list(range(10))
-    put(tmp_path / "10/1.png")
-    with pytest.warns(UserWarning, match=r"folder 10 has label 2.*range\(11\)"):
-        assert image_folder(tmp_path).labels.tolist() == list(range(11))
-    folder = image_folder(tmp_path, classes=range(11))
-    assert folder.labels.tolist() == [int(path.parent.name) for path in folder.paths]
-
-
-def test_doubtful_subfolders_are_named(tmp_path):
-    put(tmp_path / "train/a/1.png"), put(tmp_path / "val/a/1.png")
-    with pytest.warns(UserWarning, match="splits"):
-        image_folder(tmp_path)
-    (tmp_path / "logs").mkdir()
-    with pytest.warns(UserWarning, match="no images in 'logs'"):
-        assert image_folder(tmp_path).labels.tolist() == [1, 2]
-
-
 @pytest.mark.parametrize(
     "options, message",
     [
-        ({"classes": ["a", "c"]}, "has images in 'b'"),
-        ({"classes": ["a", "b", "a"]}, "'a' more than once"),
+        ({"classes": ["a", "c"]}, "has 'b'"),
+        ({"classes": ["a", "b", "a"]}, "'a', which the classes have more than once"),
         ({"classes": {"a", "b"}}, "not a set"),
         ({"classes": []}, "is empty"),
         ({"classes": "ab"}, "not a str"),
         ({"classes": {0: "a", 1: "b"}}, "names to labels"),
+        ({"classes": range(10**10)}, "at most 10,000,000"),
+        ({"image_size": 22400}, "at most 4,096"),
         ({"resize": 0}, "`resize`"),
         ({"crop": 2, "image_size": 2}, "not both"),
         ({"channels": 4}, "1 or 3"),
@@ -149,5 +136,58 @@ def test_a_stray_folder_keeps_the_label_that_release_0_1_0_gave_it(tmp_path):
     for name in ("__pycache__", "cat", "dog", "lost+found", ".git"):
         (tmp_path / name).mkdir()
     assert classes_with_litter(tmp_path, 2) is None
-    with pytest.warns(UserWarning, match="__pycache__"):
-        assert classes_with_litter(tmp_path, 3) == ("__pycache__", "cat", "dog")
+    assert classes_with_litter(tmp_path, 3) == ("__pycache__", "cat", "dog")
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_tiff_is_turned_once_or_not_at_all(tmp_path, orientation):
+    (exif := Image.Exif())[0x0112] = orientation
+    for suffix in ("png", "tif"):
+        put(tmp_path / f"a/1.{suffix}", image := speckles(3, 2), exif=exif)
+    np.testing.assert_array_equal(*pixels(tmp_path))
+    np.testing.assert_array_equal(pixels(tmp_path, upright=False), [image, image])
+
+
+@pytest.mark.parametrize("suffix", ["tif", "gif", "png"])
+def test_later_pages_are_not_dropped(tmp_path, suffix):
+    put(
+        tmp_path / f"a/1.{suffix}",
+        speckles(4, 4),
+        save_all=True,
+        append_images=[Image.new("RGB", (4, 4))],
+    )
+    with pytest.raises(ValueError, match="2 pages or frames"):
+        pixels(tmp_path)
+
+
+def png_of_16_bits():
+    header = struct.pack(">2I5B", 1, 1, 16, 2, 0, 0, 0)
+    chunks = [b"IHDR" + header, b"IDAT" + zlib.compress(b"\0" + b"\x0f\xff" * 3), b"IEND"]
+    sized = (
+        (len(chunk) - 4).to_bytes(4) + chunk + zlib.crc32(chunk).to_bytes(4) for chunk in chunks
+    )
+    return b"\x89PNG\r\n\x1a\n" + b"".join(sized)
+
+
+def tiff_of_16_bits():
+    tags = {256: 1, 257: 1, 258: 16, 262: 2, 273: 8, 277: 3, 279: 6}
+    entries = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
+    return b"II*\0\x0e\0\0\0" + b"\xff\x0f" * 3 + b"\7\0" + entries + bytes(4)
+
+
+@pytest.mark.parametrize(
+    "suffix, data",
+    [("png", png_of_16_bits()), ("tif", tiff_of_16_bits()), ("ppm", b"P6 1 1 65535 " + bytes(6))],
+    ids=["png", "tif", "ppm"],
+)
+def test_16_bit_colours_are_not_cut_to_8(tmp_path, suffix, data):
+    (tmp_path / "a").mkdir()
+    (tmp_path / f"a/1.{suffix}").write_bytes(data)
+    with pytest.raises(ValueError, match="not 8-bit"):
+        pixels(tmp_path)
+
+
+def test_a_thin_image_is_not_scaled_without_limit(tmp_path):
+    put(tmp_path / "a/1.png", Image.new("L", (5000, 1)))
+    with pytest.raises(ValueError, match="256 by 1,280,000 pixels"):
+        pixels(tmp_path, resize=256, crop=224)

@@ -53,10 +53,3 @@ def test_a_damaged_file_is_named(tmp_path):
     path.write_bytes(path.read_bytes().replace(X.tobytes(), (1 - X).tobytes()))
     with pytest.raises(ValueError, match=r"data\.npz does not hold.*CRC"):
         read_npz(path, "test")
-
-
-def test_floats_up_to_255_are_named_and_left_as_they_are(tmp_path):
-    with pytest.warns(UserWarning, match="floats up to 255"):
-        assert read(tmp_path, {"x": X * 255, "y": Y})[0].max() == 255
-    read(tmp_path, {"x": X * 5 - 2, "y": Y})  # Standardised images,
-    read(tmp_path, {"x": X[:, 0] * 90, "y": Y})  # and a table.

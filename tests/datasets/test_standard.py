@@ -71,7 +71,7 @@ def test_a_wrong_or_failed_download_is_named(server, folder):
         sj.datasets.mnist()
     file.unlink()
     with pytest.raises(OSError, match="folder="):
-        sj.datasets.mnist()
+        len(sj.datasets.mnist().train)
 
 
 def test_unpacked_files_read_and_damaged_ones_are_named(folder):
@@ -92,3 +92,15 @@ def test_the_pickled_cifar_is_not_read(tmp_path):
     (tmp_path / "cifar-10-python.tar.gz").touch()
     with pytest.raises(FileNotFoundError, match="pickle"):
         sj.datasets.cifar10(folder=tmp_path)
+
+
+def test_the_test_files_alone_are_enough(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in (*_standard._IDX_FILES[:2], _standard._CIFAR_ARCHIVE):
+        (folder / name).unlink()
+    (tmp_path / "batch").rename(folder / "test_batch.bin")
+    for load, labels in [(sj.datasets.mnist, [7, 8, 9]), (sj.datasets.cifar10, [4])]:
+        data = load(folder="~/files")
+        assert data.test.labels.tolist() == labels
+        with pytest.raises(FileNotFoundError, match=r"train-images|data_batch_1"):
+            len(data.train)

@@ -8,13 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from PIL import Image
 
 import smoothjax as sj
+from smoothjax._data.intake import check_data
 from smoothjax._files.formats import read_tensors, write_tensors
 from smoothjax.models._checkpoint import _FORMAT
+from tests.datasets.helpers import put
 from tests.helpers import FILES, KEY, assert_same
 
 SHAPE = (16, 16, 2)
+PIXELS = np.linspace(0, 1, 128, dtype=np.float32).reshape(2, 8, 8, 1)
 NETWORKS = {
     "mlp": lambda **k: sj.models.MLP(SHAPE, 3, hidden=[4], dtype=jnp.bfloat16, **k),
     "lenet": lambda **k: sj.models.LeNet(SHAPE, 3, **k),
@@ -63,6 +67,38 @@ def test_a_checkpoint_of_format_1_opens():
 
 def test_a_checkpoint_of_format_2_opens():
     assert sj.models.load(FILES / "checkpoint-v2.safetensors").classes == ("dark", "light")
+
+
+def test_a_checkpoint_of_format_4_reads_a_folder_as_in_training(tmp_path):
+    saved = sj.models.load(FILES / "checkpoint-v4.safetensors")
+    put(tmp_path / "light/1.png", Image.fromarray(np.pad(np.full((2, 2), 255, np.uint8), 1)))
+    inputs, labels = sj.datasets.image_folder(tmp_path, like=saved)
+    assert inputs[0].ravel().tolist() == [1] * 4 and labels.tolist() == [1]
+    assert saved.model(inputs[:]).argmax() == 1
+    assert sj.datasets.image_folder(tmp_path, like=saved, image_size=3).inputs.shape[1] == 3
+    forgotten = sj.datasets.image_folder(tmp_path, classes=saved.classes)
+    with pytest.raises(ValueError, match="read with `resize`, `crop`, but these are not"):
+        check_data(saved.model, forgotten.inputs, None, 2)
+
+
+@pytest.mark.parametrize(
+    "trained, given, message",
+    [
+        (PIXELS, 255 * PIXELS, "from 0 to 1, but these run from 0 to 255"),
+        (255 * PIXELS, PIXELS, "from 0 to 255, but these run from 0 to 1"),
+        (255 * PIXELS, np.uint8(255 * PIXELS), "from 0 to 255, but these run from 0 to 1"),
+        (4 * PIXELS - 2, PIXELS, "from -2 to 2"),
+        (PIXELS, PIXELS[:, :4, :4], r"shape \(8, 8, 1\), but these have \(4, 4, 1\)"),
+    ],
+)
+def test_data_of_another_scale_or_size_are_refused(tmp_path, trained, given, message):
+    sj.models.save(tmp_path / "model", tiny(), sj.Gaussian(1), inputs=trained)
+    model = sj.models.load(tmp_path / "model").model
+    check_data(model, 1.2 * trained, None, 2)
+    with pytest.raises(ValueError, match=message):
+        check_data(model, given, None, 2)
+    model.intake = None
+    check_data(model, given, None, 2)
 
 
 @pytest.mark.parametrize("classes", [None, ("b", "a"), {"a": 1, "b": 1, "c": 0}])
@@ -122,6 +158,8 @@ def edited(folder, **changes):
         ("noise", {"kind": "Gaussian", "sigma": "wide"}),
         ("settings", {"input_shape": 2}),
         ("settings", {"input_shape": 2, "num_classes": "two"}),
+        ("intake", {"low": [0]}),
+        ("intake", {"images": {"zoom": 2}}),
         ("classes", 2),
         ("classes", ["only"]),
     ],
@@ -131,12 +169,12 @@ def test_a_damaged_entry_is_named_with_the_file(tmp_path, key, value):
         sj.models.load(edited(tmp_path, **{key: value}))
 
 
-def test_only_a_default_that_fills_a_gap_warns(tmp_path):
+def test_no_default_fills_a_gap(tmp_path):
     with warnings.catch_warnings(action="error"):
         for path in FILES.glob("*.safetensors"):
             own = nnx.Linear(2, 2, rngs=nnx.Rngs(0)) if "v3" in path.name else None
             sj.models.load(path, model=own)
-    with pytest.warns(UserWarning, match="incomplete.*levels=256"):
+    with pytest.raises(ValueError, match="damaged: it lacks levels"):
         sj.models.load(edited(tmp_path, noise={"kind": "QuantizedGaussian", "sigma": 0.25}))
 
 

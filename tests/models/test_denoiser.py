@@ -143,6 +143,23 @@ def test_bad_arguments_are_named(folder, arguments, error, message):
         sj.models.pretrained_denoiser(**{"name_or_folder": folder, "sigma": 0.25} | arguments)
 
 
+@pytest.mark.parametrize("noise", [sj.Gaussian(0.5), sj.Laplace(0.25), sj.Ablation(0.25)])
+def test_another_noise_is_refused_only_by_the_denoiser_that_is_called(folder, noise):
+    def shapes(model, noise):
+        return jax.eval_shape(lambda: sj.certify(KEY, model, images(1, 1, 1, 2), noise))
+
+    zoo = {
+        sigma: sj.models.pretrained_denoiser(folder, sigma, predictor=lambda x, t: x)
+        for sigma in (0.25, 1.0)
+    }
+    model = jax.jit(lambda x: zoo[0.25](x)[:, 0, 0])
+    shapes(model, sj.Gaussian(0.25))
+    with pytest.raises(ValueError, match=r"denoiser is for sigma 0\.25"):
+        shapes(model, noise)
+    zoo[0.25].sigma = None
+    shapes(model, sj.Gaussian(0.5))
+
+
 def test_a_latent_pipeline_is_refused(folder):
     write_config(folder / "model_index.json", unet=[], vqvae=[])
     with pytest.raises(ValueError, match="latent"):

@@ -29,7 +29,10 @@ def test_a_state_dict_loads_and_its_faults_are_named(tmp_path):
     twin, path = twins.resnet(18, 7), tmp_path / "weights"
     twin(torch.randn(2, 3, 64, 64))  # Moves the batch statistics.
     safetensors.save_file(weights := twin.state_dict(), path)
-    assert_like_torch(sj.models.load_resnet(path, 18), twin, PHOTOS[:, :64, :64])
+    with pytest.raises(ValueError, match="Pass both `mean` and `std`"):
+        sj.models.load_resnet(path, 18)
+    model = sj.models.load_resnet(path, 18, mean=[0.5] * 3, std=[0.3] * 3)
+    assert_like_torch(model, twin, PHOTOS[:, :64, :64], 0.5, 0.3)
     del weights["layer2.0.downsample.1.running_var"]
     safetensors.save_file(weights | {"conv1.weight": torch.zeros(64, 3, 3, 3)}, path)
     with pytest.raises(

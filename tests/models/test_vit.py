@@ -7,6 +7,7 @@ from flax import nnx
 from PIL import Image
 
 import smoothjax as sj
+from tests.helpers import KEY
 from tests.models.oracles import assert_close, forward, images, scrambled, write_config
 
 TINY = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 4}
@@ -53,6 +54,16 @@ def test_a_backbone_needs_a_new_head(tmp_path):
     model = sj.models.pretrained_vit(tmp_path, num_classes=16, dtype=jnp.bfloat16)
     model.head.kernel[...] += jnp.eye(16)
     assert_close(forward(model, x), run(twin, x)[:, 0], 0.03)
+
+
+def test_a_trained_head_is_kept_and_one_of_zeros_is_refused(tmp_path):
+    twin = saved(tmp_path, "ViTForImageClassification")
+    kept = sj.models.pretrained_vit(tmp_path, num_classes=5)
+    np.testing.assert_array_equal(kept.head.kernel[...].T, twin.classifier.weight)
+    new = sj.models.pretrained_vit(tmp_path, num_classes=3)
+    for model in (new, lambda x: new(x)):
+        with pytest.raises(ValueError, match="head is all zeros"):
+            sj.certify(KEY, model, images(1, 16, 16, 3), sj.Gaussian(0.25))
 
 
 @pytest.mark.hub

@@ -7,11 +7,9 @@ import numpy as np
 import pytest
 
 import smoothjax as sj
-from smoothjax._data.classes import compare_classes
 from smoothjax._data.items import Items
 from smoothjax._runs.inputs import rows_to_judge, warn_near_chance
-from tests.datasets.helpers import put
-from tests.helpers import assert_same, threshold
+from tests.helpers import assert_same
 from tests.runs.helpers import X, Y
 from tests.runs.helpers import run_line as run
 
@@ -73,21 +71,6 @@ def test_a_bad_data_set_touches_no_file(tmp_path, inputs, message):
     with pytest.raises((TypeError, ValueError), match=message):
         run(tmp_path / "run.tsv", x=inputs, y=None, every=20)
     assert not list(tmp_path.iterdir())
-
-
-def test_folders_are_counted_against_the_logits(tmp_path):
-    def certify():
-        x, y = sj.datasets.image_folder(tmp_path)
-        return run(x=x, y=y, model=threshold)
-
-    put(tmp_path / "b/1.png")
-    with pytest.raises(UserWarning, match="1 classes, but the model has 2 logits"):
-        certify()
-    for classes in (("a", "b"), {"b": 1}):  # Neither warns: a map may leave classes out.
-        compare_classes(classes, np.array([1]), 2)
-    put(tmp_path / "a/1.png"), put(tmp_path / "c/1.png")
-    with pytest.raises(ValueError, match="3 classes, but the model has 2 logits"):
-        certify()
 
 
 class Rows(types.SimpleNamespace):
