@@ -147,9 +147,8 @@ def _first_inputs(data: Any) -> np.ndarray:
         for item in items
         if isinstance(item, tuple | list | Mapping)
     ]
-    return np.stack(
-        [to_numpy(x) for x in parts if np.shape(x) == np.shape(parts[0])] or [np.zeros(0)]
-    )
+    arrays = list(map(to_numpy, parts)) or [np.zeros(0)]
+    return np.stack([array for array in arrays if array.shape == arrays[0].shape])
 
 
 def _read_named(source: Source, split: str, stored: Classes | None) -> tuple[Inputs, np.ndarray]:

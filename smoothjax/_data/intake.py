@@ -10,6 +10,7 @@ from flax import nnx
 
 from smoothjax._data.classes import Classes, candidate_labels, whole_number
 from smoothjax._data.loaders import is_loader
+from smoothjax._devices.hosts import to_numpy
 
 GEOMETRY = ("resize", "crop", "image_size")
 _SLACK = 0.5  # Pixels may be so far outside [0, 1], as after a perturbation or a sharp resizing.
@@ -133,7 +134,7 @@ def off_scale(pixels: jax.Array | np.ndarray) -> str | None:
 
 def sample_of(inputs: Any) -> np.ndarray:
     """Evenly spaced rows of an array."""
-    return np.asarray(inputs[:: len(inputs) // _SAMPLE + 1])
+    return to_numpy(inputs[:: len(inputs) // _SAMPLE + 1])
 
 
 def check_data(model: object, inputs: Any, listed: object, num_logits: int) -> None:
@@ -163,7 +164,7 @@ def check_data(model: object, inputs: Any, listed: object, num_logits: int) -> N
         _check_scale(
             wanted, np.linspace(np.clip(wanted.low[0], 0, 1), min(*wanted.high, 1), _ENOUGH)
         )
-    elif isinstance(inputs, np.ndarray | jax.Array) and inputs.size:
+    elif hasattr(inputs, "__array__") and all(getattr(inputs, "shape", ()) or [0]):
         _check_scale(wanted, sample_of(inputs))
 
 

@@ -35,7 +35,7 @@ class Features(np.ndarray):
 
     intake = Intake()
 
-    def __array_wrap__(
+    def __array_wrap__(  # type: ignore[override]
         self, array: np.ndarray, context: object = None, return_scalar: bool = False, /
     ) -> np.ndarray:
         return np.asarray(array)[()] if return_scalar else np.asarray(array)

@@ -6,6 +6,7 @@ import warnings
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from flax import nnx
 from PIL import Image
@@ -87,6 +88,7 @@ def test_a_checkpoint_of_format_4_reads_a_folder_as_in_training(tmp_path):
         (PIXELS, 255 * PIXELS, "from 0 to 1, but these run from 0 to 255"),
         (255 * PIXELS, PIXELS, "from 0 to 255, but these run from 0 to 1"),
         (255 * PIXELS, np.uint8(255 * PIXELS), "from 0 to 255, but these run from 0 to 1"),
+        (PIXELS.reshape(2, 64), pd.DataFrame(255 * PIXELS.reshape(2, 64)), "from 0 to 255"),
         (4 * PIXELS - 2, PIXELS, "from -2 to 2"),
         (PIXELS, PIXELS[:, :4, :4], r"shape \(8, 8, 1\), but these have \(4, 4, 1\)"),
     ],
