@@ -32,6 +32,27 @@ def test_curves_follow_the_run_and_mark_its_ceiling():
     assert sj.plot.top_probability(run).lines[0].get_ydata()[[0, -1]].tolist() == [2 / 3, 0]
 
 
+def test_a_stopped_run_has_points_and_no_curve():
+    full = sj.read_run(FILES / "run-v1.tsv")
+    stop = {"kind": "StopAtRadii", "radii": [0, 0.35]}
+    stopped = dataclasses.replace(full, name="stopped", settings={**full.settings, "stop": stop})
+    with pytest.warns(UserWarning, match="pools"):
+        _, points, envelope = sj.plot.certified_accuracy([full, stopped], envelope=True).lines
+    for line in (points, envelope):
+        assert line.get_xydata().tolist() == [[0, 2 / 3], [0.35, 1 / 3]]
+        assert line.get_linestyle() == "None"
+    with pytest.warns(UserWarning, match="stopped .* is left out"):
+        assert len(sj.plot.top_probability([full, stopped]).lines) == 1
+
+
+def test_seeds_give_their_mean_in_a_band():
+    runs = [make([1] * hits + [0.1] * (4 - hits), noise=sj.Gaussian(1.0)) for hits in (1, 2, 3)]
+    (ax,) = sj.plot.certified_accuracy({"a": runs}, group=True)
+    assert np.interp(0.5, *ax.lines[0].get_data()) == 0.5
+    x, y = ax.collections[0].get_paths()[0].vertices.T
+    assert set(y[(x > 0.2) & (x < 0.9)]) == {0.25, 0.75}
+
+
 def many_runs():
     """Seven methods at three sigmas. Method `m` certifies `m + 1` of 8 inputs, to 2 sigma."""
     logged = sj.read_run(FILES / "run-v1.tsv").settings

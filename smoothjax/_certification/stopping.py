@@ -28,8 +28,9 @@ _AIM = 0.6  # Of the tolerance. Aiming inside it leaves room for the guess to be
 class StopAtRadii(Pytree):
     """Stops sampling an input once each of these radii is certified, or out of its reach.
 
-    Certified accuracy at these radii is nearly that of a full run. Other radii, and the average
-    radius, are understated. That includes accuracy at radius 0, unless 0 is in the list.
+    Radius 0, which says whether there is a prediction at all, is always among them. Certified
+    accuracy at these radii is nearly that of a full run. No other figure is measured, so a `Run`
+    refuses to give one.
 
     Attributes:
         radii: A radius or a list of radii, in the units of the inputs.
@@ -40,9 +41,12 @@ class StopAtRadii(Pytree):
     def __post_init__(self) -> None:
         check_positive("radii", self.radii, or_zero=True)
         xp = jnp if is_traced(self.radii) else np
-        object.__setattr__(self, "radii", xp.array(self.radii, np.float32).ravel())
-        if not self.radii.size:
+        radii = xp.array(self.radii, np.float32).ravel()
+        if not radii.size:
             raise ValueError("`radii` must hold at least one radius.")
+        if is_traced(radii) or radii.all():
+            radii = xp.pad(radii, (1, 0))
+        object.__setattr__(self, "radii", radii)
 
     def _continues(self, radius: jax.Array, reach: jax.Array) -> jax.Array:
         radii, radius, reach = self.radii[None], radius[:, None], reach[:, None]

@@ -28,7 +28,7 @@ from smoothjax.plot._curves import draw_accuracy, draw_probability
     "--name", "names", multiple=True,
     help="Give once for each log, to name its run, or with --group its method.",
 )  # fmt: skip
-@click.option("--group", is_flag=True, help="Arrange by sigma and method, as in macer-0.25.tsv.")
+@click.option("--group", is_flag=True, help="Arrange by method, sigma and seed: macer-0.25-seed1.")
 @click.option("--baseline", metavar="NAME", help="Add paired differences from this run or method.")
 @click.option("--radii", type=options.numbers, metavar="RADII", help="Such as 0,0.5,1.")
 @click.option("--format", type=click.Choice(FORMATS), default="text")
@@ -86,6 +86,8 @@ def report_command(
     options.explain_table()
     if listed[0].task or not listed[0].norm:
         click.echo(f"r is the {listed[0]._unit}.", err=True)
+    if any(run._stopped_at is not None for run in listed):
+        click.echo("A blank was not measured, because its run stopped early.", err=True)
     if passed_on["baseline"] is not None:
         click.echo("Differences are paired by index. s.e. is their standard error.", err=True)
     if plot is not None:

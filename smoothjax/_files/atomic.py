@@ -35,7 +35,7 @@ def check_leases() -> None:
 
 def write_atomically(path: PathLike, data: bytes) -> None:
     """Replaces the file in one step, once the data is on the disk."""
-    real = Path(path).resolve()
+    real = Path(path).expanduser().resolve()
     partial = real.with_name(f".{real.name}.{secrets.token_hex(8)}.partial")
     with writing(path, "Any earlier file of that name is intact."):
         real.parent.mkdir(parents=True, exist_ok=True)

@@ -62,7 +62,7 @@ class Format(NamedTuple):
 
 def read_text(path: PathLike) -> str:
     """A user's text file, in whichever encoding it was saved. It is empty if it holds no text."""
-    data = Path(path).read_bytes()
+    data = Path(path).expanduser().read_bytes()
     with contextlib.suppress(UnicodeDecodeError):  # Short UTF-8 could pass for another encoding.
         if b"\0" not in data[:4]:  # UTF-16 without a mark can be valid UTF-8.
             return data.decode("utf-8-sig")
@@ -81,7 +81,7 @@ def write_tensors(
 
 def read_tensors(path: PathLike) -> tuple[dict[str, np.ndarray], str]:
     """The arrays of any safetensors file, and the JSON that `write_tensors` put there, if any."""
-    if not Path(path).is_file():
+    if not (path := Path(path).expanduser()).is_file():
         raise FileNotFoundError(f"There is no file {path}.")
     try:
         with safetensors.safe_open(path, "numpy") as file:

@@ -27,7 +27,7 @@ def locked(path: PathLike) -> Iterator[None]:
         ValueError: If another writer holds the file.
         OSError: If the folder cannot be written.
     """
-    real = Path(path).resolve()
+    real = Path(path).expanduser().resolve()
     lock, lease = (real.with_name(f".{real.name}.{kind}") for kind in ("lock", "lease"))
     with contextlib.ExitStack() as stack:
         with writing(path, f"Its folder and the lock file {lock} must be writable."):

@@ -4,10 +4,12 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from smoothjax._devices.hosts import digest
+from smoothjax._files.formats import differences
 from smoothjax._noise.ablation import Ablation
 from smoothjax._noise.gaussian import Gaussian
 from smoothjax._reports.pairing import check_same_data
-from smoothjax._reports.sigmas import known_sigma, split_name, with_sigma
+from smoothjax._reports.sigmas import known_sigma, split_name, with_sigma, without_seed
 from smoothjax._runs.run import Run
 from smoothjax._runs.tasks import task_named
 from smoothjax._validation import warn
@@ -16,11 +18,14 @@ Runs = Run | Iterable[Run] | Mapping[str, Run | Iterable[Run]]
 
 
 class Entry(NamedTuple):
-    """A run with its method and sigma. Without grouping, these are the run's name and None."""
+    """The runs of a method at one sigma, one for each seed.
+
+    Without grouping, it is one run, with its name as the method and None as the sigma.
+    """
 
     method: str
     sigma: float | None
-    run: Run
+    runs: list[Run]
 
 
 def comparable(
@@ -29,7 +34,7 @@ def comparable(
     """Arranges the runs, and warns or raises where comparing them would mislead."""
     entries = _arrange(runs, group)
     _check_same_task(entries, pooled=envelope or baseline is not None)
-    needed_for = "envelopes" if group and envelope else None
+    needed_for = "envelopes" if envelope else "a mean over seeds" if has_seeds(entries) else None
     if baseline is not None:
         if envelope and not group:
             raise ValueError(
@@ -42,27 +47,70 @@ def comparable(
                 f"`baseline` must name exactly one {'method' if group else 'run'}, but is "
                 f"{baseline!r}. There are: {', '.join(by_method(entries) if group else names)}."
             )
-    check_same_data([entry.run for entry in entries], needed_for=needed_for)
+    check_same_data(all_runs(entries), needed_for=needed_for)
     if envelope:
         _check_envelopes(entries, group)
     return entries
 
 
 def _arrange(runs: Runs, group: bool) -> list[Entry]:
-    """An entry for each run, in the order given."""
+    """The entries, in the order given."""
     named = _named(runs, group)
     if len({(run.norm, task_named(run.task).exact) for _, _, run in named}) > 1:
         raise ValueError("`runs` have radii in different norms, which cannot share an axis.")
     if not group:
-        return [Entry(name, None, dataclasses.replace(run, name=name)) for name, _, run in named]
+        return [Entry(name, None, [dataclasses.replace(run, name=name)]) for name, _, run in named]
     entries: dict[tuple[str, float | None], Entry] = {}
-    for entry in (_place(*item) for item in named):
-        if (other := entries.setdefault((entry.method, entry.sigma), entry)) is not entry:
+    places: dict[tuple, Run] = {}
+    for name, is_method, run in named:
+        entry = _place(name, is_method, run)
+        # Outside a method's list, only a seed in their names shows that runs belong together.
+        place = *entry[:2], name if name != without_seed(name) else None
+        if not is_method and place in places:
             raise ValueError(
-                f"{other.run.name} and {entry.run.name} are both {entry.method} at sigma "
-                f"{entry.sigma:g}. Give their methods different names, with a dictionary or --name."
+                f"{places[place].name} and {name} are both {entry.method} at sigma "
+                f"{entry.sigma:g}. Name their methods, with a dictionary of lists or --name. If "
+                "they are seeds of one method, end their names in `-seed1` and so on."
             )
+        places[place] = run
+        entries.setdefault(entry[:2], entry._replace(runs=[])).runs.extend(entry.runs)
+    for entry in entries.values():
+        _check_seeds(entry)
     return list(entries.values())
+
+
+def all_runs(entries: list[Entry]) -> list[Run]:
+    return [run for entry in entries for run in entry.runs]
+
+
+def has_seeds(entries: list[Entry]) -> bool:
+    return any(len(entry.runs) > 1 for entry in entries)
+
+
+def _check_seeds(entry: Entry) -> None:
+    """Requires that the runs are repetitions of one experiment, and that none is there twice."""
+
+    def terms(run: Run) -> dict[str, object]:
+        return {"noise": type(run.noise).__name__, "task": run.task}
+
+    seen, first = dict[str, Run](), next((r for r in entry.runs if r.settings), entry.runs[0])
+    for run in entry.runs if len(entry.runs) > 1 else ():
+        rows = digest([run.index, run.prediction, run.radius, run.time])
+        other, problem = first, differences(terms(first), terms(run), terms(run))
+        if run._settings and first._settings:
+            problem = problem or first._settings.other_statistics(run._settings)
+        problem = problem and f"these differ: {problem}"
+        if rows in seen:
+            other, problem = seen[rows], "they are the same run"
+        if run._settings and run._settings.shard:
+            problem = "shards must be joined, with `merge_runs` or `smoothjax merge`"
+        if problem:
+            raise ValueError(
+                f"{entry.method} has several runs at sigma {entry.sigma:g}, such as {other.name} "
+                f"and {run.name}, but they cannot count as its seeds: {problem}. Other methods "
+                "need other names, from a dictionary or --name."
+            )
+        seen[rows] = run
 
 
 def _check_same_task(entries: list[Entry], pooled: bool) -> None:
@@ -72,7 +120,7 @@ def _check_same_task(entries: list[Entry], pooled: bool) -> None:
         by_entry = isinstance(run.noise, Ablation) and run.noise.channel_axis is None
         return run.task or ("entries of any channel" if by_entry else "top-1")
 
-    if len(tasks := {task(entry.run) for entry in entries}) > 1:
+    if len(tasks := set(map(task, all_runs(entries)))) > 1:
         message = f"The runs certify different things: {' and '.join(sorted(tasks))}."
         if pooled:
             raise ValueError(f"{message} They can have no envelope or baseline in common.")
@@ -83,17 +131,18 @@ def by_sigma(entries: list[Entry]) -> list[list[Entry]]:
     """The entries at each sigma, from the smallest up, with the methods in one order."""
     if entries[0].sigma is None:
         return [entries]
-    methods = list(by_method(entries))
-    ordered = sorted(entries, key=lambda entry: (entry.sigma, methods.index(entry.method)))
-    sigmas = dict.fromkeys(entry.sigma for entry in ordered)
-    return [[entry for entry in ordered if entry.sigma == sigma] for sigma in sigmas]
+    blocks: dict[float, list[Entry]] = {}
+    for own in by_method(entries).values():
+        for entry in own:
+            blocks.setdefault(entry.sigma or 0, []).append(entry)
+    return [blocks[sigma] for sigma in sorted(blocks)]
 
 
-def by_method(entries: list[Entry]) -> dict[str, list[Run]]:
-    """The runs of each method, in the order that the methods first appear."""
-    methods: dict[str, list[Run]] = {}
+def by_method(entries: list[Entry]) -> dict[str, list[Entry]]:
+    """The entries of each method, in the order that the methods first appear."""
+    methods: dict[str, list[Entry]] = {}
     for entry in entries:
-        methods.setdefault(entry.method, []).append(entry.run)
+        methods.setdefault(entry.method, []).append(entry)
     return methods
 
 
@@ -109,7 +158,7 @@ def _check_envelopes(entries: list[Entry], group: bool) -> None:
             warn(f"The envelopes are over different sigmas: there is no run of {', '.join(gaps)}.")
         return
     seen: dict[float, Run] = {}
-    for _, _, run in entries:
+    for run in all_runs(entries):
         if (sigma := known_sigma(run)) and (other := seen.setdefault(sigma, run)) is not run:
             warn(
                 f"The upper envelope pools {other.name} and {run.name}, which have the same sigma "
@@ -124,14 +173,13 @@ def on_equal_terms(entries: list[Entry]) -> list[Entry]:
 
     A share of the votes is higher than its lower bound, so mixing the two would be unfair.
     """
-    if all(entry.run.count is not None for entry in entries):
+    if all(run.count is not None for run in all_runs(entries)):
         return entries
-    return [
-        entry._replace(run=dataclasses.replace(entry.run, count=None))
-        if isinstance(entry.run.noise, Gaussian)
-        else entry
-        for entry in entries
-    ]
+
+    def bounded(run: Run) -> Run:
+        return dataclasses.replace(run, count=None) if isinstance(run.noise, Gaussian) else run
+
+    return [entry._replace(runs=list(map(bounded, entry.runs))) for entry in entries]
 
 
 def _named(runs: Runs, group: bool) -> list[tuple[str, bool, Run]]:
@@ -163,6 +211,7 @@ def _place(name: str, is_method: bool, run: Run) -> Entry:
     if is_method:
         if run.name == "run":  # As `certify_dataset` calls a run without a log.
             run = dataclasses.replace(run, name=f"{name}-{sigma:g}")
-        return Entry(name, sigma, run)
+        return Entry(name, sigma, [run])
     method, ending = split_name(name)
-    return Entry(method if ending == sigma else name, sigma, dataclasses.replace(run, name=name))
+    method = method if ending == sigma else without_seed(name)
+    return Entry(method, sigma, [dataclasses.replace(run, name=name)])

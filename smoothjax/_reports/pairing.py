@@ -1,6 +1,7 @@
 """Whether runs are of the same inputs, and their differences input by input."""
 
-import math
+import functools
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,7 +19,7 @@ def check_same_data(runs: list[Run], *, needed_for: str | None = None) -> None:
     if reason := _other_labels(runs):
         if needed_for:
             raise ValueError(f"{reason} For {needed_for}, pass runs of one data set.")
-        warn(f"{reason} Their figures cannot be compared, or joined in an envelope.")
+        warn(f"{reason} Their figures cannot be compared.")
     elif reason := _other_fingerprints(runs):
         warn(reason)
     if shards := [(r.name, *r._settings.part) for r in runs if r._settings and r._settings.shard]:
@@ -33,25 +34,58 @@ def check_same_data(runs: list[Run], *, needed_for: str | None = None) -> None:
         )
 
 
-def paired_difference(run: Run, baseline: Run, *scores: np.ndarray) -> tuple[np.ndarray, ...]:
+class SeedScores(NamedTuple):
+    """The scores of a method's seeds on the inputs that all of them have.
+
+    Attributes:
+        mean: Over the seeds, with a row for each input and a column for each figure.
+        variance: Of each figure from seed to seed, beyond what the choice of inputs explains.
+        most: The inputs of the largest run.
+    """
+
+    name: str
+    shared: np.ndarray
+    mean: np.ndarray
+    variance: np.ndarray
+    seeds: int
+    most: int
+
+
+def scored(name: str, runs: list[Run], scores: list[np.ndarray]) -> SeedScores:
+    """Splits the variance as a two-way analysis does, with seeds and inputs both random."""
+    index = functools.reduce(np.intersect1d, (run.index for run in runs), runs[0].index)
+    places = (np.intersect1d(run.index, index, return_indices=True)[1] for run in runs)
+    table = np.array([own[rows] for own, rows in zip(scores, places, strict=True)])
+    (seeds, size, columns), mean = table.shape, table.mean(0)
+    variance = np.zeros(columns)
+    if seeds > 1 and size > 1:
+        residual = (table - mean).var(1, ddof=1).sum(0) / (seeds - 1)
+        variance = np.maximum(table.mean(1).var(0, ddof=1) - residual / size, 0)
+    return SeedScores(name, index, mean, variance, seeds, max(map(len, runs)))
+
+
+def paired_difference(own: SeedScores, base: SeedScores) -> tuple[np.ndarray, np.ndarray]:
     """The mean of each score minus the baseline's at the same index, and its standard error.
 
-    Each run's scores have a row for each of its inputs, and a column for each figure.
+    A side with one seed is taken to vary as much as the other does.
     """
-    own, theirs = _shared(run, baseline)
-    if len(own) < 2:
+    _, ours, theirs = np.intersect1d(own.shared, base.shared, return_indices=True)
+    if len(ours) < 2:
         raise ValueError(
-            f"{run.name} and the baseline {baseline.name} have {len(own)} inputs in common, and a "
+            f"{own.name} and the baseline {base.name} have {len(ours)} inputs in common, and a "
             "paired difference with its standard error needs at least 2."
         )
-    if len(own) < max(len(run), len(baseline)):
+    if len(ours) < max(own.most, base.most):
         warn(
-            f"The differences between {run.name} and {baseline.name} use only the "
-            f"{len(own):,} inputs that both have, so they may not equal the differences between "
+            f"The differences between {own.name} and {base.name} use only the "
+            f"{len(ours):,} inputs that both have, so they may not equal the differences between "
             "the figures in the table."
         )
-    gaps = scores[0][own] - scores[1][theirs]
-    return gaps.mean(axis=0), gaps.std(axis=0, ddof=1) / math.sqrt(len(gaps))
+    gaps = own.mean[ours] - base.mean[theirs]
+    training = sum(
+        (a if a.seeds > 1 else b).variance / a.seeds for a, b in [(own, base), (base, own)]
+    )
+    return gaps.mean(0), np.sqrt(gaps.var(0, ddof=1) / len(gaps) + training)
 
 
 def _shared(one: Run, other: Run) -> tuple[np.ndarray, np.ndarray]:

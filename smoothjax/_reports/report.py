@@ -5,15 +5,16 @@ from typing import Literal, overload
 
 import numpy as np
 
-from smoothjax._reports.grouping import Entry, Runs, by_method, by_sigma, comparable, on_equal_terms
-from smoothjax._reports.pairing import paired_difference
+from smoothjax._reports import grouping
+from smoothjax._reports.grouping import Entry, Runs, all_runs, by_method, by_sigma, comparable
+from smoothjax._reports.measures import PROBABILITIES, best_accuracy, scores
+from smoothjax._reports.pairing import SeedScores, paired_difference, scored
 from smoothjax._reports.tables import Cell, Row, Table, TableFormat, render
 from smoothjax._runs.run import Run
 from smoothjax._validation import Numbers, warn
 
 ENVELOPE = "upper envelope"
-_PROBABILITIES = (0.6, 0.9, 0.99, 0.999, 0.9999)
-_UNRANKED = ["inputs", "abstain"]  # These columns come first, and have no best or difference.
+_NORMAL_INPUTS = 30  # With fewer, the normal approximation for the ACR's interval is too poor.
 
 
 def report(
@@ -29,9 +30,9 @@ def report(
 ) -> str:
     """A table with a row for each run: its inputs, abstentions, and average certified radius (ACR).
 
-    Further columns give the certified accuracy at each radius. Shares are in percent. It warns if
-    the runs are of different data sets or cover different inputs, and if a run's settings, such as
-    too few samples, limit one of its figures.
+    Further columns give the certified accuracy at each radius. Shares are in percent. A figure
+    that a run did not measure, as after `StopAtRadii`, is blank. It warns if the runs are of
+    different data sets or cover different inputs, or have too few samples for a radius.
 
     Args:
         runs: A run, several, or a dictionary that names them. With `group`, the dictionary may
@@ -45,11 +46,15 @@ def report(
         group: Arranges the rows by sigma and method. In Markdown and LaTeX, the best figures at
             each sigma are bold. A run named `macer-0.25` is of the method `macer`. Its sigma is
             that of its noise, or else the one in its name, which is checked against its radii.
+            Runs of one method at one sigma, such as `macer-0.25-seed1` and `macer-0.25-seed2`, are
+            its seeds, and share a row with their mean and standard deviation.
         baseline: The name of a run, or with `group` of a method. The other runs get their
-            difference from it at the same sigma, paired by index, and its standard error.
+            difference from it at the same sigma, paired by index, and its standard error. That
+            covers the choice of inputs, and with seeds the randomness of training too.
         envelope: Adds a row with the best certified accuracy of any run at each radius, as
             `upper_envelope` gives it. With `group`, each method gets such a row.
-        intervals: Adds 95% confidence intervals, which treat the inputs as a random sample.
+        intervals: Adds 95% confidence intervals for single runs, which treat the inputs as a
+            random sample.
         format: `"text"`, `"markdown"`, `"csv"`, `"latex"`, or `"booktabs"` for LaTeX with the
             rules of that package.
     """
@@ -58,21 +63,25 @@ def report(
     envelope = envelope and show == "accuracy"
     entries = comparable(runs, group=group, envelope=envelope, baseline=baseline)
     if show == "top_probability":
-        entries, steps = on_equal_terms(entries), None
-        titles = [f"p>={p}" for p in _PROBABILITIES]
+        entries, steps = grouping.on_equal_terms(entries), None
+        titles = [f"p>={p}" for p in PROBABILITIES]
     else:
         steps = _round_radii(entries) if radii is None else np.ravel(radii).astype(float)
         titles = [f"r={radius:g}" for radius in steps]
         _warn_of_settings(entries, steps)
-    blocks = [_rows(block, steps, baseline, intervals) for block in by_sigma(entries)]
+    counts = ["runs"] * grouping.has_seeds(entries) + ["inputs", "abstain"]  # Never ranked.
+    blocks = [_rows(block, steps, baseline, intervals, counts) for block in by_sigma(entries)]
     if envelope and steps is not None:
-        rows = _envelope_rows(entries, steps, group)
-        if group and baseline is not None:
-            rows.sort(key=lambda row: row.method != baseline)
+        blank = [Cell("")] * (len(counts) + 1)
+        rows = [
+            Row(ENVELOPE, blank + [_cell(1, 100 * s) for s in best_accuracy(own, steps)], method)
+            for method, own in (by_method(entries) if group else {"": entries}).items()
+        ]
+        rows.sort(key=lambda row: row.method != baseline)
         blocks = [*blocks, rows] if group else [blocks[0] + rows]
     if group:
-        blocks = [_mark_best(block) for block in blocks]
-    return render(Table([*_UNRANKED, "ACR", *titles], blocks, group, baseline or ""), format)
+        blocks = [_mark_best(block, len(counts)) for block in blocks]
+    return render(Table([*counts, "ACR", *titles], blocks, group, baseline or ""), format)
 
 
 @overload
@@ -88,7 +97,8 @@ def upper_envelope(
 
     Papers report this curve, the upper envelope, for a method that was run at several sigmas. No
     single classifier attains it if the runs' curves cross. The best run is chosen for each radius,
-    and never for each input, which would be unsound.
+    and never for each input, which would be unsound. With `group`, seeds count as their mean. It
+    raises a `ValueError` at a radius that some run did not measure.
 
     Args:
         runs: As for `report`.
@@ -96,97 +106,84 @@ def upper_envelope(
         group: Returns a dictionary with the envelope of each method, as `report` groups them.
     """
     entries = comparable(runs, group=group, envelope=True)
+    for run in all_runs(entries):
+        run._require("the certified accuracy at other radii", radii)
     if not group:
-        return best_accuracy([entry.run for entry in entries], radii)
+        return best_accuracy(entries, radii)
     return {method: best_accuracy(own, radii) for method, own in by_method(entries).items()}
-
-
-def best_accuracy(runs: list[Run], radii: Numbers) -> np.ndarray:
-    """The envelope of runs that have been checked."""
-    return np.max([run._hits(radii) / run._size for run in runs], axis=0)
 
 
 def _warn_of_settings(entries: list[Entry], radii: np.ndarray) -> None:
     """Warns of radii that a run could not reach, except those that only larger sigmas reach."""
-    *smaller, largest = by_sigma(entries)
-    for block in smaller:
-        reach = max(entry.run.radius.max(initial=0) for entry in block)
+    blocks = by_sigma(entries)
+    for block in blocks:
+        reach = max(run.radius.max(initial=0) for run in all_runs(block))
         for entry in block:
-            entry.run._warn_of(radii[radii <= reach])
-    for entry in largest:
-        entry.run._warn_of(radii)
+            entry.runs[0]._warn_of(radii if block is blocks[-1] else radii[radii <= reach])
 
 
 def _rows(
-    block: list[Entry], radii: np.ndarray | None, baseline: str | None, intervals: bool
+    block: list[Entry],
+    radii: np.ndarray | None,
+    baseline: str | None,
+    intervals: bool,
+    counts: list[str],
 ) -> list[Row]:
     """The rows at one sigma. Without radii, they give the shares by top-class probability."""
+
+    def paired(entry: Entry) -> SeedScores:
+        return scored(_name(entry), entry.runs, [scores(run, radii) for run in entry.runs])
+
     base = next((entry for entry in block if entry.method == baseline), None)
     if base is not None and base.sigma is not None:
         block = sorted(block, key=lambda entry: entry is not base)
     if base is None and baseline is not None:
         warn(f"{baseline} has no run at sigma {block[0].sigma:g}, so those rows lack differences.")
-    rows = []
+    rows, theirs = [], None if base is None else paired(base)
     for entry in block:
-        run = entry.run
-        shares = _probabilities(run) if radii is None else _accuracies(run, radii, intervals)
-        cells = [_average_radius(run, intervals), *shares]
-        if base is not None and entry is not base:
-            scores = _scores(run, radii), _scores(base.run, radii)
-            cells = _with_differences(cells, *paired_difference(run, base.run, *scores))
-        counts = [Cell(str(len(run))), Cell(f"{100 * run.abstention_rate():.1f}")]
+        abstain, *cells = _figures(entry.runs, radii, intervals)
+        if theirs is not None and entry is not base:
+            cells = _with_differences(cells, *paired_difference(paired(entry), theirs))
+        sizes = sorted(map(len, entry.runs))
+        inputs = Cell(f"{sizes[0]}" if sizes[0] == sizes[-1] else f"{sizes[0]} to {sizes[-1]}")
+        first = [Cell(str(len(sizes))), inputs, abstain][-len(counts) :]
         sigma = "" if entry.sigma is None else f"{entry.sigma:g}"
-        task = f" ({run.task})" if run.task else ""
-        rows.append(Row(run.name + task, counts + cells, entry.method + task, sigma))
+        task = f" ({entry.runs[0].task})" if entry.runs[0].task else ""
+        rows.append(Row(_name(entry) + task, first + cells, entry.method + task, sigma))
     return rows
 
 
-def _envelope_rows(entries: list[Entry], radii: np.ndarray, group: bool) -> list[Row]:
-    methods = by_method(entries) if group else {"": [entry.run for entry in entries]}
-    blank = [Cell("")] * (len(_UNRANKED) + 1)
-    return [
-        Row(ENVELOPE, blank + [Cell(f"{100 * s:.1f}") for s in best_accuracy(runs, radii)], method)
-        for method, runs in methods.items()
-    ]
+def _name(entry: Entry) -> str:
+    return entry.runs[0].name if len(entry.runs) == 1 else f"{entry.method}-{entry.sigma:g}"
 
 
-def _average_radius(run: Run, intervals: bool) -> Cell:
-    """The interval is the normal approximation, so equal radii give none."""
-    average, ends = run.average_radius(), []
-    if intervals and len(np.unique(run._earned)) > 1:
-        margin = 1.96 * run._earned.std(ddof=1) / math.sqrt(len(run))
-        ends = [
-            max(average - margin, 0),
-            min(average + margin, run._settings.ceiling if run._settings else np.inf),
-        ]
-    digits = 3 if not 0 < average < 0.1 else 2 - math.floor(math.log10(average))
-    return _cell(digits, average, *ends)
+def _figures(runs: list[Run], radii: np.ndarray | None, intervals: bool) -> list[Cell]:
+    """The abstentions, the ACR and the shares: means with their spread, or one run's own."""
+    abstain = [100 * run.abstention_rate() if run._decided(0) else np.nan for run in runs]
+    each = np.c_[abstain, [scores(run, radii).sum(0) / run._size for run in runs]]
+    means, (low, high, spread) = each.mean(0), np.full((3, each.shape[1]), np.nan)
+    if len(runs) > 1:
+        spread = each.std(0, ddof=1)
+    elif intervals:
+        run = runs[0]
+        if len(run) >= _NORMAL_INPUTS and len(np.unique(run._earned)) > 1:
+            margin = 1.96 * run._earned.std(ddof=1) / math.sqrt(len(run))
+            most = run._settings.ceiling if run._settings else np.inf
+            low[1], high[1] = np.clip([means[1] - margin, means[1] + margin], 0, most)
+        if radii is not None:
+            low[2:], high[2:] = 100 * np.array(run._interval(radii, 0.95))
+    digits = [1] * len(means)
+    digits[1] = 2 - math.floor(math.log10(means[1])) if 0 < means[1] < 0.1 else 3
+    return list(map(_cell, digits, means, low, high, spread))
 
 
-def _accuracies(run: Run, radii: np.ndarray, intervals: bool) -> list[Cell]:
-    shares = [run._hits(radii) / run._size, *(run.accuracy_interval(radii) if intervals else ())]
-    return [_cell(1, *figure) for figure in 100 * np.transpose(shares)]
-
-
-def _probabilities(run: Run) -> list[Cell]:
-    return [_cell(1, 100 * hits / run._size) for hits in _hits(run, None).sum(axis=0)]
-
-
-def _cell(digits: int, *figure: float) -> Cell:
-    """A value, or a value and the ends of its interval."""
-    value, low, high, *_ = [f"{number:.{digits}f}" for number in figure] + ["", ""]
-    return Cell(value, low, high)
-
-
-def _hits(run: Run, radii: np.ndarray | None) -> np.ndarray:
-    """Whether each input counts in each column of shares."""
-    if radii is None:
-        return run.correct[:, None] & (run.top_probability()[:, None] >= _PROBABILITIES)
-    return run.correct[:, None] & (run.radius[:, None] >= radii)
-
-
-def _scores(run: Run, radii: np.ndarray | None) -> np.ndarray:
-    return np.column_stack([run._earned, 100 * _hits(run, radii)])
+def _cell(digits: int, value: float, *others: float) -> Cell:
+    """A value, perhaps with the ends of its interval and its spread. NaN is blank."""
+    if math.isnan(value):
+        return Cell("")
+    texts = ["" if math.isnan(number) else f"{number:.{digits}f}" for number in others]
+    low, high, spread = texts or ("", "", "")
+    return Cell(f"{value:.{digits}f}", low, high, spread=spread)
 
 
 def _with_differences(cells: list[Cell], means: np.ndarray, errors: np.ndarray) -> list[Cell]:
@@ -195,17 +192,20 @@ def _with_differences(cells: list[Cell], means: np.ndarray, errors: np.ndarray) 
     for cell, mean, error in zip(cells, means, errors, strict=True):
         digits = len(cell.value.partition(".")[2])
         error = max(error, 10.0**-digits) if error > 1e-12 * abs(mean) else 0
-        marked.append(cell._replace(difference=f"{mean:+z.{digits}f}", error=f"{error:.{digits}f}"))
+        full = cell._replace(difference=f"{mean:+z.{digits}f}", error=f"{error:.{digits}f}")
+        marked.append(cell if math.isnan(mean) else full)
     return marked
 
 
-def _mark_best(rows: list[Row]) -> list[Row]:
-    """Marks the largest of each column as printed, with its ties. Zero is never the best."""
+def _mark_best(rows: list[Row], unranked: int) -> list[Row]:
+    """Marks the largest of each column as printed, with its ties.
+
+    Zero is never the best, and neither is any figure in a column that some run did not measure.
+    """
     if len(rows) < 2:
         return rows
-    printed = np.array([[float(cell.value or 0) for cell in row.cells] for row in rows])
-    best = (printed == np.fmax.reduce(printed, axis=0)) & (printed > 0)
-    best[:, : len(_UNRANKED)] = False
+    printed = np.array([[float(c.value or "nan") for c in row.cells[unranked:]] for row in rows])
+    best = np.pad((printed == printed.max(0)) & (printed > 0), [(0, 0), (unranked, 0)])
     return [
         row._replace(cells=[c._replace(best=b) for c, b in zip(row.cells, marks, strict=True)])
         for row, marks in zip(rows, best.tolist(), strict=True)
@@ -213,11 +213,10 @@ def _mark_best(rows: list[Row]) -> list[Row]:
 
 
 def _round_radii(entries: list[Entry]) -> np.ndarray:
-    """The radii at which a run stopped, or else up to eight round ones."""
-    runs = [entry.run for entry in entries]
-    for run in runs:
-        if targets := run._stopped_at:
-            return np.unique([0, *targets])
+    """The radii at which any run stopped, or else up to eight round ones."""
+    runs = all_runs(entries)
+    if targets := [radius for run in runs for radius in run._stopped_at or ()]:
+        return np.unique([0, *targets])
     largest = max(run._earned.max(initial=0) for run in runs)
     if not largest:
         return np.zeros(1)

@@ -9,13 +9,14 @@ import numpy as np
 
 from smoothjax._noise.gaussian import Gaussian
 from smoothjax._runs.run import Run
-from smoothjax._validation import warn
 
 _NAME = re.compile(
     r"(?P<method>.*?)(?:(?:^|[-_ /\\]+)(?:(?:sigma|noise)[-_= ]*)?)"
     r"(?P<sigma>\d+(?:\.\d+)?)(?:\.(?:tsv|csv|txt|log))?",
     re.IGNORECASE | re.DOTALL,
 )
+_SEED = re.compile(r"(^seed[-_= ]?\d+[-_ /\\]+|[-_ /\\]+seed[-_= ]?\d+)", re.IGNORECASE)
+_SAYS_SIGMA = re.compile(r"(?:sigma|noise)[-_= ]*(\d+(?:\.\d+)?)", re.IGNORECASE)
 # The radius of unanimous votes, in sigmas, for alpha = 0.001 and 1,000 to 1,000,000 samples.
 _USUAL_CEILINGS = [NormalDist().inv_cdf(0.001 ** (1 / 10**power)) for power in (3, 4, 5, 6)]
 _ROUNDING = 0.006  # Published radii have three significant digits.
@@ -23,9 +24,14 @@ _POSSIBLE = (0.5, 7)  # The largest radius of a log, in sigmas. 7 would take 10^
 _REMEDY = "State it with `read_run(path, sigma=...)` or `--sigma`."
 
 
+def without_seed(name: str) -> str:
+    """Turns `macer-0.25-seed2` or `macer/seed_2/noise_0.25` into the name that its seeds share."""
+    return _SEED.sub("", name) or name
+
+
 def split_name(name: str) -> tuple[str, float | None]:
     """Splits `macer-0.25` or `macer/sigma_0.25.tsv` into `macer` and what may be its sigma."""
-    match = _NAME.fullmatch(name)
+    match = _NAME.fullmatch(without_seed(name))
     return (match["method"] or "run", float(match["sigma"])) if match else (name, None)
 
 
@@ -38,7 +44,7 @@ def known_sigma(run: Run) -> float | None:
 
 
 def with_sigma(run: Run, label: str) -> Run:
-    """Gives a published log the sigma in its name or `label`. If unsure, it warns or raises."""
+    """Gives a published log the sigma in its name or `label`. If unsure, it raises."""
     if run.settings:
         return run
     named = [sigma for name in (label, run.name) if (sigma := split_name(name)[1])]
@@ -50,25 +56,22 @@ def with_sigma(run: Run, label: str) -> Run:
                 f"{confirmed:g}. Leave out `sigma=` or `--sigma`, or give each log its own."
             )
         return run
-    return dataclasses.replace(run, noise=Gaussian(confirmed or _unconfirmed(run, named)))
+    return dataclasses.replace(run, noise=Gaussian(confirmed or _unconfirmed(run, label, named)))
 
 
-def _unconfirmed(run: Run, named: list[float]) -> float:
+def _unconfirmed(run: Run, label: str, named: list[float]) -> float:
     if not named:
         raise ValueError(
             f"The sigma of {run.name} is unknown: its log has no settings, and its name does not "
             f"end in a sigma, as `macer-0.25` does. {_REMEDY}"
         )
     largest = run.radius.max(initial=0)
-    for sigma in named:
-        if _POSSIBLE[0] <= largest / sigma <= _POSSIBLE[1]:
-            warn(
-                f"The sigma of {run.name} is taken to be {sigma:g}, from its name alone. {_REMEDY}"
-            )
+    for sigma in map(float, _SAYS_SIGMA.findall(f"{label} {run.name}")):
+        if sigma in named and _POSSIBLE[0] <= largest / sigma <= _POSSIBLE[1]:
             return sigma
     raise ValueError(
-        f"The sigma of {run.name} is unknown: the {named[0]:g} in its name does not fit its "
-        f"largest radius, {largest:.3g}. {_REMEDY}"
+        f"The sigma of {run.name} is unknown: its largest radius, {largest:.3g}, does not confirm "
+        f"the {named[0]:g} in its name. {_REMEDY}"
     )
 
 

@@ -23,6 +23,7 @@ _LATEX_ESCAPES = {
 }
 _CSV_SUFFIXES = {
     "value": "",
+    "spread": " standard deviation",
     "low": " low",
     "high": " high",
     "difference": " difference",
@@ -31,13 +32,14 @@ _CSV_SUFFIXES = {
 
 
 class Cell(NamedTuple):
-    """A figure as it is printed, with its interval and its difference from the baseline's."""
+    """A figure as it is printed, with its interval, its difference and its spread over seeds."""
 
     value: str
     low: str = ""
     high: str = ""
     difference: str = ""
     error: str = ""
+    spread: str = ""
     best: bool = False
 
 
@@ -106,6 +108,7 @@ def _lines_of(row: Row, table: Table, markup: _Markup) -> list[list[str]]:
     name = markup.escape(_printable(row.method if table.grouped else row.name))
     lines = [[name, *(markup.bold.format(c.value) if c.best else c.value for c in row.cells)]]
     notes = {
+        "s.d. of runs": [cell.spread for cell in row.cells],
         "95% interval": [c.low and markup.interval.format(c.low, c.high) for c in row.cells],
         f"vs {_printable(table.baseline)} (s.e.)": [_difference(c, markup) for c in row.cells],
     }
@@ -132,7 +135,7 @@ def _csv(table: Table) -> str:
         columns.append(("sigma", [row.sigma for row in rows]))
     for place, title in enumerate(table.titles):
         for part, suffix in _CSV_SUFFIXES.items():
-            if any(texts := [getattr(row.cells[place], part) for row in rows]):
+            if any(texts := [getattr(row.cells[place], part) for row in rows]) or not suffix:
                 columns.append((title + suffix, texts))
     frame = pd.concat([pd.Series(texts, name=title) for title, texts in columns], axis=1)
     return frame.to_csv(index=False, lineterminator="\n")

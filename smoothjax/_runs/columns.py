@@ -8,9 +8,10 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from smoothjax._runs.run import Run
+from smoothjax._runs.settings import RUN_FORMAT
 from smoothjax._runs.tasks.task import DIGITS, NO_CLASS
 
-CellType = Literal["integer", "radius", "correct", "seconds", "norm", "votes"]
+CellType = Literal["integer", "radius", "correct", "seconds", "norm", "stop", "votes"]
 
 NORMS = {"l0": 0, "l1": 1, "l2": 2, "linf": math.inf}
 UNKNOWN = "unknown"  # In place of the votes of a row that came from version 1.
@@ -44,6 +45,7 @@ COLUMNS = (
     Column("look_count", "_look_count", "integer", 2),
     Column("look_runner_up_count", "_look_runner_up_count", "integer", 2),
     Column("look_samples", "_look_samples", "integer", 2),
+    Column("stop", "_stop", "stop", 4),
     Column("votes", "_votes", "votes", 2),
 )
 
@@ -52,7 +54,7 @@ def names(version: int) -> list[str]:
     return [column.name for column in COLUMNS if column.since <= version]
 
 
-def header(version: int = 2) -> str:
+def header(version: int = RUN_FORMAT.version) -> str:
     return "\t".join(names(version)) + "\n"
 
 
@@ -64,7 +66,7 @@ def no_rows() -> dict[str, Any]:
 
 def lines(run: Run) -> list[str]:
     """A line for each row."""
-    values: dict[str, Any] = {**vars(run), "correct": run.correct}
+    values: dict[str, Any] = {**vars(run), "correct": run.correct, "_stop": run._stop_text}
     values["norm"] = norm_cell(run.norm, run.task)
     columns = (
         map(_WRITERS[column.type], np.broadcast_to(values[column.attribute], len(run)))
@@ -103,5 +105,6 @@ _WRITERS: dict[CellType, Callable[[Any], str]] = {
     "correct": lambda correct: str(int(correct)),
     "seconds": "{:.6f}".format,
     "norm": str,
+    "stop": str,
     "votes": _write_votes,
 }

@@ -99,10 +99,11 @@ def certify_dataset(
         progress: Whether to show a progress bar.
     """
     number, count = check_shard(shard)
-    file = None if path is None else Path(path)
+    file = None if path is None else Path(path).expanduser()
     if not isinstance(reuse, PathLike | None):
         raise TypeError(f"`reuse` must be the path of a log, not a {type(reuse).__name__}.")
-    if reuse is not None and file is not None and Path(reuse).resolve() == file.resolve():
+    reuse = None if reuse is None else Path(reuse).expanduser()
+    if reuse is not None and file is not None and reuse.resolve() == file.resolve():
         raise ValueError("`path` must differ from `reuse`, since the earlier log is never changed.")
     check_noise(noise)
     examples, chosen = choose_examples(
@@ -151,7 +152,7 @@ def certify_dataset(
     )  # fmt: skip
     earlier, replay = Earlier(blank, blank), functools.partial(contradiction, job, data)
     if reuse is not None:
-        earlier = read_earlier(Path(reuse), blank, own, settings_at, replay)
+        earlier = read_earlier(reuse, blank, own, settings_at, replay)
     shared = {k: repr(v) for k, v in vars(settings).items() if k not in ("logits", "behaviour")}
     reused = repr([digest([rows.index, rows.count]) for rows in earlier])
     check_same_everywhere(job.layout.mesh, **shared, reuse=reused)

@@ -72,7 +72,9 @@ def read_earlier(
         )
     if not len(rows):
         warn(f"{path} has none of this run's inputs, so none is reused.")
-    if all(getattr(stored, name) == getattr(new, name) for name in STATISTICS):
+    if 0 not in (old._stopped_at or [0]):  # Its abstentions may have been cut short.
+        rows = take(rows, (rows.prediction != ABSTAIN) | (rows.num_samples == new.num_samples))
+    if stops or all(getattr(stored, name) == getattr(new, name) for name in STATISTICS):
         return Earlier(restored(joined([blank, rows])), blank)
     assert rows._votes is not None and rows.candidate is not None
     grows = new.num_samples > stored.num_samples

@@ -20,6 +20,7 @@ from smoothjax._runs.columns import header, lines
 from smoothjax._runs.reading import parse_log
 from smoothjax._runs.run import Run, at_indices, joined, take
 from smoothjax._runs.settings import Settings, read_settings, settings_path, write_settings
+from smoothjax._validation import warn
 
 _WAITING_FORMAT = Format("smoothjax waiting rows", 1, {"settings": dict, "rows": list})
 _SAFE = "The finished rows are safe. Fix the problem, and repeat the call to resume."
@@ -96,14 +97,19 @@ def open_log(
             # The new file has the newest columns, and no earlier writer holds it open.
             write_atomically(path, _text(log.rows))
             # A log without behaviour gets ours, now that its votes have been checked.
-            write_settings(path, Settings.of(stored if stored.get("behaviour") else blank.settings))
+            kept = stored if stored.get("behaviour") else log.rows.settings
+            write_settings(path, Settings.of(kept))
             log.file = stack.enter_context(open(path, "ab", buffering=0))
 
         if path is not None:
             found: Any = on_first_process(lambda: read(path))
             (text, waiting), stored = broadcast(found) if jax.process_count() > 1 else found
+            if stored:  # An earlier release may have stopped rows without deciding radius 0.
+                blank = dataclasses.replace(
+                    blank, settings={**blank.settings, "stop": stored["stop"]}
+                )
             log.rows = _parsed(text, path, stored, blank)
-            log.waiting = _without(_parsed(waiting, _waiting_path(path), stored, blank), log.rows)
+            log.waiting = _without(_waiting_rows(waiting, path, stored, blank, indices), log.rows)
             if not np.array_equal(log.rows.index, indices[: len(log.rows)]):
                 raise ValueError(f"{path} was edited, so it cannot be resumed. {_REUSE}")
             differ = replay(dataclasses.replace(joined([log.rows, log.waiting]), settings=stored))
@@ -130,7 +136,7 @@ def write_log(path: Path, run: Run) -> None:
 def _read_stored(path: Path, settings: Settings) -> tuple[list[str], dict[str, Any]]:
     """Returns the text of the log and of the rows that wait, and the settings that are stored."""
     data, stored = path.read_bytes() if path.exists() else b"", read_settings(path)
-    waiting, headers = _read_waiting(path), (header(1).encode(), header().encode())
+    waiting, headers = _read_waiting(path), tuple(header(v).encode() for v in (1, 2, 4))
     for written in (_waiting_path(path), settings_path(path)):
         clear_partials(written)
     if any(titles.startswith(data) for titles in headers) and not (waiting and data in headers):
@@ -151,10 +157,28 @@ def _read_waiting(log: Path) -> str:
     """Rows that were left by another run, whose log has since been deleted, do not count."""
     if not ((path := _waiting_path(log)).exists() and settings_path(log).exists()):
         return ""
-    content = _WAITING_FORMAT.parse(path.read_bytes(), path)
-    if content["settings"] != json.loads(settings_path(log).read_bytes()):
-        return ""
-    return header(content["settings"]["format_version"]) + "".join(content["rows"])
+    with _dispensable(path):
+        content = _WAITING_FORMAT.parse(path.read_bytes(), path)
+        if content["settings"] == json.loads(settings_path(log).read_bytes()):
+            return header(content["settings"]["format_version"]) + "".join(content["rows"])
+    return ""
+
+
+def _waiting_rows(
+    text: str, log: Path, stored: Mapping[str, Any], blank: Run, indices: np.ndarray
+) -> Run:
+    with _dispensable(path := _waiting_path(log)):
+        rows = _parsed(text, path, stored, blank)
+        return take(rows, np.isin(rows.index, indices))
+    return blank
+
+
+@contextlib.contextmanager
+def _dispensable(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError):
+        warn(f"{path} is damaged, so the inputs that waited there are certified again.")
 
 
 def _parsed(text: str, path: Path, stored: Mapping[str, Any], blank: Run) -> Run:

@@ -29,11 +29,15 @@ def merge_runs(runs: Iterable[Run | PathLike], *, path: PathLike | None = None) 
     given = [runs] if isinstance(runs, Run | str | os.PathLike) else list(runs)
     if not given or not all(isinstance(run, Run | str | os.PathLike) for run in given):
         raise TypeError("`runs` must be one or more shards: runs, or the paths of their logs.")
-    shards = _in_order([run if isinstance(run, Run) else read_rows(Path(run)) for run in given])
+    shards = _in_order(
+        [run if isinstance(run, Run) else read_rows(Path(run).expanduser()) for run in given]
+    )
     # Shard k holds the inputs k, k + count, k + 2 count and so on.
     places = [number + len(shards) * np.arange(len(run)) for number, run in enumerate(shards)]
     merged = restored(take(joined(shards), np.argsort(np.concatenate(places))))
-    settings = dataclasses.replace(Settings.of(merged.settings), shard=None)
+    # Shards from before version 4 may lack radius 0 among those at which they stopped.
+    stop = min(shards, key=lambda run: 0 in (run._stopped_at or ())).settings["stop"]
+    settings = dataclasses.replace(Settings.of(merged.settings), shard=None, stop=stop)
     if digest([merged.index]) != settings.indices:
         raise ValueError(
             "The shards do not hold the inputs that their settings name, in that order. Was one of "
@@ -44,7 +48,7 @@ def merge_runs(runs: Iterable[Run | PathLike], *, path: PathLike | None = None) 
     name = "run" if path is None else run_name(Path(path))
     merged = dataclasses.replace(merged, name=name, settings=settings.stored())
     if path is not None:
-        write_log(Path(path), merged)
+        write_log(Path(path).expanduser(), merged)
     return merged
 
 
@@ -81,8 +85,9 @@ def _in_order(runs: list[Run]) -> list[Run]:
             f"could be compared: {', '.join(unrecorded)}. Repeat the call that made each. It "
             "checks the finished log against the model, and adds what is missing."
         )
-    if missing := [str(number) for number in range(count) if number not in found]:
-        problems.insert(0, f"these are missing: {', '.join(missing)}")
+    if missing := [str(k) for k in range(min(count, len(found) + 20)) if k not in found]:
+        more = f" and {rest:,} more" if (rest := count - len(found) - len(missing)) else ""
+        problems.insert(0, f"these are missing: {', '.join(missing)}{more}")
     if problems:
         raise ValueError(f"Of the shards 0 to {count - 1}, {'; '.join(problems)}.")
     return [found[number][0] for number in range(count)]

@@ -35,13 +35,14 @@ def read_run(path: PathLike, *, name: str | None = None, sigma: float | None = N
     that is too large is lowered, with a warning. That can happen after a spreadsheet rounded it.
 
     Args:
-        path: A table with the columns `idx label predict radius correct time`, in any order. Tabs,
-            commas or semicolons separate them. Times are seconds, or like `0:00:14.03`.
+        path: A table with the columns `label`, `predict` and `radius`, and usually `idx`, `correct`
+            and `time`, in any order and under any usual title. Tabs, commas or semicolons separate
+            them.
         name: What tables and plots call the run. By default, the name of the file.
         sigma: The standard deviation of the Gaussian noise, for a log without settings. It is used
             by `Run.top_probability`, and by `report` to group runs.
     """
-    run = read_rows(path := Path(path))
+    run = read_rows(path := Path(path).expanduser())
     total = run._settings.num_rows if run._settings else None
     if not len(run) and total != 0:
         raise ValueError(f"{path} has no rows yet.")
@@ -95,8 +96,15 @@ def parse_log(
     found: dict[str, Any] = {
         c.attribute: cells.read(c.name) for c in COLUMNS if c.name in cells.texts
     }
-    correct, norms = found.pop("correct"), found.pop("norm", np.zeros(0, object))
-    run, cell = Run(name=str(path), noise=noise, settings=settings, **found), [*norms, "l2"][0]
+    size, correct = len(cells.texts), found.pop("correct", None)
+    norms, stops = (found.pop(name, np.zeros(0, object)) for name in ("norm", "_stop"))
+    found = {"index": np.arange(size), "time": np.full(size, np.nan), **found}
+    # Before version 4, only their unequal numbers of samples show that rows stopped early.
+    varied = "count" in found and len(set(found.get("num_samples", ())) - {0}) > 1
+    stop = [*stops, "unknown" if varied else "none"][0]
+    run = Run(name=str(path), noise=noise, settings=settings, _stop=stop, **found)
+    cells.require("stop", stops == run._stop_text, f"`{run._stop_text}`, like the rest of the run")
+    cell = [*norms, "l2"][0]
     cell = norm_cell(run._task.noise.norm, run._task.name) if run._task else cell
     cells.require("norm", norms == cell, f"{cell}, like the rest of the run")
     name, _, task = cell.partition(" ")
@@ -127,12 +135,13 @@ def _from_version_1(run: Run) -> Run:
     return dataclasses.replace(run, candidate=run.prediction.copy(), _votes=np.full(len(run), {}))
 
 
-def _check_columns(cells: "Cells", run: Run, correct: np.ndarray) -> None:
+def _check_columns(cells: "Cells", run: Run, correct: np.ndarray | None) -> None:
     """Checks the columns that every log has, and the numbers of samples if there are settings."""
     first = np.isin(np.arange(len(run)), np.unique(run.index, return_index=True)[1])
     cells.require("idx", first, "a unique index")
     hits = run.label == run.prediction
-    if not np.array_equal(correct, np.cumsum(hits)):  # Some scripts log a running total.
+    # Some scripts log a running total.
+    if correct is not None and not np.array_equal(correct, np.cumsum(hits)):
         cells.require("correct", (correct != 0) == hits, "what `label` and `predict` say")
     if run._settings and run.num_samples is not None:
         total = run._settings.num_samples

@@ -29,7 +29,7 @@ class Run:
         label: The true class.
         prediction: The class of the smoothed classifier, or `ABSTAIN`.
         radius: The certified radius of the prediction, right or wrong.
-        time: The seconds spent.
+        time: The seconds spent. NaN where a published log does not say.
         candidate: The class that the selection samples chose, even if the run then abstained. Logs
             of release 0.1.0 do not keep it for abstentions, and give -1 there. This and the next
             three are None for a published log, which is one in the format of Cohen et al. (2019).
@@ -63,6 +63,7 @@ class Run:
     _look_runner_up_count: np.ndarray | None = None
     _look_samples: np.ndarray | None = None
     _votes: np.ndarray | None = None  # A dict from classes to votes. It is empty if not known.
+    _stop: str = "none"  # What the log itself says of its stopping rule. It may be "unknown".
 
     def __len__(self) -> int:
         return len(self.index)
@@ -75,9 +76,10 @@ class Run:
     def certified_accuracy(self, radii: Numbers) -> np.ndarray:
         """The share of inputs that are correct with a radius of at least `r`, for each `r`.
 
-        It warns if a radius is more than the run's settings can certify, or is not one of the radii
-        that `StopAtRadii` was given.
+        It warns if a radius is more than the run's settings can certify. After `StopAtRadii`, only
+        those radii were measured, and any other raises a `ValueError`.
         """
+        self._require("the certified accuracy at other radii", radii)
         self._warn_of(radii)
         return self._hits(radii) / self._size
 
@@ -90,6 +92,10 @@ class Run:
         """
         if not 0.8 <= confidence <= 1 - 1e-9:
             raise ValueError(f"`confidence` must be at least 0.8 and below 1, not {confidence}.")
+        self._require("the certified accuracy at other radii", radii)
+        return self._interval(radii, confidence)
+
+    def _interval(self, radii: Numbers, confidence: float) -> tuple[np.ndarray, np.ndarray]:
         hits = self._hits(radii)
         counts = np.stack([hits, len(self) - hits]).astype(np.int32)
         lower, rest = np.asarray(ndtr(lower_score(counts, len(self), (1 - confidence) / 2)), float)
@@ -99,26 +105,29 @@ class Run:
         """The mean certified radius, where wrong answers and abstentions count as 0.
 
         A model can raise it by giving up on hard inputs (Sun et al., 2025), so report the certified
-        accuracy too.
+        accuracy too. After `StopAtRadii` it was not measured, and raises a `ValueError`.
         """
-        self._warn_of(None)
+        self._require("the average radius")
         return float(self._earned.sum() / self._size)
 
     def abstention_rate(self) -> float:
         """The share of inputs without an answer."""
+        self._require("the share of abstentions", 0)
         return float(np.sum(self.prediction == ABSTAIN) / self._size)
 
     def top_probability(self) -> np.ndarray:
         """The share of the votes that each input's chosen class got.
 
         A published log has no votes. If it was read with `sigma=`, this returns instead the lower
-        bound on the probability that each radius implies, and NaN for an abstention.
+        bound on the probability that each radius implies, and NaN for an abstention. After
+        `StopAtRadii` there are too few votes, and it raises a `ValueError`.
         """
         if task_named(self.task).predicts_label:
             raise ValueError(
                 f"{self.name!r} certifies the {self.task}, so a correct answer need not be the "
                 "class with the most votes. Use a run without `top_k`."
             )
+        self._require("the share of the votes")
         if self.count is not None and self.num_samples is not None:
             return self.count / np.maximum(self.num_samples, 1)
         if not isinstance(self.noise, Gaussian):
@@ -200,9 +209,14 @@ class Run:
         return task_named(self.task).unit.format(norm=self.norm, name=self.task)
 
     @property
+    def _stop_text(self) -> str:
+        return self._settings.stop_text if self._settings else self._stop
+
+    @property
     def _stopped_at(self) -> list[float] | None:
-        """The radii of `StopAtRadii`, if the run used it."""
-        return (self._settings.stop or {}).get("radii") if self._settings else None
+        """The only radii that were measured, or None if all were."""
+        word, *values = self._stop_text.split()
+        return None if word in ("none", "within") else list(map(float, values))
 
     @property
     def _size(self) -> float:
@@ -218,18 +232,36 @@ class Run:
         ordered = np.sort(self.radius[self.correct])
         return len(ordered) - np.searchsorted(ordered, np.asarray(radii, float))
 
-    def _warn_of(self, radii: Numbers | None) -> None:
-        """Warns if the settings limit the accuracy at these radii, or for None the mean radius."""
-        asked = np.ravel([np.nan] if radii is None else radii)
+    def _decided(self, radii: Numbers) -> np.ndarray:
+        """Whether the accuracy at each radius was measured. Above the ceiling, it is always 0."""
+        check_positive("radii", radii, or_zero=True)
+        asked = np.asarray(radii, float)
+        if (targets := self._stopped_at) is None:
+            return np.ones(asked.shape, bool)
+        most = self._settings.ceiling if self._settings else np.inf
+        return np.isclose(asked[..., None], targets, 1e-6, 0).any(-1) | (asked > most)
+
+    def _require(self, figure: str, radii: Numbers | None = None) -> None:
+        """Raises unless these radii were measured, or by default all."""
         targets = self._stopped_at
-        if targets is not None and not np.isclose(asked[:, None], targets).any(1).all():
-            listed = ", ".join(f"{radius:g}" for radius in targets)
-            warn(
-                f"{self.name}: sampling stopped at the radii {listed}, so other radii and the "
-                "average radius are understated.",
+        if targets is None or (radii is not None and self._decided(radii).all()):
+            return
+        if not targets:
+            raise ValueError(
+                f"{self.name!r} stopped early, and only its .json file says which figures were "
+                "measured. Put that file beside the log."
             )
-        task = self._task if radii is not None and asked.size else None
-        if task and (reason := task.shortfall(asked.max())):
+        remedy = " A new run that has this log as `reuse` adds radius 0." * (0 not in targets)
+        raise ValueError(
+            f"{self.name!r} stopped once the radii {', '.join(f'{r:g}' for r in targets)} were "
+            f"decided, so {figure} was not measured. Certify with `StopWithin`, or without "
+            f"`stop`.{remedy}"
+        )
+
+    def _warn_of(self, radii: Numbers) -> None:
+        """Warns if the settings cannot certify the largest of these radii."""
+        task = self._task if np.size(radii) else None
+        if task and (reason := task.shortfall(float(np.max(radii)))):
             warn(f"{self.name}: {reason}")
 
     def __repr__(self) -> str:

@@ -74,12 +74,20 @@ class Settings(Options):
         """Of the finished log."""
         return len(range(self.part[0], self.num_inputs, self.part[1]))
 
+    @property
+    def stop_text(self) -> str:
+        """The stopping rule as a log's column gives it: `none`, `within 0.1` or `at 0 0.25`."""
+        if self.stop is None:
+            return "none"
+        word, key = ("at", "radii") if "radii" in self.stop else ("within", "tolerance")
+        return " ".join([word, *(f"{value:.9g}" for value in np.ravel(self.stop[key]))])
+
     def changes(self, new: Self, *free: str) -> str:
         """Lists how the runs or their models differ, other than in the `free` settings."""
         names = [name for name in vars(self) if name not in (*_MAY_DIFFER, *free)]
         # Another release may trace the same model into other operations.
         names += ["operations"] * (not differences(self.versions, new.versions, _TRACERS))
-        if found := differences(vars(self), vars(new), names):
+        if found := differences(self._comparable(), new._comparable(), names):
             return found
         old, now = np.array(self.logits), np.array(new.logits)
         if old.shape != now.shape or np.abs(old - now).max() > ROUNDING * np.abs(old).max():
@@ -88,13 +96,22 @@ class Settings(Options):
             return _other_behaviour(np.array(self.behaviour), np.array(new.behaviour))
         return ""
 
+    def other_statistics(self, new: Self) -> str:
+        """Lists how the runs differ in what they do with their votes."""
+        return differences(self._comparable(), new._comparable(), STATISTICS)
+
+    def _comparable(self) -> dict[str, Any]:
+        """Before version 4, the same call of `StopAtRadii` did not add radius 0."""
+        radii = (self.stop or {}).get("radii")
+        return vars(self) | ({"stop": f"at {sorted({0.0, *radii})}"} if radii else {})
+
 
 _REQUIRED: dict[str, Any] = {
     field.name: numbers.Real if field.type is float else field.type
     for field in dataclasses.fields(Settings)
     if field.default is field.default_factory  # Both are missing.
 }
-RUN_FORMAT = Format("smoothjax run", 3, _REQUIRED)
+RUN_FORMAT = Format("smoothjax run", 4, _REQUIRED)
 
 
 def settings_path(log: Path) -> Path:
@@ -114,6 +131,7 @@ def read_settings(log: Path) -> dict[str, Any]:
         "alpha": 0 < s.alpha < 1 or s.alpha == s.num_selection_samples == 0,
         "top_k": s.top_k is None or s.top_k in range(1, 10**6),
         "bound": s.bound in ("one_vs_rest", "runner_up"),
+        "stop": s.stop is None or _is_rule(s.stop),
         "shard": s.shard is None or (_has_shape(s.shard, 2) and 0 <= s.shard[0] < s.shard[1]),
         "behaviour": s.behaviour == [] or _has_shape(s.behaviour, BEHAVIOUR_ROWS, 3),
     }
@@ -127,6 +145,11 @@ def write_settings(log: Path, settings: Settings) -> None:
     stamped = RUN_FORMAT.stamp(settings.stored())
     entries = ",\n".join(f'  "{name}": {json.dumps(value)}' for name, value in stamped.items())
     write_atomically(settings_path(log), f"{{\n{entries}\n}}\n".encode())
+
+
+def _is_rule(stop: dict) -> bool:
+    values = stop.get("radii", [stop.get("tolerance")])
+    return isinstance(values, list) and all(isinstance(value, int | float) for value in values)
 
 
 def _has_shape(value: object, *shape: int) -> bool:

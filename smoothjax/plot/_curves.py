@@ -7,14 +7,18 @@ from typing import Any
 import numpy as np
 
 import smoothjax.plot._style as style
-from smoothjax._reports.grouping import Entry, Runs, by_method, by_sigma, comparable, on_equal_terms
-from smoothjax._reports.report import ENVELOPE, best_accuracy
+from smoothjax._reports import grouping
+from smoothjax._reports.grouping import Entry, Runs, all_runs, by_method, by_sigma, comparable
+from smoothjax._reports.measures import accuracies, best_accuracy, confident_shares
+from smoothjax._reports.report import ENVELOPE
 from smoothjax._runs.run import Run
+from smoothjax._validation import warn
 from smoothjax.plot._style import Axes, Figure
 
 NewFigure = Callable[..., Figure]
 
 _PANEL = (3.8, 3.1)  # In inches.
+_MARKERS = "os^Dv"
 _CEILING = "most that the samples allow"
 
 
@@ -22,6 +26,9 @@ def certified_accuracy(
     runs: Runs, *, envelope: bool = False, group: bool = False, ax: Axes = None
 ) -> Axes:
     """Certified accuracy by radius, with the ceiling that each run's samples allow.
+
+    After `StopAtRadii`, a run has points at those radii and no curve. With `group`, the seeds of a
+    method give their mean, in a band of one standard deviation either way.
 
     Args:
         runs: A run, several, or a dictionary that names them, as for `report`.
@@ -36,7 +43,8 @@ def top_probability(runs: Runs, *, group: bool = False, ax: Axes = None) -> Axes
     """The share of inputs that are correct with at least each probability of the top class.
 
     Beside a published log, which has no votes, every run gives the lower bound behind its radii.
-    `group` draws a panel for each sigma, as in `certified_accuracy`.
+    `group` draws a panel for each sigma, as in `certified_accuracy`. A curve ends where there are
+    too few samples to measure the probability, and a run with `StopAtRadii` has none.
     """
     return draw_probability(runs, group, ax, style.pyplot_figure)
 
@@ -44,38 +52,39 @@ def top_probability(runs: Runs, *, group: bool = False, ax: Axes = None) -> Axes
 def draw_accuracy(runs: Runs, envelope: bool, group: bool, ax: Axes, new: NewFigure) -> Axes:
     """`certified_accuracy`, on a figure from `new` unless there are axes."""
     entries = comparable(runs, group=group, envelope=envelope)
-    every = [entry.run for entry in entries]
+    every = all_runs(entries)
     units = {run._unit for run in every}
     unit = units.pop() if len(units) == 1 else f"l{every[0].norm:g} radius"
     labels = unit, "certified accuracy"
     panels = _Panels(entries, ax, new, labels, last="upper envelopes" if group and envelope else "")
     for panel, block in zip(panels.axes, by_sigma(entries), strict=False):
-        own = [entry.run for entry in block]
-        radii = _span(panel, own)
+        span = _span(panel, all_runs(block))
         for entry in block:
-            entry.run._warn_of(None)
-            panels.plot(panel, entry.method, radii, best_accuracy([entry.run], radii))
+            radii, points = _measured([entry], span)
+            panels.plot(panel, entry.method, radii, accuracies(entry, radii), points)
         if envelope and not group:
+            radii, points = _measured(block, span)
             band = {"color": "black", "alpha": 0.2, "linewidth": 6, "zorder": 1}
-            panel.plot(radii, best_accuracy(own, radii), label=ENVELOPE, **band)
-        _mark_ceilings(panel, own)
+            band |= {"linestyle": "", "marker": "o", "markersize": 12, "mew": 0} if points else {}
+            panel.plot(radii, best_accuracy(block, radii), label=ENVELOPE, **band)
+        _mark_ceilings(panel, all_runs(block))
     if envelope and group:
-        radii = _span(panels.axes[-1], every)
+        span = _span(panels.axes[-1], every)
         for method, own in by_method(entries).items():
-            panels.plot(panels.axes[-1], method, radii, best_accuracy(own, radii))
+            radii, points = _measured(own, span)
+            panels.plot(panels.axes[-1], method, radii, best_accuracy(own, radii)[None], points)
     return panels.finish()
 
 
 def draw_probability(runs: Runs, group: bool, ax: Axes, new: NewFigure) -> Axes:
     """`top_probability`, on a figure from `new` unless there are axes."""
-    entries = on_equal_terms(comparable(runs, group=group))
+    entries = grouping.on_equal_terms(comparable(runs, group=group))
     labels = "probability of the top class", "share correct, with at least that"
     panels = _Panels(entries, ax, new, labels)
     levels, ticks = 1 - np.geomspace(0.5, 1e-4, 400), [0.5, 0.9, 0.99, 0.999, 0.9999]
     for panel, block in zip(panels.axes, by_sigma(entries), strict=True):
         for entry in block:
-            ordered = np.sort(entry.run.top_probability()[entry.run.correct])
-            shares = (len(ordered) - np.searchsorted(ordered, levels)) / entry.run._size
+            shares = np.array([confident_shares(run, levels) for run in entry.runs])
             panels.plot(panel, entry.method, levels, shares)
         panel.set(xscale="logit", xlim=(levels[0], levels[-1]))
         panel.set_xticks(ticks, map(str, ticks))
@@ -95,7 +104,7 @@ class _Panels:
         last: str = "",
     ) -> None:
         self.grouped, self.own_figure = entries[0].sigma is not None, ax is None
-        self.methods = list(by_method(entries))
+        self.methods = {method: number for number, method in enumerate(by_method(entries))}
         self.lines: dict[int, Any] = {}
         self.highest = 0.0
         if not self.grouped:
@@ -112,14 +121,33 @@ class _Panels:
         for panel, title in zip(self.axes, titles, strict=True):
             style.labelled_axes(panel, *labels).set_title(title, fontsize="medium")
 
-    def plot(self, panel: Axes, method: str, x: np.ndarray, y: np.ndarray) -> None:
-        number = self.methods.index(method) if self.grouped else len(self.lines)
-        (self.lines[number],) = panel.plot(
-            x, y, label=style.literal(method), **style.line_style(number)
+    def plot(
+        self, panel: Axes, method: str, x: np.ndarray, ys: np.ndarray, points: bool = False
+    ) -> None:
+        """Draws the mean of a row of figures for each seed, and their spread. NaN is left out."""
+        number = self.methods[method] if self.grouped else len(self.lines)
+        y, look = ys.mean(0), dict[str, Any](style.line_style(number))
+        if np.isnan(y).all():
+            warn(
+                f"{method} stopped early without measuring any point of this plot, and is left out."
+            )
+            return
+        look |= (
+            {"linestyle": "", "marker": _MARKERS[number % len(_MARKERS)], "clip_on": False}
+            if points
+            else {}
         )
-        self.highest = max(self.highest, y.max())
+        (line,) = panel.plot(x, y, label=style.literal(method), **look)
+        self.lines[number], spread = line, ys.std(0, ddof=1) if len(ys) > 1 else 0
+        if len(ys) > 1 and points:
+            panel.vlines(x, y - spread, y + spread, look["color"], linewidth=1)
+        elif len(ys) > 1:
+            panel.fill_between(x, y - spread, y + spread, color=look["color"], alpha=0.2, lw=0)
+        self.highest = max(self.highest, np.nanmax(y + spread))
 
     def finish(self) -> Axes:
+        if not self.lines:
+            raise ValueError("No run measured any point of this plot. Certify without `stop`.")
         if not self.grouped:
             self.axes[0].set_ylim(0, 1.02 if self.highest > 0.99 else 1)  # Or the frame hides it.
             return style.add_legend(self.axes[0], widen=self.own_figure)
@@ -155,8 +183,16 @@ def _span(ax: Axes, runs: list[Run]) -> np.ndarray:
     return np.linspace(0, end, 1000)
 
 
+def _measured(entries: list[Entry], span: np.ndarray) -> tuple[np.ndarray, bool]:
+    """The radii at which to draw, and whether they are single points."""
+    lists = [run._stopped_at for run in all_runs(entries) if run._stopped_at is not None]
+    radii = np.unique([radius for own in lists for radius in own])
+    return (radii[radii <= span[-1]], True) if lists else (span, False)
+
+
 def _mark_ceilings(ax: Axes, runs: list[Run]) -> None:
     """Each line ends a little above the curves, which leaves the top corner to the legend."""
     if ceilings := _ceilings(runs):
-        tops = np.minimum(best_accuracy(runs, 0.99 * np.array(ceilings)) + 0.1, 1)
+        below = np.max([run._hits(0.99 * np.array(ceilings)) / run._size for run in runs], axis=0)
+        tops = np.minimum(below + 0.1, 1)
         ax.vlines(ceilings, 0, tops, "grey", ":", linewidth=1, label=_CEILING)

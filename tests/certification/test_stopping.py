@@ -50,6 +50,13 @@ def test_stopping_saves_samples_and_keeps_the_answer():
     assert np.quantile(full.radius - near.radius, 0.9) < 0.1 and near.num_samples.mean() < 50_000
 
 
+def test_radius_0_is_always_decided():
+    x, stop = column(0.1, 0.2), sj.StopAtRadii([2.0])
+    assert sj.certify(KEY, threshold, x, NOISE, stop=stop).prediction.tolist() == [1, 1]
+    assert stop.radii.tolist() == sj.StopAtRadii([0, 2]).radii.tolist() == [0, 2]
+    assert jax.jit(lambda radius: sj.StopAtRadii(radius).radii)(2.0).tolist() == [0, 2]
+
+
 def test_an_input_stops_alike_in_any_company():
     keys, x, stop = jax.random.split(KEY, 3), column(0.9, 1.02, 2), sj.StopAtRadii([1.0])
     together = sj.certify(keys, threshold, x, NOISE, stop=stop)

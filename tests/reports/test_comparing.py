@@ -1,8 +1,6 @@
 """Tables by method and sigma, paired differences, and runs that must not be compared."""
 
-import csv
 import dataclasses
-import io
 import re
 
 import markdown
@@ -12,13 +10,9 @@ from scipy import stats
 
 import smoothjax as sj
 from tests.helpers import FILES
-from tests.reports.helpers import make
+from tests.reports.helpers import at, make, rows, table
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-
-
-def at(sigma, radii, name="run", **fields):
-    return make(radii, name, noise=sj.Gaussian(sigma), **fields)
 
 
 def study():
@@ -29,14 +23,6 @@ def study():
         at(1.0, [0.2, 0.2, 2, 2], "base-1.0"),
         at(0.5, [0.2, 1, 1, 1], "ours-0.5"),
     ]
-
-
-def table(runs, **options):
-    return sj.report(runs, **{"radii": [0, 1, 2], "intervals": False} | options)
-
-
-def rows(runs, **options):
-    return list(csv.DictReader(io.StringIO(table(runs, format="csv", **options))))
 
 
 def test_each_method_has_its_own_envelope():
@@ -100,7 +86,7 @@ def test_the_baseline_is_that_of_the_same_sigma():
     with pytest.warns(UserWarning) as caught:
         _, part = rows([make([1, 2, 9], "a"), make([2, 4], "b")], baseline="a")
     assert part["ACR difference"] == "+1.500" and "the 2 inputs" in str(caught[-1].message)
-    assert {warning.filename for warning in caught} == {__file__}
+    assert {warning.filename for warning in caught} == {rows.__code__.co_filename}
 
 
 @pytest.mark.parametrize(
@@ -118,10 +104,10 @@ def test_a_sigma_in_a_name_counts_if_the_radii_bear_it_out(name, method):
 
 
 def test_a_doubtful_sigma_is_never_silent():
-    with pytest.warns(UserWarning, match="taken to be 1, from its name alone"):
-        table(make([0.1, 0.953], "seed-1"), group=True)
+    assert rows(make([0.1, 0.953], "a/noise_1.00"), group=True)[0]["sigma"] == "1"
     for run, message in [
-        (make([0.953], "resnet-110"), "does not fit"),
+        (make([0.953], "resnet-110"), "does not confirm"),
+        (make([0.953], "run-1"), "does not confirm"),
         (make([0.953], "resnet"), "unknown"),
         (at(0.5, [0.953], "a-0.25"), "both say 0.25"),
         (at([0.5, 1], [1]), "for each feature"),
@@ -155,10 +141,9 @@ def test_other_labels_mean_another_data_set():
     one = at(1.0, [1, 2, 3], "a", label=np.arange(3))
     other = dataclasses.replace(one, name="b", index=np.arange(3)[::-1])
     table([one, dataclasses.replace(other, label=np.arange(3)[::-1])])  # Only in another order.
-    for compare in (table, lambda runs: sj.upper_envelope(runs, 0)):
-        with pytest.warns(UserWarning, match="different data sets: their labels differ on 2 of"):
-            compare([one, dataclasses.replace(other, noise=None)])
-    for options in ({"baseline": "a"}, {"group": True, "envelope": True}):
+    with pytest.warns(UserWarning, match="different data sets: their labels differ on 2 of"):
+        table([one, other])
+    for options in ({"baseline": "a"}, {"envelope": True}, {"group": True, "envelope": True}):
         with pytest.raises(ValueError, match="different data sets"):
             table([one, other], **options)
 

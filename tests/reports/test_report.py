@@ -1,7 +1,6 @@
 import csv
 import dataclasses
 import io
-import warnings
 
 import markdown
 import numpy as np
@@ -10,7 +9,7 @@ from scipy import stats
 
 import smoothjax as sj
 from tests.helpers import FILES
-from tests.reports.helpers import make
+from tests.reports.helpers import make, rows
 
 
 def test_intervals_are_those_of_clopper_and_pearson():
@@ -89,17 +88,16 @@ def test_figures_that_the_settings_hold_down_warn():
     run = sj.read_run(FILES / "run-v1.tsv")
     with pytest.warns(UserWarning, match="needs num_samples=5_115"):
         run.certified_accuracy([0.75])
-    stopped = dataclasses.replace(
-        run, settings={**run.settings, "stop": {"kind": "StopAtRadii", "radii": [0.25]}}
-    )
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        stopped.certified_accuracy([0.25])
-    for figure in (
-        stopped.average_radius,
-        lambda: stopped.certified_accuracy(0.1),
-        lambda: stopped.certified_accuracy(0),  # An input that cannot reach 0.25 may abstain.
-        lambda: sj.report(stopped),
-    ):
-        with pytest.warns(UserWarning, match="understated"):
-            figure()
+
+
+def test_a_probability_that_the_samples_cannot_resolve_is_blank():
+    run = make([1, 1], count=np.array([100, 80]), num_samples=np.array([100, 100]))
+    (row,) = rows(run, show="top_probability")
+    assert list(row.values())[-5:] == ["100.0", "50.0", "50.0", "", ""]
+
+
+def test_the_interval_of_the_average_radius_needs_thirty_inputs():
+    radii = np.arange(30) / 10
+    assert "ACR low" not in rows(make(radii[1:]), intervals=True)[0]
+    expected = stats.norm.interval(0.95, radii.mean(), stats.sem(radii))[0]
+    assert rows(make(radii), intervals=True)[0]["ACR low"] == f"{expected:.3f}"

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-import pytest
 
 import smoothjax as sj
 from tests.helpers import FILES, KEY, threshold
@@ -72,14 +71,9 @@ def make_old(log, version):
     settings["versions"]["smoothjax"] = f"0.{version}.0"
     del settings["behaviour"]
     path.write_text(json.dumps(settings))
-    if version == 1:
-        cells = (line.split("\t")[:10] for line in log.read_text().splitlines())
-        log.write_text("".join("\t".join(line) + "\n" for line in cells))
-
-
-@pytest.fixture(autouse=True)
-def in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+    rows = (line.split("\t") for line in log.read_text().splitlines())
+    kept = (row[:10] if version == 1 else row[:14] + row[-1:] for row in rows)
+    log.write_text("".join("\t".join(row) + "\n" for row in kept))
 
 
 def brightest(x):

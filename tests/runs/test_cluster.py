@@ -19,7 +19,15 @@ from smoothjax._runs.columns import header, lines
 from smoothjax._runs.reading import parse_log
 from tests.helpers import FILES, Counted
 from tests.runs.helpers import POINTS as X
-from tests.runs.helpers import STOP, assert_equal, in_a_folder, make_old, rows, run, run_line  # noqa: F401
+from tests.runs.helpers import (
+    STOP,
+    assert_equal,
+    copy_stored,
+    make_old,
+    rows,
+    run,
+    run_line,
+)
 from tests.runs.helpers import close_classes as model
 
 
@@ -70,6 +78,7 @@ def test_other_mistakes_with_shards_are_named():
     other = {**second.settings, "operations": "another"}
     for shards, message in [
         ([first, first], "are shard 0"),
+        ([run(shard=(0, 10**9))], "19, 20 and 999,999,979 more"),
         ([first, run(shard=(1, 3))], "one of 2 shards, run of 3"),
         ([first, dataclasses.replace(second, settings=other)], "operations"),
         ([first, dataclasses.replace(second, index=second.index[::-1])], "sorted or edited"),
@@ -232,7 +241,8 @@ def test_a_log_of_format_2_opens_and_resumes_with_the_rows_that_wait(stored):
         shutil.copy(FILES / f"run-v2.tsv{suffix}", f"run.tsv{suffix}")
     Path("run.tsv").write_text(header(2))
     resumed = run("run.tsv", every=4)
-    assert rows("run.tsv") == rows(FILES / "run-v2.tsv") and resumed.time[-1] == stored.time[-1]
+    assert_equal(dataclasses.replace(resumed, settings=stored.settings), stored)
+    assert resumed.time[-1] == stored.time[-1]
 
 
 def test_a_shard_is_not_reported_as_the_whole():
@@ -248,9 +258,12 @@ def test_a_tiny_run_gets_no_impossible_interval_or_radius():
     whole = run()
     one = whole.select(whole.index[whole.correct][:1])
     assert "nan" not in sj.report(one)
-    pair, most = whole.select([0, 1]), whole.settings["ceiling"]
-    pair = dataclasses.replace(pair, prediction=pair.label, radius=np.array([most, 0]))
-    high = pd.read_csv(io.StringIO(sj.report(pair, format="csv")))["ACR high"][0]
+    most, zeros = whole.settings["ceiling"], np.zeros(30, int)
+    near = sj.Run(
+        name="nearly unanimous", index=np.arange(30), label=zeros, prediction=zeros, time=zeros,
+        radius=np.r_[0, [most] * 29], settings=whole.settings,
+    )  # fmt: skip
+    high = pd.read_csv(io.StringIO(sj.report(near, format="csv")))["ACR high"][0]
     assert high == round(whole.settings["ceiling"], 3)
     assert "r=1" not in sj.report(dataclasses.replace(whole, label=whole.prediction + 1))
 
@@ -263,3 +276,34 @@ def test_a_log_with_an_input_that_is_not_finite_is_read_resumed_and_extended():
     assert_equal(first, sj.read_run("first.tsv"))
     assert_equal(first, run("first.tsv", x=x, num_samples=100))
     assert_equal(run(x=x), run(x=x, reuse="first.tsv"))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: "",
+        lambda text: text[:200],
+        lambda text: "\0" * len(text),
+        lambda text: text.replace('"rows": [', '"rows": [7, '),
+        lambda text: text.replace("0.0248814", "0.03"),
+        lambda text: text.replace("1=134", "1=l34"),
+    ],
+)
+def test_a_damaged_file_of_waiting_rows_does_not_block_a_resume(stored, damage):
+    copy_stored("run-v2.tsv")
+    log, waiting = Path("run.tsv"), Path("run.tsv.waiting")
+    log.write_text("".join(log.read_text().splitlines(True)[:2]))
+    waiting.write_text(damage(waiting.read_text()))
+    with pytest.warns(UserWarning, match="waiting is damaged"):
+        resumed = run("run.tsv", every=4)
+    assert resumed.count.tolist() == stored.count.tolist() and not waiting.exists()
+    assert resumed.time[0] == stored.time[0]
+
+
+def test_a_tilde_is_the_home_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(home := tmp_path / "home"))
+    first = run("~/a.tsv")
+    run(Path("~/b.tsv"), reuse="~/a.tsv")
+    sj.merge_runs("~/b.tsv", path="~/c.tsv")
+    assert_equal(sj.read_run("~/c.tsv"), first)
+    assert list(tmp_path.iterdir()) == [home]

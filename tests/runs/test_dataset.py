@@ -70,7 +70,7 @@ def test_it_resumes_from_any_byte(log):
 
 
 def test_a_row_that_is_finished_before_its_turn_is_stored_and_not_repeated(tmp_path, monkeypatch):
-    x, path, model = np.float32([[3], [0], [0.01]]), tmp_path / "run.tsv", Counted()
+    x, path, model = np.float32([[3], [0.25], [-0.25]]), tmp_path / "run.tsv", Counted()
     options = {"x": x, "y": [1, 1, 0], "model": model, "stop": sj.StopAtRadii(0.6)}
     options |= {"num_samples": 3000, "batch_size": 16}
     append = Log.append

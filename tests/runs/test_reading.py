@@ -66,9 +66,12 @@ def test_a_published_log_reads_the_same_however_it_was_saved(tmp_path, text, enc
     [
         ("", "not a certification log"),
         (LOG.replace("predict", "guess"), "no column named `predict`.*'guess'"),
-        (LOG.replace("idx", "index"), "If `index` is `idx`"),
-        (LOG.replace("radius", "l2_radius"), "If `l2_radius` is `radius`"),
-        (LOG.replace("time", "radius"), "more than one column named `radius`"),
+        (LOG.replace("radius", "linf_radius"), "If `linf_radius` is `radius`"),
+        (LOG.replace("predict", "pred").replace("time", "prediction"), "may be `predict`"),
+        (LOG.replace("1.25", "-1"), "line 5: `radius`"),
+        (LOG.replace("\n60", "\nG0"), "line 5: `idx`"),
+        (LOG.replace("\n40", "\nAccuracy=0.5\n40"), "line 4: `idx`"),
+        (LOG.replace("time", "radius"), "more than one column that may be `radius`"),
         (LOG.replace("1.25\t1", "1.25\t0"), "line 5: `correct`"),
         (LOG.partition("\n")[0], "no rows"),
         (LOG.replace("1.91", "Jan-91"), "line 4: `radius` is 'Jan-91'"),
@@ -78,13 +81,43 @@ def test_a_published_log_reads_the_same_however_it_was_saved(tmp_path, text, enc
         (LOG.replace("\n40", "\n1.040"), "line 4: `idx`"),
         (LOG.replace("\n40", "\n20"), "line 4: `idx`"),
         (LOG.replace("1.91\t0", "1.91\t1"), "line 4: `correct`"),
-        (LOG.replace("15.5", "0:15"), "line 4: `time`"),
         (LOG.replace("15.5", "15\t5"), "uneven"),
     ],
 )
 def test_a_damaged_or_ambiguous_log_names_the_cause(tmp_path, text, message):
     with pytest.raises(ValueError, match=message):
         read(tmp_path, text)
+
+
+def columns(*kept):
+    return "".join("\t".join(line.split()[k] for k in kept) + "\n" for line in LOG.splitlines())
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        columns(0, 1, 2, 3, 4),
+        columns(2, 1, 3).replace("-1", "abstain"),
+        LOG.replace("idx", "original_idx").replace("\t-1", "\t-2"),
+        "Index,True Label,Prediction,Certified radius,is_correct,Time (s)\n"
+        + LOG.partition("\n")[2].replace("\t", ","),
+        LOG.replace("\t0.0\t", "\t-1.0\t"),
+        LOG.replace("\t0.0\t", "\tnan\t"),
+        LOG.replace("\t0.0\t", "\t-1E+00\t"),
+        LOG.replace("15.5", "0:15"),
+        LOG + "Accuracy=0.5",
+        LOG + "\n# done\nTotal\t19\t3\t3.64\t2\t3690\n",
+        LOG + "\t\t\t0.91\t0.5\t\n",
+        LOG.replace("\t", ",") + "acc: 0.5, a, b, c, d, e, f, g\n",
+        LOG.replace("\n40", "\n" + LOG.partition("\n")[0] + "\n40"),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_another_layout_opens_if_it_holds_what_a_table_needs(tmp_path, text):
+    run = read(tmp_path, text)
+    assert run.prediction.tolist() == [3, -1, 1, 0] and run.radius.tolist() == [0.48, 0, 1.91, 1.25]
+    assert run.index.tolist() == ([0, 1, 2, 3] if "abstain" in text else [0, 20, 40, 60])
+    assert np.isnan(run.time[2]) == ("15.5" not in text)
 
 
 def test_the_top_probability_of_a_published_log_needs_sigma(tmp_path):
@@ -132,7 +165,7 @@ def test_a_log_of_format_1_resumes_whole_in_the_newest_format(ours):
     expected.loc[2, "time"] = found["time"][2]
     pd.testing.assert_frame_equal(found[expected.columns], expected)
     assert found["votes"].tolist() == ["unknown", "unknown", "0=24 1=476"]
-    assert sj.read_run(ours).settings["format_version"] == 3
+    assert sj.read_run(ours).settings["format_version"] == 4
 
 
 @pytest.mark.parametrize("cut", [2, 5, 20])
@@ -208,6 +241,6 @@ def test_a_redefined_family_counts_only_if_it_gives_the_radii_of_the_run(ours):
 
 def test_a_newer_format_asks_for_an_upgrade(ours):
     path = ours.with_name("run-v1.tsv.json")
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 4}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 5}))
     with pytest.raises(ValueError, match="Upgrade"):
         sj.read_run(ours)

@@ -24,8 +24,7 @@ PATCHES = {"model": brightest, "x": IMAGES, "y": np.arange(14) % 2, "noise": sj.
 
 
 @pytest.fixture(autouse=True)
-def _in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def _own_import_path(monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())
 
 

@@ -52,6 +52,11 @@ def test_batch_size_caps_the_rows_of_a_model_call():
     assert set(shapes) == {(10, 3)}
 
 
+def without_radius_0(radii):
+    """The rule as the first release had it."""
+    return jax.tree.map(lambda own: own[1:], sj.StopAtRadii(radii))
+
+
 # The options, and the counts, samples and radii that release 0.1.0 gave for them.
 RELEASED = [
     (
@@ -67,13 +72,13 @@ RELEASED = [
         [0.101724, 0, 0.425559, 1.401596, 0, 0.215391],
     ),
     (
-        {"stop": sj.StopAtRadii([0.25, 0.5]), "bound": "runner_up"},
+        {"stop": without_radius_0([0.25, 0.5]), "bound": "runner_up"},
         [1934, 13, 2499, 72, 10, 1289],
         [3001, 32, 3001, 72, 32, 1816],
         [0.275867, 0, 0.483189, 0.544651, 0, 0.212865],
     ),
     (
-        {"stop": sj.StopAtRadii([0.25]), "share_noise": True},
+        {"stop": without_radius_0([0.25]), "share_noise": True},
         [154, 11, 93, 32, 11, 2129],
         [240, 32, 108, 32, 32, 3001],
         [0.048589, 0, 0.25348, 0.30887, 0, 0.235903],

@@ -66,6 +66,7 @@ def test_a_data_set(stop, batch_size, share_noise):
     run = sj.certify_dataset(
         KEY, MODEL, x, np.int32(x[:, 0] > 0), NOISE, num_samples=1001, progress=False, **options
     )
+    del MODEL.calls[: 1 + max(128 // batch_size, 1)]  # These describe the model for the log.
     assert_few_wasted(run.num_samples, batch_size)
 
 
