@@ -7,10 +7,11 @@ from typing import Protocol, TypeGuard
 import numpy as np
 
 from smoothjax._devices.hosts import to_numpy
-from smoothjax._validation import is_allowed
+from smoothjax._validation import MAX_COUNT, is_allowed
 
 INPUT_NAMES = ("inputs", "input", "images", "image", "img", "pixel_values", "features", "data", "x")
 LABEL_NAMES = ("labels", "label", "targets", "target", "y")
+_EXACT = {"bfloat16": 2**8, "float16": 2**11}  # Below these, a float holds every whole number.
 
 
 class DataSet(Protocol):
@@ -28,6 +29,13 @@ def has_items(inputs: object, labelled: bool) -> TypeGuard[DataSet]:
     if isinstance(inputs, list | tuple):
         return not labelled
     return hasattr(inputs, "__len__") and hasattr(inputs, "__getitem__")
+
+
+def grain_steps(data: object) -> set[str]:
+    """The names of the transformations that made a map-style data set of Grain's."""
+    if not any(kind.__name__ == "MapDataset" for kind in type(data).__mro__):
+        return set()
+    return {type(data).__name__}.union(*map(grain_steps, getattr(data, "parents", ())))
 
 
 class Items:
@@ -52,6 +60,16 @@ class Items:
     ) -> None:
         if not len(source):
             raise ValueError("`inputs` is an empty data set.")
+        if len(source) > MAX_COUNT:
+            raise ValueError(
+                f"`inputs` has over {MAX_COUNT:,} items. If it repeats for ever, leave out its "
+                "`.repeat()`: `fit` repeats the data itself, and an input is certified once."
+            )
+        if "FilterMapDataset" in grain_steps(source):
+            raise ValueError(
+                "`inputs` is filtered, so some of its indices have no item. Pass `list(inputs)`, "
+                "or the batches of `inputs.to_iter_dataset().batch(128)`."
+            )
         self._source, self.labelled, self._checksums = source, labels is not None, dict[int, int]()
         self._integers, self._training = integers, training
         self.labels = np.zeros(len(source), np.int64) if labels is None else labels
@@ -86,7 +104,7 @@ class Items:
                 f"{name} must be floating point, not {row.dtype}: the noise is in its units. "
                 "Convert it in the data set's transform. Only uint8 is read as 8-bit pixels."
             )
-        number = None if self.labelled else _own_label(to_numpy(label), row, name)
+        number = None if self.labelled else _own_label(host_labels(label), row, name)
         if not self._training:
             self._check_unchanged(index, row, number)
         if number is not None:
@@ -143,14 +161,22 @@ def from_one_hot(labels: np.ndarray, name: str) -> np.ndarray:
     return labels.argmax(1)
 
 
-def whole_numbers(labels: np.ndarray) -> np.ndarray:
-    """Booleans, and floats that hold whole numbers, as integers. Others pass unchanged."""
+def host_labels(given: object) -> np.ndarray:
+    """Labels on the host. Booleans, and floats that hold whole numbers, become integers."""
+    labels = to_numpy(given)
     if labels.dtype.kind == "O":  # As from a column of pandas.
         labels = np.array(labels.tolist())
-    whole = (
-        labels.dtype.kind == "f" and np.all(labels.round() == labels) and np.isfinite(labels).all()
-    )
-    return labels.astype(np.int64) if whole or labels.dtype == bool else labels
+    if is_allowed(labels.dtype, integers=False):
+        kind = str(getattr(given, "dtype", labels.dtype)).removeprefix("torch.")
+        labels, exact = labels.astype(float), _EXACT.get(kind, 2**24)
+        if np.any(labels.round() != labels):
+            return labels
+        if np.any(abs(labels) >= exact):
+            raise ValueError(
+                f"Labels of {exact:,} or more may have been rounded, since they are {kind}. Keep "
+                "labels as integers from the start."
+            )
+    return labels.astype(np.int64) if labels.dtype.kind in "bf" else labels
 
 
 def _own_label(label: np.ndarray, row: np.ndarray, name: str) -> int:
@@ -162,7 +188,7 @@ def _own_label(label: np.ndarray, row: np.ndarray, name: str) -> int:
             "set must hold single examples of one class each. For batches, pass an iterable such "
             "as `itertools.cycle(batches)` or a data loader."
         )
-    array = whole_numbers(from_one_hot(label[None], f"The label of {name}"))
+    array = from_one_hot(label[None], f"The label of {name}")
     if array.shape != (1,) or array.dtype.kind not in "iu":
         raise TypeError(f"The label of {name} must be a class index, not {label.tolist()!r:.80}.")
     return int(array[0])

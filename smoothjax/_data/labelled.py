@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from smoothjax._data.items import DataSet, Items, from_one_hot, has_items, whole_numbers
+from smoothjax._data.items import DataSet, Items, from_one_hot, has_items, host_labels
 from smoothjax._devices.hosts import to_numpy
 from smoothjax._devices.placing import off_mesh
 from smoothjax._noise.base import Shape
@@ -89,7 +89,7 @@ class Examples:
         """
         check_one_array(inputs)
         with jax.set_mesh(None):
-            y = None if labels is None else whole_numbers(to_numpy(labels))
+            y = None if labels is None else host_labels(labels)
             if y is not None and y.dtype.kind in "OSU":
                 raise TypeError(f"`labels` must be integers, not {y.dtype}. Number the classes.")
             if has_items(inputs, labelled=y is not None):
@@ -124,7 +124,7 @@ class Examples:
             if x.size and not np.isfinite([x.min(), x.max()]).all():
                 raise ValueError("`inputs` holds NaN or infinity. Fill in or drop those rows.")
         if len(logits) > 1:
-            check_masks(self.labels, (len(x), *logits[:-1]), logits[-1])
+            check_pixel_labels(self.labels, x.shape, logits)
             return self
         return self.with_class_indices(logits[0])
 
@@ -135,6 +135,22 @@ class Examples:
         if logits is not None and not isinstance(self.inputs, np.ndarray):
             Examples(inputs, others[0]).checked(logits)
         return Minibatch._make([inputs, *others, rows.astype(np.int32)])
+
+
+def check_pixel_labels(labels: np.ndarray | jax.Array, inputs: Shape, logits: Shape) -> None:
+    """Requires a label for each pixel of a row of logits, whose last axis is the classes.
+
+    Where the labels fit either way, channels first in the inputs mean classes first too.
+    """
+    pixels = labels.shape[1:]
+    channels_first = inputs[2:] == pixels != inputs[1:-1]
+    if pixels == logits[1:] and (pixels != logits[:-1] or channels_first):
+        raise ValueError(
+            f"The logits of one input have shape {logits}, which has the classes first for labels "
+            f"of shape {pixels}. They must be last: return `jnp.moveaxis(logits, 1, -1)`. If they "
+            "are already, pass the inputs with their channels last."
+        )
+    check_masks(labels, (inputs[0], *logits[:-1]), logits[-1])
 
 
 def rows_at(array: Readable, indices: np.ndarray) -> np.ndarray:

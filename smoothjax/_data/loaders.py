@@ -5,25 +5,27 @@ from typing import TypeGuard
 
 import numpy as np
 
-from smoothjax._data.items import INPUT_NAMES, LABEL_NAMES, named_field
+from smoothjax._data.items import INPUT_NAMES, LABEL_NAMES, grain_steps, host_labels, named_field
 from smoothjax._data.labelled import Examples
 from smoothjax._devices.hosts import to_numpy
+from smoothjax._validation import MAX_COUNT
 
 Loaded = tuple[Examples, np.ndarray | None]  # A batch, and its "index" if it has one.
 
 
 def is_loader(inputs: object) -> TypeGuard[Iterable[object]]:
-    """Whether it can only be iterated over. PyTorch's iterable data sets refuse any index."""
+    """Whether it gives batches, or can only be iterated over, as PyTorch's iterable data sets."""
     if not isinstance(inputs, Iterable) or hasattr(inputs, "__array__"):
         return False
     iterable = any(kind.__name__ == "IterableDataset" for kind in type(inputs).__mro__)
+    iterable |= "BatchMapDataset" in grain_steps(inputs)
     return iterable or not (hasattr(inputs, "__getitem__") and hasattr(inputs, "__len__"))
 
 
 def count_batches(loader: Iterable[object]) -> int | None:
-    """Its length, if it knows that."""
+    """Its length, if it knows that. Grain gives a huge one to what repeats for ever."""
     try:
-        return len(loader) if isinstance(loader, Sized) else None
+        return len(loader) if isinstance(loader, Sized) and len(loader) <= MAX_COUNT else None
     except TypeError:  # PyTorch's loader asks its data set, which may have none.
         return None
 
@@ -61,9 +63,13 @@ def _read(batch: object, integers: bool) -> Loaded:
         raise TypeError(
             f"{name} must be a pair (inputs, labels) or a dict, not this {type(batch).__name__}."
         )
-    inputs, labels = (to_numpy(named_field(batch, n, name)) for n in (INPUT_NAMES, LABEL_NAMES))
+    inputs = to_numpy(named_field(batch, INPUT_NAMES, name))
+    labels = host_labels(named_field(batch, LABEL_NAMES, name))
     if not labels.ndim or not len(labels):
-        raise ValueError("`inputs` must give whole batches, but gave a single example or none.")
+        raise ValueError(
+            "`inputs` must give whole batches, but gave a single example or none. Add Grain's "
+            "`.batch(128)`, or put a data loader around it."
+        )
     extras = batch.get("context"), batch.get("sample_weights")
     examples = Examples.of(inputs, labels, *extras, integers=integers)
     return examples, to_numpy(batch["index"]) if "index" in batch else None

@@ -1,6 +1,8 @@
 """Choosing the examples to certify, from any kind of data."""
 
 import dataclasses
+import tempfile
+import weakref
 from collections.abc import Iterable
 
 import jax
@@ -53,21 +55,33 @@ class _Scaled:
 
 
 class _Kept:
-    """The chosen inputs of a loader, at their indices among all of its inputs."""
+    """The chosen inputs of a loader, at their indices. They wait in a temporary file."""
 
-    def __init__(self, rows: dict[int, np.ndarray], size: int, like: Readable) -> None:
-        self._rows, self.shape, self.dtype = rows, (size, *like.shape[1:]), like.dtype
+    def __init__(self, like: Readable) -> None:
+        self._file, self._offsets = tempfile.TemporaryFile(), dict[int, int]()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self.shape, self.dtype = (0, *like.shape[1:]), like.dtype
+
+    def extend(self, inputs: Readable, chosen: np.ndarray) -> None:
+        for row, values in zip(chosen.tolist(), inputs[chosen], strict=True):
+            self._offsets[len(self) + row] = self._file.tell()
+            self._file.write(values.astype(self.dtype, casting="safe").tobytes())
+        self.shape = (len(self) + len(inputs), *self.shape[1:])
 
     def __len__(self) -> int:
         return self.shape[0]
 
     def __getitem__(self, indices: np.ndarray) -> np.ndarray:
-        if absent := [index for index in indices.tolist() if index not in self._rows]:
-            raise ValueError(
-                f"Input {absent[0]} is needed, but of a loader only the chosen inputs are kept. "
-                "Choose it too, or pass the loader's data set."
-            )
-        return np.stack([self._rows[index] for index in indices.tolist()])
+        rows = np.empty((len(indices), *self.shape[1:]), self.dtype)
+        for row, index in enumerate(indices.tolist()):
+            if index not in self._offsets:
+                raise ValueError(
+                    f"Input {index} is needed, but of a loader only the chosen inputs are kept. "
+                    "Choose it too, or pass the loader's data set."
+                )
+            self._file.seek(self._offsets[index])
+            self._file.readinto(rows[row : row + 1].reshape(-1).view(np.uint8).data)
+        return rows
 
 
 def _collect(
@@ -79,7 +93,7 @@ def _collect(
             "`inputs` has no length, so it may never end. Say which of its inputs to certify, as "
             "with `indices=range(1000)`."
         )
-    rows, others, size = dict[int, np.ndarray](), [], 0
+    kept, others, size = None, [], 0
     for batch, index in read_batches(loader, integers):
         numbers = size + np.arange(len(batch))
         if index is not None and not np.array_equal(index, numbers):
@@ -90,16 +104,17 @@ def _collect(
         chosen = np.flatnonzero(
             numbers % every == 0 if wanted is None else np.isin(numbers, wanted)
         )
-        rows.update(zip(numbers[chosen].tolist(), batch.inputs[chosen], strict=True))
+        kept = kept or _Kept(batch.inputs)
+        kept.extend(batch.inputs, chosen)
         small = batch.with_class_indices().labels, batch.context
         others.append(jax.tree.map(lambda array: to_numpy(array).copy(), small))
         size += len(batch)
         if wanted is not None and size > wanted.max(initial=-1):
             break
-    if not size:
+    if kept is None:
         raise ValueError("`inputs` gave no batch. An iterator can be read only once.")
     labels, context = jax.tree.map(lambda *parts: np.concatenate(parts), *others)
-    return Examples(_Kept(rows, size, batch.inputs), labels, context)
+    return Examples(kept, labels, context)
 
 
 def _checked_indices(indices: Numbers | None, every: int) -> np.ndarray | None:

@@ -27,6 +27,8 @@ def to_numpy(array: object) -> np.ndarray:
         array.is_fully_addressable or array.is_fully_replicated
     ):
         return multihost_utils.process_allgather(array, tiled=True)
+    if isinstance(array, list | tuple) and array and hasattr(array[0], "__dlpack__"):
+        array = list(map(from_tensor, array))
     return np.asarray(from_tensor(array))
 
 

@@ -12,7 +12,6 @@ from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from smoothjax._backend.memory import memory_shortage
 from smoothjax._data.labelled import DataLike, Minibatch
 from smoothjax._data.loaders import is_loader, refuse_beside_loader
 from smoothjax._devices.hosts import (
@@ -22,7 +21,7 @@ from smoothjax._devices.hosts import (
     spans_processes,
     to_numpy,
 )
-from smoothjax._devices.layout import Layout, home_device
+from smoothjax._devices.layout import Layout
 from smoothjax._devices.placing import off_mesh
 from smoothjax._display import progress_bar
 from smoothjax._files.atomic import PathLike
@@ -33,8 +32,8 @@ from smoothjax._training.feed import LoaderFeed, ShuffledFeed, describe_examples
 from smoothjax._training.held_out import HeldOut
 from smoothjax._training.recipe import Metrics, Recipe, RecipeFields
 from smoothjax._training.state import StateFile
-from smoothjax._training.trainer import Module, Trainer, try_model
-from smoothjax._validation import Context, check_count
+from smoothjax._training.trainer import Module, Trainer, check_fits, try_model
+from smoothjax._validation import MAX_COUNT, Context, check_count
 
 Feed = ShuffledFeed | LoaderFeed
 
@@ -139,9 +138,9 @@ def fit(
     if together:
         texts = {name: repr(value) for name, value in settings.items()}
         check_same_everywhere(layout.mesh, model=nnx.state(model), **texts)
+    check_fits(_least_memory(feed, recipe, layout), layout.mesh)
     layout, logits = try_model(model, feed.known, recipe.noise, layout)
     feed.known = feed.known.checked(logits)
-    _check_memory(feed, recipe.num_samples, layout)
     held_out = None
     if validation is not None:
         held_out = HeldOut(validation, validation_samples, recipe, seed, mesh)
@@ -197,6 +196,11 @@ def _run_epoch(
 
 
 def _with_steps(recipe: Recipe, epochs: int, steps: int) -> Recipe:
+    if epochs * steps > MAX_COUNT:
+        raise ValueError(
+            f"{epochs:,} epochs of {steps:,} steps are over the limit of {MAX_COUNT:,} steps. "
+            "Lower `epochs`."
+        )
     if recipe.steps not in (None, epochs * steps):
         raise ValueError(
             f"The recipe is for {recipe.steps:,} steps, but this call takes {epochs:,} epochs of "
@@ -221,12 +225,8 @@ def _describe(recipe: Recipe, seed: np.ndarray, epochs: int, feed: Feed) -> dict
     }
 
 
-def _check_memory(feed: Feed, num_samples: int, layout: Layout) -> None:
-    """Counts only the noisy copies of a batch, so that nothing which could fit is refused."""
-    features = math.prod(feed.known.inputs.shape[1:])
-    needed = 4 * feed.size * num_samples * features // (layout.mesh.size if layout.mesh else 1)
-    if shortage := memory_shortage(needed, home_device(None, layout.mesh)):
-        raise ValueError(
-            f"A step with {num_samples:,} noisy copies of {feed.size:,} inputs {shortage}. Lower "
-            "`num_samples` or `batch_size`."
-        )
+def _least_memory(feed: Feed, recipe: Recipe, layout: Layout) -> int:
+    """The bytes of a batch's noisy copies and of a target's memory, known before any is made."""
+    copies = feed.size * recipe.num_samples * math.prod(feed.known.inputs.shape[1:])
+    remembered = 2 * (feed.num_inputs or 0) if recipe._target else 0
+    return 4 * (copies // (layout.mesh.size if layout.mesh else 1) + remembered)

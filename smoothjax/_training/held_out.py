@@ -25,7 +25,7 @@ from smoothjax._sampling.tally import Votes
 from smoothjax._training.feed import training_examples
 from smoothjax._training.recipe import Recipe
 from smoothjax._training.trainer import try_model
-from smoothjax._validation import Context, check_count, warn
+from smoothjax._validation import Context, check_count
 
 _ALPHA = 0.001
 _CHUNK = 2**24  # The most entries of the inputs that are read at once.
@@ -71,9 +71,9 @@ class HeldOut:
         if self._target is not None:
             low = np.asarray(self._target.radius)[0]
             if (most := self._radii(np.full(len(self._data), self._num_samples))[0]) < low:
-                warn(
+                raise ValueError(
                     f"{self._num_samples:,} samples certify at most {most:.3g}, which is below the "
-                    f"target of {low:g}. Raise `validation_samples`.",
+                    f"target of {low:g}. Raise `validation_samples`."
                 )
 
     def metrics(self, model: Model) -> dict[str, float]:

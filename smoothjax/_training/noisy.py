@@ -57,9 +57,10 @@ def crop_and_flip(
     import dm_pix
 
     batch, margin = jnp.asarray(images), 2 * check_count("padding", padding, minimum=0)
-    if batch.ndim != 4:
+    if batch.ndim != 4 or (batch.shape[1] in (1, 3) and batch.shape[3] > 4):
         raise ValueError(
-            f"`images` must be shaped [batch, height, width, channels], not {batch.shape}."
+            f"`images` must be shaped [batch, height, width, channels], not {batch.shape}. For "
+            "channels first, use `jnp.moveaxis` before and after."
         )
     _, height, width, _ = batch.shape
 

@@ -64,6 +64,13 @@ def take_apart(
             )
         if wrt is not nnx.Param:
             raise TypeError("`wrt` needs an NNX module. For any other model, use `optax.freeze`.")
+        if any(
+            "'batch_stats'" in jax.tree_util.keystr(p) for p, _ in jax.tree.leaves_with_path(model)
+        ):
+            raise TypeError(
+                "`model` holds Linen's `batch_stats`, which would be trained as weights. To keep "
+                "them fixed, capture them in the function, and pass only the `params` to `Partial`."
+            )
         return None, model, None, None
     model = nnx.clone(model)
     model.train()

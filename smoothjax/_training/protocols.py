@@ -13,10 +13,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from smoothjax._data.labelled import check_pixel_labels
 from smoothjax._noise.base import Noise
 from smoothjax._program.modules import Model, evaluation_copy
 from smoothjax._training.noisy import noisy_logits
-from smoothjax._validation import Context, check_masks
+from smoothjax._validation import Context
 
 Function = Callable[..., jax.Array]  # A loss or an attack, in any of its forms.
 _FIVE = "(key, model, inputs, labels, noise)"
@@ -74,7 +75,7 @@ def as_loss(function: Function) -> Callable[[TrainStep], Scored]:
         logits = step.logits()
         options = {} if required == 3 else _taken(function, sigma=step.noise)
         noise = [step.noise] if required == 3 else []
-        losses = _by_input(lambda *both: function(*both, *noise, **options), logits, step.labels)
+        losses = _by_input(lambda *both: function(*both, *noise, **options), logits, step)
         return Scored(losses, {"accuracy": _accuracy(logits, step.labels)})
 
     def of_step(step: TrainStep) -> Scored:
@@ -117,12 +118,12 @@ def _taken(function: Function, **known: object) -> dict[str, object]:
     return {name: value for name, value in known.items() if name in free}
 
 
-def _by_input(loss: Function, logits: jax.Array, labels: jax.Array) -> jax.Array:
+def _by_input(loss: Function, logits: jax.Array, step: TrainStep) -> jax.Array:
     """In segmentation, each pixel counts as an input of the loss, unless its label is -1."""
     if logits.ndim == 3:
-        return loss(logits, labels)
-    size, samples, *pixels, classes = logits.shape
-    check_masks(labels, (size, *pixels), classes)
+        return loss(logits, step.labels)
+    size, samples, *_, classes = logits.shape
+    check_pixel_labels(labels := step.labels, step.inputs.shape, logits.shape[2:])
     logits, labels = jnp.moveaxis(logits, 1, -2).reshape(-1, samples, classes), labels.ravel()
     return jnp.where(labels >= 0, loss(logits, jnp.maximum(labels, 0)), 0).reshape(size, -1).mean(1)
 

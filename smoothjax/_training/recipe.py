@@ -19,6 +19,7 @@ from smoothjax._pytree import Pytree, static_field
 from smoothjax._sampling.keys import as_key, fold_in, one_seed
 from smoothjax._training.attack import boundary_shift
 from smoothjax._training.losses import soft_radius_loss
+from smoothjax._training.noisy import crop_and_flip
 from smoothjax._training.parts import (
     Arrays,
     TrainState,
@@ -216,7 +217,7 @@ class Recipe(Pytree):
                 "batches."
             )
         x = scaled(jnp.asarray(inputs), integers)
-        x = x if self.augment is None else self.augment(augment_key, x)
+        x = x if self.augment is None else _augmented(self.augment, augment_key, x, context)
         done = state.step.astype(jnp.float32) + 1
         x = check_inputs(x, integers=integers)
         strength = jnp.minimum(done / max(self.warmup * self._steps, 1), 1)
@@ -300,3 +301,13 @@ class Recipe(Pytree):
             average = [jnp.where(new == old, old, old + share * (new - old)) for old, new in pairs]
         changes = {"weights": weights, "rest": rest, "moments": moments, "average": average}
         return state.replace(**changes, step=state.step + 1), metrics
+
+
+def _augmented(augment: Augment, key: jax.Array, inputs: jax.Array, context: Context) -> jax.Array:
+    by_pixel = any(np.shape(leaf)[1:3] == inputs.shape[1:3] for leaf in jax.tree.leaves(context))
+    if by_pixel and getattr(augment, "func", augment) is crop_and_flip:
+        raise ValueError(
+            "`crop_and_flip` would move the images but not their `context`, which has an entry for "
+            "each pixel. Augment both in an iterable of batches."
+        )
+    return augment(key, inputs)

@@ -48,7 +48,11 @@ class StateFile(contextlib.ExitStack):
         together: bool,
     ) -> None:
         super().__init__()
-        self._path, self._settings, self._together = Path(path), dict(settings), together
+        self._path, self._settings, self._together = (
+            Path(path).expanduser(),
+            dict(settings),
+            together,
+        )
         self._epochs, self._initial = epochs, initial
         # Another release may initialise and compile the same call differently.
         with jax.set_mesh(None):

@@ -11,6 +11,7 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.tree_util import PyTreeDef
 
+from smoothjax._backend.memory import memory_shortage
 from smoothjax._backend.tuning import tuning_for
 from smoothjax._data.labelled import Examples, Minibatch, scaled
 from smoothjax._devices.layout import Layout, choose_mesh, home_device
@@ -62,6 +63,15 @@ def try_model(
     return dataclasses.replace(layout, axes=axes), shape
 
 
+def check_fits(needed: int, mesh: object) -> None:
+    """Refuses a training that needs more bytes on each device than one has."""
+    if shortage := memory_shortage(needed, home_device(None, mesh)):
+        raise ValueError(
+            f"A step of this training {shortage}. Lower `num_samples`, `batch_size` or any "
+            "`num_inputs`, or use smaller inputs or a smaller model."
+        )
+
+
 class Trainer(Generic[Module]):
     """Trains a copy of a model.
 
@@ -92,12 +102,13 @@ class Trainer(Generic[Module]):
         self.state = leaves[: -1 - len(self.frozen)]
         self._step = functools.partial(_flat_step, recipe, self._structure)
         self._layout, self._seed = layout, layout.put(seed)
-        self._compiled = self._compile()
+        self._compiled: jax.stages.Wrapped | None = None
 
     def step(self, number: int, batch: Minibatch) -> Metrics:
         """Takes a step, and returns its metrics without waiting for them."""
         arguments = self._arguments(number, self._layout.put_rows(batch))
         with self._layout.context():
+            self._compiled = self._compiled or self._compile(arguments)
             self.state, metrics = self._compiled(*arguments)
         return metrics
 
@@ -142,16 +153,20 @@ class Trainer(Generic[Module]):
     def _arguments(self, number: int, batch: Minibatch) -> tuple:
         return self.state, self.frozen, self._seed, np.uint32(number), batch
 
-    def _compile(self) -> jax.stages.Wrapped:
+    def _compile(self, arguments: tuple) -> jax.stages.Wrapped:
         """Each training has its own, so it sees whatever its functions capture now."""
         mesh, shardings = self._layout.mesh, None
         with jax.set_mesh(None):
             options = dict(tuning_for(home_device(None, mesh)).options)
         if mesh is not None:  # Left to itself, the compiler may gather weights that were split.
             shardings = [leaf.sharding for leaf in self.state], NamedSharding(mesh, PartitionSpec())
-        return jax.jit(
+        step = jax.jit(
             self._step, compiler_options=options, donate_argnums=0, out_shardings=shardings
         )
+        if not jax.config.values["jax_disable_jit"]:
+            use = step.lower(*arguments).compile().memory_analysis()
+            check_fits(use.argument_size_in_bytes + use.temp_size_in_bytes if use else 0, mesh)
+        return step
 
 
 def _flat_step(

@@ -6,6 +6,7 @@ import itertools
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import smoothjax as sj
 from smoothjax._training import feed, trainer
@@ -76,6 +77,24 @@ def torch_data():
     return pytest.importorskip("torch").utils.data
 
 
+def elsewhere(array, dtype=None):
+    """A tensor that, like one on a GPU, NumPy cannot read as it is."""
+    torch = pytest.importorskip("torch")
+
+    class OnDevice(torch.Tensor):
+        def __array__(self, *_, **__):
+            raise TypeError("Cannot convert a cuda:0 tensor to NumPy.")
+
+        def numpy(self, *, force=False):
+            return self.as_subclass(torch.Tensor).numpy(force=True) if force else self.__array__()
+
+    return torch.tensor(array).to(dtype and getattr(torch, dtype)).as_subclass(OnDevice)
+
+
+def grain():
+    return pytest.importorskip("grain").MapDataset.source(Source())
+
+
 def table():
     pandas = pytest.importorskip("pandas")
     return pandas.DataFrame(X), pandas.Series(Y, index=range(16, 0, -1))
@@ -87,6 +106,12 @@ FORMS = {
     "JAX": lambda: (jnp.asarray(X), jnp.asarray(Y)),
     "pandas": table,
     "tensors": tensors,
+    "GPU tensors": lambda: (elsewhere(X).requires_grad_(), elsewhere(Y, "bfloat16")),
+    "lists of them": lambda: (list(elsewhere(X)), list(elsewhere(Y))),
+    "items of them": lambda: (list(zip(elsewhere(X), elsewhere(Y), strict=True)), None),
+    "bfloat16 one-hot": lambda: (X, jnp.eye(2, dtype=jnp.bfloat16)[Y]),
+    "Grain": lambda: (grain(), None),
+    "Grain in batches": lambda: (grain().batch(8).map(dict), None),
     "on a disk": lambda: (OnDisk(), Y),
     "one-hot": lambda: (X, np.eye(2)[Y]),
     "a column": lambda: (X, Y[:, None]),
@@ -138,6 +163,7 @@ def test_both_take_every_form(form, fed):
     [
         (X, np.full((16, 2), 0.5), "not a single 1 among zeros"),
         (X, Y + 0.5, "must be integers"),
+        (X, jnp.asarray(257 * Y, jnp.bfloat16), "may have been rounded"),
         (X, Y[1:], "each of the 16 inputs"),
         (Source(X.__getitem__), Y[1:], "each of the 16 inputs"),
         (Source(lambda i: (X[i], 2 * i)), None, "from 0 to 1"),
@@ -151,6 +177,46 @@ def test_both_take_every_form(form, fed):
 def test_both_refuse_bad_data(call, inputs, labels, message, fed):
     with pytest.raises((TypeError, ValueError), match=message):
         call(inputs, labels)
+
+
+def test_bfloat16_tensors_as_inputs_and_context(fed):
+    class Weighed(nnx.Module):
+        def __init__(self):
+            self.layer = linear()
+
+        def __call__(self, x, context):
+            return self.layer(x * context["factor"])
+
+    x, context = elsewhere(X, "bfloat16"), {"factor": elsewhere(X + 1, "bfloat16")}
+    same, plain = (
+        x.float().numpy(force=True),
+        {"factor": context["factor"].float().numpy(force=True)},
+    )
+    found, expected = (
+        certify(a, Y, Weighed(), context=c) for a, c in [(x, context), (same, plain)]
+    )
+    assert_same(found.count, expected.count)
+    sj.fit(KEY, Weighed(), x, Y, NOISE, context=context, epochs=1, progress=False)
+    rows = fed[0].positions
+    assert_same((fed[0].inputs, fed[0].context["factor"]), (same[rows], plain["factor"][rows]))
+
+
+@pytest.mark.parametrize("call", [functools.partial(fit, target_radius=None), certify])
+def test_the_advice_about_grain_works(call, fed):
+    kept = grain().filter(lambda item: item["image"][1] > 50)
+    sizes = {"indices": range(8)} if call is certify else {"steps_per_epoch": 1}
+    for data, options, advice in [
+        (grain().repeat(), {}, r"leave out its `\.repeat\(\)`"),
+        (kept.map(dict), {}, r"Pass `list\(inputs\)`"),
+        (grain().repeat().batch(8), {}, f"no length.*`{next(iter(sizes))}"),
+        (kept.to_iter_dataset(), sizes, r"Add Grain's `\.batch"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=advice):
+            call(data, **options)
+    call(list(kept))
+    call(grain().repeat().batch(8), **sizes)
+    found = call(kept.to_iter_dataset().batch(8), **sizes)
+    assert_same(found.label if call is certify else fed[-1].labels, Y[PIXELS[:, 1] > 50][:8])
 
 
 def batches(shift=0):

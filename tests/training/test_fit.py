@@ -139,6 +139,45 @@ def test_a_step_that_cannot_fit_is_refused(monkeypatch, no_steps):
         fit(num_samples=10**8)
 
 
+def test_sizes_that_cannot_work_are_refused_before_a_step(monkeypatch):
+    monkeypatch.setattr(tuning, "_describe", lambda device: ("gpu", 10**8))
+    wide = sj.models.MLP(2, 2, hidden=(4096,), rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match=r"GB.*`num_samples`"):  # Only the activations are large.
+        fit(wide, num_samples=1000, loss=sj.gaussian_loss)
+    with pytest.raises(ValueError, match=r"needs 16\.0 GB.*`num_inputs`"):
+        fit(x=iter([(X, Y)]), y=None, target_radius=1, steps_per_epoch=1, num_inputs=2 * 10**9)
+    with pytest.raises(ValueError, match="Lower `epochs`"):
+        fit(epochs=10**9)
+
+
+def test_the_step_is_compiled_once(caplog):
+    with jax.log_compiles():
+        fit(loss=sj.gaussian_loss, num_samples=1)
+    assert caplog.text.count("Finished XLA compilation of jit(_flat_step)") == 1
+
+
+def test_a_state_in_the_home_folder_resumes(tmp_path, monkeypatch, no_steps):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    edited_state(tmp_path, epochs_done=3)
+    assert np.any(weights(fit(state_path="~/state")) != weights(small()))
+
+
+@pytest.mark.parametrize("image, classes", [((1, 4, 6), 3), ((1, 4, 4), 4), ((4, 4, 1), 3)])
+def test_logits_with_the_classes_first_are_refused(image, classes, no_steps):
+    pixels = image[1:] if image[0] == 1 else image[:-1]
+
+    class First(nnx.Linear):
+        def __call__(self, x):
+            return jnp.moveaxis(super().__call__(x.reshape(len(x), *pixels, 1)), -1, 1)
+
+    model, recipe = First(1, classes, rngs=nnx.Rngs(0)), sj.Recipe(NOISE, steps=1)
+    x, y = np.zeros((16, *image), np.float32), np.zeros((16, *pixels), int)
+    with pytest.raises(ValueError, match=r"classes first.*moveaxis"):
+        fit(model, x=x, y=y)
+    with pytest.raises(ValueError, match="classes first"):
+        jax.eval_shape(recipe.step, KEY, recipe.init(model), x, y)
+
+
 def test_it_resumes_to_the_same_weights_and_refuses_a_changed_call(tmp_path):
     path, epochs = tmp_path / "state", []
     with pytest.raises(KeyboardInterrupt):

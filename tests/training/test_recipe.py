@@ -1,6 +1,7 @@
 """The public step, and what `fit` builds on it: freezing, averaging, validation and resuming."""
 
 import dataclasses
+import functools
 import shutil
 
 import jax
@@ -172,6 +173,18 @@ def test_validation_gives_the_known_certified_accuracy():
     assert rows[0]["validation_radius"] == pytest.approx(radii.sum() / 4, abs=0.006)
 
 
+def test_what_would_train_on_nonsense_is_refused():
+    images, recipe = np.zeros((16, 3, 8, 8), np.float32), sj.Recipe(NOISE, steps=1)
+    with pytest.raises(ValueError, match="channels first"):
+        sj.crop_and_flip(KEY, images)
+    moving = dataclasses.replace(recipe, augment=functools.partial(sj.crop_and_flip, padding=1))
+    with pytest.raises(ValueError, match="not their `context`"):
+        moving.step(KEY, moving.init(linear()), images[..., :2], Y, context=images[..., 0])
+    variables = {"params": jnp.ones(2), "batch_stats": {"mean": jnp.zeros(2)}}
+    with pytest.raises(TypeError, match="`batch_stats`"):
+        recipe.init(jax.tree_util.Partial(lambda variables, x: x, variables))
+
+
 def test_crop_and_flip_gives_each_image_one_of_the_allowed_changes():
     image = np.arange(20, dtype=np.float32).reshape(4, 5, 1)
     padded = np.pad(image, [(1, 1), (1, 1), (0, 0)], "edge")
@@ -194,6 +207,7 @@ def test_crop_and_flip_gives_each_image_one_of_the_allowed_changes():
         ({"validation": (X[:, :1], Y)}, "In `validation`.*shape"),
         ({"validation": iter([(X, Y)])}, "must be a tuple"),
         ({"validation": (X, Y, Y)}, "`validation`: The context"),
+        ({"validation": (X, Y), "target_radius": 1}, "Raise `validation_samples`"),
         ({"steps_per_epoch": 1}, "only for an iterable"),
     ],
 )
