@@ -57,7 +57,8 @@ class _Scaled:
 class _Kept:
     """The chosen inputs of a loader, at their indices. They wait in a temporary file."""
 
-    def __init__(self, like: Readable) -> None:
+    def __init__(self, like: Readable, loader: object) -> None:
+        self.classes = getattr(getattr(loader, "dataset", None), "classes", None)
         self._file, self._offsets = tempfile.TemporaryFile(), dict[int, int]()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self.shape, self.dtype = (0, *like.shape[1:]), like.dtype
@@ -104,7 +105,7 @@ def _collect(
         chosen = np.flatnonzero(
             numbers % every == 0 if wanted is None else np.isin(numbers, wanted)
         )
-        kept = kept or _Kept(batch.inputs)
+        kept = kept or _Kept(batch.inputs, loader)
         kept.extend(batch.inputs, chosen)
         small = batch.with_class_indices().labels, batch.context
         others.append(jax.tree.map(lambda array: to_numpy(array).copy(), small))

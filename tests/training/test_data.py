@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import types
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from flax import nnx
 
 import smoothjax as sj
+from smoothjax._data.opening import choose_examples
 from smoothjax._training import feed, trainer
 from tests.helpers import KEY, assert_same
 from tests.training.helpers import NOISE, interrupt, linear
@@ -235,6 +237,13 @@ def test_a_data_set_and_a_loader_train_and_resume_as_arrays_do(tmp_path):
         assert_same(fit(make(), **options), expected)
     with pytest.raises(ValueError, match="differ: inputs"):
         fit(Source(lambda i: (PIXELS[i] // 2, Y[i])), **kinds[Source])
+
+
+def test_the_classes_of_a_loader_s_data_set_are_kept_for_the_check_of_labels():
+    loader = Loader(2 * Y)
+    loader.dataset = types.SimpleNamespace(classes=["ant", "bee", "cat"])
+    found, _ = choose_examples(loader, None, None, every=1, indices=None, integers=False)
+    assert found.inputs.classes == loader.dataset.classes
 
 
 def test_a_loader_without_an_end_is_certified_at_given_indices():
