@@ -25,7 +25,7 @@ _OTHER_TITLES = {  # As other people's scripts write them.
     "time": r"seconds|duration|elapsed|runtime|time_elapsed|elapsed_time|time_\(?s(ec)?\)?",
 }
 _WORD = re.compile("label|pred|radi", re.IGNORECASE)
-_TOTAL = re.compile("total|sum|mean|average|avg|overall|acc|acr", re.IGNORECASE)
+_TOTAL = re.compile(r"\b(totals?|sum|mean|average|avg|overall|acc|accuracy|acr)\b(?!\.\w)", re.I)
 _TEXT = re.compile(r"[\s\"',;]*([^\W\d]|[#=*`]|--)")  # A line that starts with no number.
 
 
@@ -46,6 +46,10 @@ class Cells:
             raise ValueError(f"{path} has uneven rows. {str(error).strip()}") from error
         table = table.fillna("").map(str.strip)
         table.index += top + 1
+        if len(
+            joined := table.index[table.map(lambda x: "\n" in x and separator in x).any(axis=1)]
+        ):
+            raise ValueError(f"{path}, line {joined[0]}: a quote is not closed, and hides rows.")
         table.columns = titles = self._titles([_plain(title) for title in table.iloc[0]])
         table = table[(table != table.iloc[0]).any(axis=1)]  # Joined logs repeat their header.
         table = table[self._usable(titles)]
@@ -124,17 +128,18 @@ class Cells:
 
 
 def _without_totals(lines: list[str], separator: str) -> list[str]:
-    """Drops the lines of text below rows of numbers. One that may be a damaged row stays."""
+    """Drops the lines of text below rows of numbers. One that may be a row stays."""
 
-    def filled(line: str) -> int:
-        return sum(bool(cell.strip(' "\n')) for cell in line.split(separator))
+    def may_be_row(line: str) -> bool:
+        cells = [cell.strip(' "\n') for cell in line.split(separator)]
+        has_class = any(re.fullmatch(r"-?\d+([.,]0+)?", cell) for cell in cells)
+        is_whole = len(cells) >= len(lines[0].split(separator))
+        return (
+            has_class and is_whole and not _TOTAL.search(line) if _TEXT.match(line) else any(cells)
+        )
 
     end = len(lines)
-    while end > 1 and not _TEXT.match(lines[0]):
-        line = lines[end - 1]
-        totals = _TEXT.match(line) and (filled(line) != filled(lines[0]) or _TOTAL.search(line))
-        if filled(line) and not totals:
-            break
+    while end > 1 and not _TEXT.match(lines[0]) and not may_be_row(lines[end - 1]):
         end -= 1
     return lines[:end]
 
@@ -150,19 +155,20 @@ def _name(title: str) -> str:
 
 
 def _find_header(lines: list[str], path: PathLike) -> tuple[int, str]:
-    """The line and the separator that give the most known titles. A heading may come first."""
+    """The first line and separator that give the needed titles, or else the most known ones."""
     known = {
-        (number, separator): sum(_name(_plain(x)) in _TYPES for x in line.split(separator))
+        (number, separator): {_name(_plain(x)) for x in line.split(separator)} & _TYPES.keys()
         for number, line in enumerate(lines)
         if _WORD.search(line)
         for separator in "\t,;"
     }
-    if max(known.values(), default=0) < 2:
+    if max(map(len, known.values()), default=0) < 2:
         raise ValueError(
             f"{path} is not a certification log. It must be text, with a header such as "
             f"`{' '.join(names(0))}` separated by tabs, commas or semicolons."
         )
-    return max(known, key=known.__getitem__)
+    enough = (place for place, titles in known.items() if titles.issuperset(_NEEDED))
+    return next(enough, max(known, key=lambda place: len(known[place])))
 
 
 def _numbers(texts: pd.Series) -> pd.Series:

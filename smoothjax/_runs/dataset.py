@@ -73,9 +73,8 @@ def certify_dataset(
     Args:
         inputs: An array of any size. It may be memory-mapped: only a part is read at a time. Or
             a data set with `__len__` and `__getitem__`, such as PyTorch's or Grain's, which is
-            read only at the indices that are certified. Or a data loader, which is read once, and
-            whose chosen inputs are kept in memory; one without a length needs `indices`. 8-bit
-            pixels are divided by 255, as in `fit`.
+            read only at the indices that are certified. Or a data loader, which is read once;
+            one without a length needs `indices`. 8-bit pixels are divided by 255, as in `fit`.
         labels: The true class of each input, as an index or one-hot. None takes them from the data
             set, whose items are then pairs `(input, label)` or dicts such as `{"image", "label"}`.
         noise: As for `certify`, or `Bands` for the certificate of `certify_patch`. That certificate

@@ -244,3 +244,28 @@ def test_a_newer_format_asks_for_an_upgrade(ours):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 5}))
     with pytest.raises(ValueError, match="Upgrade"):
         sj.read_run(ours)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "predict,label,radius\n3,3,0.6\n4,4,0.6\nabstain,3,\nabstain,3,\n",
+        "file,label,predict,radius\n1.png,3,3,0.6\n2.png,4,4,0.6\nsum.png,3,2,1\ndog.png,3,-1,\n",
+    ],
+)
+def test_last_rows_that_begin_with_a_word_are_no_totals(tmp_path, text):
+    (path := tmp_path / "log.csv").write_text(text)
+    assert sj.read_run(path).certified_accuracy(0.5) == 0.5
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('label,predict,radius,note\n3,3,1,"a\n3,2,1,b\n3,2,1,c"\n', "quote is not closed"),
+        ("label,predict,radius\n3,2,1\nlabel,predict,radius,time\n3,3,1,1\n", "uneven rows"),
+    ],
+)
+def test_a_log_that_would_lose_rows_is_refused(tmp_path, text, cause):
+    (path := tmp_path / "log.csv").write_text(text)
+    with pytest.raises(ValueError, match=cause):
+        sj.read_run(path)
