@@ -15,12 +15,14 @@ from smoothjax._certification.predict import predict, sample_counts
 from smoothjax._certification.quantile import certify_quantile
 from smoothjax._certification.segmentation import Segmentation, certify_segmentation
 from smoothjax._certification.sets import Calibration, calibrate_sets, predict_sets
+from smoothjax._certification.shares import vote_shares
 from smoothjax._certification.statistics import radius_from_counts, samples_needed
 from smoothjax._certification.stopping import StopAtRadii, StopWithin
 from smoothjax._certification.top_k import certify_top_k, top_k_radius
 from smoothjax._noise.ablation import Ablation
 from smoothjax._noise.bands import Bands
 from smoothjax._noise.base import Noise
+from smoothjax._noise.correlated import CorrelatedGaussian
 from smoothjax._noise.gaussian import Gaussian
 from smoothjax._noise.laplace import Laplace
 from smoothjax._noise.quantized import QuantizedGaussian
@@ -47,6 +49,8 @@ from smoothjax._training.parts import TrainState
 from smoothjax._training.recipe import Recipe
 from smoothjax._training.target import Target
 from smoothjax._version import __version__
+from smoothjax.models._cascade import Cascade
+from smoothjax.models._suited import train
 from smoothjax.models._transformers import from_transformers
 
 __all__ = [
@@ -54,7 +58,9 @@ __all__ = [
     "Ablation",
     "Bands",
     "Calibration",
+    "Cascade",
     "Certificate",
+    "CorrelatedGaussian",
     "Gaussian",
     "Interval",
     "Laplace",
@@ -108,6 +114,8 @@ __all__ = [
     "soft_radius",
     "soft_radius_loss",
     "top_k_radius",
+    "train",
     "upper_envelope",
+    "vote_shares",
     "worst_case_classifier",
 ]

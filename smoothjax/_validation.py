@@ -201,6 +201,27 @@ def check_labels(labels: Any, num_inputs: int, num_classes: int | None = None) -
         )
 
 
+def is_soft(labels: Any) -> bool:
+    """Whether the labels are floats with a column for each class."""
+    return np.ndim(labels) == 2 and jnp.issubdtype(getattr(labels, "dtype", int), jnp.floating)
+
+
+def top_labels(labels: Any, num_classes: int) -> Any:
+    """The most probable class of each soft label. Other labels pass."""
+    if not is_soft(labels):
+        return labels
+    if labels.shape[1] != num_classes:
+        raise ValueError(
+            f"Soft `labels` need a column for each of the {num_classes} classes, not "
+            f"{labels.shape[1]}."
+        )
+    if not is_traced(labels):
+        labels = np.asarray(labels, float)
+        if not ((labels >= 0).all() and (abs(labels.sum(1) - 1) <= 0.01).all()):
+            raise ValueError("Each row of soft `labels` must hold probabilities that sum to 1.")
+    return labels.argmax(1)
+
+
 def as_labels(labels: Any) -> jax.Array | np.ndarray:
     """In int32. Concrete labels stay so under `jit`, where they can then still be checked."""
     return (jnp if is_traced(labels) else np).asarray(from_tensor(labels)).astype(np.int32)

@@ -27,7 +27,7 @@ LAYERS = [
     {"_devices"},
     {"_noise"},
     {"_bounds"},
-    {"_files", "_display", "_pytree"},
+    {"_files", "_derivatives", "_display", "_pytree"},
     {"_validation", "_version"},
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}

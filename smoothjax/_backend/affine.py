@@ -85,6 +85,8 @@ def _is_affine(step: Step, varies: list[bool], rows: int) -> bool:
     Shapes cannot tell the second: under `vmap`, `W @ x` puts first a hidden axis that may be as
     long as the batch.
     """
+    if len(step.outputs) != 1:
+        return False
     shape = step.output_types[0].shape
     match step.kind:
         case Kind.RESHAPE:

@@ -17,6 +17,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from smoothjax._bounds.elementary import divide, exp_remainder, expm1, log, log1p, normal_quantile
+from smoothjax._derivatives import with_gradient_of
 
 MIN_ALPHA, MAX_ALPHA = 1e-12, 0.1
 
@@ -69,12 +70,15 @@ def check_enough_samples(num_samples: int, level: float) -> None:
 def lower_score(count: ArrayLike, total: ArrayLike, alpha: ArrayLike) -> jax.Array:
     """A lower bound on Phi^-1(p) that fails with probability at most `alpha`. Rounds down.
 
-    It is minus infinity where `count` is 0, and NaN where `count` is not from 0 to `total`.
+    It is minus infinity where `count` is 0, and NaN where `count` is not from 0 to `total`. A count
+    of floats may be any real number, and has derivatives.
     """
     count, total, alpha = jnp.broadcast_arrays(count, total, jnp.asarray(alpha, jnp.float32))
     a = jnp.maximum(count, 1).astype(jnp.float32)
+    total, whole = total.astype(count.dtype) if is_real(count) else total, not is_real(count)
     b = (total - count).astype(jnp.float32) + 1
-    log_odds = log(divide(a, b)) - _upper_quantile(a, b, log(alpha))
+    stirling = _stirling_error if whole else _real_stirling_error
+    log_odds = log(divide(a, b)) - _upper_quantile(a, b, log(alpha), stirling)
     depth = log1p(expm1(jnp.abs(log_odds)) * 0.5)  # -log(2 min(p, 1 - p))
     z = jnp.sign(log_odds) * normal_quantile(depth)
     z = jnp.where(count == 0, -jnp.inf, z - MARGIN)
@@ -95,10 +99,16 @@ def largest_failing_count(proves: Callable[[jax.Array], jax.Array], total: Array
     return jax.lax.fori_loop(0, 31, try_bit, jnp.zeros(jnp.shape(total), jnp.int32))
 
 
-def _upper_quantile(a: jax.Array, b: jax.Array, log_alpha: jax.Array) -> jax.Array:
+def is_real(count: jax.Array | np.ndarray) -> bool:
+    return jnp.issubdtype(count.dtype, jnp.floating)
+
+
+def _upper_quantile(
+    a: jax.Array, b: jax.Array, log_alpha: jax.Array, stirling: Callable[[jax.Array], jax.Array]
+) -> jax.Array:
     """Solves P(T > t) = alpha by Newton's method on the logarithm of the tail."""
     peak = jax.lax.rsqrt(2 * math.pi * divide(a + b, a * b))  # 1 / Z, by Stirling's formula.
-    log_target = log_alpha + _stirling_error(a) + _stirling_error(b) - _stirling_error(a + b)
+    log_target = log_alpha + stirling(a) + stirling(b) - stirling(a + b)
     start, end = _solve_energy(a, b, jnp.stack([-log_alpha, _TAIL_DEPTH - log_alpha]))
     nodes, weights = (part.reshape(-1, *[1] * a.ndim) for part in (_NODES, _WEIGHTS))
 
@@ -137,9 +147,21 @@ def _energy(a: jax.Array, b: jax.Array, t: jax.Array) -> jax.Array:
 
 def _stirling_error(x: jax.Array) -> jax.Array:
     """log Gamma(x) minus Stirling's formula, for whole x. It is small, so plain `/` will do."""
-    r = 1 / x
-    error = r * (1 / 12 - r**2 * (1 / 360 - r**2 * (1 / 1260)))
+    error = _stirling_series(x)
     for k in range(1, 5):
         exact = math.lgamma(k) - (k - 0.5) * math.log(k) + k - math.log(2 * math.pi) / 2
         error = jnp.where(x == k, exact, error)
     return error
+
+
+def _real_stirling_error(x: jax.Array) -> jax.Array:
+    """The same for any x from 1 up, by four steps of Gamma(x + 1) = x Gamma(x) where x is small."""
+    small = jnp.minimum(x, 6)
+    steps = sum((small + k + 0.5) * log1p(1 / (small + k)) - 1 for k in range(4))
+    error = jnp.where(x < 5, _stirling_series(x + 4) + steps, _stirling_series(x))
+    return with_gradient_of(jnp.where(x == jnp.round(x), _stirling_error(x), error), error)
+
+
+def _stirling_series(x: jax.Array) -> jax.Array:
+    r = 1 / x
+    return r * (1 / 12 - r**2 * (1 / 360 - r**2 * (1 / 1260)))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from smoothjax._derivatives import with_gradient_of, without_gradient
 from smoothjax._display import counted, format_radius, preview_html, preview_text
 from smoothjax._noise.base import Noise, Shape
 from smoothjax._pytree import Pytree, static_field
@@ -59,7 +60,13 @@ class Certificate(Pytree):
             return self.radius
         check_norm(norm)
         radius = self._each(lambda noise, z: noise.radius_in(z, norm, self._shape))
-        return jnp.where(self.prediction == ABSTAIN, 0, radius)
+        radius = jnp.where(self.prediction == ABSTAIN, 0, radius)
+        if not is_traced(self.radius):
+            return radius
+        # Only `radius` carries the gradient of the votes.
+        one = jnp.float32(1)
+        ratio = self._each(lambda n, _: n.radius_in(one, norm, self._shape) / n.radius(one))
+        return with_gradient_of(radius, self.radius * ratio)
 
     def covers(self, delta: ArrayLike) -> jax.Array:
         """Whether each input's prediction is certified to survive the perturbation `delta`.
@@ -158,7 +165,10 @@ def certified_accuracy(cert: Certificate, labels: ArrayLike, radii: Numbers) -> 
         raise TypeError(f"`cert` must hold radii, which a {type(cert).__name__} does not.")
     check_labels(labels, cert.prediction.shape[-1])
     check_positive("radii", radii, or_zero=True)
-    return _certified_accuracy(cert.prediction, cert.radius, as_labels(labels), as_float(radii))
+    shares = _certified_accuracy(cert.prediction, cert.radius, as_labels(labels), as_float(radii))
+    return without_gradient(
+        shares, (cert.radius, radii), "Accuracy has no gradient. Differentiate `cert.radius`."
+    )
 
 
 @jax.jit

@@ -48,6 +48,10 @@ def certify(
     `jax.jit` and `jax.vmap`. New weights, noise scales and inputs of the same shapes reuse the
     compiled code.
 
+    `jax.grad` of the radius estimates, without bias, the gradient of its expected value in the
+    inputs and in the noise. That runs the model forwards once more, and needs no gradient of it.
+    Certify whatever you have optimised again, with another key.
+
     Guarantee:
         For each input, with probability at least `1 - alpha`, the call abstains, or the smoothed
         classifier returns `prediction` everywhere strictly within `radius`. The statistics round
@@ -134,6 +138,8 @@ class _Notes(NamedTuple):
     used: Counts
     score: jax.Array | np.ndarray  # The best of all looks so far, and 0 at least.
     best_look: Counts  # The votes, the rival's votes and the samples behind that score.
+    selection: Counts  # The votes of the selection samples.
+    label: Counts  # One more than the true class, or 0 if that is not known.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,7 +152,8 @@ class _Certification(Question[Certificate]):
 
     def notes(self, size: int, totals: tuple[int, ...]) -> _Notes:
         zeros = np.zeros(size, np.int32)
-        return _Notes(zeros, zeros, zeros.astype(np.float32), np.zeros((size, 3), np.int32))
+        look, votes = np.zeros((size, 3), np.int32), np.zeros((size, *totals), np.int32)
+        return _Notes(zeros, zeros, zeros.astype(np.float32), look, votes, zeros)
 
     def look(
         self, noise: Noise, findings: Findings, stage: jax.Array
@@ -167,31 +174,71 @@ class _Certification(Question[Certificate]):
         z = jnp.where((z > 0) & ~selects[None], z, 0).astype(jnp.float32)
         best, goes_on = jnp.maximum(notes.score, z[0]), jnp.ones_like(selects)
         if self.stop is not None:
-            goes_on = selects | self.stop._continues(noise.radius(best), noise.radius(z[1]))
+            wrong = (best > 0) & (notes.label > 0) & (notes.label != notes.candidate + 1)
+            goes_on = self.stop._continues(noise.radius(best), noise.radius(z[1]))
+            goes_on = selects | (goes_on & ~wrong)
         candidate = jnp.where(selects, votes[:, :-1].argmax(1).astype(jnp.int32), notes.candidate)
+        selection = jnp.where(selects[:, None], votes, notes.selection)
         # The votes that chose the class must not count towards its bound.
         votes = jnp.where(selects[:, None], 0, votes)
         look = jnp.stack([top, rival, used], axis=1)
         look = jnp.where((z[0] >= notes.score)[:, None], look, notes.best_look)
-        return Findings(votes, _Notes(candidate, used, best, look)), goes_on
+        return Findings(votes, _Notes(candidate, used, best, look, selection, notes.label)), goes_on
 
     def answer(
         self, noise: Noise, shape: Shape, findings: Findings, faults: jax.Array
     ) -> Certificate:
-        votes, (candidate, used, score, _) = findings
+        votes, (candidate, used, score, *_) = findings
         top, rival = top_and_rival(votes, candidate)
         return make_certificate(noise, shape, candidate, score, top, rival, used, votes, faults)
 
+    def slopes(self, noise: Noise, findings: Findings, cotangent: Certificate) -> jax.Array:
+        """Each sample's slope is the radius, less what it would be had that sample voted right.
 
-def continued(question: Question, candidate: np.ndarray, votes: np.ndarray) -> Start:
+        The second term does not depend on the sample, and a score has the mean 0. So taking it off
+        adds no bias, and leaves a slope only for the samples that missed.
+        """
+        if self.stop is not None or self.runner_up:
+            raise TypeError(
+                "The radius has no gradient with early stopping or the runner-up bound. Leave out "
+                "`stop` and `bound`."
+            )
+        return cotangent.radius[:, None, None] * _missed_gains(noise, findings, self.levels[-1])
+
+
+@jax.jit
+def _missed_gains(noise: Noise, findings: Findings, level: jax.Array) -> jax.Array:
+    (votes, notes), columns = findings, jnp.arange(findings.totals.shape[1])[None]
+    top, leader = top_and_rival(votes, notes.candidate)[0], votes[:, :-1].argmax(1)
+    counts = jnp.stack([top, jnp.minimum(top + 1, notes.used), votes[:, :-1].max(1)])
+    z = score_from_counts(counts, notes.used[None], None, noise, level)
+    radius, one_more, leaders = (jnp.where(x > 0, noise.radius(jnp.maximum(x, 0)), 0) for x in z)
+    estimation = jnp.where(columns == notes.candidate[:, None], 0, (radius - one_more)[:, None])
+    # Only the leader of the estimation can have a radius. If another class was selected, one more
+    # selection sample for the leader may have changed that.
+    chosen, own = jnp.take_along_axis(notes.selection, leader[:, None], 1), leader[:, None]
+    needed = notes.selection + (columns < own).astype(jnp.int32)  # Ties go to the lower class.
+    needed = jnp.where((columns == own) | (columns == columns.size - 1), 0, needed)
+    first, second = jnp.split(jax.lax.top_k(needed, 2)[0], 2, axis=1)
+    # The sample's own class loses its vote, which matters if that class alone needs the most.
+    most = jnp.where((needed == first) & (first > second), first - 1, first)
+    decides = (chosen < first) & (chosen + 1 >= most) & (columns != own)
+    return jnp.stack([jnp.where(decides, -leaders[:, None], 0), estimation], axis=1)
+
+
+def continued(
+    question: Question, candidate: np.ndarray, votes: np.ndarray, labels: np.ndarray
+) -> Start:
     """Where inputs go on that have these classes and votes from a smaller fixed-size run.
 
-    An input without votes starts at the beginning.
+    An input without votes starts at the beginning. With early stopping, one that is certified as
+    another class than its label gets no more samples.
     """
     used = votes.sum(1)
     begun, notes = used > 0, question.notes(len(votes), votes.shape[1:])
     position = np.where(begun, used + question.stages.selection, 0)
-    return Start(begun, position, Findings._make([votes, notes._replace(candidate=candidate)]))
+    notes = notes._replace(candidate=candidate, label=labels + 1)
+    return Start(begun, position, Findings._make([votes, notes]))
 
 
 def top_and_rival(votes: jax.Array, candidate: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -18,8 +18,8 @@ from smoothjax._noise.base import Noise, Shape, check_noise
 from smoothjax._program.modules import Model
 from smoothjax._pytree import Pytree, static_field
 from smoothjax._sampling.driver import ask
-from smoothjax._sampling.job import check_accepted, make_batch
 from smoothjax._sampling.keys import Phase, as_key
+from smoothjax._sampling.planning import check_accepted, make_batch
 from smoothjax._sampling.question import Findings, Question, Reason, Stages, first_reason
 from smoothjax._sampling.tally import PixelVotes
 from smoothjax._validation import (

@@ -8,7 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from smoothjax._bounds.binomial import MARGIN, check_alpha, largest_failing_count, lower_score
+from smoothjax._bounds.binomial import (
+    MARGIN,
+    check_alpha,
+    is_real,
+    largest_failing_count,
+    lower_score,
+)
 from smoothjax._noise.base import Noise, check_noise
 from smoothjax._validation import MAX_COUNT, as_float, check_positive, is_traced
 
@@ -26,13 +32,17 @@ def radius_from_counts(
     It is in the noise's own norm, and 0 where the votes certify nothing. Broadcasts, and runs
     in float32 under `jit`. Traced counts that are impossible give NaN.
 
+    A count may be a real number, such as `num_samples` times a share from `vote_shares`. The result
+    is then twice differentiable in it, and stays finite when all votes agree, so it can be a loss.
+    Only whole votes certify anything.
+
     Guarantee:
         The class must be chosen, and `num_samples` fixed, without looking at these votes: the
         counts of a run that stopped early will not do. The result rounds down: for `Gaussian`, by
         at most 1e-4 sigma.
 
     Args:
-        count: The votes for the class.
+        count: The votes for the class. As floats, of at most 16,777,216 samples.
         num_samples: All samples, those that voted for no class included.
         noise: The noise of the samples.
         alpha: The probability that the radius may overstate, from 1e-12 to 0.1.
@@ -46,11 +56,15 @@ def radius_from_counts(
     check_noise(noise)
     alpha = check_alpha(alpha, 1 if runner_up_count is None else 0.5)
     total = as_counts("num_samples", num_samples)
-    top = as_counts("count", count)
-    rival = None if runner_up_count is None else as_counts("runner_up_count", runner_up_count)
+    top = _as_votes("count", count, num_samples)
+    rival = None
+    if runner_up_count is not None:
+        rival = _as_votes("runner_up_count", runner_up_count, num_samples)
+        if is_real(top) != is_real(rival):
+            raise TypeError("`count` and `runner_up_count` must both be integers, or both floats.")
     counts = (count, 0 if runner_up_count is None else runner_up_count, num_samples)
     if not is_traced(counts):
-        votes, others, samples = (np.asarray(part, np.int64) for part in counts)
+        votes, others, samples = (np.asarray(part, float) for part in counts)
         if np.any(votes + others > samples):
             raise ValueError("`count`, with any `runner_up_count`, must not exceed `num_samples`.")
     return unchecked_radius(top, total, rival, noise, alpha)
@@ -77,6 +91,7 @@ def score_from_counts(
     if rival is None:
         return noise.score_from_bounds(lower_score(top, total, alpha))
     top, total, rival = jnp.broadcast_arrays(top, total, rival)
+    total = total.astype(top.dtype) if is_real(top) else total
     z_top, z_rest = lower_score(jnp.stack([top, total - rival]), total, alpha * 0.5)
     return jnp.where(rival <= total - top, noise.score_from_bounds(z_top, z_rest), jnp.nan)
 
@@ -136,6 +151,20 @@ def describe_shortfall(
         f"Radius {radius:g} is above {math.floor(most * 1000) / 1000}, the most that "
         f"{num_samples:,} samples can certify with {noise}. It {remedy}."
     )
+
+
+def _as_votes(name: str, value: ArrayLike, num_samples: ArrayLike) -> jax.Array:
+    """Like `as_counts`, but floats stay floats where float32 holds every whole count."""
+    array = jnp.asarray(value) if is_traced(value) else np.asarray(value)
+    if not is_real(array):
+        return as_counts(name, value)
+    if array.dtype.itemsize < 4 or (not is_traced(num_samples) and np.max(num_samples) > 2**24):
+        raise TypeError(
+            f"`{name}` may have been rounded up in {array.dtype}. Pass integers, or float32 for at "
+            "most 16,777,216 samples."
+        )
+    check_positive(name, value, or_zero=True)
+    return jnp.where(jnp.max(jnp.asarray(num_samples)) > 2**24, jnp.nan, array.astype(np.float32))
 
 
 def as_counts(name: str, value: ArrayLike) -> jax.Array:

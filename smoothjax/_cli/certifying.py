@@ -25,13 +25,15 @@ from smoothjax._runs.dataset import certify_dataset
 from smoothjax._runs.inputs import check_shard
 from smoothjax._torch.model import from_torch
 from smoothjax.datasets._folder import classes_with_litter
+from smoothjax.models._cascade import Cascade
 from smoothjax.models._porting import is_hub_name
+from smoothjax.models._shipped import SHIPPED
 from smoothjax.models._transformers import Classifier, from_transformers
 
 _MODELS = (
-    "--model takes a checkpoint of `smoothjax train`, an image classifier of Transformers by its "
-    "name or folder, or module:factory. For any other model, write a function `make` in net.py "
-    "that builds it and loads its weights, and pass --model net:make."
+    f"--model takes {', '.join(SHIPPED)}, a checkpoint of `smoothjax train`, an image classifier "
+    "of Transformers by its name or folder, or module:factory. For any other model, write a "
+    "function `make` in net.py that builds it and loads its weights, and pass --model net:make."
 )
 _FILES = (".bin", ".ckpt", ".onnx", ".pt", ".pth", ".py", ".safetensors")
 
@@ -45,8 +47,21 @@ def _shard(text: str) -> tuple[int, int]:
 @click.command()
 @click.option(
     "--model", required=True,
-    help="A checkpoint, an image classifier of Transformers such as microsoft/resnet-50 or its "
-    "folder, or module:factory for a function of yours that returns the model.",
+    help=f"{', '.join(SHIPPED)}, a checkpoint, an image classifier of Transformers such as "
+    "microsoft/resnet-50 or its folder, or module:factory for a function that returns a model.",
+)  # fmt: skip
+@click.option(
+    "--then", multiple=True, metavar="MODEL",
+    help="The next stage of a cascade, for the rows that are still in doubt. It may be repeated.",
+)  # fmt: skip
+@click.option(
+    "--margins", type=options.numbers, metavar="LEADS",
+    help="For each stage but the last, the lead of its top logit at which it answers.",
+)  # fmt: skip
+@click.option("--average", is_flag=True, help="Each stage averages its logits with the earlier.")
+@click.option(
+    "--dtype", type=click.Choice(["float32", "bfloat16"]),
+    help="The type that a checkpoint multiplies in. The certificate is for that model.",
 )  # fmt: skip
 @click.option("--revision", help="The branch, tag or commit of a model on Hugging Face.")
 @click.option("--checkpoint", type=FILE, help="Weights from `smoothjax train --model`.")
@@ -79,6 +94,10 @@ def _shard(text: str) -> tuple[int, int]:
 @click.option("--all-devices", is_flag=True, help="Split the samples between all devices.")
 def certify_command(
     model: str,
+    then: tuple[str, ...],
+    margins: list[float] | None,
+    average: bool,
+    dtype: str | None,
     revision: str | None,
     checkpoint: Path | None,
     seed: int,
@@ -95,9 +114,12 @@ def certify_command(
     stop: Any = None if stop_within is None else StopWithin(stop_within)
     if passed_on["reuse"] and Path(passed_on["reuse"]).resolve() == out.resolve():
         raise click.UsageError("--out must differ from --reuse: the earlier log is left as it is.")
+    if len(then) != len(margins or ()) or (average and not then):
+        raise click.UsageError("A cascade needs --then, and as many --margins as later stages.")
     source = options.take_source(passed_on)
     asked = options.take_noise_options(passed_on)
-    network, noise = _open_model(os.path.expanduser(model), revision, checkpoint, asked)
+    network, noise = _open_model(os.path.expanduser(model), revision, checkpoint, asked, dtype)
+    later = [_open_model(os.path.expanduser(x), None, None, asked, dtype, noise)[0] for x in then]
     ours = not sources.is_factory(model) or isinstance(network, Classifier)
     if sources.is_factory(source.name):
         source.taking("a function of yours")
@@ -113,9 +135,11 @@ def certify_command(
             note_channels_first(source, inputs)
     if source.as_is and (intake := intake_of(network)).low + intake.shape:
         network.intake = dataclasses.replace(intake, columns=(), shape=(), low=(), high=())
-    if is_torch_module(network):
-        last = labels is not None and len(inputs.shape) == 4 and not is_channels_first(inputs)
-        network = from_torch(network, channels_last=last)
+    last = labels is not None and len(inputs.shape) == 4 and not is_channels_first(inputs)
+    stages = [
+        from_torch(x, channels_last=last) if is_torch_module(x) else x for x in (network, *later)
+    ]
+    network = Cascade(stages, margins, average=average) if margins else stages[0]
     run = certify_dataset(
         jax.random.key(seed),
         network,
@@ -133,6 +157,9 @@ def certify_command(
     else:
         click.echo(report(run), nl=False)
         options.explain_table()
+    if run.stage_shares:
+        shares = ", ".join(f"{share:.1%}" for share in run.stage_shares)
+        sources.note(str(out), f"the stages ran on {shares} of the samples")
     if not (run.task or stop_at) and np.mean(run.count == run.settings["num_samples"]) > 0.5:
         sources.note(str(out), "most votes are unanimous, so more samples would give larger radii")
 
@@ -155,22 +182,29 @@ def _with_earlier_classes(source: Source, network: object, out: Path) -> Source:
 
 
 def _open_model(
-    model: str, revision: str | None, checkpoint: Path | None, asked: dict[str, Any]
+    model: str,
+    revision: str | None,
+    checkpoint: Path | None,
+    asked: dict[str, Any],
+    dtype: str | None,
+    known: Noise | None = None,
 ) -> tuple[Any, Noise]:
-    """The model and its noise."""
-    path, bundled = Path(model), not sources.is_factory(model)
+    """The model and its noise, which for a later stage is `known`."""
+    path, bundled = options.checkpoint_path(model), not sources.is_factory(model)
     on_hub = "/" in model and is_hub_name(model) and path.suffix not in _FILES
     if bundled and checkpoint is not None:
         raise click.UsageError("--checkpoint needs --model module:factory.")
     if revision is not None and not on_hub:
         raise click.UsageError("--revision needs the name of a model on Hugging Face as --model.")
+    if dtype is not None and (on_hub or path.is_dir() or not bundled):
+        raise click.UsageError(f"--dtype is for checkpoints of the bundled networks, not {model}.")
     if on_hub or path.is_dir():
-        noise = options.make_noise(asked)
+        noise = known or options.make_noise(asked)
         return from_transformers(model, revision=revision), noise
     if bundled and not path.exists():
         raise ValueError(f"There is no file {model}. {_MODELS}")
     if not bundled and checkpoint is None:
-        noise = options.make_noise(asked)
+        noise = known or options.make_noise(asked)
         return options.call_model_factory(model), noise
     blank, path = None if bundled else options.call_model_factory(model), checkpoint or path
     if is_torch_module(blank):
@@ -182,10 +216,10 @@ def _open_model(
         stored = models.load(path, model=blank).noise
     except ValueError:
         if bundled:
-            _check_ours(model)
+            _check_ours(str(path))
         raise
-    noise = options.make_noise(asked, stored)
-    return models.load(path, noise=noise, model=blank).model, noise
+    noise = known or options.make_noise(asked, stored)
+    return models.load(path, noise=noise, model=blank, dtype=dtype).model, noise
 
 
 def _check_ours(path: str) -> None:

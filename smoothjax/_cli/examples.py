@@ -20,7 +20,9 @@ from smoothjax._data.loaders import is_loader
 from smoothjax._noise.base import Noise
 from smoothjax._validation import check_batch, check_labels
 from smoothjax.datasets._images import Images
+from smoothjax.models._suited import architecture_for
 
+AUTO = "auto"
 _MANY_CLASSES = 100_000  # Beyond this, the labels must show that they are classes.
 
 
@@ -38,10 +40,11 @@ class TrainingData:
     validation: tuple[Inputs, np.ndarray] | None = None
     intake: Intake = dataclasses.field(default_factory=Intake)
     num_logits: int = 0
+    architecture: str = ""
 
 
 def read_examples(source: Source, architecture: str | None, noise: Noise) -> TrainingData:
-    """Reads `--data` for a bundled `architecture`, or with None for the user's own network."""
+    """Reads `--data` for a bundled `architecture` or `AUTO`, or with None for one's own network."""
     if sources.is_factory(source.name):
         if architecture is not None:
             raise ValueError("--data module:factory needs a network of your own, with --model.")
@@ -53,6 +56,8 @@ def read_examples(source: Source, architecture: str | None, noise: Noise) -> Tra
     if source.has_subfolders:  # Any order is right, since the checkpoint keeps the names.
         source = source.with_classes(SORTED)
     inputs, labels = sources.load_data(source, "train", noise)
+    if architecture == AUTO:
+        architecture = architecture_for(inputs.shape[1:], noise)
     if architecture is None:
         note_channels_first(source, inputs)
     elif architecture != "mlp" and is_channels_first(inputs):
@@ -69,7 +74,9 @@ def read_examples(source: Source, architecture: str | None, noise: Noise) -> Tra
         intake = dataclasses.replace(intake, classes=intake.classes[:num_logits])
     if architecture is not None:
         check_not_ids(labels, num_logits, () if named == SORTED else named)
-    return TrainingData(inputs, labels, intake=intake, num_logits=num_logits)
+    return TrainingData(
+        inputs, labels, intake=intake, num_logits=num_logits, architecture=architecture or ""
+    )
 
 
 def with_weights(data: TrainingData, path: Path) -> TrainingData:

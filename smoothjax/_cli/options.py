@@ -19,6 +19,7 @@ from smoothjax._noise.bands import Bands
 from smoothjax._noise.base import Noise, families
 from smoothjax._noise.gaussian import Gaussian
 from smoothjax.datasets._text import read_classes
+from smoothjax.models._shipped import SHIPPED
 
 
 class _Path(click.Path):
@@ -143,6 +144,11 @@ def make_noise(given: dict[str, Any], stored: Noise | None = None) -> Noise:
             raise ValueError(f"--{name.replace('_', '-')} needs {_NOISE_FIELDS[name]}.")
         values[name] = given[name]
     return kind(stored.scale_as_given if stored and scale is None else scale, **values)
+
+
+def checkpoint_path(name: str) -> Path:
+    """The file of this name if there is one, or else that of a shipped model."""
+    return Path(name) if Path(name).is_file() else SHIPPED.get(name, Path(name))
 
 
 def import_object(option: str, spec: str) -> Any:

@@ -31,6 +31,7 @@ from smoothjax.datasets._labels import label_cells
 from smoothjax.datasets._npz import read_npz
 from smoothjax.datasets._table import TABLE_SUFFIXES
 from smoothjax.models import MLP
+from smoothjax.models._cascade import Cascade
 
 Inputs = np.ndarray | Images
 
@@ -231,6 +232,8 @@ def note_channels_first(source: Source, inputs: Inputs) -> None:
 
 def arrange_for(network: Any, source: Source, inputs: Inputs) -> Inputs:
     """Moves the channels to where a network of ours has them."""
+    if isinstance(network, Cascade):
+        return arrange_for(network.models[0], source, inputs)
     shape = inputs.shape[1:]
     settings: dict[str, Any] = dict(getattr(network, "settings", intake_of(network).images))
     if len(shape) != 3:

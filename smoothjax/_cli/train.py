@@ -1,7 +1,6 @@
 """`smoothjax train`."""
 
 import functools
-import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,20 +11,18 @@ import numpy as np
 from flax import nnx
 from tqdm import tqdm
 
-from smoothjax import models
-from smoothjax._backend.memory import memory_shortage
 from smoothjax._cli import examples, options
 from smoothjax._cli.options import COUNT, FILE
-from smoothjax._cli.sources import Inputs
 from smoothjax._files.locks import locked
-from smoothjax._noise.base import Noise
 from smoothjax._program.foreign import is_torch_module
 from smoothjax._training.adversarial import catrs_loss, smoothmix_loss
 from smoothjax._training.attack import attack
 from smoothjax._training.fit import fit
 from smoothjax._training.losses import consistency_loss, gaussian_loss, macer_loss, soft_radius_loss
-from smoothjax._training.noisy import crop_and_flip, noisy_copies
-from smoothjax.models._checkpoint import write_checkpoint
+from smoothjax._training.noisy import crop_and_flip
+from smoothjax._training.state import stored_version
+from smoothjax.models._checkpoint import load, write_checkpoint
+from smoothjax.models._suited import ARCHITECTURES, build_network, recipe_for
 
 _LOSSES: dict[str, Callable | None] = {
     "default": None,
@@ -36,19 +33,15 @@ _LOSSES: dict[str, Callable | None] = {
     "smoothmix": smoothmix_loss,
     "cat-rs": catrs_loss,
 }
-_PLAIN: dict[str, Any] = {
-    "mlp": models.MLP,
-    "bandnet": models.BandNet,
-    "convnet": models.ConvNet,
-    "lenet": models.LeNet,
-}
 
 
 @click.command()
 @options.shared_options
 @click.option("--out", type=FILE, required=True, help="The checkpoint to write.")
 @click.option(
-    "--architecture", type=click.Choice([*_PLAIN, "resnet20", "resnet110"]), default="mlp"
+    "--architecture",
+    type=click.Choice(list(ARCHITECTURES)),
+    help="By default, the network is chosen for the data, with a recipe that suits it.",
 )
 @click.option("--model", metavar="MODULE:FACTORY", help="Train the NNX module that this returns.")
 @click.option(
@@ -63,7 +56,7 @@ _PLAIN: dict[str, Any] = {
     metavar="RADIUS",
     help="Maximise certified accuracy at this radius, or between two with a comma.",
 )
-@click.option("--epochs", type=COUNT, default=30, help="Passes over the data.")
+@click.option("--epochs", type=COUNT, help="Passes over the data. By default 30, or what suits.")
 @click.option(
     "--loss",
     type=click.Choice(list(_LOSSES)),
@@ -71,9 +64,10 @@ _PLAIN: dict[str, Any] = {
     help="default also moves the inputs towards the decision boundary.",
 )
 @click.option("--attack-radius", type=float, help="Train on SmoothAdv's attack of this radius.")
-@click.option("--num-samples", type=COUNT, default=4, help="Noisy copies of each input.")
-@click.option("--batch-size", type=COUNT, help="Inputs in a step. By default, 128 or fewer.")
-@click.option("--learning-rate", type=float, help="The peak of AdamW's schedule, if not 0.004.")
+@click.option("--num-samples", type=COUNT, help="Noisy copies of each input, if not 4 or 2.")
+@click.option("--batch-size", type=COUNT, help="Inputs in a step.")
+@click.option("--learning-rate", type=float, help="The peak of the optimiser's schedule.")
+@click.option("--teacher", help="A checkpoint or a shipped model, whose answers are to be learned.")
 @click.option("--random-crop", type=COUNT, metavar="PIXELS", help="Move images up to this far.")
 @click.option("--flip", is_flag=True, help="Mirror half of the images.")
 @click.option("--average", type=float, metavar="DECAY", help="Average the weights, as with 0.999.")
@@ -88,7 +82,7 @@ def train_command(
     seed: int,
     quiet: bool,
     out: Path,
-    architecture: str,
+    architecture: str | None,
     model: str | None,
     wrt: tuple[str, ...],
     target_radius: list[float] | None,
@@ -98,11 +92,11 @@ def train_command(
     flip: bool,
     sample_weights: Path | None,
     hold_out: int | None,
+    teacher: str | None,
     **passed_on: Any,
 ) -> None:
     """Train a network for a large certified radius. The same command resumes it."""
-    chosen = click.get_current_context().get_parameter_source("architecture")
-    if model is not None and chosen is not click.core.ParameterSource.DEFAULT:
+    if model is not None and architecture is not None:
         raise click.UsageError("Pass --model or --architecture, not both.")
     if target_radius is not None and attack_radius:
         raise click.UsageError("Pass --target-radius or --attack-radius, not both.")
@@ -111,13 +105,17 @@ def train_command(
     _check_absent(out)  # The last holder of the lock may have written it meanwhile.
     source = options.take_source(passed_on)
     noise = options.make_noise(options.take_noise_options(passed_on))
-    given = examples.read_examples(source, None if model else architecture, noise)
+    state, so_far = out.with_name(out.name + ".state"), out.with_stem(out.stem + ".unfinished")
+    if model is None and architecture is None and (stored_version(state) or 3) < 3:
+        architecture = "mlp"  # It was the default when this training began.
+    given = examples.read_examples(source, None if model else architecture or examples.AUTO, noise)
     if sample_weights is not None:
         given = examples.with_weights(given, sample_weights)
     if hold_out is not None:
         given = examples.hold_out(given, hold_out)
     if model is None:
-        network = _network(architecture, given.inputs, given.num_logits, noise, seed)
+        rngs = nnx.Rngs(seed)
+        network = build_network(given.architecture, given.inputs, given.num_logits, noise, rngs)
     else:
         network = options.call_model_factory(model)
     if is_torch_module(network):
@@ -126,29 +124,42 @@ def train_command(
             "in PyTorch, on `x + sigma * torch.randn_like(x)`, and then use `smoothjax certify`."
         )
     augment = functools.partial(crop_and_flip, padding=random_crop or 0, flip=flip)
-    state = out.with_name(out.name + ".state")
-    trained = fit(
-        jax.random.key(seed),
-        network,
-        given.inputs,
-        given.labels,
-        noise,
-        target_radius=None if target_radius is None else np.squeeze(target_radius),
-        wrt=_filter(wrt, network),
-        sample_weights=given.sample_weights,
-        loss=_LOSSES[loss],
-        attack=functools.partial(attack, radius=attack_radius) if attack_radius else "auto",
-        augment=augment if random_crop or flip else None,
-        validation=given.validation,
-        on_epoch=_show_validation if hold_out else None,
-        state_path=state,
-        progress=not quiet,
-        **passed_on,
-    )
+    asked = passed_on | {
+        "target_radius": None if target_radius is None else np.squeeze(target_radius),
+        "loss": _LOSSES[loss],
+        "attack": functools.partial(attack, radius=attack_radius) if attack_radius else None,
+        "augment": augment if random_crop or flip else None,
+        "teacher": teacher and load(options.checkpoint_path(teacher)).model,
+    }
+    asked = {name: value for name, value in asked.items() if value is not None}
+    if model is None and architecture in (None, "fastnet", "fastnet-deep"):
+        assert given.labels is not None
+        asked, description = recipe_for(
+            given.architecture, given.inputs, given.labels, noise, asked
+        )
+        click.echo(description, err=True)
+
+    def after_epoch(now: nnx.Module, metrics: dict[str, float]) -> None:
+        # A factory may have changed the layers of a bundled network, so its settings say nothing.
+        write_checkpoint(so_far, now, noise, given.intake, own=model is not None)
+        if hold_out:
+            _show_validation(metrics)
+
+    try:
+        trained = fit(
+            jax.random.key(seed), network, given.inputs, given.labels, noise,
+            wrt=_filter(wrt, network), sample_weights=given.sample_weights,
+            validation=given.validation, on_epoch=after_epoch, state_path=state,
+            progress=not quiet, **{"epochs": 30} | asked,
+        )  # fmt: skip
+    except KeyboardInterrupt:
+        if so_far.exists():
+            click.echo(f"\n{so_far} holds the last finished epoch, and can be certified.", err=True)
+        raise
     _check_absent(out)  # Other programs take no lock. The state file keeps this model.
-    # A factory may have changed the layers of a bundled network, so its settings say nothing.
     write_checkpoint(out, trained, noise, given.intake, own=model is not None)
     state.unlink()
+    so_far.unlink(missing_ok=True)
     click.echo(f"Saved {out}, trained for {noise}.")
 
 
@@ -176,49 +187,10 @@ def _filter(parts: tuple[str, ...], network: nnx.Module) -> nnx.filterlib.Filter
     return lambda path, _: any(within(path, part) for part in parts)
 
 
-def _show_validation(_: nnx.Module, metrics: dict[str, float]) -> None:
+def _show_validation(metrics: dict[str, float]) -> None:
     target = metrics.get("validation_target")
     tqdm.write(
         f"Epoch {metrics['epoch']}: certified accuracy {metrics['validation_accuracy']:.1%} at "
         f"radius 0{'' if target is None else f' and {target:.1%} at the target'}, "
         f"average radius {metrics['validation_radius']:.3f}."
     )
-
-
-def _network(name: str, inputs: Inputs, classes: int, noise: Noise, seed: int) -> nnx.Module:
-    """Builds it to standardise its noisy inputs: by column for a table, else by channel."""
-    shape = inputs.shape[1:]
-    if name != "mlp" and len(shape) != 3:
-        raise ValueError(f"{name} needs images shaped [batch, height, width, channels].")
-    noise.check_input_shape(shape)
-    build = (
-        functools.partial(_PLAIN[name], shape, classes)
-        if name in _PLAIN
-        else functools.partial(
-            models.ResNet, int(name.removeprefix("resnet")), classes, channels=shape[2]
-        )
-    )
-    _check_size(build, name, shape)
-    size = 5000  # Inputs for the statistics, each entry of which takes about 24 bytes.
-    while size > 1 and memory_shortage(24 * min(size, len(inputs)) * math.prod(shape), None):
-        size //= 2
-    sample = np.asarray(inputs[:: len(inputs) // size + 1], np.float64)
-    axes = tuple(range(len(shape) if len(shape) in (1, 3) else len(shape) + 1))
-    spread = np.broadcast_to(
-        noise.checked_scale * noise.deviation_in_scales, sample[:1].shape
-    ).mean(axes)
-    if not noise.norm:  # Hiding features adds no spread of its own, but constant ones need some.
-        sample = np.asarray(noisy_copies(jax.random.key(seed), sample, noise, 1)[:, 0], np.float64)
-        spread = sample.std() or 1
-    std = np.sqrt(np.nan_to_num(sample.var(axes)) + spread**2)
-    return build(mean=sample.mean(axes), std=std, rngs=nnx.Rngs(seed))
-
-
-def _check_size(build: Callable[..., nnx.Module], name: str, shape: tuple[int, ...]) -> None:
-    """Training holds the weights, their gradients and the optimiser's two moments."""
-    weights = jax.tree.leaves(nnx.eval_shape(lambda: build(rngs=nnx.Rngs(0))))
-    if shortage := memory_shortage(16 * sum(weight.size for weight in weights), None):
-        raise ValueError(
-            f"Training {name} on inputs of shape {shape} {shortage}. Choose a smaller "
-            "--image-size, or another --architecture."
-        )

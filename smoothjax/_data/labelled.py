@@ -22,6 +22,8 @@ from smoothjax._validation import (
     check_one_array,
     check_positive,
     is_key,
+    is_soft,
+    top_labels,
 )
 
 AnyArray = TypeVar("AnyArray", np.ndarray, jax.Array)
@@ -126,6 +128,9 @@ class Examples:
         if len(logits) > 1:
             check_pixel_labels(self.labels, x.shape, logits)
             return self
+        if is_soft(self.labels) and self.labels.shape[1] > 1:
+            check_labels(top_labels(self.labels, logits[0]), len(self))
+            return dataclasses.replace(self, labels=self.labels.astype(np.float32, copy=False))
         return self.with_class_indices(logits[0])
 
     def take(self, rows: np.ndarray, logits: Shape | None = None) -> Minibatch:

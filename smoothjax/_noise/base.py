@@ -127,6 +127,27 @@ class Noise(Pytree, abc.ABC):
         """
         return inputs + noise.astype(inputs.dtype)
 
+    def log_density(self, noise: jax.Array) -> jax.Array:
+        """The log density of each row that `draw` returned, up to a constant.
+
+        Defining it makes `certify` and `vote_shares` differentiable. It must be differentiable in
+        the noise and in the fields, and finite everywhere. The noise must be added to the inputs.
+        No certificate depends on it.
+
+        Args:
+            noise: Shaped `[rows, features]`.
+        """
+        raise NotImplementedError
+
+    def stretch(self, directions: jax.Array) -> jax.Array:
+        """Multiplies by the square root of the noise's covariance. It only guides training.
+
+        Args:
+            directions: Shaped like a batch of inputs.
+        """
+        deviation = self.checked_scale * self.deviation_in_scales
+        return directions * jnp.broadcast_to(deviation, directions.shape)
+
     def check_input_shape(self, shape: Shape) -> None:
         """Raises `ValueError` unless the proof holds for one input of this shape.
 
@@ -234,6 +255,24 @@ def check_noise(noise: object) -> None:
         raise TypeError(
             f"`noise` must be a noise family, such as `sj.Gaussian(0.5)`, not {noise!r}."
         )
+
+
+def is_added(noise: Noise) -> bool:
+    """Whether a noisy copy is simply the input plus what `draw` returned."""
+    return type(noise).add_to_inputs is Noise.add_to_inputs
+
+
+def has_density(noise: Noise) -> bool:
+    """Whether `log_density` is that of the noisy copies. A subclass may have changed them."""
+    names = (vars(base).keys() & {"draw", "log_density"} for base in type(noise).__mro__)
+    return "log_density" in next(filter(None, names)) and is_added(noise)
+
+
+def with_flat_scale(noise: Noise, shape: Shape) -> Noise:
+    """`for_flat_inputs`, for a family whose scale may have an entry for each feature."""
+    if not jnp.ndim(noise.scale_as_given):
+        return noise
+    return jax.tree.map(lambda scale: jnp.broadcast_to(scale, shape).ravel(), noise)
 
 
 def families(base: type = Noise) -> dict[str, type]:

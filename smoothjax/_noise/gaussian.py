@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from smoothjax._bounds.elementary import divide, normal_quantile
-from smoothjax._noise.base import Bits, Noise, Shape, exponential, random_sign
+from smoothjax._noise.base import Bits, Noise, Shape, exponential, random_sign, with_flat_scale
 from smoothjax._validation import Numbers
 
 
@@ -34,6 +34,10 @@ class Gaussian(Noise):
         noise = standard_normal(bits)
         return noise * jnp.broadcast_to(self.checked_scale, noise.shape)
 
+    def log_density(self, noise: jax.Array) -> jax.Array:
+        sigma = jnp.broadcast_to(self.checked_scale, noise.shape[1:])
+        return -0.5 * jnp.square(noise * (1 / sigma)[None]).sum(1) - jnp.log(sigma).sum()
+
     def radius(self, z: jax.Array) -> jax.Array:
         return z * self.checked_scale.min()
 
@@ -49,9 +53,7 @@ class Gaussian(Noise):
         return jnp.linalg.norm(divide(delta, sigma).ravel()) < z
 
     def for_flat_inputs(self, shape: Shape) -> Noise:
-        if not jnp.ndim(self.scale_as_given):
-            return self
-        return jax.tree.map(lambda sigma: jnp.broadcast_to(sigma, shape).ravel(), self)
+        return with_flat_scale(self, shape)
 
     def score_from_bounds(self, z_top: jax.Array, z_rest: jax.Array | None = None) -> jax.Array:
         return z_top if z_rest is None else (z_top + z_rest) * 0.5

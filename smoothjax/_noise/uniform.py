@@ -6,10 +6,10 @@ import math
 import jax
 import jax.numpy as jnp
 from jax.scipy.special import erf
-from jax.typing import ArrayLike
 
 from smoothjax._bounds.elementary import divide, expm1, log1p
-from smoothjax._noise.base import Bits, Noise, Shape, random_sign
+from smoothjax._noise.base import Bits, Noise, Shape, random_sign, with_flat_scale
+from smoothjax._validation import Numbers
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -21,20 +21,24 @@ class Uniform(Noise):
     features, it contains the l-infinity ball of radius `2 w (1 - (3/2 - p)^(1/d))`.
 
     Attributes:
-        half_width: `w`, where each feature's noise is uniform on `[-w, w]`.
+        half_width: `w`, where each feature's noise is uniform on `[-w, w]`. It is a scalar, or an
+            array that broadcasts to one input. The region then has each feature's own `w`, and
+            the radii the smallest.
     """
 
-    half_width: ArrayLike
+    half_width: Numbers
 
     norm = 1
+    scale_per_feature = True
     deviation_in_scales = 1 / math.sqrt(3)
 
     def draw(self, bits: Bits) -> jax.Array:
         step = ((bits[0] >> 8) & 0x7FFFFF).astype(jnp.int32).astype(jnp.float32)
-        return self.checked_scale * random_sign(bits, (step + 0.5) * 2.0**-23)
+        width = jnp.broadcast_to(self.checked_scale, step.shape)
+        return width * random_sign(bits, (step + 0.5) * 2.0**-23)
 
     def radius(self, z: jax.Array) -> jax.Array:
-        return 2 * self.checked_scale * _lead(z)
+        return 2 * self.checked_scale.min() * _lead(z)
 
     def radius_in(self, z: jax.Array, norm: float, shape: Shape) -> jax.Array:
         if norm == 1:
@@ -42,13 +46,17 @@ class Uniform(Noise):
         # On an l2 sphere the overlap is least along the diagonal, as long as no feature moves by
         # more than w. None can: the l2 radius found here is below w.
         size = math.prod(shape)
-        side = -2 * self.checked_scale * expm1(log1p(-_lead(z)) * (1 / size))
+        side = -2 * self.checked_scale.min() * expm1(log1p(-_lead(z)) * (1 / size))
         return side if norm == math.inf else side * math.sqrt(size)
 
     def covers(self, z: jax.Array, delta: jax.Array) -> jax.Array:
         # A feature that loses half of the overlap fails the test alone, so the cap changes nothing.
-        lost = jnp.minimum(divide(jnp.abs(delta), 2 * self.checked_scale), 0.75)
+        width = jnp.broadcast_to(self.checked_scale, delta.shape)
+        lost = jnp.minimum(divide(jnp.abs(delta), 2 * width), 0.75)
         return jnp.sum(log1p(-lost)) > log1p(-_lead(z))
+
+    def for_flat_inputs(self, shape: Shape) -> Noise:
+        return with_flat_scale(self, shape)
 
 
 def _lead(z: jax.Array) -> jax.Array:

@@ -224,12 +224,33 @@ def sealed_arrays(equation: Equation) -> Iterator[jax.Array | np.ndarray]:
 
 
 def _exported_floats(exported: jax.export.Exported) -> Iterator[np.ndarray]:
-    """Of each array of floats in the code, the entries that are written in hexadecimal.
+    """The floats in its code that may be flawed: those that are written in hexadecimal.
 
-    Those are all of a large array, and at least every NaN and infinity of a small one.
+    Those are all of a large array, and at least every NaN and infinity of a small one. An infinity
+    that serves as a limit or a mask is left out, and any other is given as NaN.
     """
-    pattern = r"dense<([^>]*)> : tensor<(?:\d+x)+(b?)f(16|32|64)>"
-    for entries, brain, bits in re.findall(pattern, exported.mlir_module()):
+    text = exported.mlir_module()
+    pattern = r"(%[\w#]+) = [^\n]*?dense<([^>]*)> : tensor<(?:\d+x)+(bf16|f\d+\w*)>"
+    for name, entries, kind in re.findall(pattern, text):
         order = 1 if entries.startswith('"') else -1  # Lists have the highest byte first.
         data = b"".join(bytes.fromhex(x)[::order] for x in re.findall(r"0x(\w+)", entries))
-        yield np.frombuffer(data, jax.numpy.dtype(f"{brain}float{bits}"))
+        dtype = re.sub(r"(\d)e", r"\1_e", kind.lower().replace("f", "float", 1), count=1)
+        values = np.frombuffer(data, jax.numpy.dtype(dtype)).astype(np.float64)
+        if not np.isinf(values).any() or _only_bounds(name, text):
+            yield values[~np.isinf(values)]
+        else:
+            yield np.array([np.nan])
+
+
+def _only_bounds(name: str, text: str) -> bool:
+    """Whether exported code uses a value only as a limit or a mask, perhaps after reshaping it."""
+    for line in re.findall(rf"^.*[ (]{name}\b(?! =).*$", text, re.MULTILINE):
+        used = re.match(r"\s*(%\w+) = stablehlo\.(\w+)", line)
+        if not used:
+            return False
+        if re.fullmatch("(dynamic_)?(broadcast_in_dim|reshape)|convert|transpose", used[2]):
+            if not _only_bounds(used[1], text[text.index(line) + len(line) :]):
+                return False
+        elif used[2] not in ("minimum", "maximum", "clamp", "compare", "select", "add"):
+            return False
+    return True

@@ -26,10 +26,10 @@ from smoothjax._runs.inputs import Data
 from smoothjax._runs.run import Run
 from smoothjax._runs.settings import BEHAVIOUR_ROWS, ROUNDING
 from smoothjax._runs.tasks.task import NO_CLASS
-from smoothjax._sampling.engine import Job
 from smoothjax._sampling.forward import Batch
-from smoothjax._sampling.job import compiled
+from smoothjax._sampling.job import Job
 from smoothjax._sampling.keys import Phase, phase_keys
+from smoothjax._sampling.planning import compiled
 
 _SAMPLES, _SAMPLES_ALONE = 4096, 256  # The most that run again for one input.
 _CLEAN = -1  # In place of a phase: no noise.
@@ -55,10 +55,12 @@ def contradiction(job: Job, data: Data, run: Run) -> str:
     """Runs the first samples of some stored rows again. Describes votes that do not fit, if any."""
     if run._settings and run._settings.behaviour:
         return _replay(job, data, run, 4, _SAMPLES)
-    if (found := _replay(job, data, run, 32, _SAMPLES)) or not (job.guard and job.guard.audits):
+    if (found := _replay(job, data, run, 32, _SAMPLES)) or not job.members[0].is_audited:
         return found
     # No audit saw these votes. A callback that mixes its rows would agree with them in batches.
-    alone = dataclasses.replace(job, guard=dataclasses.replace(job.guard, audits=False))
+    first: Any = job.members[0]
+    first = dataclasses.replace(first, guard=dataclasses.replace(first.guard, audits=False))
+    alone = dataclasses.replace(job, members=(first, *job.members[1:]))
     return _replay(alone, data, run, 32, _SAMPLES_ALONE)
 
 
@@ -130,13 +132,12 @@ def _outputs(job: Job, batch: Batch, samples: np.ndarray, phase: int) -> np.ndar
 
 def _call(job: Job, *arrays: Any) -> jax.Array:
     def call(job: Job, batch: Batch, samples: jax.Array, phase: jax.Array) -> jax.Array:
-        clean, shape = batch.inputs, batch.inputs.shape[1:]
+        clean = job.pooled(batch).inputs
+        shape = clean.shape[1:]
         drawn = job.question.draw(job.noise, phase_keys(batch.keys, phase), samples, shape)
         noisy = job.noise.for_flat_inputs(shape).add_to_inputs(clean.reshape(drawn.shape), drawn)
-        rows = Rows(jnp.where(phase == _CLEAN, clean, noisy.reshape(clean.shape)), batch.context)
-        if job.guard is None or job.guard.audits:
-            return job.interpreter(job.program, *rows)
-        return job.guard.each_alone(job.interpreter, rows)
+        noisy = jnp.where(phase == _CLEAN, clean, noisy.reshape(clean.shape))
+        return job.outputs(Rows(noisy, batch.context))
 
     return job.layout.spread(call, job, *arrays)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import sys
 from pathlib import Path
 from typing import Literal
 
@@ -9,6 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
+from tqdm import tqdm
 
 from smoothjax._certification.certify import continued
 from smoothjax._certification.stopping import Stop
@@ -30,13 +32,14 @@ from smoothjax._runs.reading import run_name
 from smoothjax._runs.run import Run, proved
 from smoothjax._runs.settings import Options, Settings
 from smoothjax._runs.tasks import task_for
-from smoothjax._sampling.engine import Job
-from smoothjax._sampling.job import make_job
+from smoothjax._sampling.job import Job
 from smoothjax._sampling.keys import input_keys, one_seed, seed_words
+from smoothjax._sampling.planning import make_job
 from smoothjax._sampling.question import Start
 from smoothjax._sampling.stream import Finished, stream
 from smoothjax._validation import Context, Numbers, check_count, check_labels
 
+_LONG = 300  # Seconds. A longer run says how long it will take.
 _EXAMPLES = 8  # Inputs on which a model is tried, if its rows may depend on each other.
 
 
@@ -91,6 +94,8 @@ def certify_dataset(
             kept, so only new inputs are sampled. If neither run stops early, `num_samples` may also
             grow, and then only the extra samples are drawn. The result equals that of a fresh run.
             If you report the better of the two results, their failure probabilities add up.
+        stop: As in `certify`. An input also ends as soon as it is certified as another class than
+            its label, which changes no accuracy and no average radius.
         top_k: Certifies that each label stays among the top `top_k` classes, as `certify_top_k`
             does. With `reuse`, the votes of a plain run give this without any new sample.
         chunk_size: The most inputs that are certified together. By default, enough to keep every
@@ -156,28 +161,51 @@ def certify_dataset(
     reused = repr([digest([rows.index, rows.count]) for rows in earlier])
     check_same_everywhere(job.layout.mesh, **shared, reuse=reused)
     with open_log(file, own, earlier.finished, replay) as log:
-        _fill(log, job, data, earlier, width, progress)
-    return log.rows
+        reached = _fill(log, job, data, earlier, width, progress)
+    if len(reached) == 1 or not reached[0]:
+        return log.rows
+    return dataclasses.replace(log.rows, stage_shares=tuple((reached / reached[0]).tolist()))
 
 
 def _fill(
     log: Log, job: Job, data: Data, earlier: Earlier, width: int | None, progress: bool
-) -> None:
-    """Certifies the inputs that the log lacks."""
+) -> np.ndarray:
+    """Certifies the inputs that the log lacks. Returns the rows that ran in each stage."""
     missing, total, num_logits = log.missing(), len(log.indices), job.program.output.shape[1]
-    judged_at = rows_to_judge(data.labels[log.indices])
+    judged_at, stops = rows_to_judge(data.labels[log.indices]), bool(log.rows.settings["stop"])
+    reached = np.zeros(len(job.members), np.int64)
 
     def start(indices: np.ndarray) -> Start:
-        return continued(job.question, *earlier.begun_at(indices, num_logits)[:2])
+        candidate, votes, _ = earlier.begun_at(indices, num_logits)
+        return continued(job.question, candidate, votes, data.labels[indices])
 
+    def foretell(pace: float) -> None:
+        samples = len(missing) * int(job.question.stages.ends[-1])
+        if progress and samples > _LONG * pace > 0:
+            tqdm.write(_forecast(samples, pace, stops), sys.stderr)
+
+    begins = start if stops or len(earlier.begun) else None
     with progress_bar(progress, "input", total, total - len(missing)) as bar:
-        for part in stream(job, data.read, missing, width, start if len(earlier.begun) else None):
+        for part in stream(job, data.read, missing, width, begins, foretell):
             seconds = part.seconds + earlier.begun_at(part.numbers, num_logits)[2]
             log.append(_as_rows(log.rows, part._replace(seconds=seconds), data.labels))
             bar.update(len(part.numbers))
+            reached += part.reached.sum(0)
             if len(log.rows) >= judged_at:
                 warn_near_chance(log.rows, num_logits)
                 judged_at = total + 1
+    return reached
+
+
+def _forecast(samples: int, pace: float, stops: bool) -> str:
+    minutes = samples / pace / 60
+    time = f"{minutes:.0f} minutes" if minutes < 120 else f"{minutes / 60:,.1f} hours"
+    stopping = "" if stops else "stop early (--stop-within or --stop-at, or `stop`), "
+    return (
+        f"{'Up to ' * stops}{samples:,} samples take {'at most' if stops else 'about'} {time}. "
+        f"To shorten that, {stopping}take fewer inputs (--every) or fewer samples (--num-samples). "
+        "An interrupted log resumes."
+    )
 
 
 def _as_rows(run: Run, part: Finished, labels: np.ndarray) -> Run:

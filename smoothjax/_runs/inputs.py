@@ -14,7 +14,7 @@ from smoothjax._devices.hosts import digest
 from smoothjax._noise.base import Noise
 from smoothjax._runs.run import Run
 from smoothjax._sampling.forward import Batch
-from smoothjax._sampling.job import check_accepted
+from smoothjax._sampling.planning import check_accepted
 from smoothjax._validation import Context, check_inputs, input_type, warn
 
 _DIGEST_BLOCK = 2**24  # Entries of the inputs. Stored fingerprints depend on it.

@@ -42,6 +42,8 @@ class Run:
             and `radius` is the side of the largest certified patch.
         noise: The noise, if it is known.
         settings: Everything stored with the log. Empty for a published one.
+        stage_shares: For a `Cascade`, the share of the rows that reached each stage, in the call
+            that returned this run. Logs do not keep it.
     """
 
     name: str
@@ -58,6 +60,7 @@ class Run:
     task: str | None = None
     noise: Noise | None = None
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    stage_shares: tuple[float, ...] | None = None
     # The counts at the look that gave the radius. They are 0 where that is not known.
     _look_count: np.ndarray | None = None
     _look_runner_up_count: np.ndarray | None = None

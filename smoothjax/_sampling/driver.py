@@ -1,13 +1,12 @@
 """Driving the engine to the end.
 
-Under a caller's JAX transformation, that is one loop. From Python, the host runs the engine in
-short slices and stays one ahead, so that the device never waits while the host shows progress,
-takes Ctrl-C, stores results and refills slots.
+Under a caller's JAX transformation, that is the one loop of `enclosed`. From Python, the host runs
+the engine in short slices and stays one ahead, so that the device never waits while the host shows
+progress, takes Ctrl-C, stores results and refills slots.
 """
 
 import collections
 import contextlib
-import functools
 import time
 from collections.abc import Iterator
 from typing import Generic, NamedTuple
@@ -26,10 +25,12 @@ from smoothjax._display import progress_bar
 from smoothjax._guards.rows import REFUSAL
 from smoothjax._noise.base import Noise
 from smoothjax._program.modules import Model
-from smoothjax._sampling.engine import Job, State, advance, first_state, keeps_rows_apart
+from smoothjax._sampling.enclosed import concluded, run_enclosed
+from smoothjax._sampling.engine import State, advance, first_state, keeps_rows_apart
 from smoothjax._sampling.forward import Batch
-from smoothjax._sampling.job import compiled, make_batch, make_job
-from smoothjax._sampling.question import Answer, Findings, Question, find_faults
+from smoothjax._sampling.job import Job
+from smoothjax._sampling.planning import compiled, make_batch, make_job
+from smoothjax._sampling.question import Answer, Question
 from smoothjax._validation import MAX_COUNT, Context, is_enclosed, warn
 
 Slots = tuple[Batch, State]
@@ -61,8 +62,8 @@ def ask(
     )
     size, each = len(batch.inputs), int(question.stages.ends[-1])
     if is_enclosed(job, batch):
-        return compiled(_run_whole, ())(job, batch)
-    weights = job.program.weights
+        return run_enclosed(job, batch)
+    weights = [(member.program.weights, member.margin) for member in job.members]
     check_same_everywhere(
         job.layout.mesh, key=batch.keys, inputs=batch[:2], model=weights, noise=noise
     )
@@ -92,7 +93,8 @@ class Driver(Generic[Answer]):
         self._move = mover(job.layout, (job, batch))
         self._job, self._slots = self._move((job, (batch, state)))
         self._advance = compiled(_run_slice, job.options)
-        self._has_callbacks = job.program.has_callbacks  # They may hold up the host's thread.
+        # Callbacks may hold up the host's thread.
+        self._has_callbacks = any(member.program.has_callbacks for member in job.members)
         self._under_way = collections.deque[tuple[jax.Array, ...]]()
         self._timings = collections.deque[tuple[int, float]](maxlen=2)  # Calls, and seconds.
         self._wish, self._budget, self._since = 1, 1, 0.0
@@ -136,15 +138,15 @@ class Driver(Generic[Answer]):
             self._slots = _pick(self._slots, *self._move(((batch, state), sources)))
 
     @property
-    def findings(self) -> Findings:
-        """The findings after all the slices started so far. They are final for finished slots."""
-        return self._slots[1].findings
+    def state(self) -> State:
+        """The state after all the slices started so far. It is final for finished slots."""
+        return self._slots[1]
 
     def answer(self) -> Answer:
         """What the question concludes from the findings."""
         (batch, state), job = self._slots, self._job
         with self._running():
-            return _answer(job.question, job.noise, batch.inputs, state.findings, self._sound)
+            return concluded(job.question, job.noise, batch.inputs, state.findings, self._sound)
 
     def _wishes(self) -> jax.Array | np.ndarray:
         """The model calls that each device's host wants in the next slice. The least is used."""
@@ -166,29 +168,6 @@ def _run_slice(
     budget = wishes.min()
     state, calls, sound = job.layout.spread(advance, job, batch, state, budget, more)
     return state, calls, sound, keeps_rows_apart(job, state), budget
-
-
-def _run_whole(job: Job[Answer], batch: Batch) -> Answer:
-    size = len(batch.inputs)
-
-    def run(job: Job[Answer], batch: Batch) -> Answer:
-        state = jax.tree.map(jnp.zeros_like, first_state(job, size, size))
-        findings, good = state.findings, jnp.bool_(True)
-        if size:
-            state, _, sound = advance(job, batch, state, None, False)
-            apart = keeps_rows_apart(job, state)
-            findings = jax.tree.map(functools.partial(jnp.where, apart), state.findings, findings)
-            good = sound & apart
-        return _answer(job.question, job.noise, batch.inputs, findings, good)
-
-    return job.layout.spread(run, job, batch)
-
-
-@jax.jit
-def _answer(
-    question: Question[Answer], noise: Noise, inputs: jax.Array, findings: Findings, good: jax.Array
-) -> Answer:
-    return question.answer(noise, inputs.shape[1:], findings, find_faults(noise, inputs, good))
 
 
 @jax.jit

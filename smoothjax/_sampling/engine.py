@@ -3,54 +3,32 @@
 Each input has a slot, and is at its own stage. A round (see `schedule`) lays the rows of all slots
 end to end, and each model call takes the next batch of them, on every replica. A round can be
 paused after any call, and goes on as if it had not been. So the clock never decides which rows
-share a batch.
+share a batch of the model, or of a cascade's first stage.
+
+The later stages of a cascade each have a queue, and run whenever it holds a batch. All queues are
+emptied before a pause or a look.
 """
 
 import dataclasses
 import functools
-from typing import Generic, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from smoothjax._backend.tuning import Options
-from smoothjax._devices.layout import Layout
+from smoothjax._backend.stages import lead_of, mixed
 from smoothjax._guards.audit import Audits, audit, is_picked
 from smoothjax._guards.nans import weights_are_sound
-from smoothjax._guards.rows import RowGuard, Rows
-from smoothjax._noise.base import Noise
-from smoothjax._program.interpreter import Interpreter
-from smoothjax._program.program import Program
-from smoothjax._pytree import Pytree, static_field
+from smoothjax._guards.rows import Rows
 from smoothjax._sampling import schedule
 from smoothjax._sampling.forward import Batch, Forward, Sharing
+from smoothjax._sampling.job import Job
 from smoothjax._sampling.keys import Phase, fold_in, phase_keys
-from smoothjax._sampling.question import Answer, Findings, Question, find_faults
+from smoothjax._sampling.question import Findings, find_faults
+from smoothjax._sampling.queues import Queue, Waiting
 from smoothjax._sampling.tally import Votes
-
-
-@dataclasses.dataclass(frozen=True)
-class Job(Pytree, Generic[Answer]):
-    """Everything that stays the same while inputs come and go.
-
-    Attributes:
-        width: The most inputs that are at work together. Later slots wait. None means all.
-        options: The compiler options for XLA.
-        fused: Whether those let oneDNN run the convolutions.
-        guard: How the model runs if its rows were not proved independent.
-    """
-
-    program: Program
-    noise: Noise
-    question: Question[Answer]
-    layout: Layout = static_field()
-    interpreter: Interpreter = static_field()
-    sharing: Sharing = static_field()
-    options: Options = static_field()
-    fused: bool = static_field()
-    width: int | None = static_field(default=None)
-    guard: RowGuard | None = None
 
 
 class State(NamedTuple):
@@ -62,7 +40,8 @@ class State(NamedTuple):
         position: How many of its samples have run.
         quota: Its rows that are still to run in this round.
         block: Where this round's block of shared noise starts.
-        audits: None unless the model is audited.
+        audits: For each member of the job, None unless it is audited.
+        reached: How many of its rows each later stage of a cascade has answered or passed on.
     """
 
     done: jax.Array
@@ -71,7 +50,8 @@ class State(NamedTuple):
     quota: jax.Array
     block: jax.Array
     findings: Findings
-    audits: Audits | None
+    audits: tuple[Audits | None, ...]
+    reached: jax.Array
 
 
 class _Call(NamedTuple):
@@ -82,32 +62,48 @@ class _Call(NamedTuple):
     readings: jax.Array
 
 
-_Carry = tuple[jax.Array, Audits | None, _Call]
+class _Work(NamedTuple):
+    """What one replica has done since the round began or went on.
+
+    Attributes:
+        last: The last call of the first member, which alone can have run ahead.
+    """
+
+    totals: jax.Array
+    audits: tuple[Audits | None, ...]
+    last: _Call
+    queues: tuple[Queue, ...]
+    reached: jax.Array
 
 
 def first_state(job: Job, size: int, filled: int) -> State:
     """The state of `size` slots before any sample, on the host. The first `filled` hold inputs."""
-    one = job.question.tally.layout(job.program.output)
+    one = job.question.tally.layout(job.output)
     findings = np.zeros((size, *one.shape), one.dtype), job.question.notes(size, one.shape)
     counters = (np.zeros(size, dtype) for dtype in (np.int32, *[np.uint32] * 3))
-    audits = Audits.none(size) if job.guard and job.guard.audits else None
-    return State._make([np.arange(size) >= filled, *counters, Findings._make(findings), audits])
+    audits = tuple(Audits.none(size) if member.is_audited else None for member in job.members)
+    done, reached = np.arange(size) >= filled, np.zeros((size, len(audits) - 1), np.uint32)
+    return State._make([done, *counters, Findings._make(findings), audits, reached])
 
 
 def advance(
     job: Job, batch: Batch, state: State, budget: jax.Array | None, more: jax.Array | bool
 ) -> tuple[State, jax.Array, jax.Array]:
-    """Makes up to `budget` model calls, or all that are needed.
+    """Makes about `budget` model calls, or all that are needed.
 
     Returns the new state, the number of calls made, and the result of `weights_are_sound`. If
     `more` inputs are to come, it pauses as soon as the next round would have room for them. It
     must run inside `Layout.spread`.
     """
-    forward = Forward.of(
-        job.program, job.interpreter, job.noise, job.question, batch, job.sharing, job.fused
-    )
-    sound = weights_are_sound(job.guard.single if job.guard else job.program)
-    loop = _Loop(job, forward, batch.keys, sound)
+    forwards = tuple(
+        Forward.of(
+            member.program, job.interpreter, job.noise, job.question, job.pooled(batch),
+            Sharing() if number else job.sharing, job.fused,
+        )
+        for number, member in enumerate(job.members)
+    )  # fmt: skip
+    checks = [weights_are_sound(m.guard.single if m.guard else m.program) for m in job.members]
+    loop = _Loop(job, forwards, batch.keys, sound := jnp.stack(checks).all())
 
     def goes_on(carry: tuple[State, jax.Array]) -> jax.Array:
         state, calls = carry
@@ -119,8 +115,8 @@ def advance(
     def turn(carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
         state, calls = loop.plan(carry[0]), carry[1]
         number = (state.quota.sum(dtype=jnp.uint32) + (loop.rows - 1)) // loop.rows
-        number = number if budget is None else jnp.minimum(number, budget - calls)
-        return loop.settle(*loop.run(state, number)), calls + number
+        state, last, spent = loop.run(state, number, None if budget is None else budget - calls)
+        return loop.settle(state, last), calls + spent
 
     state = state._replace(done=state.done | (find_faults(job.noise, batch.inputs) != 0))
     return *jax.lax.while_loop(goes_on, turn, (state, jnp.uint32(0))), sound
@@ -128,9 +124,8 @@ def advance(
 
 def keeps_rows_apart(job: Job, state: State) -> jax.Array:
     """False once the trial or an audit has found that the model mixes its rows."""
-    trial = job.guard.passed if job.guard else None
-    passed = jnp.asarray(True if trial is None else trial)
-    return passed if state.audits is None else passed & ~state.audits.failed
+    trials = [m.guard.passed for m in job.members if m.guard and m.guard.passed is not None]
+    return jnp.stack([True, *trials, *(~x.failed for x in state.audits if x is not None)]).all()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,7 +133,7 @@ class _Loop:
     """The three parts of a round."""
 
     job: Job
-    forward: Forward
+    forwards: tuple[Forward, ...]
     keys: jax.Array
     sound: jax.Array
 
@@ -167,56 +162,152 @@ class _Loop:
             block=jnp.where(under_way, state.block, block),
         )
 
-    def run(self, state: State, calls: jax.Array) -> tuple[State, _Call]:
-        """Makes the round's next calls. Also returns the last, which alone can have run ahead."""
-        own, tally, layout = self.job.program.rows, self.job.question.tally, self.job.layout
+    def run(
+        self, state: State, calls: jax.Array, budget: jax.Array | None
+    ) -> tuple[State, _Call, jax.Array]:
+        """Makes the round's next calls, within a budget. Also returns the last, and the cost."""
+        own, layout = self.job.program.rows, self.job.layout
         bounds = jnp.cumsum(state.quota, dtype=jnp.uint32)
         offsets = state.position - (bounds - state.quota)
         first = jnp.arange(own, dtype=jnp.uint32) + jnp.uint32(layout.replica() * own)
-        draw = self.forward.at_block(state.block[jnp.argmax(state.quota > 0)])
+        draw = self.forwards[0].at_block(state.block[jnp.argmax(state.quota > 0)])
 
-        def call(number: jax.Array, carry: _Carry) -> _Carry:
-            (totals, audits, _), rows = carry, first + number * self.rows
+        def call(number: jax.Array, work: _Work) -> _Work:
+            rows = first + number * self.rows
             slots = jnp.searchsorted(bounds, rows, "right", method="scan_unrolled")
             # An empty row repeats a real one, so that the model sees nothing strange.
             rows = jnp.minimum(rows, bounds[-1] - 1)
             sources = jnp.minimum(slots, jnp.argmax(bounds).astype(slots.dtype))
             sources, positions = layout.own(sources), layout.own(offsets[sources] + rows)
-            noisy = self.forward.rows(sources, draw(sources, positions))
-            outputs, audits = self._model(noisy, slots, positions, audits)
-            made = _Call(slots, positions, layout.own(tally.read(outputs, self.sound)))
-            return self._add(totals, made, state.stage, state.quota > 0), audits, made
+            noisy = self.forwards[0].rows(sources, draw(sources, positions))
+            work, made = self._member(0, state, work, noisy, slots, positions, None)
+            return work._replace(last=made)
 
-        readings = jax.eval_shape(tally.read, self.job.program.output, self.sound)
+        readings = jax.eval_shape(self.job.question.tally.read, self.job.output, self.sound)
         blank = _Call(first.astype(jnp.int32), first, jnp.zeros_like(readings))
-        start = self._own(state), state.audits, blank
-        totals, audits, last = jax.lax.fori_loop(jnp.uint32(0), calls, call, start)
+        # Before each call of the first member, every queue holds less than its batch.
+        rooms = np.cumsum([member.program.rows for member in self.job.members])[1:]
+        queues = tuple(Queue.empty(room, self.job.output.shape[-1]) for room in rooms)
+        work = _Work(self._own(state), state.audits, blank, queues, jnp.zeros_like(state.reached))
+        if queues:
+            work, calls, spent = self._cascade(state, work, call, calls, budget)
+        else:
+            spent = calls = calls if budget is None else jnp.minimum(calls, budget)
+            work = jax.lax.fori_loop(jnp.uint32(0), calls, call, work)
         taken = schedule.first_rows(state.quota, calls * self.rows)
+        audits = zip(state.audits, work.audits, strict=True)
         state = state._replace(
             position=state.position + taken,
             quota=state.quota - taken,
-            audits=state.audits and state.audits.joined(audits, layout),
+            audits=tuple(old and new and old.joined(new, layout) for old, new in audits),
+            reached=state.reached + layout.total(work.reached) if queues else state.reached,
         )
-        return self._summed(state, totals), last
+        return self._summed(state, work.totals), work.last, spent
+
+    def _cascade(
+        self,
+        state: State,
+        work: _Work,
+        call: Callable[[jax.Array, _Work], _Work],
+        calls: jax.Array,
+        budget: jax.Array | None,
+    ) -> tuple[_Work, jax.Array, jax.Array]:
+        """Alternates the first member's calls with the others'. The last turn empties the queues.
+
+        Returns the work, the calls of the first member, and the cost of all.
+        """
+        layout = self.job.layout
+
+        def turn(carry: tuple) -> tuple:
+            work, made, spent, _ = carry
+            more = (made < calls) & (True if budget is None else spent < budget)
+            work, cost = jax.lax.cond(more, call, lambda _, work: work, made, work), jnp.uint32(0)
+            for number, member in enumerate(self.job.members[1:], 1):
+                fewest = jnp.where(more, member.program.rows, 1)
+                work, served = self._serve(number, state, work, fewest)
+                cost += served * member.cost
+            if budget is not None:  # The replicas must agree on when to pause.
+                spent += layout.total(cost) // layout.replicas
+            return work, made + more.astype(made.dtype), spent + more.astype(made.dtype), more
+
+        start = work, jnp.uint32(0), jnp.uint32(0), jnp.bool_(True)
+        return jax.lax.while_loop(lambda carry: carry[3], turn, start)[:3]
+
+    def _serve(
+        self, number: int, state: State, work: _Work, fewest: jax.Array
+    ) -> tuple[_Work, jax.Array]:
+        """Runs a later member while so many rows wait for it. Also returns the number of calls."""
+        forward, size = self.forwards[number], self.job.members[number].program.rows
+
+        def call(carry: tuple[_Work, jax.Array]) -> tuple[_Work, jax.Array]:
+            work, served = carry
+            queue, rows, real = work.queues[number - 1].pop(size)
+            slots = jnp.where(real, rows.slots, len(self.keys))
+            work = work._replace(
+                queues=_replaced(work.queues, number - 1, queue),
+                reached=work.reached.at[slots, number - 1].add(1, mode="drop"),
+            )
+            noisy = forward.rows(rows.slots, forward.draw(rows.slots, rows.positions))
+            work, made = self._member(number, state, work, noisy, slots, rows.positions, rows)
+            # A row of the last call may have run ahead. It is then added after the look.
+            last, at = work.last, rows.places
+            same = real & (last.slots[at] == slots) & (last.positions[at] == rows.positions)
+            at = jnp.where(same, at, len(last.slots))
+            last = last._replace(readings=last.readings.at[at].set(made.readings, mode="drop"))
+            return work._replace(last=last), served + 1
+
+        return jax.lax.while_loop(
+            lambda carry: carry[0].queues[number - 1].length >= fewest, call, (work, jnp.uint32(0))
+        )
+
+    def _member(
+        self,
+        number: int,
+        state: State,
+        work: _Work,
+        noisy: Rows,
+        slots: jax.Array,
+        positions: jax.Array,
+        waited: Waiting | None,
+    ) -> tuple[_Work, _Call]:
+        """Runs a member on a batch. It adds the rows that it answers, and queues the others."""
+        member, answered = self.job.members[number], slots
+        outputs, audits = self._model(number, noisy, slots, positions, work.audits[number])
+        if len(self.job.members) > 1:
+            outputs = mixed(waited and waited.logits, outputs, member.averaged)
+        if member.margin is not None:
+            doubtful = ~(lead_of(outputs) >= member.margin) & (slots < len(self.keys))
+            places = waited.places if waited else jnp.arange(len(slots), dtype=jnp.int32)
+            rows = Waiting(slots.astype(jnp.int32), positions, places, outputs)
+            queues = _replaced(work.queues, number, work.queues[number].push(rows, doubtful))
+            work, answered = (
+                work._replace(queues=queues),
+                jnp.where(doubtful, len(self.keys), slots),
+            )
+        readings = self.job.layout.own(self.job.question.tally.read(outputs, self.sound))
+        made = _Call(slots, positions, readings)
+        totals = self._add(work.totals, made._replace(slots=answered), state.stage, state.quota > 0)
+        return work._replace(totals=totals, audits=_replaced(work.audits, number, audits)), made
 
     @jax.named_scope("model")
     def _model(
-        self, rows: Rows, slots: jax.Array, positions: jax.Array, audits: Audits | None
+        self, number: int, rows: Rows, slots: jax.Array, positions: jax.Array, audits: Audits | None
     ) -> tuple[jax.Array, Audits | None]:
         """The outputs that count: from a proved batch, from each row alone, or audited."""
-        guard, run, question = self.job.guard, self.job.interpreter, self.job.question
-        if guard is None:
-            return self.forward.model(rows), None
+        member, run, question = self.job.members[number], self.job.interpreter, self.job.question
+        if member.guard is None:
+            return self.forwards[number].model(rows), None
         if audits is None:
-            return guard.each_alone(run, rows), None
+            return member.guard.each_alone(run, rows), None
         stage = jnp.searchsorted(self._ends, positions, "right", method="compare_all")
         keys = jnp.take(phase_keys(self.keys, Phase.AUDIT), slots, axis=0, mode="clip")
         selection = question.stages.selection
         picked = is_picked(fold_in(keys, positions)[:, 0], self._end_of(stage) - selection)
         picked &= (positions >= selection) & (slots < len(self.keys))
         vote = functools.partial(question.tally.read, sound=self.sound)
-        votes = isinstance(question.tally, Votes)
-        return audit(guard, run, rows, slots, picked, vote if votes else None, audits)
+        # Where logits choose a route or are averaged, any change in them may change a vote.
+        votes = isinstance(question.tally, Votes) and member.margin is None and not member.averaged
+        return audit(member.guard, run, rows, slots, picked, vote if votes else None, audits)
 
     def settle(self, state: State, last: _Call) -> State:
         """Takes a look at each slot that has ended a stage, then adds the rows that ran ahead.
@@ -266,6 +357,10 @@ class _Loop:
 
     def _summed(self, state: State, own: jax.Array) -> State:
         return state._replace(findings=state.findings._replace(totals=self.job.layout.total(own)))
+
+
+def _replaced(items: tuple, place: int, item: object) -> tuple:
+    return (*items[:place], item, *items[place + 1 :])
 
 
 def _where(mask: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:

@@ -1,192 +1,107 @@
-"""From the arguments that all Monte Carlo functions share to a `Job` for the engine."""
+"""Everything that stays the same in a call while inputs come and go."""
 
 import dataclasses
-import functools
-import math
-from collections.abc import Callable
+from typing import Generic
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.sharding import Mesh
-from jax.typing import ArrayLike
 
-from smoothjax._backend.batching import entries_per_row, trace_default_batch
-from smoothjax._backend.fusion import stays_finite, suits_fusion
-from smoothjax._backend.memory import explained
-from smoothjax._backend.replicas import choose_layout
-from smoothjax._backend.tuning import Options, Tuning, tuning_for
-from smoothjax._devices.hosts import to_numpy
-from smoothjax._devices.layout import Layout, check_mesh, home_device, mover
-from smoothjax._guards.demands import demands_met
-from smoothjax._guards.rows import REFUSAL, TRIAL_ROWS, RowGuard, Rows, guard_rows
-from smoothjax._noise.base import Noise, check_noise, is_built_in
+from smoothjax._backend.pooling import pool
+from smoothjax._backend.stages import lead_of, mixed
+from smoothjax._backend.tuning import Options
+from smoothjax._devices.layout import Layout
+from smoothjax._guards.rows import RowGuard, Rows
+from smoothjax._noise.base import Noise
 from smoothjax._program.interpreter import Interpreter
-from smoothjax._program.modules import Model, evaluation_copy
 from smoothjax._program.program import Program
-from smoothjax._program.tracing import trace_model
-from smoothjax._sampling.engine import Job
+from smoothjax._pytree import Pytree, static_field
 from smoothjax._sampling.forward import Batch, Sharing
-from smoothjax._sampling.keys import Phase, input_keys, keyed_noise, one_seed, phase_keys
-from smoothjax._sampling.question import Answer, Question, find_faults
-from smoothjax._validation import (
-    Context,
-    check_context,
-    check_count,
-    check_inputs,
-    is_enclosed,
-    is_traced,
-)
-
-# Drawing shared noise just once pays off if the model computes at most this many entries for each
-# feature of its input.
-_CHEAP = 256
+from smoothjax._sampling.question import Answer, Question
 
 
-def make_batch(
-    key: jax.Array, inputs: ArrayLike, context: Context, noise: Noise, share_noise: bool
-) -> Batch:
-    """Checks the inputs and their context, and derives their keys."""
-    check_noise(noise)
-    array = check_inputs(inputs, integers=noise.accepts_integer_inputs)
-    context = jax.tree.map(jnp.asarray, check_context(context, len(array)))
-    keys = jnp.tile(one_seed(key), (len(array), 1)) if share_noise else input_keys(key, len(array))
-    return Batch(array, context, keys)
+@dataclasses.dataclass(frozen=True)
+class Member(Pytree):
+    """A traced model, or one of the models of a cascade.
 
-
-def make_job(
-    question: Question[Answer],
-    model: Model,
-    batch: Batch,
-    noise: Noise,
-    *,
-    batch_size: int | None,
-    share_noise: bool,
-    mesh: Mesh | None,
-    num_inputs: int | None = None,
-) -> Job[Answer]:
-    """Traces the model, and chooses how to run it on `num_inputs` inputs like the batch's."""
-    check_mesh(mesh)
-    size = len(batch.inputs) if num_inputs is None else num_inputs
-    features, device = math.prod(batch.inputs.shape[1:]), home_device(batch.inputs, mesh)
-    trace = functools.partial(
-        trace_model,
-        evaluation_copy(model),
-        batch.inputs,
-        context=batch.context,
-        check=question.tally.check,
-    )
-    most = _most_rows(question, size, mesh)
-    with demands_met(model, noise, batch.inputs):
-        if batch_size is None:
-            kind: tuple[object, ...] = (
-                getattr(model, "__code__", type(model)),
-                batch.inputs.shape[1:],
-            )
-            tuning = tuning_for(device, traced=is_enclosed(batch, noise, question))
-            program = trace_default_batch(trace, tuning, features, most, kind, suits_fusion)
-        else:
-            program = trace(min(check_count("batch_size", batch_size), most))
-    noise.check_input_shape(batch.inputs.shape[1:])
-    question.check_output(program.output.shape[1:], noise)
-    if num_inputs is None:  # Otherwise the caller checks, since it knows the inputs' indices.
-        check_accepted(batch.inputs, noise)
-
-    traced = is_enclosed(program, batch, noise, question)
-    tuning = tuning_for(device, traced=traced)
-    layout = choose_layout(program, batch, mesh, traced)
-    guard = guard_rows(program, trace) if size else None
-    fused = guard is None and _may_fuse(program, batch, noise, tuning, layout)
-    block = share_noise and size > 1 and entries_per_row(program) <= _CHEAP * features
-    # The first layer can be split only where the noise is simply added.
-    added = type(noise).add_to_inputs is Noise.add_to_inputs and batch.context is None
-    splits = added and guard is None and tuning.splits_products and layout.manual
-    job = Job(
-        program,
-        noise,
-        question,
-        layout,
-        Interpreter(mend_extremes=tuning.may_drop_nan),
-        Sharing(block, start=block and splits),
-        tuning.options + tuning.fused_options * fused,
-        fused,
-    )
-    return job if guard is None else _guarded(job, guard, batch, traced)
-
-
-@functools.cache
-def compiled(function: Callable, options: Options, *static: int) -> Callable:
-    """`jax.jit` with options for XLA, and the positions of the static arguments."""
-    return jax.jit(function, static_argnums=static, compiler_options=dict(options) or None)
-
-
-def check_accepted(inputs: jax.Array, noise: Noise, indices: np.ndarray | None = None) -> None:
-    """Raises if the noise refuses a finite input. Traced or non-finite inputs abstain instead."""
-    if is_traced(inputs, noise):
-        return
-    with jax.ensure_compile_time_eval():
-        refused = np.flatnonzero(to_numpy(_refused(inputs, noise)))
-    if len(refused):
-        index = refused[0] if indices is None else indices[refused[0]]
-        raise ValueError(f"`inputs[{index}]` {noise.describe_refusal()}")
-
-
-@jax.jit
-def _refused(inputs: jax.Array, noise: Noise) -> jax.Array:
-    return jax.vmap(lambda x: jnp.isfinite(x).all() & ~noise.accepts_input(x))(inputs)
-
-
-def _guarded(job: Job[Answer], guard: RowGuard, batch: Batch, traced: bool) -> Job[Answer]:
-    """Raises if the model fails the trial of its rows. A `traced` job abstains instead."""
-    how, arrays = (job.layout, job.interpreter), (guard, job.noise, batch)
-    if traced:
-        guard = dataclasses.replace(guard, passed=compiled(_trial, (), 0, 1)(*how, *arrays))
-    else:
-        with explained(guard.batched.rows), job.layout.context():
-            if not compiled(_trial, job.options, 0, 1)(*how, *mover(job.layout, arrays)(arrays)):
-                raise ValueError(REFUSAL)
-    guard.warn_if_slow()
-    return dataclasses.replace(job, guard=guard)
-
-
-def _trial(
-    layout: Layout, run: Interpreter, guard: RowGuard, noise: Noise, batch: Batch
-) -> jax.Array:
-    """The trial, on noisy copies of the first inputs that the noise accepts."""
-
-    def failures(guard: RowGuard, noise: Noise, batch: Batch) -> jax.Array:
-        good, shape = find_faults(noise, batch.inputs) == 0, batch.inputs.shape[1:]
-        turns = jnp.arange(TRIAL_ROWS, dtype=jnp.int32)
-        chosen = jnp.argsort(~good, stable=True)[turns % jnp.maximum(good.sum(dtype=jnp.int32), 1)]
-        clean, context, keys = jax.tree.map(lambda x: x[chosen], batch)
-
-        def draw(attempt: jax.Array) -> Rows:
-            samples = attempt * TRIAL_ROWS + turns
-            drawn = keyed_noise(noise, phase_keys(keys, Phase.PROBE), samples, shape)
-            noisy = noise.for_flat_inputs(shape).add_to_inputs(clean.reshape(drawn.shape), drawn)
-            return Rows(jnp.where(good.any(), noisy, 0).reshape(clean.shape), context)
-
-        return layout.total((~guard.passes_trial(run, draw)).astype(jnp.int32))
-
-    return layout.spread(failures, guard, noise, batch) == 0
-
-
-def _most_rows(question: Question, size: int, mesh: Mesh | None) -> int:
-    """The largest useful batch: each device's part of the longest phase, as a multiple of 4."""
-    selection = int(question.stages.selection)
-    longest = max(selection, int(question.stages.ends[-1]) - selection)
-    return 4 * max(math.ceil(size * math.ceil(longest / 4) / (mesh.size if mesh else 1)), 1)
-
-
-def _may_fuse(program: Program, batch: Batch, noise: Noise, tuning: Tuning, layout: Layout) -> bool:
-    """Whether oneDNN may run the model.
-
-    Ruling out overflow needs a bound on the noisy inputs, which is known only for the built-in
-    families that add their noise.
+    Attributes:
+        guard: How it runs if its rows were not proved independent.
+        margin: The lead that it needs to answer a row. None for the last, which answers all.
+        averaged: How many earlier members its logits are averaged with.
+        cost: About how many calls of the first member one of its own takes.
     """
-    bounded = is_built_in(type(noise)) and noise.norm > 0
-    if not (tuning.fused_options and layout.manual and bounded and suits_fusion(program)):
-        return False
-    # Inputs that are accepted in float32 are within 2^14 scales, or within [0, 1].
-    largest = np.float32(2**15 * float(np.max(noise.scale_as_given)) + 1)
-    return batch.inputs.dtype == jnp.float32 and bool(stays_finite(program, largest))
+
+    program: Program
+    guard: RowGuard | None
+    margin: jax.Array | None = None
+    averaged: int = static_field(default=0)
+    cost: int = static_field(default=1)
+
+    @property
+    def is_audited(self) -> bool:
+        return self.guard is not None and self.guard.audits
+
+
+@dataclasses.dataclass(frozen=True)
+class Job(Pytree, Generic[Answer]):
+    """The model, the question, and how they run.
+
+    Attributes:
+        members: One, unless the model is a cascade.
+        options: The compiler options for XLA.
+        fused: Whether those let oneDNN run the convolutions.
+        pooling: The side of the pooling that comes before the noise, and is in no program.
+        width: The most inputs that are at work together. Later slots wait. None means all.
+    """
+
+    members: tuple[Member, ...]
+    noise: Noise
+    question: Question[Answer]
+    layout: Layout = static_field()
+    interpreter: Interpreter = static_field()
+    sharing: Sharing = static_field()
+    options: Options = static_field()
+    fused: bool = static_field()
+    pooling: int = static_field()
+    width: int | None = static_field(default=None)
+
+    @property
+    def program(self) -> Program:
+        """The first member's, which every row goes through."""
+        return self.members[0].program
+
+    @property
+    def output(self) -> jax.ShapeDtypeStruct:
+        """What a call of the model gives. A cascade's logits are float32."""
+        own = self.program.output
+        return own if len(self.members) == 1 else jax.ShapeDtypeStruct(own.shape, jnp.float32)
+
+    def pooled(self, batch: Batch) -> Batch:
+        """The inputs that the noise is added to."""
+        return batch._replace(inputs=pool(batch.inputs, self.pooling))
+
+    def outputs(self, rows: Rows) -> jax.Array:
+        """The whole model on one batch that casts no vote, and so is not audited."""
+        first, *later = self.members
+        outputs, doubtful = self._call(first, rows), jnp.ones(self.program.rows, bool)
+        for before, member in zip(self.members, later, strict=False):
+            outputs = outputs.astype(jnp.float32)
+            doubtful &= ~(lead_of(outputs) >= before.margin)
+            outputs = self._passed_on(member, rows, outputs, doubtful)
+        return outputs
+
+    def _call(self, member: Member, rows: Rows) -> jax.Array:
+        if member.guard is None or member.guard.audits:
+            return self.interpreter(member.program, *rows)
+        return member.guard.each_alone(self.interpreter, rows)
+
+    def _passed_on(
+        self, member: Member, rows: Rows, outputs: jax.Array, doubtful: jax.Array
+    ) -> jax.Array:
+        order, count, size = jnp.argsort(~doubtful), doubtful.sum(), member.program.rows
+
+        def call(number: jax.Array, now: jax.Array) -> jax.Array:
+            at = order[jnp.minimum(number * size + jnp.arange(size), count - 1)]
+            own = self._call(member, rows.at(at))
+            return now.at[at].set(mixed(outputs[at], own, member.averaged))
+
+        return jax.lax.fori_loop(0, (count + size - 1) // size, call, outputs)

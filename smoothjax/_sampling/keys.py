@@ -33,6 +33,7 @@ class Phase(enum.IntEnum):
     SETS = 7
     VALIDATE = 8
     AUDIT = 9
+    SHARES = 10
 
 
 def seed_words(key: jax.Array) -> jax.Array:

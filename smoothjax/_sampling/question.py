@@ -115,6 +115,17 @@ class Question(Pytree, abc.ABC, Generic[Answer]):
                 then hold no vote for any class.
         """
 
+    def slopes(self, noise: Noise, findings: Findings, cotangent: Answer) -> jax.Array:
+        """What each sample's score adds to the gradient of the expected answer.
+
+        The *score* of a sample is the gradient of its log density. The result is shaped
+        `[inputs, 2, votes]`: for the selection samples and for the others, by what they voted for.
+        """
+        raise TypeError(
+            "This certificate has no gradient. Differentiate the radius of `certify`, or "
+            "`vote_shares`. To treat it as a constant, wrap it in `jax.lax.stop_gradient`."
+        )
+
 
 @dataclasses.dataclass(frozen=True)
 class Counting(Question[jax.Array]):

@@ -12,22 +12,29 @@ import numpy as np
 from smoothjax._backend.tuning import tuning_for
 from smoothjax._devices.layout import home_device
 from smoothjax._sampling.driver import Driver
-from smoothjax._sampling.engine import Job, State, first_state
+from smoothjax._sampling.engine import State, first_state
 from smoothjax._sampling.forward import Batch
+from smoothjax._sampling.job import Job
 from smoothjax._sampling.question import Findings, Start
 
 _EMPTY = -1
 _SHORTEST_STAGE = 16  # When the slots are counted, a shorter stage is taken to be this long.
 _SHARERS = 128  # Inputs at work together, where they share their noise.
+_TIMED = slice(3, 13)  # The slices that show the pace. The first ones compile, or are short.
 _QUEUE = 64  # The fewest inputs that wait on the device, if there is room for them.
 
 
 class Finished(NamedTuple):
-    """The inputs that a slice finished, each with its findings and its part of the time."""
+    """The inputs that a slice finished, each with its findings and its part of the time.
+
+    Attributes:
+        reached: How many of each one's rows ran in each stage of a cascade.
+    """
 
     numbers: np.ndarray
     findings: Findings
     seconds: np.ndarray
+    reached: np.ndarray
 
 
 def stream(
@@ -36,6 +43,7 @@ def stream(
     numbers: np.ndarray,
     width: int | None,
     start: Callable[[np.ndarray], Start] | None = None,
+    on_pace: Callable[[float], None] = lambda _: None,
 ) -> Iterator[Finished]:
     """Samples what the job's question asks of the numbered inputs, roughly in order.
 
@@ -43,12 +51,13 @@ def stream(
         read: Given some of the numbers, returns those inputs as NumPy arrays.
         width: The most inputs that are at work together. By default, enough to fill each batch.
         start: Given some of the numbers, returns how far those inputs came in an earlier call.
+        on_pace: Called once, after a few seconds, with the samples that run in a second.
     """
     if not len(numbers):
         return
     blank = jax.tree.map(np.zeros_like, read(numbers[:1]))
     width, queue = _slots(job, blank, width and min(width, len(numbers)))
-    job, clock = dataclasses.replace(job, width=width), _Clock()
+    job, clock = dataclasses.replace(job, width=width), _Clock(on_pace)
 
     def fresh(part: np.ndarray, size: int) -> tuple[Batch, State]:
         """The inputs in new slots. The slots that are left over are done from the start."""
@@ -66,7 +75,7 @@ def stream(
     held, waiting = np.full(width + queue, _EMPTY), numbers[width + queue :]
     held[: len(numbers)] = numbers[: len(held)]
     driver = Driver(job, *fresh(numbers[: len(held)], len(held)))
-    under_way = collections.deque[tuple[np.ndarray, Findings]]()
+    under_way = collections.deque[tuple[np.ndarray, tuple]]()
     while len(waiting) or (held != _EMPTY).any():
         while driver.is_ready:
             kept = np.flatnonzero(held != _EMPTY)
@@ -77,22 +86,26 @@ def stream(
                 driver.refill(*fresh(new, queue + 1), sources[: len(held)].astype(np.int32))
                 held = np.r_[held[kept], new, np.full(len(held), _EMPTY)][: len(held)]
             driver.start(more=bool(len(waiting)))
-            under_way.append((held, driver.findings))
-        report, (then, findings) = driver.wait(), under_way.popleft()
+            under_way.append((held, (driver.state.findings, driver.state.reached)))
+        report, (then, kept_so_far) = driver.wait(), under_way.popleft()
         live = (then != _EMPTY) & np.isin(then, held)
         clock.share(report.seconds, then[live], report.position[live])
         slots = np.flatnonzero(live & report.done)
         held = np.where(np.isin(held, then[slots]), _EMPTY, held)
         if len(slots):
-            yield Finished(then[slots], _rows(findings, slots), clock.take(then[slots]))
+            findings, later = jax.tree.map(lambda x, at=slots: x[at], jax.device_get(kept_so_far))
+            seconds, samples = clock.take(then[slots])
+            yield Finished(then[slots], findings, seconds, np.c_[samples, later])
 
 
 class _Clock:
     """Shares the time of each slice between the inputs, by the samples that each got."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_pace: Callable[[float], None]) -> None:
         self._seconds: dict[int, float] = collections.defaultdict(float)
+        self._samples: dict[int, int] = collections.defaultdict(int)
         self._positions: dict[int, int] = {}
+        self._on_pace, self._slices = on_pace, list[tuple[int, float]]()
 
     def admit(self, numbers: np.ndarray, positions: np.ndarray) -> None:
         self._positions.update(zip(numbers.tolist(), positions.tolist(), strict=True))
@@ -104,9 +117,16 @@ class _Clock:
         each = seconds / max(sum(gains.values()), 1)
         for number, gain in gains.items():
             self._seconds[number] += gain * each
+            self._samples[number] += gain
+        if len(self._slices) < _TIMED.stop:
+            self._slices.append((sum(gains.values()), seconds))
+            if len(self._slices) == _TIMED.stop:
+                self._on_pace(float(np.divide(*np.sum(self._slices[_TIMED], axis=0))))
 
-    def take(self, numbers: np.ndarray) -> np.ndarray:
-        return np.array([self._seconds.pop(number) for number in numbers.tolist()])
+    def take(self, numbers: np.ndarray) -> list[np.ndarray]:
+        """The seconds and the samples of inputs that are finished."""
+        both = self._seconds, self._samples
+        return [np.array([kept.pop(number) for number in numbers.tolist()]) for kept in both]
 
 
 def _slots(job: Job, one: Batch, width: int | None) -> tuple[int, int]:
@@ -119,7 +139,3 @@ def _slots(job: Job, one: Batch, width: int | None) -> tuple[int, int]:
         width = 2 + math.ceil(2 * job.program.rows * job.layout.replicas / shortest)
         width = min(max(width, _SHARERS * job.sharing.block), most)
     return width, min(max(2 * width, _QUEUE), most)
-
-
-def _rows(findings: Findings, slots: np.ndarray) -> Findings:
-    return jax.tree.map(lambda array: array[slots], jax.device_get(findings))

@@ -74,7 +74,7 @@ def smoothmix_loss(
     log_mixed, _ = log_softmax(near + share.reshape(-1, *[1] * (start.ndim - 1)) * (far - near))
     mean = jnp.exp(log_p).mean(1)
     mixture = (1 - share) * mean + share / mean.shape[1]
-    right = mean.argmax(1) == jnp.asarray(labels)
+    right = mean.argmax(1) == is_label[:, 0].argmax(1)
     mixing = jnp.where(right, _divergence(mixture, log_mixed).mean(1), 0)
     return -log_p.sum(-1, where=is_label).mean(1) + strength * weight * mixing
 
@@ -125,7 +125,7 @@ def catrs_loss(
     worst = _worst_noise(model, start, copies, soft, radius, num_steps, context)
     log_worst = jax.nn.log_softmax(logits_of(model, worst, context).astype(logits.dtype))
 
-    right = (logits.argmax(-1) == jnp.asarray(labels)[:, None]).mean(1, keepdims=True)
+    right = (logits.argmax(-1) == is_label.argmax(-1)).mean(1, keepdims=True)
     kept = jnp.maximum((_uniform(key, len(start), num_samples) < right).sum(1), 1)
     entropies = jnp.sort(-jax.nn.log_softmax(logits).sum(-1, where=is_label), 1)
     easiest = jnp.where(np.arange(num_samples)[None] < kept[:, None], entropies, 0).mean(1)

@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 from smoothjax._noise.base import Noise
 from smoothjax._program.modules import Model, evaluation_copy
 from smoothjax._training.losses import checked, leads
-from smoothjax._training.noisy import add_noise, draw_noise, logits_of
+from smoothjax._training.noisy import Noised, logits_of
 from smoothjax._validation import Context, as_float, check_count, check_inputs, check_positive
 
 _SHARE, _HEAD_START = 0.6, 0.8  # Chosen on Fashion-MNIST's validation images, at sigma = 0.5.
@@ -52,14 +52,13 @@ def attack(
         The perturbed inputs.
     """
     start = jax.lax.stop_gradient(check_inputs(inputs))
-    drawn = draw_noise(key, start, noise, num_samples)
+    noised = Noised.of(key, model, start, noise, num_samples, context).frozen()
     reach, steps = _per_input("radius", radius, start), check_count("num_steps", num_steps)
     stride = 2 * reach / steps if step_size is None else _per_input("step_size", step_size, start)
 
     def odds_against(delta: jax.Array) -> jax.Array:
         """Rises and falls with minus the label's probability, but does not saturate."""
-        logits = frozen_logits(model, add_noise(start + delta, noise, drawn), context)
-        logits, is_label = checked(logits, labels, 1, "attack")
+        logits, is_label = checked(noised.logits(start + delta), labels, 1, "attack")
         spread = jax.lax.stop_gradient(leads(logits, is_label)).std(1)[:, None, None]
         log_p = jax.nn.log_softmax(logits / jnp.maximum(spread / _WIDEST_SPREAD, 1))
         rest, own = (jax.nn.logsumexp(log_p, (1, 2), where=mask) for mask in (~is_label, is_label))
@@ -108,11 +107,9 @@ def boundary_shift(
     """
     check_positive("max_shift", max_shift, or_zero=True)
     start = jax.lax.stop_gradient(check_inputs(inputs))
-    z, deviation, direction = locate_boundary(
-        key, model, start, labels, noise, context, num_samples
-    )
+    z, outwards = locate_boundary(key, model, start, labels, noise, context, num_samples)
     distance = jnp.clip(_SHARE * z + _HEAD_START, 0, max_shift)
-    return jax.lax.stop_gradient(start - distance * deviation * direction)
+    return jax.lax.stop_gradient(start - distance * outwards)
 
 
 def locate_boundary(
@@ -123,24 +120,22 @@ def locate_boundary(
     noise: Noise,
     context: Context,
     num_samples: int,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Each input's soft radius `z`, the noise's standard deviation, and a unit vector.
+) -> tuple[jax.Array, jax.Array]:
+    """Each input's soft radius `z`, and a step `outwards` of one standard deviation of the noise.
 
-    To first order, the boundary is at `start - z * deviation * direction`.
+    To first order, the boundary is at `start - z * outwards`.
     """
-    drawn = draw_noise(key, start, noise, num_samples)
+    noised = Noised.of(key, model, start, noise, num_samples, context).frozen()
 
     def total_lead(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        logits = frozen_logits(model, add_noise(x, noise, drawn), context)
-        lead = leads(*checked(logits, labels, 1, "boundary_shift")).mean(1)
+        lead = leads(*checked(noised.logits(x), labels, 1, "boundary_shift")).mean(1)
         return lead.sum(), lead
 
     gradient, lead = jax.grad(total_lead, has_aux=True)(start)
-    deviation = jnp.broadcast_to(noise.checked_scale * noise.deviation_in_scales, start.shape)
-    slope = gradient * deviation
+    slope = noise.stretch(gradient)
     direction = unit_vectors(slope)
     spread = jnp.sum(slope * direction, range(1, start.ndim), keepdims=True)
-    return lead.reshape(spread.shape) / jnp.where(spread > 0, spread, 1), deviation, direction
+    return lead.reshape(spread.shape) / jnp.where(spread > 0, spread, 1), noise.stretch(direction)
 
 
 def frozen_logits(model: Model, copies: jax.Array, context: Context) -> jax.Array:

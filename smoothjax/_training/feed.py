@@ -14,7 +14,7 @@ from smoothjax._data.labelled import DataLike, Examples, Minibatch
 from smoothjax._data.loaders import count_batches, read_batches
 from smoothjax._devices.hosts import digest, to_numpy
 from smoothjax._noise.base import Shape
-from smoothjax._validation import Context, check_count
+from smoothjax._validation import Context, check_count, is_soft
 
 _SMALL = 2**28  # Entries. An array on a disk that has no more is read into memory once.
 _WITNESSES = 64  # The items that stand for a data set in its fingerprint.
@@ -120,7 +120,7 @@ def describe_examples(data: Examples) -> dict[str, str | None]:
     parts = (to_numpy(array)[rows] for array in context for rows in pieces)
     return {
         "inputs": inputs,
-        "labels": digest([labels.astype(np.int64)]),
+        "labels": digest([labels.astype(np.float32 if is_soft(labels) else np.int64)]),
         "context": digest(parts) if context else None,
         "sample_weights": None if data.sample_weights is None else digest([data.sample_weights]),
     }

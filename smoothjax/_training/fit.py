@@ -76,9 +76,9 @@ def fit(
             `__len__` and `__getitem__`, as in `certify_dataset`; or an iterable of batches. A
             batch is a pair `(inputs, labels)`, or a dict of the two that may also hold `"index"`,
             `"context"` and `"sample_weights"`.
-        labels: The class of each input, as an index or one-hot, or None if the items or the
-            batches hold them. For a segmentation model, the class of each pixel, with -1 for those
-            to leave out.
+        labels: The class of each input, as an index or a row of probabilities, or None if the
+            items or the batches hold them. For a segmentation model, the class of each pixel, with
+            -1 for those to leave out.
         noise: The noise that the model will be certified with, or a `Recipe` that holds it.
         epochs: The passes over the inputs. Each is in a new order, and drops a last partial batch.
         wrt: An NNX filter for the parameters to train, such as `nnx.PathContains("head")`. The
@@ -101,13 +101,15 @@ def fit(
         state_path: A file that holds the state after each epoch. The same call resumes from it.
             Of the processes that share a mesh, only the first reads and writes it. A second
             call is refused while this one runs.
-        on_epoch: Called after each epoch with the model and its metrics: `epoch`, `loss`, and the
-            `accuracy` on the noisy copies that the loss saw. With `validation`, there are also the
-            certified `validation_accuracy` at radius 0, the average certified `validation_radius`
-            and, with a target, the certified accuracy there as `validation_target`.
+        on_epoch: Called after each epoch with the model and its metrics: `epoch`, `loss`, the
+            `accuracy` on the noisy copies that the loss saw, and the loss's own. With `validation`,
+            there are also the certified `validation_accuracy` at radius 0, the average certified
+            `validation_radius` and, with a target, the certified accuracy there as
+            `validation_target`.
         progress: Whether to show a progress bar.
         **fields: Fields of the `Recipe`: `target_radius`, `loss`, `attack`, `warmup`,
-            `num_samples`, `optimizer`, `learning_rate`, `augment` and `average`.
+            `num_samples`, `optimizer`, `learning_rate`, `augment`, `average`, `teacher` and
+            `teacher_weight`.
     """
     if not isinstance(model, nnx.Module):
         raise TypeError(

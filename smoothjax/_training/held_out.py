@@ -1,6 +1,7 @@
 """Certified accuracy on held-out data, while a model trains."""
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Iterator
 
@@ -25,7 +26,7 @@ from smoothjax._sampling.tally import Votes
 from smoothjax._training.feed import training_examples
 from smoothjax._training.recipe import Recipe
 from smoothjax._training.trainer import try_model
-from smoothjax._validation import Context, check_count
+from smoothjax._validation import Context, check_count, top_labels
 
 _ALPHA = 0.001
 _CHUNK = 2**24  # The most entries of the inputs that are read at once.
@@ -66,7 +67,8 @@ class HeldOut:
             # Some networks take images of another size than they were trained on.
             if (found := try_model(model, self._data, self._noise, layout)[1]) != logits:
                 raise ValueError(f"The logits have shape {found}, but {logits} in training.")
-            self._data = self._data.checked(logits)
+            data = self._data.checked(logits)
+        self._data = dataclasses.replace(data, labels=top_labels(data.labels, logits[0]))
         self._logits = logits
         if self._target is not None:
             low = np.asarray(self._target.radius)[0]

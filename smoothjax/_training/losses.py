@@ -1,23 +1,44 @@
-"""The soft radius and the losses, from the logits of noisy copies: `[batch, samples, classes]`."""
+"""The soft radius and the losses, from the logits of noisy copies: `[batch, samples, classes]`.
+
+Labels are classes, or *soft*: a row of probabilities for each input. A term that fits the labels is
+then their mean over that row, and a term about the radius takes the most probable class.
+"""
 
 import math
 
 import chex
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import ndtri
+import numpy as np
+from jax.scipy.special import ndtr, ndtri
 from jax.typing import ArrayLike
 
+from smoothjax._bounds.binomial import check_alpha, lower_score
 from smoothjax._noise.base import Noise
 from smoothjax._noise.gaussian import Gaussian
-from smoothjax._validation import as_float, check_labels, check_positive
+from smoothjax._validation import (
+    as_float,
+    check_count,
+    check_labels,
+    check_positive,
+    is_soft,
+    top_labels,
+)
 
 _NO_HANDICAP = 1.0  # The soft radius, in standard deviations, up to which no handicap applies.
 _SMALLEST_TAIL = 1e-30
 _LARGEST_SCORE = 10.0  # Logits that do not vary have no finite score. No sampler reaches this one.
+_SCORES = np.linspace(0, 8, 129, dtype=np.float32)  # Where a family's radius is inverted.
 
 
-def soft_radius(logits: ArrayLike, labels: ArrayLike, sigma: ArrayLike | Noise) -> jax.Array:
+def soft_radius(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    sigma: ArrayLike | Noise,
+    *,
+    num_samples: int | None = None,
+    alpha: float = 0.001,
+) -> jax.Array:
     """A differentiable estimate of each input's radius. It is not a certificate.
 
     It is `sigma` times the mean over the standard deviation of the label's lead over its strongest
@@ -28,8 +49,12 @@ def soft_radius(logits: ArrayLike, labels: ArrayLike, sigma: ArrayLike | Noise) 
     Args:
         logits: From `noisy_logits`, shaped `[batch, samples, classes]`, with two samples or more.
         labels: The true classes.
-        sigma: The standard deviation of Gaussian noise. For other noise, pass the family itself:
-            the estimate then goes through that family's formula, in its norm.
+        sigma: The standard deviation of Gaussian noise. For other noise, pass the family itself.
+            For `Laplace` and `Uniform`, their standard deviation takes the place of sigma. For any
+            other, the estimate goes through the family's formula, in its norm.
+        num_samples: Estimates instead the radius that so many samples would certify. That levels
+            off at their ceiling, which grows with sigma, so pass it to optimise the noise.
+        alpha: The level of that certificate.
 
     Examples:
         >>> model, x = lambda x: jnp.hstack([x, -x]), jnp.array([[1.0], [-0.5]])
@@ -40,7 +65,23 @@ def soft_radius(logits: ArrayLike, labels: ArrayLike, sigma: ArrayLike | Noise) 
     """
     noise = _as_noise(sigma)
     z = _margin(*checked(logits, labels, 2, "soft_radius"))[0]
-    return jnp.where(z < 0, -1, 1) * noise.radius(jnp.where(z < 0, -z, z))
+    sign, z = jnp.where(z < 0, -1, 1), jnp.where(z < 0, -z, z)
+    radius = noise.radius(z)
+    if noise.norm == 1:  # The lead's tail may be the noise's own, which is no Gaussian's.
+        deviation = noise.checked_scale.min() * noise.deviation_in_scales
+        radius = jnp.minimum(z * deviation, noise.radius(jnp.float32(_LARGEST_SCORE)))
+        z = score_for(radius, noise)
+    if num_samples is not None:
+        if (total := check_count("num_samples", num_samples)) > 2**24:
+            raise ValueError(f"`num_samples` must be at most {2**24:,} here.")
+        bound = lower_score(total - total * ndtr(-z), total, check_alpha(alpha))
+        radius = noise.radius(jnp.maximum(noise.score_from_bounds(bound), 0))
+    return sign * radius
+
+
+def score_for(radius: jax.Array, noise: Noise) -> jax.Array:
+    """Roughly the score at which the noise certifies a radius."""
+    return jnp.interp(radius, noise.radius(jnp.asarray(_SCORES)), _SCORES)
 
 
 def soft_radius_loss(
@@ -85,14 +126,14 @@ def soft_radius_loss(
     z, spread = _margin(logits, is_label)
     handicap = jax.lax.stop_gradient(jnp.clip(z - _NO_HANDICAP, 0, most)) * spread
     log_p = jax.nn.log_softmax(jnp.where(is_label, logits - handicap[:, None, None], logits))
-    error = -jnp.expm1(power * log_p.sum(-1, where=is_label)) / power
+    error = _at_labels(-jnp.expm1(power * log_p) / power, labels, is_label)
     return error.mean(1) + consistency_weight * _divergence(jax.nn.log_softmax(logits))
 
 
 def gaussian_loss(logits: ArrayLike, labels: ArrayLike) -> jax.Array:
     """Gaussian augmentation: the mean cross-entropy of the copies (Cohen et al., 2019)."""
     logits, is_label = checked(logits, labels, 1, "gaussian_loss")
-    return _cross_entropy(jax.nn.log_softmax(logits), is_label)
+    return -_at_labels(jax.nn.log_softmax(logits), labels, is_label).mean(1)
 
 
 def consistency_loss(
@@ -110,7 +151,8 @@ def consistency_loss(
     log_p = jax.nn.log_softmax(logits)
     log_mean = _log_mean(log_p)
     entropy = -jnp.sum(jnp.exp(log_mean) * log_mean, -1)
-    return _cross_entropy(log_p, is_label) + weight * _divergence(log_p) + entropy_weight * entropy
+    fit = -_at_labels(log_p, labels, is_label).mean(1)
+    return fit + weight * _divergence(log_p) + entropy_weight * entropy
 
 
 def macer_loss(
@@ -142,7 +184,7 @@ def macer_loss(
     top, second = log_votes.sum(-1, where=own), others.max(-1)
     gap = _score(top, jax.nn.logsumexp(others, -1)) - _score(second, jnp.log1p(-_tail(second)))
     hinge = jnp.where(top > second, jnp.maximum(gamma - gap, 0), 0)
-    fit = -_log_mean(jax.nn.log_softmax(logits)).sum(-1, where=own)
+    fit = -_at_labels(_log_mean(jax.nn.log_softmax(logits))[:, None], labels, is_label[:, :1])[:, 0]
     return fit + weight * noise.radius(hinge) / 2
 
 
@@ -169,7 +211,7 @@ def checked(
             f"`{caller}` needs at least {fewest} samples of each input, but `logits` has "
             f"{array.shape[1]}. Raise `num_samples`."
         )
-    check_labels(labels, len(array), array.shape[2])
+    check_labels(labels := top_labels(labels, array.shape[2]), len(array), array.shape[2])
     is_label = jax.nn.one_hot(jnp.asarray(labels), array.shape[2], dtype=bool)[:, None]
     known = is_label.any(-1, keepdims=True)
     return array + jnp.where(known, 0, jnp.nan), jnp.broadcast_to(is_label | ~known, array.shape)
@@ -195,9 +237,13 @@ def _margin(logits: jax.Array, is_label: jax.Array) -> tuple[jax.Array, jax.Arra
     return mean / spread, spread * size
 
 
-def _cross_entropy(log_p: jax.Array, is_label: jax.Array) -> jax.Array:
-    chex.assert_equal_shape([log_p, is_label])
-    return -log_p.sum(-1, where=is_label).mean(1)
+def _at_labels(values: jax.Array, labels: ArrayLike, is_label: jax.Array) -> jax.Array:
+    """Of a value for each copy and class, that of the label, or the mean under a soft label."""
+    chex.assert_equal_shape([values, is_label])
+    if not is_soft(labels):
+        return values.sum(-1, where=is_label)
+    shares = jnp.broadcast_to(as_float(labels)[:, None], values.shape)
+    return (shares * jnp.where(shares > 0, values, 0)).sum(-1)
 
 
 def _log_mean(log_p: jax.Array) -> jax.Array:

@@ -28,7 +28,15 @@ from smoothjax._training.parts import (
     rest_of,
     take_apart,
 )
-from smoothjax._training.protocols import Function, TrainStep, as_attack, as_loss
+from smoothjax._training.protocols import (
+    Function,
+    Metrics,
+    TrainStep,
+    as_attack,
+    as_loss,
+    by_pixel,
+    distillation,
+)
 from smoothjax._training.target import Target
 from smoothjax._validation import (
     Context,
@@ -41,7 +49,7 @@ from smoothjax._validation import (
 )
 
 Augment = Callable[[jax.Array, jax.Array], jax.Array]
-Metrics = dict[str, jax.Array]
+Optimizer = optax.GradientTransformation | Literal["muon"]
 
 _DEFAULT_ATTACK = functools.partial(boundary_shift, num_samples=1)
 _DEFAULT_LOSS = functools.partial(
@@ -58,10 +66,12 @@ class RecipeFields(TypedDict, total=False):
     attack: Function | Literal["auto"] | None
     warmup: float
     num_samples: int
-    optimizer: optax.GradientTransformation | None
+    optimizer: Optimizer | None
     learning_rate: float | None
     augment: Augment | None
     average: float | None
+    teacher: Model | None
+    teacher_weight: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,24 +89,31 @@ class Recipe(Pytree):
             between which to maximise the area under its curve, or a `Target`, as which it is kept.
             Each input's remembered soft radius then decides how far it moves and how much it
             weighs.
-        loss: A function of one step that gives a value for each input. The step has the attributes
-            `key`, `model`, `inputs`, `labels`, `noise`, `context`, `num_samples` and `strength`,
-            and the method `logits()`. A function of `(logits, labels)`, `(logits, labels, noise)`
+        loss: A function of one step that gives a value for each input, or those and a dict of
+            figures to report. The step has the attributes `key`, `model`, `inputs`, `labels`,
+            `noise`, `context`, `num_samples`, `strength`, `progress` and `index`, and the methods
+            `copies()` and `logits()`. A function of `(logits, labels)`, `(logits, labels, noise)`
             or `(key, model, inputs, labels, noise)` will do too, whatever those are named. By
             default, `soft_radius_loss` with the settings that suit shifted inputs:
             `max_handicap=0`, `consistency_weight=0.7` and `power=0.8`, or 0.5 with a target.
         attack: A function of one step, or of `(key, model, inputs, labels, noise)`, that gives the
-            moved inputs, such as `functools.partial(sj.attack, radius=1.0)`, or None. `"auto"`
+            moved inputs, such as `functools.partial(sj.attack, radius=1.0)`, or the moved noisy
+            copies, `[batch, samples, ...]`. It may be None. `"auto"`
             means `boundary_shift` on one copy. It means None instead if `loss` is given, for
             segmentation, and for `Ablation` and `Bands`.
         warmup: The share of the steps over which the moves grow to their full size.
         num_samples: The noisy copies of each input.
-        optimizer: By default, AdamW with a warm-up and cosine decay over all the steps.
-        learning_rate: The peak of the default optimiser's schedule, if not 0.004.
+        optimizer: By default, AdamW with a warm-up and cosine decay over all the steps. `"muon"`
+            is Muon (Jordan et al., 2024) on the same schedule, which is quicker to train a network
+            of dense layers from the start. Or any optimiser of Optax.
+        learning_rate: The peak of that schedule, if not 0.004 for AdamW and 0.015 for Muon.
         augment: A function of `(key, inputs)` that is applied to each batch first, such as
             `crop_and_flip`. It must keep the order of the rows, and does not see their context.
         average: The decay in each step, such as 0.999, of a running average of the weights and of
             BatchNorm's statistics. The average is then what is validated and returned.
+        teacher: Any model that `certify` takes. It runs on the same noisy copies, and the KL
+            divergence from its softmax is added to the loss, and reported as `distillation`.
+        teacher_weight: A factor for that term.
 
     Examples:
         >>> from flax import nnx
@@ -114,10 +131,12 @@ class Recipe(Pytree):
     attack: Function | Literal["auto"] | None = static_field(default="auto")
     warmup: float = static_field(default=0.1)
     num_samples: int = static_field(default=4)
-    optimizer: optax.GradientTransformation | None = static_field(default=None)
+    optimizer: Optimizer | None = static_field(default=None)
     learning_rate: float | None = static_field(default=None)
     augment: Augment | None = static_field(default=None)
     average: float | None = static_field(default=None)
+    teacher: Model | None = static_field(default=None)
+    teacher_weight: float = static_field(default=1.0)
 
     def __post_init__(self) -> None:
         check_noise(self.noise)
@@ -130,9 +149,14 @@ class Recipe(Pytree):
             raise ValueError(f'`attack` must be a function, "auto" or None, not {self.attack!r}.')
         if self.average is not None and not 0 < self.average < 1:
             raise ValueError(f"`average` is a decay such as 0.999, or None, not {self.average}.")
+        if isinstance(self.optimizer, str) and self.optimizer != "muon":
+            raise ValueError(
+                f'`optimizer` must be of Optax, "muon" or None, not {self.optimizer!r}.'
+            )
+        check_positive("teacher_weight", self.teacher_weight, or_zero=True)
         if self.learning_rate is not None:
             check_positive("learning_rate", self.learning_rate)
-            if self.optimizer is not None:
+            if self.optimizer not in (None, "muon"):
                 raise ValueError("Pass `learning_rate` or an `optimizer` that has one, not both.")
         if self.target_radius is not None:
             if not self.noise.norm:
@@ -158,11 +182,11 @@ class Recipe(Pytree):
 
     @property
     def _optimizer(self) -> optax.GradientTransformationExtraArgs:
-        peak, steps = self.learning_rate or 4e-3, self._steps
+        muon, steps = isinstance(self.optimizer, str), self._steps
+        peak = self.learning_rate or (0.015 if muon else 0.004)
         schedule = optax.warmup_cosine_decay_schedule(peak / 10, peak, steps // 20, steps)
-        return optax.with_extra_args_support(
-            self.optimizer or optax.adamw(schedule, weight_decay=0.05)
-        )
+        given = optax.contrib.muon(schedule, weight_decay=0.03) if muon else self.optimizer
+        return optax.with_extra_args_support(given or optax.adamw(schedule, weight_decay=0.05))
 
     def init(
         self,
@@ -199,7 +223,7 @@ class Recipe(Pytree):
             key: One key. It may be the same in every step, since the step's number is folded in.
             state: From `init` or from the last step.
             inputs: Floating-point inputs, or 8-bit pixels, which are divided by 255.
-            labels: Their classes.
+            labels: Their classes, or a row of probabilities for each.
             index: Each input's position in the data set, by which a target remembers it.
             sample_weights: A factor for each input's loss.
             context: Data of each input that gets no noise, as in `certify`.
@@ -210,7 +234,7 @@ class Recipe(Pytree):
         words = fold_in(fold_in(one_seed(key), state.step), np.arange(2, dtype=np.uint32))
         key, augment_key = as_key(words)
         labels, integers = jnp.asarray(labels), self.noise.accepts_integer_inputs
-        if labels.ndim > 1 and (self._target is not None or self.augment is not None):
+        if by_pixel(labels) and (self._target is not None or self.augment is not None):
             raise ValueError(
                 "With a label for each pixel, there is no `target_radius`, and no `augment`, which "
                 "would move the images but not their labels. Augment both in an iterable of "
@@ -222,17 +246,17 @@ class Recipe(Pytree):
         x = check_inputs(x, integers=integers)
         strength = jnp.minimum(done / max(self.warmup * self._steps, 1), 1)
         step = TrainStep(
-            key, put_together(state), x, labels, self.noise, context, self.num_samples, strength
-        )
+            key, put_together(state), x, labels, self.noise, context, self.num_samples, strength,
+            done / self._steps, None if index is None else jnp.asarray(index),
+        )  # fmt: skip
         factors = None if sample_weights is None else as_float(sample_weights)
         if self._target is None:
-            x = self._attacked(step)
-        else:
-            x, own, memory = self._target.step(
-                key, state.memory, step.model, step.inputs, labels, self.noise,
-                index=index, progress=done / self._steps, warmup=self.warmup, context=context,
-            )  # fmt: skip
-            state, factors = state.replace(memory=memory), own if factors is None else own * factors
+            return self._descend(state, self._attacked(step), factors)
+        x, own, memory = self._target.step(
+            key, state.memory, step.model, step.inputs, labels, self.noise,
+            index=index, progress=step.progress, warmup=self.warmup, context=context,
+        )  # fmt: skip
+        state, factors = state.replace(memory=memory), own if factors is None else own * factors
         return self._descend(state, dataclasses.replace(step, inputs=x), factors)
 
     def _start(self, model: Model, num_inputs: int | None, wrt: nnx.filterlib.Filter) -> TrainState:
@@ -258,20 +282,24 @@ class Recipe(Pytree):
         )
         return jax.tree.map(jnp.copy, state).replace(frozen=frozen)
 
-    def _attacked(self, step: TrainStep) -> jax.Array:
+    def _attacked(self, step: TrainStep) -> TrainStep:
         attack = self.attack
         if isinstance(attack, str):
-            moves = self.loss is None and self.noise.norm and step.labels.ndim == 1
+            moves = self.loss is None and self.noise.norm and not by_pixel(step.labels)
             attack = _DEFAULT_ATTACK if moves else None
         if attack is None:
-            return step.inputs
-        moved = as_attack(attack)(step)
-        if jnp.shape(moved) != step.inputs.shape:
-            raise ValueError(
-                f"`attack` must return the moved inputs, of shape {step.inputs.shape}, not "
-                f"{jnp.shape(moved)}."
+            return step
+        moved, shape = as_attack(attack)(step), step.inputs.shape
+        if jnp.shape(moved) == shape:
+            return dataclasses.replace(
+                step, inputs=step.inputs + step.strength * (moved - step.inputs)
             )
-        return step.inputs + step.strength * (moved - step.inputs)
+        if jnp.shape(moved) != (copies := step.copies()).shape:
+            raise ValueError(
+                f"`attack` must return the moved inputs, of shape {shape}, or the moved copies, of "
+                f"shape {copies.shape}, not {jnp.shape(moved)}."
+            )
+        return dataclasses.replace(step, _moved_copies=copies + step.strength * (moved - copies))
 
     def _descend(
         self, state: TrainState, step: TrainStep, factors: jax.Array | None
@@ -281,7 +309,11 @@ class Recipe(Pytree):
 
         def objective(weights: Arrays) -> tuple[jax.Array, tuple[Arrays, Metrics]]:
             model = put_together(state.replace(weights=weights))
-            losses, metrics = score(dataclasses.replace(step, model=model))
+            losses, metrics, logits = score(now := dataclasses.replace(step, model=model))
+            if self.teacher is not None:
+                gap = distillation(self.teacher, now, logits)
+                losses = losses + self.teacher_weight * gap
+                metrics = metrics | {"distillation": gap.mean()}
             if factors is not None and losses.shape != factors.shape:
                 raise ValueError(
                     f"To be weighed, `loss` must give a value for each input, not {losses.shape}."
@@ -304,8 +336,8 @@ class Recipe(Pytree):
 
 
 def _augmented(augment: Augment, key: jax.Array, inputs: jax.Array, context: Context) -> jax.Array:
-    by_pixel = any(np.shape(leaf)[1:3] == inputs.shape[1:3] for leaf in jax.tree.leaves(context))
-    if by_pixel and getattr(augment, "func", augment) is crop_and_flip:
+    is_map = any(np.shape(leaf)[1:3] == inputs.shape[1:3] for leaf in jax.tree.leaves(context))
+    if is_map and getattr(augment, "func", augment) is crop_and_flip:
         raise ValueError(
             "`crop_and_flip` would move the images but not their `context`, which has an entry for "
             "each pixel. Augment both in an iterable of batches."

@@ -31,6 +31,11 @@ from smoothjax._validation import is_key
 _FORMAT = Format("smoothjax training state", 3, {"epochs_done": int, "versions": dict})
 
 
+def stored_version(path: Path) -> int | None:
+    """The format version of a state file, if there is one."""
+    return _FORMAT.parse(read_tensors(path)[1], path)["format_version"] if path.exists() else None
+
+
 class StateFile(contextlib.ExitStack):
     """The weights and the optimiser's state after some epochs, with all that decides them.
 

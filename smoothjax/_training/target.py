@@ -11,6 +11,7 @@ from smoothjax._noise.base import Noise
 from smoothjax._program.modules import Model
 from smoothjax._pytree import Pytree, static_field
 from smoothjax._training.attack import locate_boundary
+from smoothjax._training.losses import score_for
 from smoothjax._validation import (
     Context,
     Numbers,
@@ -21,7 +22,6 @@ from smoothjax._validation import (
 )
 
 _LARGEST_READING = 6.0  # A flat spot of the model gives a huge one, which would linger for epochs.
-_SCORES = np.linspace(0, 8, 129, dtype=np.float32)  # Where a family's radius is inverted.
 _SHARES = ("rate", "reach", "floor", "delay")
 
 
@@ -93,7 +93,7 @@ class Target(Pytree):
 
     def _scores(self, noise: Noise) -> jax.Array:
         """The scores at which the noise certifies `low` and `high`."""
-        return jnp.interp(jnp.asarray(self.radius), noise.radius(jnp.asarray(_SCORES)), _SCORES)
+        return score_for(jnp.asarray(self.radius), noise)
 
     def weight(self, score: ArrayLike, noise: Noise) -> jax.Array:
         """How much inputs of these scores weigh, from `floor` to 1."""
@@ -156,7 +156,7 @@ class Target(Pytree):
             weights is 1.
         """
         start = jax.lax.stop_gradient(check_inputs(inputs))
-        reading, deviation, direction = locate_boundary(
+        reading, outwards = locate_boundary(
             key, model, start, labels, noise, context, self.num_samples
         )
         score = jax.lax.stop_gradient(reading.reshape(len(start)))
@@ -168,7 +168,7 @@ class Target(Pytree):
                 )
             score, memory = self.remember(memory, index, score)
         distance = ramp(progress, 0, warmup) * self.distance(score, noise)
-        moved = start - distance.reshape(reading.shape) * deviation * direction
+        moved = start - distance.reshape(reading.shape) * outwards
         weight = jnp.maximum(self.weight(score, noise), 1e-20)
         share = ramp(progress, self.delay, 0.6 * self.delay)
         weight = 1 + share * (weight / weight.mean() - 1)

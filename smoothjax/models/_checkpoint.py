@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from smoothjax._data.classes import Classes, ClassesLike, check_classes, count_logits
 from smoothjax._data.intake import ImageOptions, Intake, intake_of, measured
@@ -30,7 +30,9 @@ from smoothjax._noise.base import Noise, check_noise, rebuild_noise
 from smoothjax._validation import is_key, warn
 from smoothjax.models._bandnet import BandNet
 from smoothjax.models._base import Network, variables
+from smoothjax.models._cascade import Cascade
 from smoothjax.models._convnet import ConvNet
+from smoothjax.models._fastnet import FastNet
 from smoothjax.models._lenet import LeNet
 from smoothjax.models._mlp import MLP
 from smoothjax.models._resnet import ResNet
@@ -42,7 +44,7 @@ _INTAKE = {
     "images": None, "label_column": None, "columns": str, "shape": int, "low": float, "high": float,
 }  # fmt: skip
 _ARCHITECTURES: dict[str, Any] = {
-    kind.__name__: kind for kind in (BandNet, ConvNet, LeNet, MLP, ResNet, ViT)
+    kind.__name__: kind for kind in (BandNet, ConvNet, FastNet, LeNet, MLP, ResNet, ViT)
 }
 
 
@@ -68,7 +70,7 @@ class Checkpoint:
 
 def save(
     path: PathLike,
-    model: nnx.Module,
+    model: nnx.Module | Cascade,
     noise: Noise,
     *,
     classes: ClassesLike | None = None,
@@ -83,7 +85,7 @@ def save(
 
     Args:
         path: The file to write.
-        model: The network.
+        model: The network, or a `Cascade` of networks of `smoothjax.models`.
         noise: The noise that it was trained for.
         classes: The names of the classes in the order of the logits, or a map from names to labels.
             `smoothjax certify` labels a folder of images by them.
@@ -92,21 +94,21 @@ def save(
             them, it keeps what a loaded `model` already knows.
     """
     check_noise(noise)
-    _check_module(model)
+    if type(model) is not Cascade:
+        _check_module(model)
     intake = intake_of(model) if inputs is None else measured(inputs)
     if classes is not None:
         intake = dataclasses.replace(intake, classes=check_classes(classes))
-    write_checkpoint(path, model, noise, intake, own=type(model) not in _ARCHITECTURES.values())
+    write_checkpoint(path, model, noise, intake, own=not _is_ours(model))
 
 
 def write_checkpoint(
-    path: PathLike, model: nnx.Module, noise: Noise, intake: Intake, *, own: bool
+    path: PathLike, model: Any, noise: Noise, intake: Intake, *, own: bool
 ) -> None:
     """`save`. With `own`, it leaves out the settings that would rebuild the network."""
     path = Path(path).expanduser()
     content: dict[str, Any] = {
-        "architecture": type(model).__name__,
-        "settings": {} if own else dict(vars(model)["settings"]),
+        **({"architecture": type(model).__name__, "settings": {}} if own else _described(model)),
         "noise": describe(noise),
         "versions": versions(),
         "intake": {name: value for name in _INTAKE if (value := getattr(intake, name))},
@@ -117,14 +119,18 @@ def write_checkpoint(
         write_tensors(path, _tensors_of(model), _FORMAT, content | {"own": True})
         return
     if intake.classes is not None:
-        _check_fit(intake.classes, content["settings"]["num_classes"])
-    tensors = {name: variable[...] for name, variable in variables(model).items()}
+        _check_fit(intake.classes, _first_settings(content)["num_classes"])
+    tensors = _weights(model)
     _build(content, tensors, path)  # Checks that it loads, before it replaces a good file.
     write_tensors(path, tensors, _FORMAT, content)
 
 
 def load(
-    path: PathLike, *, noise: Noise | None = None, model: nnx.Module | None = None
+    path: PathLike,
+    *,
+    noise: Noise | None = None,
+    model: Any = None,
+    dtype: DTypeLike | None = None,
 ) -> Checkpoint:
     """Reads what `save` wrote.
 
@@ -135,8 +141,12 @@ def load(
         noise: A noise to use instead of the stored one. It warns if the two differ.
         model: A network with the structure of the saved one. The result holds a copy of it with the
             stored weights. A network of your own needs this, since loading never imports code.
+        dtype: The type to multiply in, such as `"bfloat16"`, in place of the stored one. That is
+            another model, with certificates of its own.
     """
     if model is not None:
+        if dtype is not None:
+            raise ValueError("`dtype` is for networks of `smoothjax.models`. Give yours its own.")
         _check_module(model)
     tensors, header = read_tensors(path := Path(path).expanduser())
     content = _FORMAT.parse(header, path)
@@ -153,26 +163,59 @@ def load(
         raise ValueError(
             f"{path} needs the noise {content['noise']}. Import the module that defines it first."
         )
-    classes, settings = None, {}
+    classes, own = None, model is not None
     if model is None:
-        model = _build(content, tensors, path)
-        settings = dict(model.settings)
+        model = _build(content, tensors, path, dtype)
     else:
         model = _filled(model, tensors, path)
     if "classes" in content:
         with _reading("classes", path):
             classes = check_classes(content["classes"])
-            if settings:
-                _check_fit(classes, settings["num_classes"])
-    # No tensor shows a setting such as `heads` or `levels`, so a default may be wrong unnoticed.
-    for key, used in {"settings": settings, "noise": describe(trained) or {}}.items():
-        if gaps := [name for name in used if name not in content[key]]:
-            raise ValueError(f"`{key}` in {path} is damaged: it lacks {', '.join(gaps)}.")
+            if not own:
+                _check_fit(classes, _first_settings(content)["num_classes"])
+    _check_complete(content, "noise", describe(trained) or {}, path)
     with _reading("intake", path):
         intake = _parse_intake(content.get("intake", {}), classes)
     if intake != Intake():
-        model.intake = intake  # type: ignore[attr-defined]
+        model.intake = intake
     return Checkpoint(model=model, noise=chosen, classes=classes)
+
+
+def _is_ours(model: object) -> bool:
+    """Whether `load` can build it from its settings. A cascade that it cannot is refused."""
+    if type(model) is Cascade and not all(map(_is_ours, model.models)):
+        raise TypeError(
+            "A cascade can be saved only if each stage is a network of `smoothjax.models`. Save "
+            "the others by themselves, and note the cascade's `margins`."
+        )
+    return type(model) in (Cascade, *_ARCHITECTURES.values())
+
+
+def _described(model: Any) -> dict[str, Any]:
+    if type(model) is not Cascade:
+        return {"architecture": type(model).__name__, "settings": dict(model.settings)}
+    stages = list(map(_described, model.models))
+    return {"architecture": "Cascade", "settings": {"stages": stages, "average": model.average}}
+
+
+def _weights(model: Any) -> dict[str, Any]:
+    if type(model) is not Cascade:
+        return {name: variable[...] for name, variable in variables(model).items()}
+    stages = enumerate(map(_weights, model.models))
+    named = {f"{number}.{name}": x for number, own in stages for name, x in own.items()}
+    return named | {"margins": model.margins}
+
+
+def _first_settings(content: dict[str, Any]) -> dict[str, Any]:
+    """Those of the network, or of a cascade's first."""
+    settings = content["settings"]
+    return _first_settings(settings["stages"][0]) if "stages" in settings else settings
+
+
+def _check_complete(content: dict[str, Any], key: str, used: Iterable[str], path: PathLike) -> None:
+    """No tensor shows a setting such as `heads` or `levels`, so a wrong default would pass."""
+    if gaps := [name for name in used if name not in content[key]]:
+        raise ValueError(f"`{key}` in {path} is damaged: it lacks {', '.join(gaps)}.")
 
 
 def _parse_intake(stored: dict[str, Any], classes: Classes | None) -> Intake:
@@ -214,24 +257,39 @@ def _check_fit(classes: Classes, num_logits: int) -> Classes:
     return classes
 
 
-def _build(content: dict[str, Any], tensors: dict[str, Any], path: PathLike) -> Network:
+def _build(
+    content: dict[str, Any], tensors: dict[str, Any], path: PathLike, dtype: DTypeLike | None = None
+) -> Network | Cascade:
     if content.get("own"):
         raise ValueError(
             f"{path} holds the weights of a network of your own, but not its code. Pass the "
             "network too, with `load(path, model=network)` or `--model module:factory "
             f"--checkpoint {path}`."
         )
+    if content["architecture"] == "Cascade":
+        with _reading("settings", path):
+            stages = [
+                _build(stage, _under(f"{number}.", tensors), path, dtype)
+                for number, stage in enumerate(content["settings"]["stages"])
+            ]
+            return Cascade(stages, tensors["margins"], average=bool(content["settings"]["average"]))
+    settings = content["settings"] | ({} if dtype is None else {"dtype": jnp.dtype(dtype).name})
     if (architecture := _ARCHITECTURES.get(content["architecture"])) is None:
         raise ValueError(f"{path} holds a {content['architecture']}. Upgrade smoothjax to read it.")
     with _reading("settings", path):
         _check_sizes(architecture, content["settings"], tensors)
-        model = nnx.eval_shape(lambda: architecture(**content["settings"], rngs=nnx.Rngs(0)))
+        model = nnx.eval_shape(lambda: architecture(**settings, rngs=nnx.Rngs(0)))
     slots = variables(model)
     check_tensors(tensors, slots, path)
+    _check_complete(content, "settings", dict(model.settings), path)
     for name, variable in slots.items():
         variable.set_value(jnp.asarray(tensors[name]))
     model.eval()
     return model
+
+
+def _under(prefix: str, tensors: dict[str, Any]) -> dict[str, Any]:
+    return {name.removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}
 
 
 def _check_sizes(architecture: type, settings: dict[str, Any], tensors: dict[str, Any]) -> None:
@@ -246,6 +304,7 @@ def _check_sizes(architecture: type, settings: dict[str, Any], tensors: dict[str
     claims = [
         ("depth", settings.get("depth", 0), len(tensors)),
         ("hidden", np.size(settings.get("hidden", ())), len(tensors)),
+        ("blocks", settings.get("blocks", 0) + np.size(settings.get("features", ())), len(tensors)),
         ("channels", settings.get("channels", 0), entries),
         ("input_shape", features, entries),
     ]

@@ -11,7 +11,7 @@ from flax import nnx
 import smoothjax as sj
 from smoothjax._backend import tuning
 from smoothjax._certification.certify import certification
-from smoothjax._sampling import job
+from smoothjax._sampling import planning
 from tests.helpers import KEY, threshold
 
 NOISE = sj.Gaussian(0.5)
@@ -19,8 +19,10 @@ QUESTION = certification(NOISE, 10**5, 100, 0.001, "one_vs_rest", None)
 
 
 def make_job(model, shape, noise=NOISE):
-    batch = job.make_batch(KEY, np.zeros((2, *shape), np.float32), None, noise, False)
-    return job.make_job(QUESTION, model, batch, noise, batch_size=None, share_noise=True, mesh=None)
+    batch = planning.make_batch(KEY, np.zeros((2, *shape), np.float32), None, noise, False)
+    return planning.make_job(
+        QUESTION, model, batch, noise, batch_size=None, share_noise=True, mesh=None
+    )
 
 
 def rows(model, *shape):

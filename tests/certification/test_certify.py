@@ -55,7 +55,7 @@ def test_the_radius_is_that_of_the_counts(strict):
 @pytest.mark.parametrize("bound", ["one_vs_rest", "runner_up"])
 def test_nan_logits_vote_for_no_class(bound):
     def model(x):  # NaN on the left, which is most of the mass for the first input.
-        return jnp.where(x < 0, jnp.array([jnp.nan, 0]), jnp.array([0.0, 1.0]))
+        return jnp.hstack([jnp.where(x < 0, jnp.nan, 0.0), jnp.where(x < 0, 0.0, 1.0)])
 
     x = column(-0.2, -9, 0.5)
     cert = sj.certify(KEY, model, x, NOISE, num_samples=2000, bound=bound)

@@ -275,7 +275,7 @@ def test_the_command_line_leaves_channels_first_where_they_are(tmp_path, monkeyp
     x[0, 1, 0, 0] = 2
     np.savez("data.npz", inputs=x, labels=[1])
     command = "certify --model zoo:make --data data.npz --sigma 0.25 --num-samples 32 --out a.tsv"
-    main(command.split())
+    main([*command.split(), "--as-is"])
     assert sj.read_run("a.tsv").correct.all()
 
 

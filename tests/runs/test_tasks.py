@@ -10,7 +10,7 @@ from flax import nnx
 
 import smoothjax as sj
 from smoothjax._cli import main
-from smoothjax._cli.sources import load_data
+from smoothjax._cli.sources import Source, load_data
 from smoothjax._runs import tasks
 from smoothjax._runs.tasks.class_task import ClassTask, where_certified
 from smoothjax._runs.tasks.task import Task
@@ -97,7 +97,7 @@ def test_the_command_line(flags, inputs, norm):
 def test_bytes_reach_the_model_as_in_fit_where_the_noise_takes_integers():
     np.savez("test.npz", inputs=np.uint8([[7, 200]]), labels=[0])
     noises = sj.Ablation(0.1), sj.Gaussian(1.0)
-    raw, scaled = (load_data("test.npz", None, None, "test", noise)[0][:] for noise in noises)
+    raw, scaled = (load_data(Source("test.npz", {}), "test", noise)[0][:] for noise in noises)
     assert raw.tolist() == [[7, 200]]
     np.testing.assert_allclose(scaled, raw / 255)
 
