@@ -19,6 +19,7 @@ from smoothjax._certification.shares import vote_shares
 from smoothjax._certification.statistics import radius_from_counts, samples_needed
 from smoothjax._certification.stopping import StopAtRadii, StopWithin
 from smoothjax._certification.top_k import certify_top_k, top_k_radius
+from smoothjax._explore.explore import explore
 from smoothjax._noise.ablation import Ablation
 from smoothjax._noise.bands import Bands
 from smoothjax._noise.base import Noise
@@ -92,6 +93,7 @@ __all__ = [
     "consistency_loss",
     "crop_and_flip",
     "datasets",
+    "explore",
     "fit",
     "from_torch",
     "from_transformers",

@@ -14,7 +14,7 @@ from tests.helpers import ROOT, finish, python
 
 LAYERS = [
     {"__init__", "__main__"},
-    {"_cli"},
+    {"_cli", "_explore"},
     {"plot", "models", "datasets"},
     {"_reports"},
     {"_runs"},

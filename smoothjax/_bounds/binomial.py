@@ -30,6 +30,8 @@ MARGIN = 5e-5
 _ROOTS, _MASSES = np.polynomial.legendre.leggauss(24)
 _NODES = np.array([0, *(_ROOTS + 1) / 2], np.float32)
 _WEIGHTS = np.array([0, *_MASSES / 2], np.float32)
+_STENCIL = np.arange(-2, 3, dtype=np.float32)
+_QUARTIC = np.linalg.inv(np.vander(_STENCIL)).tolist()  # From values there to coefficients.
 _NEWTON_STEPS = 4  # Each squares the error, which is under 1e-4 after three and on the safe side.
 _TAIL_DEPTH = 20  # The integral stops where the density has fallen by a further exp(-20).
 
@@ -74,13 +76,10 @@ def lower_score(count: ArrayLike, total: ArrayLike, alpha: ArrayLike) -> jax.Arr
     of floats may be any real number, and has derivatives.
     """
     count, total, alpha = jnp.broadcast_arrays(count, total, jnp.asarray(alpha, jnp.float32))
+    total = total.astype(count.dtype) if is_real(count) else total
     a = jnp.maximum(count, 1).astype(jnp.float32)
-    total, whole = total.astype(count.dtype) if is_real(count) else total, not is_real(count)
     b = (total - count).astype(jnp.float32) + 1
-    stirling = _stirling_error if whole else _real_stirling_error
-    log_odds = log(divide(a, b)) - _upper_quantile(a, b, log(alpha), stirling)
-    depth = log1p(expm1(jnp.abs(log_odds)) * 0.5)  # -log(2 min(p, 1 - p))
-    z = jnp.sign(log_odds) * normal_quantile(depth)
+    z = _real_score(a, b, alpha) if is_real(count) else _score(a, b, alpha, _stirling_error)
     z = jnp.where(count == 0, -jnp.inf, z - MARGIN)
     return jnp.where((count >= 0) & (count <= total), z, jnp.nan)
 
@@ -101,6 +100,33 @@ def largest_failing_count(proves: Callable[[jax.Array], jax.Array], total: Array
 
 def is_real(count: jax.Array | np.ndarray) -> bool:
     return jnp.issubdtype(count.dtype, jnp.floating)
+
+
+def _score(
+    a: jax.Array, b: jax.Array, alpha: jax.Array, stirling: Callable[[jax.Array], jax.Array]
+) -> jax.Array:
+    log_odds = log(divide(a, b)) - _upper_quantile(a, b, log(alpha), stirling)
+    depth = log1p(expm1(jnp.abs(log_odds)) * 0.5)  # -log(2 min(p, 1 - p))
+    return jnp.sign(log_odds) * normal_quantile(depth)
+
+
+def _real_score(a: jax.Array, b: jax.Array, alpha: jax.Array) -> jax.Array:
+    """Its derivatives in the count are those of the quartic through five nearby scores.
+
+    The first is right to 0.1% and the second to 2%. Those of the solver take a minute to compile.
+    """
+    a0, b0 = jax.lax.stop_gradient((a, jnp.maximum(b, 1)))
+    step = jnp.minimum(a0, b0) / 8
+    moves = step[None] * _STENCIL.reshape(-1, *[1] * a.ndim)
+    levels = jnp.broadcast_to(alpha, moves.shape)
+    scores = _score(a0[None] + moves, b0[None] - moves, levels, _real_stirling_error)
+    u, surrogate = (jax.lax.stop_gradient(b) - b) / step, jnp.zeros_like(a)
+    for weights in _QUARTIC[:-1]:
+        term = sum(
+            weight * (score - scores[2]) for weight, score in zip(weights, scores, strict=True)
+        )
+        surrogate = (surrogate + term) * u
+    return with_gradient_of(scores[2], surrogate)
 
 
 def _upper_quantile(
@@ -155,11 +181,10 @@ def _stirling_error(x: jax.Array) -> jax.Array:
 
 
 def _real_stirling_error(x: jax.Array) -> jax.Array:
-    """The same for any x from 1 up, by four steps of Gamma(x + 1) = x Gamma(x) where x is small."""
-    small = jnp.minimum(x, 6)
-    steps = sum((small + k + 0.5) * log1p(1 / (small + k)) - 1 for k in range(4))
+    """The same for any x from 3/4 up, by four steps of Gamma(x + 1) = x Gamma(x)."""
+    steps = sum((x + k + 0.5) * log1p(1 / (x + k)) - 1 for k in range(4))
     error = jnp.where(x < 5, _stirling_series(x + 4) + steps, _stirling_series(x))
-    return with_gradient_of(jnp.where(x == jnp.round(x), _stirling_error(x), error), error)
+    return jnp.where(x == jnp.round(x), _stirling_error(x), error)
 
 
 def _stirling_series(x: jax.Array) -> jax.Array:

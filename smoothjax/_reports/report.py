@@ -9,7 +9,7 @@ from smoothjax._reports import grouping
 from smoothjax._reports.grouping import Entry, Runs, all_runs, by_method, by_sigma, comparable
 from smoothjax._reports.measures import PROBABILITIES, best_accuracy, scores
 from smoothjax._reports.pairing import SeedScores, paired_difference, scored
-from smoothjax._reports.tables import Cell, Row, Table, TableFormat, render
+from smoothjax._reports.tables import Cell, Report, Row, Table, TableFormat, render
 from smoothjax._runs.run import Run
 from smoothjax._validation import Numbers, warn
 
@@ -27,12 +27,14 @@ def report(
     envelope: bool = False,
     intervals: bool = True,
     format: TableFormat = "text",
-) -> str:
+) -> Report:
     """A table with a row for each run: its inputs, abstentions, and average certified radius (ACR).
 
     Further columns give the certified accuracy at each radius. Shares are in percent. A figure
     that a run did not measure, as after `StopAtRadii`, is blank. It warns if the runs are of
     different data sets or cover different inputs, or have too few samples for a radius.
+
+    The result is a string. A notebook shows it as a table, and its `to_frame()` gives a DataFrame.
 
     Args:
         runs: A run, several, or a dictionary that names them. With `group`, the dictionary may

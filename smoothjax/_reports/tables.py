@@ -1,12 +1,16 @@
-"""Tables as text, Markdown, CSV and LaTeX. In each, a run's name stays plain text."""
+"""Tables as text, Markdown, CSV, LaTeX and HTML. In each, a run's name stays plain text."""
 
+import html
 import re
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, get_args
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
 from tabulate import SEPARATING_LINE
 
 from smoothjax._display import format_table
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 TableFormat = Literal["text", "markdown", "csv", "latex", "booktabs"]
 FORMATS = get_args(TableFormat)
@@ -74,20 +78,48 @@ class _Markup(NamedTuple):
     repeats_sigma: bool = True
 
 
-def render(table: Table, format: TableFormat) -> str:
+class Report(str):
+    """The text of a table, which a notebook shows as a table."""
+
+    _table: Table
+
+    def to_frame(self) -> "pd.DataFrame":
+        """The figures as printed, with a row for each run. What was not measured is NaN."""
+        frame = _frame(self._table, str).set_index("run")
+        figures = frame.columns.drop(["method", "runs", "inputs"], errors="ignore")
+        frame[figures] = frame[figures].replace("", "nan").astype(float)
+        counts = [name for name in ("runs", "inputs") if name in frame]
+        whole = [name for name in counts if frame[name].str.fullmatch(r"\d*").all()]
+        frame[whole] = frame[whole].replace("", None).astype("Int64")
+        return frame
+
+    def _repr_html_(self) -> str:
+        return _text(self._table, "unsafehtml", _HTML)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(self)
+
+
+def render(table: Table, format: TableFormat) -> Report:
     """The table, ending in a line break."""
     if format not in FORMATS:
         raise ValueError(f"`format` must be one of {', '.join(FORMATS)}, not {format!r}.")
     if format == "csv":
-        return _csv(table)
-    style, markup = _STYLES[format]
-    names = ["sigma", "method"] if table.grouped else ["run"]
-    header = [markup.title(title) for title in names + table.titles]
-    text = format_table(header, _lines(table, markup), style, left=len(names))
+        text = _frame(table, _no_formula).to_csv(index=False, lineterminator="\n")[:-1]
+    else:
+        text = _text(table, *_STYLES[format])
     if format == "booktabs":  # Tabulate's own booktabs style would escape our markup.
         top, *middle, bottom = text.split(r"\hline")
         text = top + r"\toprule" + r"\midrule".join(middle) + r"\bottomrule" + bottom
-    return text + "\n"
+    report = Report(text + "\n")
+    report._table = table
+    return report
+
+
+def _text(table: Table, style: str, markup: _Markup) -> str:
+    names = ["sigma", "method"] if table.grouped else ["run"]
+    header = [markup.title(title) for title in names + table.titles]
+    return str(format_table(header, _lines(table, markup), style, left=len(names)))
 
 
 def _lines(table: Table, markup: _Markup) -> list[Any]:
@@ -124,21 +156,20 @@ def _difference(cell: Cell, markup: _Markup) -> str:
     return markup.difference.format(cell.difference, cell.error)
 
 
-def _csv(table: Table) -> str:
+def _frame(table: Table, escape: Callable[[str], str]) -> "pd.DataFrame":
     """Gives each end of an interval, each difference and each standard error a column."""
     import pandas as pd  # Slow to import.
 
     rows = [row for block in table.blocks for row in block]
-    columns = [("run", [_no_formula(row.name) for row in rows])]
+    columns = [("run", [escape(row.name) for row in rows])]
     if table.grouped:
-        columns.append(("method", [_no_formula(row.method) for row in rows]))
+        columns.append(("method", [escape(row.method) for row in rows]))
         columns.append(("sigma", [row.sigma for row in rows]))
     for place, title in enumerate(table.titles):
         for part, suffix in _CSV_SUFFIXES.items():
             if any(texts := [getattr(row.cells[place], part) for row in rows]) or not suffix:
                 columns.append((title + suffix, texts))
-    frame = pd.concat([pd.Series(texts, name=title) for title, texts in columns], axis=1)
-    return frame.to_csv(index=False, lineterminator="\n")
+    return pd.concat([pd.Series(texts, name=title) for title, texts in columns], axis=1)
 
 
 def _printable(name: str) -> str:
@@ -166,6 +197,12 @@ def _latex_title(title: str) -> str:
     return f"${title}$".replace(">=", r" \geq ") if "=" in title else title
 
 
+def _escape_html(text: str) -> str:
+    """A notebook would read what stands between two dollar signs of one element as mathematics."""
+    return html.escape(text).replace("$", "<span>$</span>")
+
+
+_HTML = _Markup(_escape_html, html.escape, bold="<b>{}</b>", indent="&emsp;", rules=False)
 _MARKDOWN = _Markup(escape=_escape_markdown, bold="**{}**", indent="", rules=False)
 _LATEX = _Markup(
     escape=_escape_latex,

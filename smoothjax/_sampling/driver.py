@@ -8,7 +8,7 @@ progress, takes Ctrl-C, stores results and refills slots.
 import collections
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Generic, NamedTuple
 
 import jax
@@ -54,8 +54,9 @@ def ask(
     share_noise: bool = False,
     mesh: Mesh | None,
     progress: bool,
+    on_slice: Callable[[float], None] = lambda _: None,
 ) -> Answer:
-    """Answers a question about every input."""
+    """Answers a question. `on_slice` gets the share of the work that is done, and may raise."""
     batch = make_batch(key, inputs, context, noise, share_noise)
     job = make_job(
         question, model, batch, noise, batch_size=batch_size, share_noise=share_noise, mesh=mesh
@@ -74,7 +75,9 @@ def ask(
             while driver.is_ready:
                 driver.start()
             done, position = (report := driver.wait()).done, report.position
-            bar.update(int(np.where(done, each, position).sum(dtype=np.int64)) - bar.n)
+            samples = int(np.where(done, each, position).sum(dtype=np.int64))
+            bar.update(samples - bar.n)
+            on_slice(samples / (size * each))
     return driver.answer()
 
 

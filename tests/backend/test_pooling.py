@@ -30,15 +30,17 @@ class Corner(StartsByPooling):
 
 
 @hypothesis.settings(max_examples=6)
-@hypothesis.given(st.integers(2, 4), st.integers(4, 9), st.integers(4, 9), st.integers(1, 3))
-def test_the_rows_of_pooling_are_orthonormal(side, *shape_and_more):
-    size = np.prod(shape_and_more)
-    basis = np.eye(size, dtype=np.float32).reshape(size, *shape_and_more)
+@hypothesis.given(
+    st.integers(2, 4), st.tuples(st.integers(4, 9), st.integers(4, 9), st.integers(1, 3))
+)
+def test_the_rows_of_pooling_are_orthonormal(side, shape):
+    size = np.prod(shape)
+    basis = np.eye(size, dtype=np.float32).reshape(size, *shape)
     matrix = np.asarray(jax.jit(pool, static_argnums=1)(basis, side)).reshape(size, -1)
     np.testing.assert_allclose(matrix.T @ matrix, np.eye(matrix.shape[1]), atol=1e-6)
 
 
-@pytest.mark.optimised
+@pytest.mark.slow
 def test_the_certificate_is_that_of_whole_images():
     x = jnp.full((1000, 7, 6, 2), 0.2)  # The boundary is 0.6 away.
 

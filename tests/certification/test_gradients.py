@@ -11,7 +11,6 @@ from scipy import special, stats
 import smoothjax as sj
 from tests.helpers import KEY, column, exact_score, threshold
 
-pytestmark = pytest.mark.optimised
 N, INPUTS = 200, 3000
 
 
@@ -47,7 +46,7 @@ def estimates(model, x, sigma, selection):
         return sj.certify(key, model, x, sj.Gaussian(sigma), **options).radius.sum()
 
     gradient = functools.partial(jax.grad(radius, (0, 1)), jnp.tile(x, (INPUTS // 30, 1)), sigma)
-    in_x, in_sigma = jax.vmap(gradient)(jax.random.split(KEY, 30))
+    in_x, in_sigma = jax.lax.map(gradient, jax.random.split(KEY, 30))
     return in_x.reshape(INPUTS, -1), in_sigma / (INPUTS // 30)
 
 
@@ -65,6 +64,7 @@ def test_half_space_from_the_boundary_to_the_ceiling(distance):
     assert_mean(in_sigma, truth[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("distance", [0.2, 1.0])
 def test_ball(distance):
     def exact(t, sigma):
@@ -84,6 +84,7 @@ def behind_a_callback(x, sign):
     return jax.pure_callback(numpy, shape, x, vmap_method="sequential") * sign
 
 
+@pytest.mark.slow
 def test_a_callback_with_context_and_a_sigma_for_each_feature():
     x, signs = jnp.full((400, 2), 0.3), jnp.where(jnp.arange(400) % 2, 1.0, -1.0)[:, None]
 
@@ -100,6 +101,15 @@ def test_a_callback_with_context_and_a_sigma_for_each_feature():
     np.testing.assert_allclose(in_sigma, truth[1:], atol=0.04)
 
 
+def test_it_composes_with_vmap():
+    def slope(key):
+        share = functools.partial(sj.vote_shares, key, threshold, noise=sj.Gaussian(1.0))
+        return jax.grad(lambda x: share(x)[0, 1])(column(0.0))[0, 0]
+
+    assert_mean(jax.jit(jax.vmap(slope))(jax.random.split(KEY, 50)), stats.norm.pdf(0))
+
+
+@pytest.mark.slow
 def test_a_mesh_gives_the_same_gradient_and_other_norms_follow_the_radius(mesh):
     def gradient(size, **options):
         def total(x, scale):
@@ -118,7 +128,7 @@ def test_a_mesh_gives_the_same_gradient_and_other_norms_follow_the_radius(mesh):
     assert in_scale / 500 == pytest.approx(slopes(exact, 0.7, 0.5)[1], abs=0.1)
     half_x, half_scale = gradient(lambda cert: cert.radius_in(2), mesh=mesh)
     np.testing.assert_allclose(2 * half_x, in_x, atol=1e-3)
-    assert 2 * half_scale == pytest.approx(in_scale, rel=1e-2)
+    assert 2 * half_scale == pytest.approx(float(in_scale), rel=1e-2)
 
 
 @pytest.mark.parametrize("temperature", [None, 0.02])
@@ -228,11 +238,10 @@ def test_real_counts_have_two_derivatives_and_whole_ones_are_unchanged():
         return sj.radius_from_counts(k, 1000, G)
 
     k = np.array([600.25, 900.5, 996, 998.7, 999.5, 1000])
-    value, first, second = (
-        jax.jit(jax.vmap(f))(k) for f in (radius, jax.grad(radius), jax.grad(jax.grad(radius)))
-    )
+    three = radius, jax.grad(radius), jax.grad(jax.grad(radius))
+    value, first, second = jax.jit(lambda k: [jax.vmap(f)(k) for f in three])(k)
     np.testing.assert_allclose(value, exact(k) - 2.5e-5, atol=3e-6)
-    np.testing.assert_allclose(first, (exact(k + 0.01) - exact(k - 0.01)) / 0.02, rtol=2e-3)
+    np.testing.assert_allclose(first, (exact(k + 0.01) - exact(k - 0.01)) / 0.02, rtol=1e-3)
     curvature = (exact(k + 0.01) - 2 * exact(k) + exact(k - 0.01)) / 1e-4
     np.testing.assert_allclose(second, curvature, rtol=0.02, atol=2e-7)
     whole = np.arange(1001)

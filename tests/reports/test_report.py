@@ -101,3 +101,16 @@ def test_the_interval_of_the_average_radius_needs_thirty_inputs():
     assert "ACR low" not in rows(make(radii[1:]), intervals=True)[0]
     expected = stats.norm.interval(0.95, radii.mean(), stats.sem(radii))[0]
     assert rows(make(radii), intervals=True)[0]["ACR low"] == f"{expected:.3f}"
+
+
+def test_a_notebook_gets_a_table_and_pandas_numbers():
+    size = 40
+    run = sj.Run(
+        name="<b>=$x$", index=np.arange(size), label=np.zeros(size, int), time=np.zeros(size),
+        prediction=np.arange(size) % 2, radius=np.ones(size),
+    )  # fmt: skip
+    table = sj.report(run, radii=[0.5, 2])
+    assert isinstance(table, str) and "&lt;b&gt;=<span>$</span>x" in table._repr_html_()
+    row = table.to_frame().loc["<b>=$x$"]
+    assert row[["inputs", "ACR", "r=0.5", "r=2"]].tolist() == [40, 0.5, 50, 0]
+    assert row["r=0.5 low"] < 50 < row["r=0.5 high"]

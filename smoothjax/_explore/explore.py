@@ -1,0 +1,82 @@
+"""The one line that opens the widget."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from smoothjax._data.classes import class_pairs
+from smoothjax._data.intake import intake_of
+from smoothjax._data.labelled import DataLike, Examples
+from smoothjax._explore.subject import Subject
+from smoothjax._noise.bands import Bands
+from smoothjax._noise.base import Noise, check_noise
+from smoothjax._program.modules import Model
+from smoothjax._runs.run import Run
+from smoothjax._validation import Context, import_extra
+
+_MOST_LISTED = 1000  # A longer list makes a browser slow.
+
+
+def explore(
+    model: Model,
+    inputs: DataLike,
+    noise: Noise,
+    *,
+    labels: ArrayLike | None = None,
+    classes: Sequence[str] | None = None,
+    run: Run | None = None,
+    context: Context = None,
+    key: jax.Array | None = None,
+) -> Any:
+    """Opens a model in a notebook, to look at the certificate of one input at a time.
+
+    Choose an input, the noise's scale, the number of samples and alpha. The widget shows the input
+    with noisy copies, the votes with their bound, the radius beside its ceiling and against the
+    scale, and the gradient of the radius. An attack of a chosen length shows where the prediction
+    falls. Its figures are those of `certify(key, model, inputs[i][None], ...)`. Where no widgets
+    run, it leaves a picture. It needs the `examples` extra.
+
+    Args:
+        model: As in `certify`. Open it again after changing its weights.
+        inputs: Images, rows of a table or points in a plane. Up to 1,000 are listed.
+        noise: The noise to start with.
+        labels: Their true classes.
+        classes: The names of the classes. By default, those that the model knows.
+        run: A run of `certify_dataset` on these inputs. Its wrong and its weakest come first.
+        context: As in `certify`.
+        key: By default `jax.random.key(0)`.
+    """
+    check_noise(noise)
+    if isinstance(noise, Bands):
+        raise TypeError("`explore` shows a radius, and `Bands` certifies patches instead.")
+    import_extra("ipywidgets", "examples"), import_extra("matplotlib", "examples")
+    from smoothjax._explore.widget import Explorer
+
+    if not hasattr(inputs, "__len__") or not (size := len(inputs)):
+        raise ValueError("`inputs` must be an array or a data set with at least one input.")
+    known = np.zeros(size, int) if labels is None else labels
+    data = Examples.of(inputs, known, context, integers=noise.accepts_integer_inputs)
+    truth = {} if labels is None else dict(enumerate(data.with_class_indices().labels.tolist()))
+    pairs = class_pairs(intake_of(model).classes or () if classes is None else tuple(classes))
+    subject = Subject(
+        model, data, noise, jax.random.key(0) if key is None else key,
+        {label: str(name) for name, label in reversed(list(pairs))},
+        intake_of(inputs).columns or intake_of(model).columns,
+    )  # fmt: skip
+    notes = dict.fromkeys(range(min(size, _MOST_LISTED)), "")
+    if run is not None:
+        if not len(run) or run.index.max() >= size:
+            raise ValueError(f"`run` must have rows, all of them among these {size:,} inputs.")
+        truth = dict(zip(run.index.tolist(), run.label.tolist(), strict=True)) | truth
+        notes = dict(_weakest_first(run))
+    return Explorer(subject, truth, notes)
+
+
+def _weakest_first(run: Run) -> list[tuple[int, str]]:
+    """The wrong answers from the most confident down, then abstentions, then the rest upwards."""
+    order = np.argsort(np.where(run.correct, run.radius, -run.radius), kind="stable")
+    words = np.select([run.correct, run.prediction < 0], ["right", "abstained"], "wrong")
+    return [(int(run.index[row]), str(words[row])) for row in order[:_MOST_LISTED]]
