@@ -12,6 +12,8 @@ nav:
   - Guides:
       - certifying.md
       - training.md
+      - gradients.md
+      - exploring.md
       - evaluating.md
       - runs.md
       - comparing.md

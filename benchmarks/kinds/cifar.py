@@ -1,5 +1,6 @@
-"""Top-3 certificates, and conformal sets under attack, of one small CIFAR-10 model."""
+"""Top-3 certificates, and conformal sets under attack, of a shipped CIFAR-10 model."""
 
+import argparse
 import functools
 
 import jax
@@ -9,15 +10,12 @@ from flax import nnx
 import smoothjax as sj
 from benchmarks import timing
 from benchmarks.kinds import KEY
-from benchmarks.training import trials
 
-NOISE, RADII, COVERAGE, REPEATS = sj.Gaussian(0.5), (0.25, 0.5), 0.9, 5
-SETTINGS = {"target": [0.5, 0.5], "network": "small"}
-TRIAL = trials.Trial("cifar10", 0.5, "target", 60, SETTINGS, final=True)
+NOISE, RADII, COVERAGE, REPEATS = sj.Gaussian(0.5), (0.5,), 0.9, 5
 
 
 def top_k(model: nnx.Module, test: sj.datasets.Split) -> None:
-    options = {"every": 20, "num_samples": 10_000, "share_noise": True}
+    options = {"every": 20, "num_samples": 1000, "share_noise": True}
     runs = [sj.certify_dataset(KEY, model, *test, NOISE, top_k=k, **options) for k in (None, 3)]
     radii = [0, 0.25, 0.5, 1]
     rows = [
@@ -27,9 +25,9 @@ def top_k(model: nnx.Module, test: sj.datasets.Split) -> None:
 
 
 def sets(model: nnx.Module, test: sj.datasets.Split) -> None:
-    """Calibrates on the first half of the images, and attacks the second, with several keys."""
-    seen, (x, y) = zip(*(np.split(part, 2) for part in test), strict=True)
-    attack = jax.jit(functools.partial(sj.attack, num_samples=8))
+    """Calibrates on 2,000 images, and attacks the next 2,000, with several keys."""
+    seen, (x, y) = zip(*(np.split(part[:4000], 2) for part in test), strict=True)
+    attack = jax.jit(functools.partial(sj.attack, num_samples=8, num_steps=4))
     parts, rows = np.split(np.arange(len(y)), len(y) // 125), []
     for radius in RADII:
         moved = [attack(jax.random.key(2), model, x[i], y[i], NOISE, radius=radius) for i in parts]
@@ -47,10 +45,10 @@ def sets(model: nnx.Module, test: sj.datasets.Split) -> None:
 
 
 def main() -> None:
-    options = trials.parser(__doc__).parse_args()
-    lab, test = trials.Lab(options), sj.datasets.cifar10(folder=options.cifar10_dir).test
-    model = lab.model(TRIAL)
-    print(f"Training took {lab.cost(TRIAL)['cpu'] / 60:.1f} core-minutes.\n")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cifar10-dir", help="a folder with CIFAR-10; by default it is fetched")
+    test = sj.datasets.cifar10(folder=parser.parse_args().cifar10_dir).test
+    model = sj.models.pretrained("cifar10-0.5").model
     top_k(model, test)
     sets(model, test)
 

@@ -69,11 +69,21 @@ def pool(images: jax.Array, side: int) -> jax.Array:
     lines = images[:, : height * side, : width * side].reshape(
         size, height, side, width * side * channels
     )
-    # XLA adds slices faster than it sums over a short axis.
-    lines = sum((lines[:, :, i] for i in range(1, side)), lines[:, :, 0])
-    cells = lines.reshape(size, height, width, side, channels)
-    total = sum((cells[:, :, :, i] for i in range(1, side)), cells[:, :, :, 0])
+    cells = _added([lines[:, :, i] for i in range(side)])
+    cells = cells.reshape(size, height, width, side, channels)
+    total = _added([cells[:, :, :, i] for i in range(side)])
     return jax.lax.optimization_barrier(total * (1 / side))
+
+
+def _added(parts: list[jax.Array]) -> jax.Array:
+    """In pairs, which rounds least. XLA adds slices faster than it sums over a short axis."""
+    half = len(parts) // 2
+    return _added(parts[:half]) + _added(parts[half:]) if half else parts[0]
+
+
+def pooled_size(inputs: jax.Array, side: int) -> jax.Array:
+    """As large as pooling can make them. That is the size which must not absorb the noise."""
+    return inputs if side == 1 else inputs * side
 
 
 def pooled_shape(shape: Shape, side: int) -> Shape:

@@ -60,7 +60,9 @@ def mixed(before: jax.Array | None, own: jax.Array, earlier: int) -> jax.Array:
 
 
 def lead_of(logits: jax.Array) -> jax.Array:
-    """The top logit less the next. It is NaN if any is, so such a row is passed on."""
+    """The top logit less the next. It is never infinite. If it is NaN, the row is passed on."""
     is_top = jax.nn.one_hot(logits.argmax(1), logits.shape[1], dtype=bool)
     lead = logits.max(1) - jnp.where(is_top, -jnp.inf, logits).max(1)
-    return jnp.where(jnp.isnan(logits).any(1), jnp.nan, lead)
+    return jnp.where(
+        jnp.isnan(logits).any(1), jnp.nan, jnp.minimum(lead, jnp.finfo(lead.dtype).max)
+    )

@@ -30,6 +30,8 @@ class Tuning:
         fused_activation: Takes the place of `activation` for such a model.
         splits_products: Whether products are taken in full float32, so that `W (x + e)` may be
             computed as `W x + W e`.
+        channels_last: Whether convolutions are rewritten to have their channels last. On a CPU, XLA
+            does that only outside loops, and runs any other layout ten times as slowly.
     """
 
     rows: int
@@ -42,6 +44,7 @@ class Tuning:
     fused_options: Options = ()
     fused_activation: int = 0
     splits_products: bool = False
+    channels_last: bool = False
 
     @property
     def may_drop_nan(self) -> bool:
@@ -68,6 +71,7 @@ CPU = Tuning(
     fused_options=(("xla_cpu_experimental_onednn_custom_call", True),) * _TESTED,
     fused_activation=2**21,
     splits_products=True,
+    channels_last=True,
 )
 # An accelerator needs enough work to hide the launch of each kernel.
 ACCELERATOR = Tuning(

@@ -174,9 +174,9 @@ class _Certification(Question[Certificate]):
         z = jnp.where((z > 0) & ~selects[None], z, 0).astype(jnp.float32)
         best, goes_on = jnp.maximum(notes.score, z[0]), jnp.ones_like(selects)
         if self.stop is not None:
-            wrong = (best > 0) & (notes.label > 0) & (notes.label != notes.candidate + 1)
-            goes_on = self.stop._continues(noise.radius(best), noise.radius(z[1]))
-            goes_on = selects | (goes_on & ~wrong)
+            radius, other = noise.radius(best), notes.label != notes.candidate + 1
+            wrong = (best > 0) & (radius > 0) & (notes.label > 0) & other
+            goes_on = selects | (self.stop._continues(radius, noise.radius(z[1])) & ~wrong)
         candidate = jnp.where(selects, votes[:, :-1].argmax(1).astype(jnp.int32), notes.candidate)
         selection = jnp.where(selects[:, None], votes, notes.selection)
         # The votes that chose the class must not count towards its bound.

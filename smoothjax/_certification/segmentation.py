@@ -14,6 +14,7 @@ from smoothjax._bounds.binomial import check_alpha, check_enough_samples, larges
 from smoothjax._bounds.elementary import divide
 from smoothjax._certification.certificate import ABSTAIN, explain
 from smoothjax._certification.statistics import describe_shortfall, score_from_counts
+from smoothjax._derivatives import without_gradient
 from smoothjax._noise.base import Noise, Shape, check_noise
 from smoothjax._program.modules import Model
 from smoothjax._pytree import Pytree, static_field
@@ -50,6 +51,7 @@ class Segmentation(Pytree):
     count: jax.Array
     reason: jax.Array
     num_classes: int = static_field()
+    _zeros: jax.Array | None = None  # Floats, through which a gradient finds its refusal.
 
     def pixel_accuracy(self, labels: ArrayLike) -> jax.Array:
         """The share of all labelled pixels that are certified and right.
@@ -76,7 +78,10 @@ class Segmentation(Pytree):
         guess = jnp.where(truth < 0, ABSTAIN, self.prediction.ravel())
         columns = jnp.where(guess == truth, truth, ABSTAIN), truth, guess
         counts = [jnp.bincount(jnp.where(c < 0, none, c), length=none + 1) for c in columns]
-        return jnp.stack(counts)[:, :none].astype(jnp.float32)
+        tallies = jnp.stack(counts)[:, :none].astype(jnp.float32)
+        return without_gradient(
+            tallies, self._zeros, "Pixels have no gradient. Use `noisy_logits`."
+        )
 
 
 def certify_segmentation(
@@ -224,8 +229,10 @@ class _Pixels(Question[Segmentation]):
         pixels = tuple(range(1, count.ndim))
         faults = first_reason(faults, (~(jnp.asarray(self.radius) >= 0), Reason.BAD_ARGUMENT))
         reason = explain(passes.any(pixels), votes.max(pixels), faults)
-        classes = votes.shape[-1] - 1
-        return Segmentation(prediction=prediction, count=count, reason=reason, num_classes=classes)
+        return Segmentation(
+            prediction=prediction, count=count, reason=reason, num_classes=votes.shape[-1] - 1,
+            _zeros=jnp.zeros(len(count), jnp.float32),
+        )  # fmt: skip
 
     def _most_that_fail(self, count: jax.Array, noise: Noise) -> jax.Array:
         """Holm's procedure for one input: pixels pass if they have more votes than the result.

@@ -46,7 +46,8 @@ def vote_shares(
     Args:
         temperature: Gives instead the mean of `softmax(logits / temperature)`. Its gradient goes
             through the model, so it reaches the weights too, and varies far less where an input has
-            many features. Wrap such a call in `jax.jit` to repeat it quickly.
+            many features. It misses any jump of the model, as between the stages of a `Cascade`.
+            Wrap such a call in `jax.jit` to repeat it quickly.
 
     Examples:
         >>> model, noise = lambda x: jnp.hstack([x, -x]), sj.Gaussian(1.0)

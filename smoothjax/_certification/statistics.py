@@ -15,6 +15,7 @@ from smoothjax._bounds.binomial import (
     largest_failing_count,
     lower_score,
 )
+from smoothjax._derivatives import with_gradient_of
 from smoothjax._noise.base import Noise, check_noise
 from smoothjax._validation import MAX_COUNT, as_float, check_positive, is_traced
 
@@ -63,11 +64,24 @@ def radius_from_counts(
         if is_real(top) != is_real(rival):
             raise TypeError("`count` and `runner_up_count` must both be integers, or both floats.")
     counts = (count, 0 if runner_up_count is None else runner_up_count, num_samples)
+    slack = 1e-6 * is_real(top)  # Shares that were rounded may sum to a little over 1.
     if not is_traced(counts):
         votes, others, samples = (np.asarray(part, float) for part in counts)
-        if np.any(votes + others > samples):
+        if np.any(votes + others > samples * (1 + slack)):
             raise ValueError("`count`, with any `runner_up_count`, must not exceed `num_samples`.")
+    if slack:
+        most = total.astype(top.dtype)
+        top = _within(top, most, slack * most)
+        rival = None if rival is None else _within(rival, most - top, slack * most)
     return unchecked_radius(top, total, rival, noise, alpha)
+
+
+def _within(count: jax.Array, most: jax.Array, slack: jax.Array) -> jax.Array:
+    """Lowers a count that is over the most by no more than the slack. Its gradient stays."""
+    count, most, slack = jnp.broadcast_arrays(count, most, slack)
+    return with_gradient_of(
+        jnp.where(count <= most + slack, jnp.minimum(count, most), count), count
+    )
 
 
 @jax.jit

@@ -1,14 +1,18 @@
 """The command line: a thin layer over the library."""
 
+import os
 import sys
 import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
 import click
+import jax
+import platformdirs
 
 from smoothjax._backend.memory import OutOfMemory
 from smoothjax._cli.certifying import certify_command
+from smoothjax._cli.check import check_command
 from smoothjax._cli.demo import demo_command
 from smoothjax._cli.logs import merge_command, report_command
 from smoothjax._cli.train import train_command
@@ -18,12 +22,24 @@ _MISTAKES = (FloatingPointError, ImportError, MemoryError, OSError, TypeError, V
 
 
 @click.group(
-    commands=[demo_command, train_command, certify_command, merge_command, report_command],
+    commands=[
+        demo_command,
+        train_command,
+        certify_command,
+        merge_command,
+        report_command,
+        check_command,
+    ],
     context_settings={"show_default": True, "help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__)
 def smoothjax() -> None:
     """Randomized smoothing in JAX: train for a certified radius, certify it, and report."""
+    # JAX would take three quarters of a GPU at once, and leave little to a PyTorch model.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if not jax.config.values["jax_compilation_cache_dir"]:  # Later runs then compile less.
+        cache = platformdirs.user_cache_path("smoothjax")
+        jax.config.update("jax_compilation_cache_dir", str(cache / "compiled"))
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

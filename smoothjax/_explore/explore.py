@@ -1,6 +1,6 @@
 """The one line that opens the widget."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import Any
 
 import jax
@@ -55,7 +55,7 @@ def explore(
     import_extra("ipywidgets", "examples"), import_extra("matplotlib", "examples")
     from smoothjax._explore.widget import Explorer
 
-    if not hasattr(inputs, "__len__") or not (size := len(inputs)):
+    if not isinstance(inputs, Sized) or not (size := len(inputs)):
         raise ValueError("`inputs` must be an array or a data set with at least one input.")
     known = np.zeros(size, int) if labels is None else labels
     data = Examples.of(inputs, known, context, integers=noise.accepts_integer_inputs)

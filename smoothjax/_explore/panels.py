@@ -19,8 +19,8 @@ def input_panel(subject: Subject, choice: Choice, verdict: Verdict, shift: np.nd
     """The input and its noisy copies, with the attacked input if there is one."""
     x = subject.input(choice.row)[0][0]
     if _is_image(x):
-        ax, pictures = _axes("The input and noisy copies", 0.02, 0.1), subject.copies(choice, 2)
-        pictures, titles = [x, *pictures, x + shift], ["input", "noisy", "noisy", "attacked"]
+        ax, copies = _axes("The input and noisy copies", 0.02, 0.1), subject.copies(choice, 2)
+        pictures, titles = [x, *copies, x + shift], ["input", "noisy", "noisy", "attacked"]
         tiles = [_pixels(picture) for picture in pictures[: 3 + bool(shift.any())]]
         strip = np.hstack([np.pad(t, [(0, 0), (0, 1), (0, 0)], constant_values=1) for t in tiles])
         ax.imshow(strip[:, :-1].clip(0, 1), cmap="gray", vmin=0, vmax=1, interpolation="nearest")

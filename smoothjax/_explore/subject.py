@@ -44,7 +44,7 @@ class Verdict(NamedTuple):
     prediction: int
     radius: float
     ceiling: float
-    count: int
+    top_votes: int
     votes: np.ndarray
     bound: float
     reason: int

@@ -156,7 +156,7 @@ class Explorer(widgets.VBox):
 
     def _describe(self, choice: Choice, verdict: Verdict) -> tuple[str, str]:
         name, label = self._subject.name, self._labels.get(choice.row)
-        votes = f"{verdict.count:,} of {choice.num_samples:,} votes"
+        votes = f"{verdict.top_votes:,} of {choice.num_samples:,} votes"
         most = f"The ceiling for so many samples is {format_radius(verdict.ceiling)}."
         if verdict.prediction < 0:
             why = Reason(verdict.reason).name.lower().replace("_", " ")

@@ -43,7 +43,7 @@ class Laplace(Noise):
 
     def covers(self, z: jax.Array, delta: jax.Array) -> jax.Array:
         scale = jnp.broadcast_to(self.checked_scale, delta.shape)
-        return divide(jnp.abs(delta), scale).sum() * (1 + 1e-6) < normal_depth(z)
+        return super().covers(z, delta * divide(self.checked_scale.min(), scale))
 
     def for_flat_inputs(self, shape: Shape) -> Noise:
         return with_flat_scale(self, shape)

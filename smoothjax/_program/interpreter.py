@@ -34,9 +34,11 @@ class Interpreter:
     Attributes:
         mend_extremes: Whether maxima and minima need help to keep a NaN. If they drop it, a model
             that computes NaN may seem constant, and be certified at the largest radius.
+        channels_last: Whether convolutions get their channels last, between transposes.
     """
 
     mend_extremes: bool = False
+    channels_last: bool = False
 
     def __call__(self, program: Program, rows: jax.Array, context: Context = None) -> jax.Array:
         return self._call(program, program.body, rows, *jax.tree.leaves(context))[0]
@@ -81,6 +83,8 @@ class Interpreter:
             return run(step, bodies, operands)
         if step.kind is Kind.PLACEMENT:
             return [_constrain(operands[0], step.placement)]
+        if self.channels_last and step.kind is Kind.CONVOLUTION:
+            return [_convolve_channels_last(step, *operands)]
         if self.mend_extremes:
             return _keeping_nan(step, operands)
         return _bind(step, *operands)
@@ -102,6 +106,19 @@ def _bind(step: Step, *operands: jax.Array) -> Arrays:
             stack.enter_context(jax.threefry_partitionable(partitionable(step.equation)))
         results = primitive.bind(*operands, **primitive.get_bind_params(_without_mesh(step)))
     return results if primitive.multiple_results else [results]
+
+
+def _convolve_channels_last(step: Step, x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """The same convolution with the axes `[batch, ..., channels]` and `[..., inputs, outputs]`."""
+    axes, rank, params = step.params["dimension_numbers"], x.ndim, _without_mesh(step)
+    images, kernels = (0, rank - 1, *range(1, rank - 1)), (rank - 1, rank - 2, *range(rank - 2))
+
+    def moved(array: jax.Array, old: Sequence[int], new: Sequence[int]) -> jax.Array:
+        return jax.lax.transpose(array, [old[new.index(axis)] for axis in range(rank)])
+
+    params["dimension_numbers"] = jax.lax.ConvDimensionNumbers(images, kernels, images)
+    operands = moved(x, axes.lhs_spec, images), moved(kernel, axes.rhs_spec, kernels)
+    return moved(step.equation.primitive.bind(*operands, **params), images, axes.out_spec)
 
 
 def _keeping_nan(step: Step, operands: Arrays) -> Arrays:

@@ -224,33 +224,31 @@ def sealed_arrays(equation: Equation) -> Iterator[jax.Array | np.ndarray]:
 
 
 def _exported_floats(exported: jax.export.Exported) -> Iterator[np.ndarray]:
-    """The floats in its code that may be flawed: those that are written in hexadecimal.
+    """Of each array of floats in the code, the entries that are written in hexadecimal.
 
-    Those are all of a large array, and at least every NaN and infinity of a small one. An infinity
-    that serves as a limit or a mask is left out, and any other is given as NaN.
+    Those are all of a large array, and at least every NaN and infinity of a small one. An array
+    that is only an upper limit may hold infinity. A kernel's minus infinity is given as NaN.
     """
-    text = exported.mlir_module()
-    pattern = r"(%[\w#]+) = [^\n]*?dense<([^>]*)> : tensor<(?:\d+x)+(bf16|f\d+\w*)>"
-    for name, entries, kind in re.findall(pattern, text):
-        order = 1 if entries.startswith('"') else -1  # Lists have the highest byte first.
-        data = b"".join(bytes.fromhex(x)[::order] for x in re.findall(r"0x(\w+)", entries))
-        dtype = re.sub(r"(\d)e", r"\1_e", kind.lower().replace("f", "float", 1), count=1)
-        values = np.frombuffer(data, jax.numpy.dtype(dtype)).astype(np.float64)
-        if not np.isinf(values).any() or _only_bounds(name, text):
-            yield values[~np.isinf(values)]
-        else:
-            yield np.array([np.nan])
+    pattern = r"(%\w+) = [^\n]*?dense<([^>]*)> : tensor<(?:\d+x)+(bf16|f\d+\w*)>"
+    for function in exported.mlir_module().split("func.func"):
+        for name, entries, kind in re.findall(pattern, function):
+            order = 1 if entries.startswith('"') else -1  # Lists have the highest byte first.
+            data = b"".join(bytes.fromhex(x)[::order] for x in re.findall(r"0x(\w+)", entries))
+            dtype = re.sub(r"(\d)e", r"\1_e", kind.lower().replace("f", "float", 1), count=1)
+            values = np.frombuffer(data, jax.numpy.dtype(dtype)).astype(np.float64)
+            users = _users(name, function) if np.isinf(values).any() else set()
+            if users & {"dot_general", "convolution"}:
+                values = np.array([np.nan])
+            yield values[values != np.inf] if users == {"minimum"} else values
 
 
-def _only_bounds(name: str, text: str) -> bool:
-    """Whether exported code uses a value only as a limit or a mask, perhaps after reshaping it."""
-    for line in re.findall(rf"^.*[ (]{name}\b(?! =).*$", text, re.MULTILINE):
+def _users(name: str, function: str) -> set[str]:
+    """The operations of an exported function that take a value, perhaps after it is rearranged."""
+    found = set[str]()
+    for line in re.findall(rf"^ *\S.*[ (]{name}\b.*$", function, re.MULTILINE):
         used = re.match(r"\s*(%\w+) = stablehlo\.(\w+)", line)
-        if not used:
-            return False
-        if re.fullmatch("(dynamic_)?(broadcast_in_dim|reshape)|convert|transpose", used[2]):
-            if not _only_bounds(used[1], text[text.index(line) + len(line) :]):
-                return False
-        elif used[2] not in ("minimum", "maximum", "clamp", "compare", "select", "add"):
-            return False
-    return True
+        moves = used and re.fullmatch(
+            r"\w*(broadcast_in_dim|reshape|convert|transpose|slice)", used[2]
+        )
+        found |= _users(used[1], function) if used and moves else {used[2] if used else "other"}
+    return found

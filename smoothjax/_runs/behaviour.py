@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from smoothjax._backend.memory import explained
-from smoothjax._devices.hosts import to_numpy
+from smoothjax._devices.hosts import digest, to_numpy
 from smoothjax._devices.layout import mover
 from smoothjax._guards.rows import Rows
 from smoothjax._program.fingerprint import fingerprints
@@ -41,14 +41,25 @@ def describe_model(model: Model, job: Job, data: Data, chosen: np.ndarray) -> di
     """The settings that stand for the model. No batch size changes them, and no key."""
     first, rows = data.read(chosen[:1]), np.arange(BEHAVIOUR_ROWS if len(chosen) else 0)
     try:
-        program = trace_model(evaluation_copy(model), first.inputs, 1, first.context)
+        digests = fingerprints(trace_model(evaluation_copy(model), first.inputs, 1, first.context))
     except (TypeError, ValueError):  # It takes only one batch size, as an exported model may.
-        program = job.program
+        digests = _members_digests(job)
     logits = _finite(_outputs(job, first, rows[:1], _CLEAN)[0, :16].astype(np.float32))
     samples = rows if job.question.stages.selection else rows % job.question.stages.ends[-1]
     found = _leaders(job, data, chosen[rows * len(chosen) // BEHAVIOUR_ROWS], samples, Phase.PROBE)
     behaviour = [[int(c), float(f"{a:.4g}"), float(f"{b:.4g}")] for c, a, b in found]
-    return fingerprints(program) | {"logits": logits.tolist(), "behaviour": behaviour}
+    return digests | {"logits": logits.tolist(), "behaviour": behaviour}
+
+
+def _members_digests(job: Job) -> dict[str, str]:
+    """`fingerprints` of the programs that run, and for a cascade of how they are joined."""
+    first, *later = each = [fingerprints(member.program) for member in job.members]
+    if not later:
+        return first
+    routes = [to_numpy(member.margin) for member in job.members[:-1]]
+    routes.append(np.array(job.members[-1].averaged))
+    texts = {name: "".join(own[name] for own in each).encode() for name in first}
+    return {name: digest([np.frombuffer(text, np.uint8), *routes]) for name, text in texts.items()}
 
 
 def contradiction(job: Job, data: Data, run: Run) -> str:

@@ -141,7 +141,7 @@ def certify_dataset(
             raise ValueError(
                 f"{reuse} has input {indices.max()}, but there are only {len(inputs)} inputs."
             )
-        found = data.describe(indices, noise)
+        found = data.describe(indices, noise, job.pooling)
         check_labels(labels, len(inputs), num_logits)  # Now also those that came with the items.
         return Settings(
             **vars(options), **found, **describe_model(model, job, data, indices),

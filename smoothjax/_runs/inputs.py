@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from smoothjax._backend.pooling import pooled_size
 from smoothjax._data.labelled import Readable
 from smoothjax._devices.hosts import digest
 from smoothjax._noise.base import Noise
@@ -40,14 +41,14 @@ class Data:
         rows = np.asarray(rows, input_type(self.inputs.dtype))
         return Batch._make([rows, context, self.keys[indices]])
 
-    def describe(self, chosen: np.ndarray, noise: Noise) -> dict[str, Any]:
+    def describe(self, chosen: np.ndarray, noise: Noise, pooling: int) -> dict[str, Any]:
         """Fingerprints and checks the chosen inputs, so that a bad one is found before sampling."""
         step = max(_DIGEST_BLOCK // max(math.prod(self.inputs.shape[1:]), 1), 1)
         parts = [chosen[first : first + step] for first in range(0, len(chosen), step)]
 
         def checked(part: np.ndarray) -> jax.Array:
             block = check_inputs(self.inputs[part], integers=noise.accepts_integer_inputs)
-            check_accepted(block, noise, part)
+            check_accepted(pooled_size(block, pooling), noise, part)
             return block
 
         context = (array[part] for array in jax.tree.leaves(self.context) for part in parts)

@@ -149,7 +149,9 @@ class Driver(Generic[Answer]):
         """What the question concludes from the findings."""
         (batch, state), job = self._slots, self._job
         with self._running():
-            return concluded(job.question, job.noise, batch.inputs, state.findings, self._sound)
+            return concluded(
+                job.question, job.noise, job.judged(batch), state.findings, self._sound
+            )
 
     def _wishes(self) -> jax.Array | np.ndarray:
         """The model calls that each device's host wants in the next slice. The least is used."""

@@ -65,7 +65,7 @@ def _run_whole(job: Job, batch: Batch) -> _Outcome:
             apart = keeps_rows_apart(job, state)
             findings = jax.tree.map(functools.partial(jnp.where, apart), state.findings, findings)
             good = sound & apart
-        answer = concluded(job.question, job.noise, batch.inputs, findings, good)
+        answer = concluded(job.question, job.noise, job.judged(batch), findings, good)
         return _Outcome(answer, findings, good)
 
     return job.layout.spread(run, job, batch)
@@ -117,10 +117,11 @@ def _gradients(
     """In the noise and the inputs: through the answer at fixed votes, and through the votes."""
 
     def at_fixed_votes(noise: Noise) -> Any:
-        return concluded(job.question, noise, batch.inputs, findings, good)
+        return concluded(job.question, noise, job.judged(batch), findings, good)
 
     (direct,) = jax.vjp(at_fixed_votes, job.noise)[1](cotangent)
-    slopes = jnp.where(find_faults(job.noise, batch.inputs, good)[:, None, None] == 0, slopes, 0)
+    faults = find_faults(job.noise, job.judged(batch), good)
+    slopes = jnp.where(faults[:, None, None] == 0, slopes, 0)
     pooled, unpool = jax.vjp(lambda x: job.pooled(batch._replace(inputs=x)).inputs, batch.inputs)
     if not pooled.size:
         return direct, jnp.zeros_like(batch.inputs)

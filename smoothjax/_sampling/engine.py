@@ -118,7 +118,7 @@ def advance(
         state, last, spent = loop.run(state, number, None if budget is None else budget - calls)
         return loop.settle(state, last), calls + spent
 
-    state = state._replace(done=state.done | (find_faults(job.noise, batch.inputs) != 0))
+    state = state._replace(done=state.done | (find_faults(job.noise, job.judged(batch)) != 0))
     return *jax.lax.while_loop(goes_on, turn, (state, jnp.uint32(0))), sound
 
 

@@ -6,7 +6,7 @@ from typing import Generic
 import jax
 import jax.numpy as jnp
 
-from smoothjax._backend.pooling import pool
+from smoothjax._backend.pooling import pool, pooled_size
 from smoothjax._backend.stages import lead_of, mixed
 from smoothjax._backend.tuning import Options
 from smoothjax._devices.layout import Layout
@@ -79,11 +79,16 @@ class Job(Pytree, Generic[Answer]):
         """The inputs that the noise is added to."""
         return batch._replace(inputs=pool(batch.inputs, self.pooling))
 
+    def judged(self, batch: Batch) -> jax.Array:
+        """The inputs as the noise must accept them."""
+        return pooled_size(batch.inputs, self.pooling)
+
     def outputs(self, rows: Rows) -> jax.Array:
         """The whole model on one batch that casts no vote, and so is not audited."""
         first, *later = self.members
         outputs, doubtful = self._call(first, rows), jnp.ones(self.program.rows, bool)
         for before, member in zip(self.members, later, strict=False):
+            assert before.margin is not None
             outputs = outputs.astype(jnp.float32)
             doubtful &= ~(lead_of(outputs) >= before.margin)
             outputs = self._passed_on(member, rows, outputs, doubtful)

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from smoothjax._backend.batching import entries_per_row, trace_default_batch
 from smoothjax._backend.fusion import stays_finite, suits_fusion
 from smoothjax._backend.memory import explained
-from smoothjax._backend.pooling import pooled_shape, split_pooling
+from smoothjax._backend.pooling import pooled_shape, pooled_size, split_pooling
 from smoothjax._backend.replicas import choose_layout
 from smoothjax._backend.stages import Staged, check_stage, is_staged
 from smoothjax._backend.tuning import Options, Tuning, tuning_for
@@ -83,7 +83,7 @@ def make_job(
         )  # fmt: skip
         if batch_size is not None:
             return trace(min(check_count("batch_size", batch_size), most)), trace
-        kind = getattr(part, "__code__", type(part)), seen.shape[1:]
+        kind: tuple[object, ...] = getattr(part, "__code__", type(part)), seen.shape[1:]
         tuning = tuning_for(device, traced=is_enclosed(batch, noise, question))
         return trace_default_batch(trace, tuning, features, most, kind, suits_fusion), trace
 
@@ -93,7 +93,7 @@ def make_job(
     noise.check_input_shape(batch.inputs.shape[1:])
     question.check_output(programs[0].output.shape[1:], noise)
     if num_inputs is None:  # Otherwise the caller checks, since it knows the inputs' indices.
-        check_accepted(batch.inputs, noise)
+        check_accepted(pooled_size(batch.inputs, side), noise)
 
     guards = [guard_rows(*both) if size else None for both in zip(programs, traces, strict=True)]
     members = (
@@ -111,7 +111,7 @@ def make_job(
         noise,
         question,
         layout,
-        Interpreter(mend_extremes=tuning.may_drop_nan),
+        Interpreter(tuning.may_drop_nan, tuning.channels_last),
         Sharing(block, start=block and splits),
         tuning.options + tuning.fused_options * fused,
         fused,

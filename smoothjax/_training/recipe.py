@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Literal, TypedDict
+from typing import Literal, TypeAlias, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -49,7 +49,7 @@ from smoothjax._validation import (
 )
 
 Augment = Callable[[jax.Array, jax.Array], jax.Array]
-Optimizer = optax.GradientTransformation | Literal["muon"]
+Optimizer: TypeAlias = optax.GradientTransformation | Literal["muon"]
 
 _DEFAULT_ATTACK = functools.partial(boundary_shift, num_samples=1)
 _DEFAULT_LOSS = functools.partial(

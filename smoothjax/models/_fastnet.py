@@ -63,8 +63,8 @@ class FastNet(Network, StartsByPooling):
             )
         self.input_shape, self.pooling = tuple(map(int, input_shape)), int(pooling)
         height, width, channels = self.input_shape
-        by_channel = (np.reshape(part, (-1, 1, 1, 1)) for part in (mean, std))
-        self.normalize = Normalize(*by_channel, (channels, 1, 1, 1))
+        mean, std = (np.reshape(np.asarray(part), (-1, 1, 1, 1)) for part in (mean, std))
+        self.normalize = Normalize(mean, std, (channels, 1, 1, 1))
         shape, layers = (channels, height // pooling, width // pooling), []
         for number, outputs in enumerate(features):
             layers.append(_Convolution(shape, outputs, 3 if number else 4, 2, dtype, rngs))
@@ -83,8 +83,8 @@ class FastNet(Network, StartsByPooling):
         x = x.reshape(math.prod(shape), size)
         for layer in self.convolutions:
             x = x + nnx.silu(layer(x)) if layer.stride == 1 else nnx.silu(layer(x))
-        for layer in self.layers[:-1]:
-            x = nnx.silu(layer(x))
+        for dense in self.layers[:-1]:
+            x = nnx.silu(dense(x))
         return self.layers[-1](x).T
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike
@@ -121,7 +122,7 @@ def recipe_for(
         else:
             moves = {"padding": max(min(inputs.shape[1:3]) // 28, 1), "flip": False, "share": 0.28}
             notes["augment"] = "a few small shifts"
-        most = float(noise.radius(np.float32(_LARGEST_SCORE)))
+        most = float(noise.radius(jnp.float32(_LARGEST_SCORE)))
         floor = 0.15 if name == "bandnet" else 0.02
         chosen = {
             "epochs": int(np.clip(round(_SHOWN[name] / len(inputs)), 10, 100)),
@@ -159,7 +160,7 @@ def build_network(
     spread = spread.mean(axes)
     if not noise.norm:  # Hiding features adds no spread of its own, but constant ones need some.
         sample = np.asarray(noisy_copies(jax.random.key(0), sample, noise, 1)[:, 0], np.float64)
-        spread = sample.std() or 1
+        spread = np.asarray(sample.std() or 1)
     elif name.startswith("fastnet"):  # Pooling averages the noise.
         spread = spread / default_pooling(shape)
     std = np.sqrt(np.nan_to_num(sample.var(axes)) + spread**2)

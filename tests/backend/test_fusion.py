@@ -1,5 +1,7 @@
 """Whatever is given to oneDNN computes what it does without."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -64,3 +66,18 @@ def test_random_networks(seed):
 
 def test_onednn_is_used_on_the_tested_release_alone():
     assert bool(CPU.fused_options) == (jax.__version__ == "0.12.1")
+
+
+@pytest.mark.parametrize("axes", [("NCHW", "OIHW", "NCHW"), ("HCNW", "WIOH", "CWHN")])
+def test_a_convolution_is_the_same_with_its_channels_last(axes):
+    sizes, random = {"N": 2, "C": 4, "H": 5, "W": 6}, np.random.default_rng(0)
+    x = random.random([sizes[axis] for axis in axes[0]], np.float32)
+    kernel = random.random([{"O": 6, "I": 2, "H": 2, "W": 3}[axis] for axis in axes[1]], np.float32)
+
+    def model(x):
+        options = {"dimension_numbers": axes, "feature_group_count": 2, "rhs_dilation": (2, 1)}
+        return jax.lax.conv_general_dilated(x, kernel, (1, 2), [(1, 0), (0, 2)], **options)
+
+    run = functools.partial(Interpreter(channels_last=True), trace_model(model, x, len(x)))
+    np.testing.assert_allclose(run(x), model(x), rtol=1e-6)
+    assert "lhs_spec=(0, 3, 1, 2), rhs_spec=(3, 2, 0, 1)" in str(jax.make_jaxpr(run)(x))

@@ -98,3 +98,12 @@ def test_the_fast_network_is_a_plain_convolutional_one_and_is_proved(shape):
     batch = make_batch(KEY, images, None, noise, False)
     job = make_job(question, net, batch, noise, batch_size=None, share_noise=False, mesh=None)
     assert job.members[0].guard is None and job.pooling == net.pooling
+
+
+def test_an_input_that_pooling_makes_too_large_is_refused():
+    x = jnp.full((1, 7, 6, 2), 4000.0)  # Whole noise takes up to 8,192.
+    with pytest.raises(ValueError, match="too large"):
+        sj.certify(KEY, Corner(), x, NOISE)
+    with pytest.raises(ValueError, match="too large"):
+        sj.certify_dataset(KEY, Corner(), x, [0], NOISE)
+    assert not jax.jit(lambda x: sj.sample_counts(KEY, Corner(), x, NOISE, num_samples=8))(x).any()

@@ -207,6 +207,12 @@ REFUSED = {
     "top k": (
         lambda x: sj.certify_top_k(KEY, threshold, x * ONE, ZERO, G, k=1).radius[0], "vote_shares"
     ),
+    "pixels": (
+        lambda x: sj.certify_segmentation(
+            KEY, lambda v: jnp.stack([v, -v], -1), x * ONE, G, radius=0.1
+        ).mean_iou(ZERO[None]),
+        "noisy_logits",
+    ),
     "accuracy": (
         lambda x: sj.certified_accuracy(sj.certify(KEY, threshold, x * ONE, G), ZERO, 0), "radius"
     ),
@@ -246,6 +252,7 @@ def test_real_counts_have_two_derivatives_and_whole_ones_are_unchanged():
     np.testing.assert_allclose(second, curvature, rtol=0.02, atol=2e-7)
     whole = np.arange(1001)
     np.testing.assert_allclose(radius(whole.astype(float)), radius(whole), rtol=0, atol=3e-7)
+    assert sj.radius_from_counts(873.0, 1000, G, runner_up_count=127.0001) > 0
     for rounded in (jnp.bfloat16(900), 1000), (1e8, 10**8):
         with pytest.raises(TypeError, match="rounded up"):
             sj.radius_from_counts(*rounded, G)

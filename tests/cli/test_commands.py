@@ -271,3 +271,20 @@ def test_a_mistake_is_one_line(smoothjax, capsys, line, message):
 def test_a_map_from_labels_to_names_is_turned_round(tmp_path, text):
     (tmp_path / "classes.json").write_text(text)
     assert read_classes(str(tmp_path / "classes.json")) == {"n1": 7, "n0": 2}
+
+
+@pytest.mark.slow
+def test_a_cascade_of_shipped_models_in_bfloat16(smoothjax):
+    np.savez("test.npz", inputs=np.full((2, 32, 32, 3), 0.5, np.float32), labels=[0, 1])
+    said = smoothjax(
+        "certify --model cifar10-1.0 --then cifar10-1.0 --margins inf --dtype bfloat16 "
+        "--data test.npz --num-samples 100 --out a.tsv"
+    )
+    assert "the stages ran on 100.0%, 100.0% of the samples" in said.err
+    assert sj.models.pretrained("cifar10-1.0", dtype="bfloat16").model.layers[0].dtype == "bfloat16"
+
+
+def test_a_device_is_checked(smoothjax, monkeypatch):
+    assert smoothjax("check tails").out.count(" ok ") == 4
+    monkeypatch.setattr(sj.Laplace, "draw", lambda self, bits: 0.0 * bits[0])
+    assert "do not trust" in smoothjax("check tails", status=1).err

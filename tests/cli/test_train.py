@@ -1,15 +1,19 @@
 """What `train` and `demo` refuse before they train."""
 
+import shutil
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
 
+import smoothjax as sj
 from smoothjax._cli import main, train
 from smoothjax._cli.examples import check_not_ids
 from smoothjax._files.locks import locked
+from tests.helpers import FILES
 
+STATE = FILES / "training-v2.state"
 TRAIN = "train --data data.npz --sigma 1 --out"
 
 
@@ -68,3 +72,27 @@ def test_only_many_classes_that_are_mostly_empty_count_as_ids():
 
 def test_the_demo_checks_its_samples_first(refusal):
     assert "--num-samples" in refusal("demo --num-samples 3000000000")
+
+
+def test_an_interrupted_training_leaves_a_checkpoint(tmp_path, monkeypatch, capsys):
+    def interrupted(_, network, *__, on_epoch, **___):
+        on_epoch(network, {})
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(train, "fit", interrupted)
+    with pytest.raises(SystemExit):
+        main(f"train --data digits --sigma 1 --out {tmp_path}/net.safetensors".split())
+    assert "net.unfinished.safetensors holds the last" in capsys.readouterr().err
+    assert sj.models.load(tmp_path / "net.unfinished.safetensors").noise.sigma == 1
+
+
+def test_a_training_of_an_earlier_release_goes_on_with_its_own_defaults(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(train, "fit", fit := mock.Mock(side_effect=ValueError))
+    np.savez("data.npz", inputs=np.zeros((2, 16, 16, 3), np.float32), labels=[0, 1])
+    shutil.copy(STATE, "old.state")
+    for out, kind, optimizer in ("new", "FastNet", "muon"), ("old", "MLP", None):
+        with pytest.raises(SystemExit):
+            main(f"{TRAIN} {out}".split())
+        assert type(fit.call_args.args[1]).__name__ == kind
+        assert fit.call_args.kwargs.get("optimizer") == optimizer

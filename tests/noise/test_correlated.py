@@ -77,3 +77,12 @@ def test_a_scale_for_each_feature(family, law):
     cert = sj.certify(KEY, lambda v: v[:, 0, 1:] * np.array([-1, 1]), x, noise, num_samples=10_000)
     assert 0.85 * 2 / 8 < cert.radius[0] < 2 / 8  # The boundary is 2 away, along the wide feature.
     assert cert.covers(np.array([[[0, -1.7]]]))[0] and not cert.covers(np.array([[[0, -2.0]]]))[0]
+
+
+def test_a_subclass_of_laplace_covers_only_its_own_radius():
+    class Half(sj.Laplace):
+        def radius(self, z):
+            return super().radius(z) / 2
+
+    noise, z = Half(1.0), jnp.float32(2)
+    assert [noise.covers(z, share * noise.radius(z)[None]) for share in (0.99, 1.01)] == [1, 0]

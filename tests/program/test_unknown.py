@@ -296,7 +296,8 @@ def test_no_other_package_knows_the_primitives():
 def test_an_exported_infinity_is_a_flaw_unless_it_is_a_limit():
     limit, mask = np.array([np.inf, 1], "f"), np.array([[-np.inf, 0], [1, 0]], "f")
     assert is_sound(exported(lambda x: jnp.minimum(dense(x, W), limit), X))
-    assert is_sound(exported(lambda x: dense(x, W) + mask[0], X))
+    assert is_sound(exported(lambda x: jax.nn.log_softmax(dense(x, W) + mask[0]), X))
+    assert not is_sound(exported(lambda x: dense(x, jnp.maximum(-mask, 0)), X))
     assert not is_sound(exported(lambda x: dense(x, mask), X))
     narrow = jnp.array([[np.nan, 0], [1, 0]], jnp.float8_e4m3fn)
     assert not is_sound(exported(lambda x: dense(x, narrow.astype("f")), X))

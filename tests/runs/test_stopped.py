@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import smoothjax as sj
-from tests.helpers import FILES
+from tests.helpers import FILES, KEY, threshold
 from tests.reports import helpers as reports
 from tests.runs.helpers import (
     SECRET_KEY,
@@ -98,3 +98,20 @@ def test_stopping_within_a_tolerance_measures_every_radius():
     Path("run.tsv.json").unlink()
     assert sj.read_run("run.tsv").average_radius() == found.average_radius() > 0
     np.testing.assert_allclose(found.average_radius(), run().average_radius(), atol=0.01)
+
+
+def test_a_wrong_answer_gets_no_more_samples_once_it_is_certified():
+    x, labels = np.float32([[0.6], [0.6], [-0.3], [-0.3], [0]]), np.array([1, 0, 0, 1, 0])
+    options = {"num_samples": 20_000, "stop": sj.StopWithin(0.01)}
+    run = sj.certify_dataset(KEY, threshold, x, labels, sj.Gaussian(0.5), **options)
+    whole = sj.certify(KEY, threshold, x, sj.Gaussian(0.5), **options)
+    assert run.prediction.tolist() == whole.prediction.tolist() == [1, 1, 0, 0, -1]
+    np.testing.assert_array_equal(run.count[::2], whole.count[::2])
+    assert run.num_samples[1::2].max() < 500 < whole.num_samples[1::2].min()
+
+
+def test_a_long_run_says_how_long_it_will_take(monkeypatch, capsys):
+    monkeypatch.setattr("smoothjax._runs.dataset._LONG", 0)
+    monkeypatch.setattr("smoothjax._sampling.driver.SLICE_SECONDS", 0)
+    sj.certify_dataset(KEY, threshold, np.ones((5, 1)), [1] * 5, sj.Gaussian(0.5), num_samples=9900)
+    assert "50,000 samples take about 0 minutes. To shorten that, stop" in capsys.readouterr().err

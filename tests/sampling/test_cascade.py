@@ -142,3 +142,17 @@ def test_mistakes_are_named():
     ]:
         with pytest.raises(ValueError, match=message):
             sj.predict(KEY, sj.Cascade(stages, margins), X, NOISE)
+
+
+def test_a_log_knows_the_margin_of_a_cascade_that_takes_one_batch_size(tmp_path):
+    def fixed(x):
+        return x.reshape(64, 4) @ W[1]
+
+    def run(margin):
+        options = {"num_samples": 100, "path": tmp_path / "run", "batch_size": 64}
+        cascade = sj.Cascade([STAGES[0], fixed], [margin])
+        return sj.certify_dataset(KEY, cascade, X, np.zeros(12, int), NOISE, **options)
+
+    run(1.0)
+    with pytest.raises(ValueError, match="these differ: weights"):
+        run(1.001)
