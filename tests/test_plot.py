@@ -122,6 +122,7 @@ def test_the_bounds_cross_at_the_marked_radius():
     assert "0.611" in sj.plot.shifted_gaussians(0.9, 0.5, 0.5).lines[1].get_label()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", [sj.Gaussian(0.5), sj.Laplace(0.5)], ids=repr)
 def test_a_certified_region_is_the_ball_of_its_norm(noise):
     cert = sj.certify(KEY, threshold, POINTS, noise, num_samples=1000)

@@ -1,6 +1,7 @@
 """What early stopping saves and costs, on a replay of CIFAR-10."""
 
 import argparse
+import warnings
 from pathlib import Path
 
 import jax
@@ -55,6 +56,7 @@ def main() -> None:
     parser.add_argument("published", type=Path, help="the folder of published logs")
     parser.add_argument("--every", type=int, default=10, help="replay every k-th test image")
     options, cells = parser.parse_args(), {}
+    warnings.filterwarnings("ignore", "Accuracy is")  # The replay has in effect one class.
     for sigma in fashion.SIGMAS:
         data = replay_data(options.published / "cifar10" / f"gaussian-{sigma}.tsv", sigma)
         full, *stopped = (

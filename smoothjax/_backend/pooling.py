@@ -35,20 +35,20 @@ class StartsByPooling(nnx.Module):
         raise NotImplementedError
 
 
-class Split(NamedTuple):
+class Pooled(NamedTuple):
     """A model as `rest(pool(x, side))`. With a side of 1, `rest` is the model itself."""
 
     side: int
     rest: Model
 
 
-def split_pooling(model: Model, noise: Noise, shape: Shape) -> Split:
+def split_pooling(model: Model, noise: Noise, shape: Shape) -> Pooled:
     """Splits off the pooling that the noise may skip, for inputs that each have this shape."""
     if is_staged(model):  # Its stages must all see the same noisy copy.
         sides, rests = zip(*(split_pooling(x, noise, shape) for x in model.models), strict=True)
         if len(set(sides)) == 1 and sides[0] > 1:
             (rest := copy.copy(model)).models = rests
-            return Split(sides[0], rest)
+            return Pooled(sides[0], rest)
     # A subclass with a `__call__` of its own may do anything before it pools.
     if (
         isinstance(model, StartsByPooling)
@@ -57,8 +57,8 @@ def split_pooling(model: Model, noise: Noise, shape: Shape) -> Split:
         and type(noise) is Gaussian
         and np.ndim(noise.sigma) <= 1
     ):
-        return Split(model.pooling, model.after_pooling)
-    return Split(1, model)
+        return Pooled(model.pooling, model.after_pooling)
+    return Pooled(1, model)
 
 
 def pool(images: jax.Array, side: int) -> jax.Array:

@@ -57,7 +57,7 @@ def votes_panel(subject: Subject, choice: Choice, verdict: Verdict) -> bytes:
     if verdict.bound:
         ax.axvline(verdict.bound, color=colour(1), label="lower bound")
     ax.set(xlim=(0, 1.02), xlabel="share of the samples", ylim=(max(len(top), 4) - 0.5, -0.5))
-    ax.legend(loc="lower right", **LOOK | {"frameon": True, "edgecolor": "none"})
+    ax.legend(loc="lower left", handlelength=1.2, **LOOK)
     return _png(ax)
 
 
@@ -84,18 +84,18 @@ def gradient_panel(subject: Subject, choice: Choice, slope: np.ndarray | None) -
 def sweep_panel(subject: Subject, choice: Choice, found: Sequence[tuple[float, Verdict]]) -> bytes:
     """The radius at each scale. Another class than the chosen scale's is marked."""
     name = subject.noise.scale_field_name
-    ax, here = _axes(f"The radius against {name}"), dict(found)[choice.factor]
+    ax, here = _axes(f"The radius against {name}", top=0.78), dict(found)[choice.factor]
     scales, radii, ceilings, classes = np.array(
         [(subject.scale_at(factor), v.radius, v.ceiling, v.prediction) for factor, v in found]
     ).T
     ax.plot(scales, ceilings, ":", color=colour(6), label="ceiling")
     ax.plot(scales, radii, ".-", color=colour(0), label="radius")
-    if (other := (classes >= 0) & (classes != here.prediction)).any():
+    if (other := (classes >= 0) & (classes != here.votes.argmax())).any():
         ax.plot(scales[other], radii[other], "s", color=colour(1), label="another class")
     ax.plot(subject.scale_at(choice.factor), here.radius, "o", color="black", fillstyle="none")
-    top = 1.5 * max(radii.max(), here.ceiling / 2)
+    top = 1.15 * max(radii.max(), here.ceiling / 2)
     ax.set(xlabel=name, xlim=(0, None), ylim=(-0.04 * top, top))
-    ax.legend(loc="upper right", **LOOK)
+    ax.legend(loc=(0, 1), ncols=3, columnspacing=1, **LOOK)
     return _png(ax)
 
 
@@ -107,10 +107,10 @@ def side_by_side(pictures: Sequence[bytes]) -> bytes:
     return file.getvalue()
 
 
-def _axes(title: str, left: float = 0.14, bottom: float = 0.2) -> Axes:
+def _axes(title: str, left: float = 0.14, bottom: float = 0.2, top: float = 0.88) -> Axes:
     """Margins are fixed, since an automatic layout would draw everything twice."""
-    ax = Figure((3.8, 2.4), _DPI).add_axes((left, bottom, 0.97 - left, 0.88 - bottom))
-    ax.set_title(literal(title), fontsize="medium")
+    ax = Figure((3.8, 2.4), _DPI, layout="none").add_axes((left, bottom, 0.97 - left, top - bottom))
+    ax.set_title(literal(title), fontsize="medium", pad=6 + 173 * (0.88 - top))
     ax.tick_params(labelsize="small")
     ax.spines[["top", "right"]].set_visible(False)
     return ax

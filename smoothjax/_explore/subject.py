@@ -113,6 +113,8 @@ class Subject:
         for step in range(_STEPS if length else 0):
             tick(step / _STEPS)
             slope = self.gradient(choice, label, shift)
+            if self.noise.norm == 1:  # The steepest step moves one feature.
+                slope = slope * (np.abs(slope) == np.abs(slope).max())
             shift -= slope * (2.5 * length / _STEPS / (self._length(slope) or 1))
             shift *= min(length / (self._length(shift) or 1), 1)
         return shift * np.float32(length / (self._length(shift) or 1))

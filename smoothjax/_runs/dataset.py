@@ -181,7 +181,7 @@ def _fill(
 
     def foretell(pace: float) -> None:
         samples = len(missing) * int(job.question.stages.ends[-1])
-        if progress and samples > _LONG * pace > 0:
+        if progress and pace and samples > _LONG * pace:
             tqdm.write(_forecast(samples, pace, stops), sys.stderr)
 
     begins = start if stops or len(earlier.begun) else None

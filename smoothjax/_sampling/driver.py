@@ -81,7 +81,7 @@ def ask(
     return driver.answer()
 
 
-class Report(NamedTuple):
+class SliceEnd(NamedTuple):
     """Where a slice ended."""
 
     done: np.ndarray
@@ -118,7 +118,7 @@ class Driver(Generic[Answer]):
         self._slots = self._slots[0], state
         self._under_way.append((state.done, state.position, *counts))
 
-    def wait(self) -> Report:
+    def wait(self) -> SliceEnd:
         """Waits for the oldest slice, and fits the length of the next to the model's pace."""
         with self._running():
             done, position, calls, sound, apart, budget = jax.device_get(self._under_way.popleft())
@@ -133,7 +133,7 @@ class Driver(Generic[Answer]):
         self._budget = int(budget)
         fitting = SLICE_SECONDS * made / max(seconds, 1e-6)
         self._wish = int(np.clip(fitting, 1, min(_GROWTH * self._budget, MAX_COUNT)))
-        return Report(done, position, self._since - before)
+        return SliceEnd(done, position, self._since - before)
 
     def refill(self, batch: Batch, state: State, sources: np.ndarray) -> None:
         """Rearranges the slots. `sources` picks from the present ones, followed by the new."""

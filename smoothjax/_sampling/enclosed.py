@@ -16,12 +16,13 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from smoothjax._derivatives import without_gradient
-from smoothjax._noise.base import Noise, has_density
+from smoothjax._noise.base import Noise, Shape, has_density
 from smoothjax._sampling.engine import advance, first_state, keeps_rows_apart
 from smoothjax._sampling.forward import Batch, Forward, Sharing
 from smoothjax._sampling.job import Job
 from smoothjax._sampling.question import Answer, Findings, Question, find_faults
 
+Sums = tuple[Noise, jax.Array]  # Gradients in the noise, and in the flat inputs.
 _IN_MODEL = (
     "Votes have no gradient in a model's weights, its context or the options of a call. Use "
     "`vote_shares` with a `temperature`, or `soft_radius`. To treat the model as a constant, apply "
@@ -129,7 +130,7 @@ def _gradients(
     return _plus(direct, noise), unpool(inputs.reshape(pooled.shape))[0]
 
 
-def _sum_scores(job: Job, batch: Batch, slopes: jax.Array) -> tuple[Noise, jax.Array]:
+def _sum_scores(job: Job, batch: Batch, slopes: jax.Array) -> Sums:
     """Goes through the samples of the inputs that have a slope, end to end."""
     stages, layout, own = job.question.stages, job.layout, job.program.rows
     forward = Forward.of(
@@ -141,26 +142,43 @@ def _sum_scores(job: Job, batch: Batch, slopes: jax.Array) -> tuple[Noise, jax.A
     offsets = jnp.arange(own, dtype=jnp.uint32) + jnp.uint32(layout.replica() * own)
 
     def add(carry: tuple) -> tuple:
-        place, position, in_noise, in_inputs = carry
+        place, position, sums = carry
         places, positions = place + (position + offsets) // each, (position + offsets) % each
         slots, positions = layout.own(order[jnp.minimum(places, count - 1)]), layout.own(positions)
-        drawn = forward.draw(slots, positions)
+        # Without the barrier, XLA would draw the noise again for each of its uses.
+        drawn = jax.lax.optimization_barrier(forward.draw(slots, positions))
         votes = job.question.tally.read(job.outputs(forward.rows(slots, drawn)), jnp.bool_(True))
         weights = slopes[slots, (positions >= stages.selection).astype(jnp.int32), votes]
         weights = jnp.where(places < count, weights, 0)
-
-        def weighted(noise: Noise, drawn: jax.Array) -> jax.Array:
-            return (weights * noise.for_flat_inputs(shape).log_density(drawn)).sum()
-
-        # The noisy copy stays where it is, so its noise moves against the input.
-        noise, against = jax.grad(weighted, (0, 1))(job.noise, drawn)
-        in_inputs = in_inputs.at[slots].subtract(against.astype(in_inputs.dtype))
+        sums = _add_scores(job.noise, shape, sums, slots, weights, drawn)
         position += own * layout.replicas
-        return place + position // each, position % each, _plus(in_noise, noise), in_inputs
+        return place + position // each, position % each, sums
 
     zeros = jax.tree.map(jnp.zeros_like, (job.noise, batch.inputs.reshape(len(slopes), -1)))
-    start = jnp.uint32(0), jnp.uint32(0), *zeros
-    return layout.total(jax.lax.while_loop(lambda carry: carry[0] < count, add, start)[2:])
+    start = jnp.uint32(0), jnp.uint32(0), zeros
+    return layout.total(jax.lax.while_loop(lambda carry: carry[0] < count, add, start)[2])
+
+
+def _add_scores(
+    noise: Noise, shape: Shape, sums: Sums, slots: jax.Array, weights: jax.Array, drawn: jax.Array
+) -> Sums:
+    """Adds the weighted scores of a batch. Rows of weight 0, usually most, are skipped."""
+    order, count, size = jnp.argsort(weights == 0), (weights != 0).sum(), -(-len(slots) // 16)
+
+    def add(number: jax.Array, sums: Sums) -> Sums:
+        places = number * size + jnp.arange(size)
+        rows = order[jnp.minimum(places, count - 1)]
+        factors = jnp.where(places < count, weights[rows], 0)
+
+        def weighted(noise: Noise, drawn: jax.Array) -> jax.Array:
+            return (factors * noise.for_flat_inputs(shape).log_density(drawn)).sum()
+
+        # The noisy copy stays where it is, so its noise moves against the input.
+        in_noise, against = jax.grad(weighted, (0, 1))(noise, drawn[rows])
+        in_inputs = sums[1].at[slots[rows]].subtract(against.astype(sums[1].dtype))
+        return _plus(sums[0], in_noise), in_inputs
+
+    return jax.lax.fori_loop(0, (count + size - 1) // size, add, sums)
 
 
 _plus = functools.partial(jax.tree.map, jnp.add)

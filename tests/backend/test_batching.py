@@ -155,6 +155,7 @@ def test_convolutions_are_fused_only_where_onednn_is_right(monkeypatch, model, f
     assert (options[0] in make_job(model, (4, 4, 2)).options) == fused
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not tuning.CPU.fused_options, reason="oneDNN is not used on this release")
 def test_a_fused_resnet_computes_what_a_plain_one_does():
     model = sj.models.ResNet(8, 3, rngs=nnx.Rngs(1))

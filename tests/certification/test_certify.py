@@ -26,6 +26,7 @@ def test_coverage_and_tightness_on_a_linear_classifier(bound):
     assert np.quantile(np.abs(distance) - cert.radius, 0.95) < 0.06
 
 
+@pytest.mark.slow
 def test_the_runner_up_bound_is_sound_and_gains_among_many_classes():
     """Class 0 has probability 0.4, and six others have 0.1 each."""
     edges = jnp.array(stats.norm.ppf(np.arange(4, 10) / 10, scale=0.5), jnp.float32)
@@ -52,6 +53,7 @@ def test_the_radius_is_that_of_the_counts(strict):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bound", ["one_vs_rest", "runner_up"])
 def test_nan_logits_vote_for_no_class(bound):
     def model(x):  # NaN on the left, which is most of the mass for the first input.
@@ -103,6 +105,7 @@ def test_float64_mode_works():
         assert 0.4 < cert.radius[0] <= 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "noise, limit", [(sj.Gaussian(1.0), 5.43), (sj.Laplace(1.0), 16.64)], ids=repr
 )
@@ -151,6 +154,7 @@ def test_the_named_minimum_of_samples_can_answer():
     assert sj.certify(KEY, threshold, column(9), NOISE, num_samples=10).prediction == 1
 
 
+@pytest.mark.slow
 def test_predict_is_the_two_sided_binomial_test():
     answers = sj.predict(KEY, threshold, jnp.zeros((4000, 1)), NOISE, num_samples=101, alpha=0.1)
     expected = 2 * stats.binom.sf(stats.binom.isf(0.05, 101, 0.5), 101, 0.5)
@@ -167,6 +171,7 @@ def test_certified_accuracy_and_display():
         sj.certified_accuracy(cert, [1, 0], 0)
 
 
+@pytest.mark.slow
 def test_a_certificate_says_why_it_abstained_under_jit_too():
     def run(sigma, weight):
         def model(x):

@@ -58,6 +58,7 @@ KINDS = [top_k, segmentation, sets, ablation, patches]
 EXPECTED = np.array([0, 1, sj.ABSTAIN, sj.ABSTAIN])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_under_jit_on_a_mesh_with_context_and_nan(kind, mesh, strict):
     run = jax.jit(lambda x, signs: kind(model, x, context=signs, mesh=mesh))

@@ -101,6 +101,7 @@ def test_a_callback_with_context_and_a_sigma_for_each_feature():
     np.testing.assert_allclose(in_sigma, truth[1:], atol=0.04)
 
 
+@pytest.mark.slow
 def test_it_composes_with_vmap():
     def slope(key):
         share = functools.partial(sj.vote_shares, key, threshold, noise=sj.Gaussian(1.0))
@@ -236,6 +237,7 @@ def test_a_certificate_may_be_a_constant_of_a_loss():
     assert slope == radius > 0
 
 
+@pytest.mark.slow
 def test_real_counts_have_two_derivatives_and_whole_ones_are_unchanged():
     def exact(k):
         return 0.5 * exact_score(k, 1000, 0.001)

@@ -15,6 +15,7 @@ def linear(x):
     return x @ jnp.array([3.0, 4.0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("quantile", [0.5, 0.9])
 @pytest.mark.optimised
 def test_coverage_and_tightness(quantile):

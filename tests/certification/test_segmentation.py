@@ -60,6 +60,7 @@ def test_two_million_pixels_need_75_samples():
         jax.eval_shape(certify(74), image)
 
 
+@pytest.mark.slow
 def test_groups_of_inputs_change_nothing_and_other_noise_works(monkeypatch):
     def model(tokens):
         return signs(jnp.tile(tokens.sum(1, keepdims=True), (1, 3)) - 0.5)

@@ -15,6 +15,7 @@ def calibrate(size, radius, key=KEY, model=threshold, **options):
     return sj.calibrate_sets(key, model, inputs, labels, NOISE, radius=radius, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.optimised
 def test_coverage_is_met_and_tight_under_the_worst_attack():
     """All inputs are 0, and a shift to -1 lowers the label's score as far as any can."""
@@ -57,6 +58,7 @@ def test_other_noise_is_refused():
         sj.calibrate_sets(KEY, threshold, jnp.zeros((99, 1)), [0] * 99, sj.Uniform(1), radius=0)
 
 
+@pytest.mark.slow
 def test_a_calibration_refuses_another_model_but_not_its_own_rounding():
     def scaled(factor):
         return jax.tree_util.Partial(lambda t, x: 100 + t * threshold(x), np.float32(factor))

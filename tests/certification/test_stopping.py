@@ -19,6 +19,7 @@ def test_the_looks_spend_exactly_alpha(total):
     assert looks == sorted(set(looks)) and looks[-1] == total
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bound", ["one_vs_rest", "runner_up"])
 @pytest.mark.parametrize("stop", [sj.StopAtRadii([1.0]), sj.StopWithin(0.02)])
 @pytest.mark.optimised
@@ -39,6 +40,7 @@ def test_each_look_is_paid_for():
     assert cert.radius[0] == pytest.approx(exact_score(used, used, 0.001 * shares[0]), abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.optimised
 def test_stopping_saves_samples_and_keeps_the_answer():
     x = jnp.linspace(0, 3, 100)[:, None]

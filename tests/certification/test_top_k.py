@@ -60,6 +60,7 @@ def stripes(x):
     return jax.nn.one_hot(jnp.where(x[:, 0] < 0, 0, jnp.where(x[:, 1] < 0, 1, 2)), 4)
 
 
+@pytest.mark.slow
 @pytest.mark.optimised
 def test_coverage_and_tightness_on_the_worst_classifier():
     inputs, labels = np.float32([[-0.5, 0]] * 2000), np.zeros(2000, int)

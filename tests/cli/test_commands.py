@@ -65,6 +65,7 @@ def test_the_fixed_form_in_a_process_of_its_own(smoothjax):
     assert "100.0" in smoothjax(CERTIFY).out  # Another process finds the same fingerprints.
 
 
+@pytest.mark.slow
 def test_train_certify_resume_and_report(smoothjax, tmp_path):
     smoothjax(
         "train --data digits --sigma 0.25 --noise quantized-gaussian --levels 17 --epochs 4 "
@@ -88,6 +89,7 @@ def test_train_certify_resume_and_report(smoothjax, tmp_path):
     assert Image.open("p.png").size == (900, 600) and not list(tmp_path.glob("*.state"))
 
 
+@pytest.mark.slow
 def test_a_folder_of_images(smoothjax, tmp_path):
     for number, pixels in enumerate(PIXELS):
         (folder := tmp_path / "images" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
@@ -101,6 +103,7 @@ def test_a_folder_of_images(smoothjax, tmp_path):
     assert run.prediction.tolist() == run.label.tolist() == [0, 0, 1, 1] and run.norm == 1
 
 
+@pytest.mark.slow
 def test_a_checkpoint_labels_a_folder_that_lacks_a_class(smoothjax, tmp_path):
     for name, colour in {"ant": "red", "bee": "lime", "cat": "blue"}.items():
         for number in range(8):
@@ -152,6 +155,7 @@ def test_a_named_data_set_is_labelled_by_the_names_of_the_models_classes(tmp_pat
     )
 
 
+@pytest.mark.slow
 def test_a_table_is_trained_on_and_certified(smoothjax, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "train.csv").write_text("mass,kind,age\n" + "900,owl,3\n100,ant,5\n" * 8)

@@ -42,6 +42,7 @@ def loader():
 """
 
 
+@pytest.mark.slow
 def test_train_and_certify(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())

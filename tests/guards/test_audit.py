@@ -139,6 +139,7 @@ def test_misses_are_as_rare_as_the_guarantee_says():
     assert sum(map(is_missed, range(30))) <= 7  # The guarantee allows (1 + 4) / e^4, or 9%.
 
 
+@pytest.mark.slow
 def test_under_jit_on_a_mesh_every_input_abstains(mesh):
     options = {"num_samples": 256, "batch_size": 4, "mesh": mesh}
     run = jax.jit(lambda x: sj.certify(KEY, OUTSIDE, x, GAUSSIAN, **options))
@@ -157,6 +158,7 @@ def test_a_row_that_fails_its_audit_reaches_no_log(tmp_path):
     assert "\n4\t" not in path.read_text()
 
 
+@pytest.mark.slow
 def test_no_dependence_planted_in_pytorch_gets_a_false_certificate():
     torch = pytest.importorskip("torch")
     module, refusals = torch.nn.Identity(), 0

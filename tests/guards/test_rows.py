@@ -136,6 +136,7 @@ def in_pairs(x):
     return late(x.reshape(2, -1, 2).reshape(x.shape))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [late, consensus, leaking, false_rule, in_pairs])
 def test_what_no_trial_finds_gets_the_votes_of_each_row_alone(model):
     inputs = np.float32([[0.3, 0]] * 4 + [[-0.3, 100]])

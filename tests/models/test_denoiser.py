@@ -62,6 +62,7 @@ def test_a_predictor_behind_a_callback_is_certified(folder):
     assert cert.prediction == 1 and 0.22 < cert.radius[0] <= 0.25
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "schedule"),
     [
@@ -92,6 +93,7 @@ def test_a_saved_pipeline_matches_diffusers(tmp_path, changes, schedule, strict)
         denoiser(noisy[:, :7])
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_the_cifar10_model_matches_diffusers():
     diffusers, name = pytest.importorskip("diffusers"), "google/ddpm-cifar10-32"

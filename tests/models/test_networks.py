@@ -72,6 +72,7 @@ def test_resnets_have_their_published_sizes(depth, classes, millions):
     )
 
 
+@pytest.mark.slow
 def test_a_bfloat16_network_certifies():
     model = sj.models.LeNet((16, 16, 1), 3, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
     x = 5 * jnp.ones((1, 16, 16, 1))

@@ -69,6 +69,7 @@ def test_only_timm_settings_that_change_the_function_are_refused(tmp_path, chang
         sj.models.pretrained_resnet(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.parametrize("depth", [18, 50])
 def test_timm_weights_match_pytorch(depth):
@@ -79,6 +80,7 @@ def test_timm_weights_match_pytorch(depth):
     assert_like_torch(sj.models.pretrained_resnet(name), twin, PHOTOS)
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_a_pretrained_resnet_is_certified_on_photographs():
     model = sj.models.pretrained_resnet("timm/resnet18.a1_in1k")

@@ -64,6 +64,7 @@ def test_a_saved_classifier_matches_transformers(tmp_path, kind):
         assert_close(forward(model, np.asarray(PHOTO)[None] / np.float32(255)), expected, 0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.parametrize("name", ["microsoft/resnet-50", "google/vit-base-patch16-224"])
 def test_a_classifier_from_the_hub_matches_transformers(tmp_path, name):

@@ -30,6 +30,7 @@ def alarm(tokens):
     return jax.nn.one_hot((tokens == 2).any(1).astype(int), 2)
 
 
+@pytest.mark.slow
 @pytest.mark.optimised
 def test_coverage_and_tightness():
     """With one 2, class 0 has p = 0.9, for which the bound is 4.85 tokens. In truth 5 are safe."""
@@ -83,6 +84,7 @@ def test_the_region_counts_pixels_and_holds_no_other_ball():
     assert [cert.covers(1e9 * delta)[0] for delta in changed] == [True, False]
 
 
+@pytest.mark.slow
 def test_fit_trains_on_tokens():
     labels = np.arange(64) % 2
     tokens = np.tile(labels[:, None] + 1, 12).astype(np.uint8)

@@ -21,6 +21,7 @@ def test_the_samples_are_standard_once_the_shape_is_undone():
     assert stats.kstest(white.ravel(), "norm").pvalue > 0.001
 
 
+@pytest.mark.slow
 def test_the_ellipsoid_of_a_half_space_reaches_its_boundary_and_no_further():
     w, x = np.array([1.0, -0.5, 2]), np.full((2000, 3), 0.5, np.float32)
     cert = sj.certify(KEY, lambda v: v @ np.c_[-w, w], x, NOISE, num_samples=2000, alpha=0.05)

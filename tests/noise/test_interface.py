@@ -91,6 +91,7 @@ def certify(noise, x, **options):
     return sj.certify(KEY, threshold, x, noise, num_samples=100, **options)
 
 
+@pytest.mark.slow
 def test_the_library_uses_every_member_of_a_users_family():
     noise, x = Everything([[1.0], [2.0]]), -jnp.ones((1, 2, 2))
     seen = sj.noisy_logits(KEY, lambda x: x.reshape(-1, 4), x, noise, num_samples=1)

@@ -29,6 +29,7 @@ def contradictory(noise):
     return bool(differ & cert.covers(x[::-1] - x).any())
 
 
+@pytest.mark.slow
 def test_low_order_bits_defeat_gaussian_noise_but_not_quantized_noise():
     assert contradictory(sj.Gaussian(0.5))
     assert not contradictory(sj.QuantizedGaussian(0.5))

@@ -20,6 +20,7 @@ def centred(x):
     return threshold(x - EDGE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", FAMILIES, ids=repr)
 @pytest.mark.optimised
 def test_coverage_and_tightness(noise):
@@ -33,6 +34,7 @@ def test_coverage_and_tightness(noise):
     assert np.all((0.93 * truth < radius) & (radius <= truth))
 
 
+@pytest.mark.slow
 @pytest.mark.optimised
 def test_uniform_l_infinity_radius_is_sound_and_tight():
     """The worst classifier is wrong wherever the shifted box leaves the first, and in a slab."""
@@ -63,6 +65,7 @@ def test_uniform_l_infinity_radius_does_not_cancel(size):
     assert 0.9999 * exact < radius <= exact
 
 
+@pytest.mark.slow
 def test_the_ellipsoid_touches_a_linear_boundary():
     sigma, w = np.array([0.1, 1.0, 5.0]), np.array([3.0, -0.5, 0.1])
     noise, x = sj.Gaussian(sigma), jnp.tile(jnp.array([0.4, 0.0, 0.0]), (3000, 1))
@@ -76,6 +79,7 @@ def test_the_ellipsoid_touches_a_linear_boundary():
     assert sj.certify(KEY, model, x[:10], noise).covers(0.93 * nearest[:10]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", [*FAMILIES[:3], sj.Gaussian(np.array([0.2, 0.4]))], ids=repr)
 @pytest.mark.parametrize("norm", [1, 2, math.inf])
 def test_radius_in_is_the_largest_ball_that_is_covered(noise, norm):

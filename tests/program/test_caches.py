@@ -7,6 +7,7 @@ import jax
 import jax.extend
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import smoothjax as sj
 from smoothjax._program import caches
@@ -16,6 +17,7 @@ from tests.helpers import KEY, column, compilations, threshold
 X = np.ones((1, 2), np.float32)
 
 
+@pytest.mark.slow
 def test_old_weights_are_let_go_and_the_callers_code_stays_compiled(monkeypatch):
     monkeypatch.setattr(caches, "_MOST_BYTES", 10 * caches._TRACE_BYTES)
     box = {"w": jnp.eye(2)}

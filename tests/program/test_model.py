@@ -66,6 +66,7 @@ MODELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", MODELS)
 def test_new_weights_are_used_and_do_not_recompile(kind):
     assert certify(MODELS[kind](W)).prediction.tolist() == [1, 0]

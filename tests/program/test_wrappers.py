@@ -111,6 +111,7 @@ WRAPPERS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_random_wrappers_vote_as_a_plain_loop_does(seed):
     rng = np.random.default_rng(seed)

@@ -57,6 +57,7 @@ def certify_constant(model, head, inputs, context=None):
         assert (cert.prediction == winner).all() and (cert.radius > 0).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sharded", [False, True])
 def test_the_votes_are_those_of_the_same_function_in_jax(sharded, mesh):
     module = linear().train()
@@ -144,6 +145,7 @@ def test_batches_get_the_type_of_the_weights(dtype):
     assert_close(sj.from_torch(module)(POINTS), module(torch.tensor(POINTS).to(dtype)).float())
 
 
+@pytest.mark.slow
 def test_the_context_arrives_as_tensors():
     def call(module, x, context):
         assert context["length"].min() > 0
@@ -221,6 +223,7 @@ def test_modules_whose_mode_is_fixed_run_too():
         assert_close(sj.from_torch(fixed)(POINTS), module(x))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU's batches are larger")
 def test_the_default_batch_follows_the_activations():
     def rows(width):
@@ -247,6 +250,7 @@ def test_the_fingerprint_covers_every_tensor_but_not_the_mode():
     assert len(seen) == 1 + len(tensors)
 
 
+@pytest.mark.slow
 def test_the_command_line_takes_a_module_and_notices_new_weights(tmp_path, monkeypatch, capsys):
     module = convnet()
     monkeypatch.setitem(sys.modules, "zoo", types.SimpleNamespace(make=lambda: module))
@@ -319,6 +323,7 @@ def test_a_cifar_resnet():
     certify_constant(model, module.fc, x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ViT", "ResNet"])
 def test_an_image_classifier_of_transformers(name):
     transformers = pytest.importorskip("transformers")
@@ -347,6 +352,7 @@ def test_distilbert_with_noise_on_its_embeddings():
     certify_constant(model, module.classifier, x, mask)
 
 
+@pytest.mark.slow
 def test_a_unet_of_diffusers_denoises_as_the_native_one_does(tmp_path):
     diffusers = pytest.importorskip("diffusers")
     blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
@@ -364,6 +370,7 @@ def test_a_unet_of_diffusers_denoises_as_the_native_one_does(tmp_path):
     certify_constant(model, classifier[-1], IMAGES)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", ["bfloat16", "autocast", "float16 weights"])
 def test_deep_networks_in_low_precision_are_accepted(kind):

@@ -31,6 +31,7 @@ from tests.runs.helpers import (
 from tests.runs.helpers import close_classes as model
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*unfinished line")
 @pytest.mark.parametrize("options", [{}, {"stop": STOP, "indices": range(13, 0, -1)}])
 def test_shards_merge_into_the_unsplit_run(options):
@@ -92,6 +93,7 @@ def test_other_mistakes_with_shards_are_named():
         run(shard=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "before, after",
     [

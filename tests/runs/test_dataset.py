@@ -34,6 +34,7 @@ def test_the_log_holds_what_certify_gives_rounded_down(log):
     assert_same(sj.read_run(log).radius, run().radius)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "noise, options",
     [
@@ -69,6 +70,7 @@ def test_it_resumes_from_any_byte(log):
         assert log.read_bytes().startswith(data[: data.rfind(b"\n", 0, size) + 1])
 
 
+@pytest.mark.slow
 def test_a_row_that_is_finished_before_its_turn_is_stored_and_not_repeated(tmp_path, monkeypatch):
     x, path, model = np.float32([[3], [0.25], [-0.25]]), tmp_path / "run.tsv", Counted()
     options = {"x": x, "y": [1, 1, 0], "model": model, "stop": sj.StopAtRadii(0.6)}
@@ -160,6 +162,7 @@ def on_host(bias):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "first, second, name",
     [

@@ -62,6 +62,7 @@ def contents():
     return {path: path.read_bytes() for path in Path().glob("[!.]*")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [1, 2, 3])
 @pytest.mark.parametrize("edit", EDITS)
 def test_a_log_is_refused_to_an_edited_model(edit, version):
@@ -96,6 +97,7 @@ def test_old_votes_of_a_callback_that_mixes_rows_are_refused():
         run("run.tsv", **options)
 
 
+@pytest.mark.slow
 def test_a_model_of_one_batch_size_is_logged_and_resumed():
     model = jax.export.export(jax.jit(close_classes))(jax.ShapeDtypeStruct((50, 4), "f")).call
     with pytest.warns(UserWarning, match="slow"):
@@ -103,6 +105,7 @@ def test_a_model_of_one_batch_size_is_logged_and_resumed():
     assert counts == [run().count.tolist()] * 2
 
 
+@pytest.mark.slow
 def test_an_edited_pytorch_module_is_refused():
     torch = pytest.importorskip("torch")
 
@@ -146,6 +149,7 @@ def test_old_shards_of_different_releases_are_merged_once_they_are_checked():
     assert_equal(sj.merge_runs(["0.tsv", "1.tsv"]), run())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [2, 3])
 def test_the_rounding_of_a_deep_model_in_bfloat16_is_no_change(version):
     rng = np.random.default_rng(0)

@@ -80,6 +80,7 @@ def test_a_stored_log_opens_is_checked_and_names_its_task_without_settings(name,
     assert sj.read_run("run.tsv").task == stored.task == task
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "inputs", "norm"),
     [

@@ -45,6 +45,7 @@ def test_the_votes_are_those_of_the_definition(average, how, mesh, monkeypatch):
         np.testing.assert_array_equal(found, by_definition(margins, average, 500)[0])
 
 
+@pytest.mark.slow
 def test_early_stopping_with_rows_that_run_ahead_and_context():
     stages = [lambda x, scale, w=w: scale * (x @ w) for w in W]
     cascade, scale = sj.Cascade(stages, [1.0, 0.5]), np.linspace(0.5, 2, len(X))[:, None]
@@ -54,6 +55,7 @@ def test_early_stopping_with_rows_that_run_ahead_and_context():
     assert len(set(routed.num_samples.tolist())) > 2
 
 
+@pytest.mark.slow
 def test_a_later_stage_runs_only_on_its_rows_and_a_run_reports_them(tmp_path, monkeypatch):
     monkeypatch.setattr(driver, "SLICE_SECONDS", 100)
     last = Counted(STAGES[2])
@@ -82,6 +84,7 @@ def outside(function):
     return model
 
 
+@pytest.mark.slow
 def test_each_stage_has_its_own_guard():
     def alone(x):  # It cannot be proved, and is honest.
         return jnp.diag(jnp.ones(len(x))) @ x @ W[0]
@@ -102,6 +105,7 @@ def test_each_stage_has_its_own_guard():
         assert not votes(*STAGES[:2], lambda x: x @ (W[2] * np.nan)).any()
 
 
+@pytest.mark.slow
 def test_gradients_and_attacks_follow_the_stage_that_answers():
     cascade, x = sj.Cascade([threshold, lambda x: threshold(x - 0.2)], [1.0]), jnp.full((1, 2), 0.4)
 
@@ -144,6 +148,7 @@ def test_mistakes_are_named():
             sj.predict(KEY, sj.Cascade(stages, margins), X, NOISE)
 
 
+@pytest.mark.slow
 def test_a_log_knows_the_margin_of_a_cascade_that_takes_one_batch_size(tmp_path):
     def fixed(x):
         return x.reshape(64, 4) @ W[1]

@@ -19,6 +19,7 @@ def model(x, context):
     return threshold(jnp.where(context["mask"], x, 0) + context["shift"][:, None])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "function, options",
     [

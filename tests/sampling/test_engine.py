@@ -36,6 +36,7 @@ def plain_counts(words, num_samples):
     return np.array(rows)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [None, 1, 6, 64, 5000])
 @pytest.mark.parametrize("share_noise", [False, True])
 def test_counts_do_not_depend_on_the_batch_size(batch_size, share_noise):
@@ -86,6 +87,7 @@ RELEASED = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [7, 4096])
 @pytest.mark.parametrize("options, count, used, radius", RELEASED)
 def test_results_are_those_of_the_first_release(batch_size, options, count, used, radius, strict):
@@ -129,6 +131,7 @@ def test_another_tally_needs_no_other_loop(mesh):
     assert_same(found[..., 0], (X[:, None] + drawn > 0).sum(1))
 
 
+@pytest.mark.slow
 def test_memory_and_code_do_not_grow_with_the_samples():
     def compiled(n):
         return (
@@ -152,6 +155,7 @@ def test_counts_go_past_the_integers_of_float32():
     assert votes.dtype == jnp.int32 and votes.tolist() == [[0, n]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [sj.models.MLP, sj.models.BandNet])
 def test_sharing_the_first_layer_keeps_the_votes(kind):
     model = kind(
@@ -193,6 +197,7 @@ def convolve(x, layout):
     return jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", None, None, layout)[..., 0, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [

@@ -47,6 +47,7 @@ def test_selection_does_not_see_the_estimation_samples():
     assert cert.count.mean() == pytest.approx(2, abs=0.06)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("impl", ["threefry2x32", "rbg", "unsafe_rbg"])
 def test_each_input_gets_its_own_noise_from_any_kind_of_key(impl):
     key = jax.random.key(3, impl=impl)

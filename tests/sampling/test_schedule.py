@@ -42,6 +42,7 @@ def test_the_largest_counts_do_not_overflow():
     assert 2**29 < share.sum() <= 2**30 and share.sum() % 128 == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", STOPS)
 def test_one_input_and_a_few(stop):
     """Inputs of NaN are never sampled, so that one compilation serves for any number."""
@@ -51,6 +52,7 @@ def test_one_input_and_a_few(stop):
         assert_few_wasted(cert.num_samples[: len(values)], 16384)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "stop, batch_size, share_noise",
     [

@@ -16,6 +16,7 @@ from tests.helpers import KEY, ROOT, assert_same, finish, python
 from tests.sampling.helpers import HEAD, HIDDEN, ROWS, X, model, network, votes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "size, noise, options",
     [
@@ -40,6 +41,7 @@ def test_certify(mesh, size, noise, options):
     assert alone.prediction[0] == 1
 
 
+@pytest.mark.slow
 def test_predict_and_quantiles_on_a_mesh_with_two_explicit_axes():
     mesh, noise = jax.make_mesh((2, 4), ("a", "b"), devices=jax.devices("cpu")), sj.Gaussian(0.25)
     assert_same(*(sj.predict(KEY, model, X, noise, mesh=m) for m in (None, mesh)))
@@ -51,6 +53,7 @@ def test_predict_and_quantiles_on_a_mesh_with_two_explicit_axes():
     )
 
 
+@pytest.mark.slow
 def test_a_sharded_certificate_can_be_used(mesh):
     explicit = jax.make_mesh((8,), ("devices",), devices=jax.devices("cpu"))
     for devices in (mesh, explicit):
@@ -105,6 +108,7 @@ def expected():
     return votes(Partial(network, HIDDEN, HEAD))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("under_jit", [False, True])
 @pytest.mark.parametrize("case", ["inputs", "ambient", "weights", "ambient weights", "constraint"])
@@ -124,6 +128,7 @@ def test_shardings_change_no_vote(kind, under_jit, case, expected):
         assert_same((jax.jit(run) if under_jit else run)(head, x), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_sharded_weights_stay_sharded(kind, monkeypatch):
     """No device may hold the whole of the large matrix, at any point in the compiled code."""
@@ -144,6 +149,7 @@ def test_sharded_weights_stay_sharded(kind, monkeypatch):
     assert "20,511]" in seen[0] and "40,511]" not in seen[0]  # The other axis splits the rows.
 
 
+@pytest.mark.slow
 def test_a_data_set_with_sharded_inputs_and_weights(tmp_path):
     mesh, labels = grid(AxisType.Explicit), np.arange(4)
 

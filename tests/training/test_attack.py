@@ -20,6 +20,7 @@ def lengths(delta):
     return np.linalg.norm(np.asarray(delta, float).reshape(len(delta), -1), axis=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1e-3, 1e4])
 def test_it_flips_a_linear_model_just_beyond_the_true_distance(scale):
     def model(x):
@@ -29,6 +30,7 @@ def test_it_flips_a_linear_model_just_beyond_the_true_distance(scale):
     assert sj.predict(KEY, model, moved, NOISE, num_samples=100_000).tolist() == [1, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.optimised
 def test_it_finds_no_flip_inside_the_certified_radius_but_does_outside(trained, digits):
     x = digits.test.inputs[:64]
@@ -47,6 +49,7 @@ def test_it_finds_no_flip_inside_the_certified_radius_but_does_outside(trained, 
     assert flips(2 * radius + 0.3).mean() > 0.8
 
 
+@pytest.mark.slow
 def test_each_option_has_its_effect(trained, digits):
     x, y = (part[:32] for part in digits.test)
 

@@ -163,7 +163,7 @@ def test_both_take_every_form(form, fed):
 @pytest.mark.parametrize(
     "inputs, labels, message",
     [
-        (X, np.full((16, 2), 0.5), "not a single 1 among zeros"),
+        (X, np.full((16, 2), 0.6), "not a single 1 among zeros|sum to 1"),
         (X, Y + 0.5, "must be integers"),
         (X, jnp.asarray(257 * Y, jnp.bfloat16), "may have been rounded"),
         (X, Y[1:], "each of the 16 inputs"),
@@ -203,6 +203,7 @@ def test_bfloat16_tensors_as_inputs_and_context(fed):
     assert_same((fed[0].inputs, fed[0].context["factor"]), (same[rows], plain["factor"][rows]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", [functools.partial(fit, target_radius=None), certify])
 def test_the_advice_about_grain_works(call, fed):
     kept = grain().filter(lambda item: item["image"][1] > 50)
@@ -227,6 +228,7 @@ def batches(shift=0):
             yield {"image": PIXELS[rows], "label": Y[rows], "index": rows + shift}
 
 
+@pytest.mark.slow
 def test_a_data_set_and_a_loader_train_and_resume_as_arrays_do(tmp_path):
     expected = fit(PIXELS, Y, batch_size=8)
     kinds = {Source: {"batch_size": 8}, batches: {"steps_per_epoch": 2, "num_inputs": 16}}

@@ -36,6 +36,7 @@ def assert_as_alone(model):
 kinds = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 
 
+@pytest.mark.slow
 def test_sharded_data_and_dropout_and_certifying_the_result():
     mesh = grid(AxisType.Explicit)
     x, y, context = jax.device_put((X, Y, CONTEXT), NamedSharding(mesh, PartitionSpec("data")))
@@ -44,6 +45,7 @@ def test_sharded_data_and_dropout_and_certifying_the_result():
     assert_same([counts(model), counts(model, mesh=mesh)], [counts(alone())] * 2)
 
 
+@pytest.mark.slow
 @kinds
 def test_an_ambient_mesh_splits_the_batch(kind):
     seen = []
@@ -61,6 +63,7 @@ def test_an_ambient_mesh_splits_the_batch(kind):
     assert_as_alone(model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["named", "bare", "reshard"])
 def test_a_model_with_sharding_constraints(how, tmp_path):
     mesh, spec = (
@@ -76,6 +79,7 @@ def test_a_model_with_sharding_constraints(how, tmp_path):
     assert_as_alone(fit(Net(constrain), mesh=mesh, state_path=path))
 
 
+@pytest.mark.slow
 @kinds
 def test_sharded_weights_and_moments_stay_sharded_through_a_resume(kind, tmp_path, monkeypatch):
     mesh, path, shards, step = grid(kind), tmp_path / "state", [], Trainer.step

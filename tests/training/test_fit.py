@@ -39,6 +39,7 @@ def plain():
     return weights(fit())
 
 
+@pytest.mark.slow
 @pytest.mark.optimised
 def test_the_default_beats_gaussian_augmentation(trained, digits):
     model = sj.models.MLP((8, 8, 1), 10, hidden=(64,), mean=0.3, std=0.45, rngs=nnx.Rngs(0))
@@ -51,6 +52,7 @@ def test_the_default_beats_gaussian_augmentation(trained, digits):
     assert ours.certified_accuracy(0) > 0.9
 
 
+@pytest.mark.slow
 def test_the_defaults_serve_a_small_table():
     x, y = datasets.load_wine(return_X_y=True)
     model, noise = (
@@ -108,6 +110,7 @@ def test_batch_norm_and_dropout_train_and_then_freeze():
     assert [m["epoch"] for m in metrics] == [1, 2, 3] and metrics[2]["loss"] < metrics[0]["loss"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "noise, options",
     [

@@ -84,6 +84,7 @@ def jitted(name):
     return jax.jit(FUNCTIONS[name])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FUNCTIONS)
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_values_and_gradients_stay_finite(name, dtype):

@@ -41,7 +41,7 @@ def of_model(rng, net, x, y, smoothing, *, num_samples=1, strength=1.0):
 )
 def test_the_forms_of_a_loss(loss):
     logits = sj.noisy_logits(KEY, threshold, X, NOISE, num_samples=3)
-    losses, metrics = as_loss(loss)(STEP)
+    losses, metrics, _ = as_loss(loss)(STEP)
     assert_same(losses, scaled(logits, Y, NOISE))
     right = logits.argmax(-1) == Y[:, None]
     assert np.isclose(metrics["accuracy"], [right.mean(), right[:, 0].mean()]).any()

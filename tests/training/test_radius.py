@@ -41,6 +41,7 @@ def test_other_noise_goes_through_its_own_formula():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.optimised
 def test_it_ranks_like_the_certificate_on_a_trained_network(trained, digits):
     (x, y), noise = (part[:120] for part in digits.test), sj.Gaussian(0.25)

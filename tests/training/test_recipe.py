@@ -128,6 +128,7 @@ def test_statistics_are_frozen_with_the_parameters_in_their_place(wrt):
     assert_same(nnx.state(held), nnx.state(model))
 
 
+@pytest.mark.slow
 def test_fine_tuning_freezes_the_rest_and_resumes_exactly(tmp_path):
     path, models, start = tmp_path / "state", [], Tower()
     whole = fine_tune(on_epoch=lambda model, _: models.append(model))

@@ -54,6 +54,7 @@ def test_the_memory_sets_both_the_move_and_the_weight():
     assert np.all(weight == 1) and np.max(x - early) == pytest.approx(0.5, abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.optimised
 def test_a_small_target_keeps_accuracy_and_a_large_one_buys_radius(digits):
     noise, found = sj.Gaussian(0.25), []
