@@ -140,6 +140,7 @@ def certify_command(
         from_torch(x, channels_last=last) if is_torch_module(x) else x for x in (network, *later)
     ]
     network = Cascade(stages, margins, average=average) if margins else stages[0]
+    sources.note(model, f"it is certified under {noise}")
     run = certify_dataset(
         jax.random.key(seed),
         network,
@@ -160,7 +161,8 @@ def certify_command(
     if run.stage_shares:
         shares = ", ".join(f"{share:.1%}" for share in run.stage_shares)
         sources.note(str(out), f"the stages ran on {shares} of the samples")
-    if not (run.task or stop_at) and np.mean(run.count == run.settings["num_samples"]) > 0.5:
+    unanimous = run.correct & (run.count == run.settings["num_samples"])
+    if not (run.task or stop_at) and np.mean(unanimous) > 0.5:
         sources.note(str(out), "most votes are unanimous, so more samples would give larger radii")
 
 

@@ -20,6 +20,7 @@ from smoothjax._data.loaders import is_loader
 from smoothjax._noise.base import Noise
 from smoothjax._validation import check_batch, check_labels
 from smoothjax.datasets._images import Images
+from smoothjax.datasets._standard import NAMED_CLASSES
 from smoothjax.models._suited import architecture_for
 
 AUTO = "auto"
@@ -70,6 +71,8 @@ def read_examples(source: Source, architecture: str | None, noise: Noise) -> Tra
     intake, num_logits = measured(inputs), int(labels.max()) + 1
     if named != SORTED:
         intake, num_logits = dataclasses.replace(intake, classes=named), count_logits(named)
+    elif source.name in NAMED_CLASSES:
+        intake = dataclasses.replace(intake, classes=NAMED_CLASSES[source.name])
     elif isinstance(intake.classes, tuple):  # Empty folders at the end get no logit.
         intake = dataclasses.replace(intake, classes=intake.classes[:num_logits])
     if architecture is not None:

@@ -9,13 +9,14 @@ from jax.typing import ArrayLike
 
 from smoothjax._data.classes import class_pairs
 from smoothjax._data.intake import intake_of
-from smoothjax._data.labelled import DataLike, Examples
-from smoothjax._explore.subject import Subject
+from smoothjax._data.labelled import DataLike, Examples, scaled
+from smoothjax._explore.subject import FEWEST_SAMPLES, Subject
 from smoothjax._noise.bands import Bands
 from smoothjax._noise.base import Noise, check_noise
-from smoothjax._program.modules import Model
+from smoothjax._program.modules import Model, evaluation_copy
+from smoothjax._program.tracing import trace_model
 from smoothjax._runs.run import Run
-from smoothjax._validation import Context, import_extra
+from smoothjax._validation import Context, import_extra, input_type
 
 _MOST_LISTED = 1000  # A longer list makes a browser slow.
 
@@ -59,6 +60,9 @@ def explore(
         raise ValueError("`inputs` must be an array or a data set with at least one input.")
     known = np.zeros(size, int) if labels is None else labels
     data = Examples.of(inputs, known, context, integers=noise.accepts_integer_inputs)
+    one = scaled(data.take(np.zeros(1, int)).inputs, noise.accepts_integer_inputs)
+    kind = jax.ShapeDtypeStruct(data.inputs.shape, input_type(one.dtype))
+    trace_model(evaluation_copy(model), kind, FEWEST_SAMPLES, data.context)  # It names mistakes.
     truth = {} if labels is None else dict(enumerate(data.with_class_indices().labels.tolist()))
     pairs = class_pairs(intake_of(model).classes or () if classes is None else tuple(classes))
     subject = Subject(

@@ -177,7 +177,10 @@ class Explorer(widgets.VBox):
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         picture = panels.side_by_side([bytes(panel.value) for panel in self.pictures])
-        drawn = self._drawn and " ".join(self._describe(self._drawn, self._verdicts[self._drawn]))
+        drawn = None
+        if (choice := self._drawn) is not None:
+            title = f"Input {choice.row}, under {self._subject.noise_at(choice.factor)}."
+            drawn = " ".join([title, *self._describe(choice, self._verdicts[choice])])
         static = {
             "image/png": base64.b64encode(picture).decode(),
             "text/plain": drawn or "Explorer",

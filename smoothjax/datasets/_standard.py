@@ -68,6 +68,7 @@ _CIFAR_NAMES = (
     *("airplane", "automobile", "bird", "cat", "deer"),
     *("dog", "frog", "horse", "ship", "truck"),
 )
+NAMED_CLASSES = {"cifar10": _CIFAR_NAMES, "fashion-mnist": _FASHION_NAMES}
 
 
 class Split(NamedTuple):

@@ -134,7 +134,7 @@ def recipe_for(
             ),
             "augment": functools.partial(crop_and_flip, **moves),
         }
-        notes = {"optimizer": "Muon", "target_radius": f"a target from 0 to {most:.3g}"} | notes
+        notes = {"optimizer": "Muon", "target_radius": f"target radii from 0 to {most:.3g}"} | notes
         if given.keys() & {"loss", "attack"}:
             del chosen["target_radius"], chosen["num_samples"], notes["target_radius"]
     options = chosen | given

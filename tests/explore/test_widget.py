@@ -77,3 +77,8 @@ def test_a_table_behind_a_callback_lists_the_wrong_and_the_weak_first():
     assert [row for _, row in widget.input.options] == [2, 4, 3, 1, 0]
     assert widget.input.label == "2, class 1, wrong"
     assert "becomes class 1" in choose(widget, input=4, attack=2.5)
+
+
+def test_a_missing_batch_axis_is_named():
+    with pytest.raises(ValueError, match="add a batch axis"):
+        sj.explore(lambda x: x.reshape(len(x), 6) @ np.ones((6, 2)), X, NOISE)
