@@ -109,7 +109,8 @@ def side_by_side(pictures: Sequence[bytes]) -> bytes:
 
 def _axes(title: str, left: float = 0.14, bottom: float = 0.2, top: float = 0.88) -> Axes:
     """Margins are fixed, since an automatic layout would draw everything twice."""
-    ax = Figure((3.8, 2.4), _DPI, layout="none").add_axes((left, bottom, 0.97 - left, top - bottom))
+    (figure := Figure((3.8, 2.4), _DPI)).set_layout_engine("none")
+    ax = figure.add_axes((left, bottom, 0.97 - left, top - bottom))
     ax.set_title(literal(title), fontsize="medium", pad=6 + 173 * (0.88 - top))
     ax.tick_params(labelsize="small")
     ax.spines[["top", "right"]].set_visible(False)

@@ -170,4 +170,5 @@ class _WithVotes(Question[tuple[Certificate, jax.Array, jax.Array]]):
         self, noise: Noise, shape: Shape, findings: Findings, faults: jax.Array
     ) -> tuple[Certificate, jax.Array, jax.Array]:
         cert = self.inner.answer(noise, shape, findings, faults)
-        return cert, findings.totals[:, :-1], jnp.where(cert.radius > 0, ndtr(cert._score), 0)
+        bound = jnp.where(cert.radius > 0, ndtr(findings.notes.score), 0)
+        return cert, findings.totals[:, :-1], bound

@@ -29,7 +29,7 @@ def test_traced_counts():
 
 @pytest.mark.parametrize(
     "count, total, rival",
-    [(11, 10, None), (-1, 10, None), (6, 10, 5), (0.9, 10, None), (1, 2**31, None)],
+    [(11, 10, None), (-1, 10, None), (6, 10, 5), (10.5, 10, None), (1, 2**31, None)],
 )
 def test_impossible_counts_are_refused(count, total, rival):
     with pytest.raises((TypeError, ValueError), match=r"`count`|`num_samples`"):

@@ -10,6 +10,7 @@ from flax import linen, nnx
 from jax import lax
 
 import smoothjax as sj
+from smoothjax._sampling.keys import Phase, input_keys, keyed_noise, phase_keys
 from tests.guards.planted import GAUSSIAN, INPUTS, check_against_truth, planted, refused
 from tests.helpers import KEY, assert_same, column, compilations, threshold
 
@@ -173,5 +174,16 @@ def test_inputs_that_the_noise_refuses_do_not_blind_the_trial():
 )
 def test_no_planted_dependence_gets_a_false_certificate(seed):
     model, distances, size = planted(seed, jnp)
-    options = {"num_samples": 2000, "batch_size": size}
-    check_against_truth(lambda: sj.certify(KEY, model, INPUTS, GAUSSIAN, **options), distances)
+    keys, samples = phase_keys(input_keys(KEY, 8), Phase.ESTIMATE), np.arange(2000, dtype=np.uint32)
+    drawn = np.stack(
+        [jax.jit(keyed_noise, static_argnums=3)(GAUSSIAN, k, samples, (5,)) for k in keys]
+    )
+    scores = (INPUTS[:, None] + drawn) @ np.linalg.lstsq(INPUTS, distances)[0]
+
+    def certify():  # At the default alpha, one of these 224 certificates may fail by chance.
+        options = {"num_samples": 2000, "batch_size": size, "alpha": 1e-6}
+        cert = sj.certify(KEY, model, INPUTS, GAUSSIAN, **options)
+        np.testing.assert_array_equal(abs(cert.count - 1000), abs((scores > 0).sum(1) - 1000))
+        return cert
+
+    check_against_truth(certify, distances)
