@@ -140,7 +140,6 @@ def certify_command(
         from_torch(x, channels_last=last) if is_torch_module(x) else x for x in (network, *later)
     ]
     network = Cascade(stages, margins, average=average) if margins else stages[0]
-    sources.note(model, f"it is certified under {noise}")
     run = certify_dataset(
         jax.random.key(seed),
         network,
@@ -158,6 +157,7 @@ def certify_command(
     else:
         click.echo(report(run), nl=False)
         options.explain_table()
+    sources.note(str(out), f"it is certified under {noise}")
     if run.stage_shares:
         shares = ", ".join(f"{share:.1%}" for share in run.stage_shares)
         sources.note(str(out), f"the stages ran on {shares} of the samples")

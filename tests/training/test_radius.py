@@ -30,15 +30,15 @@ def test_gradients_reach_the_weights_the_inputs_and_sigma():
     np.testing.assert_allclose([g.item() for g in gradients], [2, 2, -4], rtol=0.05)
 
 
-def test_other_noise_goes_through_its_own_formula():
+def test_other_noise_gives_its_deviation_or_its_own_formula():
     logits, labels = jax.random.normal(KEY, (1, 50, 2)) + jnp.array([0, 2.0]), jnp.array([1])
-    p = stats.norm.cdf(sj.soft_radius(logits, labels, 1.0))
-    np.testing.assert_allclose(
-        sj.soft_radius(logits, labels, sj.Laplace(2.0)), -2 * np.log(2 * (1 - p)), rtol=1e-4
-    )
-    np.testing.assert_allclose(
-        sj.soft_radius(logits, 1 - labels, sj.Uniform(2.0)), -4 * (p - 0.5), rtol=1e-4
-    )
+    z = np.asarray(sj.soft_radius(logits, labels, 1.0))
+    for noise, truth in [
+        (sj.Laplace(2.0), 2 * np.sqrt(2) * z),
+        (sj.Uniform(2.0), 2 / np.sqrt(3) * z),
+        (sj.Ablation(0.1), np.log(1.5 - stats.norm.cdf(z)) / np.log(0.9)),
+    ]:
+        np.testing.assert_allclose(sj.soft_radius(logits, 1 - labels, noise), -truth, rtol=2e-4)
 
 
 @pytest.mark.slow
