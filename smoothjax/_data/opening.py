@@ -13,7 +13,7 @@ from smoothjax._data.items import has_items
 from smoothjax._data.labelled import DataLike, Examples, Readable, rows_at, scaled
 from smoothjax._data.loaders import count_batches, is_loader, read_batches, refuse_beside_loader
 from smoothjax._devices.hosts import to_numpy
-from smoothjax._validation import Context, Numbers, check_count
+from smoothjax._validation import MAX_COUNT, Context, Numbers, check_count
 
 
 def choose_examples(
@@ -31,8 +31,8 @@ def choose_examples(
         refuse_beside_loader(labels=labels, context=context)
         examples = _collect(inputs, every, wanted, integers)
     else:
-        first = 0
-        if has_items(inputs, labelled=labels is not None) and len(inputs):
+        first = 0  # An empty or an endless data set gets its error from `Examples`.
+        if has_items(inputs, labelled=labels is not None) and 0 < len(inputs) <= MAX_COUNT:
             first = int(next(iter(_choose(len(inputs), every, wanted)), 0))
         examples = Examples.of(inputs, labels, context, integers=integers, first=first)
     ready = dataclasses.replace(examples, inputs=_Scaled(examples.inputs, integers))

@@ -33,7 +33,7 @@ def main(port, rank, log):
     options = {"num_samples": 1003, "stop": sj.StopWithin(0.05), "mesh": mesh}
 
     def run(sigma):
-        labels = np.ones(5, int)
+        labels = np.array([1, 1, 1, 1, 0])
         return sj.certify_dataset(
             KEY,
             model,
