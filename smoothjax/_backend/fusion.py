@@ -5,7 +5,7 @@ no value may overflow. XLA's rewriting for it has faults too. It takes any vecto
 a convolution for the bias of its channels, applies a SiLU for every user of a convolution, and
 rounds a float32 bias to a bfloat16 product's type. So only one family is let through: float32
 networks with their channels last, made of convolutions, dense layers, scales and shifts for each
-channel, shortcuts, ReLU and pooling.
+channel, shortcuts, ReLU and pooling. A model that gives it nothing to fuse is safe too.
 """
 
 import math
@@ -17,10 +17,12 @@ from jax.core import ShapedArray
 from smoothjax._backend.folding import unpair
 from smoothjax._program.interpreter import Interpreter, fetch
 from smoothjax._program.primitives import PRODUCTS, Kind
-from smoothjax._program.program import Program, Step
+from smoothjax._program.program import NESTED, Program, Step
 from smoothjax._program.signature import Variable
 
 _BINARY = {Kind.ADD, Kind.SUBTRACT, Kind.MULTIPLY, Kind.DIVIDE, Kind.MAX}
+# With these oneDNN could find a convolution, a softmax or a layer normalisation.
+_PATTERNS = {Kind.CONVOLUTION, Kind.AXIS_SUM, Kind.AXIS_MAX, Kind.REDUCTION, *NESTED}
 _LARGEST = 2.0**120  # A little below the largest float32.
 
 
@@ -36,6 +38,20 @@ def suits_fusion(program: Program) -> bool:
         return False
     first = min(place for place, kind in enumerate(kinds) if kind in PRODUCTS)
     return all(_suits(step, varying, place < first) for place, step in enumerate(on_rows))
+
+
+def suits_matrix_units(program: Program) -> bool:
+    """Whether it has a product in bfloat16, and a barrier after each, so that none is fused."""
+    steps = program.body.operations
+    products = [step for step in steps if step.kind is Kind.DOT]
+    made = {step.outputs[0] for step in products}
+    return (
+        any(step.output_types[0].dtype == jnp.bfloat16 for step in products)
+        and program.is_plain
+        and not any(step.kinds & _PATTERNS for step in steps)
+        and all(step.is_barrier for step in steps if any(step.among(made)))
+        and program.body.results[0] not in made
+    )
 
 
 @jax.jit

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from pathlib import Path
 
 import jax
 import jaxlib.version
@@ -28,6 +29,7 @@ class Tuning:
         options: The options for XLA, where no `jit` of the caller's encloses the call.
         fused_options: Further options, for convolutions in which no NaN can arise.
         fused_activation: Takes the place of `activation` for such a model.
+        matrix_options: Further options, for a model whose products in bfloat16 stand alone.
         splits_products: Whether products are taken in full float32, so that `W (x + e)` may be
             computed as `W x + W e`.
         channels_last: Whether convolutions are rewritten to have their channels last. On a CPU, XLA
@@ -43,6 +45,7 @@ class Tuning:
     options: Options = ()
     fused_options: Options = ()
     fused_activation: int = 0
+    matrix_options: Options = ()
     splits_products: bool = False
     channels_last: bool = False
 
@@ -55,6 +58,9 @@ class Tuning:
 # Leaves only products to YNNPACK, whose convolutions take up to twice as long as Eigen's and whose
 # reductions can drop a NaN.
 NO_YNNPACK = ("xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT")
+_ONEDNN = ("xla_cpu_experimental_onednn_custom_call", True)
+# Intel's matrix units multiply in bfloat16 five times as fast, and only oneDNN uses them.
+_HAS_AMX = (_CPUS := Path("/proc/cpuinfo")).exists() and "amx_bf16" in _CPUS.read_text()
 # A CPU is fastest while the arrays stay in its cache.
 CPU = Tuning(
     rows=1024,
@@ -68,8 +74,9 @@ CPU = Tuning(
         ("xla_cpu_prefer_vector_width", 512),
     ),
     # oneDNN's convolutions are faster still, but its ReLU turns a NaN into 0.
-    fused_options=(("xla_cpu_experimental_onednn_custom_call", True),) * _TESTED,
+    fused_options=(_ONEDNN,) * _TESTED,
     fused_activation=2**21,
+    matrix_options=(_ONEDNN, (NO_YNNPACK[0], "")) * (_TESTED and _HAS_AMX),
     splits_products=True,
     channels_last=True,
 )
@@ -88,7 +95,9 @@ def tuning_for(device: jax.Device | None = None, *, traced: bool = False) -> Tun
     platform, memory = _describe(device)
     tuning = dataclasses.replace(CPU if platform == "cpu" else ACCELERATOR, memory=memory)
     if traced or jax.config.values["jax_disable_jit"]:
-        return dataclasses.replace(tuning, options=(), fused_options=(), splits_products=False)
+        return dataclasses.replace(
+            tuning, options=(), fused_options=(), matrix_options=(), splits_products=False
+        )
     return dataclasses.replace(
         tuning, options=known(tuning.options), fused_options=known(tuning.fused_options)
     )

@@ -59,10 +59,6 @@ def _shard(text: str) -> tuple[int, int]:
     help="For each stage but the last, the lead of its top logit at which it answers.",
 )  # fmt: skip
 @click.option("--average", is_flag=True, help="Each stage averages its logits with the earlier.")
-@click.option(
-    "--dtype", type=click.Choice(["float32", "bfloat16"]),
-    help="The type that a checkpoint multiplies in. The certificate is for that model.",
-)  # fmt: skip
 @click.option("--revision", help="The branch, tag or commit of a model on Hugging Face.")
 @click.option("--checkpoint", type=FILE, help="Weights from `smoothjax train --model`.")
 @options.shared_options

@@ -15,13 +15,13 @@ from smoothjax._cli.sources import (
     note_channels_first,
 )
 from smoothjax._data.classes import SORTED, Classes, count_logits
-from smoothjax._data.intake import Intake, measured
+from smoothjax._data.intake import Intake, intake_of, measured
 from smoothjax._data.loaders import is_loader
 from smoothjax._noise.base import Noise
 from smoothjax._validation import check_batch, check_labels
 from smoothjax.datasets._images import Images
 from smoothjax.datasets._standard import NAMED_CLASSES
-from smoothjax.models._suited import architecture_for
+from smoothjax.models._suited import architecture_for, architecture_of
 
 AUTO = "auto"
 _MANY_CLASSES = 100_000  # Beyond this, the labels must show that they are classes.
@@ -80,6 +80,15 @@ def read_examples(source: Source, architecture: str | None, noise: Noise) -> Tra
     return TrainingData(
         inputs, labels, intake=intake, num_logits=num_logits, architecture=architecture or ""
     )
+
+
+def examples_for(network: Any, source: Source, noise: Noise) -> TrainingData:
+    """Reads `--data` as a loaded network reads its inputs, and with its classes."""
+    inputs, labels = sources.load_data(source, "train", noise, network)
+    inputs = sources.arrange_for(network, source, inputs)
+    intake = measured(inputs)
+    intake = dataclasses.replace(intake, classes=intake_of(network).classes or intake.classes)
+    return TrainingData(inputs, labels, intake=intake, architecture=architecture_of(network))
 
 
 def with_weights(data: TrainingData, path: Path) -> TrainingData:

@@ -54,7 +54,7 @@ def _titles(text: str) -> list[str]:
 
 
 def shared_options(command: Callable) -> Callable:
-    """The data, the noise and the seed."""
+    """The data, the noise, the type of the arithmetic and the seed."""
     options = [
         click.option(
             "--data", required=True,
@@ -98,6 +98,10 @@ def shared_options(command: Callable) -> Callable:
         click.option("--band", type=COUNT, help="Certify patches, with bands of so many columns."),
         click.option("--fill", type=float, help="The value of hidden features, if not 0."),
         click.option("--channel-axis", type=int, help="For --keep, the channel axis of one input."),
+        click.option(
+            "--dtype", type=click.Choice(["float32", "bfloat16"]),
+            help="The type that a bundled network multiplies in. A certificate is for that model.",
+        ),
         click.option(
             "--seed", type=click.IntRange(0, 2**32 - 1), default=0,
             help="Of all that is random. Training and certifying draw different noise from it.",

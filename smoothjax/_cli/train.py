@@ -1,5 +1,6 @@
 """`smoothjax train`."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from pathlib import Path
@@ -11,7 +12,7 @@ import numpy as np
 from flax import nnx
 from tqdm import tqdm
 
-from smoothjax._cli import examples, options
+from smoothjax._cli import examples, options, sources
 from smoothjax._cli.options import COUNT, FILE
 from smoothjax._files.locks import locked
 from smoothjax._program.foreign import is_torch_module
@@ -21,7 +22,8 @@ from smoothjax._training.fit import fit
 from smoothjax._training.losses import consistency_loss, gaussian_loss, macer_loss, soft_radius_loss
 from smoothjax._training.noisy import crop_and_flip
 from smoothjax._training.state import stored_version
-from smoothjax.models._checkpoint import load, write_checkpoint
+from smoothjax.models._cascade import Cascade
+from smoothjax.models._checkpoint import Checkpoint, load, write_checkpoint
 from smoothjax.models._suited import ARCHITECTURES, build_network, recipe_for
 
 _LOSSES: dict[str, Callable | None] = {
@@ -43,7 +45,10 @@ _LOSSES: dict[str, Callable | None] = {
     type=click.Choice(list(ARCHITECTURES)),
     help="By default, the network is chosen for the data, with a recipe that suits it.",
 )
-@click.option("--model", metavar="MODULE:FACTORY", help="Train the NNX module that this returns.")
+@click.option(
+    "--model",
+    help="Start from a checkpoint, a shipped model, or the NNX module that module:factory returns.",
+)
 @click.option(
     "--wrt",
     multiple=True,
@@ -84,6 +89,7 @@ def train_command(
     out: Path,
     architecture: str | None,
     model: str | None,
+    dtype: str | None,
     wrt: tuple[str, ...],
     target_radius: list[float] | None,
     loss: str,
@@ -104,20 +110,27 @@ def train_command(
     click.get_current_context().with_resource(locked(out))
     _check_absent(out)  # The last holder of the lock may have written it meanwhile.
     source = options.take_source(passed_on)
-    noise = options.make_noise(options.take_noise_options(passed_on))
+    own = model is not None and sources.is_factory(model)
+    if own and dtype is not None:
+        raise click.UsageError(f"--dtype is for the bundled networks, not {model}.")
+    start = None if own or model is None else _starting_point(model, dtype)
+    noise = options.make_noise(options.take_noise_options(passed_on), start and start.noise)
     state, so_far = out.with_name(out.name + ".state"), out.with_stem(out.stem + ".unfinished")
     if model is None and architecture is None and (stored_version(state) or 3) < 3:
         architecture = "mlp"  # It was the default when this training began.
-    given = examples.read_examples(source, None if model else architecture or examples.AUTO, noise)
+    if start is not None:
+        given = examples.examples_for(start.model, source, noise)
+    else:
+        given = examples.read_examples(source, None if own else architecture or examples.AUTO, noise)
     if sample_weights is not None:
         given = examples.with_weights(given, sample_weights)
     if hold_out is not None:
         given = examples.hold_out(given, hold_out)
     if model is None:
         rngs = nnx.Rngs(seed)
-        network = build_network(given.architecture, given.inputs, given.num_logits, noise, rngs)
+        network = build_network(given.architecture, given.inputs, given.num_logits, noise, rngs, dtype=dtype)
     else:
-        network = options.call_model_factory(model)
+        network = options.call_model_factory(model) if start is None else start.model
     if is_torch_module(network):
         raise ValueError(
             f"--model {model} is a PyTorch module, and only Flax models are trained here. Train it "
@@ -132,7 +145,7 @@ def train_command(
         "teacher": teacher and load(options.checkpoint_path(teacher)).model,
     }
     asked = {name: value for name, value in asked.items() if value is not None}
-    if model is None and architecture in (None, "fastnet", "fastnet-deep"):
+    if not own and architecture in (None, "fastnet", "fastnet-deep"):
         assert given.labels is not None
         asked, description = recipe_for(
             given.architecture, given.inputs, given.labels, noise, asked
@@ -141,7 +154,7 @@ def train_command(
 
     def after_epoch(now: nnx.Module, metrics: dict[str, float]) -> None:
         # A factory may have changed the layers of a bundled network, so its settings say nothing.
-        write_checkpoint(so_far, now, noise, given.intake, own=model is not None)
+        write_checkpoint(so_far, now, noise, given.intake, own=own)
         if hold_out:
             _show_validation(metrics)
 
@@ -157,10 +170,23 @@ def train_command(
             click.echo(f"\n{so_far} holds the last finished epoch, and can be certified.", err=True)
         raise
     _check_absent(out)  # Other programs take no lock. The state file keeps this model.
-    write_checkpoint(out, trained, noise, given.intake, own=model is not None)
+    write_checkpoint(out, trained, noise, given.intake, own=own)
     state.unlink()
     so_far.unlink(missing_ok=True)
     click.echo(f"Saved {out}, trained for {noise}.")
+
+
+def _starting_point(name: str, dtype: str | None) -> Checkpoint:
+    """The checkpoint to train further. Of a cascade, that is its last and strongest stage."""
+    if not (path := options.checkpoint_path(name)).is_file():
+        raise ValueError(f"--model {name} is no file, no shipped model, and not module:factory.")
+    start = load(path, dtype=dtype)
+    if not isinstance(start.model, Cascade):
+        return start
+    sources.note(name, "it is a cascade, so its last stage is trained")
+    last: Any = start.model.models[-1]
+    last.intake = start.intake
+    return dataclasses.replace(start, model=last)
 
 
 def _check_absent(out: Path) -> None:

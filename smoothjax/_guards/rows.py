@@ -86,7 +86,7 @@ class RowGuard(Pytree):
             return run(single, *copies(row, single.rows))[0]
 
         # Under a caller's `vmap`, a callback or a rule of the model's own could join the lanes.
-        apart = call if self.single.is_plain else jax.custom_batching.sequential_vmap(call)
+        apart = jax.custom_batching.sequential_vmap(call) if self.single.may_join_lanes else call
         return apart(self.single, row)
 
     def each_alone(self, run: Interpreter, rows: Rows) -> jax.Array:

@@ -29,6 +29,13 @@ def afresh() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def as_usual() -> Iterator[None]:
+    """Undoes `afresh`, for code that is known to capture nothing."""
+    with _CONTEXT(None):
+        yield
+
+
 def tidy(weight_bytes: int) -> None:
     """Counts a finished trace, and now and then drops the entries that all of them have left.
 

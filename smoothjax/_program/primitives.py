@@ -62,6 +62,7 @@ class Kind(enum.IntEnum):
 PRODUCTS = {Kind.DOT, Kind.CONVOLUTION}
 CALLBACKS = {Kind.CALLBACK, Kind.REPORT}  # These run Python code, if only to print.
 OPAQUE = {Kind.SHARD_MAP, Kind.UNKNOWN}  # No analysis follows a value through these.
+WRITES = {"swap", "addupdate"}  # To a `jax.Ref`. Their kind is unknown.
 
 # A kind, the rule for its axes, and its primitives. Each is looked up in JAX at import, where a
 # rename fails. Those with a `?` are private or not in every release, so they go by their names,

@@ -99,6 +99,11 @@ class Step:
         return self.params["sharding" if "sharding" in self.params else "dst_sharding"]
 
     @property
+    def is_barrier(self) -> bool:
+        """Whether the compiler joins nothing across it."""
+        return self.equation.primitive is jax.lax.optimization_barrier_p
+
+    @property
     def calls_out(self) -> bool:
         """Whether it returns what Python code has computed. Its `bodies` speak for themselves."""
         return not self.bodies and Kind.CALLBACK in self.kinds
@@ -113,7 +118,7 @@ class Step:
         """Whether it is known to round no more than float32 does. Callbacks are not seen into."""
         return all(map(primitives.is_precise, (self.equation, *self._enclosed)))
 
-    @property
+    @functools.cached_property
     def is_float32(self) -> bool:
         """Whether it takes and gives only float32, and is known to round no further."""
         types = *self.operand_types, *self.output_types
@@ -163,7 +168,7 @@ class Body:
     results: tuple[Operand, ...] = dataclasses.field(compare=False)
     result_signature: Hashable
 
-    @property
+    @functools.cached_property
     def operations(self) -> list[Step]:
         """Its own steps, without the loads."""
         return [step for step in self.steps if isinstance(step, Step)]
@@ -213,10 +218,16 @@ class Program(Pytree):
         return all(step.is_plain for step in self.body.operations)
 
     @property
+    def may_join_lanes(self) -> bool:
+        """Whether `vmap` may let its lanes meet. For a write to a `jax.Ref` it raises instead."""
+        steps = (step for step in self.body.walk() if not (step.bodies or step.is_plain))
+        return any(step.equation.primitive.name not in primitives.WRITES for step in steps)
+
+    @property
     def is_precise(self) -> bool:
         return all(step.is_precise for step in self.body.operations)
 
-    @property
+    @functools.cached_property
     def has_state(self) -> bool:
         """Whether a step may pass a value on other than through its outputs, as by a `jax.Ref`."""
         others = (s for s in self.body.walk() if s.kind not in (Kind.READ, Kind.REPORT, *NESTED))
@@ -224,6 +235,10 @@ class Program(Pytree):
 
     def varying(self) -> set[Variable]:
         """The variables that may depend on the rows, on their context, or on more than weights."""
+        return set(self._varying)
+
+    @functools.cached_property
+    def _varying(self) -> set[Variable]:
         seeds, has_state = set(self.body.inputs), self.has_state
         for step in self.body.walk():
             if step.kinds & CALLBACKS or (has_state and step.equation.effects):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 import hashlib
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from types import NoneType
@@ -17,11 +18,14 @@ MAY_DRAW = {Kind.RANDOM, Kind.UNKNOWN}  # Their random bits depend on a setting 
 _CONSTANTS = int, float, complex, str, bytes, np.dtype, np.generic, np.ndarray, enum.Enum, NoneType
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, slots=True)
 class Variable:
     """The name of a value in a program. Tracing numbers them in order of appearance."""
 
     index: int
+
+    def __hash__(self) -> int:
+        return self.index
 
 
 Operand = Variable | np.ndarray | float  # A variable, or a literal.
@@ -86,8 +90,11 @@ def _is_constant(value: object) -> bool:
 def _describe_type(aval: object) -> Hashable:
     """A sharding changes no value, so it is left out."""
     if isinstance(aval, jax.core.ShapedArray):
-        return aval.shape, str(aval.dtype), aval.weak_type
+        return aval.shape, _name_of(aval.dtype), aval.weak_type
     return str(aval)
+
+
+_name_of = functools.cache(str)  # NumPy is slow to name a type.
 
 
 def _describe_parameter(value: object) -> Hashable:

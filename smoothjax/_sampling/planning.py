@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from smoothjax._backend.batching import entries_per_row, trace_default_batch
-from smoothjax._backend.fusion import stays_finite, suits_fusion
+from smoothjax._backend.fusion import stays_finite, suits_fusion, suits_matrix_units
 from smoothjax._backend.memory import explained
 from smoothjax._backend.pooling import pooled_shape, pooled_size, split_pooling
 from smoothjax._backend.replicas import choose_layout
@@ -24,8 +24,9 @@ from smoothjax._guards.demands import demands_met
 from smoothjax._guards.rows import REFUSAL, TRIAL_ROWS, RowGuard, Rows, guard_rows
 from smoothjax._noise.base import Noise, check_noise, is_added, is_built_in
 from smoothjax._noise.correlated import CorrelatedGaussian
+from smoothjax._program.bundled import for_tracing
 from smoothjax._program.interpreter import Interpreter
-from smoothjax._program.modules import Model, evaluation_copy
+from smoothjax._program.modules import Model
 from smoothjax._program.program import Program
 from smoothjax._program.tracing import trace_model
 from smoothjax._sampling.forward import Batch, Sharing
@@ -78,7 +79,7 @@ def make_job(
 
     def traced_at_best_size(part: Model) -> tuple[Program, Callable[[int], Program]]:
         trace = functools.partial(
-            trace_model, evaluation_copy(part), seen, context=batch.context,
+            trace_model, for_tracing(part), seen, context=batch.context,
             check=question.tally.check,
         )  # fmt: skip
         if batch_size is not None:
@@ -101,7 +102,9 @@ def make_job(
     )
     traced = is_enclosed(members, batch, noise, question)
     tuning, layout = tuning_for(device, traced=traced), choose_layout(programs, batch, mesh, traced)
-    fused = side == 1 and all(_may_fuse(m, batch, noise, tuning, layout) for m in members)
+    plain = _has_plain_noise(noise) and layout.manual and not any(guards)
+    fused = plain and side == 1 and all(_may_fuse(p, batch, noise, tuning) for p in programs)
+    matrix_units = plain and all(map(suits_matrix_units, programs))
     block = share_noise and size > 1 and entries_per_row(programs[0]) <= _CHEAP * features
     # The first layer can be split only where the noise is simply added.
     added = is_added(noise) and batch.context is None
@@ -113,7 +116,7 @@ def make_job(
         layout,
         Interpreter(tuning.may_drop_nan, tuning.channels_last),
         Sharing(block, start=block and splits),
-        tuning.options + tuning.fused_options * fused,
+        tuning.options + tuning.fused_options * fused + tuning.matrix_options * matrix_units,
         fused,
         side,
     )
@@ -200,16 +203,15 @@ def _most_rows(question: Question, size: int, mesh: Mesh | None) -> int:
     return 4 * max(math.ceil(size * math.ceil(longest / 4) / (mesh.size if mesh else 1)), 1)
 
 
-def _may_fuse(member: Member, batch: Batch, noise: Noise, tuning: Tuning, layout: Layout) -> bool:
-    """Whether oneDNN may run the model.
+def _has_plain_noise(noise: Noise) -> bool:
+    """Whether the noisy inputs have a known bound, and no products that oneDNN would take."""
+    return is_built_in(type(noise)) and noise.norm > 0 and type(noise) is not CorrelatedGaussian
 
-    Ruling out overflow needs a bound on the noisy inputs, which is known only for the built-in
-    families that add their noise. oneDNN would also take the products of correlated noise.
-    """
-    bounded = is_built_in(type(noise)) and noise.norm > 0 and type(noise) is not CorrelatedGaussian
-    possible = tuning.fused_options and layout.manual and member.guard is None
-    if not (possible and bounded and suits_fusion(member.program)):
+
+def _may_fuse(program: Program, batch: Batch, noise: Noise, tuning: Tuning) -> bool:
+    """Whether oneDNN may run the model's convolutions."""
+    if not (tuning.fused_options and suits_fusion(program)):
         return False
     # Inputs that are accepted in float32 are within 2^14 scales, or within [0, 1].
     largest = np.float32(2**15 * float(np.max(noise.scale_as_given)) + 1)
-    return batch.inputs.dtype == jnp.float32 and bool(stays_finite(member.program, largest))
+    return batch.inputs.dtype == jnp.float32 and bool(stays_finite(program, largest))

@@ -141,14 +141,15 @@ def fit(
         texts = {name: repr(value) for name, value in settings.items()}
         check_same_everywhere(layout.mesh, model=nnx.state(model), **texts)
     check_fits(_least_memory(feed, recipe, layout), layout.mesh)
-    layout, logits = try_model(model, feed.known, recipe.noise, layout)
+    layout, traced = try_model(model, feed.known, recipe.noise, layout)
+    logits = traced.output.shape[1:]
     feed.known = feed.known.checked(logits)
     held_out = None
     if validation is not None:
         held_out = HeldOut(validation, validation_samples, recipe, seed, mesh)
         held_out.check(model, layout, feed.known.context, logits)
 
-    trainer = Trainer(model, recipe, seed, layout, feed.num_inputs, wrt)
+    trainer = Trainer(model, traced, recipe, seed, layout, feed.num_inputs, wrt)
     first, file = 0, None
     with contextlib.ExitStack() as stack:
         if state_path is not None:

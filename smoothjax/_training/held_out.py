@@ -65,7 +65,8 @@ class HeldOut:
             if own != theirs:
                 raise ValueError(f"The context is {own}, but that of the training is {theirs}.")
             # Some networks take images of another size than they were trained on.
-            if (found := try_model(model, self._data, self._noise, layout)[1]) != logits:
+            _, traced = try_model(model, self._data, self._noise, layout)
+            if (found := traced.output.shape[1:]) != logits:
                 raise ValueError(f"The logits have shape {found}, but {logits} in training.")
             data = self._data.checked(logits)
         self._data = dataclasses.replace(data, labels=top_labels(data.labels, logits[0]))

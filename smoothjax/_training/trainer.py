@@ -11,6 +11,7 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.tree_util import PyTreeDef
 
+from smoothjax._backend.fusion import suits_matrix_units
 from smoothjax._backend.memory import memory_shortage
 from smoothjax._backend.tuning import tuning_for
 from smoothjax._data.labelled import Examples, Minibatch, scaled
@@ -18,6 +19,7 @@ from smoothjax._devices.layout import Layout, choose_mesh, home_device
 from smoothjax._devices.placing import keep_split, off_mesh
 from smoothjax._noise.base import Noise, Shape
 from smoothjax._program.modules import Model, evaluation_copy
+from smoothjax._program.program import Program
 from smoothjax._program.tracing import call_model, trace_model
 from smoothjax._sampling.keys import as_key
 from smoothjax._sampling.tally import AnyVotes
@@ -33,8 +35,8 @@ _EMBEDDED = "jax_embedded_constants_max_bytes"  # A program's text leaves out la
 
 def try_model(
     model: nnx.Module, data: Examples, noise: Noise, layout: Layout
-) -> tuple[Layout, Shape]:
-    """Traces the model. Returns the layout that it works in, and the shape of a row of logits.
+) -> tuple[Layout, Program]:
+    """Returns the layout that the model works in, and the model as it was traced there.
 
     Explicit axes become automatic, unless the model names them, as `jax.sharding.reshard` does.
     """
@@ -43,11 +45,11 @@ def try_model(
     batch, integers = data.take(np.zeros(rows, int)), noise.accepts_integer_inputs
     inputs = check_inputs(scaled(batch.inputs, integers), integers=integers)
 
-    def trace(layout: Layout) -> tuple[Model, Shape]:
+    def trace(layout: Layout) -> tuple[Model, Program]:
         with layout.context():
             placed = evaluation_copy(nnx.merge(graph, layout.put(state), copy=True))
             program = trace_model(placed, inputs, rows, batch.context, AnyVotes().check)
-        return placed, program.output.shape[1:]
+        return placed, program
 
     automatic = layout.with_automatic_axes()
     try:
@@ -55,12 +57,12 @@ def try_model(
     except TypeError:
         if layout == automatic:
             raise
-    placed, shape = trace(layout)
+    placed, program = trace(layout)
     with layout.context():
         logits = jax.eval_shape(functools.partial(call_model, placed), inputs, batch.context)
     # Explicit axes must agree, so the labels are split as the model splits its logits.
     axes = tuple(jax.tree.leaves(tuple(logits.sharding.spec)[:1]))
-    return dataclasses.replace(layout, axes=axes), shape
+    return dataclasses.replace(layout, axes=axes), program
 
 
 def check_fits(needed: int, mesh: object) -> None:
@@ -84,6 +86,7 @@ class Trainer(Generic[Module]):
     def __init__(
         self,
         model: Module,
+        traced: Program,
         recipe: Recipe,
         seed: np.ndarray,
         layout: Layout,
@@ -102,6 +105,7 @@ class Trainer(Generic[Module]):
         self.state = leaves[: -1 - len(self.frozen)]
         self._step = functools.partial(_flat_step, recipe, self._structure)
         self._layout, self._seed = layout, layout.put(seed)
+        self._matrix_units = suits_matrix_units(traced) and recipe.teacher is None
         self._compiled: jax.stages.Wrapped | None = None
 
     def step(self, number: int, batch: Minibatch) -> Metrics:
@@ -157,7 +161,8 @@ class Trainer(Generic[Module]):
         """Each training has its own, so it sees whatever its functions capture now."""
         mesh, shardings = self._layout.mesh, None
         with jax.set_mesh(None):
-            options = dict(tuning_for(home_device(None, mesh)).options)
+            tuning = tuning_for(home_device(None, mesh))
+        options = dict(tuning.options + tuning.matrix_options * self._matrix_units)
         if mesh is not None:  # Left to itself, the compiler may gather weights that were split.
             shardings = [leaf.sharding for leaf in self.state], NamedSharding(mesh, PartitionSpec())
         step = jax.jit(

@@ -36,7 +36,8 @@ class FastNet(Network, StartsByPooling):
         hidden: The widths of the dense layers.
         mean: Subtracted from the mean of each square: a scalar, or a value for each channel.
         std: Divides the mean of each square, like `mean`.
-        dtype: The type to multiply in, such as `jnp.bfloat16`. Weights and logits stay in float32.
+        dtype: The type of the hidden layers' products, such as `jnp.bfloat16`. Weights and logits
+            stay in float32.
         rngs: The random keys that initialise the weights.
     """
 
@@ -73,7 +74,8 @@ class FastNet(Network, StartsByPooling):
                 layers.append(_Convolution(shape, outputs, 3, 1, dtype, rngs))
         self.convolutions = nnx.List(layers)
         widths = itertools.pairwise([math.prod(shape), *hidden, num_classes])
-        self.layers = nnx.List(_Dense(*pair, dtype, rngs) for pair in widths)
+        types = [*[dtype] * len(hidden), None]
+        self.layers = nnx.List(_Dense(*w, t, rngs) for w, t in zip(widths, types, strict=True))
 
     def after_pooling(self, x: jax.Array) -> jax.Array:
         """The batch is on the last axis throughout, where each patch is a copy of whole lines."""
@@ -101,10 +103,9 @@ class _Dense(nnx.Module):
         self.dtype = jnp.dtype(dtype or "float32")
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        kernel = self.kernel[...].T.astype(self.dtype)
-        sums = jnp.promote_types(self.dtype, jnp.float32)
-        y = jnp.dot(kernel, x.astype(self.dtype), preferred_element_type=sums)
-        return y + self.bias[...][:, None]
+        # A product that stands alone may run on a CPU's matrix units. See `_backend/fusion.py`.
+        y = _stored(self.kernel[...].T.astype(self.dtype) @ x.astype(self.dtype))
+        return y.astype(jnp.float32) + self.bias[...][:, None]
 
 
 class _Convolution(_Dense):
@@ -130,7 +131,7 @@ class _Convolution(_Dense):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         sources, size = self._sources(), x.shape[1]
-        patches = _take(_stored(x), sources.ravel())
+        patches = _stored(_take(_stored(x.astype(self.dtype)), sources.ravel()))
         y = super().__call__(patches.reshape(len(sources), sources.shape[1] * size))
         return y.reshape(math.prod(self.shape), size)
 

@@ -23,6 +23,7 @@ from smoothjax._training.noisy import crop_and_flip, noisy_copies
 from smoothjax._training.target import Target
 from smoothjax._validation import check_count, is_soft
 from smoothjax.models._bandnet import BandNet
+from smoothjax.models._base import Network
 from smoothjax.models._convnet import ConvNet
 from smoothjax.models._fastnet import FastNet, default_pooling
 from smoothjax.models._lenet import LeNet
@@ -37,7 +38,7 @@ def _resnet(depth: int, shape: Shape, classes: int, **options: Any) -> ResNet:
 ARCHITECTURES: dict[str, Callable[..., nnx.Module]] = {
     "mlp": MLP,
     "fastnet": FastNet,
-    "fastnet-deep": functools.partial(FastNet, features=(48, 160), blocks=1, hidden=(256, 256)),
+    "fastnet-deep": functools.partial(FastNet, features=(48, 160), blocks=1, hidden=(160, 256)),
     "bandnet": BandNet,
     "convnet": ConvNet,
     "lenet": LeNet,
@@ -46,6 +47,8 @@ ARCHITECTURES: dict[str, Callable[..., nnx.Module]] = {
 }
 # The images that a training shows each network: about ten minutes on two cores.
 _SHOWN = {"fastnet": 2_000_000, "fastnet-deep": 2_000_000, "bandnet": 3_600_000}
+# The weight that hard inputs keep. A stronger network can afford to try them.
+_FLOORS = {"fastnet": 0.02, "fastnet-deep": 0.1, "bandnet": 0.15}
 _SAMPLE = 5000  # Inputs that stand for the data.
 _LARGEST_SCORE = 3.8  # 100,000 samples certify no more.
 _MOST_LOPSIDED = 0.03  # CIFAR-10 has 0.00, Fashion-MNIST 0.12, and handwritten digits 0.35.
@@ -107,6 +110,12 @@ def architecture_for(shape: Shape, noise: Noise) -> str:
     return "bandnet" if channels == 1 and sides[1] <= 32 else "fastnet"
 
 
+def architecture_of(network: Network) -> str:
+    """The name under which `recipe_for` knows a bundled network."""
+    deep = dict(network.settings).get("blocks", 0) and isinstance(network, FastNet)
+    return type(network).__name__.lower() + "-deep" * bool(deep)
+
+
 def recipe_for(
     name: str, inputs: Readable, labels: np.ndarray, noise: Noise, given: dict[str, Any]
 ) -> tuple[dict[str, Any], str]:
@@ -123,7 +132,7 @@ def recipe_for(
             moves = {"padding": max(min(inputs.shape[1:3]) // 28, 1), "flip": False, "share": 0.28}
             notes["augment"] = "a few small shifts"
         most = float(noise.radius(jnp.float32(_LARGEST_SCORE)))
-        floor = 0.15 if name == "bandnet" else 0.02
+        floor = _FLOORS[name]
         chosen = {
             "epochs": int(np.clip(round(_SHOWN[name] / len(inputs)), 10, 100)),
             "batch_size": int(np.clip(len(inputs) // 32, 16, 500)),
@@ -145,14 +154,14 @@ def recipe_for(
 
 
 def build_network(
-    name: str, inputs: Readable, classes: int, noise: Noise, rngs: nnx.Rngs
+    name: str, inputs: Readable, classes: int, noise: Noise, rngs: nnx.Rngs, **settings: Any
 ) -> nnx.Module:
     """Builds it to standardise its noisy inputs: by column for a table, else by channel."""
     shape = inputs.shape[1:]
     if name != "mlp" and len(shape) != 3:
         raise ValueError(f"{name} needs images shaped [batch, height, width, channels].")
     noise.check_input_shape(shape)
-    build = functools.partial(ARCHITECTURES[name], shape, classes)
+    build = functools.partial(ARCHITECTURES[name], shape, classes, **settings)
     _check_size(build, name, shape)
     sample = scaled(to_numpy(rows_at(inputs, _sample_rows(inputs))), noise.accepts_integer_inputs)
     sample, axes = sample.astype(np.float64), tuple(range(len(shape) + (len(shape) not in (1, 3))))
