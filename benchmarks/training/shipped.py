@@ -1,16 +1,56 @@
 """The shipped models beside the published ones, on the same test images."""
 
+import argparse
 from pathlib import Path
 
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
+from flax import nnx
 
 import smoothjax as sj
 from benchmarks import fashion
 
-NAMES = ["cifar10-1.0", "cifar10-0.5", "fashion-mnist-0.5"]
+NAMES = ["cifar10-0.25", "cifar10-0.5", "cifar10-1.0", "fashion-mnist-0.5"]
 PUBLISHED = {"cat-rs": "CAT-RS", "smoothadv": "SmoothAdv", "macer": "MACER", "gaussian": "Gaussian"}
+KEY = jax.random.key(0)
+
+
+def behind_a_first_stage(
+    saved: sj.models.Checkpoint, train: sj.datasets.Split, path: Path
+) -> sj.Cascade:
+    """A small MLP is taught by the model. Shared noise passes its first layer only once."""
+    if not path.exists():
+        (x, y), noise = train, saved.noise
+        first = sj.models.MLP(x.shape[1:], 10, hidden=(128,), mean=0.3, std=0.6, rngs=nnx.Rngs(0))
+        first = sj.fit(
+            jax.random.key(1), first, x[:-1000], y[:-1000], noise, epochs=20, batch_size=256,
+            num_samples=1, teacher=saved.model, teacher_weight=10,
+        )  # fmt: skip
+        cascade = sj.Cascade.calibrate(
+            jax.random.key(2), [first, saved.model], x[-1000:], noise, max_loss=0.001,
+            num_samples=4000,
+        )  # fmt: skip
+        sj.models.save(path, cascade, noise)
+    return sj.models.load(path).model
+
+
+def certified(name: str, options: argparse.Namespace) -> sj.Run:
+    saved = sj.models.pretrained(name, dtype=options.dtype if "cifar" in name else None)
+    if "cifar" in name:
+        data = sj.datasets.cifar10(folder=options.cifar10_dir)
+    else:
+        data = sj.datasets.fashion_mnist(folder=options.data_dir)
+    model, stem = saved.model, name + "-staged" * options.first_stage
+    if options.first_stage:
+        model = behind_a_first_stage(saved, data.train, options.results / f"{stem}.safetensors")
+    run = sj.certify_dataset(
+        KEY, model, *data.test, saved.noise, every=options.every, share_noise=True,
+        stop=sj.StopWithin(0.01 * saved.noise.sigma),
+        path=options.results / f"{stem}-{options.every}.tsv",
+    )  # fmt: skip
+    print(f"{name}: {run.time.sum() / 60:.0f} minutes, stages {run.stage_shares}")
+    return run
 
 
 def main() -> None:
@@ -18,29 +58,21 @@ def main() -> None:
     parser.add_argument("--cifar10-dir", help="a folder with CIFAR-10; by default it is fetched")
     parser.add_argument("--names", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument("--every", type=int, default=10, help="certify every k-th test image")
-    parser.add_argument("--within", type=float, default=0.05, help="of `StopWithin`, in sigmas")
+    parser.add_argument("--dtype", default="bfloat16", help="of the CIFAR-10 models")
+    parser.add_argument("--first-stage", action="store_true", help="put a small MLP in front")
     options = parser.parse_args()
-    figure = plt.figure(figsize=(3.8 * len(options.names), 3.2), layout="constrained")
+    options.results.mkdir(exist_ok=True)
+    figure = plt.figure(figsize=(3.4 * len(options.names), 3.2), layout="constrained")
     for number, name in enumerate(options.names, 1):
-        saved, (data, sigma) = sj.models.pretrained(name), name.rsplit("-", 1)
-        if data == "cifar10":
-            test = sj.datasets.cifar10(folder=options.cifar10_dir).test
-        else:
-            test = sj.datasets.fashion_mnist(folder=options.data_dir).test
-        ours = sj.certify_dataset(
-            jax.random.key(0), saved.model, *test, saved.noise, every=options.every,
-            stop=sj.StopWithin(options.within * float(sigma)), share_noise=True,
-            path=options.results / f"{name}-{options.every}-{options.within}.tsv",
-        )  # fmt: skip
-        runs = {"smoothjax": ours}
+        runs, (data, sigma) = {"smoothjax": certified(name, options)}, name.rsplit("-", 1)
         for stem, title in PUBLISHED.items():
             log = Path(options.published, data, f"{stem}-{sigma}.tsv")
-            runs[title] = sj.read_run(log).select(ours.index)
+            runs[title] = sj.read_run(log).select(runs["smoothjax"].index)
         radii = float(sigma) * np.arange(4)
-        print(name, sj.report(runs, radii=radii, baseline="CAT-RS", intervals=False), sep="\n")
+        print(sj.report(runs, radii=radii, baseline="CAT-RS", intervals=False))
         ax = figure.add_subplot(1, len(options.names), number)
         sj.plot.certified_accuracy(runs, ax=ax).set_title(name)
-    figure.savefig(options.results / "shipped.png", dpi=130)
+    figure.savefig(options.results / "shipped.png", dpi=110)
 
 
 if __name__ == "__main__":

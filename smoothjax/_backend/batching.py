@@ -28,16 +28,17 @@ def trace_default_batch(
     kind: Hashable,
     suits_fusion: Callable[[Program], bool],
 ) -> Program:
-    """Traces the model at a size that suits it, and that is at most `most`.
+    """Traces the model at a size that suits it, and that is about `most` or less.
 
     The size that suited the last model of this `kind` is tried first, to save a trace.
     """
+    most = _power_of_two(2 * most - 1) if tuning.rounds_rows else most
     limit = min(
         _power_of_two(max(tuning.noise / max(features, 1), _FEWEST_ROWS)), tuning.rows, most
     )
     last = _last_rows(kind, limit)
     program = trace(last[0])
-    fused = bool(tuning.fused_options) and suits_fusion(program)
+    fused = tuning.folds and suits_fusion(program)
     last[0] = rows = min(_fitting_rows(program, tuning, features, fused), limit)
     return program if rows == program.rows else trace(rows)
 

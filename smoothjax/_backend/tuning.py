@@ -24,10 +24,14 @@ class Tuning:
         activation: The most entries in the largest array that the model computes.
         beside_large_weights: How far that limit may rise for a model with large weights, which
             each call must read again.
+        rounds_rows: Whether a short call's batch is rounded up to a power of two, so that calls
+            with other numbers of samples share compiled code.
         inputs: The most entries of a data set's inputs that are on the device at once.
         memory: The bytes of memory of one device, if the backend reports them.
         options: The options for XLA, where no `jit` of the caller's encloses the call.
-        fused_options: Further options, for convolutions in which no NaN can arise.
+        folds: Whether a BatchNorm goes into its convolution, so that the backend can fuse the ReLU
+            too. That drops a NaN, so it is done only where none can arise.
+        fused_options: Further options, for such a model.
         fused_activation: Takes the place of `activation` for such a model.
         matrix_options: Further options, for a model whose products in bfloat16 stand alone.
         splits_products: Whether products are taken in full float32, so that `W (x + e)` may be
@@ -41,8 +45,10 @@ class Tuning:
     activation: int
     beside_large_weights: int
     inputs: int
+    rounds_rows: bool = False
     memory: int | None = None
     options: Options = ()
+    folds: bool = False
     fused_options: Options = ()
     fused_activation: int = 0
     matrix_options: Options = ()
@@ -74,16 +80,19 @@ CPU = Tuning(
         ("xla_cpu_prefer_vector_width", 512),
     ),
     # oneDNN's convolutions are faster still, but its ReLU turns a NaN into 0.
+    folds=_TESTED,
     fused_options=(_ONEDNN,) * _TESTED,
     fused_activation=2**21,
     matrix_options=(_ONEDNN, (NO_YNNPACK[0], "")) * (_TESTED and _HAS_AMX),
     splits_products=True,
     channels_last=True,
 )
-# An accelerator needs enough work to hide the launch of each kernel.
+# An accelerator needs enough work to hide the launch of each kernel. Folding saves kernels too,
+# but stays off until it has been timed. `smoothjax check speed` does that.
 ACCELERATOR = Tuning(
-    rows=2**15, noise=2**28, activation=2**28, beside_large_weights=2**28, inputs=2**28
-)
+    rows=2**15, noise=2**28, activation=2**28, beside_large_weights=2**28, inputs=2**28,
+    rounds_rows=True, fused_activation=2**28,
+)  # fmt: skip
 
 
 def tuning_for(device: jax.Device | None = None, *, traced: bool = False) -> Tuning:
@@ -96,7 +105,7 @@ def tuning_for(device: jax.Device | None = None, *, traced: bool = False) -> Tun
     tuning = dataclasses.replace(CPU if platform == "cpu" else ACCELERATOR, memory=memory)
     if traced or jax.config.values["jax_disable_jit"]:
         return dataclasses.replace(
-            tuning, options=(), fused_options=(), matrix_options=(), splits_products=False
+            tuning, options=(), folds=False, matrix_options=(), splits_products=False
         )
     return dataclasses.replace(
         tuning, options=known(tuning.options), fused_options=known(tuning.fused_options)

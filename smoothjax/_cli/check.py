@@ -1,5 +1,6 @@
 """`smoothjax check`."""
 
+import dataclasses
 import functools
 import itertools
 import os
@@ -15,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from smoothjax._backend import tuning
 from smoothjax._certification.certify import certify
 from smoothjax._certification.predict import sample_counts
 from smoothjax._certification.statistics import radius_from_counts
@@ -137,13 +139,23 @@ def speed() -> Iterator[Check]:
     for name, model, x, samples in _networks():
         rows, call = 32 if _on_cpu() else samples // 8, jax.jit(lambda model, x: model(x))
         batch, n, key = jnp.repeat(x, rows, axis=0), 8 * samples, jax.random.key(0)
-        contenders = [
-            functools.partial(certify, key, model, x, NOISE, num_samples=n - 100),
-            functools.partial(_repeated, functools.partial(call, model, batch), n // rows),
-        ]
-        ours, bare = np.array([list(map(_seconds, contenders)) for _ in range(4)])[1:].T
-        found = f"{n / np.median(ours):,.0f} samples a second, {np.median(bare / ours):.2f}"
-        yield Check(f"{name}, speed and its share of the network's", found, "no check", True)
+        whole = functools.partial(certify, key, model, x, NOISE, num_samples=n - 100)
+        contenders = {"": whole} | ({} if _on_cpu() else {" folded": lambda f=whole: _folded(f)})
+        alone = functools.partial(_repeated, functools.partial(call, model, batch), n // rows)
+        rounds = [[_seconds(f) for f in (alone, *contenders.values())] for _ in range(4)]
+        bare, *times = np.array(rounds)[1:].T
+        for how, ours in zip(contenders, times, strict=True):
+            found = f"{n / np.median(ours):,.0f} samples a second, {np.median(bare / ours):.2f}"
+            yield Check(f"{name}{how}, speed and its share of the network's", found, "any", True)
+
+
+def _folded(function: Callable[[], Any]) -> Any:
+    usual = tuning.ACCELERATOR
+    tuning.ACCELERATOR = dataclasses.replace(usual, folds=True)
+    try:
+        return function()
+    finally:
+        tuning.ACCELERATOR = usual
 
 
 def _networks() -> Iterator[tuple[str, nnx.Module, jax.Array, int]]:

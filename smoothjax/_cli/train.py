@@ -121,14 +121,18 @@ def train_command(
     if start is not None:
         given = examples.examples_for(start.model, source, noise)
     else:
-        given = examples.read_examples(source, None if own else architecture or examples.AUTO, noise)
+        given = examples.read_examples(
+            source, None if own else architecture or examples.AUTO, noise
+        )
     if sample_weights is not None:
         given = examples.with_weights(given, sample_weights)
     if hold_out is not None:
         given = examples.hold_out(given, hold_out)
     if model is None:
         rngs = nnx.Rngs(seed)
-        network = build_network(given.architecture, given.inputs, given.num_logits, noise, rngs, dtype=dtype)
+        network = build_network(
+            given.architecture, given.inputs, given.num_logits, noise, rngs, dtype=dtype
+        )
     else:
         network = options.call_model_factory(model) if start is None else start.model
     if is_torch_module(network):

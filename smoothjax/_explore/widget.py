@@ -6,7 +6,7 @@ import contextlib
 import functools
 import html
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import ipywidgets as widgets
@@ -149,7 +149,7 @@ class Explorer(widgets.VBox):
     def _sweep(self, choice: Choice, tick: Tick) -> list[tuple[float, Verdict]]:
         found = []
         for number, factor in enumerate(_FACTORS):
-            part: Callable[..., None] = lambda share, n=number: tick((n + share) / len(_FACTORS))  # noqa: E731
+            part = functools.partial(_tick_within, tick, number)
             with contextlib.suppress(ValueError):  # A denoiser, for one, takes a single sigma.
                 found.append((factor, self._verdict(choice._replace(factor=factor), part)))
         return found
@@ -186,6 +186,10 @@ class Explorer(widgets.VBox):
             "text/plain": drawn or "Explorer",
         }
         return super()._repr_mimebundle_(**options) | static
+
+
+def _tick_within(tick: Tick, number: int, share: float) -> None:
+    tick((number + share) / len(_FACTORS))
 
 
 def _show(picture: widgets.Image, png: bytes) -> None:

@@ -48,7 +48,7 @@ class Job(Pytree, Generic[Answer]):
     Attributes:
         members: One, unless the model is a cascade.
         options: The compiler options for XLA.
-        fused: Whether those let oneDNN run the convolutions.
+        fused: Whether the convolutions are folded, for oneDNN or cuDNN to fuse.
         pooling: The side of the pooling that comes before the noise, and is in no program.
         width: The most inputs that are at work together. Later slots wait. None means all.
     """

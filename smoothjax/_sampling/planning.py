@@ -209,8 +209,8 @@ def _has_plain_noise(noise: Noise) -> bool:
 
 
 def _may_fuse(program: Program, batch: Batch, noise: Noise, tuning: Tuning) -> bool:
-    """Whether oneDNN may run the model's convolutions."""
-    if not (tuning.fused_options and suits_fusion(program)):
+    """Whether the model's convolutions may be fused with their ReLUs."""
+    if not (tuning.folds and suits_fusion(program)):
         return False
     # Inputs that are accepted in float32 are within 2^14 scales, or within [0, 1].
     largest = np.float32(2**15 * float(np.max(noise.scale_as_given)) + 1)

@@ -17,7 +17,7 @@ from smoothjax._backend.tuning import tuning_for
 from smoothjax._data.labelled import Examples, Minibatch, scaled
 from smoothjax._devices.layout import Layout, choose_mesh, home_device
 from smoothjax._devices.placing import keep_split, off_mesh
-from smoothjax._noise.base import Noise, Shape
+from smoothjax._noise.base import Noise
 from smoothjax._program.modules import Model, evaluation_copy
 from smoothjax._program.program import Program
 from smoothjax._program.tracing import call_model, trace_model

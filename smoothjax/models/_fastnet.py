@@ -34,6 +34,8 @@ class FastNet(Network, StartsByPooling):
         features: The output channels of each convolution. The first is 4x4, and the others 3x3.
         blocks: The residual 3x3 convolutions of stride 1 that follow the first.
         hidden: The widths of the dense layers.
+        mirror: Whether to average the logits of the image and of its mirror image, at twice the
+            cost. The weights are the same either way.
         mean: Subtracted from the mean of each square: a scalar, or a value for each channel.
         std: Divides the mean of each square, like `mean`.
         dtype: The type of the hidden layers' products, such as `jnp.bfloat16`. Weights and logits
@@ -50,6 +52,7 @@ class FastNet(Network, StartsByPooling):
         features: Sequence[int] = (32, 96),
         blocks: int = 0,
         hidden: Sequence[int] = (256, 256),
+        mirror: bool = False,
         mean: Numbers = 0.0,
         std: Numbers = 1.0,
         dtype: DTypeLike | None = None,
@@ -57,6 +60,8 @@ class FastNet(Network, StartsByPooling):
     ) -> None:
         pooling = default_pooling(input_shape) if pooling is None else pooling
         self._remember(locals())
+        self.settings = tuple(x for x in self.settings if x != ("mirror", False))
+        self.mirror = mirror
         if len(input_shape) != 3 or not 1 <= pooling <= min(input_shape[:2]):
             raise ValueError(
                 "`input_shape` must be (height, width, channels), and `pooling` from 1 to its "
@@ -78,6 +83,10 @@ class FastNet(Network, StartsByPooling):
         self.layers = nnx.List(_Dense(*w, t, rngs) for w, t in zip(widths, types, strict=True))
 
     def after_pooling(self, x: jax.Array) -> jax.Array:
+        logits = self._logits(x)
+        return (logits + self._logits(x[:, :, ::-1])) / 2 if self.mirror else logits
+
+    def _logits(self, x: jax.Array) -> jax.Array:
         """The batch is on the last axis throughout, where each patch is a copy of whole lines."""
         size, *shape = x.shape
         x = _stored(_stored(x.reshape(size, math.prod(shape))).T).reshape(*shape, size)

@@ -151,7 +151,8 @@ def biased(bias):
 )
 def test_convolutions_are_fused_only_where_onednn_is_right(monkeypatch, model, fused):
     options = (("xla_cpu_experimental_onednn_custom_call", True),)
-    monkeypatch.setattr(tuning, "CPU", dataclasses.replace(tuning.CPU, fused_options=options))
+    tuned = dataclasses.replace(tuning.CPU, folds=True, fused_options=options)
+    monkeypatch.setattr(tuning, "CPU", tuned)
     assert (options[0] in make_job(model, (4, 4, 2)).options) == fused
 
 
@@ -170,3 +171,20 @@ def test_a_fused_resnet_computes_what_a_plain_one_does():
         return sj.certify_quantile(KEY, model, x, NOISE, radius=0, num_samples=40)
 
     np.testing.assert_allclose(medians(x), jax.jit(medians)(x), rtol=1e-4, atol=1e-5)
+
+
+def test_an_accelerator_shares_code_between_short_calls_and_folds_only_if_told(
+    accelerator, monkeypatch
+):
+    def job(samples):
+        question = certification(NOISE, samples, 10, 0.001, "one_vs_rest", None)
+        batch = planning.make_batch(KEY, np.zeros((1, 4, 4, 2), np.float32), None, NOISE, False)
+        return planning.make_job(
+            question, lambda x: convolution(x, KERNEL), batch, NOISE,
+            batch_size=None, share_noise=False, mesh=None,
+        )  # fmt: skip
+
+    assert [job(n).program.rows for n in (600, 1000, 1024, 1025)] == [1024, 1024, 1024, 2048]
+    assert not job(100).fused
+    monkeypatch.setattr(tuning, "ACCELERATOR", dataclasses.replace(tuning.ACCELERATOR, folds=True))
+    assert job(100).fused and not job(100).options

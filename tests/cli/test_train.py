@@ -96,3 +96,34 @@ def test_a_training_of_an_earlier_release_goes_on_with_its_own_defaults(tmp_path
             main(f"{TRAIN} {out}".split())
         assert type(fit.call_args.args[1]).__name__ == kind
         assert fit.call_args.kwargs.get("optimizer") == optimizer
+
+
+def test_a_checkpoint_is_trained_further_with_its_own_classes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(train, "fit", fit := mock.Mock(side_effect=lambda _, net, *__, **___: net))
+    np.savez(
+        "data.npz", inputs=np.eye(2 * 32 * 3, 32, dtype="f").reshape(2, 3, 32, 32), labels=[0, 1]
+    )
+    Path("new.state").write_bytes(STATE.read_bytes())
+    main(
+        [
+            "train",
+            "--data",
+            "data.npz",
+            "--model",
+            "cifar10-1.0",
+            "--dtype",
+            "bfloat16",
+            "--out",
+            "new",
+        ]
+    )
+    new, old = sj.models.load("new"), sj.models.pretrained("cifar10-1.0")
+    assert (new.classes, new.noise.sigma) == (old.classes, 1)
+    assert new.model.layers[0].dtype == "bfloat16" and fit.call_args.kwargs["optimizer"] == "muon"
+    assert fit.call_args.args[2].shape == (2, 32, 32, 3)
+    np.testing.assert_array_equal(new.model.layers[0].kernel[...], old.model.layers[0].kernel[...])
+
+
+def test_a_model_that_is_nowhere_is_named(refusal):
+    assert "no file, no shipped model" in refusal(f"{TRAIN} model --model cifar10")

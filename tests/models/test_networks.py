@@ -88,3 +88,17 @@ def test_a_bfloat16_network_certifies():
 def test_channels_first_images_are_refused():
     with pytest.raises(ValueError, match=r"\[batch, any, any, 3\]"):
         nnx.eval_shape(lambda: sj.models.ResNet(8, 10, rngs=nnx.Rngs(0)))(jnp.zeros((1, 3, 32, 32)))
+
+
+def test_a_mirrored_network_averages_an_image_and_its_mirror_image(tmp_path):
+    plain, both = (
+        sj.models.FastNet((32, 32, 3), 4, mirror=mirror, rngs=nnx.Rngs(0))
+        for mirror in (False, True)
+    )
+    x, call = (
+        np.random.default_rng(0).random((2, 32, 32, 3), np.float32),
+        jax.jit(lambda f, x: f(x)),
+    )
+    sj.models.save(tmp_path / "net", both, sj.Gaussian(1.0))
+    found = call(sj.models.load(tmp_path / "net").model, x)
+    np.testing.assert_allclose(found, (call(plain, x) + call(plain, x[:, :, ::-1])) / 2, atol=1e-5)

@@ -409,3 +409,17 @@ def test_tensors_of_any_type_serve_as_inputs_and_context():
     x = torch.tensor([[2.0, -2], [-2, 2]], dtype=torch.bfloat16, requires_grad=True)
     cert = sj.certify(KEY, lambda x, sign: x * sign, x, NOISE, context=-x.abs(), **FEW)
     assert sj.certified_accuracy(cert, torch.tensor([1, 0]), 0) == 1
+
+
+def test_a_module_is_a_stage_of_a_cascade():
+    module = linear()
+    weight, bias = (x.detach().numpy() for x in module.parameters())
+
+    def votes(last):
+        cascade = sj.Cascade([lambda x: x @ weight[::-1].T, last], [0.2])
+        return sj.sample_counts(KEY, cascade, POINTS, sj.Gaussian(2.0), num_samples=300)
+
+    np.testing.assert_array_equal(
+        found := votes(sj.from_torch(module)), votes(lambda x: x @ weight.T + bias)
+    )
+    assert (found != votes(lambda x: x @ weight[::-1].T)).any()

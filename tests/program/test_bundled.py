@@ -1,0 +1,77 @@
+"""A bundled network keeps its trace only while nothing in it can have changed."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import smoothjax as sj
+from smoothjax._program.bundled import for_tracing
+from smoothjax._program.interpreter import Interpreter
+from smoothjax._program.tracing import trace_model
+from smoothjax.models import _mlp
+
+X = np.array([[1.0, -2.0], [0.5, 3.0]], np.float32)
+
+
+def network():
+    return sj.models.MLP(2, 2, hidden=(3,), rngs=nnx.Rngs(0))
+
+
+def outputs(model):
+    return Interpreter()(trace_model(for_tracing(model), X, len(X)), X)
+
+
+def test_it_is_traced_once_and_uses_its_present_weights_and_settings(monkeypatch):
+    model, traces, usual = network(), [], _mlp.Normalize.__call__
+    outputs(model)
+    monkeypatch.setattr(_mlp.Normalize, "__call__", lambda *both: traces.append(1) or usual(*both))
+    model.layers[1].bias[...] += 5
+    found = outputs(model)
+    assert not traces
+    np.testing.assert_allclose(found, model(X), rtol=1e-6)
+    model.layers[1].bias, model.layers[1].use_bias = None, False
+    np.testing.assert_allclose(outputs(model), found - 5, atol=1e-5)
+
+
+def test_it_runs_in_evaluation_mode():
+    model = network()
+    model.layers[0] = nnx.BatchNorm(2, rngs=nnx.Rngs(0))
+    model.layers[1] = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+    np.testing.assert_allclose(outputs(model), np.maximum(X, 0), atol=1e-4)
+    assert not model.layers[1].deterministic
+
+
+@pytest.mark.parametrize("where", ["layer", "subclass", "function", "wrapper", "hook", "method"])
+def test_any_code_of_the_users_is_traced_anew(where):
+    model, box = network(), [1.0]
+
+    class Scaled(nnx.Linear):
+        def __call__(self, x):
+            return super().__call__(x) * box[0]
+
+    def product(*arguments, **options):
+        return jax.lax.dot_general(*arguments, **options) * box[0]
+
+    def method(self, x):
+        return self(x) * box[0]
+
+    match where:
+        case "layer":
+            model.layers[1] = jax.jit(lambda x: x * box[0] + 1)
+        case "subclass":
+            model.layers[1] = Scaled(3, 2, rngs=nnx.Rngs(0))
+        case "function":
+            model.layers[1].dot_general = product
+        case "wrapper":
+            model.layers[1].dot_general = functools.wraps(jax.lax.dot_general)(product)
+        case "hook":
+            kernel = model.layers[1].kernel[...]
+            model.layers[1].kernel = nnx.Param(kernel, on_get_value=lambda _, x: x * box[0])
+        case "method":
+            model = method.__get__(model)
+    before, box[0] = outputs(model), -1.0
+    assert jnp.abs(outputs(model) - before).max() > 0.01
