@@ -15,6 +15,7 @@ from smoothjax._bounds.elementary import divide
 from smoothjax._certification.certificate import ABSTAIN, explain
 from smoothjax._certification.statistics import describe_shortfall, score_from_counts
 from smoothjax._derivatives import without_gradient
+from smoothjax._noise.ablation import MOST_CHANNELS
 from smoothjax._noise.base import Noise, Shape, check_noise
 from smoothjax._program.modules import Model
 from smoothjax._pytree import Pytree, static_field
@@ -32,7 +33,6 @@ from smoothjax._validation import (
     is_traced,
 )
 
-_MOST_CHANNELS = 4
 _GROUP = 2**21  # The most entries of the inputs whose votes are held at once, or one input.
 
 
@@ -180,7 +180,7 @@ def _seems_classes_first(logits: Shape, given: Shape) -> bool:
     """By which axes are the input's pixels, whole or shrunk alike. Failing that, by the fewer."""
     rank = len(logits) - 1
     ends = [given[:rank], given[-rank:]] if len(given) >= rank else []
-    ends = [end for end in ends if min(end) > _MOST_CHANNELS] or ends
+    ends = [end for end in ends if min(end) > MOST_CHANNELS] or ends
 
     def are_pixels(sizes: Shape) -> bool:
         factors = (np.divide(end, sizes) for end in ends)

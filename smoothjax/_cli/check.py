@@ -37,7 +37,7 @@ class Check(NamedTuple):
     passed: bool
 
 
-def excess(z: float, count: int, total: int, alpha: float) -> float:
+def _excess(z: float, count: int, total: int, alpha: float) -> float:
     """How far `z` is above the exact bound of Clopper and Pearson, by one step of Newton's."""
     mpmath = _mpmath()
     p, q = mpmath.ncdf(z), mpmath.ncdf(-z)
@@ -58,7 +58,7 @@ def statistics() -> Iterator[Check]:
     for alpha in (0.1, 1e-3, 1e-6, 1e-12):
         counts, sizes = np.array(cases).T
         scores = np.asarray(radius_from_counts(counts, sizes, NOISE, alpha=alpha), float)
-        errors += [excess(z, *case, alpha) for z, case in zip(scores, cases, strict=True) if z > 0]
+        errors += [_excess(z, *case, alpha) for z, case in zip(scores, cases, strict=True) if z > 0]
     low, high = np.min(errors), np.max(errors)
     name = f"{len(errors)} radii less mpmath's, in sigmas"
     yield Check(name, f"{low:.1e} to {high:.1e}", "-1e-4 to 0", -1e-4 <= low <= high <= 0)

@@ -155,7 +155,7 @@ def checkpoint_path(name: str) -> Path:
     return Path(name) if Path(name).is_file() else SHIPPED.get(name, Path(name))
 
 
-def import_object(option: str, spec: str) -> Any:
+def _import_object(option: str, spec: str) -> Any:
     """Finds `module:name`, looking in the working directory first."""
     module, _, name = spec.partition(":")
     sys.path.insert(0, os.getcwd())
@@ -168,7 +168,7 @@ def import_object(option: str, spec: str) -> Any:
 
 def call_factory(option: str, spec: str, product: str) -> Any:
     """Calls `module:factory`. Only the command line ever names one, and never a file."""
-    factory = import_object(option, spec)
+    factory = _import_object(option, spec)
     try:
         return factory()
     except Exception as error:
@@ -195,7 +195,7 @@ def explain_table() -> None:
 
 def _family(name: str) -> type:
     if ":" in name:
-        found = import_object("--noise", name)
+        found = _import_object("--noise", name)
     else:
         found = {k.lower(): v for k, v in families().items()}.get(name.replace("-", "").lower())
     if not (isinstance(found, type) and issubclass(found, Noise)):

@@ -13,6 +13,7 @@ from smoothjax._data.loaders import is_loader
 from smoothjax._devices.hosts import to_numpy
 
 GEOMETRY = ("resize", "crop", "image_size")
+BILINEAR, BICUBIC = 2, 3  # The values of `resample`.
 _SLACK = 0.5  # Pixels may be so far outside [0, 1], as after a perturbation or a sharp resizing.
 _SAMPLE = 256  # Inputs by which the scale of a data set is judged.
 _ENOUGH = 32  # Entries from which it is no accident that all lie in [0, 1].

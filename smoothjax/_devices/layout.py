@@ -128,7 +128,7 @@ def choose_mesh(
     placed = [s for s in map(mesh_sharding, jax.tree.leaves(weights)) if s is not None]
     split = [s for s in placed if split_axes([s])]
     if split and mesh is not None and not traced:
-        check_same_devices(split[0], mesh)
+        _check_same_devices(split[0], mesh)
         mesh = None
     ambient = jax.sharding.get_abstract_mesh() if traced else jax.sharding.get_mesh()
     meshes = [mesh, *(s.mesh for s in split + placed), *others, ambient]
@@ -141,7 +141,7 @@ def check_mesh(mesh: object) -> None:
         raise TypeError(f"`mesh` must be a `jax.sharding.Mesh`, not {mesh!r}.")
 
 
-def check_same_devices(weights: NamedSharding, mesh: Mesh) -> None:
+def _check_same_devices(weights: NamedSharding, mesh: Mesh) -> None:
     """Requires that sharded weights are on the devices of the caller's mesh."""
     if weights.device_set != set(mesh.devices.flat):
         raise ValueError(

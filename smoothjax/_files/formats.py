@@ -142,18 +142,3 @@ def differences(first: Mapping[str, Any], second: Mapping[str, Any], names: Iter
         for name in names
         if first.get(name) != second.get(name)
     )
-
-
-def check_unchanged(
-    stored: Mapping[str, Any],
-    wanted: Mapping[str, Any],
-    names: Iterable[str],
-    path: PathLike,
-    hint: str = "",
-) -> None:
-    """Refuses to resume a file whose named settings differ."""
-    if changes := differences(stored, wanted, names):
-        raise ValueError(
-            f"{path} cannot be resumed, because these differ: {changes}. "
-            f"Repeat the first call, or choose another path.{hint}"
-        )

@@ -84,7 +84,7 @@ class Noise(Pytree, abc.ABC):
         It must round down. By default, it is the radius of the largest ball in `norm` that fits
         inside the ball of `radius`.
         """
-        return self.radius(z) * inscribed(norm, self.norm, math.prod(shape))
+        return self.radius(z) * _inscribed(norm, self.norm, math.prod(shape))
 
     def covers(self, z: jax.Array, delta: jax.Array) -> jax.Array:
         """Whether the score `z` proves that adding `delta` to one input keeps its prediction.
@@ -298,7 +298,7 @@ def rebuild_noise(description: dict[str, Any]) -> Noise | None:
     return family(**fields)
 
 
-def inscribed(inner: float, outer: float, size: int) -> float:
+def _inscribed(inner: float, outer: float, size: int) -> float:
     """The radius of the largest `inner`-norm ball in the unit `outer`-norm ball. Rounds down."""
     if not outer:  # However small the ball, it has points that differ in every feature.
         return 0.0

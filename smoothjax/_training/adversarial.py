@@ -8,9 +8,9 @@ from jax.typing import ArrayLike
 from smoothjax._noise.base import Noise
 from smoothjax._program.modules import Model
 from smoothjax._sampling.keys import as_key, fold_in, input_keys
-from smoothjax._training.attack import attack, frozen_logits, length_of, unit_vectors
+from smoothjax._training.attack import attack, length_of, unit_vectors
 from smoothjax._training.losses import checked
-from smoothjax._training.noisy import logits_of, noisy_copies, noisy_logits
+from smoothjax._training.noisy import frozen_logits, logits_of, noisy_copies, noisy_logits
 from smoothjax._validation import Context, check_count, check_inputs, check_positive
 
 

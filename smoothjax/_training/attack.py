@@ -5,9 +5,9 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from smoothjax._noise.base import Noise
-from smoothjax._program.modules import Model, evaluation_copy
+from smoothjax._program.modules import Model
 from smoothjax._training.losses import checked, leads
-from smoothjax._training.noisy import Noised, logits_of
+from smoothjax._training.noisy import Noised
 from smoothjax._validation import Context, as_float, check_count, check_inputs, check_positive
 
 _SHARE, _HEAD_START = 0.6, 0.8  # Chosen on Fashion-MNIST's validation images, at sigma = 0.5.
@@ -136,11 +136,6 @@ def locate_boundary(
     direction = unit_vectors(slope)
     spread = jnp.sum(slope * direction, range(1, start.ndim), keepdims=True)
     return lead.reshape(spread.shape) / jnp.where(spread > 0, spread, 1), noise.stretch(direction)
-
-
-def frozen_logits(model: Model, copies: jax.Array, context: Context) -> jax.Array:
-    """Copies the model under `jax.grad`, where Flax lets only a new module draw from its `Rngs`."""
-    return logits_of(evaluation_copy(model), copies, context)
 
 
 def _per_input(name: str, value: ArrayLike, inputs: jax.Array) -> jax.Array:

@@ -169,3 +169,8 @@ def logits_of(model: Model, copies: jax.Array, context: Context) -> jax.Array:
     logits = call_model(model, copies.reshape(rows, *copies.shape[2:]), context)
     AnyVotes().check(jnp.shape(logits), rows)
     return logits.reshape(*copies.shape[:2], *logits.shape[1:])
+
+
+def frozen_logits(model: Model, copies: jax.Array, context: Context) -> jax.Array:
+    """In evaluation mode. Under `jax.grad`, Flax lets only such a new copy draw from its `Rngs`."""
+    return logits_of(evaluation_copy(model), copies, context)

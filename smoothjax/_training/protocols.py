@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from smoothjax._data.labelled import check_pixel_labels
 from smoothjax._noise.base import Noise
 from smoothjax._program.modules import Model, evaluation_copy
-from smoothjax._training.noisy import logits_of, noisy_copies, noisy_logits
+from smoothjax._training.noisy import frozen_logits, logits_of, noisy_copies, noisy_logits
 from smoothjax._validation import Context, as_float, is_soft, top_labels
 
 Function = Callable[..., Any]  # A loss or an attack, in any of its forms.
@@ -113,7 +113,7 @@ def distillation(teacher: Model, step: TrainStep, logits: jax.Array | None) -> j
     """For each input, the KL divergence from the teacher's softmax to the model's, copy by copy."""
     logits = step.logits() if logits is None else logits
     # A callback has no gradient, so none may be asked of it.
-    taught = logits_of(evaluation_copy(teacher), jax.lax.stop_gradient(step.copies()), step.context)
+    taught = frozen_logits(teacher, jax.lax.stop_gradient(step.copies()), step.context)
     if taught.shape != logits.shape:
         raise ValueError(
             f"`teacher` gives each input logits of shape {taught.shape[2:]}, but the model "

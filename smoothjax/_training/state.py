@@ -20,7 +20,7 @@ from smoothjax._files.atomic import PathLike
 from smoothjax._files.formats import (
     Format,
     check_tensors,
-    check_unchanged,
+    differences,
     read_tensors,
     versions,
     write_tensors,
@@ -53,12 +53,8 @@ class StateFile(contextlib.ExitStack):
         together: bool,
     ) -> None:
         super().__init__()
-        self._path, self._settings, self._together = (
-            Path(path).expanduser(),
-            dict(settings),
-            together,
-        )
-        self._epochs, self._initial = epochs, initial
+        self._path, self._settings = Path(path).expanduser(), dict(settings)
+        self._epochs, self._initial, self._together = epochs, initial, together
         # Another release may initialise and compile the same call differently.
         with jax.set_mesh(None):
             self._traced = {
@@ -113,7 +109,11 @@ class StateFile(contextlib.ExitStack):
         tensors, header = read_tensors(self._path)
         stored = _FORMAT.parse(header, self._path)
         wanted = self._settings | (self._traced if stored["versions"] == versions() else {})
-        check_unchanged(stored, wanted, wanted, self._path)
+        if changes := differences(stored, wanted, wanted):
+            raise ValueError(
+                f"{self._path} cannot be resumed, because these differ: {changes}. "
+                "Repeat the first call, or choose another path."
+            )
         tensors = self._keys | tensors
         check_tensors(tensors, self._wanted, self._path)
         done, epochs = stored["epochs_done"], self._epochs

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from smoothjax._data.intake import PIXELS, Intake, scaled_size
+from smoothjax._data.intake import BILINEAR, PIXELS, Intake, scaled_size
 from smoothjax._validation import import_extra, warn
 
 if TYPE_CHECKING:
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 
 LONGEST_SIDE = 4096  # That images are scaled or cropped to.
 _MOST_PIXELS = 4 * LONGEST_SIDE**2  # Of an image whose shorter side has been scaled.
-_BILINEAR = 2  # Its number in Pillow.
 _SUBFILE_TYPE, _BITS, _ORIENTATION = 254, 258, 274  # Tags of TIFF.
 _TURN_BACK = {2: 0, 3: 3, 4: 1, 5: 5, 6: 2, 7: 6, 8: 4}  # Pillow's `Transpose`, by orientation.
 
@@ -77,7 +76,7 @@ class Decoder:
                     f"{_MOST_PIXELS:,} in all. Use `image_size`, which crops first."
                 )
             image = image.resize(
-                (width, height), _BILINEAR if self.resample is None else self.resample
+                (width, height), BILINEAR if self.resample is None else self.resample
             )
         if self.crop is not None:
             image = _crop(image, self.crop, round if self.resample is None else int)

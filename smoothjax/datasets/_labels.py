@@ -24,14 +24,13 @@ from smoothjax._data.classes import (
     whole_number,
 )
 from smoothjax._validation import warn
-from smoothjax.datasets._text import SEPARATORS, cells_of, text_of
+from smoothjax.datasets._text import SEPARATORS, TITLE_ROWS, cells_of, text_of
 
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 _MISSING = {"", "?", "-", "na", "n/a", "#n/a", "nan", "null", "<na>"}
 _SUMMARIES = {"total", "totals", "grand total", "sum", "mean", "average"}
 _TITLES = {"label", "labels", "class", "classid", "class id", "target", "category"}
 _BOXES = "predictionstring"  # ImageNet's title for a class, followed by the corners of boxes.
-_TITLE_ROWS = 50  # A file's separator must show within so many rows.
 
 
 class Labelling(NamedTuple):
@@ -107,7 +106,7 @@ def read_label_file(
         counts = [len(set(map(image, cells)) - {None}) for cells in columns] or [0]
         return max(counts), counts.index(max(counts))
 
-    start = "\n".join(text.split("\n", _TITLE_ROWS)[:_TITLE_ROWS])
+    start = "\n".join(text.split("\n", TITLE_ROWS)[:TITLE_ROWS])
     found = {mark: named(mark) for mark in SEPARATORS if mark in start}
     if not any(count for count, _ in found.values()):
         raise ValueError(

@@ -17,7 +17,7 @@ from smoothjax._data.intake import Intake, intake_like
 from smoothjax._files.atomic import PathLike
 from smoothjax._validation import import_extra
 from smoothjax.datasets._labels import label_cells
-from smoothjax.datasets._text import SEPARATORS, cells_of, text_of
+from smoothjax.datasets._text import SEPARATORS, TITLE_ROWS, cells_of, text_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 _PARQUET = (".parquet", ".pq")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *_PARQUET)
 _USUAL_LABELS = ("label", "labels", "target")
-_TITLE_ROWS = 50  # The header must be among so many rows.
 _ROW_NAMES = re.compile(r"(.* )?id|index|idx|row( number)?|unnamed: \d+")
 _GROUPED = r"[+-]?[1-9]\d{{0,2}}(?:\{}\d{{3}})+"  # A whole number with marks between thousands.
 
@@ -178,7 +177,7 @@ def _find_header(text: str, names: set[str]) -> tuple[str, int, list[str]]:
     rows = [
         (separator, line, row)
         for separator in SEPARATORS
-        for line, row in itertools.islice(cells_of(text, separator), _TITLE_ROWS)
+        for line, row in itertools.islice(cells_of(text, separator), TITLE_ROWS)
         if sum(map(bool, row)) > 1
     ]
     # Words have spaces between them too, so spaces separate cells only if nothing else does.

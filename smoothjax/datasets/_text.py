@@ -12,6 +12,7 @@ from smoothjax._data.classes import SORTED, WORDNET_ID, Classes, check_classes
 from smoothjax._files.formats import read_text
 
 SEPARATORS = ",;\t| "
+TITLE_ROWS = 50  # A table's header and its separator must show within so many rows.
 
 
 def text_of(path: Path) -> str:
@@ -42,7 +43,7 @@ def read_classes(text: str) -> Classes | str:
         if "," in text and not os.path.isfile(path):
             names = text.split(",")
         elif path.suffix.lower() == ".json":
-            return classes_in(json.loads(text_of(path), object_pairs_hook=_without_repeats))
+            return _classes_in(json.loads(text_of(path), object_pairs_hook=_without_repeats))
         else:
             names = text_of(path).rstrip().split("\n")
     except (OSError, TypeError, ValueError) as error:
@@ -53,11 +54,11 @@ def read_classes(text: str) -> Classes | str:
     return check_classes(names)
 
 
-def classes_in(content: object) -> Classes:
+def _classes_in(content: object) -> Classes:
     """The classes in JSON: a list, or a map in either direction."""
     match content:
         case {"id2label": dict(names)}:
-            return classes_in(names)
+            return _classes_in(names)
         case dict() if all(k.isdecimal() and isinstance(v, str | list) for k, v in content.items()):
             names = {int(label): _name(entry) for label, entry in content.items()}
             if len(set(names.values())) == len(names):

@@ -19,7 +19,6 @@ from smoothjax.models._base import variables
 _REPOSITORY = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _LEAVES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}
 _TORCH_AXES = {1: (0,), 2: (1, 0), 4: (3, 2, 0, 1)}  # By rank: our axes in PyTorch's order.
-BILINEAR, BICUBIC = 2, 3  # Their numbers in Pillow.
 
 
 class NotPorted(ValueError):

@@ -7,14 +7,12 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from smoothjax._data.intake import PIXELS
+from smoothjax._data.intake import BICUBIC, BILINEAR, PIXELS
 from smoothjax._files.atomic import PathLike
 from smoothjax._files.formats import read_tensors
 from smoothjax._validation import check_count
 from smoothjax.models._base import Normalize
 from smoothjax.models._porting import (
-    BICUBIC,
-    BILINEAR,
     Repository,
     check_dtype,
     check_implemented,
@@ -118,9 +116,7 @@ def _architecture(source: Repository) -> dict[str, Any]:
     """The arguments of `ViT`. Where the file is silent, they are what Transformers assumes."""
     config = read_config(path := source.find("config.json"))
     check_implemented({"model_type": None} | config, _MODEL, path)
-    square_side(
-        config.get("image_size", 224), "image_size", path
-    )  # The positions must form a square.
+    square_side(config.get("image_size", 224), "image_size", path)  # As the positions must be.
     dinov2, width = config["model_type"] == "dinov2", config.get("hidden_size", 768)
     hidden = width * config.get("mlp_ratio", 4) if dinov2 else config.get("intermediate_size", 3072)
     return {

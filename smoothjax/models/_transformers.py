@@ -11,14 +11,12 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from smoothjax._data.classes import Classes
-from smoothjax._data.intake import PIXELS, ImageOptions, intake_of, scaled_size
+from smoothjax._data.intake import BICUBIC, BILINEAR, PIXELS, ImageOptions, intake_of, scaled_size
 from smoothjax._files.atomic import PathLike
 from smoothjax._torch.model import from_torch
 from smoothjax._validation import import_extra
 from smoothjax.models._base import Normalize, check_pixels, check_shape
 from smoothjax.models._porting import (
-    BICUBIC,
-    BILINEAR,
     NotPorted,
     Repository,
     check_dtype,
