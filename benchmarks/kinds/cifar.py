@@ -1,4 +1,4 @@
-"""Top-3 certificates, and conformal sets under attack, of a shipped CIFAR-10 model."""
+"""Top-3 certificates, and conformal sets under attack, of a shipped model's first stage."""
 
 import argparse
 import functools
@@ -48,7 +48,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cifar10-dir", help="a folder with CIFAR-10; by default it is fetched")
     test = sj.datasets.cifar10(folder=parser.parse_args().cifar10_dir).test
-    model = sj.models.pretrained("cifar10-0.5").model
+    model = sj.models.pretrained("cifar10-0.5").model.models[0]
     top_k(model, test)
     sets(model, test)
 

@@ -26,7 +26,7 @@ def main() -> None:
     random = np.random.default_rng(0)
     cases = {
         "MLP 784-256-256-2": (sj.models.MLP(784, 2, rngs=nnx.Rngs(0)), (784,), 4000),
-        "FastNet": (sj.models.pretrained("cifar10-0.5").model, (32, 32, 3), 2000),
+        "FastNet": (sj.models.pretrained("cifar10-0.5").model.models[0], (32, 32, 3), 2000),
     }
     timing.print_hardware()
     rows = [

@@ -5,7 +5,7 @@ no value may overflow. XLA's rewriting for it has faults too. It takes any vecto
 a convolution for the bias of its channels, applies a SiLU for every user of a convolution, and
 rounds a float32 bias to a bfloat16 product's type. So only one family is let through: float32
 networks with their channels last, made of convolutions, dense layers, scales and shifts for each
-channel, shortcuts, ReLU and pooling. A model that gives it nothing to fuse is safe too.
+channel, shortcuts, slices, ReLU and pooling. A model that gives it nothing to fuse is safe too.
 """
 
 import math
@@ -43,10 +43,11 @@ def suits_fusion(program: Program) -> bool:
 def suits_matrix_units(program: Program) -> bool:
     """Whether it has a product in bfloat16, and a barrier after each, so that none is fused."""
     steps = program.body.operations
-    products = [step for step in steps if step.kind is Kind.DOT]
+    products = [step for step in steps if Kind.DOT in step.kinds]
     made = {step.outputs[0] for step in products}
     return (
         any(step.output_types[0].dtype == jnp.bfloat16 for step in products)
+        and all(step.kind is Kind.DOT for step in products)
         and program.is_plain
         and not any(step.kinds & _PATTERNS for step in steps)
         and all(step.is_barrier for step in steps if any(step.among(made)))
@@ -83,7 +84,7 @@ def _suits(step: Step, varying: set[Variable], before_products: bool) -> bool:
         case Kind.DOT:
             dense = (((avals[0].ndim - 1,), (0,)), ((), ()))
             return params["dimension_numbers"] == dense and avals[1].ndim == 2 and not varies[1]
-        case Kind.ADD | Kind.SUBTRACT if all(varies):
+        case Kind.ADD | Kind.SUBTRACT | Kind.MAX if all(varies):
             return avals[0].shape == avals[1].shape
         case kind if kind in _BINARY and not all(varies):
             rows, constant = avals if varies[0] else avals[::-1]
@@ -96,7 +97,7 @@ def _suits(step: Step, varying: set[Variable], before_products: bool) -> bool:
             return undilated and all(max(padding) < window for padding, window in sides)
         case Kind.RESHAPE:
             return params["dimensions"] is None
-    return step.kind in (Kind.AXIS_SUM, Kind.AXIS_MAX, Kind.SQUEEZE)
+    return step.kind in (Kind.AXIS_SUM, Kind.AXIS_MAX, Kind.SLICE, Kind.SQUEEZE)
 
 
 def _by_channel(array: ShapedArray | jax.Array) -> bool:

@@ -19,7 +19,7 @@ Model = Callable[..., Any]  # Of a batch of rows, and of their context if there 
 
 # The globals of these packages are not searched: they are very many, and hold no user's model.
 _LIBRARIES = {"jax", "jaxlib", "flax", "numpy", "equinox", "optax", "chex", "torch", "smoothjax"}
-_LIBRARIES |= sys.stdlib_module_names
+_LIBRARIES |= {"ml_dtypes", *sys.stdlib_module_names}
 _MOST_ENTRIES = 10_000  # A larger container is taken to hold data, and is not searched.
 _NOT_SEARCHED = (types.ModuleType, types.FrameType, jax.core.Tracer, nnx.Variable)
 
@@ -115,11 +115,11 @@ def _reachable_nodes(model: Model) -> Iterator[nnx.Pytree]:
 def _neighbours(value: Any) -> list[object]:
     kind = type(value)  # `isinstance` would run the code of proxies and lazy modules.
     if kind is types.FunctionType:
-        own = not _is_library(value.__globals__.get("__name__"))
+        own = not is_library(value.__globals__.get("__name__"))
         named = _named(value.__code__, value.__globals__) if own else []
         return [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value), *named]
     if issubclass(kind, type):
-        return [] if _is_library(value.__module__) else [*vars(value).values(), *value.__bases__]
+        return [] if is_library(value.__module__) else [*vars(value).values(), *value.__bases__]
     is_data = kind in (list, tuple, dict) and len(value) > _MOST_ENTRIES
     if is_data or issubclass(kind, _NOT_SEARCHED):
         return []
@@ -137,10 +137,10 @@ def _named(code: types.CodeType, scope: dict[str, object]) -> list[object]:
     scopes.append({name: sys.modules[name] for name in names & sys.modules.keys()})  # Its imports.
     for scope in scopes:
         found += (values := [scope[name] for name in names if name in scope])
-        modules = (x for x in values if type(x) is types.ModuleType and not _is_library(x.__name__))
+        modules = (x for x in values if type(x) is types.ModuleType and not is_library(x.__name__))
         scopes += [vars(x) for x in modules if not any(vars(x) is known for known in scopes)]
     return found
 
 
-def _is_library(module: object) -> bool:
+def is_library(module: object) -> bool:
     return str(module).partition(".")[0] in _LIBRARIES

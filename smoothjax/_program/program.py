@@ -219,8 +219,10 @@ class Program(Pytree):
 
     @property
     def may_join_lanes(self) -> bool:
-        """Whether `vmap` may let its lanes meet. For a write to a `jax.Ref` it raises instead."""
-        steps = (step for step in self.body.walk() if not (step.bodies or step.is_plain))
+        """Whether `vmap` may let its lanes meet. It keeps a plain write to a `jax.Ref` apart."""
+        steps = (
+            s for s in self.body.walk() if not (s.is_plain or s.kind in (Kind.SCAN, Kind.WHILE))
+        )
         return any(step.equation.primitive.name not in primitives.WRITES for step in steps)
 
     @property

@@ -77,4 +77,5 @@ def _pooled_convolution(conv: nnx.Conv, x: jax.Array) -> jax.Array:
     kernel = jnp.concatenate([jnp.pad(kernel, shift) for shift in shifts], axis=-1)
     layout = ("NHWC", "HWIO", "NHWC")
     x = jax.lax.conv_general_dilated(x, kernel, (2, 2), "VALID", dimension_numbers=layout)
-    return functools.reduce(jnp.maximum, jnp.split(x, 4, axis=-1)) + bias
+    places = (x[..., place * len(bias) : (place + 1) * len(bias)] for place in range(4))
+    return functools.reduce(jnp.maximum, places) + bias

@@ -35,6 +35,9 @@ def random_network(seed):
         lambda x, _: x @ normal(SIZE, SIZE),
         *[lambda x, _: jax.nn.relu(x), lambda x, y: x + y] * 2,
         lambda x, y: y - x,
+        jax.numpy.maximum,
+        lambda x, _: jax.numpy.maximum(x[..., :2], x[..., 2:]) @ normal(2, SIZE),
+        lambda x, _: jax.nn.relu(x[..., 1:3] + normal(2)) @ normal(2, SIZE),
         lambda x, _: x + normal(SIZE),
         lambda x, _: normal(SIZE) - x,
         lambda x, _: normal(SIZE) * x,
@@ -96,6 +99,8 @@ def test_matrix_units_take_only_products_that_stand_alone():
     assert not suits(lambda x: alone(y := x @ w) + jax.nn.relu(y))
     assert not suits(lambda x: jax.nn.softmax(alone(x @ w)))
     assert not suits(lambda x: alone(x @ w) @ w)
+    solved = functools.partial(jax.lax.custom_linear_solve, lambda v: v, solve=lambda _, v: v @ w)
+    assert not suits(lambda x: alone(x @ w) + jax.nn.relu(solved(w))[:1])
 
 
 def test_matrix_units_compute_the_same_and_keep_a_nan():

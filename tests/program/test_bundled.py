@@ -1,6 +1,7 @@
 """A bundled network keeps its trace only while nothing in it can have changed."""
 
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -25,13 +26,12 @@ def outputs(model):
     return Interpreter()(trace_model(for_tracing(model), X, len(X)), X)
 
 
-def test_it_is_traced_once_and_uses_its_present_weights_and_settings(monkeypatch):
-    model, traces, usual = network(), [], _mlp.Normalize.__call__
-    outputs(model)
-    monkeypatch.setattr(_mlp.Normalize, "__call__", lambda *both: traces.append(1) or usual(*both))
+def test_it_is_traced_once_and_uses_its_present_weights_and_settings():
+    first = trace_model(for_tracing(model := network()), X, len(X))
     model.layers[1].bias[...] += 5
-    found = outputs(model)
-    assert not traces
+    second = trace_model(for_tracing(model), X, len(X))
+    assert first.body.operations[-1].equation is second.body.operations[-1].equation
+    found = Interpreter()(second, X)
     np.testing.assert_allclose(found, model(X), rtol=1e-6)
     model.layers[1].bias, model.layers[1].use_bias = None, False
     np.testing.assert_allclose(outputs(model), found - 5, atol=1e-5)
@@ -75,3 +75,32 @@ def test_any_code_of_the_users_is_traced_anew(where):
             model = method.__get__(model)
     before, box[0] = outputs(model), -1.0
     assert jnp.abs(outputs(model) - before).max() > 0.01
+
+
+@pytest.mark.parametrize(
+    ("space", "name"), [(nnx, "relu"), (nnx.Linear, "__call__"), (_mlp.MLP, "__call__")]
+)
+def test_a_patch_to_its_code_is_seen_and_does_not_outlast_itself(space, name):
+    model, usual = network(), getattr(space, name)
+    before = outputs(model)
+    with mock.patch.object(space, name, lambda *given: usual(*given) + 1):
+        np.testing.assert_allclose(outputs(model), model(X), rtol=1e-6)
+    np.testing.assert_array_equal(outputs(model), before)
+
+
+def test_variables_and_notes_of_any_type_are_allowed():
+    @jax.tree_util.register_pytree_node_class
+    class Scaled(list):
+        tree_flatten, tree_unflatten = lambda x: ([*x], None), classmethod(lambda c, _, x: c(x))
+
+        def __getitem__(self, _):
+            return next(iter(self)) * box[0]
+
+    model, box = network(), [1.0]
+    before, model.intake = outputs(model), {"note": 1}
+    np.testing.assert_allclose(outputs(model), before, rtol=1e-6)
+    del model.intake
+    model.layers[1].kernel = nnx.Param(Scaled([model.layers[1].kernel[...]]))
+    np.testing.assert_allclose(outputs(model), before, rtol=1e-6)
+    box[0] = -1.0
+    np.testing.assert_allclose(outputs(model), -before, rtol=1e-6)
