@@ -62,3 +62,33 @@ def resnet(depth: int, classes: int) -> nn.Module:
             features = layer[-1].outputs
     parts.update(pool=nn.AdaptiveAvgPool2d(1), flat=nn.Flatten(), fc=nn.Linear(features, classes))
     return nn.Sequential(parts)
+
+
+class Residual(nn.Sequential):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + super().forward(x)
+
+
+def fastnet(settings: dict) -> nn.Module:
+    """What follows the pooling of a 32x32 image. It pads with zeros, which PyTorch does faster."""
+    (first, second), widths = settings["features"], [*settings["hidden"]]
+    layers: list[nn.Module] = [nn.Conv2d(3, first, 4, 2), nn.SiLU()]
+    for _ in range(settings["blocks"]):
+        layers.append(Residual(nn.Conv2d(first, first, 3, padding=1), nn.SiLU()))
+    layers += [nn.Conv2d(first, second, 3, 2), nn.SiLU(), nn.Flatten()]
+    for inputs, outputs in zip([9 * second, *widths], widths, strict=False):
+        layers += [nn.Linear(inputs, outputs), nn.SiLU()]
+    return nn.Sequential(*layers, nn.Linear(widths[-1], 10))
+
+
+class Ensemble(nn.Module):
+    """A small `FastNet`, and a deep one that also sees the mirror image."""
+
+    def __init__(self, settings: list[dict], dtype: torch.dtype) -> None:
+        super().__init__()
+        self.small, self.deep = (fastnet(each).to(dtype) for each in settings)
+        self.dtype = dtype
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = nn.functional.avg_pool2d(x, 2).to(self.dtype)
+        return self.small(x) + (self.deep(x) + self.deep(x.flip(3))) / 2

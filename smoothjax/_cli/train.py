@@ -114,7 +114,8 @@ def train_command(
     if own and dtype is not None:
         raise click.UsageError(f"--dtype is for the bundled networks, not {model}.")
     start = None if own or model is None else _starting_point(model, dtype)
-    noise = options.make_noise(options.take_noise_options(passed_on), start and start.noise)
+    stored = None if start is None else start.noise
+    noise = options.make_noise(options.take_noise_options(passed_on), stored)
     state, so_far = out.with_name(out.name + ".state"), out.with_stem(out.stem + ".unfinished")
     if model is None and architecture is None and (stored_version(state) or 3) < 3:
         architecture = "mlp"  # It was the default when this training began.
