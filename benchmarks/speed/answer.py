@@ -14,27 +14,15 @@ import torch
 import smoothjax as sj
 from benchmarks import timing, torch_models
 from benchmarks.speed import torch_rivals
+from benchmarks.training.shipped import KEY, without_stopping
 
-KEY, NOISE, SAMPLES, EVERY = jax.random.key(0), sj.Gaussian(0.5), 100_000, 20
+NOISE, SAMPLES, EVERY = sj.Gaussian(0.5), 100_000, 20
 RADII = 0.25 * np.arange(8)
 QUESTIONS = {
     "The ACR, each radius to 0.05 sigma": sj.StopWithin(0.05 * NOISE.sigma),
     "The ACR, each radius to 0.1 sigma": sj.StopWithin(0.1 * NOISE.sigma),
     "A table in steps of 0.25": sj.StopAtRadii(RADII),
 }
-
-
-def truth(ensemble: sj.Cascade, test: sj.datasets.Split, path: Path) -> np.ndarray:
-    """Each image's radius with no stopping, or -1. Wrong candidates need no more samples."""
-    first = sj.certify_dataset(
-        KEY, ensemble, *test, NOISE, every=EVERY, num_samples=100, share_noise=True
-    )
-    right, radii = first.candidate == first.label, np.full(len(first), -1.0)
-    run = sj.certify_dataset(
-        KEY, ensemble, *test, NOISE, indices=first.index[right], share_noise=True, path=path
-    )
-    radii[right] = np.where(run.correct, run.radius, -1)
-    return radii
 
 
 def best_peer(ensemble: sj.Cascade, seconds: float) -> timing.Contender:
@@ -63,8 +51,9 @@ def main() -> None:
     test = sj.datasets.cifar10(folder=options.cifar10_dir).test
     cascade = sj.models.pretrained("cifar10-0.5", dtype=options.dtype).model
     ensemble = sj.Cascade(cascade.models, [np.inf], average=True)
-    true = truth(ensemble, test, options.results / f"ensemble-{options.dtype}.tsv")
-    acr, table = true.clip(0).mean(), 100 * (true >= RADII[:, None]).mean(1)
+    log = options.results / f"ensemble-{options.dtype}.tsv"
+    true = without_stopping(ensemble, test, NOISE, EVERY, log)
+    acr, table = true.average_radius(), 100 * true.certified_accuracy(RADII)
     print(f"The ensemble has an ACR of {acr:.4f}, and a table of {table.round(1)}.", flush=True)
 
     def on_four_images(model: sj.Cascade) -> timing.Contender:

@@ -31,6 +31,9 @@ def main() -> None:
         jax.random.key(0), quick, x[-400:], noise, labels=y[-400:], max_loss=0.005, average=True
     ).margins
     cascade = sj.Cascade(stages(options.small, options.deep, "float32"), margins, average=True)
+    for model in cascade.models:  # That halves the file.
+        for _, kernel in nnx.to_flat_state(nnx.state(model, nnx.PathContains("kernel"))):
+            kernel.set_value(kernel[...].astype("float16"))
     sj.models.save(options.out, cascade, noise)
     print(f"Saved {options.out}, with the margin {margins[0]:.3g}.")
 

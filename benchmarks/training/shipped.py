@@ -1,7 +1,9 @@
 """The shipped models beside the published ones, on the same test images."""
 
 import argparse
+import functools
 from pathlib import Path
+from typing import Any
 
 import jax
 import matplotlib.pyplot as plt
@@ -25,7 +27,7 @@ def behind_a_first_stage(
         first = sj.models.MLP(x.shape[1:], 10, hidden=(128,), mean=0.3, std=0.6, rngs=nnx.Rngs(0))
         first = sj.fit(
             jax.random.key(1), first, x[:-1000], y[:-1000], noise, epochs=20, batch_size=256,
-            num_samples=1, teacher=saved.model, teacher_weight=10,
+            loss=sj.gaussian_loss, num_samples=1, teacher=saved.model, teacher_weight=10,
         )  # fmt: skip
         cascade = sj.Cascade.calibrate(
             jax.random.key(2), [first, saved.model], x[-1000:], noise, max_loss=0.001,
@@ -36,21 +38,35 @@ def behind_a_first_stage(
 
 
 def certified(name: str, options: argparse.Namespace) -> sj.Run:
-    saved = sj.models.pretrained(name, dtype=options.dtype if "cifar" in name else None)
+    load = sj.models.load if options.instead else sj.models.pretrained
+    saved = load(options.instead or name, dtype=options.dtype if "cifar" in name else None)
     if "cifar" in name:
         data = sj.datasets.cifar10(folder=options.cifar10_dir)
     else:
         data = sj.datasets.fashion_mnist(folder=options.data_dir)
-    model, stem = saved.model, name + "-staged" * options.first_stage
+    model, stem = (
+        saved.model,
+        name + "-staged" * options.first_stage + "-own" * bool(options.instead),
+    )
     if options.first_stage:
         model = behind_a_first_stage(saved, data.train, options.results / f"{stem}.safetensors")
-    run = sj.certify_dataset(
-        KEY, model, *data.test, saved.noise, every=options.every, share_noise=True,
-        stop=sj.StopWithin(0.01 * saved.noise.sigma),
-        path=options.results / f"{stem}-{options.every}.tsv",
-    )  # fmt: skip
-    print(f"{name}: {run.time.sum() / 60:.0f} minutes, stages {run.stage_shares}")
-    return run
+    log = options.results / f"{stem}-{options.every}.tsv"
+    return without_stopping(model, data.test, saved.noise, options.every, log)
+
+
+def without_stopping(
+    model: Any, test: sj.datasets.Split, noise: sj.Noise, every: int, log: Path
+) -> sj.Run:
+    """Certifies at n = 100,000. An image whose candidate is wrong counts as 0, so it gets 100."""
+    certify = functools.partial(sj.certify_dataset, KEY, model, *test, noise, share_noise=True)
+    first = certify(every=every, num_samples=100)
+    right = first.candidate == first.label
+    run = certify(indices=first.index[right], path=log)
+    print(f"{log.stem}: {run.time.sum() / 60:.0f} minutes, stages {run.stage_shares}")
+    prediction, radius = first.prediction.copy(), first.radius.copy()
+    prediction[right], radius[right] = run.prediction, run.radius
+    rows = {"index": first.index, "label": first.label, "time": first.time}
+    return sj.Run(name=log.stem, prediction=prediction, radius=radius, **rows)
 
 
 def main() -> None:
@@ -59,6 +75,7 @@ def main() -> None:
     parser.add_argument("--names", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument("--every", type=int, default=10, help="certify every k-th test image")
     parser.add_argument("--dtype", default="bfloat16", help="of the CIFAR-10 models")
+    parser.add_argument("--instead", help="a checkpoint of yours, for the data of one name")
     parser.add_argument("--first-stage", action="store_true", help="put a small MLP in front")
     options = parser.parse_args()
     options.results.mkdir(exist_ok=True)

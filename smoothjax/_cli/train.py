@@ -22,6 +22,8 @@ from smoothjax._training.fit import fit
 from smoothjax._training.losses import consistency_loss, gaussian_loss, macer_loss, soft_radius_loss
 from smoothjax._training.noisy import crop_and_flip
 from smoothjax._training.state import stored_version
+from smoothjax._training.target import Target
+from smoothjax._validation import Numbers
 from smoothjax.models._cascade import Cascade
 from smoothjax.models._checkpoint import Checkpoint, load, write_checkpoint
 from smoothjax.models._suited import ARCHITECTURES, build_network, recipe_for
@@ -61,6 +63,7 @@ _LOSSES: dict[str, Callable | None] = {
     metavar="RADIUS",
     help="Maximise certified accuracy at this radius, or between two with a comma.",
 )
+@click.option("--floor", type=float, help="The weight, up to 1, of inputs far from the target.")
 @click.option("--epochs", type=COUNT, help="Passes over the data. By default 30, or what suits.")
 @click.option(
     "--loss",
@@ -92,6 +95,7 @@ def train_command(
     dtype: str | None,
     wrt: tuple[str, ...],
     target_radius: list[float] | None,
+    floor: float | None,
     loss: str,
     attack_radius: float | None,
     random_crop: int | None,
@@ -156,6 +160,8 @@ def train_command(
             given.architecture, given.inputs, given.labels, noise, asked
         )
         click.echo(description, err=True)
+    if floor is not None:
+        asked["target_radius"] = _with_floor(asked.get("target_radius"), floor)
 
     def after_epoch(now: nnx.Module, metrics: dict[str, float]) -> None:
         # A factory may have changed the layers of a bundled network, so its settings say nothing.
@@ -192,6 +198,13 @@ def _starting_point(name: str, dtype: str | None) -> Checkpoint:
     last: Any = start.model.models[-1]
     last.intake = start.intake
     return dataclasses.replace(start, model=last)
+
+
+def _with_floor(target: Target | Numbers | None, floor: float) -> Target:
+    if target is None:
+        raise click.UsageError("--floor needs a --target-radius, since this recipe has none.")
+    target = target if isinstance(target, Target) else Target(target)
+    return dataclasses.replace(target, floor=floor)
 
 
 def _check_absent(out: Path) -> None:

@@ -72,6 +72,9 @@ class Cascade(Staged):
                 "If the order is the same, set `intake = None` on all stages but one."
             )
         self.intake = next((intake for intake in intakes if intake != Intake()), None)
+        if self.intake is not None and (named := [x for x in intakes if x.classes is not None]):
+            classes, guessed = named[0].classes, named[0].guessed
+            self.intake = dataclasses.replace(self.intake, classes=classes, guessed=guessed)
 
     @classmethod
     def calibrate(

@@ -280,6 +280,8 @@ def _build(
         _check_sizes(architecture, content["settings"], tensors)
         model = nnx.eval_shape(lambda: architecture(**settings, rngs=nnx.Rngs(0)))
     slots = variables(model)
+    halved = (k for k, x in tensors.items() if k.endswith("kernel") and x.dtype == np.float16)
+    tensors = tensors | {name: tensors[name].astype(np.float32) for name in halved}
     check_tensors(tensors, slots, path)
     _check_complete(content, "settings", dict(model.settings), path)
     for name, variable in slots.items():

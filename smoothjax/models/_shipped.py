@@ -10,8 +10,9 @@ from smoothjax.models._checkpoint import Checkpoint, load
 SHIPPED = {
     name: Path(__file__).with_name("weights") / f"{name}-{network}.safetensors"
     for name, network in {
-        "cifar10-0.5": "fastnet",
-        "cifar10-1.0": "fastnet",
+        "cifar10-0.25": "cascade",
+        "cifar10-0.5": "cascade",
+        "cifar10-1.0": "cascade",
         "fashion-mnist-0.5": "bandnet",
     }.items()
 }
@@ -21,8 +22,9 @@ def pretrained(name: str, *, dtype: DTypeLike | None = None) -> Checkpoint:
     """A model that was trained for a large certified radius. It needs no download.
 
     Args:
-        name: The data and the sigma: `"cifar10-0.5"`, `"cifar10-1.0"` or `"fashion-mnist-0.5"`.
-            The model takes pixels from 0 to 1, with their channels last.
+        name: The data and the sigma: `"cifar10-0.25"`, `"cifar10-0.5"`, `"cifar10-1.0"` or
+            `"fashion-mnist-0.5"`. The model takes pixels from 0 to 1, with their channels last.
+            Those for CIFAR-10 are each a `Cascade` of two networks.
         dtype: As in `load`.
 
     Examples:

@@ -285,7 +285,8 @@ def test_a_cascade_of_shipped_models_in_bfloat16(smoothjax):
         "--data test.npz --num-samples 100 --out a.tsv"
     )
     assert "the stages ran on 100.0%, 100.0% of the samples" in said.err
-    assert sj.models.pretrained("cifar10-1.0", dtype="bfloat16").model.layers[0].dtype == "bfloat16"
+    stages = sj.models.pretrained("cifar10-1.0", dtype="bfloat16").model.models
+    assert [stage.layers[0].dtype for stage in stages] == ["bfloat16"] * 2
 
 
 def test_a_device_is_checked(smoothjax, monkeypatch):

@@ -105,24 +105,23 @@ def test_a_checkpoint_is_trained_further_with_its_own_classes(tmp_path, monkeypa
         "data.npz", inputs=np.eye(2 * 32 * 3, 32, dtype="f").reshape(2, 3, 32, 32), labels=[0, 1]
     )
     Path("new.state").write_bytes(STATE.read_bytes())
-    main(
-        [
-            "train",
-            "--data",
-            "data.npz",
-            "--model",
-            "cifar10-1.0",
-            "--dtype",
-            "bfloat16",
-            "--out",
-            "new",
-        ]
-    )
+    command = "train --data data.npz --model cifar10-1.0 --dtype bfloat16 --floor 0.5 --out new"
+    main(command.split())
     new, old = sj.models.load("new"), sj.models.pretrained("cifar10-1.0")
     assert (new.classes, new.noise.sigma) == (old.classes, 1)
     assert new.model.layers[0].dtype == "bfloat16" and fit.call_args.kwargs["optimizer"] == "muon"
-    assert fit.call_args.args[2].shape == (2, 32, 32, 3)
-    np.testing.assert_array_equal(new.model.layers[0].kernel[...], old.model.layers[0].kernel[...])
+    target = fit.call_args.kwargs["target_radius"]
+    assert (target.floor, target.slack) == (0.5, 1) and fit.call_args.args[2].shape == (
+        2,
+        32,
+        32,
+        3,
+    )
+    assert (new.model.layers[0].kernel[...] == old.model.models[-1].layers[0].kernel[...]).all()
+
+
+def test_a_floor_needs_a_target(refusal):
+    assert "needs a --target-radius" in refusal(f"{TRAIN} model --floor 0.5")
 
 
 def test_a_model_that_is_nowhere_is_named(refusal):

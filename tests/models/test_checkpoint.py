@@ -208,3 +208,12 @@ def test_a_tall_network_with_few_weights_is_not_taken_for_damaged(tmp_path):
     nnx.update(model, jax.tree.map(lambda x: np.ones(x.shape, x.dtype), nnx.state(model)))
     sj.models.save(tmp_path / "model", model, sj.Gaussian(1))
     assert sj.models.load(tmp_path / "model").model.input_shape == (1000, 1, 1)
+
+
+def test_a_kernel_in_float16_is_stored_so_and_read_as_float32(tmp_path):
+    model = sj.models.MLP(3, 2, hidden=(4,), rngs=nnx.Rngs(0))
+    model.layers[0].kernel.set_value(half := model.layers[0].kernel[...].astype("float16"))
+    sj.models.save(tmp_path / "half", model, sj.Gaussian(1.0))
+    assert read_tensors(tmp_path / "half")[0]["layers.0.kernel"].dtype == "float16"
+    kernel = sj.models.load(tmp_path / "half").model.layers[0].kernel[...]
+    assert kernel.dtype == "float32" and (kernel == half).all()

@@ -9,8 +9,9 @@ from smoothjax.models._shipped import SHIPPED
 
 # The manual's figures were measured on these very files.
 DIGESTS = {
-    "cifar10-0.5": "e3a075a9f26d7e4f",
-    "cifar10-1.0": "94936cebaa28c7fe",
+    "cifar10-0.25": "640516678d80a866",
+    "cifar10-0.5": "b6eff76a4a61978f",
+    "cifar10-1.0": "ab0f38948708672a",
     "fashion-mnist-0.5": "3e190b6d4f2ec3d0",
 }
 
@@ -23,5 +24,5 @@ def test_it_is_the_measured_file_and_knows_its_noise_and_classes(name):
 
 
 def test_an_unknown_name_lists_the_known():
-    with pytest.raises(ValueError, match=r"Choose from cifar10-0\.5"):
+    with pytest.raises(ValueError, match=r"Choose from cifar10-0\.25"):
         sj.models.pretrained("cifar10")

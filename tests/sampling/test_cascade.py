@@ -138,6 +138,15 @@ def test_a_checkpoint_holds_a_cascade(tmp_path):
         sj.models.save(tmp_path / "other", sj.Cascade([nets[0], threshold], [1]), NOISE)
 
 
+def test_the_classes_come_from_any_stage_that_names_them(tmp_path):
+    net = sj.models.MLP(4, 3, hidden=(2,), rngs=nnx.Rngs(0))
+    sj.models.save(tmp_path / "0", net, NOISE, inputs=X)
+    sj.models.save(tmp_path / "1", net, NOISE, classes=["a", "b", "c"])
+    first, last = (sj.models.load(tmp_path / name).model for name in "01")
+    intake = sj.Cascade([first, last], [1]).intake
+    assert (intake.classes, intake.shape) == (("a", "b", "c"), (4,))
+
+
 def test_mistakes_are_named():
     for stages, margins, message in [
         (STAGES, [1], "a margin for each"),
