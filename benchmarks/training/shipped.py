@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
-from flax import nnx
 
 import smoothjax as sj
 from benchmarks import fashion
@@ -18,25 +17,6 @@ PUBLISHED = {"cat-rs": "CAT-RS", "smoothadv": "SmoothAdv", "macer": "MACER", "ga
 KEY = jax.random.key(0)
 
 
-def behind_a_first_stage(
-    saved: sj.models.Checkpoint, train: sj.datasets.Split, path: Path
-) -> sj.Cascade:
-    """A small MLP is taught by the model. Shared noise passes its first layer only once."""
-    if not path.exists():
-        (x, y), noise = train, saved.noise
-        first = sj.models.MLP(x.shape[1:], 10, hidden=(128,), mean=0.3, std=0.6, rngs=nnx.Rngs(0))
-        first = sj.fit(
-            jax.random.key(1), first, x[:-1000], y[:-1000], noise, epochs=20, batch_size=256,
-            loss=sj.gaussian_loss, num_samples=1, teacher=saved.model, teacher_weight=10,
-        )  # fmt: skip
-        cascade = sj.Cascade.calibrate(
-            jax.random.key(2), [first, saved.model], x[-1000:], noise, max_loss=0.001,
-            num_samples=4000,
-        )  # fmt: skip
-        sj.models.save(path, cascade, noise)
-    return sj.models.load(path).model
-
-
 def certified(name: str, options: argparse.Namespace) -> sj.Run:
     load = sj.models.load if options.instead else sj.models.pretrained
     saved = load(options.instead or name, dtype=options.dtype if "cifar" in name else None)
@@ -44,14 +24,8 @@ def certified(name: str, options: argparse.Namespace) -> sj.Run:
         data = sj.datasets.cifar10(folder=options.cifar10_dir)
     else:
         data = sj.datasets.fashion_mnist(folder=options.data_dir)
-    model, stem = (
-        saved.model,
-        name + "-staged" * options.first_stage + "-own" * bool(options.instead),
-    )
-    if options.first_stage:
-        model = behind_a_first_stage(saved, data.train, options.results / f"{stem}.safetensors")
-    log = options.results / f"{stem}-{options.every}.tsv"
-    return without_stopping(model, data.test, saved.noise, options.every, log)
+    log = options.results / f"{name}{'-own' * bool(options.instead)}-{options.every}.tsv"
+    return without_stopping(saved.model, data.test, saved.noise, options.every, log)
 
 
 def without_stopping(
@@ -76,7 +50,6 @@ def main() -> None:
     parser.add_argument("--every", type=int, default=10, help="certify every k-th test image")
     parser.add_argument("--dtype", default="bfloat16", help="of the CIFAR-10 models")
     parser.add_argument("--instead", help="a checkpoint of yours, for the data of one name")
-    parser.add_argument("--first-stage", action="store_true", help="put a small MLP in front")
     options = parser.parse_args()
     options.results.mkdir(exist_ok=True)
     figure = plt.figure(figsize=(3.4 * len(options.names), 3.2), layout="constrained")
