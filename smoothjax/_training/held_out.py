@@ -6,17 +6,18 @@ import math
 from collections.abc import Iterator
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
-from smoothjax._certification.statistics import unchecked_radius
+from smoothjax._bounds.binomial import lower_score
 from smoothjax._data.labelled import DataLike, scaled
 from smoothjax._data.loaders import is_loader
 from smoothjax._devices.hosts import to_numpy
 from smoothjax._devices.layout import Layout
 from smoothjax._noise.bands import Bands
-from smoothjax._noise.base import Shape
+from smoothjax._noise.base import Noise, Shape
 from smoothjax._program.modules import Model
 from smoothjax._sampling.driver import ask
 from smoothjax._sampling.keys import Phase, as_key, fold_in
@@ -107,8 +108,7 @@ class HeldOut:
 
     def _radii(self, votes: np.ndarray) -> np.ndarray:
         with jax.set_mesh(None):
-            counts = votes.astype(np.int32), self._num_samples, None
-            return np.asarray(unchecked_radius(*counts, self._noise, _ALPHA))
+            return np.asarray(_radius(votes.astype(np.int32), self._num_samples, self._noise))
 
 
 @contextlib.contextmanager
@@ -118,3 +118,9 @@ def _blamed() -> Iterator[None]:
     except (TypeError, ValueError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"In `validation`: {error}") from error
+
+
+@jax.jit
+def _radius(votes: jax.Array, num_samples: jax.Array, noise: Noise) -> jax.Array:
+    z = noise.score_from_bounds(lower_score(votes, num_samples, _ALPHA))
+    return jnp.where(z > 0, noise.radius(jnp.maximum(z, 0)), 0)
