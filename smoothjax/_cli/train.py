@@ -146,7 +146,7 @@ def train_command(
             "in PyTorch, on `x + sigma * torch.randn_like(x)`, and then use `smoothjax certify`."
         )
     augment = functools.partial(crop_and_flip, padding=random_crop or 0, flip=flip)
-    asked = passed_on | {
+    asked: dict[str, Any] = passed_on | {
         "target_radius": None if target_radius is None else np.squeeze(target_radius),
         "loss": _LOSSES[loss],
         "attack": functools.partial(attack, radius=attack_radius) if attack_radius else None,
@@ -160,6 +160,7 @@ def train_command(
             given.architecture, given.inputs, given.labels, noise, asked
         )
         click.echo(description, err=True)
+    asked.setdefault("epochs", 30)
     if floor is not None:
         asked["target_radius"] = _with_floor(asked.get("target_radius"), floor)
 
@@ -174,7 +175,7 @@ def train_command(
             jax.random.key(seed), network, given.inputs, given.labels, noise,
             wrt=_filter(wrt, network), sample_weights=given.sample_weights,
             validation=given.validation, on_epoch=after_epoch, state_path=state,
-            progress=not quiet, **{"epochs": 30} | asked,
+            progress=not quiet, **asked,
         )  # fmt: skip
     except KeyboardInterrupt:
         if so_far.exists():
