@@ -66,13 +66,14 @@ class Cascade(Staged):
         if xp is np and not (margins >= 0).all():
             raise ValueError(f"`margins` must be zero or positive, not {margins}.")
         intakes = [intake_of(model) for model in self.models]
-        if len(names := {repr(x.classes) for x in intakes if x.classes is not None}) > 1:
+        named = [intake for intake in intakes if intake.classes is not None]
+        if len(names := {repr(intake.classes) for intake in named}) > 1:
             raise ValueError(
                 f"The stages name their classes differently: {' and '.join(sorted(names)):.200}. "
                 "If the order is the same, set `intake = None` on all stages but one."
             )
         self.intake = next((intake for intake in intakes if intake != Intake()), None)
-        if self.intake is not None and (named := [x for x in intakes if x.classes is not None]):
+        if self.intake is not None and named:
             classes, guessed = named[0].classes, named[0].guessed
             self.intake = dataclasses.replace(self.intake, classes=classes, guessed=guessed)
 

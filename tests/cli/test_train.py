@@ -111,12 +111,8 @@ def test_a_checkpoint_is_trained_further_with_its_own_classes(tmp_path, monkeypa
     assert (new.classes, new.noise.sigma) == (old.classes, 1)
     assert new.model.layers[0].dtype == "bfloat16" and fit.call_args.kwargs["optimizer"] == "muon"
     target = fit.call_args.kwargs["target_radius"]
-    assert (target.floor, target.slack) == (0.5, 1) and fit.call_args.args[2].shape == (
-        2,
-        32,
-        32,
-        3,
-    )
+    assert (target.floor, target.slack) == (0.5, 1)
+    assert fit.call_args.args[2].shape == (2, 32, 32, 3)
     assert (new.model.layers[0].kernel[...] == old.model.models[-1].layers[0].kernel[...]).all()
 
 
