@@ -36,6 +36,8 @@ from smoothjax._validation import MAX_COUNT, Context, is_enclosed, warn
 Slots = tuple[Batch, State]
 SLICE_SECONDS = 0.4  # With two slices under way, Ctrl-C frees the device within a second.
 _GROWTH = 16  # The most by which a slice may be longer than the one before.
+# A pause may cost a partly empty batch of a cascade's later stage, so a slice is worth this many.
+_LATER_CALLS = 5
 _UNSOUND = (
     "The model has a NaN among its weights, an infinite kernel or a negative variance. Its outputs "
     "cannot be trusted and count for no class, so every input gets an abstention."
@@ -170,9 +172,10 @@ class Driver(Generic[Answer]):
 def _run_slice(
     job: Job, batch: Batch, state: State, wishes: jax.Array, more: jax.Array
 ) -> tuple[State, jax.Array, jax.Array, jax.Array, jax.Array]:
-    budget = wishes.min()
+    least = _LATER_CALLS * sum(member.cost for member in job.members[1:])
+    budget = jnp.maximum(wishes.min(), min(least, MAX_COUNT))
     state, calls, sound = job.layout.spread(advance, job, batch, state, budget, more)
-    return state, calls, sound, keeps_rows_apart(job, state), budget
+    return state, calls, sound, keeps_rows_apart(job, state), wishes.min()
 
 
 @jax.jit

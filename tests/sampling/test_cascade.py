@@ -76,6 +76,16 @@ def test_a_later_stage_runs_only_on_its_rows_and_a_run_reports_them(tmp_path, mo
         sj.certify_dataset(KEY, sj.Cascade(STAGES, [1.0, 0.4]), X, run.label, NOISE, **options)
 
 
+def test_pauses_waste_little_of_a_costly_stage(monkeypatch):
+    monkeypatch.setattr(driver, "SLICE_SECONDS", 0)
+    last = Counted(lambda x: STAGES[1](x) + 0 * jnp.tile(x, (1, 100)).sum(1, keepdims=True))
+    options = {"num_samples": 2000, "batch_size": 64, "progress": False}
+    cascade = sj.Cascade([STAGES[0], last], [1.0])
+    run = sj.certify_dataset(KEY, cascade, X, np.zeros(12, int), NOISE, **options)
+    needed = run.stage_shares[1] * 12 * 2100
+    assert 0 < needed <= last.take_rows() <= 1.2 * needed + 10 * 64  # Ten describe the model.
+
+
 def outside(function):
     def model(x):
         shape = jax.ShapeDtypeStruct((len(x), 3), x.dtype)
