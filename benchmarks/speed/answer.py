@@ -56,16 +56,13 @@ def main() -> None:
     acr, table = true.average_radius(), 100 * true.certified_accuracy(RADII)
     print(f"The ensemble has an ACR of {acr:.4f}, and a table of {table.round(1)}.", flush=True)
 
-    def on_four_images(model: sj.Cascade) -> timing.Contender:
-        def run(n: int) -> int:
-            sizes = {"num_samples": n // 4, "share_noise": True}
-            jax.block_until_ready(sj.certify(KEY, model, test.inputs[:4], NOISE, **sizes))
-            return n + 400
+    def on_four_images(n: int) -> int:
+        sizes = {"num_samples": n // 4, "share_noise": True}
+        jax.block_until_ready(sj.certify(KEY, ensemble, test.inputs[:4], NOISE, **sizes))
+        return n + 400
 
-        run(SAMPLES // 2)
-        return run
-
-    each = {"peer": best_peer(ensemble, 1), "ensemble": on_four_images(ensemble)}
+    on_four_images(SAMPLES)
+    each = {"peer": best_peer(ensemble, 1), "ensemble": on_four_images}
     rows, before = [], timing.interleave(each, SAMPLES, 1)
     for question, stop in QUESTIONS.items():
         start = time.perf_counter()

@@ -14,8 +14,10 @@ from flax import nnx
 
 import smoothjax as sj
 from benchmarks import fashion, timing
-from smoothjax._backend.tuning import CPU
+from smoothjax._backend.tuning import tuning_for
 from smoothjax._files.atomic import write_atomically
+from smoothjax._program.interpreter import Interpreter
+from smoothjax._program.tracing import trace_model
 
 DENOISER, CLASSIFIER, IMAGE_SIZE = "google/ddpm-cifar10-32", "facebook/dinov2-small", 112
 SIGMA, RADII, DTYPE = 0.25, (0, 0.25), jnp.bfloat16
@@ -23,10 +25,16 @@ KEY, NOISE = jax.random.key(0), sj.Gaussian(SIGMA)
 PART, BATCH, SELECTION = 400, 16, 8  # Images in a cached file, rows in a call, selection samples.
 RATE, HEAD_RATE, FROZEN = 5e-5, 3e-4, 6  # Of the twelve blocks, the first FROZEN are not trained.
 
-jit = functools.partial(
-    jax.jit, compiler_options=dict(CPU.options) if jax.default_backend() == "cpu" else None
-)
-forward = jit(lambda model, x: model(x))
+TUNING = tuning_for()
+jit = functools.partial(jax.jit, compiler_options=dict(TUNING.options + TUNING.matrix_options))
+
+
+def call(model: nnx.Module, x: jax.Array) -> jax.Array:
+    """`model(x)` as `certify` runs it, so that a CPU's matrix units may take its products."""
+    return Interpreter(isolates=True)(trace_model(model, x, len(x)), x)
+
+
+forward = jit(call)
 
 
 def in_batches(model: nnx.Module, inputs: np.ndarray) -> np.ndarray:
@@ -78,12 +86,10 @@ def train_epoch(model: sj.models.ViT, data: sj.datasets.Split, epoch: int, epoch
         optax.clip_by_global_norm(1),
         optax.adam(lambda step: cosine(epoch * steps + step) * jnp.minimum((step + 1) / 40, 1)),
     )
-    # With sums in bfloat16, the backward pass multiplies in bfloat16 too.
-    (copy := nnx.clone(model)).set_attributes(preferred_element_type=None)
-    graph, weights, fixed = nnx.split(copy, is_trained, ...)
+    graph, weights, fixed = nnx.split(nnx.clone(model), is_trained, ...)
 
     def loss(weights: nnx.State, fixed: nnx.State, x: jax.Array, y: jax.Array) -> jax.Array:
-        logits = nnx.merge(graph, weights, fixed, copy=True)(x)
+        logits = call(nnx.merge(graph, weights, fixed, copy=True), x)
         return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean()
 
     @functools.partial(jit, donate_argnums=1)

@@ -16,13 +16,11 @@ from jax.core import ShapedArray
 
 from smoothjax._backend.folding import unpair
 from smoothjax._program.interpreter import Interpreter, fetch
-from smoothjax._program.primitives import PRODUCTS, Kind
+from smoothjax._program.primitives import PRODUCTS, REDUCTIONS, Kind
 from smoothjax._program.program import NESTED, Program, Step
 from smoothjax._program.signature import Variable
 
 _BINARY = {Kind.ADD, Kind.SUBTRACT, Kind.MULTIPLY, Kind.DIVIDE, Kind.MAX}
-# With these oneDNN could find a convolution, a softmax or a layer normalisation.
-_PATTERNS = {Kind.CONVOLUTION, Kind.AXIS_SUM, Kind.AXIS_MAX, Kind.REDUCTION, *NESTED}
 _LARGEST = 2.0**120  # A little below the largest float32.
 
 
@@ -41,15 +39,21 @@ def suits_fusion(program: Program) -> bool:
 
 
 def suits_matrix_units(program: Program) -> bool:
-    """Whether it has a product in bfloat16, and a barrier after each, so that none is fused."""
-    steps = program.body.operations
-    products = [step for step in steps if Kind.DOT in step.kinds]
-    made = {step.outputs[0] for step in products}
+    """Whether it has a product in bfloat16, and none that an `Interpreter` could not isolate."""
+    steps = list(program.body.walk())
     return (
-        any(step.output_types[0].dtype == jnp.bfloat16 for step in products)
-        and all(step.kind is Kind.DOT for step in products)
+        any(s.kind in PRODUCTS and s.output_types[0].dtype == jnp.bfloat16 for s in steps)
         and program.is_plain
-        and not any(step.kinds & _PATTERNS for step in steps)
+        and not any(step.kind is Kind.SOLVER for step in steps)
+    )
+
+
+def isolates_itself(program: Program) -> bool:
+    """Whether it has only dense products, and its own barrier after each. Training relies on it."""
+    steps = program.body.operations
+    made = {step.outputs[0] for step in steps if step.kind is Kind.DOT}
+    return (
+        not any(step.kinds & {Kind.CONVOLUTION, *REDUCTIONS, *NESTED} for step in steps)
         and all(step.is_barrier for step in steps if any(step.among(made)))
         and program.body.results[0] not in made
     )

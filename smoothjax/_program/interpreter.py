@@ -12,7 +12,7 @@ import numpy as np
 from jax.extend import source_info_util
 from jax.sharding import NamedSharding
 
-from smoothjax._program.primitives import OPAQUE, Kind
+from smoothjax._program.primitives import OPAQUE, PRODUCTS, REDUCTIONS, Kind
 from smoothjax._program.program import Body, Load, Program, Step
 from smoothjax._program.signature import MAY_DRAW, Operand, Variable, partitionable
 from smoothjax._validation import Context
@@ -35,10 +35,12 @@ class Interpreter:
         mend_extremes: Whether maxima and minima need help to keep a NaN. If they drop it, a model
             that computes NaN may seem constant, and be certified at the largest radius.
         channels_last: Whether convolutions get their channels last, between transposes.
+        isolates: Whether barriers keep each product and reduction from being fused with others.
     """
 
     mend_extremes: bool = False
     channels_last: bool = False
+    isolates: bool = False
 
     def __call__(self, program: Program, rows: jax.Array, context: Context = None) -> jax.Array:
         return self._call(program, program.body, rows, *jax.tree.leaves(context))[0]
@@ -83,11 +85,20 @@ class Interpreter:
             return run(step, bodies, operands)
         if step.kind is Kind.PLACEMENT:
             return [_constrain(operands[0], step.placement)]
-        if self.channels_last and step.kind is Kind.CONVOLUTION:
-            return [_convolve_channels_last(step, *operands)]
-        if self.mend_extremes:
-            return _keeping_nan(step, operands)
-        return _bind(step, *operands)
+        if step.kind in PRODUCTS:
+            product = functools.partial(self._product, step)
+            if self.channels_last and step.kind is Kind.CONVOLUTION:
+                return [_convolve_channels_last(step, product, *operands)]
+            return [product(*operands)]
+        outputs = _keeping_nan(step, operands) if self.mend_extremes else _bind(step, *operands)
+        return list(map(self._alone, outputs)) if step.kind in REDUCTIONS else outputs
+
+    def _product(self, step: Step, *operands: jax.Array, **changes: object) -> jax.Array:
+        params = _without_mesh(step) | changes
+        return self._alone(step.equation.primitive.bind(*map(self._alone, operands), **params))
+
+    def _alone(self, value: jax.Array) -> jax.Array:
+        return jax.lax.optimization_barrier(value) if self.isolates else value
 
     def _call(self, program: Program, body: Body, *arguments: jax.Array) -> list[jax.Array]:
         values = self.values(program, dict(zip(body.inputs, arguments, strict=True)), body=body)
@@ -108,17 +119,19 @@ def _bind(step: Step, *operands: jax.Array) -> Arrays:
     return results if primitive.multiple_results else [results]
 
 
-def _convolve_channels_last(step: Step, x: jax.Array, kernel: jax.Array) -> jax.Array:
+def _convolve_channels_last(
+    step: Step, convolve: Callable[..., jax.Array], x: jax.Array, kernel: jax.Array
+) -> jax.Array:
     """The same convolution with the axes `[batch, ..., channels]` and `[..., inputs, outputs]`."""
-    axes, rank, params = step.params["dimension_numbers"], x.ndim, _without_mesh(step)
+    axes, rank = step.params["dimension_numbers"], x.ndim
     images, kernels = (0, rank - 1, *range(1, rank - 1)), (rank - 1, rank - 2, *range(rank - 2))
 
     def moved(array: jax.Array, old: Sequence[int], new: Sequence[int]) -> jax.Array:
         return jax.lax.transpose(array, [old[new.index(axis)] for axis in range(rank)])
 
-    params["dimension_numbers"] = jax.lax.ConvDimensionNumbers(images, kernels, images)
+    numbers = jax.lax.ConvDimensionNumbers(images, kernels, images)
     operands = moved(x, axes.lhs_spec, images), moved(kernel, axes.rhs_spec, kernels)
-    return moved(step.equation.primitive.bind(*operands, **params), images, axes.out_spec)
+    return moved(convolve(*operands, dimension_numbers=numbers), images, axes.out_spec)
 
 
 def _keeping_nan(step: Step, operands: Arrays) -> Arrays:

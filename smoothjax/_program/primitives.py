@@ -48,6 +48,7 @@ class Kind(enum.IntEnum):
     PLACEMENT = enum.auto()  # It only says which devices should hold its operand.
     RANDOM = enum.auto()  # A function of a random key.
     READ = enum.auto()  # Of a `jax.Ref`.
+    SOLVER = enum.auto()  # Linear algebra, which the compiler may expand into products.
     OTHER = enum.auto()  # Any other function of its operands alone.
     CALL = enum.auto()  # It only wraps a body, as `jax.jit` does.
     SCAN = enum.auto()
@@ -60,6 +61,8 @@ class Kind(enum.IntEnum):
 
 
 PRODUCTS = {Kind.DOT, Kind.CONVOLUTION}
+# Every fusion of oneDNN's has a product or one of these in it.
+REDUCTIONS = {Kind.AXIS_SUM, Kind.AXIS_MAX, Kind.WINDOW_SUM, Kind.WINDOW_MAX, Kind.REDUCTION}
 CALLBACKS = {Kind.CALLBACK, Kind.REPORT}  # These run Python code, if only to print.
 OPAQUE = {Kind.SHARD_MAP, Kind.UNKNOWN}  # No analysis follows a value through these.
 WRITES = {"swap", "addupdate"}  # To a `jax.Ref`. Their kind is unknown.
@@ -122,9 +125,9 @@ _ROWS: list[tuple[Kind, axes.Rule, str]] = [
     (Kind.OTHER, axes.split, "split"),
     (Kind.OTHER, axes.tile, "tile"),
     (Kind.OTHER, axes.unstack, "unstack"),
-    (Kind.OTHER, axes.nowhere, "cholesky eig eigh hessenberg householder_product lu qr schur svd"),
-    (Kind.OTHER, axes.nowhere, "lu_pivots_to_permutation triangular_solve tridiagonal_solve"),
-    (Kind.OTHER, axes.nowhere, "tridiagonal linear_solve select_and_gather_add"),
+    (Kind.SOLVER, axes.nowhere, "cholesky eig eigh hessenberg householder_product lu qr schur svd"),
+    (Kind.SOLVER, axes.nowhere, "triangular_solve tridiagonal_solve tridiagonal linear_solve"),
+    (Kind.OTHER, axes.nowhere, "lu_pivots_to_permutation select_and_gather_add"),
     (Kind.OTHER, axes.nowhere, "select_and_scatter_add threefry2x32 platform_index?"),
     (Kind.RANDOM, axes.nowhere, "random_seed random_split random_fold_in random_bits"),
     (Kind.RANDOM, axes.nowhere, "random_wrap? random_unwrap?"),

@@ -113,7 +113,7 @@ class Step:
         """Whether it is known to be a function of its operands, which `vmap` may be trusted on."""
         return self.kinds.isdisjoint({Kind.CALLBACK, *OPAQUE})
 
-    @property
+    @functools.cached_property
     def is_precise(self) -> bool:
         """Whether it is known to round no more than float32 does. Callbacks are not seen into."""
         return all(map(primitives.is_precise, (self.equation, *self._enclosed)))

@@ -104,7 +104,8 @@ def make_job(
     tuning, layout = tuning_for(device, traced=traced), choose_layout(programs, batch, mesh, traced)
     plain = _has_plain_noise(noise) and layout.manual and not any(guards)
     fused = plain and side == 1 and all(_may_fuse(p, batch, noise, tuning) for p in programs)
-    matrix_units = plain and all(map(suits_matrix_units, programs))
+    isolates = tuning.isolates and not all(program.is_precise for program in programs)
+    matrix_units = plain and isolates and all(map(suits_matrix_units, programs))
     block = share_noise and size > 1 and entries_per_row(programs[0]) <= _CHEAP * features
     # The first layer can be split only where the noise is simply added.
     added = is_added(noise) and batch.context is None
@@ -114,7 +115,7 @@ def make_job(
         noise,
         question,
         layout,
-        Interpreter(tuning.may_drop_nan, tuning.channels_last),
+        Interpreter(tuning.may_drop_nan, tuning.channels_last, isolates),
         Sharing(block, start=block and splits),
         tuning.options + tuning.fused_options * fused + tuning.matrix_options * matrix_units,
         fused,

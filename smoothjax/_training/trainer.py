@@ -11,7 +11,7 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.tree_util import PyTreeDef
 
-from smoothjax._backend.fusion import suits_matrix_units
+from smoothjax._backend.fusion import isolates_itself, suits_matrix_units
 from smoothjax._backend.memory import memory_shortage
 from smoothjax._backend.tuning import tuning_for
 from smoothjax._data.labelled import Examples, Minibatch, scaled
@@ -105,7 +105,9 @@ class Trainer(Generic[Module]):
         self.state = leaves[: -1 - len(self.frozen)]
         self._step = functools.partial(_flat_step, recipe, self._structure)
         self._layout, self._seed = layout, layout.put(seed)
-        self._matrix_units = suits_matrix_units(traced) and recipe.teacher is None
+        self._matrix_units = (
+            suits_matrix_units(traced) and isolates_itself(traced) and recipe.teacher is None
+        )
         self._compiled: jax.stages.Wrapped | None = None
 
     def step(self, number: int, batch: Minibatch) -> Metrics:

@@ -78,7 +78,7 @@ class Attention(nnx.Module):
         if heads < 1 or width % heads:
             raise ValueError(f"A width of {width} cannot be split between {heads} heads.")
         self.query, self.key, self.value, self.out = (
-            dense(width, width, dtype, rngs) for _ in range(4)
+            nnx.Linear(width, width, dtype=dtype, rngs=rngs) for _ in range(4)
         )
         self.heads, self.dtype = heads, jnp.dtype(dtype or "float32")
 

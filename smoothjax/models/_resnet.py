@@ -75,6 +75,8 @@ class ResNet(Network):
             x = nnx.max_pool(x, (3, 3), (2, 2), padding=((1, 1), (1, 1)))
         for block in itertools.chain(*self.stages):
             x = block(x)
+        if x.dtype == jnp.bfloat16:  # On a CPU, XLA would fuse the mean with the layers, wrongly.
+            x = jax.lax.optimization_barrier(x)
         return self.head(x.mean((1, 2)))
 
 

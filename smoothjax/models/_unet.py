@@ -120,7 +120,9 @@ class _Residual(nnx.Module):
         self.conv1 = Convolution(inputs, width, config.dtype, rngs)
         self.conv2 = Convolution(width, width, config.dtype, rngs)
         self.time_emb_proj = dense(4 * config.block_out_channels[0], width, None, rngs)
-        self.conv_shortcut = None if inputs == width else dense(inputs, width, config.dtype, rngs)
+        self.conv_shortcut = (
+            None if inputs == width else nnx.Linear(inputs, width, dtype=config.dtype, rngs=rngs)
+        )
 
     def __call__(self, x: jax.Array, time: jax.Array) -> jax.Array:
         y = self.conv1(nnx.silu(self.norm1(x))) + self.time_emb_proj(time)[:, None, None]
@@ -157,8 +159,12 @@ class _GroupNorm(nnx.Module):
 
     def _mean(self, x: jax.Array) -> jax.Array:
         """The mean of each channel's group, shaped `[batch, 1, 1, channels]`."""
-        size = x.shape[-1] // self.groups
-        group = jnp.arange(x.shape[-1]) // size
+        batch, height, width, channels = x.shape
+        size, parts = channels // self.groups, math.gcd(height, 8)
+        # XLA adds slices several times as fast as it sums over an axis.
+        x = x.reshape(batch, parts, height * width // parts, channels)
+        total = jax.lax.optimization_barrier(sum(x[:, i] for i in range(parts))).sum(1)
+        group = jnp.arange(channels) // size
         # XLA would merge a second mean with the first, into one that jumps about in memory.
-        average = (group[:, None] == group[None]).astype(jnp.float32) / size
-        return jnp.matmul(x.mean((1, 2)), average, precision="highest")[:, None, None]
+        average = (group[:, None] == group[None]).astype(jnp.float32) / (size * height * width)
+        return jnp.matmul(total, average, precision="highest")[:, None, None]

@@ -112,7 +112,8 @@ class _Block(nnx.Module):
     ) -> None:
         self.norm1, self.norm2 = (_layer_norm(width, epsilon, rngs) for _ in range(2))
         self.attention = Attention(width, heads, dtype, rngs)
-        self.fc1, self.fc2 = dense(width, hidden, dtype, rngs), dense(hidden, width, dtype, rngs)
+        self.fc1 = nnx.Linear(width, hidden, dtype=dtype, rngs=rngs)
+        self.fc2 = nnx.Linear(hidden, width, dtype=dtype, rngs=rngs)
         self.gain1, self.gain2 = (
             nnx.Param(jnp.ones(width, jnp.float32)) if scaled else None for _ in range(2)
         )

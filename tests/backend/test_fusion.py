@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 from flax import nnx
 
-import smoothjax as sj
 from smoothjax._backend.folding import fold
-from smoothjax._backend.fusion import suits_fusion, suits_matrix_units
+from smoothjax._backend.fusion import suits_fusion
 from smoothjax._backend.tuning import CPU
 from smoothjax._program.interpreter import Interpreter
 from smoothjax._program.tracing import trace_model
@@ -85,34 +84,3 @@ def test_a_convolution_is_the_same_with_its_channels_last(axes):
     run = functools.partial(Interpreter(channels_last=True), trace_model(model, x, len(x)))
     np.testing.assert_allclose(run(x), model(x), rtol=1e-6)
     assert "lhs_spec=(0, 3, 1, 2), rhs_spec=(3, 2, 0, 1)" in str(jax.make_jaxpr(run)(x))
-
-
-def test_matrix_units_take_only_products_that_stand_alone():
-    w, alone = np.eye(SIZE, dtype="bfloat16"), jax.lax.optimization_barrier
-
-    def suits(model, dtype="bfloat16"):
-        return suits_matrix_units(trace_model(model, np.ones((1, SIZE), dtype), 2))
-
-    assert suits(lambda x: jax.nn.relu(alone(x @ w)))
-    assert not suits(lambda x: alone(x @ w), "float32")
-    assert not suits(lambda x: jax.nn.relu(alone(x @ w) @ w))
-    assert not suits(lambda x: alone(y := x @ w) + jax.nn.relu(y))
-    assert not suits(lambda x: jax.nn.softmax(alone(x @ w)))
-    assert not suits(lambda x: alone(x @ w) @ w)
-    solved = functools.partial(jax.lax.custom_linear_solve, lambda v: v, solve=lambda _, v: v @ w)
-    assert not suits(lambda x: alone(x @ w) + jax.nn.relu(solved(w))[:1])
-
-
-def test_matrix_units_compute_the_same_and_keep_a_nan():
-    """On a processor without them, this compares the usual code with itself."""
-    model = sj.models.FastNet((16, 16, 3), 5, blocks=1, dtype="bfloat16", rngs=nnx.Rngs(0))
-    x = np.random.default_rng(0).standard_normal((32, 16, 16, 3), np.float32)
-    x[3, 5, 5, 0] = np.nan
-    program = trace_model(model, x, len(x))
-    assert suits_matrix_units(program)
-    options = dict(CPU.options + CPU.matrix_options)
-    fast = jax.jit(Interpreter(), compiler_options=options).lower(program, x).compile()
-    assert ("onednn$matmul" in fast.as_text()) == bool(CPU.matrix_options)
-    plain = jax.jit(Interpreter())(program, x)
-    assert np.isnan(plain).any(1).tolist() == [row == 3 for row in range(32)]
-    np.testing.assert_allclose(fast(program, x), plain, atol=0.03 * np.nanmax(np.abs(plain)))
