@@ -41,8 +41,10 @@ def suits_fusion(program: Program) -> bool:
 def suits_matrix_units(program: Program) -> bool:
     """Whether it has a product in bfloat16, and none that an `Interpreter` could not isolate."""
     steps = list(program.body.walk())
+    types = [step.output_types[0].dtype for step in steps if step.kind in PRODUCTS]
     return (
-        any(s.kind in PRODUCTS and s.output_types[0].dtype == jnp.bfloat16 for s in steps)
+        jnp.bfloat16 in types
+        and all(jnp.issubdtype(dtype, jnp.floating) for dtype in types)  # Others get slower.
         and program.is_plain
         and not any(step.kind is Kind.SOLVER for step in steps)
     )

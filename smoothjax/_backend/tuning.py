@@ -33,9 +33,7 @@ class Tuning:
             too. That drops a NaN, so it is done only where none can arise.
         fused_options: Further options, for such a model.
         fused_activation: Takes the place of `activation` for such a model.
-        isolates: Whether products and reductions stand alone in a model with narrow floats. Under a
-            caller's `jit`, YNNPACK would fuse a ReLU, a convolution and a mean in bfloat16 into
-            garbage. And oneDNN's fusions drop a NaN, or take hundreds of times as long.
+        has_ynnpack: Whether XLA uses that library, unless an option says otherwise.
         matrix_options: Further options, for a model whose products in bfloat16 stand alone.
         splits_products: Whether products are taken in full float32, so that `W (x + e)` may be
             computed as `W x + W e`.
@@ -54,7 +52,7 @@ class Tuning:
     folds: bool = False
     fused_options: Options = ()
     fused_activation: int = 0
-    isolates: bool = False
+    has_ynnpack: bool = False
     matrix_options: Options = ()
     splits_products: bool = False
     channels_last: bool = False
@@ -63,6 +61,11 @@ class Tuning:
     def may_drop_nan(self) -> bool:
         """Whether maxima and minima may lose a NaN, as YNNPACK's do before JAX 0.12."""
         return not _TESTED and NO_YNNPACK not in self.options
+
+    @property
+    def fuses_wrongly(self) -> bool:
+        """Whether two steps in bfloat16 and a reduction may be compiled into garbage."""
+        return self.has_ynnpack and NO_YNNPACK not in self.options
 
 
 # Leaves only products to YNNPACK, whose convolutions take up to twice as long as Eigen's and whose
@@ -87,7 +90,7 @@ CPU = Tuning(
     folds=_TESTED,
     fused_options=(_ONEDNN,) * _TESTED,
     fused_activation=2**21,
-    isolates=True,
+    has_ynnpack=True,
     matrix_options=(_ONEDNN, (NO_YNNPACK[0], "")) * (_TESTED and _HAS_AMX),
     splits_products=True,
     channels_last=True,

@@ -20,6 +20,7 @@ from smoothjax._validation import Context
 Values = dict[Variable, jax.Array]
 Arrays = Sequence[jax.Array]
 BodyCall = Callable[..., list[jax.Array]]  # From the inputs of a body to its results.
+_stored = jax.lax.optimization_barrier
 # The maxima and minima, and the side that each picks.
 _SIGNS = {
     **dict.fromkeys([Kind.MAX, Kind.AXIS_MAX, Kind.WINDOW_MAX, Kind.RUNNING_MAX], 1),
@@ -36,11 +37,13 @@ class Interpreter:
             that computes NaN may seem constant, and be certified at the largest radius.
         channels_last: Whether convolutions get their channels last, between transposes.
         isolates: Whether barriers keep each product and reduction from being fused with others.
+        stores_bfloat16: Whether a barrier follows each value in bfloat16, so that none is fused.
     """
 
     mend_extremes: bool = False
     channels_last: bool = False
     isolates: bool = False
+    stores_bfloat16: bool = False
 
     def __call__(self, program: Program, rows: jax.Array, context: Context = None) -> jax.Array:
         return self._call(program, program.body, rows, *jax.tree.leaves(context))[0]
@@ -79,6 +82,12 @@ class Interpreter:
 
     def apply(self, program: Program, step: Step, operands: list[jax.Array]) -> Arrays:
         """The outputs of one step."""
+        outputs = self._apply(program, step, operands)
+        if self.stores_bfloat16:
+            return [_stored(x) if _is_bfloat16(x) else x for x in outputs]
+        return outputs
+
+    def _apply(self, program: Program, step: Step, operands: list[jax.Array]) -> Arrays:
         if step.bodies:
             bodies = [functools.partial(self._call, program, body) for body in step.bodies]
             run = {Kind.SCAN: _scan, Kind.WHILE: _while, Kind.COND: _cond}[step.kind]
@@ -95,10 +104,16 @@ class Interpreter:
 
     def _product(self, step: Step, *operands: jax.Array, **changes: object) -> jax.Array:
         params = _without_mesh(step) | changes
-        return self._alone(step.equation.primitive.bind(*map(self._alone, operands), **params))
+        grouped = step.params.get("feature_group_count", 1) > 1
+        if self.isolates and grouped and _is_bfloat16(operands[0]):
+            # In float32 the products are the same, and a hundred times as fast.
+            operands = tuple(x.astype(jnp.float32) for x in operands)
+            params |= {"preferred_element_type": None}
+        y = self._alone(step.equation.primitive.bind(*map(self._alone, operands), **params))
+        return y.astype(dtype) if y.dtype != (dtype := step.output_types[0].dtype) else y
 
     def _alone(self, value: jax.Array) -> jax.Array:
-        return jax.lax.optimization_barrier(value) if self.isolates else value
+        return _stored(value) if self.isolates else value
 
     def _call(self, program: Program, body: Body, *arguments: jax.Array) -> list[jax.Array]:
         values = self.values(program, dict(zip(body.inputs, arguments, strict=True)), body=body)
@@ -108,6 +123,10 @@ class Interpreter:
 def fetch(values: Values, operand: Operand) -> jax.Array:
     """The value of a variable, or a literal, which serves as an array."""
     return values[operand] if isinstance(operand, Variable) else cast(jax.Array, operand)
+
+
+def _is_bfloat16(value: object) -> bool:
+    return may_hold_nan(value) and jax.typeof(value).dtype == jnp.bfloat16
 
 
 def _bind(step: Step, *operands: jax.Array) -> Arrays:

@@ -227,6 +227,16 @@ def sealed_arrays(equation: Equation) -> Iterator[jax.Array | np.ndarray]:
                 yield from (x for x in value.consts if not isinstance(x, jax.Ref))
 
 
+def seals_bfloat16(equation: Equation) -> bool:
+    """Whether the code that an equation holds computes in bfloat16."""
+    inner = list(enclosed(equation))
+    values = jax.tree.leaves([each.params for each in (equation, *inner)])
+    return any(
+        isinstance(value, jax.export.Exported) and "bf16>" in value.mlir_module()
+        for value in values
+    ) or any(array_type(x.aval).dtype == jax.numpy.bfloat16 for e in inner for x in e.outvars)
+
+
 def _exported_floats(exported: jax.export.Exported) -> Iterator[np.ndarray]:
     """Of each array of floats in the code, the entries that are written in hexadecimal.
 

@@ -94,6 +94,11 @@ class Step:
         return [] if self.bodies else list(primitives.sealed_arrays(self.equation))
 
     @property
+    def hides_bfloat16(self) -> bool:
+        """Whether it computes in that type where an interpreter cannot follow it."""
+        return self.kind in OPAQUE and primitives.seals_bfloat16(self.equation)
+
+    @property
     def placement(self) -> jax.sharding.Sharding:
         """Where a step of the kind `PLACEMENT` wants its operand."""
         return self.params["sharding" if "sharding" in self.params else "dst_sharding"]
@@ -113,7 +118,7 @@ class Step:
         """Whether it is known to be a function of its operands, which `vmap` may be trusted on."""
         return self.kinds.isdisjoint({Kind.CALLBACK, *OPAQUE})
 
-    @functools.cached_property
+    @property
     def is_precise(self) -> bool:
         """Whether it is known to round no more than float32 does. Callbacks are not seen into."""
         return all(map(primitives.is_precise, (self.equation, *self._enclosed)))

@@ -108,7 +108,7 @@ class Driver(Generic[Answer]):
     @property
     def is_ready(self) -> bool:
         """Whether to start a slice. None is queued ahead if one model call fills a slice."""
-        runs_ahead = self._budget > 1 and not self._has_callbacks
+        runs_ahead = self._budget > max(_least_calls(self._job), 1) and not self._has_callbacks
         return len(self._under_way) <= runs_ahead
 
     def start(self, more: bool = False) -> None:
@@ -169,11 +169,14 @@ class Driver(Generic[Answer]):
             yield
 
 
+def _least_calls(job: Job) -> int:
+    return min(_LATER_CALLS * sum(member.cost for member in job.members[1:]), MAX_COUNT)
+
+
 def _run_slice(
     job: Job, batch: Batch, state: State, wishes: jax.Array, more: jax.Array
 ) -> tuple[State, jax.Array, jax.Array, jax.Array, jax.Array]:
-    least = _LATER_CALLS * sum(member.cost for member in job.members[1:])
-    budget = jnp.maximum(wishes.min(), min(least, MAX_COUNT))
+    budget = jnp.maximum(wishes.min(), _least_calls(job))
     state, calls, sound = job.layout.spread(advance, job, batch, state, budget, more)
     return state, calls, sound, keeps_rows_apart(job, state), wishes.min()
 

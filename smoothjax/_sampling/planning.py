@@ -45,6 +45,10 @@ from smoothjax._validation import (
 # Drawing shared noise just once pays off if the model computes at most this many entries for each
 # feature of its input.
 _CHEAP = 256
+_HIDDEN_BFLOAT16 = (
+    "The model computes in bfloat16 inside a `shard_map`, a `custom_vmap` or an exported call. On "
+    "a CPU, under `jit` or `grad`, XLA may compile that wrongly. Use float32, or call from Python."
+)
 
 
 def make_batch(
@@ -104,8 +108,9 @@ def make_job(
     tuning, layout = tuning_for(device, traced=traced), choose_layout(programs, batch, mesh, traced)
     plain = _has_plain_noise(noise) and layout.manual and not any(guards)
     fused = plain and side == 1 and all(_may_fuse(p, batch, noise, tuning) for p in programs)
-    isolates = tuning.isolates and not all(program.is_precise for program in programs)
-    matrix_units = plain and isolates and all(map(suits_matrix_units, programs))
+    matrix_units = plain and bool(tuning.matrix_options) and all(map(suits_matrix_units, programs))
+    if tuning.fuses_wrongly and any(s.hides_bfloat16 for p in programs for s in p.body.walk()):
+        raise ValueError(_HIDDEN_BFLOAT16)
     block = share_noise and size > 1 and entries_per_row(programs[0]) <= _CHEAP * features
     # The first layer can be split only where the noise is simply added.
     added = is_added(noise) and batch.context is None
@@ -115,7 +120,7 @@ def make_job(
         noise,
         question,
         layout,
-        Interpreter(tuning.may_drop_nan, tuning.channels_last, isolates),
+        Interpreter(tuning.may_drop_nan, tuning.channels_last, matrix_units, tuning.fuses_wrongly),
         Sharing(block, start=block and splits),
         tuning.options + tuning.fused_options * fused + tuning.matrix_options * matrix_units,
         fused,

@@ -153,7 +153,8 @@ def test_convolutions_are_fused_only_where_onednn_is_right(monkeypatch, model, f
     options = (("xla_cpu_experimental_onednn_custom_call", True),)
     tuned = dataclasses.replace(tuning.CPU, folds=True, fused_options=options)
     monkeypatch.setattr(tuning, "CPU", tuned)
-    assert (options[0] in make_job(model, (4, 4, 2)).options) == fused
+    job = make_job(model, (4, 4, 2))
+    assert job.fused == fused and (options[0] in job.options) == (fused or job.interpreter.isolates)
 
 
 @pytest.mark.slow
