@@ -72,8 +72,9 @@ class Tuning:
 # reductions can drop a NaN.
 NO_YNNPACK = ("xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT")
 _ONEDNN = ("xla_cpu_experimental_onednn_custom_call", True)
-# Intel's matrix units multiply in bfloat16 five times as fast, and only oneDNN uses them.
-_HAS_AMX = (_CPUS := Path("/proc/cpuinfo")).exists() and "amx_bf16" in _CPUS.read_text()
+# Matrix units multiply in bfloat16: Intel's AMX five times as fast, and AVX-512 BF16 up to twice.
+# Only oneDNN uses them.
+_HAS_UNITS = (_CPUS := Path("/proc/cpuinfo")).exists() and "_bf16" in _CPUS.read_text()
 # A CPU is fastest while the arrays stay in its cache.
 CPU = Tuning(
     rows=1024,
@@ -91,7 +92,7 @@ CPU = Tuning(
     fused_options=(_ONEDNN,) * _TESTED,
     fused_activation=2**21,
     has_ynnpack=True,
-    matrix_options=(_ONEDNN, (NO_YNNPACK[0], "")) * (_TESTED and _HAS_AMX),
+    matrix_options=(_ONEDNN, (NO_YNNPACK[0], "")) * (_TESTED and _HAS_UNITS),
     splits_products=True,
     channels_last=True,
 )
