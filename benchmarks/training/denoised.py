@@ -36,9 +36,9 @@ def certify(options: argparse.Namespace) -> None:
     pipeline = nnx.Sequential(denoiser(), classifier(options))
     radii = SIGMA * np.arange(options.radii)
     plans = {
-        "cascade": (sj.Cascade([shipped, pipeline], [MARGIN]), 10_000, radii),
         "shipped": (shipped, 10_000, radii),
         "pipeline": (pipeline, 1000, radii[:2]),
+        "cascade": (sj.Cascade([shipped, pipeline], [MARGIN]), 10_000, radii),
     }
     hits = {}
     for name, (model, samples, asked) in plans.items():
@@ -85,7 +85,7 @@ def speed(options: argparse.Namespace) -> None:
         module = torch_denoised.Pipeline(DENOISER, CLASSIFIER, front.timestep, IMAGE_SIZE)
         contenders = {"ours": ours, "torch": torch_denoised.plain_loop(module, SIGMA, name, BATCH)}
         for contender in contenders.values():
-            contender(options.timed)
+            contender(2 * BATCH)
         rates = timing.interleave(contenders, options.timed, options.rounds)
         ratio = timing.spread(rates["ours"] / rates["torch"])
         rows.append([name, *(timing.spread(rate, ".1f") for rate in rates.values()), ratio])
@@ -103,9 +103,9 @@ def main() -> None:
     add("--parts", type=int, default=15, help=f"training images, in parts of {PART}")
     add("--epochs", type=int, default=2)
     add("--every", type=int, default=50, help="the step between test images")
-    add("--radii", type=int, default=4, help="how many, in steps of sigma from 0")
+    add("--radii", type=int, default=3, help="how many, in steps of sigma from 0")
     add("--dtypes", nargs="+", default=["float32", "bfloat16"], help="the types to time")
-    add("--timed", type=int, default=8 * BATCH, help="samples in a round of timing")
+    add("--timed", type=int, default=32 * BATCH, help="samples in a round of timing")
     add("--rounds", type=int, default=3)
     options = parser.parse_args()
     timing.print_hardware()
