@@ -19,11 +19,12 @@ from smoothjax._program.interpreter import Interpreter
 from smoothjax._program.tracing import trace_model
 
 DENOISER, CLASSIFIER, IMAGE_SIZE = "google/ddpm-cifar10-32", "facebook/dinov2-small", 112
-SIGMA, DTYPE = 0.25, jnp.bfloat16
+SIGMA = 0.25
 PART, BATCH = 400, 16  # Images in a cached file, and rows in a call.
 RATE, HEAD_RATE, FROZEN = 5e-5, 3e-4, 6  # Of the twelve blocks, the first FROZEN are not trained.
 
 TUNING = tuning_for()
+DTYPE = jnp.bfloat16 if TUNING.matrix_options else jnp.float32  # The faster on this CPU.
 jit = functools.partial(jax.jit, compiler_options=dict(TUNING.options + TUNING.matrix_options))
 
 
