@@ -59,7 +59,7 @@ def statistics() -> Iterator[Check]:
         counts, sizes = np.array(cases).T
         scores = np.asarray(radius_from_counts(counts, sizes, NOISE, alpha=alpha), float)
         errors += [_excess(z, *case, alpha) for z, case in zip(scores, cases, strict=True) if z > 0]
-    low, high = np.min(errors), np.max(errors)
+    low, high = float(np.min(errors)), float(np.max(errors))
     name = f"{len(errors)} radii less mpmath's, in sigmas"
     yield Check(name, f"{low:.1e} to {high:.1e}", "-1e-4 to 0", -1e-4 <= low <= high <= 0)
 

@@ -50,7 +50,7 @@ def first_state(job: Job, size: int, filled: int) -> State:
     """The state of `size` slots before any sample, on the host. The first `filled` hold inputs."""
     one = job.question.tally.layout(job.output)
     findings = np.zeros((size, *one.shape), one.dtype), job.question.notes(size, one.shape)
-    counters = (np.zeros(size, dtype) for dtype in (np.int32, *[np.uint32] * 3))
+    counters = (np.zeros(size, dtype) for dtype in ("int32", "uint32", "uint32", "uint32"))
     audits = tuple(Audits.none(size) if member.is_audited else None for member in job.members)
     done, reached = np.arange(size) >= filled, np.zeros((size, len(audits) - 1), np.uint32)
     return State._make([done, *counters, Findings._make(findings), audits, reached])

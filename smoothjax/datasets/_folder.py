@@ -167,7 +167,7 @@ def _merge_options(
 def _are_small(paths: Sequence[Path], side: int | list[int]) -> bool:
     """Whether the images have one size, which is at most this."""
     size = peek(paths[0])[1]
-    return max(size) <= np.max(side) and all(peek(path)[1] == size for path in paths)
+    return max(size) <= int(np.max(side)) and all(peek(path)[1] == size for path in paths)
 
 
 def _check_options(

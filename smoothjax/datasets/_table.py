@@ -244,7 +244,7 @@ def _numbers(frame: "pd.DataFrame", decimal: str | None, separator: str, file: P
         with np.errstate(over="ignore"):
             values[:, place] = column.to_numpy(float, na_value=np.nan)
     if len(bad := np.argwhere(~np.isfinite(values))):
-        row, place = bad[0]
+        row, place = bad[0].tolist()
         cell = frame.iloc[row, place]
         problem = "is empty" if pd.isna(cell) is True else f"holds {str(cell)!r:.60}"
         raise ValueError(

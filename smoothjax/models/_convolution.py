@@ -61,7 +61,7 @@ class Convolution(nnx.Module):
 
 def _winograd(x: jax.Array, kernel: jax.Array) -> jax.Array:
     """Takes two images at a time, so that their tiles stay in the cache."""
-    kernel = (_KERNEL @ kernel.reshape(9, -1)).reshape(16, *kernel.shape[2:])
+    kernel = jnp.matmul(_KERNEL, kernel.reshape(9, -1)).reshape(16, *kernel.shape[2:])
     size, convolve = math.gcd(len(x), 2), functools.partial(_convolve_tiles, kernel=kernel)
     y = jax.lax.map(convolve, x.reshape(len(x) // size, size, *x.shape[1:]))
     return y.reshape(*x.shape[:3], kernel.shape[-1])

@@ -161,7 +161,7 @@ def fill(
     }
     check_tensors(tensors, wanted, path)
     for name, slot in slots.items():
-        tensor = np.transpose(tensors[name], np.argsort(axes[name]))
+        tensor = np.transpose(tensors[name], np.argsort(axes[name]).tolist())
         slot.set_value(jax.device_put(np.ascontiguousarray(tensor, np.float32)))
 
 
