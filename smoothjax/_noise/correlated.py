@@ -79,6 +79,7 @@ class CorrelatedGaussian(Noise):
         # For any u, |L^-1 delta| <= |u| + |delta - L u| / sigma, so the solve need not be exact.
         flat, sigma, length = delta.reshape(1, -1), self.checked_scale, jnp.linalg.norm
         u = self._solve(flat)
+        u += self._solve(flat - self._times(u))  # A smaller residual makes the bound tighter.
         rounding = 1e-6 * (length(flat) + (sigma + jnp.square(self._rows).sum()) * length(u))
         return length(u) + 2 * (length(flat - self._times(u)) + rounding) / sigma < z
 
