@@ -22,40 +22,41 @@ from benchmarks.training.dinov2 import (
     recipe,
 )
 
-KEY, NOISE, SELECTION = jax.random.key(0), sj.Gaussian(SIGMA), 16
+KEY, NOISE, SELECTION, SAMPLES = jax.random.key(0), sj.Gaussian(SIGMA), 16, 10_000
 MARGIN = 3.5  # On the last 400 training images, a larger one is hardly more accurate.
 
 
+def contenders(options: argparse.Namespace) -> dict[str, nnx.Module | sj.Cascade]:
+    shipped = sj.models.pretrained(f"cifar10-{SIGMA}", dtype=DTYPE).model
+    pipeline = nnx.Sequential(denoiser(), classifier(options))
+    cascade = sj.Cascade([shipped, pipeline], [MARGIN])
+    return {"shipped": shipped, "cascade": cascade, "pipeline": pipeline}
+
+
 def certify(options: argparse.Namespace) -> None:
-    """Prints certified accuracy beside that of the published logs, on the same images."""
     logs = sorted((options.published / "cifar10").glob(f"*-{SIGMA}.tsv"))
     if not logs:
         raise SystemExit(f"{options.published} has no logs named cifar10/*-{SIGMA}.tsv.")
     test = sj.datasets.cifar10(folder=options.data_dir).test
-    shipped = sj.models.pretrained(f"cifar10-{SIGMA}", dtype=DTYPE).model
-    pipeline = nnx.Sequential(denoiser(), classifier(options))
-    radii = SIGMA * np.arange(options.radii)
-    plans = {
-        "shipped": (shipped, 10_000, radii),
-        "pipeline": (pipeline, 1000, radii[:2]),
-        "cascade": (sj.Cascade([shipped, pipeline], [MARGIN]), 10_000, radii),
-    }
-    hits = {}
-    for name, (model, samples, asked) in plans.items():
-        run = sj.certify_dataset(
+    radii, runs = SIGMA * np.arange(options.radii), {}
+    for name, model in contenders(options).items():
+        most = options.alone if name == "pipeline" else SAMPLES
+        runs[name] = run = sj.certify_dataset(
             KEY, model, *test, NOISE, path=options.results / f"{recipe(options)}-{name}.tsv",
-            every=options.every, num_samples=samples, num_selection_samples=SELECTION,
-            stop=sj.StopAtRadii(asked), chunk_size=10,
+            every=options.every, num_samples=most, num_selection_samples=SELECTION,
+            stop=sj.StopAtRadii(radii), chunk_size=10,
         )  # fmt: skip
-        samples, minutes = np.sum(run.num_samples + SELECTION), run.time.sum() / 60
-        print(f"{name}: {samples:,} samples, {minutes:.0f} minutes, stages {run.stage_shares}")
-        hits[name] = certified(run, asked)
-    hits |= {log.stem: certified(sj.read_run(log).select(run.index), radii) for log in logs}
-    rows = []
-    for name, own in hits.items():
-        leads = (fashion.paired(a - b, 1) for a, b in zip(hits["cascade"], own, strict=False))
-        cells = [f"{row.mean():.1f} ({lead})" for row, lead in zip(own, leads, strict=True)]
-        rows.append([name, *cells, *[""] * (len(radii) - len(own))])
+        samples, seconds = np.sum(run.num_samples + SELECTION), run.time.sum()
+        print(f"{name}: {samples:,} samples, {seconds:.0f} s, stages {run.stage_shares}")
+    compare(runs | {log.stem: sj.read_run(log).select(run.index) for log in logs}, radii)
+
+
+def compare(runs: dict[str, sj.Run], radii: np.ndarray) -> None:
+    """Prints certified accuracy, with the cascade's lead on the same images."""
+    rows, cascade = [], certified(runs["cascade"], radii)
+    for name, run in runs.items():
+        pairs = zip(cascade, certified(run, radii), strict=True)
+        rows.append([name, *(f"{b.mean():.1f} ({fashion.paired(a - b, 1)})" for a, b in pairs)])
     timing.print_table(["Model", *(f"r={r:g} (the cascade's lead)" for r in radii)], rows)
 
 
@@ -83,10 +84,10 @@ def speed(options: argparse.Namespace) -> None:
             return n
 
         module = torch_denoised.Pipeline(DENOISER, CLASSIFIER, front.timestep, IMAGE_SIZE)
-        contenders = {"ours": ours, "torch": torch_denoised.plain_loop(module, SIGMA, name, BATCH)}
-        for contender in contenders.values():
+        both = {"ours": ours, "torch": torch_denoised.plain_loop(module, SIGMA, name, BATCH)}
+        for contender in both.values():
             contender(2 * BATCH)
-        rates = timing.interleave(contenders, options.timed, options.rounds)
+        rates = timing.interleave(both, options.timed, options.rounds)
         ratio = timing.spread(rates["ours"] / rates["torch"])
         rows.append([name, *(timing.spread(rate, ".1f") for rate in rates.values()), ratio])
     timing.print_table(["Type", "Samples a second", "In PyTorch", "Ratio"], rows)
@@ -103,7 +104,8 @@ def main() -> None:
     add("--parts", type=int, default=15, help=f"training images, in parts of {PART}")
     add("--epochs", type=int, default=2)
     add("--every", type=int, default=50, help="the step between test images")
-    add("--radii", type=int, default=3, help="how many, in steps of sigma from 0")
+    add("--radii", type=int, default=2, help="how many, in steps of sigma from 0")
+    add("--alone", type=int, default=1000, help="the most samples for the pipeline alone")
     add("--dtypes", nargs="+", default=["float32", "bfloat16"], help="the types to time")
     add("--timed", type=int, default=32 * BATCH, help="samples in a round of timing")
     add("--rounds", type=int, default=3)

@@ -24,7 +24,8 @@ PART, BATCH = 400, 16  # Images in a cached file, and rows in a call.
 RATE, HEAD_RATE, FROZEN = 5e-5, 3e-4, 6  # Of the twelve blocks, the first FROZEN are not trained.
 
 TUNING = tuning_for()
-DTYPE = jnp.bfloat16 if TUNING.matrix_options else jnp.float32  # The faster on this CPU.
+# The faster on this device.
+DTYPE = jnp.bfloat16 if TUNING.matrix_options or jax.default_backend() != "cpu" else jnp.float32
 jit = functools.partial(jax.jit, compiler_options=dict(TUNING.options + TUNING.matrix_options))
 
 
@@ -119,7 +120,7 @@ def classifier(options: argparse.Namespace) -> sj.models.ViT:
     for epoch in range(options.epochs):
         path = options.results / f"{recipe(options)}-epoch-{epoch + 1}.safetensors"
         if path.exists():
-            model = sj.models.load(path).model
+            model = sj.models.load(path, dtype=DTYPE).model
             continue
         train_epoch(model, data, epoch, options.epochs)
         sj.models.save(path, model, sj.Gaussian(SIGMA))
