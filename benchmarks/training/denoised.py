@@ -23,7 +23,7 @@ from benchmarks.training.dinov2 import (
 )
 
 KEY, NOISE, SELECTION, SAMPLES = jax.random.key(0), sj.Gaussian(SIGMA), 16, 10_000
-MARGIN = 3.5  # On the last 400 training images, a larger one is hardly more accurate.
+MARGIN = 3.5  # Chosen on 400 training images, which flatter both stages.
 
 
 def contenders(options: argparse.Namespace) -> dict[str, nnx.Module | sj.Cascade]:

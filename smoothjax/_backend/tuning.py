@@ -96,8 +96,8 @@ CPU = Tuning(
     splits_products=True,
     channels_last=True,
 )
-# An accelerator needs enough work to hide the launch of each kernel. Folding saves kernels too,
-# but stays off until it has been timed. `smoothjax check speed` does that.
+# An accelerator needs enough work to hide the launch of each kernel. On an H200, ResNet-20 was
+# fastest at these sizes. Folding is faster still, but its votes have not been checked there.
 ACCELERATOR = Tuning(
     rows=2**15, noise=2**28, activation=2**28, beside_large_weights=2**28, inputs=2**28,
     rounds_rows=True, fused_activation=2**28,
