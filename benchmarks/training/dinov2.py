@@ -24,7 +24,7 @@ PART, BATCH = 400, 16  # Images in a cached file, and rows in a call.
 RATE, HEAD_RATE, FROZEN = 5e-5, 3e-4, 6  # Of the twelve blocks, the first FROZEN are not trained.
 
 TUNING = tuning_for()
-# The faster on this device.
+# Matrix units, which accelerators and some CPUs have, multiply in bfloat16.
 DTYPE = jnp.bfloat16 if TUNING.matrix_options or jax.default_backend() != "cpu" else jnp.float32
 jit = functools.partial(jax.jit, compiler_options=dict(TUNING.options + TUNING.matrix_options))
 
