@@ -11,6 +11,7 @@ from flax import nnx
 from smoothjax._data.classes import Classes, candidate_labels, whole_number
 from smoothjax._data.loaders import is_loader
 from smoothjax._devices.hosts import to_numpy
+from smoothjax._validation import is_traced
 
 GEOMETRY = ("resize", "crop", "image_size")
 BILINEAR, BICUBIC = 2, 3  # The values of `resample`.
@@ -93,6 +94,13 @@ def intake_of(holder: object) -> Intake:
         return dataclasses.replace(intake_of(holder.layers[0]), classes=last.classes)
     found = getattr(holder, "intake", None)
     return found if isinstance(found, Intake) else Intake()
+
+
+def admitted(model: object, inputs: Any) -> Any:
+    """The inputs as the model takes them. Each public function that runs a model starts here."""
+    if hasattr(inputs, "ndim") and not is_traced(inputs):
+        intake_of(model).check_pixels(inputs)
+    return inputs
 
 
 def intake_like(model: object) -> Intake:
