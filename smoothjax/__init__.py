@@ -8,6 +8,7 @@ from smoothjax._bounds.shift import (
     shift_log_likelihood_ratio,
     worst_case_classifier,
 )
+from smoothjax._cascades.cascade import Cascade
 from smoothjax._certification.certificate import ABSTAIN, Certificate, certified_accuracy
 from smoothjax._certification.certify import certify
 from smoothjax._certification.patch import PatchCertificate, certify_patch
@@ -50,7 +51,6 @@ from smoothjax._training.parts import TrainState
 from smoothjax._training.recipe import Recipe
 from smoothjax._training.target import Target
 from smoothjax._version import __version__
-from smoothjax.models._cascade import Cascade
 from smoothjax.models._suited import train
 from smoothjax.models._transformers import from_transformers
 

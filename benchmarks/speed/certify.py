@@ -26,7 +26,7 @@ from benchmarks.timing import Contender
 from smoothjax import models
 from smoothjax._backend.folding import fold
 from smoothjax._certification.certify import certification
-from smoothjax._sampling.planning import make_batch, make_job
+from smoothjax._planning.steps import make_batch, make_job
 
 GPU = jax.default_backend() == "gpu"
 KEY, NOISE = jax.random.key(1), sj.Gaussian(0.5)

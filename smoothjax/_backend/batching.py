@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.core import ShapedArray
 
+from smoothjax._backend.fusion import suits_fusion
 from smoothjax._backend.tuning import Tuning
 from smoothjax._program.foreign import foreign
 from smoothjax._program.program import Body, Program, Step
@@ -26,7 +27,6 @@ def trace_default_batch(
     features: int,
     most: int,
     kind: Hashable,
-    suits_fusion: Callable[[Program], bool],
 ) -> Program:
     """Traces the model at a size that suits it, and that is about `most` or less.
 

@@ -14,11 +14,11 @@ from smoothjax._certification.certificate import Certificate, make_certificate
 from smoothjax._certification.statistics import describe_shortfall, score_from_counts
 from smoothjax._certification.stopping import Stop, StopAtRadii, hopeful_misses, plan_looks
 from smoothjax._noise.base import Noise, Shape, check_noise
+from smoothjax._planning.asking import ask
 from smoothjax._program.modules import Model
 from smoothjax._pytree import static_field
-from smoothjax._sampling.driver import ask
 from smoothjax._sampling.keys import Phase
-from smoothjax._sampling.question import Counts, Findings, Question, Stages, Start
+from smoothjax._sampling.question import Counts, Findings, Question, Start, Stretches
 from smoothjax._sampling.tally import Votes
 from smoothjax._validation import Context, check_count, is_traced, warn
 
@@ -126,9 +126,9 @@ def certification(
         largest = float(np.max(stop.radii))
         if reason := describe_shortfall(largest, num_samples, noise, alpha * shares[-1], runner_up):
             warn(reason)
-    stages = Stages.of(Phase.ESTIMATE, looks, num_selection_samples)
+    stretches = Stretches.of(Phase.ESTIMATE, looks, num_selection_samples)
     levels = alpha * np.array([shares[0], *shares], np.float32)
-    return _Certification(stages, Votes(), levels, stop, runner_up)
+    return _Certification(stretches, Votes(), levels, stop, runner_up)
 
 
 class _Notes(NamedTuple):
@@ -144,7 +144,7 @@ class _Notes(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Certification(Question[Certificate]):
-    """Stage 0 selects a class. Each later one ends in a look, at its entry of `levels`."""
+    """Stretch 0 selects a class. Each later one ends in a look, at its entry of `levels`."""
 
     levels: jax.Array | np.ndarray
     stop: Stop | None
@@ -156,11 +156,11 @@ class _Certification(Question[Certificate]):
         return _Notes(zeros, zeros, zeros.astype(np.float32), look, votes, zeros)
 
     def look(
-        self, noise: Noise, findings: Findings, stage: jax.Array
+        self, noise: Noise, findings: Findings, stretch: jax.Array
     ) -> tuple[Findings, jax.Array]:
-        (votes, notes), selects = findings, stage == 0
-        looks = jnp.asarray(self.stages.ends - self.stages.selection).astype(jnp.int32)
-        used, level = (jnp.take(x, stage, mode="clip") for x in (looks, jnp.asarray(self.levels)))
+        (votes, notes), selects = findings, stretch == 0
+        looks = jnp.asarray(self.stretches.ends - self.stretches.selection).astype(jnp.int32)
+        used, level = (jnp.take(x, stretch, mode="clip") for x in (looks, jnp.asarray(self.levels)))
         top, rival = top_and_rival(votes, notes.candidate)
         cases = [(top, used, rival, level)]
         if self.stop is not None:  # What all the samples might certify, in the same computation.
@@ -236,7 +236,7 @@ def continued(
     """
     used = votes.sum(1)
     begun, notes = used > 0, question.notes(len(votes), votes.shape[1:])
-    position = np.where(begun, used + question.stages.selection, 0)
+    position = np.where(begun, used + question.stretches.selection, 0)
     notes = notes._replace(candidate=candidate, label=labels + 1)
     return Start(begun, position, Findings._make([votes, notes]))
 

@@ -10,11 +10,11 @@ from jax.typing import ArrayLike
 from smoothjax._certification.certificate import ABSTAIN, explain
 from smoothjax._noise.bands import Bands, bands_at
 from smoothjax._noise.base import Noise, Shape
+from smoothjax._planning.asking import ask
 from smoothjax._program.modules import Model
 from smoothjax._pytree import Pytree
-from smoothjax._sampling.driver import ask
 from smoothjax._sampling.keys import Phase
-from smoothjax._sampling.question import Findings, Question, Stages
+from smoothjax._sampling.question import Findings, Question, Stretches
 from smoothjax._sampling.tally import Votes
 from smoothjax._validation import Context, check_inputs
 
@@ -83,7 +83,7 @@ def certify_patch(
 def patch_question(bands: Bands, shape: Shape) -> Question[PatchCertificate]:
     """One vote from each place of the band."""
     bands.check_input_shape(shape)
-    return _Patches(Stages.of(Phase.ESTIMATE, [shape[bands.axis]]), Votes())
+    return _Patches(Stretches.of(Phase.ESTIMATE, [shape[bands.axis]]), Votes())
 
 
 @dataclasses.dataclass(frozen=True)

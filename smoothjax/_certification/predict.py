@@ -11,10 +11,10 @@ from smoothjax._bounds.binomial import check_alpha, check_enough_samples, lower_
 from smoothjax._certification.certificate import ABSTAIN
 from smoothjax._certification.certify import top_and_rival
 from smoothjax._noise.base import Noise, Shape
+from smoothjax._planning.asking import ask
 from smoothjax._program.modules import Model
-from smoothjax._sampling.driver import ask
 from smoothjax._sampling.keys import Phase
-from smoothjax._sampling.question import Counting, Findings, Question, Stages
+from smoothjax._sampling.question import Counting, Findings, Question, Stretches
 from smoothjax._sampling.tally import Votes
 from smoothjax._validation import Context, check_count
 
@@ -45,7 +45,7 @@ def predict(
     """
     num_samples, level = check_count("num_samples", num_samples), check_alpha(alpha, 0.5) / 2
     check_enough_samples(num_samples, level)
-    question = _Prediction(Stages.of(Phase.PREDICT, [num_samples]), Votes(), level)
+    question = _Prediction(Stretches.of(Phase.PREDICT, [num_samples]), Votes(), level)
     return ask(
         question, key, model, inputs, noise, context=context,
         batch_size=batch_size, share_noise=share_noise, mesh=mesh, progress=progress,
@@ -84,7 +84,7 @@ def sample_counts(
     samples from their sum.
     """
     num_samples = check_count("num_samples", num_samples)
-    question = Counting(Stages.of(Phase.ESTIMATE, [num_samples]), Votes())
+    question = Counting(Stretches.of(Phase.ESTIMATE, [num_samples]), Votes())
     return ask(
         question, key, model, inputs, noise, context=context,
         batch_size=batch_size, share_noise=share_noise, mesh=mesh, progress=progress,

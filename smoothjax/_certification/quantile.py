@@ -16,10 +16,10 @@ from smoothjax._bounds.shift import Interval
 from smoothjax._devices.layout import home_device
 from smoothjax._noise.base import Noise, Shape
 from smoothjax._noise.gaussian import check_gaussian
+from smoothjax._planning.asking import ask
 from smoothjax._program.modules import Model
-from smoothjax._sampling.driver import ask
 from smoothjax._sampling.keys import Phase
-from smoothjax._sampling.question import Findings, Question, Stages
+from smoothjax._sampling.question import Findings, Question, Stretches
 from smoothjax._sampling.tally import Outputs
 from smoothjax._validation import (
     Context,
@@ -93,10 +93,10 @@ def certify_quantile(
     if not 0 < quantile < 1:
         raise ValueError(f"`quantile` must be strictly between 0 and 1, not {quantile}.")
     num_samples, level = check_count("num_samples", num_samples), check_alpha(alpha, 0.5) / 2
-    stages, z = Stages.of(Phase.QUANTILE, [num_samples]), NormalDist().inv_cdf(quantile)
+    stretches, z = Stretches.of(Phase.QUANTILE, [num_samples]), NormalDist().inv_cdf(quantile)
     inputs = check_inputs(inputs)
     tally = _Sorted(num_samples, len(inputs), home_device(inputs, mesh), is_enclosed())
-    question = _Quantile(stages, tally, as_float(radius), z, level)
+    question = _Quantile(stretches, tally, as_float(radius), z, level)
     return ask(
         question, key, fn, inputs, noise, context=context,
         batch_size=batch_size, share_noise=share_noise, mesh=mesh, progress=progress,

@@ -17,12 +17,12 @@ from smoothjax._certification.statistics import describe_shortfall, score_from_c
 from smoothjax._derivatives import without_gradient
 from smoothjax._noise.ablation import MOST_CHANNELS
 from smoothjax._noise.base import Noise, Shape, check_noise
+from smoothjax._planning.asking import ask
+from smoothjax._planning.steps import check_accepted, make_batch
 from smoothjax._program.modules import Model
 from smoothjax._pytree import Pytree, static_field
-from smoothjax._sampling.driver import ask
 from smoothjax._sampling.keys import Phase, as_key
-from smoothjax._sampling.planning import check_accepted, make_batch
-from smoothjax._sampling.question import Findings, Question, Reason, Stages, first_reason
+from smoothjax._sampling.question import Findings, Question, Reason, Stretches, first_reason
 from smoothjax._sampling.tally import PixelVotes
 from smoothjax._validation import (
     Context,
@@ -129,12 +129,12 @@ def certify_segmentation(
     check_noise(noise)
     samples = check_count("num_samples", num_samples)
     selection = check_count("num_selection_samples", num_selection_samples)
-    stages = Stages.of(Phase.ESTIMATE, [samples], selection)
+    stretches = Stretches.of(Phase.ESTIMATE, [samples], selection)
     if class_axis not in (None, 1, -1):
         raise ValueError(f"`class_axis` must be 1, -1 or None, not {class_axis!r}.")
     batch = make_batch(key, inputs, context, noise, share_noise=False)
     tally = _Masks(class_axis, batch.inputs.shape[1:])
-    question = _Pixels(stages, tally, check_radius(radius), check_alpha(alpha))
+    question = _Pixels(stretches, tally, check_radius(radius), check_alpha(alpha))
     noise.check_input_shape(batch.inputs.shape[1:])
     check_accepted(batch.inputs, noise)
     size, parts = max(_GROUP // max(math.prod(batch.inputs.shape[1:]), 1), 1), []
@@ -192,14 +192,14 @@ def _seems_classes_first(logits: Shape, given: Shape) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class _Pixels(Question[Segmentation]):
-    """Stage 0 selects the classes, which are the notes. Stage 1 counts their votes."""
+    """Stretch 0 selects the classes, which are the notes. Stretch 1 counts their votes."""
 
     radius: jax.Array | np.ndarray
     alpha: float
 
     def check_output(self, shape: tuple[int, ...], noise: Noise) -> None:
         pixels = math.prod(self.tally.layout(jax.ShapeDtypeStruct((1, *shape), bool)).shape[:-1])
-        samples = int(self.stages.ends[-1] - self.stages.selection)
+        samples = int(self.stretches.ends[-1] - self.stretches.selection)
         level = check_alpha(self.alpha, 1 / pixels) / pixels
         check_enough_samples(samples, level)
         if is_traced(self.radius, noise):
@@ -211,9 +211,9 @@ class _Pixels(Question[Segmentation]):
         return np.zeros((size, *totals[:-1]), np.int32)
 
     def look(
-        self, noise: Noise, findings: Findings, stage: jax.Array
+        self, noise: Noise, findings: Findings, stretch: jax.Array
     ) -> tuple[Findings, jax.Array]:
-        (votes, chosen), selects = findings, stage == 0
+        (votes, chosen), selects = findings, stretch == 0
         where = selects.reshape(-1, *[1] * (chosen.ndim - 1))
         chosen = jnp.where(where, votes[..., :-1].argmax(-1).astype(jnp.int32), chosen)
         # The votes that chose a class must not count towards its test.
@@ -240,7 +240,7 @@ class _Pixels(Question[Segmentation]):
         It divides alpha by the number of pixels that have not passed yet, until no more pass. That
         is the same as going through them one by one, and needs no bound for each pixel.
         """
-        total = jnp.asarray(self.stages.ends[-1] - self.stages.selection).astype(jnp.int32)
+        total = jnp.asarray(self.stretches.ends[-1] - self.stretches.selection).astype(jnp.int32)
 
         def turn(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             _, left, _ = carry

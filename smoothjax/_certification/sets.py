@@ -18,11 +18,11 @@ from smoothjax._guards.rounding import gap
 from smoothjax._guards.rows import Rows
 from smoothjax._noise.base import Noise, Shape
 from smoothjax._noise.gaussian import check_gaussian
+from smoothjax._planning.asking import ask
 from smoothjax._program.modules import Model
 from smoothjax._pytree import Pytree, static_field
-from smoothjax._sampling.driver import ask
 from smoothjax._sampling.keys import Phase, as_key, bound_to, input_keys
-from smoothjax._sampling.question import Findings, Question, Stages
+from smoothjax._sampling.question import Findings, Question, Stretches
 from smoothjax._sampling.tally import Outputs, Votes
 from smoothjax._validation import (
     Context,
@@ -116,7 +116,9 @@ def calibrate_sets(
         with jax.ensure_compile_time_eval():
             _check_enough(len(inputs), float(_miss_rate(z, radius, noise)), coverage, radius)
     sample = functools.partial(ask, noise=noise, batch_size=batch_size, mesh=mesh)
-    question = _Threshold(Stages.of(Phase.CALIBRATE, [1]), _Logits(1), as_labels(labels), radius, z)
+    question = _Threshold(
+        Stretches.of(Phase.CALIBRATE, [1]), _Logits(1), as_labels(labels), radius, z
+    )
     threshold = sample(question, key, model, inputs, context=context, progress=progress)
     spaced = np.linspace(0, len(inputs) - 1, _WITNESSES).astype(np.int32)
     kept = jax.tree.map(jnp.asarray, Rows(inputs, check_context(context, len(inputs))).at(spaced))
@@ -153,8 +155,8 @@ def predict_sets(
         raise TypeError(f"`calibration` must come from `calibrate_sets`, not {calibration!r:.80}.")
     inputs, noise = check_inputs(inputs), calibration.noise
     sample = functools.partial(ask, noise=noise, batch_size=batch_size, mesh=mesh)
-    stages, keys = Stages.of(Phase.SETS, [1]), bound_to(input_keys(key, len(inputs)), inputs)
-    question = _Sets(stages, _Logits(1), calibration.threshold, calibration.num_classes)
+    stretches, keys = Stretches.of(Phase.SETS, [1]), bound_to(input_keys(key, len(inputs)), inputs)
+    question = _Sets(stretches, _Logits(1), calibration.threshold, calibration.num_classes)
     sets = sample(question, as_key(keys), model, inputs, context=context, progress=progress)
     logits = _witnessed(sample, model, Rows(calibration._inputs, calibration._context))
     changed = _differ(calibration._logits, logits)
@@ -168,7 +170,7 @@ def predict_sets(
 
 def _witnessed(sample: Callable[..., jax.Array], model: Model, rows: Rows) -> jax.Array:
     """The logits on a noisy copy of each row. The noise is always the same."""
-    question, key = _Witnesses(Stages.of(Phase.PROBE, [1]), _Logits(1)), jax.random.key(0)
+    question, key = _Witnesses(Stretches.of(Phase.PROBE, [1]), _Logits(1)), jax.random.key(0)
     return sample(question, key, model, rows.inputs, context=rows.context, progress=False)
 
 

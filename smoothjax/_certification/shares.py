@@ -8,18 +8,18 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
-from smoothjax._backend.pooling import pool, split_pooling
 from smoothjax._backend.tuning import tuning_for
 from smoothjax._derivatives import without_gradient
 from smoothjax._devices.layout import Layout, check_mesh, home_device
 from smoothjax._noise.base import Noise, Shape, is_added
+from smoothjax._planning.asking import ask
+from smoothjax._planning.steps import make_batch
+from smoothjax._pooling import pool, split_pooling
 from smoothjax._program.modules import Model, evaluation_copy
 from smoothjax._program.tracing import call_model, trace_model
-from smoothjax._sampling.driver import ask
 from smoothjax._sampling.forward import Batch
 from smoothjax._sampling.keys import Phase, keyed_noise, phase_keys
-from smoothjax._sampling.planning import make_batch
-from smoothjax._sampling.question import Findings, Question, Stages
+from smoothjax._sampling.question import Findings, Question, Stretches
 from smoothjax._sampling.tally import Votes
 from smoothjax._validation import Context, as_float, check_count, check_positive
 
@@ -59,7 +59,7 @@ def vote_shares(
     num_samples = check_count("num_samples", num_samples, minimum=1 + (temperature is None))
     if temperature is None:
         return ask(
-            _Shares(Stages.of(Phase.SHARES, [num_samples]), Votes()), key, model, inputs, noise,
+            _Shares(Stretches.of(Phase.SHARES, [num_samples]), Votes()), key, model, inputs, noise,
             context=context, batch_size=batch_size, share_noise=share_noise, mesh=mesh,
             progress=False,
         )  # fmt: skip
@@ -91,7 +91,7 @@ class _Shares(Question[jax.Array]):
 
     @property
     def _total(self) -> jax.Array:
-        return jnp.asarray(self.stages.ends)[-1].astype(jnp.float32)
+        return jnp.asarray(self.stretches.ends)[-1].astype(jnp.float32)
 
 
 def _mean_softmax(

@@ -15,11 +15,11 @@ from smoothjax._certification.certificate import Certificate, make_certificate
 from smoothjax._certification.statistics import as_counts
 from smoothjax._noise.base import Noise, Shape
 from smoothjax._noise.gaussian import check_gaussian
+from smoothjax._planning.asking import ask
 from smoothjax._program.modules import Model
 from smoothjax._pytree import static_field
-from smoothjax._sampling.driver import ask
 from smoothjax._sampling.keys import Phase
-from smoothjax._sampling.question import Findings, Question, Reason, Stages, first_reason
+from smoothjax._sampling.question import Findings, Question, Reason, Stretches, first_reason
 from smoothjax._sampling.tally import Votes
 from smoothjax._validation import (
     Context,
@@ -77,8 +77,8 @@ def certify_top_k(
     """
     level, inputs = top_k_level(noise, k, alpha), check_inputs(inputs)
     check_labels(labels, len(inputs))
-    stages = Stages.of(Phase.ESTIMATE, [check_count("num_samples", num_samples)])
-    question = _TopK(stages, Votes(), as_labels(labels), level, int(k))
+    stretches = Stretches.of(Phase.ESTIMATE, [check_count("num_samples", num_samples)])
+    question = _TopK(stretches, Votes(), as_labels(labels), level, int(k))
     return ask(
         question, key, model, inputs, noise, context=context,
         batch_size=batch_size, share_noise=share_noise, mesh=mesh, progress=progress,
@@ -203,7 +203,7 @@ class _TopK(Question[Certificate]):
         self, noise: Noise, shape: Shape, findings: Findings, faults: jax.Array
     ) -> Certificate:
         own, rivals = _split(findings.totals, self.labels, self.k)
-        total = jnp.broadcast_to(jnp.asarray(self.stages.ends)[-1].astype(jnp.int32), own.shape)
+        total = jnp.broadcast_to(jnp.asarray(self.stretches.ends)[-1].astype(jnp.int32), own.shape)
         score = top_k_score(own, rivals, total, self.level)
         score, labels = jnp.where(score > 0, score, 0), jnp.asarray(self.labels)
         faults = first_reason(faults, (own < 0, Reason.BAD_ARGUMENT))

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from smoothjax import models
+from smoothjax._cascades.cascade import Cascade
 from smoothjax._certification.stopping import StopAtRadii, StopWithin
 from smoothjax._cli import options, sources
 from smoothjax._cli.options import COUNT, FILE
@@ -25,7 +26,6 @@ from smoothjax._runs.dataset import certify_dataset
 from smoothjax._runs.inputs import check_shard
 from smoothjax._torch.model import from_torch
 from smoothjax.datasets._folder import classes_with_litter
-from smoothjax.models._cascade import Cascade
 from smoothjax.models._porting import is_hub_name
 from smoothjax.models._shipped import SHIPPED
 from smoothjax.models._transformers import Classifier, from_transformers

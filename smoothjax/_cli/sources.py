@@ -11,6 +11,7 @@ import click
 import numpy as np
 
 from smoothjax import datasets
+from smoothjax._cascades.cascade import Cascade
 from smoothjax._data.classes import (
     SORTED,
     Classes,
@@ -31,7 +32,6 @@ from smoothjax.datasets._labels import label_cells
 from smoothjax.datasets._npz import read_npz
 from smoothjax.datasets._table import TABLE_SUFFIXES
 from smoothjax.models import MLP
-from smoothjax.models._cascade import Cascade
 
 Inputs = np.ndarray | Images
 

@@ -12,6 +12,7 @@ import numpy as np
 from flax import nnx
 from tqdm import tqdm
 
+from smoothjax._cascades.cascade import Cascade
 from smoothjax._cli import examples, options, sources
 from smoothjax._cli.options import COUNT, FILE
 from smoothjax._files.locks import locked
@@ -24,7 +25,6 @@ from smoothjax._training.noisy import crop_and_flip
 from smoothjax._training.state import stored_version
 from smoothjax._training.target import Target
 from smoothjax._validation import Numbers
-from smoothjax.models._cascade import Cascade
 from smoothjax.models._checkpoint import Checkpoint, load, write_checkpoint
 from smoothjax.models._suited import ARCHITECTURES, build_network, recipe_for
 

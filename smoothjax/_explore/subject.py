@@ -16,8 +16,8 @@ from smoothjax._certification.shares import vote_shares
 from smoothjax._certification.statistics import ceiling
 from smoothjax._data.labelled import Examples, scaled
 from smoothjax._noise.base import Noise, Shape
+from smoothjax._planning.asking import ask
 from smoothjax._program.modules import Model
-from smoothjax._sampling.driver import ask
 from smoothjax._sampling.keys import as_key, fold_in, one_seed
 from smoothjax._sampling.question import Findings, Question
 from smoothjax._training.losses import soft_radius
@@ -87,7 +87,7 @@ class Subject:
         size, alpha = choice.num_samples, choice.alpha
         inner = certification(noise, size, FEWEST_SAMPLES, alpha, "one_vs_rest", None)
         found = ask(
-            _WithVotes(inner.stages, inner.tally, inner), self.key, self.model,
+            _WithVotes(inner.stretches, inner.tally, inner), self.key, self.model,
             x if shift is None else x + shift, noise, context=context, batch_size=FEWEST_SAMPLES,
             mesh=None, progress=False, on_slice=tick,
         )  # fmt: skip
@@ -162,9 +162,9 @@ class _WithVotes(Question[tuple[Certificate, jax.Array, jax.Array]]):
         return self.inner.notes(size, totals)
 
     def look(
-        self, noise: Noise, findings: Findings, stage: jax.Array
+        self, noise: Noise, findings: Findings, stretch: jax.Array
     ) -> tuple[Findings, jax.Array]:
-        return self.inner.look(noise, findings, stage)
+        return self.inner.look(noise, findings, stretch)
 
     def answer(
         self, noise: Noise, shape: Shape, findings: Findings, faults: jax.Array

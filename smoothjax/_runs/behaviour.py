@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from smoothjax._backend.compilation import compiled
 from smoothjax._backend.memory import explained
 from smoothjax._devices.hosts import digest, to_numpy
 from smoothjax._devices.layout import mover
@@ -29,7 +30,6 @@ from smoothjax._runs.tasks.task import NO_CLASS
 from smoothjax._sampling.forward import Batch
 from smoothjax._sampling.job import Job
 from smoothjax._sampling.keys import Phase, phase_keys
-from smoothjax._sampling.planning import compiled
 
 _SAMPLES, _SAMPLES_ALONE = 4096, 256  # The most that run again for one input.
 _CLEAN = -1  # In place of a phase: no noise.
@@ -45,7 +45,7 @@ def describe_model(model: Model, job: Job, data: Data, chosen: np.ndarray) -> di
     except (TypeError, ValueError):  # It takes only one batch size, as an exported model may.
         digests = _members_digests(job)
     logits = _finite(_outputs(job, first, rows[:1], _CLEAN)[0, :16].astype(np.float32))
-    samples = rows if job.question.stages.selection else rows % job.question.stages.ends[-1]
+    samples = rows if job.question.stretches.selection else rows % job.question.stretches.ends[-1]
     found = _leaders(job, data, chosen[rows * len(chosen) // BEHAVIOUR_ROWS], samples, Phase.PROBE)
     behaviour = [[int(c), float(f"{a:.4g}"), float(f"{b:.4g}")] for c, a, b in found]
     return digests | {"logits": logits.tolist(), "behaviour": behaviour}
@@ -80,7 +80,7 @@ def _replay(job: Job, data: Data, run: Run, number: int, most: int) -> str:
     usable = np.flatnonzero((run.count > 0) & (run.candidate >= 0))
     rows = np.random.default_rng(0).permutation(usable)[:number]
     # An exact task has no selection. Its samples are not random, so all of them run.
-    sizes = run.num_samples[rows].clip(0, most if job.question.stages.selection else None)
+    sizes = run.num_samples[rows].clip(0, most if job.question.stretches.selection else None)
     samples = np.concatenate([rows[:0], *map(np.arange, sizes)])
     found = _leaders(job, data, np.repeat(run.index[rows], sizes), samples, Phase.ESTIMATE)
     for row, part in zip(rows, np.split(found, np.cumsum(sizes)), strict=False):

@@ -22,6 +22,7 @@ from smoothjax._display import progress_bar
 from smoothjax._files.atomic import PathLike
 from smoothjax._files.formats import describe, describe_seed, versions
 from smoothjax._noise.base import Noise, check_noise
+from smoothjax._planning.steps import make_job
 from smoothjax._program.modules import Model
 from smoothjax._runs.behaviour import contradiction, describe_model
 from smoothjax._runs.columns import no_rows, sparse_votes
@@ -34,7 +35,6 @@ from smoothjax._runs.settings import Options, Settings
 from smoothjax._runs.tasks import task_for
 from smoothjax._sampling.job import Job
 from smoothjax._sampling.keys import input_keys, one_seed, seed_words
-from smoothjax._sampling.planning import make_job
 from smoothjax._sampling.question import Start
 from smoothjax._sampling.stream import Finished, stream
 from smoothjax._validation import Context, Numbers, check_count, check_labels
@@ -180,7 +180,7 @@ def _fill(
         return continued(job.question, candidate, votes, data.labels[indices])
 
     def foretell(pace: float) -> None:
-        samples = len(missing) * int(job.question.stages.ends[-1])
+        samples = len(missing) * int(job.question.stretches.ends[-1])
         if progress and pace and samples > _LONG * pace:
             tqdm.write(_forecast(samples, pace, stops), sys.stderr)
 

@@ -9,13 +9,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from smoothjax._backend.pooling import pooled_size
 from smoothjax._data.labelled import Readable
 from smoothjax._devices.hosts import digest
 from smoothjax._noise.base import Noise
+from smoothjax._planning.steps import check_accepted
+from smoothjax._pooling import pooled_size
 from smoothjax._runs.run import Run
 from smoothjax._sampling.forward import Batch
-from smoothjax._sampling.planning import check_accepted
 from smoothjax._validation import Context, check_inputs, input_type, warn
 
 _DIGEST_BLOCK = 2**24  # Entries of the inputs. Stored fingerprints depend on it.

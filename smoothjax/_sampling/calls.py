@@ -12,7 +12,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from smoothjax._backend.stages import lead_of, mixed
 from smoothjax._guards.audit import Audits, audit, is_picked
 from smoothjax._guards.rows import Rows
 from smoothjax._sampling.forward import Forward
@@ -20,6 +19,7 @@ from smoothjax._sampling.job import Job
 from smoothjax._sampling.keys import Phase, fold_in, phase_keys
 from smoothjax._sampling.queues import Queue, Waiting
 from smoothjax._sampling.tally import Votes
+from smoothjax._staged import lead_of, mixed
 
 
 class Call(NamedTuple):
@@ -45,9 +45,9 @@ class Work(NamedTuple):
 
 
 class Open(NamedTuple):
-    """The stage of each slot, and whether it takes rows now."""
+    """The stretch of each slot, and whether it takes rows now."""
 
-    stage: jax.Array
+    stretch: jax.Array
     takes: jax.Array
 
 
@@ -153,10 +153,10 @@ class Calls:
             return self.forwards[number].model(rows), None
         if audits is None:
             return member.guard.each_alone(run, rows), None
-        stage = jnp.searchsorted(self.ends, positions, "right", method="compare_all")
+        stretch = jnp.searchsorted(self.ends, positions, "right", method="compare_all")
         keys = jnp.take(phase_keys(self.keys, Phase.AUDIT), slots, axis=0, mode="clip")
-        selection = question.stages.selection
-        picked = is_picked(fold_in(keys, positions)[:, 0], self.end_of(stage) - selection)
+        selection = question.stretches.selection
+        picked = is_picked(fold_in(keys, positions)[:, 0], self.end_of(stretch) - selection)
         picked &= (positions >= selection) & (slots < len(self.keys))
         vote = functools.partial(question.tally.read, sound=self.sound)
         # Where logits choose a route or are averaged, any change in them may change a vote.
@@ -165,20 +165,20 @@ class Calls:
 
     @property
     def ends(self) -> jax.Array:
-        return jnp.asarray(self.job.question.stages.ends)
+        return jnp.asarray(self.job.question.stretches.ends)
 
-    def end_of(self, stage: jax.Array) -> jax.Array:
-        return jnp.take(self.ends, stage, mode="clip")
+    def end_of(self, stretch: jax.Array) -> jax.Array:
+        return jnp.take(self.ends, stretch, mode="clip")
 
     def add(self, totals: jax.Array, call: Call, open_: Open) -> jax.Array:
-        """Adds the rows that belong to an open slot, and to the stage that it is in."""
-        stage = open_.stage
-        start = jnp.where(stage > 0, self.end_of(stage - 1), 0)
-        stop = jnp.where(open_.takes, self.end_of(stage), 0)
+        """Adds the rows that belong to an open slot, and to the stretch that it is in."""
+        stretch = open_.stretch
+        start = jnp.where(stretch > 0, self.end_of(stretch - 1), 0)
+        stop = jnp.where(open_.takes, self.end_of(stretch), 0)
         start, stop = (jnp.take(x, call.slots, mode="fill", fill_value=0) for x in (start, stop))
         counts = (start <= call.positions) & (call.positions < stop)
         slots = jnp.where(counts, call.slots, len(totals))
-        samples = (call.positions - self.job.question.stages.selection).astype(jnp.int32)
+        samples = (call.positions - self.job.question.stretches.selection).astype(jnp.int32)
         return self.job.question.tally.add(totals, slots, samples, call.readings)
 
 

@@ -8,30 +8,25 @@ progress, takes Ctrl-C, stores results and refills slots.
 import collections
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
-from jax.typing import ArrayLike
 
+from smoothjax._backend.compilation import compiled
 from smoothjax._backend.memory import explained
-from smoothjax._devices.hosts import check_same_everywhere
 from smoothjax._devices.layout import mover
 from smoothjax._devices.placing import place
-from smoothjax._display import progress_bar
 from smoothjax._guards.rows import REFUSAL
-from smoothjax._noise.base import Noise
-from smoothjax._program.modules import Model
-from smoothjax._sampling.enclosed import concluded, run_enclosed
-from smoothjax._sampling.engine import State, advance, first_state, keeps_rows_apart
+from smoothjax._sampling.enclosed import concluded
+from smoothjax._sampling.engine import State, advance, keeps_rows_apart
 from smoothjax._sampling.forward import Batch
 from smoothjax._sampling.job import Job
-from smoothjax._sampling.planning import compiled, make_batch, make_job
-from smoothjax._sampling.question import Answer, Question
-from smoothjax._validation import MAX_COUNT, Context, is_enclosed, warn
+from smoothjax._sampling.question import Answer
+from smoothjax._validation import MAX_COUNT, warn
 
 Slots = tuple[Batch, State]
 SLICE_SECONDS = 0.4  # With two slices under way, Ctrl-C frees the device within a second.
@@ -42,45 +37,6 @@ _UNSOUND = (
     "The model has a NaN among its weights, an infinite kernel or a negative variance. Its outputs "
     "cannot be trusted and count for no class, so every input gets an abstention."
 )
-
-
-def ask(
-    question: Question[Answer],
-    key: jax.Array,
-    model: Model,
-    inputs: ArrayLike,
-    noise: Noise,
-    *,
-    context: Context,
-    batch_size: int | None,
-    share_noise: bool = False,
-    mesh: Mesh | None,
-    progress: bool,
-    on_slice: Callable[[float], None] = lambda _: None,
-) -> Answer:
-    """Answers a question. `on_slice` gets the share of the work that is done, and may raise."""
-    batch = make_batch(key, inputs, context, noise, share_noise)
-    job = make_job(
-        question, model, batch, noise, batch_size=batch_size, share_noise=share_noise, mesh=mesh
-    )
-    size, each = len(batch.inputs), int(question.stages.ends[-1])
-    if is_enclosed(job, batch):
-        return run_enclosed(job, batch)
-    weights = [(member.program.weights, member.margin) for member in job.members]
-    check_same_everywhere(
-        job.layout.mesh, key=batch.keys, inputs=batch[:2], model=weights, noise=noise
-    )
-    driver = Driver(job, batch, first_state(job, size, size))
-    done = np.zeros(size, bool)
-    with progress_bar(progress, "sample", size * each, 0, scaled=True) as bar:
-        while not done.all():
-            while driver.is_ready:
-                driver.start()
-            done, position = (report := driver.wait()).done, report.position
-            samples = int(np.where(done, each, position).sum(dtype=np.int64))
-            bar.update(samples - bar.n)
-            on_slice(samples / (size * each))
-    return driver.answer()
 
 
 class SliceEnd(NamedTuple):

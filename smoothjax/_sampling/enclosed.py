@@ -132,13 +132,13 @@ def _gradients(
 
 def _sum_scores(job: Job, batch: Batch, slopes: jax.Array) -> Sums:
     """Goes through the samples of the inputs that have a slope, end to end."""
-    stages, layout, own = job.question.stages, job.layout, job.program.rows
+    stretches, layout, own = job.question.stretches, job.layout, job.program.rows
     forward = Forward.of(
         job.program, job.interpreter, job.noise, job.question, batch, Sharing(), fused=False
     )
     needed = (slopes != 0).any((1, 2))
     order, count = jnp.argsort(~needed), needed.sum(dtype=jnp.uint32)
-    each, shape = jnp.asarray(stages.ends)[-1], batch.inputs.shape[1:]
+    each, shape = jnp.asarray(stretches.ends)[-1], batch.inputs.shape[1:]
     offsets = jnp.arange(own, dtype=jnp.uint32) + jnp.uint32(layout.replica() * own)
 
     def add(carry: tuple) -> tuple:
@@ -148,7 +148,7 @@ def _sum_scores(job: Job, batch: Batch, slopes: jax.Array) -> Sums:
         # Without the barrier, XLA would draw the noise again for each of its uses.
         drawn = jax.lax.optimization_barrier(forward.draw(slots, positions))
         votes = job.question.tally.read(job.outputs(forward.rows(slots, drawn)), jnp.bool_(True))
-        weights = slopes[slots, (positions >= stages.selection).astype(jnp.int32), votes]
+        weights = slopes[slots, (positions >= stretches.selection).astype(jnp.int32), votes]
         weights = jnp.where(places < count, weights, 0)
         sums = _add_scores(job.noise, shape, sums, slots, weights, drawn)
         position += own * layout.replicas

@@ -1,6 +1,6 @@
 """The sampling loop: a state, and a pure function that advances it.
 
-Each input has a slot, and is at its own stage. A round (see `schedule`) lays the rows of all slots
+Each input has a slot, and has its own stretch. A round (see `schedule`) lays the rows of all slots
 end to end, and each model call takes the next batch of them, on every replica. A round can be
 paused after any call, and goes on as if it had not been. So the clock never decides which rows
 share a batch of the model, or of a cascade's first member.
@@ -28,16 +28,16 @@ class State(NamedTuple):
 
     Attributes:
         done: Whether it needs no more samples.
-        stage: The stage that it is in.
+        stretch: The stretch that it is in.
         position: How many of its samples have run.
         quota: Its rows that are still to run in this round.
         block: Where this round's block of shared noise starts.
         audits: For each member of the job, None unless it is audited.
-        reached: How many of its rows each later stage of a cascade has answered or passed on.
+        reached: How many of its rows each later stretch of a cascade has answered or passed on.
     """
 
     done: jax.Array
-    stage: jax.Array
+    stretch: jax.Array
     position: jax.Array
     quota: jax.Array
     block: jax.Array
@@ -115,7 +115,7 @@ class _Loop:
         ends, working, block = self.calls.ends, ~state.done, state.block
         if self.job.width is not None:
             working &= jnp.cumsum(working) <= self.job.width
-        sure = jnp.where(working, self.calls.end_of(state.stage) - state.position, 0)
+        sure = jnp.where(working, self.calls.end_of(state.stretch) - state.position, 0)
         if self.job.sharing.block:
             sure, start = schedule.within_block(
                 sure, state.position, self.job.program.rows, self.rows
@@ -138,7 +138,7 @@ class _Loop:
         bounds = jnp.cumsum(state.quota, dtype=jnp.uint32)
         offsets = state.position - (bounds - state.quota)
         first = jnp.arange(own, dtype=jnp.uint32) + jnp.uint32(layout.replica() * own)
-        open_ = Open(state.stage, state.quota > 0)
+        open_ = Open(state.stretch, state.quota > 0)
         draw = self.calls.forwards[0].at_block(state.block[jnp.argmax(state.quota > 0)])
 
         def call(number: jax.Array, work: Work) -> Work:
@@ -174,25 +174,25 @@ class _Loop:
         return self._summed(state, work.totals), work.last, spent
 
     def settle(self, state: State, last: Call) -> State:
-        """Takes a look at each slot that has ended a stage, then adds the rows that ran ahead.
+        """Takes a look at each slot that has ended a stretch, then adds the rows that ran ahead.
 
         So a look sees exactly the samples up to its own count, however many more have run.
         """
 
         def due(state: State) -> jax.Array:
-            return ~state.done & (state.position >= self.calls.end_of(state.stage))
+            return ~state.done & (state.position >= self.calls.end_of(state.stretch))
 
         def look(state: State) -> State:
             ended = due(state)
-            seen, goes_on = self.job.question.look(self.job.noise, state.findings, state.stage)
-            stage = state.stage + ended.astype(jnp.int32)
+            seen, goes_on = self.job.question.look(self.job.noise, state.findings, state.stretch)
+            stretch = state.stretch + ended.astype(jnp.int32)
             state = state._replace(
-                done=state.done | (ended & (~goes_on | (stage == len(self.calls.ends)))),
-                stage=stage,
+                done=state.done | (ended & (~goes_on | (stretch == len(self.calls.ends)))),
+                stretch=stretch,
                 findings=jax.tree.map(lambda *two: _where(ended, *two), seen, state.findings),
             )
             return self._summed(
-                state, self.calls.add(self._own(state), last, Open(stage, ended & ~state.done))
+                state, self.calls.add(self._own(state), last, Open(stretch, ended & ~state.done))
             )
 
         return jax.lax.while_loop(lambda state: due(state).any(), look, state)

@@ -65,8 +65,8 @@ class Forward:
         sharing: Sharing,
         fused: bool,
     ) -> Self:
-        shape, stages = batch.inputs.shape[1:], question.stages
-        selecting, others = (phase_keys(batch.keys, p) for p in (Phase.SELECT, stages.phase))
+        shape, stretches = batch.inputs.shape[1:], question.stretches
+        selecting, others = (phase_keys(batch.keys, p) for p in (Phase.SELECT, stretches.phase))
         split = split_affine(program, batch.inputs, run) if sharing.start else None
         program = fold(program) if fused and split is None else program
         clean = batch.inputs if split is None else split.start(batch.inputs)
@@ -74,9 +74,9 @@ class Forward:
 
         @jax.named_scope("noise")
         def draw(slots: jax.Array, positions: jax.Array) -> jax.Array:
-            selects = positions < stages.selection
+            selects = positions < stretches.selection
             keys = jnp.where(selects[:, None], selecting[slots], others[slots])
-            samples = jnp.where(selects, positions, positions - stages.selection)
+            samples = jnp.where(selects, positions, positions - stretches.selection)
             # Without the barrier, XLA looks up each row's key again for every feature.
             keys, samples = jax.lax.optimization_barrier((keys, samples))
             drawn = question.draw(noise, keys, samples, shape)

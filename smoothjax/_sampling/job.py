@@ -6,17 +6,17 @@ from typing import Generic
 import jax
 import jax.numpy as jnp
 
-from smoothjax._backend.pooling import pool, pooled_size
-from smoothjax._backend.stages import lead_of, mixed
 from smoothjax._backend.tuning import Options
 from smoothjax._devices.layout import Layout
 from smoothjax._guards.rows import RowGuard, Rows
 from smoothjax._noise.base import Noise
+from smoothjax._pooling import pool, pooled_size
 from smoothjax._program.interpreter import Interpreter
 from smoothjax._program.program import Program
 from smoothjax._pytree import Pytree, static_field
 from smoothjax._sampling.forward import Batch, Sharing
 from smoothjax._sampling.question import Answer, Question
+from smoothjax._staged import lead_of, mixed
 
 
 @dataclasses.dataclass(frozen=True)

@@ -38,11 +38,11 @@ class Reason(enum.IntEnum):
     BAD_MODEL = 4
 
 
-class Stages(NamedTuple):
+class Stretches(NamedTuple):
     """The sequence of samples that an input goes through, in uint32.
 
     Attributes:
-        ends: The position at which each stage ends.
+        ends: The position at which each stretch ends.
         selection: How many samples at the start come from the selection stream.
         phase: The stream of all the others.
     """
@@ -53,7 +53,7 @@ class Stages(NamedTuple):
 
     @classmethod
     def of(cls, phase: Phase, looks: Sequence[int], selection: int = 0) -> Self:
-        """A stage of selection, if any, then a stage up to each count of samples in `looks`."""
+        """A stretch of selection, if any, then a stretch up to each count of samples in `looks`."""
         ends = [selection] * bool(selection) + [selection + look for look in looks]
         return cls(*(np.array(part, np.uint32) for part in (ends, selection, phase)))
 
@@ -68,7 +68,7 @@ class Findings(NamedTuple):
 class Start(NamedTuple):
     """How far some inputs came in an earlier call."""
 
-    stage: np.ndarray
+    stretch: np.ndarray
     position: np.ndarray
     findings: Findings
 
@@ -80,7 +80,7 @@ class Question(Pytree, abc.ABC, Generic[Answer]):
     Subclasses are frozen dataclasses. Their fields are traced, so new values compile nothing.
     """
 
-    stages: Stages
+    stretches: Stretches
     tally: Tally = dataclasses.field(metadata=STATIC)
 
     def check_output(self, shape: tuple[int, ...], noise: Noise) -> None:
@@ -98,13 +98,13 @@ class Question(Pytree, abc.ABC, Generic[Answer]):
         return ()
 
     def look(
-        self, noise: Noise, findings: Findings, stage: jax.Array
+        self, noise: Noise, findings: Findings, stretch: jax.Array
     ) -> tuple[Findings, jax.Array]:
-        """Supposes that each input has just ended its `stage`, and says whether it goes on.
+        """Supposes that each input has just ended its `stretch`, and says whether it goes on.
 
         The engine keeps the outcome only for the inputs that really have ended it.
         """
-        return findings, jnp.ones(stage.shape, bool)
+        return findings, jnp.ones(stretch.shape, bool)
 
     @abc.abstractmethod
     def answer(self, noise: Noise, shape: Shape, findings: Findings, faults: jax.Array) -> Answer:

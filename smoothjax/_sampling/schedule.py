@@ -1,8 +1,8 @@
 """Which samples run next.
 
 An input's samples form one sequence, and its position counts those that have run. The sequence
-is cut into stages, and the input may stop at the end of each. So its sure rows, those that will
-be used whatever the votes, are the rest of its stage. A round is as many whole model calls as the
+is cut into stretches, and the input may stop at the end of each. So its sure rows, those that will
+be used whatever the votes, are the rest of its stretch. A round is as many whole model calls as the
 sure rows of all inputs fill. If they fill none, it is one call, whose spare rows run ahead.
 
 Counts here are uint32, since selection and estimation may each have 2^31 - 1 samples.
@@ -20,7 +20,7 @@ def plan_round(sure: jax.Array, left: jax.Array, urgent: jax.Array, rows: int) -
 
     Args:
         sure: Each input's sure rows. It is 0 for one that gets none.
-        left: Its rows up to the end of its last stage.
+        left: Its rows up to the end of its last stretch.
         urgent: Whether it is spared from the cut, as far as possible.
         rows: The rows in one model call, on all devices together.
     """

@@ -135,7 +135,7 @@ def _slots(job: Job, one: Batch, width: int | None) -> tuple[int, int]:
     tuning = tuning_for(home_device(one.inputs, job.layout.mesh), traced=True)
     most = max(tuning.inputs // entries // 2, 2)
     if width is None:
-        shortest = max(np.diff(job.question.stages.ends, prepend=0).min(), _SHORTEST_STAGE)
+        shortest = max(np.diff(job.question.stretches.ends, prepend=0).min(), _SHORTEST_STAGE)
         width = 2 + math.ceil(2 * job.program.rows * job.layout.replicas / shortest)
         width = min(max(width, _SHARERS * job.sharing.block), most)
     return width, min(max(2 * width, _QUEUE), most)

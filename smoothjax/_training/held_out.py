@@ -18,10 +18,10 @@ from smoothjax._devices.hosts import to_numpy
 from smoothjax._devices.layout import Layout
 from smoothjax._noise.bands import Bands
 from smoothjax._noise.base import Noise, Shape
+from smoothjax._planning.asking import ask
 from smoothjax._program.modules import Model
-from smoothjax._sampling.driver import ask
 from smoothjax._sampling.keys import Phase, as_key, fold_in
-from smoothjax._sampling.question import Counting, Stages
+from smoothjax._sampling.question import Counting, Stretches
 from smoothjax._sampling.tally import Votes
 from smoothjax._training.feed import training_examples
 from smoothjax._training.recipe import Recipe
@@ -99,7 +99,7 @@ class HeldOut:
         with jax.set_mesh(None):
             keys = as_key(fold_in(self._seed, rows.astype(np.uint32)))
         votes = ask(
-            Counting(Stages.of(Phase.VALIDATE, [self._num_samples]), Votes()),
+            Counting(Stretches.of(Phase.VALIDATE, [self._num_samples]), Votes()),
             keys, model, scaled(batch.inputs, self._integers), self._noise,
             context=batch.context, batch_size=None, share_noise=False, mesh=self._mesh,
             progress=False,

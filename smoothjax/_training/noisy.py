@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from smoothjax._backend.pooling import pool, pooled_shape, split_pooling
 from smoothjax._derivatives import without_gradient
 from smoothjax._noise.base import Noise, Shape, check_noise, is_added
+from smoothjax._pooling import pool, pooled_shape, split_pooling
 from smoothjax._program.modules import Model, evaluation_copy
 from smoothjax._program.tracing import call_model
 from smoothjax._sampling.keys import Phase, fold_in, input_keys, keyed_noise, phase_keys

@@ -13,6 +13,7 @@ import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
+from smoothjax._cascades.cascade import Cascade
 from smoothjax._data.classes import Classes, ClassesLike, check_classes, count_logits
 from smoothjax._data.intake import ImageOptions, Intake, intake_of, measured
 from smoothjax._devices.hosts import to_numpy
@@ -30,7 +31,6 @@ from smoothjax._noise.base import Noise, check_noise, rebuild_noise
 from smoothjax._validation import is_key, warn
 from smoothjax.models._bandnet import BandNet
 from smoothjax.models._base import Network, variables
-from smoothjax.models._cascade import Cascade
 from smoothjax.models._convnet import ConvNet
 from smoothjax.models._fastnet import FastNet
 from smoothjax.models._lenet import LeNet

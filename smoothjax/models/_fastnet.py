@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from smoothjax._backend.pooling import StartsByPooling
+from smoothjax._pooling import StartsByPooling
 from smoothjax._validation import Numbers
 from smoothjax.models._base import Network, Normalize
 

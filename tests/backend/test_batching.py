@@ -11,7 +11,7 @@ from flax import nnx
 import smoothjax as sj
 from smoothjax._backend import tuning
 from smoothjax._certification.certify import certification
-from smoothjax._sampling import planning
+from smoothjax._planning import steps as planning
 from tests.helpers import KEY, threshold
 
 NOISE = sj.Gaussian(0.5)

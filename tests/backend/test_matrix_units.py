@@ -15,9 +15,9 @@ from flax import nnx
 import smoothjax as sj
 from smoothjax._backend.fusion import isolates_itself, suits_matrix_units
 from smoothjax._backend.tuning import CPU
+from smoothjax._planning import steps as planning
 from smoothjax._program.interpreter import Interpreter
 from smoothjax._program.tracing import trace_model
-from smoothjax._sampling import planning
 
 EYE, alone = np.eye(4, dtype="bfloat16"), jax.lax.optimization_barrier
 

@@ -11,11 +11,11 @@ from flax import nnx
 
 import smoothjax as sj
 from smoothjax._backend.affine import split_affine
+from smoothjax._planning.asking import ask
 from smoothjax._program.interpreter import Interpreter
 from smoothjax._program.tracing import trace_model
-from smoothjax._sampling.driver import ask
 from smoothjax._sampling.keys import Phase, input_keys, phase_keys, random_bits
-from smoothjax._sampling.question import Question, Stages
+from smoothjax._sampling.question import Question, Stretches
 from smoothjax._sampling.tally import Tally
 from tests.helpers import KEY, assert_same, column, threshold
 
@@ -123,7 +123,7 @@ class Totals(Question):
 
 
 def test_another_tally_needs_no_other_loop(mesh):
-    question = Totals(Stages.of(Phase.ESTIMATE, [101]), Signs())
+    question = Totals(Stretches.of(Phase.ESTIMATE, [101]), Signs())
     options = {"context": None, "batch_size": 8, "share_noise": False, "progress": False}
     found = ask(question, KEY, lambda x: x[:, :, None], X, NOISE, mesh=mesh, **options)
     keys = phase_keys(input_keys(KEY, 7), Phase.ESTIMATE)

@@ -8,17 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from smoothjax._backend.pooling import pool, split_pooling
-from smoothjax._backend.stages import Staged, each_stage, lead_of
 from smoothjax._certification.statistics import radius_from_counts
 from smoothjax._data.intake import Intake, intake_of
 from smoothjax._noise.base import Noise, Shape, check_noise
+from smoothjax._planning.asking import ask
+from smoothjax._pooling import pool, split_pooling
 from smoothjax._program.modules import Model, evaluation_copy
 from smoothjax._pytree import static_field
-from smoothjax._sampling.driver import ask
 from smoothjax._sampling.keys import Phase
-from smoothjax._sampling.question import Findings, Question, Stages
+from smoothjax._sampling.question import Findings, Question, Stretches
 from smoothjax._sampling.tally import Outputs
+from smoothjax._staged import Staged, each_stage, lead_of
 from smoothjax._validation import Context, check_count, check_inputs, check_labels, is_traced
 
 _TRIED = np.linspace(0, 1, 101)  # Shares of the rows that a stage may pass on.
@@ -114,7 +114,7 @@ class Cascade(Staged):
         side, rest = split_pooling(whole, noise, x.shape[1:])
         size = check_count("num_samples", num_samples)
         found = ask(
-            _Verdicts(Stages.of(Phase.SHARES, [size]), Outputs(size)), key,
+            _Verdicts(Stretches.of(Phase.SHARES, [size]), Outputs(size)), key,
             jax.tree_util.Partial(_verdicts, rest), pool(x, side), noise, context=context,
             batch_size=None, mesh=None, progress=progress,
         )  # fmt: skip

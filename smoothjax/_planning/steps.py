@@ -12,18 +12,18 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from smoothjax._backend.batching import entries_per_row, trace_default_batch
+from smoothjax._backend.compilation import compiled
 from smoothjax._backend.fusion import stays_finite, suits_fusion, suits_matrix_units
 from smoothjax._backend.memory import explained
-from smoothjax._backend.pooling import pooled_shape, pooled_size, split_pooling
 from smoothjax._backend.replicas import choose_layout
-from smoothjax._backend.stages import Staged, check_stage, is_staged
-from smoothjax._backend.tuning import Options, Tuning, tuning_for
+from smoothjax._backend.tuning import Tuning, tuning_for
 from smoothjax._devices.hosts import to_numpy
 from smoothjax._devices.layout import Layout, check_mesh, home_device, mover
 from smoothjax._guards.demands import demands_met
 from smoothjax._guards.rows import REFUSAL, TRIAL_ROWS, RowGuard, Rows, guard_rows
 from smoothjax._noise.base import Noise, check_noise, is_added, is_built_in
 from smoothjax._noise.correlated import CorrelatedGaussian
+from smoothjax._pooling import pooled_shape, pooled_size, split_pooling
 from smoothjax._program.bundled import for_tracing
 from smoothjax._program.interpreter import Interpreter
 from smoothjax._program.modules import Model
@@ -33,6 +33,7 @@ from smoothjax._sampling.forward import Batch, Sharing
 from smoothjax._sampling.job import Job, Member
 from smoothjax._sampling.keys import Phase, input_keys, keyed_noise, one_seed, phase_keys
 from smoothjax._sampling.question import Answer, Question, find_faults
+from smoothjax._staged import Staged, check_stage, is_staged
 from smoothjax._validation import (
     Context,
     check_context,
@@ -90,7 +91,7 @@ def make_job(
             return trace(min(check_count("batch_size", batch_size), most)), trace
         kind: tuple[object, ...] = getattr(part, "__code__", type(part)), seen.shape[1:]
         tuning = tuning_for(device, traced=is_enclosed(batch, noise, question))
-        return trace_default_batch(trace, tuning, features, most, kind, suits_fusion), trace
+        return trace_default_batch(trace, tuning, features, most, kind), trace
 
     with demands_met(model, noise, batch.inputs):
         parts = rest.models if is_staged(rest) else [rest]
@@ -140,12 +141,6 @@ def _as_stages(
         Member(*parts, number * cascade.average, math.ceil(works[number] / works[0]))
         for number, parts in enumerate(zip(programs, guards, margins, strict=True))
     )
-
-
-@functools.cache
-def compiled(function: Callable, options: Options, *static: int) -> Callable:
-    """`jax.jit` with options for XLA, and the positions of the static arguments."""
-    return jax.jit(function, static_argnums=static, compiler_options=dict(options) or None)
 
 
 def check_accepted(inputs: jax.Array, noise: Noise, indices: np.ndarray | None = None) -> None:
@@ -204,8 +199,8 @@ def _trial(
 
 def _most_rows(question: Question, size: int, mesh: Mesh | None) -> int:
     """The largest useful batch: each device's part of the longest phase, as a multiple of 4."""
-    selection = int(question.stages.selection)
-    longest = max(selection, int(question.stages.ends[-1]) - selection)
+    selection = int(question.stretches.selection)
+    longest = max(selection, int(question.stretches.ends[-1]) - selection)
     return 4 * max(math.ceil(size * math.ceil(longest / 4) / (mesh.size if mesh else 1)), 1)
 
 

@@ -13,10 +13,10 @@ import jax
 import numpy as np
 from flax import nnx
 
-from smoothjax._backend.stages import is_staged
 from smoothjax._noise.base import Noise, Shape
 from smoothjax._noise.gaussian import Gaussian
 from smoothjax._program.modules import Model
+from smoothjax._staged import is_staged
 
 
 class StartsByPooling(nnx.Module):

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import smoothjax as sj
-from smoothjax._backend.pooling import StartsByPooling, pool, split_pooling
-from smoothjax._sampling.planning import make_batch, make_job
-from smoothjax._sampling.question import Counting, Stages
+from smoothjax._planning.steps import make_batch, make_job
+from smoothjax._pooling import StartsByPooling, pool, split_pooling
+from smoothjax._sampling.question import Counting, Stretches
 from smoothjax._sampling.tally import Votes
 from smoothjax._training.noisy import noisy_copies
 from tests.helpers import KEY, assert_rate_at_most, threshold
@@ -94,7 +94,7 @@ def test_the_fast_network_is_a_plain_convolutional_one_and_is_proved(shape):
     y = np.moveaxis(x, 3, 1).reshape(5, -1) @ np.asarray(net.layers[0].kernel[...])
     logits = jax.jit(lambda x: net(x))(images)
     np.testing.assert_allclose(logits, y / (1 + np.exp(-y)) @ net.layers[1].kernel[...], atol=1e-5)
-    question, noise = Counting(Stages.of(0, [100]), Votes()), sj.Gaussian(1)
+    question, noise = Counting(Stretches.of(0, [100]), Votes()), sj.Gaussian(1)
     batch = make_batch(KEY, images, None, noise, False)
     job = make_job(question, net, batch, noise, batch_size=None, share_noise=False, mesh=None)
     assert job.members[0].guard is None and job.pooling == net.pooling

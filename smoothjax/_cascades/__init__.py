@@ -1,0 +1,1 @@
+"""Models made of stages, in which cheap ones answer most rows."""
