@@ -1,6 +1,7 @@
 """Randomized smoothing in JAX: certified radii under `jit`, and training to enlarge them."""
 
 from smoothjax import datasets, models, plot
+from smoothjax._autotrain.train import train
 from smoothjax._bounds.shift import (
     Interval,
     certified_radius,
@@ -21,6 +22,7 @@ from smoothjax._certification.statistics import radius_from_counts, samples_need
 from smoothjax._certification.stopping import StopAtRadii, StopWithin
 from smoothjax._certification.top_k import certify_top_k, top_k_radius
 from smoothjax._explore.explore import explore
+from smoothjax._hub.classifier import from_transformers
 from smoothjax._noise.ablation import Ablation
 from smoothjax._noise.bands import Bands
 from smoothjax._noise.base import Noise
@@ -51,8 +53,6 @@ from smoothjax._training.parts import TrainState
 from smoothjax._training.recipe import Recipe
 from smoothjax._training.target import Target
 from smoothjax._version import __version__
-from smoothjax.models._suited import train
-from smoothjax.models._transformers import from_transformers
 
 __all__ = [
     "ABSTAIN",

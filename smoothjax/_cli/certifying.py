@@ -19,6 +19,8 @@ from smoothjax._cli.sources import Source, arrange_for, is_channels_first, note_
 from smoothjax._data.classes import SORTED
 from smoothjax._data.intake import intake_of
 from smoothjax._files.formats import read_tensors
+from smoothjax._hub.classifier import Classifier, from_transformers
+from smoothjax._hub.porting import is_hub_name
 from smoothjax._noise.base import Noise
 from smoothjax._program.foreign import is_torch_module
 from smoothjax._reports.report import report
@@ -26,9 +28,7 @@ from smoothjax._runs.dataset import certify_dataset
 from smoothjax._runs.inputs import check_shard
 from smoothjax._torch.model import from_torch
 from smoothjax.datasets._folder import classes_with_litter
-from smoothjax.models._porting import is_hub_name
 from smoothjax.models._shipped import SHIPPED
-from smoothjax.models._transformers import Classifier, from_transformers
 
 _MODELS = (
     f"--model takes {', '.join(SHIPPED)}, a checkpoint of `smoothjax train`, an image classifier "

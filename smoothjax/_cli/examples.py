@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from smoothjax._autotrain.train import architecture_for, architecture_of
 from smoothjax._cli import options, sources
 from smoothjax._cli.sources import (
     Inputs,
@@ -21,7 +22,6 @@ from smoothjax._noise.base import Noise
 from smoothjax._validation import check_batch, check_labels
 from smoothjax.datasets._images import Images
 from smoothjax.datasets._standard import NAMED_CLASSES
-from smoothjax.models._suited import architecture_for, architecture_of
 
 AUTO = "auto"
 _MANY_CLASSES = 100_000  # Beyond this, the labels must show that they are classes.

@@ -12,7 +12,9 @@ import numpy as np
 from flax import nnx
 from tqdm import tqdm
 
+from smoothjax._autotrain.train import ARCHITECTURES, build_network, recipe_for
 from smoothjax._cascades.cascade import Cascade
+from smoothjax._checkpoints.checkpoint import Checkpoint, load, write_checkpoint
 from smoothjax._cli import examples, options, sources
 from smoothjax._cli.options import COUNT, FILE
 from smoothjax._files.locks import locked
@@ -25,8 +27,6 @@ from smoothjax._training.noisy import crop_and_flip
 from smoothjax._training.state import stored_version
 from smoothjax._training.target import Target
 from smoothjax._validation import Numbers
-from smoothjax.models._checkpoint import Checkpoint, load, write_checkpoint
-from smoothjax.models._suited import ARCHITECTURES, build_network, recipe_for
 
 _LOSSES: dict[str, Callable | None] = {
     "default": None,

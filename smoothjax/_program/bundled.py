@@ -20,9 +20,9 @@ from smoothjax._program.caches import as_usual
 from smoothjax._program.modules import Model, evaluation_copy, is_library
 
 # `ViT` and `Denoiser` are left out, since they check the call while they are traced.
-_NETWORKS = "bandnet", "base", "convnet", "fastnet", "lenet", "mlp", "resnet"
+_NETWORKS = "bandnet", "network", "convnet", "fastnet", "lenet", "mlp", "resnet"
 _SOURCES = (
-    *(f"smoothjax.models._{name}" for name in _NETWORKS),
+    *(f"smoothjax._networks.{name}" for name in _NETWORKS),
     *("flax.nnx.nn.", "flax.nnx.helpers", "flax.nnx.variablelib", "jax._src.lax.", "jax.numpy"),
 )
 _CALLED = nnx, jax.lax, jax.nn, jax.numpy  # Where those find their functions.

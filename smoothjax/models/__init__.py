@@ -1,17 +1,17 @@
 """Flax NNX networks with their preprocessing inside, and checkpoints for them."""
 
-from smoothjax.models._bandnet import BandNet
-from smoothjax.models._checkpoint import Checkpoint, load, save
-from smoothjax.models._convnet import ConvNet
-from smoothjax.models._denoiser import pretrained_denoiser
-from smoothjax.models._fastnet import FastNet
-from smoothjax.models._lenet import LeNet
-from smoothjax.models._mlp import MLP
-from smoothjax.models._pretrained import load_resnet, pretrained_resnet
-from smoothjax.models._pretrained_vit import pretrained_vit
-from smoothjax.models._resnet import ResNet
+from smoothjax._checkpoints.checkpoint import Checkpoint, load, save
+from smoothjax._hub.denoiser import pretrained_denoiser
+from smoothjax._hub.resnets import load_resnet, pretrained_resnet
+from smoothjax._hub.vits import pretrained_vit
+from smoothjax._networks.bandnet import BandNet
+from smoothjax._networks.convnet import ConvNet
+from smoothjax._networks.fastnet import FastNet
+from smoothjax._networks.lenet import LeNet
+from smoothjax._networks.mlp import MLP
+from smoothjax._networks.resnet import ResNet
+from smoothjax._networks.vit import ViT
 from smoothjax.models._shipped import pretrained
-from smoothjax.models._vit import ViT
 
 __all__ = [
     "MLP",

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from jax.typing import DTypeLike
 
-from smoothjax.models._checkpoint import Checkpoint, load
+from smoothjax._checkpoints.checkpoint import Checkpoint, load
 
 # A file never changes. A better model for a name comes in a new file.
 SHIPPED = {

@@ -12,9 +12,9 @@ from flax import nnx
 from PIL import Image
 
 import smoothjax as sj
+from smoothjax._checkpoints.checkpoint import _FORMAT
 from smoothjax._data.intake import check_data
 from smoothjax._files.formats import read_tensors, write_tensors
-from smoothjax.models._checkpoint import _FORMAT
 from tests.datasets.helpers import put
 from tests.helpers import FILES, KEY, assert_same
 

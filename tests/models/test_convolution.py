@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from smoothjax.models._convolution import Convolution
+from smoothjax._networks.convolution import Convolution
 from tests.models.oracles import assert_close, forward, images
 
 

@@ -10,10 +10,10 @@ import pytest
 from flax import nnx
 
 import smoothjax as sj
+from smoothjax._networks import mlp as _mlp
 from smoothjax._program.bundled import for_tracing
 from smoothjax._program.interpreter import Interpreter
 from smoothjax._program.tracing import trace_model
-from smoothjax.models import _mlp
 
 X = np.array([[1.0, -2.0], [0.5, 3.0]], np.float32)
 

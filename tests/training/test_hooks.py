@@ -8,7 +8,7 @@ from flax import nnx
 from scipy import special
 
 import smoothjax as sj
-from smoothjax.models._suited import architecture_for, recipe_for
+from smoothjax._autotrain.train import architecture_for, recipe_for
 from tests.helpers import KEY
 
 NOISE, X = sj.Gaussian(0.5), np.random.default_rng(0).normal(size=(64, 2)).astype(np.float32)

@@ -7,8 +7,8 @@ import jax
 from flax import nnx
 from jax.typing import DTypeLike
 
+from smoothjax._networks.network import Network, Normalize, check_shape, dense
 from smoothjax._validation import Numbers
-from smoothjax.models._base import Network, Normalize, check_shape, dense
 
 _PATCH = 4
 _STRIDES = (2, 3)

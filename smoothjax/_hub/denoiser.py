@@ -17,11 +17,7 @@ from smoothjax._data.intake import PIXELS
 from smoothjax._files.atomic import PathLike
 from smoothjax._files.formats import read_tensors
 from smoothjax._guards.demands import demand
-from smoothjax._noise.base import Noise
-from smoothjax._noise.gaussian import Gaussian
-from smoothjax._validation import check_positive, is_traced
-from smoothjax.models._base import check_pixels
-from smoothjax.models._porting import (
+from smoothjax._hub.porting import (
     Repository,
     check_dtype,
     check_implemented,
@@ -30,7 +26,11 @@ from smoothjax.models._porting import (
     read_config,
     renamer,
 )
-from smoothjax.models._unet import UNet, UNetConfig
+from smoothjax._networks.network import check_pixels
+from smoothjax._networks.unet import UNet, UNetConfig
+from smoothjax._noise.base import Noise
+from smoothjax._noise.gaussian import Gaussian
+from smoothjax._validation import check_positive, is_traced
 
 Predictor = Callable[[jax.Array, jax.Array], jax.Array]
 

@@ -13,8 +13,8 @@ from flax import nnx
 
 from smoothjax._files.atomic import PathLike
 from smoothjax._files.formats import check_tensors
+from smoothjax._networks.network import variables
 from smoothjax._validation import import_extra
-from smoothjax.models._base import variables
 
 _REPOSITORY = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _LEAVES = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}

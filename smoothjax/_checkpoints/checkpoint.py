@@ -27,16 +27,16 @@ from smoothjax._files.formats import (
     versions,
     write_tensors,
 )
+from smoothjax._networks.bandnet import BandNet
+from smoothjax._networks.convnet import ConvNet
+from smoothjax._networks.fastnet import FastNet
+from smoothjax._networks.lenet import LeNet
+from smoothjax._networks.mlp import MLP
+from smoothjax._networks.network import Network, variables
+from smoothjax._networks.resnet import ResNet
+from smoothjax._networks.vit import ViT
 from smoothjax._noise.base import Noise, check_noise, rebuild_noise
 from smoothjax._validation import is_key, warn
-from smoothjax.models._bandnet import BandNet
-from smoothjax.models._base import Network, variables
-from smoothjax.models._convnet import ConvNet
-from smoothjax.models._fastnet import FastNet
-from smoothjax.models._lenet import LeNet
-from smoothjax.models._mlp import MLP
-from smoothjax.models._resnet import ResNet
-from smoothjax.models._vit import ViT
 
 _FORMAT = Format("smoothjax checkpoint", 4, {"architecture": str, "settings": dict, "noise": dict})
 # The fields of an `Intake` that are stored, each with the type of its entries if it is a list.

@@ -10,8 +10,8 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from smoothjax._backend.folding import FOR_EIGEN
+from smoothjax._networks.network import Network, Normalize, as_matrix, check_shape, dense
 from smoothjax._validation import Numbers
-from smoothjax.models._base import Network, Normalize, as_matrix, check_shape, dense
 
 # Depth: (blocks in each stage, whether they are bottlenecks).
 IMAGENET_LAYOUTS = {

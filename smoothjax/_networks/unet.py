@@ -10,8 +10,8 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from smoothjax.models._base import Attention, check_shape, dense
-from smoothjax.models._convolution import Convolution
+from smoothjax._networks.convolution import Convolution
+from smoothjax._networks.network import Attention, check_shape, dense
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

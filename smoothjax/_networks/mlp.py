@@ -8,8 +8,8 @@ import jax
 from flax import nnx
 from jax.typing import DTypeLike
 
+from smoothjax._networks.network import Network, Normalize, dense
 from smoothjax._validation import Numbers
-from smoothjax.models._base import Network, Normalize, dense
 
 
 class MLP(Network):

@@ -8,9 +8,16 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from smoothjax._guards.demands import demand
+from smoothjax._networks.network import (
+    Attention,
+    Network,
+    Normalize,
+    check_pixels,
+    check_shape,
+    dense,
+)
 from smoothjax._noise.base import Noise
 from smoothjax._validation import Numbers, check_count, is_traced
-from smoothjax.models._base import Attention, Network, Normalize, check_pixels, check_shape, dense
 
 
 class ViT(Network):

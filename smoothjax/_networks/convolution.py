@@ -13,7 +13,7 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from smoothjax.models._base import as_matrix
+from smoothjax._networks.network import as_matrix
 
 # F(2x2, 3x3) of Lavin and Gray (2016), on flattened kernels and tiles.
 _KERNEL_ROWS = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]], np.float32)

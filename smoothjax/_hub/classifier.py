@@ -13,10 +13,7 @@ from jax.typing import DTypeLike
 from smoothjax._data.classes import Classes
 from smoothjax._data.intake import BICUBIC, BILINEAR, PIXELS, ImageOptions, intake_of, scaled_size
 from smoothjax._files.atomic import PathLike
-from smoothjax._torch.model import from_torch
-from smoothjax._validation import import_extra
-from smoothjax.models._base import Normalize, check_pixels, check_shape
-from smoothjax.models._porting import (
+from smoothjax._hub.porting import (
     NotPorted,
     Repository,
     check_dtype,
@@ -25,8 +22,11 @@ from smoothjax.models._porting import (
     read_normalisation,
     square_side,
 )
-from smoothjax.models._pretrained import read_timm_resnet, read_transformers_resnet
-from smoothjax.models._pretrained_vit import read_vit
+from smoothjax._hub.resnets import read_timm_resnet, read_transformers_resnet
+from smoothjax._hub.vits import read_vit
+from smoothjax._networks.network import Normalize, check_pixels, check_shape
+from smoothjax._torch.model import from_torch
+from smoothjax._validation import import_extra
 
 _Logits = Callable[[jax.Array], jax.Array]
 

@@ -16,19 +16,19 @@ from smoothjax._backend.memory import memory_shortage
 from smoothjax._data.intake import measured
 from smoothjax._data.labelled import Examples, Readable, rows_at, scaled
 from smoothjax._devices.hosts import to_numpy
+from smoothjax._networks.bandnet import BandNet
+from smoothjax._networks.convnet import ConvNet
+from smoothjax._networks.fastnet import FastNet, default_pooling
+from smoothjax._networks.lenet import LeNet
+from smoothjax._networks.mlp import MLP
+from smoothjax._networks.network import Network
+from smoothjax._networks.resnet import ResNet
 from smoothjax._noise.base import Noise, Shape, check_noise
 from smoothjax._sampling.keys import as_key, fold_in, one_seed
 from smoothjax._training.fit import fit
 from smoothjax._training.noisy import crop_and_flip, noisy_copies
 from smoothjax._training.target import Target
 from smoothjax._validation import check_count, is_soft
-from smoothjax.models._bandnet import BandNet
-from smoothjax.models._base import Network
-from smoothjax.models._convnet import ConvNet
-from smoothjax.models._fastnet import FastNet, default_pooling
-from smoothjax.models._lenet import LeNet
-from smoothjax.models._mlp import MLP
-from smoothjax.models._resnet import ResNet
 
 
 def _resnet(depth: int, shape: Shape, classes: int, **options: Any) -> ResNet:

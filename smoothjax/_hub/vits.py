@@ -10,9 +10,7 @@ from jax.typing import DTypeLike
 from smoothjax._data.intake import BICUBIC, BILINEAR, PIXELS
 from smoothjax._files.atomic import PathLike
 from smoothjax._files.formats import read_tensors
-from smoothjax._validation import check_count
-from smoothjax.models._base import Normalize
-from smoothjax.models._porting import (
+from smoothjax._hub.porting import (
     Repository,
     check_dtype,
     check_implemented,
@@ -22,7 +20,9 @@ from smoothjax.models._porting import (
     renamer,
     square_side,
 )
-from smoothjax.models._vit import ViT
+from smoothjax._networks.network import Normalize
+from smoothjax._networks.vit import ViT
+from smoothjax._validation import check_count
 
 _MODEL: dict[str, list] = {
     "model_type": ["vit", "dinov2"],

@@ -10,9 +10,9 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
+from smoothjax._networks.network import Network, Normalize
 from smoothjax._pooling import StartsByPooling
 from smoothjax._validation import Numbers
-from smoothjax.models._base import Network, Normalize
 
 _POOLED_SIDE = 16
 # XLA would otherwise compute an array again inside each copy of it, one entry at a time.

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from smoothjax._networks.network import Network, Normalize, check_shape, dense
 from smoothjax._validation import Numbers
-from smoothjax.models._base import Network, Normalize, check_shape, dense
 
 
 class BandNet(Network):

@@ -11,9 +11,7 @@ from jax.typing import DTypeLike
 from smoothjax._data.intake import PIXELS
 from smoothjax._files.atomic import PathLike
 from smoothjax._files.formats import read_tensors
-from smoothjax._validation import Numbers
-from smoothjax.models._base import Normalize
-from smoothjax.models._porting import (
+from smoothjax._hub.porting import (
     NotPorted,
     Repository,
     check_implemented,
@@ -22,7 +20,9 @@ from smoothjax.models._porting import (
     read_config,
     renamer,
 )
-from smoothjax.models._resnet import IMAGENET_LAYOUTS, ResNet
+from smoothjax._networks.network import Normalize
+from smoothjax._networks.resnet import IMAGENET_LAYOUTS, ResNet
+from smoothjax._validation import Numbers
 
 # Means and standard deviations. CIFAR-10's are those that Cohen et al. (2019) trained with.
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

@@ -1,0 +1,1 @@
+"""Checkpoints: a network with its weights, its preprocessing and its noise, in one file."""

@@ -1,0 +1,1 @@
+"""The bundled Flax NNX networks, each with its preprocessing inside."""
