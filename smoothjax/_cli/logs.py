@@ -126,9 +126,9 @@ def _draw(runs: Runs, path: Path, show: str, envelope: bool, group: bool) -> Non
     new = import_extra("matplotlib.figure", "examples").Figure
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # The table gave them.
         if show == "accuracy":
-            axes = draw_accuracy(runs, envelope, group, None, new)
+            axes = draw_accuracy(runs, new, envelope=envelope, group=group, ceiling=None)
         else:
-            axes = draw_probability(runs, group, None, new)
+            axes = draw_probability(runs, new, group=group)
     picture = io.BytesIO()
     np.ravel(axes)[0].figure.savefig(picture, format=path.suffix[1:].lower(), dpi=150)
     write_atomically(path, picture.getvalue())

@@ -1,123 +1,164 @@
-"""Whether runs are of the same inputs, and their differences input by input."""
+"""Whether runs are of the same inputs, and their differences input by input.
+
+Hard inputs are hard for every method. A difference that is taken for each input and then averaged
+is free of that, so its standard error is far below that of either figure.
+"""
 
 import functools
 from typing import NamedTuple
 
 import numpy as np
 
-from smoothjax._runs.run import Run
+from smoothjax._reports.results import Result
 from smoothjax._validation import warn
 
 
-def check_same_data(runs: list[Run], *, needed_for: str | None = None) -> None:
+def common_indices(results: list[Result]) -> np.ndarray:
+    """The data set indices that all results have, from the smallest up."""
+    return functools.reduce(np.intersect1d, (result.index for result in results), results[0].index)
+
+
+def rows_at(result: Result, indices: np.ndarray) -> np.ndarray:
+    """Where a result has these indices, which must be sorted."""
+    _, rows, _ = np.intersect1d(result.index, indices, return_indices=True)
+    return rows
+
+
+def check_same_data(results: list[Result], *, needed_for: str | None = None) -> None:
     """Warns, once for each cause, if the runs are not of the same inputs.
 
     Different labels prove that the data differ. That is an error if `needed_for` names a figure
     that requires the same data. Different fingerprints only give a warning, since the same images
     may have their axes in another order.
     """
-    if reason := _other_labels(runs):
-        if needed_for:
-            raise ValueError(f"{reason} For {needed_for}, pass runs of one data set.")
-        warn(f"{reason} Their figures cannot be compared.")
-    elif reason := _other_fingerprints(runs):
-        warn(reason)
-    if shards := [(r.name, *r._settings.part) for r in runs if r._settings and r._settings.shard]:
-        warn(
-            "The run {!r} is only shard {} of {}. For the figures of the whole run, join the "
-            "shards with `merge_runs` or `smoothjax merge`.".format(*shards[0])
-        )
-    elif others := [run.name for run in runs if len(np.setxor1d(runs[0].index, run.index))]:
-        warn(
-            f"{runs[0].name} and {others[0]} cover different inputs, and a subset can be easier "
-            "than the whole. Compare on the same ones, with `Run.select` or `--common`."
-        )
+    other_labels = _other_labels(results)
+    if other_labels and needed_for:
+        raise ValueError(f"{other_labels} For {needed_for}, pass runs of one data set.")
+    if other_labels:
+        warn(f"{other_labels} Their figures cannot be compared.")
+    else:
+        _warn_of_other_fingerprints(results)
+    _warn_of_other_indices(results)
 
 
-class SeedScores(NamedTuple):
-    """The scores of a method's seeds on the inputs that all of them have.
+def _other_labels(results: list[Result]) -> str | None:
+    """Compares each label with the first that any run has at its index, in one pass."""
+    owners = np.repeat(np.arange(len(results)), [len(result) for result in results])
+    index = np.concatenate([result.index for result in results])
+    label = np.concatenate([result.label for result in results])
+    _, firsts, places = np.unique(index, return_index=True, return_inverse=True)
+    first_with_index = firsts[places]
+    conflicts = np.flatnonzero(label != label[first_with_index])
+    if not len(conflicts):
+        return None
+
+    one = results[owners[first_with_index[conflicts[0]]]]
+    other = results[owners[conflicts[0]]]
+    shared = common_indices([one, other])
+    differing = np.sum(one.label[rows_at(one, shared)] != other.label[rows_at(other, shared)])
+    return (
+        f"{one.name} and {other.name} are of different data sets: their labels differ on "
+        f"{differing:,} of the {len(shared):,} shared indices."
+    )
+
+
+def _warn_of_other_fingerprints(results: list[Result]) -> None:
+    """A fingerprint covers all chosen inputs, so it is compared only if the indices are equal."""
+    first_with_indices: dict[str, tuple[str, str]] = {}
+    for result in results:
+        settings = result.settings
+        if settings is None:
+            continue
+        name, inputs = first_with_indices.setdefault(
+            settings.indices, (result.name, settings.inputs)
+        )
+        if inputs != settings.inputs:
+            warn(
+                f"{name} and {result.name} have different inputs at the same indices. Either the "
+                "data sets differ, or their scale, type or order of axes does. The runs can be "
+                "compared only if a radius means the same in both."
+            )
+            return
+
+
+def _warn_of_other_indices(results: list[Result]) -> None:
+    for result in results:
+        if result.settings is not None and result.settings.shard:
+            number, count = result.settings.part
+            warn(
+                f"The run {result.name!r} is only shard {number} of {count}. For the figures of "
+                "the whole run, join the shards with `merge_runs` or `smoothjax merge`."
+            )
+            return
+    first = results[0]
+    for result in results:
+        if len(np.setxor1d(first.index, result.index)):
+            warn(
+                f"{first.name} and {result.name} cover different inputs, and a subset can be "
+                "easier than the whole. Compare on the same ones, with `Run.select` or `--common`."
+            )
+            return
+
+
+class Side(NamedTuple):
+    """One side of a paired difference: a method's seeds, on the inputs that all of them have.
 
     Attributes:
-        mean: Over the seeds, with a row for each input and a column for each figure.
-        variance: Of each figure from seed to seed, beyond what the choice of inputs explains.
-        most: The inputs of the largest run.
+        index: The data set indices of those inputs.
+        contributions: Their mean over the seeds, as `[inputs, figures]`.
+        seed_variance: Of each figure from seed to seed, beyond what the choice of inputs explains.
+        most_inputs: The inputs of the largest run.
     """
 
     name: str
-    shared: np.ndarray
-    mean: np.ndarray
-    variance: np.ndarray
-    seeds: int
-    most: int
+    index: np.ndarray
+    contributions: np.ndarray
+    seed_variance: np.ndarray
+    num_seeds: int
+    most_inputs: int
 
 
-def scored(name: str, runs: list[Run], scores: list[np.ndarray]) -> SeedScores:
-    """Splits the variance as a two-way analysis does, with seeds and inputs both random."""
-    index = functools.reduce(np.intersect1d, (run.index for run in runs), runs[0].index)
-    places = (np.intersect1d(run.index, index, return_indices=True)[1] for run in runs)
-    table = np.array([own[rows] for own, rows in zip(scores, places, strict=True)])
-    (seeds, size, columns), mean = table.shape, table.mean(0)
-    variance = np.zeros(columns)
-    if seeds > 1 and size > 1:
-        residual = (table - mean).var(1, ddof=1).sum(0) / (seeds - 1)
-        variance = np.maximum(table.mean(1).var(0, ddof=1) - residual / size, 0)
-    return SeedScores(name, index, mean, variance, seeds, max(map(len, runs)))
+def side_of(name: str, seeds: list[Result], contributions: list[np.ndarray]) -> Side:
+    """Averages the seeds, whose contributions are each shaped `[inputs, figures]`."""
+    index = common_indices(seeds)
+    table = np.array(
+        [own[rows_at(seed, index)] for seed, own in zip(seeds, contributions, strict=True)]
+    )
+    num_seeds, num_inputs, num_figures = table.shape
+    mean = table.mean(axis=0)
+
+    seed_variance = np.zeros(num_figures)
+    if num_seeds > 1 and num_inputs > 1:
+        # A two-way analysis of variance, with seeds and inputs both random. Seeds would differ a
+        # little just by how each does on each input, and the paired error already counts that.
+        between_seeds = table.mean(axis=1).var(axis=0, ddof=1)
+        residual = (table - mean).var(axis=1, ddof=1).sum(axis=0) / (num_seeds - 1)
+        seed_variance = np.maximum(between_seeds - residual / num_inputs, 0)
+    return Side(name, index, mean, seed_variance, num_seeds, max(map(len, seeds)))
 
 
-def paired_difference(own: SeedScores, base: SeedScores) -> tuple[np.ndarray, np.ndarray]:
-    """The mean of each score minus the baseline's at the same index, and its standard error.
-
-    A side with one seed is taken to vary as much as the other does.
-    """
-    _, ours, theirs = np.intersect1d(own.shared, base.shared, return_indices=True)
-    if len(ours) < 2:
+def paired_difference(own: Side, base: Side) -> tuple[np.ndarray, np.ndarray]:
+    """Each figure minus the baseline's on the same inputs, and the standard error of that."""
+    shared, own_rows, base_rows = np.intersect1d(own.index, base.index, return_indices=True)
+    if len(shared) < 2:
         raise ValueError(
-            f"{own.name} and the baseline {base.name} have {len(ours)} inputs in common, and a "
+            f"{own.name} and the baseline {base.name} have {len(shared)} inputs in common, and a "
             "paired difference with its standard error needs at least 2."
         )
-    if len(ours) < max(own.most, base.most):
+    if len(shared) < max(own.most_inputs, base.most_inputs):
         warn(
             f"The differences between {own.name} and {base.name} use only the "
-            f"{len(ours):,} inputs that both have, so they may not equal the differences between "
+            f"{len(shared):,} inputs that both have, so they may not equal the differences between "
             "the figures in the table."
         )
-    gaps = own.mean[ours] - base.mean[theirs]
-    training = sum(
-        (a if a.seeds > 1 else b).variance / a.seeds for a, b in [(own, base), (base, own)]
-    )
-    return gaps.mean(0), np.sqrt(gaps.var(0, ddof=1) / len(gaps) + training)
+    gaps = own.contributions[own_rows] - base.contributions[base_rows]
+    from_inputs = gaps.var(axis=0, ddof=1) / len(shared)
+    from_training = _training_variance(own, base) + _training_variance(base, own)
+    return gaps.mean(axis=0), np.sqrt(from_inputs + from_training)
 
 
-def _shared(one: Run, other: Run) -> tuple[np.ndarray, np.ndarray]:
-    """Where each run has the indices that both have."""
-    _, own, theirs = np.intersect1d(one.index, other.index, return_indices=True)
-    return own, theirs
-
-
-def _other_labels(runs: list[Run]) -> str | None:
-    """Compares each label with the first that any run has at its index."""
-    owners = np.repeat(np.arange(len(runs)), [len(run) for run in runs])
-    index, label = np.concatenate([[run.index, run.label] for run in runs], axis=1)
-    _, firsts, places = np.unique(index, return_index=True, return_inverse=True)
-    if not len(rows := np.flatnonzero(label != label[firsts[places]])):
-        return None
-    one, other = runs[owners[firsts[places[rows[0]]]]], runs[owners[rows[0]]]
-    own, theirs = _shared(one, other)
-    return (
-        f"{one.name} and {other.name} are of different data sets: their labels differ on "
-        f"{np.sum(one.label[own] != other.label[theirs]):,} of the {len(own):,} shared indices."
-    )
-
-
-def _other_fingerprints(runs: list[Run]) -> str | None:
-    """A fingerprint covers all chosen inputs, so it is compared only if the indices are equal."""
-    firsts: dict[str, tuple[str, str]] = {}
-    for name, own in ((run.name, run._settings) for run in runs if run._settings):
-        first, inputs = firsts.setdefault(own.indices, (name, own.inputs))
-        if inputs != own.inputs:
-            return (
-                f"{first} and {name} have different inputs at the same indices. Either the data "
-                "sets differ, or their scale, type or order of axes does. The runs can be "
-                "compared only if a radius means the same in both."
-            )
-    return None
+def _training_variance(side: Side, other: Side) -> np.ndarray:
+    """Of the mean over a side's seeds. A side with one is taken to vary as much as the other."""
+    if side.num_seeds == 1:
+        return other.seed_variance
+    return side.seed_variance / side.num_seeds

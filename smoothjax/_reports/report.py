@@ -1,20 +1,28 @@
-"""The figures of several runs, side by side."""
+"""The figures of several runs, side by side.
 
+`report` arranges the runs, makes a row of cells for each entry, and adds the envelopes. A cell
+holds its figures as text, rounded once, so that every format prints and ranks the same digits.
+"""
+
+import dataclasses
 import math
 from typing import Literal, overload
 
 import numpy as np
 
-from smoothjax._reports import grouping
-from smoothjax._reports.grouping import Entry, Runs, all_runs, by_method, by_sigma, comparable
-from smoothjax._reports.measures import PROBABILITIES, best_accuracy, scores
-from smoothjax._reports.pairing import SeedScores, paired_difference, scored
+from smoothjax._display import format_radius
+from smoothjax._reports import figures, grouping
+from smoothjax._reports.ceilings import Ceiling, warn_of_unequal_ceilings
+from smoothjax._reports.grouping import Entry, Runs, all_results, by_method, by_sigma, comparable
+from smoothjax._reports.pairing import Side, paired_difference, side_of
+from smoothjax._reports.results import Result
 from smoothjax._reports.tables import Cell, Report, Row, Table, TableFormat, render
-from smoothjax._runs.run import Run
 from smoothjax._validation import Numbers, warn
 
 ENVELOPE = "upper envelope"
 _NORMAL_INPUTS = 30  # With fewer, the normal approximation for the ACR's interval is too poor.
+_MOST_RADII = 8  # Of the default columns.
+_PERCENT_DIGITS = 1  # After the point.
 
 
 def report(
@@ -25,14 +33,16 @@ def report(
     group: bool = False,
     baseline: str | None = None,
     envelope: bool = False,
+    ceiling: Ceiling = None,
     intervals: bool = True,
     format: TableFormat = "text",
 ) -> Report:
     """A table with a row for each run: its inputs, abstentions, and average certified radius (ACR).
 
     Further columns give the certified accuracy at each radius. Shares are in percent. A figure
-    that a run did not measure, as after `StopAtRadii`, is blank. It warns if the runs are of
-    different data sets or cover different inputs, or have too few samples for a radius.
+    that a run did not measure is blank, as after `StopAtRadii`. So is a radius above a run's
+    ceiling, which is the most that its samples can certify. It warns if the runs are of different
+    data sets or cover different inputs, or have too few samples for a radius.
 
     The result is a string. A notebook shows it as a table, and its `to_frame()` gives a DataFrame.
 
@@ -49,12 +59,15 @@ def report(
             each sigma are bold. A run named `macer-0.25` is of the method `macer`. Its sigma is
             that of its noise, or else the one in its name, which is checked against its radii.
             Runs of one method at one sigma, such as `macer-0.25-seed1` and `macer-0.25-seed2`, are
-            its seeds, and share a row with their mean and standard deviation.
+            its seeds, and share a row with their mean and standard deviation. Seeds that were
+            certified in different ways, or that repeat one run, are refused.
         baseline: The name of a run, or with `group` of a method. The other runs get their
             difference from it at the same sigma, paired by index, and its standard error. That
             covers the choice of inputs, and with seeds the randomness of training too.
         envelope: Adds a row with the best certified accuracy of any run at each radius, as
             `upper_envelope` gives it. With `group`, each method gets such a row.
+        ceiling: Cuts every radius down to this one, so that more samples do not give a run a
+            higher ACR. `"lowest"` takes the lowest ceiling of the runs, with `group` at each sigma.
         intervals: Adds 95% confidence intervals for single runs, which treat the inputs as a
             random sample.
         format: `"text"`, `"markdown"`, `"csv"`, `"latex"`, or `"booktabs"` for LaTeX with the
@@ -63,166 +76,282 @@ def report(
     if show not in ("accuracy", "top_probability"):
         raise ValueError(f'`show` must be "accuracy" or "top_probability", not {show!r}.')
     envelope = envelope and show == "accuracy"
-    entries = comparable(runs, group=group, envelope=envelope, baseline=baseline)
+    entries = comparable(runs, group=group, envelope=envelope, baseline=baseline, ceiling=ceiling)
     if show == "top_probability":
-        entries, steps = grouping.on_equal_terms(entries), None
-        titles = [f"p>={p}" for p in PROBABILITIES]
+        entries = grouping.on_equal_terms(entries)
+        shown_radii = None
     else:
-        steps = _round_radii(entries) if radii is None else np.ravel(radii).astype(float)
-        titles = [f"r={radius:g}" for radius in steps]
-        _warn_of_settings(entries, steps)
-    counts = ["runs"] * grouping.has_seeds(entries) + ["inputs", "abstain"]  # Never ranked.
-    blocks = [_rows(block, steps, baseline, intervals, counts) for block in by_sigma(entries)]
-    if envelope and steps is not None:
-        blank = [Cell("")] * (len(counts) + 1)
-        rows = [
-            Row(ENVELOPE, blank + [_cell(1, 100 * s) for s in best_accuracy(own, steps)], method)
-            for method, own in (by_method(entries) if group else {"": entries}).items()
-        ]
-        rows.sort(key=lambda row: row.method != baseline)
-        blocks = [*blocks, rows] if group else [blocks[0] + rows]
+        shown_radii = _default_radii(entries) if radii is None else figures.flat_radii(radii)
+        _warn_of_shortfalls(entries, shown_radii)
+    if ceiling is None:
+        warn_of_unequal_ceilings(all_results(entries))
+
+    columns = _Columns(
+        radii=shown_radii,
+        has_seeds=any(len(entry.results) > 1 for entry in entries),
+        has_ceiling=ceiling is not None,
+        has_intervals=intervals,
+    )
+    blocks = [_rows(block, columns, baseline) for block in by_sigma(entries)]
+    if envelope and group:
+        rows = [_envelope_row(own, columns, method) for method, own in by_method(entries).items()]
+        blocks.append(sorted(rows, key=lambda row: row.method != baseline))
+    elif envelope:
+        blocks[0].append(_envelope_row(entries, columns, method=""))
     if group:
-        blocks = [_mark_best(block, len(counts)) for block in blocks]
-    return render(Table([*counts, "ACR", *titles], blocks, group, baseline or ""), format)
+        blocks = [_mark_best(block, len(columns.unranked)) for block in blocks]
+    return render(Table(columns.titles, blocks, group, baseline or ""), format)
 
 
-@overload
-def upper_envelope(runs: Runs, radii: Numbers, *, group: Literal[False] = False) -> np.ndarray: ...
 @overload
 def upper_envelope(
-    runs: Runs, radii: Numbers, *, group: Literal[True]
+    runs: Runs, radii: Numbers, *, group: Literal[False] = False, ceiling: Ceiling = None
+) -> np.ndarray: ...
+@overload
+def upper_envelope(
+    runs: Runs, radii: Numbers, *, group: Literal[True], ceiling: Ceiling = None
 ) -> dict[str, np.ndarray]: ...
 def upper_envelope(
-    runs: Runs, radii: Numbers, *, group: bool = False
+    runs: Runs, radii: Numbers, *, group: bool = False, ceiling: Ceiling = None
 ) -> np.ndarray | dict[str, np.ndarray]:
     """The best certified accuracy of any one run at each radius.
 
     Papers report this curve, the upper envelope, for a method that was run at several sigmas. No
     single classifier attains it if the runs' curves cross. The best run is chosen for each radius,
-    and never for each input, which would be unsound. With `group`, seeds count as their mean. It
-    raises a `ValueError` at a radius that some run did not measure.
+    and never for each input, which would be unsound. With `group`, seeds count as their mean.
+
+    It is NaN at a radius above the ceilings of all the runs, which is the most that their samples
+    can certify. It raises a `ValueError` at a radius that a run skipped under `StopAtRadii`.
 
     Args:
         runs: As for `report`.
         radii: The radii at which to evaluate the curve.
         group: Returns a dictionary with the envelope of each method, as `report` groups them.
+        ceiling: As for `report`.
     """
-    entries = comparable(runs, group=group, envelope=True)
-    for run in all_runs(entries):
-        run._require("the certified accuracy at other radii", radii)
+    entries = comparable(runs, group=group, envelope=True, ceiling=ceiling)
+    flat = figures.flat_radii(radii)
+    for result in all_results(entries):
+        result.require_radii(flat)
+
+    def envelope_of(own: list[Entry]) -> np.ndarray:
+        # For one radius, `[()]` gives a number in place of an array without axes.
+        return figures.best_accuracy(own, flat).reshape(np.shape(radii))[()]
+
     if not group:
-        return best_accuracy(entries, radii)
-    return {method: best_accuracy(own, radii) for method, own in by_method(entries).items()}
+        return envelope_of(entries)
+    return {method: envelope_of(own) for method, own in by_method(entries).items()}
 
 
-def _warn_of_settings(entries: list[Entry], radii: np.ndarray) -> None:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Columns:
+    """What a table shows. Without radii, its shares are by the probability of the top class."""
+
+    radii: np.ndarray | None
+    has_seeds: bool
+    has_ceiling: bool
+    has_intervals: bool
+
+    @property
+    def unranked(self) -> list[str]:
+        """The titles of the first columns, in which no run is the best."""
+        titles = ["inputs", "abstain"]
+        if self.has_seeds:
+            titles.insert(0, "runs")
+        if self.has_ceiling:
+            titles.append("ceiling")
+        return titles
+
+    @property
+    def titles(self) -> list[str]:
+        if self.radii is None:
+            shares = [f"p>={level}" for level in figures.PROBABILITIES]
+        else:
+            shares = [f"r={radius:g}" for radius in self.radii]
+        return [*self.unranked, "ACR", *shares]
+
+
+def _default_radii(entries: list[Entry]) -> np.ndarray:
+    """The radii at which any run stopped, or else a few round ones."""
+    stopped_at = figures.stopping_radii(entries)
+    if stopped_at is not None and len(stopped_at):
+        return np.union1d([0], stopped_at)
+
+    results = all_results(entries)
+    largest = max(result.earned_radius().max(initial=0) for result in results)
+    if largest == 0:
+        return np.zeros(1)
+    unit = 10.0 ** math.floor(math.log10(largest / _MOST_RADII))
+    steps = [unit * multiple for multiple in (1, 2, 2.5, 5, 10, 20)]
+    step = next(step for step in steps if largest < _MOST_RADII * step)
+    if results[0].norm == 0:  # Features and patches are counted whole.
+        step = math.ceil(step)
+    # Going through text turns 3 * 0.1 into 0.3.
+    return np.array([float(f"{step * k:.6g}") for k in range(int(largest / step) + 1)])
+
+
+def _warn_of_shortfalls(entries: list[Entry], radii: np.ndarray) -> None:
     """Warns of radii that a run could not reach, except those that only larger sigmas reach."""
     blocks = by_sigma(entries)
     for block in blocks:
-        reach = max(run.radius.max(initial=0) for run in all_runs(block))
+        expected = radii
+        if block is not blocks[-1]:
+            reach = max(result.largest_radius for result in all_results(block))
+            expected = radii[radii <= reach]
+        if not len(expected):
+            continue
         for entry in block:
-            entry.runs[0]._warn_of(radii if block is blocks[-1] else radii[radii <= reach])
+            result = entry.results[0]  # Seeds have the same settings.
+            reason = result.shortfall(float(expected.max()))
+            if reason:
+                warn(f"{result.name}: {reason}")
 
 
-def _rows(
-    block: list[Entry],
-    radii: np.ndarray | None,
-    baseline: str | None,
-    intervals: bool,
-    counts: list[str],
-) -> list[Row]:
-    """The rows at one sigma. Without radii, they give the shares by top-class probability."""
-
-    def paired(entry: Entry) -> SeedScores:
-        return scored(_name(entry), entry.runs, [scores(run, radii) for run in entry.runs])
-
+def _rows(block: list[Entry], columns: _Columns, baseline: str | None) -> list[Row]:
+    """The rows at one sigma."""
     base = next((entry for entry in block if entry.method == baseline), None)
-    if base is not None and base.sigma is not None:
+    if base is None:
+        if baseline is not None:
+            warn(
+                f"{baseline} has no run at sigma {block[0].sigma:g}, so those rows lack "
+                "differences."
+            )
+        return [_row(entry, columns, None) for entry in block]
+
+    if base.sigma is not None:  # In a grouped table, the baseline comes first.
         block = sorted(block, key=lambda entry: entry is not base)
-    if base is None and baseline is not None:
-        warn(f"{baseline} has no run at sigma {block[0].sigma:g}, so those rows lack differences.")
-    rows, theirs = [], None if base is None else paired(base)
-    for entry in block:
-        abstain, *cells = _figures(entry.runs, radii, intervals)
-        if theirs is not None and entry is not base:
-            cells = _with_differences(cells, *paired_difference(paired(entry), theirs))
-        sizes = sorted(map(len, entry.runs))
-        inputs = Cell(f"{sizes[0]}" if sizes[0] == sizes[-1] else f"{sizes[0]} to {sizes[-1]}")
-        first = [Cell(str(len(sizes))), inputs, abstain][-len(counts) :]
-        sigma = "" if entry.sigma is None else f"{entry.sigma:g}"
-        task = f" ({entry.runs[0].task})" if entry.runs[0].task else ""
-        rows.append(Row(_name(entry) + task, first + cells, entry.method + task, sigma))
-    return rows
+    base_side = _side(base, columns)
+    return [_row(entry, columns, None if entry is base else base_side) for entry in block]
+
+
+def _row(entry: Entry, columns: _Columns, base_side: Side | None) -> Row:
+    ranked = _ranked_cells(entry.results, columns)
+    if base_side is not None:
+        differences, errors = paired_difference(_side(entry, columns), base_side)
+        ranked = list(map(_with_difference, ranked, differences, errors))
+    task = entry.results[0].task
+    suffix = f" ({task})" if task else ""
+    return Row(
+        name=_name(entry) + suffix,
+        cells=_unranked_cells(entry.results, columns) + ranked,
+        method=entry.method + suffix,
+        sigma="" if entry.sigma is None else f"{entry.sigma:g}",
+    )
+
+
+def _envelope_row(entries: list[Entry], columns: _Columns, method: str) -> Row:
+    assert columns.radii is not None
+    blanks = [Cell("")] * (len(columns.unranked) + 1)  # An envelope has no ACR either.
+    shares = figures.best_accuracy(entries, columns.radii)
+    cells = [_cell(100 * share, _PERCENT_DIGITS) for share in shares]
+    return Row(ENVELOPE, blanks + cells, method)
 
 
 def _name(entry: Entry) -> str:
-    return entry.runs[0].name if len(entry.runs) == 1 else f"{entry.method}-{entry.sigma:g}"
+    if len(entry.results) == 1:
+        return entry.results[0].name
+    return f"{entry.method}-{entry.sigma:g}"
 
 
-def _figures(runs: list[Run], radii: np.ndarray | None, intervals: bool) -> list[Cell]:
-    """The abstentions, the ACR and the shares: means with their spread, or one run's own."""
-    abstain = [100 * run.abstention_rate() if run._decided(0) else np.nan for run in runs]
-    each = np.c_[abstain, [scores(run, radii).sum(0) / run._size for run in runs]]
-    means, (low, high, spread) = each.mean(0), np.full((3, each.shape[1]), np.nan)
-    if len(runs) > 1:
-        spread = each.std(0, ddof=1)
-    elif intervals:
-        run = runs[0]
-        if len(run) >= _NORMAL_INPUTS and len(np.unique(run._earned)) > 1:
-            margin = 1.96 * run._earned.std(ddof=1) / math.sqrt(len(run))
-            most = run._settings.ceiling if run._settings else np.inf
-            low[1], high[1] = np.clip([means[1] - margin, means[1] + margin], 0, most)
-        if radii is not None:
-            low[2:], high[2:] = 100 * np.array(run._interval(radii, 0.95))
-    digits = [1] * len(means)
-    digits[1] = 2 - math.floor(math.log10(means[1])) if 0 < means[1] < 0.1 else 3
-    return list(map(_cell, digits, means, low, high, spread))
+def _side(entry: Entry, columns: _Columns) -> Side:
+    contributions = [figures.table_contributions(r, columns.radii) for r in entry.results]
+    return side_of(_name(entry), entry.results, contributions)
 
 
-def _cell(digits: int, value: float, *others: float) -> Cell:
-    """A value, perhaps with the ends of its interval and its spread. NaN is blank."""
-    if math.isnan(value):
-        return Cell("")
-    texts = ["" if math.isnan(number) else f"{number:.{digits}f}" for number in others]
-    low, high, spread = texts or ("", "", "")
-    return Cell(f"{value:.{digits}f}", low, high, spread=spread)
+def _unranked_cells(seeds: list[Result], columns: _Columns) -> list[Cell]:
+    fewest = min(map(len, seeds))
+    most = max(map(len, seeds))
+    abstentions = np.array([100 * figures.abstention_share(seed) for seed in seeds])
+    ceiling = min(seed.ceiling for seed in seeds)
+    cells = {
+        "runs": Cell(str(len(seeds))),
+        "inputs": Cell(f"{most}" if fewest == most else f"{fewest} to {most}"),
+        "abstain": _mean_cell(abstentions, _PERCENT_DIGITS),
+        "ceiling": Cell(format_radius(ceiling) if math.isfinite(ceiling) else ""),
+    }
+    return [cells[title] for title in columns.unranked]
 
 
-def _with_differences(cells: list[Cell], means: np.ndarray, errors: np.ndarray) -> list[Cell]:
-    """Adds differences with the digits of each figure. A nonzero error is never rounded to 0."""
-    marked = []
-    for cell, mean, error in zip(cells, means, errors, strict=True):
-        digits = len(cell.value.partition(".")[2])
-        error = max(error, 10.0**-digits) if error > 1e-12 * abs(mean) else 0
-        full = cell._replace(difference=f"{mean:+z.{digits}f}", error=f"{error:.{digits}f}")
-        marked.append(cell if math.isnan(mean) else full)
-    return marked
+def _ranked_cells(seeds: list[Result], columns: _Columns) -> list[Cell]:
+    """The ACR and the shares: of seeds with their spread, or of one run with its intervals."""
+    by_seed = np.array(
+        [figures.mean_over_inputs(figures.table_contributions(s, columns.radii)) for s in seeds]
+    )
+    averages, *shares = by_seed.T
+    digits = _radius_digits(averages.mean())
+    average_cell = _mean_cell(averages, digits)
+    share_cells = [_mean_cell(share, _PERCENT_DIGITS) for share in shares]
+    if len(seeds) > 1 or not columns.has_intervals:
+        return [average_cell, *share_cells]
+
+    (result,) = seeds
+    average_cell = _with_interval(average_cell, *_average_interval(result))
+    if columns.radii is not None:
+        lows, highs = result.accuracy_interval(columns.radii)
+        share_cells = list(map(_with_interval, share_cells, 100 * lows, 100 * highs))
+    return [average_cell, *share_cells]
 
 
-def _mark_best(rows: list[Row], unranked: int) -> list[Row]:
+def _average_interval(result: Result) -> tuple[float, float]:
+    """A 95% interval for the ACR, or NaN where the normal approximation would mislead."""
+    earned = result.earned_radius()
+    if len(earned) < _NORMAL_INPUTS or np.ptp(earned) == 0:
+        return math.nan, math.nan
+    mean = earned.mean()
+    margin = 1.96 * earned.std(ddof=1) / math.sqrt(len(earned))
+    return max(mean - margin, 0), min(mean + margin, result.ceiling)
+
+
+def _radius_digits(radius: float) -> int:
+    """The digits after the point that leave at least three significant ones."""
+    if 0 < radius < 0.1:
+        return 2 - math.floor(math.log10(radius))
+    return 3
+
+
+def _cell(value: float, digits: int) -> Cell:
+    return Cell("" if math.isnan(value) else f"{value:.{digits}f}")
+
+
+def _mean_cell(by_seed: np.ndarray, digits: int) -> Cell:
+    """The mean of a figure over the seeds, with its standard deviation if there are several."""
+    cell = _cell(by_seed.mean(), digits)
+    if len(by_seed) == 1 or not cell.value:
+        return cell
+    return cell._replace(spread=f"{by_seed.std(ddof=1):.{digits}f}")
+
+
+def _with_interval(cell: Cell, low: float, high: float) -> Cell:
+    if not cell.value or math.isnan(low):
+        return cell
+    return cell._replace(low=f"{low:.{cell.digits}f}", high=f"{high:.{cell.digits}f}")
+
+
+def _with_difference(cell: Cell, difference: float, error: float) -> Cell:
+    if math.isnan(difference):
+        return cell
+    # An error that is more than float64's own rounding is never shown as 0.
+    is_real = error > 1e-12 * abs(difference)
+    shown_error = max(error, 10.0**-cell.digits) if is_real else 0
+    return cell._replace(
+        difference=f"{difference:+z.{cell.digits}f}", error=f"{shown_error:.{cell.digits}f}"
+    )
+
+
+def _mark_best(rows: list[Row], num_unranked: int) -> list[Row]:
     """Marks the largest of each column as printed, with its ties.
 
     Zero is never the best, and neither is any figure in a column that some run did not measure.
     """
     if len(rows) < 2:
         return rows
-    printed = np.array([[float(c.value or "nan") for c in row.cells[unranked:]] for row in rows])
-    best = np.pad((printed == printed.max(0)) & (printed > 0), [(0, 0), (unranked, 0)])
-    return [
-        row._replace(cells=[c._replace(best=b) for c, b in zip(row.cells, marks, strict=True)])
-        for row, marks in zip(rows, best.tolist(), strict=True)
-    ]
-
-
-def _round_radii(entries: list[Entry]) -> np.ndarray:
-    """The radii at which any run stopped, or else up to eight round ones."""
-    runs = all_runs(entries)
-    if targets := [radius for run in runs for radius in run._stopped_at or ()]:
-        return np.unique([0, *targets])
-    largest = max(run._earned.max(initial=0) for run in runs)
-    if not largest:
-        return np.zeros(1)
-    unit = 10.0 ** math.floor(math.log10(largest / 8))
-    step = next(unit * m for m in (1, 2, 2.5, 5, 10, 20) if largest < 8 * unit * m)
-    step = step if runs[0].norm else math.ceil(step)  # Features and patches are counted whole.
-    return np.array([float(f"{step * k:.6g}") for k in range(int(largest / step) + 1)])
+    marked = [row._replace(cells=list(row.cells)) for row in rows]
+    for column in range(num_unranked, len(rows[0].cells)):
+        texts = [row.cells[column].value for row in rows]
+        if not all(texts):
+            continue
+        best = max(map(float, texts))
+        for row, text in zip(marked, texts, strict=True):
+            if float(text) == best and best > 0:
+                row.cells[column] = row.cells[column]._replace(best=True)
+    return marked

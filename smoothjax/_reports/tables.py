@@ -1,4 +1,8 @@
-"""Tables as text, Markdown, CSV, LaTeX and HTML. In each, a run's name stays plain text."""
+"""Tables as text, Markdown, CSV, LaTeX and HTML. In each, a run's name stays plain text.
+
+A `Table` holds cells whose figures are already text. CSV and DataFrames give each part of a cell a
+column. The other formats give it a line, and differ only in their `_Markup`.
+"""
 
 import html
 import re
@@ -46,6 +50,11 @@ class Cell(NamedTuple):
     spread: str = ""
     best: bool = False
 
+    @property
+    def digits(self) -> int:
+        """Those after the point, which the other parts of the cell have too."""
+        return len(self.value.partition(".")[2])
+
 
 class Row(NamedTuple):
     """A run or an envelope. An envelope has no sigma."""
@@ -66,8 +75,15 @@ class Table(NamedTuple):
 
 
 class _Markup(NamedTuple):
-    """How a format writes each part of a table."""
+    """How a format writes each part of a table.
 
+    Attributes:
+        style: The name of the format in tabulate.
+        rules: Whether a line separates the blocks.
+        repeats_sigma: Whether each row of a block states the sigma, and not only the first.
+    """
+
+    style: str
     escape: Callable[[str], str] = str
     title: Callable[[str], str] = str
     bold: str = "{}"
@@ -88,13 +104,14 @@ class Report(str):
         frame = _frame(self._table, str).set_index("run")
         figures = frame.columns.drop(["method", "runs", "inputs"], errors="ignore")
         frame[figures] = frame[figures].replace("", "nan").astype(float)
-        counts = [name for name in ("runs", "inputs") if name in frame]
-        whole = [name for name in counts if frame[name].str.fullmatch(r"\d*").all()]
-        frame[whole] = frame[whole].replace("", None).astype("Int64")
+        for name in ("runs", "inputs"):
+            # Seeds of different sizes have `400 to 500` inputs, which stays text.
+            if name in frame and frame[name].str.fullmatch(r"\d*").all():
+                frame[name] = frame[name].replace("", None).astype("Int64")
         return frame
 
     def _repr_html_(self) -> str:
-        return _text(self._table, "unsafehtml", _HTML)
+        return _text(self._table, _HTML)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(self)
@@ -105,54 +122,70 @@ def render(table: Table, format: TableFormat) -> Report:
     if format not in FORMATS:
         raise ValueError(f"`format` must be one of {', '.join(FORMATS)}, not {format!r}.")
     if format == "csv":
-        text = _frame(table, _no_formula).to_csv(index=False, lineterminator="\n")[:-1]
+        text = _frame(table, _no_formula).to_csv(index=False, lineterminator="\n")
     else:
-        text = _text(table, *_STYLES[format])
+        text = _text(table, _MARKUPS[format]) + "\n"
     if format == "booktabs":  # Tabulate's own booktabs style would escape our markup.
         top, *middle, bottom = text.split(r"\hline")
         text = top + r"\toprule" + r"\midrule".join(middle) + r"\bottomrule" + bottom
-    report = Report(text + "\n")
+    report = Report(text)
     report._table = table
     return report
 
 
-def _text(table: Table, style: str, markup: _Markup) -> str:
+def _text(table: Table, markup: _Markup) -> str:
     names = ["sigma", "method"] if table.grouped else ["run"]
     header = [markup.title(title) for title in names + table.titles]
-    return str(format_table(header, _lines(table, markup), style, left=len(names)))
-
-
-def _lines(table: Table, markup: _Markup) -> list[Any]:
     lines: list[Any] = []
     for block in table.blocks:
         if lines and markup.rules:
             lines.append(SEPARATING_LINE)
-        for place, row in enumerate(block):
-            sigma = (row.sigma or "envelope") if markup.repeats_sigma or not place else ""
-            for line in _lines_of(row, table, markup):
-                lines.append([sigma, *line] if table.grouped else line)
-                sigma = ""
+        lines += _block_lines(block, table, markup)
+    return str(format_table(header, lines, markup.style, left=len(names)))
+
+
+def _block_lines(block: list[Row], table: Table, markup: _Markup) -> list[list[str]]:
+    lines = []
+    for place, row in enumerate(block):
+        figures = _figure_line(row, table, markup)
+        notes = _note_lines(row, table, markup)
+        if table.grouped:
+            states_sigma = markup.repeats_sigma or place == 0
+            sigma = row.sigma or "envelope"
+            figures = [sigma if states_sigma else "", *figures]
+            notes = [["", *note] for note in notes]
+        lines += [figures, *notes]
     return lines
 
 
-def _lines_of(row: Row, table: Table, markup: _Markup) -> list[list[str]]:
-    """The figures, then the intervals and the differences on lines of their own."""
-    name = markup.escape(_printable(row.method if table.grouped else row.name))
-    lines = [[name, *(markup.bold.format(c.value) if c.best else c.value for c in row.cells)]]
+def _figure_line(row: Row, table: Table, markup: _Markup) -> list[str]:
+    name = row.method if table.grouped else row.name
+    values = [markup.bold.format(cell.value) if cell.best else cell.value for cell in row.cells]
+    return [markup.escape(_printable(name)), *values]
+
+
+def _note_lines(row: Row, table: Table, markup: _Markup) -> list[list[str]]:
+    """The lines under a row's figures, for those of the notes that any of its cells has."""
+    versus = f"vs {_printable(table.baseline)} (s.e.)"
     notes = {
         "s.d. of runs": [cell.spread for cell in row.cells],
-        "95% interval": [c.low and markup.interval.format(c.low, c.high) for c in row.cells],
-        f"vs {_printable(table.baseline)} (s.e.)": [_difference(c, markup) for c in row.cells],
+        "95% interval": [_interval(cell, markup) for cell in row.cells],
+        versus: [_difference(cell, markup) for cell in row.cells],
     }
-    return lines + [
+    return [
         [markup.indent + markup.escape(label), *note] for label, note in notes.items() if any(note)
     ]
 
 
+def _interval(cell: Cell, markup: _Markup) -> str:
+    return markup.interval.format(cell.low, cell.high) if cell.low else ""
+
+
 def _difference(cell: Cell, markup: _Markup) -> str:
-    """Is empty where neither run certifies any input, as at a large radius and a small sigma."""
-    if not cell.difference or not any(map(float, (cell.value, cell.difference, cell.error))):
+    if not cell.difference:
         return ""
+    if float(cell.value) == float(cell.difference) == float(cell.error) == 0:
+        return ""  # Neither run certifies any input, as at a large radius and a small sigma.
     return markup.difference.format(cell.difference, cell.error)
 
 
@@ -161,15 +194,17 @@ def _frame(table: Table, escape: Callable[[str], str]) -> "pd.DataFrame":
     import pandas as pd  # Slow to import.
 
     rows = [row for block in table.blocks for row in block]
-    columns = [("run", [escape(row.name) for row in rows])]
+    # A list and not a dictionary, since a radius may have been asked for twice.
+    columns = [pd.Series([escape(row.name) for row in rows], name="run")]
     if table.grouped:
-        columns.append(("method", [escape(row.method) for row in rows]))
-        columns.append(("sigma", [row.sigma for row in rows]))
+        columns.append(pd.Series([escape(row.method) for row in rows], name="method"))
+        columns.append(pd.Series([row.sigma for row in rows], name="sigma"))
     for place, title in enumerate(table.titles):
         for part, suffix in _CSV_SUFFIXES.items():
-            if any(texts := [getattr(row.cells[place], part) for row in rows]) or not suffix:
-                columns.append((title + suffix, texts))
-    return pd.concat([pd.Series(texts, name=title) for title, texts in columns], axis=1)
+            texts = [getattr(row.cells[place], part) for row in rows]
+            if part == "value" or any(texts):
+                columns.append(pd.Series(texts, name=title + suffix))
+    return pd.concat(columns, axis=1)
 
 
 def _printable(name: str) -> str:
@@ -183,6 +218,7 @@ def _no_formula(name: str) -> str:
 
 
 def _escape_markdown(text: str) -> str:
+    """Not every dialect lets a backslash escape `&<>$~`, so those become HTML's entities."""
     text = re.sub(r"([\\`*_\[\]|!])", r"\\\1", text.strip())
     return re.sub(r"[&<>$~]", lambda match: f"&#{ord(match[0])};", text)
 
@@ -194,7 +230,9 @@ def _escape_latex(text: str) -> str:
 def _latex_title(title: str) -> str:
     if title == "sigma":
         return r"$\sigma$"
-    return f"${title}$".replace(">=", r" \geq ") if "=" in title else title
+    if "=" in title:
+        return f"${title}$".replace(">=", r" \geq ")
+    return title
 
 
 def _escape_html(text: str) -> str:
@@ -202,9 +240,17 @@ def _escape_html(text: str) -> str:
     return html.escape(text).replace("$", "<span>$</span>")
 
 
-_HTML = _Markup(_escape_html, html.escape, bold="<b>{}</b>", indent="&emsp;", rules=False)
-_MARKDOWN = _Markup(escape=_escape_markdown, bold="**{}**", indent="", rules=False)
+_HTML = _Markup(
+    style="unsafehtml",  # Tabulate's safe style would escape our markup. `escape` covers the names.
+    escape=_escape_html,
+    title=html.escape,
+    bold="<b>{}</b>",
+    indent="&emsp;",
+    rules=False,
+)
+_MARKDOWN = _Markup(style="pipe", escape=_escape_markdown, bold="**{}**", indent="", rules=False)
 _LATEX = _Markup(
+    style="latex_raw",
     escape=_escape_latex,
     title=_latex_title,
     bold=r"\textbf{{{}}}",
@@ -213,9 +259,9 @@ _LATEX = _Markup(
     indent=r"\quad ",
     repeats_sigma=False,
 )
-_STYLES = {
-    "text": ("plain", _Markup()),
-    "markdown": ("pipe", _MARKDOWN),
-    "latex": ("latex_raw", _LATEX),
-    "booktabs": ("latex_raw", _LATEX),
+_MARKUPS = {
+    "text": _Markup(style="plain"),
+    "markdown": _MARKDOWN,
+    "latex": _LATEX,
+    "booktabs": _LATEX,
 }

@@ -1,31 +1,38 @@
-"""The curves of runs: all on one pair of axes, or on a panel for each sigma."""
+"""The curves of runs: all on one pair of axes, or on a panel for each sigma.
+
+The runs are arranged and checked as for a table, and give the same figures. One that was not
+measured is NaN, which Matplotlib leaves out. So a curve ends at its run's ceiling.
+"""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 import smoothjax.plot._style as style
-from smoothjax._reports import grouping
-from smoothjax._reports.grouping import Entry, Runs, all_runs, by_method, by_sigma, comparable
-from smoothjax._reports.measures import accuracies, best_accuracy, confident_shares
+from smoothjax._reports import figures, grouping
+from smoothjax._reports.ceilings import Ceiling
+from smoothjax._reports.grouping import Entry, Runs, all_results, by_method, by_sigma, comparable
 from smoothjax._reports.report import ENVELOPE
-from smoothjax._runs.run import Run
-from smoothjax._validation import warn
-from smoothjax.plot._style import Axes, Figure
+from smoothjax._reports.results import Result
+from smoothjax.plot._panels import CEILING_LABEL, NewFigure, Panels
+from smoothjax.plot._style import Axes
 
-NewFigure = Callable[..., Figure]
-
-_PANEL = (3.8, 3.1)  # In inches.
-_MARKERS = "os^Dv"
-_CEILING = "most that the samples allow"
+_ENVELOPE_BAND = {"color": "black", "alpha": 0.2, "linewidth": 6, "zorder": 1}
+_ENVELOPE_POINTS = _ENVELOPE_BAND | {"linestyle": "", "marker": "o", "markersize": 12, "mew": 0}
+_LEVELS = 1 - np.geomspace(0.5, 1e-4, 400)
+_LEVEL_TICKS = [0.5, 0.9, 0.99, 0.999, 0.9999]
 
 
 def certified_accuracy(
-    runs: Runs, *, envelope: bool = False, group: bool = False, ax: Axes = None
+    runs: Runs,
+    *,
+    envelope: bool = False,
+    group: bool = False,
+    ceiling: Ceiling = None,
+    ax: Axes = None,
 ) -> Axes:
-    """Certified accuracy by radius, with the ceiling that each run's samples allow.
+    """Certified accuracy by radius, up to the ceiling that each run's samples allow.
 
     After `StopAtRadii`, a run has points at those radii and no curve. With `group`, the seeds of a
     method give their mean, in a band of one standard deviation either way.
@@ -35,8 +42,12 @@ def certified_accuracy(
         envelope: Also draws the `upper_envelope`. With `group`, a last panel has each method's.
         group: Draws a panel for each sigma and a colour for each method, as `report` groups them.
             It returns an array of axes, and `ax` must hold one for each panel if it is given.
+        ceiling: Ends all curves at this radius, or with `"lowest"` at the lowest ceiling in their
+            panel.
     """
-    return draw_accuracy(runs, envelope, group, ax, style.pyplot_figure)
+    return draw_accuracy(
+        runs, style.pyplot_figure, envelope=envelope, group=group, ceiling=ceiling, ax=ax
+    )
 
 
 def top_probability(runs: Runs, *, group: bool = False, ax: Axes = None) -> Axes:
@@ -46,153 +57,118 @@ def top_probability(runs: Runs, *, group: bool = False, ax: Axes = None) -> Axes
     `group` draws a panel for each sigma, as in `certified_accuracy`. A curve ends where there are
     too few samples to measure the probability, and a run with `StopAtRadii` has none.
     """
-    return draw_probability(runs, group, ax, style.pyplot_figure)
+    return draw_probability(runs, style.pyplot_figure, group=group, ax=ax)
 
 
-def draw_accuracy(runs: Runs, envelope: bool, group: bool, ax: Axes, new: NewFigure) -> Axes:
-    """`certified_accuracy`, on a figure from `new` unless there are axes."""
-    entries = comparable(runs, group=group, envelope=envelope)
-    every = all_runs(entries)
-    units = {run._unit for run in every}
-    unit = units.pop() if len(units) == 1 else f"l{every[0].norm:g} radius"
-    labels = unit, "certified accuracy"
-    panels = _Panels(entries, ax, new, labels, last="upper envelopes" if group and envelope else "")
+def draw_accuracy(
+    runs: Runs,
+    new_figure: NewFigure,
+    *,
+    envelope: bool,
+    group: bool,
+    ceiling: Ceiling,
+    ax: Axes = None,
+) -> Axes:
+    """`certified_accuracy`, on a figure from `new_figure` unless there are axes."""
+    entries = comparable(runs, group=group, envelope=envelope, ceiling=ceiling)
+    panels = Panels(
+        entries,
+        ax,
+        new_figure,
+        xlabel=_radius_label(all_results(entries)),
+        ylabel="certified accuracy",
+        extra_title="upper envelopes" if envelope and group else None,
+    )
     for panel, block in zip(panels.axes, by_sigma(entries), strict=False):
-        span = _span(panel, all_runs(block))
+        axis = _set_radius_axis(panel, all_results(block))
         for entry in block:
-            radii, points = _measured([entry], span)
-            panels.plot(panel, entry.method, radii, accuracies(entry, radii), points)
+            drawn = _radii_to_draw([entry], axis)
+            by_seed = np.array([figures.accuracy_at(seed, drawn.radii) for seed in entry.results])
+            panels.plot(panel, entry.method, drawn.radii, by_seed, as_points=drawn.as_points)
         if envelope and not group:
-            radii, points = _measured(block, span)
-            band = {"color": "black", "alpha": 0.2, "linewidth": 6, "zorder": 1}
-            band |= {"linestyle": "", "marker": "o", "markersize": 12, "mew": 0} if points else {}
-            panel.plot(radii, best_accuracy(block, radii), label=ENVELOPE, **band)
-        _mark_ceilings(panel, all_runs(block))
+            _draw_envelope_band(panel, block, axis)
+        _mark_ceilings(panel, all_results(block))
     if envelope and group:
-        span = _span(panels.axes[-1], every)
-        for method, own in by_method(entries).items():
-            radii, points = _measured(own, span)
-            panels.plot(panels.axes[-1], method, radii, best_accuracy(own, radii)[None], points)
+        _draw_envelopes(panels, entries)
     return panels.finish()
 
 
-def draw_probability(runs: Runs, group: bool, ax: Axes, new: NewFigure) -> Axes:
-    """`top_probability`, on a figure from `new` unless there are axes."""
+def draw_probability(runs: Runs, new_figure: NewFigure, *, group: bool, ax: Axes = None) -> Axes:
+    """`top_probability`, on a figure from `new_figure` unless there are axes."""
     entries = grouping.on_equal_terms(comparable(runs, group=group))
-    labels = "probability of the top class", "share correct, with at least that"
-    panels = _Panels(entries, ax, new, labels)
-    levels, ticks = 1 - np.geomspace(0.5, 1e-4, 400), [0.5, 0.9, 0.99, 0.999, 0.9999]
+    panels = Panels(
+        entries,
+        ax,
+        new_figure,
+        xlabel="probability of the top class",
+        ylabel="share correct, with at least that",
+    )
     for panel, block in zip(panels.axes, by_sigma(entries), strict=True):
         for entry in block:
-            shares = np.array([confident_shares(run, levels) for run in entry.runs])
-            panels.plot(panel, entry.method, levels, shares)
-        panel.set(xscale="logit", xlim=(levels[0], levels[-1]))
-        panel.set_xticks(ticks, map(str, ticks))
+            by_seed = np.array([figures.confident_shares(seed, _LEVELS) for seed in entry.results])
+            panels.plot(panel, entry.method, _LEVELS, by_seed)
+        panel.set(xscale="logit", xlim=(_LEVELS[0], _LEVELS[-1]))
+        panel.set_xticks(_LEVEL_TICKS, map(str, _LEVEL_TICKS))
         panel.minorticks_off()
     return panels.finish()
 
 
-class _Panels:
-    """Axes with one style of line for each method, and one legend."""
+class _Drawn(NamedTuple):
+    """The radii at which to draw, and whether they are single points with no line between them."""
 
-    def __init__(
-        self,
-        entries: list[Entry],
-        ax: Axes,
-        new: NewFigure,
-        labels: tuple[str, str],
-        last: str = "",
-    ) -> None:
-        self.grouped, self.own_figure = entries[0].sigma is not None, ax is None
-        self.methods = {method: number for number, method in enumerate(by_method(entries))}
-        self.lines: dict[int, Any] = {}
-        self.highest = 0.0
-        if not self.grouped:
-            ax = new(figsize=style.SIZE, layout="constrained").subplots() if ax is None else ax
-            self.axes = [style.labelled_axes(ax, *labels)]
-            return
-        titles = [rf"$\sigma$ = {block[0].sigma:g}" for block in by_sigma(entries)]
-        titles += [last] if last else []
-        self.axes = _grid(len(titles), new) if ax is None else list(np.ravel(ax))
-        if len(self.axes) != len(titles):
-            raise ValueError(
-                f"`ax` must hold {len(titles)} axes, one for each panel, not {len(self.axes)}."
-            )
-        for panel, title in zip(self.axes, titles, strict=True):
-            style.labelled_axes(panel, *labels).set_title(title, fontsize="medium")
-
-    def plot(
-        self, panel: Axes, method: str, x: np.ndarray, ys: np.ndarray, points: bool = False
-    ) -> None:
-        """Draws the mean of a row of figures for each seed, and their spread. NaN is left out."""
-        number = self.methods[method] if self.grouped else len(self.lines)
-        y, look = ys.mean(0), dict[str, Any](style.line_style(number))
-        if np.isnan(y).all():
-            warn(
-                f"{method} stopped early without measuring any point of this plot, and is left out."
-            )
-            return
-        look |= (
-            {"linestyle": "", "marker": _MARKERS[number % len(_MARKERS)], "clip_on": False}
-            if points
-            else {}
-        )
-        (line,) = panel.plot(x, y, label=style.literal(method), **look)
-        self.lines[number], spread = line, ys.std(0, ddof=1) if len(ys) > 1 else 0
-        if len(ys) > 1 and points:
-            panel.vlines(x, y - spread, y + spread, look["color"], linewidth=1)
-        elif len(ys) > 1:
-            panel.fill_between(x, y - spread, y + spread, color=look["color"], alpha=0.2, lw=0)
-        self.highest = max(self.highest, np.nanmax(y + spread))
-
-    def finish(self) -> Axes:
-        if not self.lines:
-            raise ValueError("No run measured any point of this plot. Certify without `stop`.")
-        if not self.grouped:
-            self.axes[0].set_ylim(0, 1.02 if self.highest > 0.99 else 1)  # Or the frame hides it.
-            return style.add_legend(self.axes[0], widen=self.own_figure)
-        top = min(math.ceil(10 * self.highest + 0.1) / 10, 1)  # Small panels have no room to waste.
-        for panel in self.axes:
-            panel.set_ylim(0, top)
-        marks = [c for panel in self.axes for c in panel.collections if c.get_label() == _CEILING]
-        handles = [line for _, line in sorted(self.lines.items())] + marks[:1]
-        if self.own_figure:
-            style.add_shared_legend(self.axes[0].figure, handles)
-        else:
-            style.add_legend(self.axes[-1], handles)
-        return np.array(self.axes)
+    radii: np.ndarray
+    as_points: bool
 
 
-def _grid(count: int, new: NewFigure) -> list[Axes]:
-    columns = 2 if count == 4 else min(count, 3)
-    rows = math.ceil(count / columns)
-    size = style.SIZE if count == 1 else (_PANEL[0] * columns, _PANEL[1] * rows)
-    figure = new(figsize=size, layout="constrained")
-    figure.get_layout_engine().set(wspace=0.06, hspace=0.06)
-    return [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
+def _radii_to_draw(entries: list[Entry], axis: np.ndarray) -> _Drawn:
+    stopped_at = figures.stopping_radii(entries)
+    if stopped_at is None:
+        return _Drawn(axis, as_points=False)
+    return _Drawn(stopped_at[stopped_at <= axis[-1]], as_points=True)
 
 
-def _ceilings(runs: list[Run]) -> list[float]:
-    return sorted({run._settings.ceiling for run in runs if run._settings})
+def _draw_envelope_band(panel: Axes, entries: list[Entry], axis: np.ndarray) -> None:
+    """One envelope, as a broad grey line behind the curves."""
+    drawn = _radii_to_draw(entries, axis)
+    look = _ENVELOPE_POINTS if drawn.as_points else _ENVELOPE_BAND
+    panel.plot(drawn.radii, figures.best_accuracy(entries, drawn.radii), label=ENVELOPE, **look)
 
 
-def _span(ax: Axes, runs: list[Run]) -> np.ndarray:
+def _draw_envelopes(panels: Panels, entries: list[Entry]) -> None:
+    """The envelope of each method, on the last panel."""
+    panel = panels.axes[-1]
+    axis = _set_radius_axis(panel, all_results(entries))
+    for method, own in by_method(entries).items():
+        drawn = _radii_to_draw(own, axis)
+        best = figures.best_accuracy(own, drawn.radii)
+        panels.plot(panel, method, drawn.radii, best[None], as_points=drawn.as_points)
+
+
+def _radius_label(results: list[Result]) -> str:
+    first = results[0]
+    if all(result.unit == first.unit for result in results):
+        return first.unit
+    return f"l{first.norm:g} radius"
+
+
+def _set_radius_axis(ax: Axes, results: list[Result]) -> np.ndarray:
     """Sets the axis to a little more than the runs reach, and returns radii along it."""
-    end = 1.04 * max([*_ceilings(runs), *(run.radius.max(initial=0) for run in runs)]) or 1
+    reach = max([*_known_ceilings(results), *(result.largest_radius for result in results)])
+    end = 1.04 * reach if reach > 0 else 1
     ax.set_xlim(0, end)
     return np.linspace(0, end, 1000)
 
 
-def _measured(entries: list[Entry], span: np.ndarray) -> tuple[np.ndarray, bool]:
-    """The radii at which to draw, and whether they are single points."""
-    lists = [run._stopped_at for run in all_runs(entries) if run._stopped_at is not None]
-    radii = np.unique([radius for own in lists for radius in own])
-    return (radii[radii <= span[-1]], True) if lists else (span, False)
+def _known_ceilings(results: list[Result]) -> list[float]:
+    return sorted({result.ceiling for result in results if math.isfinite(result.ceiling)})
 
 
-def _mark_ceilings(ax: Axes, runs: list[Run]) -> None:
+def _mark_ceilings(ax: Axes, results: list[Result]) -> None:
     """Each line ends a little above the curves, which leaves the top corner to the legend."""
-    if ceilings := _ceilings(runs):
-        below = np.max([run._hits(0.99 * np.array(ceilings)) / run._size for run in runs], axis=0)
-        tops = np.minimum(below + 0.1, 1)
-        ax.vlines(ceilings, 0, tops, "grey", ":", linewidth=1, label=_CEILING)
+    ceilings = np.array(_known_ceilings(results))
+    if not len(ceilings):
+        return
+    just_below = 0.99 * ceilings
+    heights = [figures.mean_over_inputs(result.certified(just_below)) for result in results]
+    tops = np.minimum(np.max(heights, axis=0) + 0.1, 1)
+    ax.vlines(ceilings, 0, tops, "grey", ":", linewidth=1, label=CEILING_LABEL)

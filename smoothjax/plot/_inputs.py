@@ -16,6 +16,10 @@ from smoothjax._validation import check_one_array, import_extra
 from smoothjax.plot._style import Axes, colour, labelled_axes, literal
 
 _TINT = 0.6  # The share of a class's colour over an image.
+_GRID_SIZE = 120  # Points along each side of the plane.
+_RAYS = 240  # Directions in which the edge of a region is found.
+_FARTHEST = 1024  # The first step of the search for an edge, in radii.
+_BISECTIONS = 22  # They bring that step down to a 2,000th of the radius.
 
 
 def decision_regions(
@@ -37,40 +41,35 @@ def decision_regions(
         noise: If given, the regions are the smoothed classifier's, from `num_samples` votes.
         num_samples: The votes at each point of the grid.
     """
-    points, ax = _planar(inputs), labelled_axes(ax, "feature 0", "feature 1")
-    margin = 0.2 * np.ptp(points, axis=0).max() or 1
-    grid = _grid(points.min(0) - margin, points.max(0) + margin, 120)
+    points = _planar(inputs)
+    ax = labelled_axes(ax, "feature 0", "feature 1")
+    grid = _grid_around(points)
     flat = jnp.asarray(grid.reshape(-1, 2))
     if noise is None:
-        scores = jax.nn.log_softmax(evaluation_copy(model)(flat))
+        support = jax.nn.log_softmax(evaluation_copy(model)(flat))
     else:
+        # With the same noise at every point, the borders come out smooth.
         key = jax.random.key(0)
-        scores = sample_counts(key, model, flat, noise, num_samples=num_samples, share_noise=True)
-    field = np.asarray(scores, float).reshape(*grid.shape[:2], -1)
-    for label in range(field.shape[-1]):
-        lead = field[..., label] - np.delete(field, label, axis=-1).max(-1)
+        support = sample_counts(key, model, flat, noise, num_samples=num_samples, share_noise=True)
+    by_class = np.asarray(support, float).reshape(_GRID_SIZE, _GRID_SIZE, -1)
+
+    # The contour of a class's lead runs between the grid's points. `argmax` would give steps.
+    for label in range(by_class.shape[-1]):
+        lead = by_class[..., label] - np.delete(by_class, label, axis=-1).max(axis=-1)
         ax.contourf(*grid.T, lead.T, [0, np.inf], colors=[colour(label)], alpha=0.2)
     if labels is not None:
-        ax.scatter(*points.T, s=6, c=[colour(label) for label in np.asarray(labels)], lw=0)
+        colours = [colour(label) for label in np.asarray(labels)]
+        ax.scatter(*points.T, s=6, c=colours, linewidth=0)
     ax.set_aspect("equal")
     return ax
 
 
 def certified_regions(cert: Certificate, inputs: ArrayLike, *, ax: Axes = None) -> Axes:
     """The region that each two-dimensional input is certified in. A cross marks an abstention."""
-    points, ax = _planar(inputs), labelled_axes(ax, "feature 0", "feature 1")
-    angles = np.linspace(0, 2 * np.pi, 241)
-    rays = np.stack([np.cos(angles), np.sin(angles)], axis=-1)[:, None]
-    # Every region is star-shaped about its input, so bisection along each ray finds its edge.
-    inside = np.zeros((len(angles), len(points), 1))
-    step = 1024 * np.asarray(cert.radius)[:, None]
-    covers = jax.jit(jax.vmap(cert.covers))
-    for _ in range(22):
-        inside += step * np.asarray(covers((inside + step) * rays))[..., None]
-        step = step / 2
-    for point, label, edge in zip(
-        points, np.asarray(cert.prediction), (inside * rays).swapaxes(0, 1), strict=True
-    ):
+    points = _planar(inputs)
+    ax = labelled_axes(ax, "feature 0", "feature 1")
+    predictions = np.asarray(cert.prediction)
+    for point, label, edge in zip(points, predictions, _edges(cert), strict=True):
         if label != ABSTAIN:
             ax.plot(*(point + edge).T, color=colour(label), linewidth=1.2)
         ax.plot(*point, "x" if label == ABSTAIN else ".", color="black", markersize=5)
@@ -78,12 +77,32 @@ def certified_regions(cert: Certificate, inputs: ArrayLike, *, ax: Axes = None) 
     return ax
 
 
+def _edges(cert: Certificate) -> np.ndarray:
+    """The longest shift that is covered in each direction, as `[inputs, directions, 2]`.
+
+    Every region is star-shaped about its input, so bisection along each ray finds its edge.
+    """
+    angles = np.linspace(0, 2 * np.pi, _RAYS + 1)  # The last is the first, to close the curve.
+    rays = np.stack([np.cos(angles), np.sin(angles)], axis=-1)[:, None]
+    # With a scale for each feature, a region reaches far beyond the radius of its inner ball.
+    step = _FARTHEST * np.asarray(cert.radius)[:, None]
+    covered_length = np.zeros((len(angles), len(step), 1))
+    covers = jax.jit(jax.vmap(cert.covers))
+    for _ in range(_BISECTIONS):
+        longer = covered_length + step
+        is_covered = np.asarray(covers(longer * rays))[..., None]
+        covered_length = np.where(is_covered, longer, covered_length)
+        step = step / 2
+    return (covered_length * rays).swapaxes(0, 1)
+
+
 def votes(counts: ArrayLike, *, class_names: Sequence[str] | None = None, ax: Axes = None) -> Axes:
     """One input's row of `sample_counts`, as bars."""
     heights = np.asarray(counts)
     if heights.ndim != 1:
         raise ValueError(f"`counts` must be the votes of one input, not shaped {heights.shape}.")
-    ax, classes = labelled_axes(ax, "class", "votes"), range(len(heights))
+    ax = labelled_axes(ax, "class", "votes")
+    classes = range(len(heights))
     ax.bar(classes, heights, color=colour(0))
     names = [literal(name) for name in class_names or classes]
     ax.set_xticks(classes, names, rotation=90 if max(map(len, names)) > 3 else 0)
@@ -94,11 +113,15 @@ def noisy_images(
     key: jax.Array, image: ArrayLike, noise: Noise, *, num_samples: int = 7, ax: Axes = None
 ) -> Axes:
     """An image in [0, 1], shaped `[height, width, channels]`, beside noisy copies of it."""
-    pixels, ax = np.atleast_3d(np.asarray(image)), labelled_axes(ax, "noisy copy", "row")
+    pixels = np.atleast_3d(np.asarray(image))
+    ax = labelled_axes(ax, "noisy copy", "row")
     copies = np.asarray(noisy_copies(key, pixels[None], noise, num_samples)[0])
+    # A white column separates each picture from the next.
     gapped = np.pad([pixels, *copies], [(0, 0), (0, 0), (0, 1), (0, 0)], constant_values=1)
-    ax.imshow(np.hstack(list(gapped))[:, :-1].clip(0, 1), cmap="gray", vmin=0, vmax=1)
-    centres = np.arange(num_samples + 1) * (pixels.shape[1] + 1) + (pixels.shape[1] - 1) / 2
+    strip = np.hstack(list(gapped))[:, :-1]
+    ax.imshow(strip.clip(0, 1), cmap="gray", vmin=0, vmax=1)
+    width = pixels.shape[1]
+    centres = np.arange(num_samples + 1) * (width + 1) + (width - 1) / 2
     ax.set_xticks(centres, ["clean", *range(1, num_samples + 1)])
     return ax
 
@@ -111,8 +134,13 @@ def _planar(inputs: ArrayLike) -> np.ndarray:
     return points
 
 
-def _grid(low: np.ndarray, high: np.ndarray, size: int) -> np.ndarray:
-    sides = np.linspace(low, high, size, dtype=np.float32).T
+def _grid_around(points: np.ndarray) -> np.ndarray:
+    """Points that cover these and a margin, as `[size, size, 2]`."""
+    extent = np.ptp(points, axis=0).max()
+    margin = 0.2 * extent if extent > 0 else 1
+    low = points.min(axis=0) - margin
+    high = points.max(axis=0) + margin
+    sides = np.linspace(low, high, _GRID_SIZE, dtype=np.float32).T
     return np.stack(np.meshgrid(*sides, indexing="ij"), axis=-1)
 
 
@@ -150,11 +178,18 @@ def segmentation(
     ax.imshow(np.where(classes[..., None] < 0, 1, picture), interpolation="nearest")
     ax.set(xticks=[], yticks=[])
     if class_names is not None:
-        patch = import_extra("matplotlib.patches", "examples").Patch
-        keys = [
-            patch(facecolor=palette[c % len(palette)], label=literal(class_names[c]))
-            for c in np.unique(classes[classes >= 0])
-        ]
-        keys += [patch(facecolor="white", edgecolor="grey", label="none")] * bool(classes.min() < 0)
-        ax.legend(handles=keys, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
+        _add_class_legend(ax, classes, class_names, palette)
     return ax
+
+
+def _add_class_legend(
+    ax: Axes, classes: np.ndarray, class_names: Sequence[str], palette: np.ndarray
+) -> None:
+    patch = import_extra("matplotlib.patches", "examples").Patch
+    handles = [
+        patch(facecolor=palette[label % len(palette)], label=literal(class_names[label]))
+        for label in np.unique(classes[classes >= 0])
+    ]
+    if classes.min() < 0:
+        handles.append(patch(facecolor="white", edgecolor="grey", label="none"))
+    ax.legend(handles=handles, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)

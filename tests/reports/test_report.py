@@ -47,7 +47,7 @@ def test_the_figures_of_a_table():
 
 def test_votes_do_not_flatter_a_run_beside_a_published_log():
     published = make([1.5], noise=sj.Gaussian(1.0))
-    ours = dataclasses.replace(published, count=np.array([100]), num_samples=np.array([100]))
+    ours = dataclasses.replace(published, count=np.array([99]), num_samples=np.array([100]))
     table = sj.report([ours, published], show="top_probability", intervals=False).splitlines()
     assert table[1] == table[2] and table[1].split()[-4:] == ["100.0", "0.0", "0.0", "0.0"]
     first, second = sj.plot.top_probability([ours, published]).lines
@@ -105,10 +105,7 @@ def test_the_interval_of_the_average_radius_needs_thirty_inputs():
 
 def test_a_notebook_gets_a_table_and_pandas_numbers():
     size = 40
-    run = sj.Run(
-        name="<b>=$x$", index=np.arange(size), label=np.zeros(size, int), time=np.zeros(size),
-        prediction=np.arange(size) % 2, radius=np.ones(size),
-    )  # fmt: skip
+    run = make(np.ones(size), "<b>=$x$", prediction=np.arange(size) % 2)
     table = sj.report(run, radii=[0.5, 2])
     assert isinstance(table, str) and "&lt;b&gt;=<span>$</span>x" in table._repr_html_()
     row = table.to_frame().loc["<b>=$x$"]

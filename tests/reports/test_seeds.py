@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import smoothjax as sj
-from smoothjax._reports.pairing import paired_difference, scored
+from smoothjax._reports.pairing import paired_difference, side_of
 from tests.helpers import FILES
 from tests.reports.helpers import at, rows, table
 
@@ -43,7 +43,7 @@ def test_the_standard_error_is_that_of_repeating_the_whole_study(counts, between
         def method(count, hard=hard):
             own = 5 + hard + rng.normal(0, 0.2, 40)
             noise = rng.normal(0, between_seeds, (count, 1)) + rng.normal(0, 0.3, (count, 40))
-            return scored("a", [run] * count, list((own + noise)[..., None]))
+            return side_of("a", [run] * count, list((own + noise)[..., None]))
 
         found.append(np.ravel(paired_difference(*map(method, counts))))
     differences, errors = np.transpose(found)

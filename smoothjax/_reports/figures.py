@@ -1,0 +1,82 @@
+"""The figures behind tables and plots, as means of what each input contributes.
+
+A figure that a run did not measure is NaN, which tables leave blank and plots leave out.
+"""
+
+import numpy as np
+
+from smoothjax._reports.grouping import Entry, all_results
+from smoothjax._reports.results import Result
+from smoothjax._validation import Numbers, check_positive
+
+PROBABILITIES = np.array([0.6, 0.9, 0.99, 0.999, 0.9999])  # The levels that a table shows.
+
+
+def flat_radii(radii: Numbers) -> np.ndarray:
+    """A caller's radii, checked and on one axis."""
+    check_positive("radii", radii, or_zero=True)
+    return np.ravel(radii).astype(float)
+
+
+def mean_over_inputs(contributions: np.ndarray) -> np.ndarray:
+    """The mean along the first axis. It is NaN for an empty run, without NumPy's warning."""
+    return contributions.sum(axis=0) / (len(contributions) or np.nan)
+
+
+def abstention_share(result: Result) -> float:
+    if not result.measures_radii(np.zeros(1))[0]:
+        return np.nan
+    return float(mean_over_inputs(result.abstained()))
+
+
+def accuracy_at(result: Result, radii: np.ndarray) -> np.ndarray:
+    """The certified accuracy at each radius."""
+    shares = mean_over_inputs(result.certified(radii))
+    return np.where(result.measures_radii(radii), shares, np.nan)
+
+
+def confident_shares(result: Result, levels: np.ndarray) -> np.ndarray:
+    """The share of inputs that are correct with at least each probability of the top class."""
+    return mean_over_inputs(_confident(result, levels))
+
+
+def best_accuracy(entries: list[Entry], radii: np.ndarray) -> np.ndarray:
+    """The upper envelope. It is NaN above all ceilings, and where a run might have been better.
+
+    A run has no part in it above its own ceiling: that is what the larger sigmas are for.
+    """
+    best = np.full(len(radii), -np.inf)
+    for entry in entries:
+        # Seeds are averaged first, since the best of them would flatter.
+        mean = np.mean([accuracy_at(result, radii) for result in entry.results], axis=0)
+        reachable = radii <= min(result.ceiling for result in entry.results)
+        best = np.where(reachable, np.maximum(best, mean), best)  # `maximum` keeps a NaN.
+    return np.where(best == -np.inf, np.nan, best)
+
+
+def table_contributions(result: Result, radii: np.ndarray | None) -> np.ndarray:
+    """A row for each input, whose means are the ACR and then the shares in percent.
+
+    The shares are the certified accuracy at these radii, or without any those at `PROBABILITIES`.
+    """
+    if radii is None:
+        shares = _confident(result, PROBABILITIES)
+    else:
+        shares = np.where(result.measures_radii(radii), result.certified(radii), np.nan)
+    radius = np.where(result.measures_average, result.earned_radius(), np.nan)
+    return np.column_stack([radius, 100 * shares])
+
+
+def stopping_radii(entries: list[Entry]) -> np.ndarray | None:
+    """All radii at which any of the runs stopped, or None if each measured its whole curve."""
+    lists = [r.stopped_at for r in all_results(entries) if r.stopped_at is not None]
+    if not lists:
+        return None
+    return np.unique([radius for radii in lists for radius in radii])
+
+
+def _confident(result: Result, levels: np.ndarray) -> np.ndarray:
+    measured = result.measures_levels(levels)
+    if not measured.any():  # A run that stopped early refuses to give its votes.
+        return np.full((len(result), len(levels)), np.nan)
+    return np.where(measured, result.confident(levels), np.nan)
