@@ -1,4 +1,8 @@
-"""The command line: a thin layer over the library."""
+"""The command line: a thin layer over the library.
+
+Each command has a file, which turns its options into calls of the public functions. `main` runs
+one, and shows a warning or a user's mistake as a single line with no traceback.
+"""
 
 import os
 import sys
@@ -7,10 +11,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import click
-import jax
-import platformdirs
 
 from smoothjax._backend.memory import OutOfMemory
+from smoothjax._cli import compiled
 from smoothjax._cli.certifying import certify_command
 from smoothjax._cli.check import check_command
 from smoothjax._cli.demo import demo_command
@@ -19,6 +22,7 @@ from smoothjax._cli.train import train_command
 from smoothjax._version import __version__
 
 _MISTAKES = (FloatingPointError, ImportError, MemoryError, OSError, TypeError, ValueError)
+_INTERRUPTED = 130  # The status that a shell gives a command which Ctrl-C ended.
 
 
 @click.group(
@@ -37,15 +41,15 @@ def smoothjax() -> None:
     """Randomized smoothing in JAX: train for a certified radius, certify it, and report."""
     # JAX would take three quarters of a GPU at once, and leave little to a PyTorch model.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    if not jax.config.values["jax_compilation_cache_dir"]:  # Later runs then compile less.
-        cache = platformdirs.user_cache_path("smoothjax")
-        jax.config.update("jax_compilation_cache_dir", str(cache / "compiled"))
+    compiled.use_cache()
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs a command. Each warning or mistake is one line."""
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: _say("Warning", message)
+        warnings.showwarning = _show_warning
+        # This one must reach `_show_warning` whatever the user's filters are.
+        warnings.filterwarnings("default", compiled.UNREADABLE_ENTRY)
         try:
             smoothjax(arguments, "smoothjax", standalone_mode=False)
         except click.exceptions.NoArgsIsHelpError as error:
@@ -53,9 +57,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
         except click.ClickException as error:
             _fail(error.format_message(), error.exit_code)
         except click.Abort:
-            _fail("Interrupted. The same `train` or `certify` command resumes.", 130)
+            _fail("Interrupted. The same `train` or `certify` command resumes.", _INTERRUPTED)
         except (*_MISTAKES, OutOfMemory) as error:
             _fail(error, 1)
+
+
+def _show_warning(message: object, *_: object, **__: object) -> None:
+    if not compiled.mend_cache(str(message)):
+        _say("Warning", message)
 
 
 def _say(kind: str, message: object) -> None:

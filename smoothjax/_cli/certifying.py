@@ -1,10 +1,14 @@
-"""`smoothjax certify`."""
+"""`smoothjax certify`.
+
+It opens the model and its noise, reads the data in the form that the model takes, and calls
+`certify_dataset`. Options that the two share by name are passed on as they are.
+"""
 
 import dataclasses
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 import jax
@@ -12,7 +16,7 @@ import numpy as np
 
 from smoothjax import models
 from smoothjax._cascades.cascade import Cascade
-from smoothjax._certification.stopping import StopAtRadii, StopWithin
+from smoothjax._certification.stopping import Stop, StopAtRadii, StopWithin
 from smoothjax._cli import options, sources
 from smoothjax._cli.options import COUNT, FILE
 from smoothjax._cli.sources import Source, arrange_for, is_channels_first, note_channels_first
@@ -26,38 +30,52 @@ from smoothjax._program.foreign import is_torch_module
 from smoothjax._reports.report import report
 from smoothjax._runs.dataset import certify_dataset
 from smoothjax._runs.inputs import check_shard
+from smoothjax._runs.run import Run
+from smoothjax._runs.settings import settings_path
 from smoothjax._torch.model import from_torch
 from smoothjax.datasets._folder import classes_with_litter
 from smoothjax.models._shipped import SHIPPED
 
-_MODELS = (
+_WHAT_MODEL_TAKES = (
     f"--model takes {', '.join(SHIPPED)}, a checkpoint of `smoothjax train`, an image classifier "
     "of Transformers by its name or folder, or module:factory. For any other model, write a "
     "function `make` in net.py that builds it and loads its weights, and pass --model net:make."
 )
-_FILES = (".bin", ".ckpt", ".onnx", ".pt", ".pth", ".py", ".safetensors")
+# `weights/net.pt` could be a name on Hugging Face, but with such an ending it is meant as a file.
+_FILE_ENDINGS = (".bin", ".ckpt", ".onnx", ".pt", ".pth", ".py", ".safetensors")
+
+
+class _Opened(NamedTuple):
+    model: Any
+    noise: Noise
 
 
 def _shard(text: str) -> tuple[int, int]:
-    if not (parts := re.fullmatch(r"(\d+)/(\d+)", text.strip())):
+    parts = re.fullmatch(r"(\d+)/(\d+)", text.strip())
+    if parts is None:
         raise ValueError(f"{text!r} is not K/COUNT, such as 0/8 for the first of eight shards.")
     return check_shard((int(parts[1]), int(parts[2])))
 
 
 @click.command()
 @click.option(
-    "--model", required=True,
+    "--model",
+    required=True,
     help=f"{', '.join(SHIPPED)}, a checkpoint, an image classifier of Transformers such as "
     "microsoft/resnet-50 or its folder, or module:factory for a function that returns a model.",
-)  # fmt: skip
+)
 @click.option(
-    "--then", multiple=True, metavar="MODEL",
+    "--then",
+    multiple=True,
+    metavar="MODEL",
     help="The next stage of a cascade, for the rows that are still in doubt. It may be repeated.",
-)  # fmt: skip
+)
 @click.option(
-    "--margins", type=options.numbers, metavar="LEADS",
+    "--margins",
+    type=options.numbers,
+    metavar="LEADS",
     help="For each stage but the last, the lead of its top logit at which it answers.",
-)  # fmt: skip
+)
 @click.option("--average", is_flag=True, help="Each stage averages its logits with the earlier.")
 @click.option("--revision", help="The branch, tag or commit of a model on Hugging Face.")
 @click.option("--checkpoint", type=FILE, help="Weights from `smoothjax train --model`.")
@@ -66,9 +84,10 @@ def _shard(text: str) -> tuple[int, int]:
 @click.option("--every", type=COUNT, default=1, help="Certify every k-th input.")
 @click.option("--shard", type=_shard, metavar="K/COUNT", help="Certify one part, with K from 0.")
 @click.option(
-    "--reuse", type=options.LOG,
+    "--reuse",
+    type=options.LOG,
     help="An earlier log. Only new inputs and new samples are run.",
-)  # fmt: skip
+)
 @click.option("--num-samples", type=COUNT, default=100_000, help="Noisy copies of each input.")
 @click.option(
     "--num-selection-samples", type=COUNT, default=100, help="Copies that choose its class."
@@ -105,49 +124,192 @@ def certify_command(
     **passed_on: Any,
 ) -> None:
     """Certify a test set, and write a log. After an interruption, the same command resumes."""
-    if stop_at is not None and stop_within is not None:
-        raise click.UsageError("Pass --stop-at or --stop-within, not both.")
-    stop: Any = None if stop_within is None else StopWithin(stop_within)
-    if passed_on["reuse"] and Path(passed_on["reuse"]).resolve() == out.resolve():
+    stop = _stopping_rule(stop_at, stop_within)
+    reuse = passed_on["reuse"]
+    if reuse and Path(reuse).resolve() == out.resolve():
         raise click.UsageError("--out must differ from --reuse: the earlier log is left as it is.")
     if len(then) != len(margins or ()) or (average and not then):
         raise click.UsageError("A cascade needs --then, and as many --margins as later stages.")
     source = options.take_source(passed_on)
-    asked = options.take_noise_options(passed_on)
-    network, noise = _open_model(os.path.expanduser(model), revision, checkpoint, asked, dtype)
-    later = [_open_model(os.path.expanduser(x), None, None, asked, dtype, noise)[0] for x in then]
-    ours = not sources.is_factory(model) or isinstance(network, Classifier)
-    if sources.is_factory(source.name):
-        source.taking("a function of yours")
-        inputs, labels = options.call_factory("--data", source.name, "a data set"), None
-        sources.check_units(source, inputs, noise, network)
-    else:
-        if source.has_subfolders and intake_of(network).classes is None:
-            source = _with_earlier_classes(source, network if ours else None, out)
-        inputs, labels = sources.load_data(source, "test", noise, network)
-        if ours:
-            inputs = arrange_for(network, source, inputs)
-        else:
-            note_channels_first(source, inputs)
-    if source.as_is and (intake := intake_of(network)).low + intake.shape:
-        network.intake = dataclasses.replace(intake, columns=(), shape=(), low=(), high=())
-    last = labels is not None and len(inputs.shape) == 4 and not is_channels_first(inputs)
-    stages = [
-        from_torch(x, channels_last=last) if is_torch_module(x) else x for x in (network, *later)
-    ]
-    network = Cascade(stages, margins, average=average) if margins else stages[0]
+    noise_options = options.take_noise_options(passed_on)
+
+    first, noise = _open_model(
+        model, noise_options, dtype=dtype, revision=revision, checkpoint=checkpoint
+    )
+    later = [_open_model(name, noise_options, dtype=dtype, noise=noise).model for name in then]
+    knows_layout = not sources.is_factory(model) or isinstance(first, Classifier)
+    inputs, labels = _read_data(source, first, noise, knows_layout=knows_layout, out=out)
+    if source.as_is:
+        _accept_any_inputs(first)
+    stages = _as_jax_models([first, *later], inputs, labels)
+
     run = certify_dataset(
         jax.random.key(seed),
-        network,
+        Cascade(stages, margins, average=average) if margins else stages[0],
         inputs,
         labels,
         noise,
         path=out,
-        stop=StopAtRadii(stop_at) if stop_at else stop,
+        stop=stop,
         mesh=jax.sharding.Mesh(jax.devices(), "devices") if all_devices else None,
         progress=not quiet,
         **passed_on,
     )
+    _show_result(run, noise, out)
+
+
+def _stopping_rule(stop_at: list[float] | None, stop_within: float | None) -> Stop | None:
+    if stop_at is not None and stop_within is not None:
+        raise click.UsageError("Pass --stop-at or --stop-within, not both.")
+    if stop_at is not None:
+        return StopAtRadii(stop_at)
+    if stop_within is not None:
+        return StopWithin(stop_within)
+    return None
+
+
+def _open_model(
+    name: str,
+    noise_options: dict[str, Any],
+    *,
+    dtype: str | None,
+    revision: str | None = None,
+    checkpoint: Path | None = None,
+    noise: Noise | None = None,
+) -> _Opened:
+    """The model that --model or --then names. A later stage is given the first one's `noise`."""
+    name = os.path.expanduser(name)
+    path = options.checkpoint_path(name)
+    is_factory = sources.is_factory(name)
+    on_hub = "/" in name and is_hub_name(name) and path.suffix not in _FILE_ENDINGS
+    is_transformers = on_hub or path.is_dir()
+    if checkpoint is not None and not is_factory:
+        raise click.UsageError("--checkpoint needs --model module:factory.")
+    if revision is not None and not on_hub:
+        raise click.UsageError("--revision needs the name of a model on Hugging Face as --model.")
+    if dtype is not None and (is_transformers or is_factory):
+        raise click.UsageError(f"--dtype is for checkpoints of the bundled networks, not {name}.")
+
+    if is_transformers:
+        noise = noise or options.make_noise(noise_options)  # A mistake shows before the download.
+        return _Opened(from_transformers(name, revision=revision), noise)
+    if is_factory and checkpoint is None:
+        noise = noise or options.make_noise(noise_options)
+        return _Opened(options.call_model_factory(name), noise)
+
+    if checkpoint is None:
+        blank = None
+        stored_noise = _noise_of_bundled(name, path)
+    else:
+        path = checkpoint
+        blank = _blank_network(name)
+        stored_noise = models.load(path, model=blank).noise
+    noise = noise or options.make_noise(noise_options, stored_noise)
+    # The options build on the stored noise. Loading again with the result warns if the two differ.
+    return _Opened(models.load(path, noise=noise, model=blank, dtype=dtype).model, noise)
+
+
+def _noise_of_bundled(name: str, path: Path) -> Noise | None:
+    """The noise in a checkpoint of a bundled network. Any other file gets advice."""
+    if not path.exists():
+        raise ValueError(f"There is no file {name}. {_WHAT_MODEL_TAKES}")
+    try:
+        return models.load(path).noise
+    except ValueError:
+        _check_is_checkpoint(path)
+        raise
+
+
+def _check_is_checkpoint(path: Path) -> None:
+    """Says what to do with a script, or with weights that another library wrote."""
+    try:
+        _, our_header = read_tensors(path)
+    except ValueError as error:
+        raise ValueError(
+            f"{path} is damaged, or is no smoothjax checkpoint. {_WHAT_MODEL_TAKES}"
+        ) from error
+    if not our_header:
+        raise ValueError(f"{path} is not a smoothjax checkpoint. {_WHAT_MODEL_TAKES}")
+
+
+def _blank_network(factory: str) -> Any:
+    """The user's network, into which --checkpoint is loaded."""
+    network = options.call_model_factory(factory)
+    if is_torch_module(network):
+        raise ValueError(
+            "--checkpoint is for Flax weights from `smoothjax train`. Load PyTorch weights inside "
+            f"{factory}, and leave out --checkpoint."
+        )
+    return network
+
+
+def _read_data(
+    source: Source, network: Any, noise: Noise, *, knows_layout: bool, out: Path
+) -> tuple[Any, np.ndarray | None]:
+    """The inputs and labels. A user's data set has None for the labels, which its items hold.
+
+    Args:
+        knows_layout: Whether we know where the network wants its channels. A user's own network
+            gets the inputs as they are.
+    """
+    if sources.is_factory(source.name):
+        source.taking("a function of yours")
+        data_set = options.call_factory("--data", source.name, "a data set")
+        sources.check_units(source, data_set, noise, network)
+        return data_set, None
+
+    if source.has_subfolders and intake_of(network).classes is None:
+        source = _with_earlier_classes(source, network if knows_layout else None, out)
+    inputs, labels = sources.load_data(source, "test", noise, network)
+    if knows_layout:
+        return arrange_for(network, source, inputs), labels
+    note_channels_first(source, inputs)
+    return inputs, labels
+
+
+def _with_earlier_classes(source: Source, network: object, out: Path) -> Source:
+    """Labels subfolders for a model that does not know its classes, such as one of release 0.1.0.
+
+    That release sorted the names of subfolders as text, and took a stray one for a class. A log
+    that was begun with those labels must go on with them.
+    """
+    if "classes" in source.options:
+        return source
+    with_strays = None
+    settings = getattr(network, "settings", None)
+    if settings:
+        with_strays = classes_with_litter(Path(source.name), dict(settings)["num_classes"])
+
+    if settings_path(out).exists():
+        sources.note(out, "it is resumed with the subfolders labelled in their order as text")
+        return source.with_classes(with_strays or SORTED)
+    if with_strays:
+        raise ValueError(
+            f"The labels of {source} are in doubt: the model may have a logit for a stray folder, "
+            f"as release 0.1.0 gave it. If so, pass --classes '{','.join(with_strays)}'. If the "
+            "folder lacks a class instead, list the model's classes there."
+        )
+    return source
+
+
+def _accept_any_inputs(network: Any) -> None:
+    """For --as-is: the network forgets the scale and size of the inputs that it was trained on."""
+    intake = intake_of(network)
+    if intake.low or intake.shape:
+        network.intake = dataclasses.replace(intake, columns=(), shape=(), low=(), high=())
+
+
+def _as_jax_models(stages: list[Any], inputs: Any, labels: np.ndarray | None) -> list[Any]:
+    """Wraps PyTorch's modules. A user's data set is taken to suit them as it is."""
+    are_our_images = labels is not None and len(inputs.shape) == 4
+    channels_last = are_our_images and not is_channels_first(inputs)
+    return [
+        from_torch(stage, channels_last=channels_last) if is_torch_module(stage) else stage
+        for stage in stages
+    ]
+
+
+def _show_result(run: Run, noise: Noise, out: Path) -> None:
     if "shard" in run.settings:
         click.echo(f"This shard has {len(run):,} rows. `smoothjax merge` joins it to the others.")
     else:
@@ -157,74 +319,8 @@ def certify_command(
     if run.stage_shares:
         shares = ", ".join(f"{share:.1%}" for share in run.stage_shares)
         sources.note(str(out), f"the stages ran on {shares} of the samples")
+
+    measures_radius = run.task is None and run._stopped_at is None
     unanimous = run.correct & (run.count == run.settings["num_samples"])
-    if not (run.task or stop_at) and np.mean(unanimous) > 0.5:
+    if measures_radius and np.sum(unanimous) > len(run) / 2:
         sources.note(str(out), "most votes are unanimous, so more samples would give larger radii")
-
-
-def _with_earlier_classes(source: Source, network: object, out: Path) -> Source:
-    """For a model that has no classes. A log that was begun in sorted order goes on in it."""
-    resumes, litter = out.with_name(out.name + ".json").exists(), None
-    if (settings := getattr(network, "settings", None)) and "classes" not in source.options:
-        litter = classes_with_litter(Path(source.name), dict(settings)["num_classes"])
-    if litter and not resumes:
-        raise ValueError(
-            f"The labels of {source} are in doubt: the model may have a logit for a stray folder, "
-            f"as release 0.1.0 gave it. If so, pass --classes '{','.join(litter)}'. If the folder "
-            "lacks a class instead, list the model's classes there."
-        )
-    if not resumes or "classes" in source.options:
-        return source
-    sources.note(out, "it is resumed with the subfolders labelled in their order as text")
-    return source.with_classes(litter or SORTED)
-
-
-def _open_model(
-    model: str,
-    revision: str | None,
-    checkpoint: Path | None,
-    asked: dict[str, Any],
-    dtype: str | None,
-    known: Noise | None = None,
-) -> tuple[Any, Noise]:
-    """The model and its noise, which for a later stage is `known`."""
-    path, bundled = options.checkpoint_path(model), not sources.is_factory(model)
-    on_hub = "/" in model and is_hub_name(model) and path.suffix not in _FILES
-    if bundled and checkpoint is not None:
-        raise click.UsageError("--checkpoint needs --model module:factory.")
-    if revision is not None and not on_hub:
-        raise click.UsageError("--revision needs the name of a model on Hugging Face as --model.")
-    if dtype is not None and (on_hub or path.is_dir() or not bundled):
-        raise click.UsageError(f"--dtype is for checkpoints of the bundled networks, not {model}.")
-    if on_hub or path.is_dir():
-        noise = known or options.make_noise(asked)
-        return from_transformers(model, revision=revision), noise
-    if bundled and not path.exists():
-        raise ValueError(f"There is no file {model}. {_MODELS}")
-    if not bundled and checkpoint is None:
-        noise = known or options.make_noise(asked)
-        return options.call_model_factory(model), noise
-    blank, path = None if bundled else options.call_model_factory(model), checkpoint or path
-    if is_torch_module(blank):
-        raise ValueError(
-            f"--checkpoint is for Flax weights from `smoothjax train`. Load PyTorch weights inside "
-            f"{model}, and leave out --checkpoint."
-        )
-    try:
-        stored = models.load(path, model=blank).noise
-    except ValueError:
-        if bundled:
-            _check_ours(str(path))
-        raise
-    noise = known or options.make_noise(asked, stored)
-    return models.load(path, noise=noise, model=blank, dtype=dtype).model, noise
-
-
-def _check_ours(path: str) -> None:
-    """Says what to do with a script, or with weights that another library wrote."""
-    try:
-        ours = bool(read_tensors(path)[1])
-    except ValueError as error:
-        raise ValueError(f"{path} is damaged, or is no smoothjax checkpoint. {_MODELS}") from error
-    if not ours:
-        raise ValueError(f"{path} is not a smoothjax checkpoint. {_MODELS}")

@@ -1,8 +1,10 @@
-"""`smoothjax check`."""
+"""`smoothjax check`: tests of soundness, memory and speed that a user runs on their own device.
 
-import dataclasses
+Each part is a function that yields the rows of one table. The oracle is mpmath, which computes on
+the host with 40 digits, so it shares nothing with the device's arithmetic.
+"""
+
 import functools
-import itertools
 import os
 import sys
 import time
@@ -16,172 +18,255 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from smoothjax._backend import tuning
 from smoothjax._certification.certify import certify
 from smoothjax._certification.predict import sample_counts
 from smoothjax._certification.statistics import radius_from_counts
 from smoothjax._display import format_table
 from smoothjax._files.formats import versions
+from smoothjax._noise.base import Noise
 from smoothjax._noise.gaussian import Gaussian
 from smoothjax._noise.laplace import Laplace
 from smoothjax._validation import import_extra
 from smoothjax.models import ResNet
 
-NOISE = Gaussian(1.0)
+NOISE = Gaussian(1.0)  # At this sigma, a radius equals its score.
+_GIB = 2**30
+_SELECTION_SAMPLES = 100
+_TIMED_ROUNDS = 3
 
 
 class Check(NamedTuple):
+    """A row of a table. `passed` is None for a figure that is only reported."""
+
     name: str
     found: str
-    wanted: str
-    passed: bool
+    wanted: str = ""
+    passed: bool | None = None
+
+    @property
+    def verdict(self) -> str:
+        if self.passed is None:
+            return ""
+        return "ok" if self.passed else "FAILED"
 
 
-def _excess(z: float, count: int, total: int, alpha: float) -> float:
-    """How far `z` is above the exact bound of Clopper and Pearson, by one step of Newton's."""
-    mpmath = _mpmath()
-    p, q = mpmath.ncdf(z), mpmath.ncdf(-z)
-    first = term = tail = mpmath.binomial(total, count) * p**count * q ** (total - count)
-    for k in range(count, total):
-        term *= p / q * (total - k) / (k + 1)
-        tail += term
-        if term < tail * 1e-15:
-            break
-    return float(mpmath.log(tail / alpha) * tail / (first * count / p * mpmath.npdf(z)))
+class _Workload(NamedTuple):
+    """A network with an input, and enough samples to fill its default batch."""
+
+    name: str
+    model: nnx.Module
+    inputs: jax.Array
+    num_samples: int
 
 
 def statistics() -> Iterator[Check]:
-    totals = (100, 1000, 10**4, 10**5, 10**6, 10**8, 2**31 - 1)
-    cases = [(n - miss, n) for n in totals for miss in (0, 1, 2, 7, 30, 999) if 4 * miss < n]
-    cases += [(int(share * n), n) for n in totals[1:5] for share in np.linspace(0.62, 0.99, 12)]
+    """Radii must never be above the exact ones, and only a little below."""
+    cases = _vote_counts()
+    counts, totals = np.array(cases).T
     errors = []
     for alpha in (0.1, 1e-3, 1e-6, 1e-12):
-        counts, sizes = np.array(cases).T
-        scores = np.asarray(radius_from_counts(counts, sizes, NOISE, alpha=alpha), float)
-        errors += [_excess(z, *case, alpha) for z, case in zip(scores, cases, strict=True) if z > 0]
-    low, high = float(np.min(errors)), float(np.max(errors))
-    name = f"{len(errors)} radii less mpmath's, in sigmas"
-    yield Check(name, f"{low:.1e} to {high:.1e}", "-1e-4 to 0", -1e-4 <= low <= high <= 0)
+        scores = np.asarray(radius_from_counts(counts, totals, NOISE, alpha=alpha), float)
+        for score, (count, total) in zip(scores, cases, strict=True):
+            if score > 0:
+                errors.append(_excess(score, count, total, alpha))
+    low = float(np.min(errors))
+    high = float(np.max(errors))
+    yield Check(
+        f"{len(errors)} radii less mpmath's, in sigmas",
+        f"{low:.1e} to {high:.1e}",
+        "-1e-4 to 0",
+        -1e-4 <= low <= high <= 0,
+    )
+
+
+def _vote_counts() -> list[tuple[int, int]]:
+    """Pairs of votes and samples: nearly unanimous at every size, and divided at the usual ones."""
+    cases = []
+    for total in (100, 1000, 10**4, 10**5, 10**6, 10**8, 2**31 - 1):
+        cases += [(total - misses, total) for misses in (0, 1, 2, 7, 30, 999) if 4 * misses < total]
+    for total in (1000, 10**4, 10**5, 10**6):
+        cases += [(int(share * total), total) for share in np.linspace(0.62, 0.99, 12)]
+    return cases
+
+
+def _excess(score: float, count: int, total: int, alpha: float) -> float:
+    """How far a score is above the exact bound of Clopper and Pearson.
+
+    At the exact bound, the chance of `count` votes or more is `alpha`. The score is so close to it
+    that one step of Newton's method, on the logarithm of that chance, gives the distance.
+    """
+    mpmath = _mpmath()
+    p = mpmath.ncdf(score)
+    q = mpmath.ncdf(-score)
+    first_term = mpmath.binomial(total, count) * p**count * q ** (total - count)
+    term = first_term
+    tail = first_term
+    for votes in range(count, total):
+        term *= p / q * (total - votes) / (votes + 1)
+        tail += term
+        if term < tail * 1e-15:
+            break
+    slope = first_term * count / p * mpmath.npdf(score)  # Of the tail, along the score.
+    return float(mpmath.log(tail / alpha) * tail / slope)
 
 
 def tails() -> Iterator[Check]:
     """Chooses the random bits, down to the rarest, so that the true quantile of each is known."""
     mpmath = _mpmath()
+    # A sampler takes 31 bits from each of two words. Together they rank a draw among 2^62, from
+    # the largest magnitude down.
     ranks = np.unique(np.geomspace(1, 2**62 - 2**40, 300).astype(np.uint64) - np.uint64(1))
-    bits = (ranks >> 31).astype(np.uint32), ((ranks & (2**31 - 1)) << 1).astype(np.uint32)
-    beyond = [(int(rank) + mpmath.mpf(0.5)) / 2**62 for rank in ranks]
-    families = {
-        "Gaussian": (NOISE, lambda tail: mpmath.sqrt(2) * mpmath.erfinv(1 - tail), 9),
-        "Laplace": (Laplace(1.0), lambda tail: -mpmath.log(tail), 43),
-    }
-    for name, (noise, quantile, reach) in families.items():
-        drawn = np.asarray(jax.jit(noise.draw)(bits), float)
-        exact = np.array([float(quantile(tail)) for tail in beyond])
+    high_word = (ranks >> 31).astype(np.uint32)
+    low_word = ((ranks & (2**31 - 1)) << 1).astype(np.uint32)
+    chances_beyond = [(int(rank) + mpmath.mpf(0.5)) / 2**62 for rank in ranks]
+
+    def compare(name: str, noise: Noise, quantile: Callable, reach: int) -> Iterator[Check]:
+        drawn = np.asarray(jax.jit(noise.draw)((high_word, low_word)), float)
+        exact = np.array([float(quantile(chance)) for chance in chances_beyond])
         error = np.max(np.abs(drawn - exact) / np.maximum(exact, 1))
         yield Check(f"{name} sampler, largest error", f"{error:.1e}", "under 2e-6", error < 2e-6)
         yield Check(f"{name} sampler, reach", f"{drawn.max():.2f}", f"{reach}", drawn.max() > reach)
 
+    yield from compare("Gaussian", NOISE, lambda p: mpmath.sqrt(2) * mpmath.erfinv(1 - p), reach=9)
+    yield from compare("Laplace", Laplace(1.0), lambda p: -mpmath.log(p), reach=43)
+
 
 def nans() -> Iterator[Check]:
-    def network(spoil: Any = None) -> ResNet:
-        net = ResNet(8, 10, rngs=nnx.Rngs(0))
-        net.eval()
-        if spoil is not None:
-            spoil(net.stem)[...] *= np.nan if spoil is kernel else -1
-        return net
+    """A device's own kernels may turn a NaN into 0, and a broken model must still get no vote."""
+    image = jnp.full((1, 32, 32, 3), 0.5)
+    sound = _resnet(8, 10)
+    nan_kernel = _resnet(8, 10)
+    nan_kernel.stem.conv.kernel[...] *= np.nan
+    negative_variance = _resnet(8, 10)
+    negative_variance.stem.norm.var[...] *= -1
 
-    def kernel(layer: Any) -> Any:
-        return layer.conv.kernel
+    yield from _count_votes("A sound model", sound, image, wanted=64)
+    yield from _count_votes("A NaN kernel", nan_kernel, image)
+    yield from _count_votes("A negative variance", negative_variance, image)
+    yield from _count_votes("A root of negative pixels", lambda x: sound(jnp.sqrt(x)), image)
+    yield from _count_votes("A NaN input", sound, image.at[0, 0, 0, 0].set(np.nan))
 
-    x, net = jnp.full((1, 32, 32, 3), 0.5), network()
-    cases: dict[str, tuple[Any, jax.Array]] = {
-        "A sound model": (net, x),
-        "A NaN kernel": (network(kernel), x),
-        "A negative variance": (network(lambda layer: layer.norm.var), x),
-        "A root of negative pixels": (lambda x: net(jnp.sqrt(x)), x),
-        "A NaN input": (net, x.at[0, 0, 0, 0].set(np.nan)),
-    }
-    for (name, (model, inputs)), wrap in itertools.product(cases.items(), ("plain", "in jit")):
-        key = jax.random.key(0)
-        count: Any = functools.partial(sample_counts, key, model, noise=NOISE, num_samples=64)
-        with warnings.catch_warnings(action="ignore"):
-            votes = int((count if wrap == "plain" else jax.jit(count))(inputs).sum())
-        wanted = 64 if name == "A sound model" else 0
-        yield Check(f"{name}, {wrap}", f"{votes} votes", f"{wanted} votes", votes == wanted)
+
+def _count_votes(name: str, model: Any, inputs: jax.Array, wanted: int = 0) -> Iterator[Check]:
+    """Of 64 samples. Inside a `jit`, other code is compiled, so both ways are tried."""
+    count = functools.partial(sample_counts, jax.random.key(0), model, noise=NOISE, num_samples=64)
+    ways: dict[str, Callable] = {"plain": count, "in jit": jax.jit(count)}
+    for way, function in ways.items():
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*NaN")
+            votes = int(function(inputs).sum())
+        yield Check(f"{name}, {way}", f"{votes} votes", f"{wanted} votes", votes == wanted)
 
 
 def memory() -> Iterator[Check]:
     """At the default batch size. A peak is that of the process so far, so small models go first."""
-    for name, model, x, samples in _networks():
-        peaks = []
-        for n in (samples, 8 * samples):
-            certify(jax.random.key(0), model, x, NOISE, num_samples=n)
-            peak, limit = _memory()
-            peaks.append(peak)
-        found = f"{peaks[0] / 2**30:.2f} GiB, and {peaks[1] / 2**30:.2f} at 8 times the samples"
-        fits = peaks[1] <= min(1.1 * peaks[0], 0.8 * limit)
-        yield Check(f"{name}, peak memory", found, f"flat, within {limit / 2**30:.0f}", fits)
+    if _memory_use() is None:
+        yield Check("Peak memory", "not measured, since this system does not report it")
+        return
+    for work in _workloads():
+        before = _memory_after(work, work.num_samples)
+        after = _memory_after(work, 8 * work.num_samples)
+        yield Check(
+            f"{work.name}, peak memory",
+            f"{before.peak / _GIB:.2f} GiB, and {after.peak / _GIB:.2f} at 8 times the samples",
+            f"flat, within {after.limit / _GIB:.0f}",
+            after.peak <= min(1.1 * before.peak, 0.8 * after.limit),
+        )
 
 
-def _memory() -> tuple[int, int]:
+class _MemoryUse(NamedTuple):
     """The peak so far, and all there is, in bytes."""
-    if stats := jax.local_devices()[0].memory_stats():
-        return stats["peak_bytes_in_use"], stats["bytes_limit"]
-    import resource  # Windows has none.
 
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    whole = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return peak * (1 if sys.platform == "darwin" else 2**10), whole
+    peak: int
+    limit: int
+
+
+def _memory_after(work: _Workload, num_samples: int) -> _MemoryUse:
+    certificate = certify(
+        jax.random.key(0), work.model, work.inputs, NOISE, num_samples=num_samples
+    )
+    jax.block_until_ready(certificate)
+    use = _memory_use()
+    assert use is not None
+    return use
+
+
+def _memory_use() -> _MemoryUse | None:
+    """That of an accelerator, or else of this process. None on Windows, which lacks `resource`."""
+    stats = jax.local_devices()[0].memory_stats()
+    if stats:
+        return _MemoryUse(stats["peak_bytes_in_use"], stats["bytes_limit"])
+    try:
+        import resource
+    except ImportError:
+        return None
+    unit = 1 if sys.platform == "darwin" else 2**10  # macOS counts bytes, and Linux KiB.
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    return _MemoryUse(peak, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
 
 
 def speed() -> Iterator[Check]:
-    """The whole call of `certify` against the network alone, in turns."""
-    for name, model, x, samples in _networks():
-        rows, call = 32 if _on_cpu() else samples // 8, jax.jit(lambda model, x: model(x))
-        batch, n, key = jnp.repeat(x, rows, axis=0), 8 * samples, jax.random.key(0)
-        whole = functools.partial(certify, key, model, x, NOISE, num_samples=n - 100)
-        contenders = {"": whole} | ({} if _on_cpu() else {" folded": lambda f=whole: _folded(f)})
-        alone = functools.partial(_repeated, functools.partial(call, model, batch), n // rows)
-        rounds = [[_seconds(f) for f in (alone, *contenders.values())] for _ in range(4)]
-        bare, *times = np.array(rounds)[1:].T
-        for how, ours in zip(contenders, times, strict=True):
-            found = f"{n / np.median(ours):,.0f} samples a second, {np.median(bare / ours):.2f}"
-            yield Check(f"{name}{how}, speed and its share of the network's", found, "any", True)
+    """The whole call of `certify` against the network alone."""
+    for work in _workloads():
+        yield _compare_speed(work)
 
 
-def _folded(function: Callable[[], Any]) -> Any:
-    usual = tuning.ACCELERATOR
-    tuning.ACCELERATOR = dataclasses.replace(usual, folds=True)
-    try:
-        return function()
-    finally:
-        tuning.ACCELERATOR = usual
+def _compare_speed(work: _Workload) -> Check:
+    total = 8 * work.num_samples
+    rows = 32 if _on_cpu() else work.num_samples // 8
+    batch = jnp.repeat(work.inputs, rows, axis=0)
+    forward = jax.jit(lambda model, batch: model(batch))
+
+    def network_alone() -> object:
+        return [forward(work.model, batch) for _ in range(total // rows)]
+
+    def whole_call() -> object:
+        return certify(
+            jax.random.key(0),
+            work.model,
+            work.inputs,
+            NOISE,
+            num_samples=total - _SELECTION_SAMPLES,
+            num_selection_samples=_SELECTION_SAMPLES,
+        )
+
+    # They take turns, so that other work on the machine slows both. The first round compiles.
+    rounds = [(_seconds(network_alone), _seconds(whole_call)) for _ in range(1 + _TIMED_ROUNDS)]
+    alone, whole = np.array(rounds[1:]).T
+    return Check(
+        f"{work.name}, speed and its share of the network's",
+        f"{total / np.median(whole):,.0f} samples a second, {np.median(alone / whole):.2f}",
+    )
 
 
-def _networks() -> Iterator[tuple[str, nnx.Module, jax.Array, int]]:
-    """Each with an input, and enough samples to fill its default batch."""
-    sizes = [(20, 10, 32, 256)] if _on_cpu() else [(110, 10, 32, 2**15), (50, 1000, 224, 2**11)]
-    for depth, classes, side, samples in sizes:
-        (model := ResNet(depth, classes, rngs=nnx.Rngs(0))).eval()
-        yield f"ResNet-{depth}", model, jnp.zeros((1, side, side, 3)), samples
+def _workloads() -> Iterator[_Workload]:
+    small_image = jnp.zeros((1, 32, 32, 3))
+    if _on_cpu():
+        yield _Workload("ResNet-20", _resnet(20, 10), small_image, 256)
+    else:
+        yield _Workload("ResNet-110", _resnet(110, 10), small_image, 2**15)
+        yield _Workload("ResNet-50", _resnet(50, 1000), jnp.zeros((1, 224, 224, 3)), 2**11)
+
+
+def _resnet(depth: int, num_classes: int) -> Any:
+    model = ResNet(depth, num_classes, rngs=nnx.Rngs(0))
+    model.eval()
+    return model
 
 
 def _on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
-def _repeated(function: Callable[[], jax.Array], times: int) -> list[jax.Array]:
-    return [function() for _ in range(times)]
-
-
-def _seconds(function: Any) -> float:
+def _seconds(function: Callable[[], object]) -> float:
     start = time.perf_counter()
     jax.block_until_ready(function())
     return time.perf_counter() - start
 
 
 def _mpmath() -> Any:
-    (mpmath := import_extra("mpmath", "examples")).mp.dps = 40
+    mpmath = import_extra("mpmath", "examples")
+    mpmath.mp.dps = 40
     return mpmath
 
 
@@ -194,12 +279,13 @@ def check_command(parts: tuple[str, ...]) -> None:
     """Check that this device computes sound certificates, and how fast. By default, all PARTS."""
     releases = ", ".join(f"{name} {version}" for name, version in versions().items())
     click.echo(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, {releases}")
-    passed = True
+    all_checks = []
     for name in parts or _PARTS:
-        start, checks = time.perf_counter(), list(_PARTS[name]())
-        rows = [[*check[:3], "ok" if check.passed else "FAILED"] for check in checks]
+        start = time.perf_counter()
+        checks = list(_PARTS[name]())
         header = [f"{name} ({time.perf_counter() - start:.0f} s)", "Found", "Wanted", "Result"]
+        rows = [[check.name, check.found, check.wanted, check.verdict] for check in checks]
         click.echo("\n" + format_table(header, rows, "github"))
-        passed &= all(check.passed for check in checks)
-    if not passed:
+        all_checks += checks
+    if any(check.verdict == "FAILED" for check in all_checks):
         raise ValueError("A check failed, so do not trust this device. Please send us the tables.")

@@ -1,4 +1,4 @@
-"""`smoothjax demo`."""
+"""`smoothjax demo`: the usual training and ours, side by side, on data that needs no download."""
 
 import time
 from typing import Any
@@ -12,11 +12,13 @@ from smoothjax._cli.options import COUNT
 from smoothjax._noise.gaussian import Gaussian
 from smoothjax._reports.report import report
 from smoothjax._runs.dataset import certify_dataset
+from smoothjax._runs.run import Run
 from smoothjax._training.fit import fit
 from smoothjax._training.losses import gaussian_loss
 from smoothjax._validation import MAX_COUNT
 
 _SIGMA = 0.25
+_RADII = [0, 0.125, 0.25, 0.375, 0.5, 0.625]
 
 
 @click.command()
@@ -30,7 +32,8 @@ _SIGMA = 0.25
 )
 def demo_command(epochs: int, num_samples: int, target_radius: float) -> None:
     """Train two small networks on handwritten digits, and certify them. It works offline."""
-    data, noise = datasets.digits(), Gaussian(_SIGMA)
+    data = datasets.digits()
+    noise = Gaussian(_SIGMA)
     train_key, certify_key = jax.random.split(jax.random.key(0))
     network = models.MLP((8, 8, 1), 10, hidden=(128,), mean=0.3, std=0.45, rngs=nnx.Rngs(0))
     methods: dict[str, dict[str, Any]] = {
@@ -49,9 +52,17 @@ def demo_command(epochs: int, num_samples: int, target_radius: float) -> None:
         rate = len(runs[name]) * num_samples / (time.perf_counter() - start)
         click.echo(f"  {rate:,.0f} samples per second, compilation included")
     click.echo(f"\nThe percentage that is right with an l2 radius of at least r, under {noise}:\n")
-    click.echo(report(runs, radii=[0, 0.125, 0.25, 0.375, 0.5, 0.625], intervals=False))
-    plain, ours = (run.average_radius() for run in runs.values())
-    click.echo(f"Average certified radius (ACR): {plain:.3f}, and {ours:.3f} with the soft radius.")
-    before, after = (float(run.certified_accuracy(target_radius)) for run in runs.values())
+    click.echo(report(runs, radii=_RADII, intervals=False))
+    plain, ours = runs.values()
+    _summarise(plain, ours, target_radius)
+
+
+def _summarise(plain: Run, ours: Run, target_radius: float) -> None:
+    click.echo(
+        f"Average certified radius (ACR): {plain.average_radius():.3f}, and "
+        f"{ours.average_radius():.3f} with the soft radius."
+    )
+    before = float(plain.certified_accuracy(target_radius))
+    after = float(ours.certified_accuracy(target_radius))
     click.echo(f"At the target radius of {target_radius:g}: {before:.1%}, and {after:.1%}.")
     click.echo("A large target costs accuracy at small radii. To keep it, try --target-radius 0.1.")

@@ -1,20 +1,25 @@
-"""`smoothjax report` and `smoothjax merge`, which read logs."""
+"""`smoothjax report` and `smoothjax merge`, which read logs.
+
+The table goes to standard output and its explanations to standard error, so that `> table.tex`
+keeps only the table.
+"""
 
 import functools
 import io
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import click
 import numpy as np
 
 from smoothjax._cli import options
 from smoothjax._files.atomic import write_atomically
+from smoothjax._reports.ceilings import Ceiling
 from smoothjax._reports.grouping import Runs
 from smoothjax._reports.report import report
 from smoothjax._reports.sigmas import with_sigma
-from smoothjax._reports.tables import FORMATS
+from smoothjax._reports.tables import FORMATS, Report, TableFormat
 from smoothjax._runs.merging import merge_runs
 from smoothjax._runs.reading import read_run
 from smoothjax._runs.run import Run
@@ -22,24 +27,44 @@ from smoothjax._validation import import_extra
 from smoothjax.plot._curves import draw_accuracy, draw_probability
 
 
+def _parse_ceiling(text: str) -> Ceiling:
+    if text == "lowest":
+        return "lowest"
+    try:
+        return float(text)
+    except ValueError:
+        raise ValueError(f"{text!r} is neither `lowest` nor a radius.") from None
+
+
 @click.command()
 @click.argument("logs", nargs=-1, required=True, type=options.LOG)
 @click.option(
-    "--name", "names", multiple=True,
+    "--name",
+    "names",
+    multiple=True,
     help="Give once for each log, to name its run, or with --group its method.",
-)  # fmt: skip
+)
 @click.option("--group", is_flag=True, help="Arrange by method, sigma and seed: macer-0.25-seed1.")
 @click.option("--baseline", metavar="NAME", help="Add paired differences from this run or method.")
 @click.option("--radii", type=options.numbers, metavar="RADII", help="Such as 0,0.5,1.")
 @click.option("--format", type=click.Choice(FORMATS), default="text")
 @click.option("--show", type=click.Choice(["accuracy", "top_probability"]), default="accuracy")
 @click.option(
-    "--sigma", "sigmas", type=options.numbers, metavar="SIGMAS",
+    "--sigma",
+    "sigmas",
+    type=options.numbers,
+    metavar="SIGMAS",
     help="The noise of published logs: one for all, or one for each log, such as 0.25,0.5.",
-)  # fmt: skip
+)
 @click.option("--alpha", type=float, help="Read our logs again at this alpha.")
 @click.option("--bound", type=options.BOUND, help="Read our logs again with this bound.")
 @click.option("--common", is_flag=True, help="Use only the inputs that all logs have.")
+@click.option(
+    "--ceiling",
+    type=_parse_ceiling,
+    metavar="lowest|RADIUS",
+    help="Cut all radii to one ceiling, to compare runs with different numbers of samples.",
+)
 @click.option("--every", type=options.COUNT, default=1, help="Use only indices divisible by k.")
 @click.option("--envelope", is_flag=True, help="Add the best accuracy at each radius.")
 @click.option("--intervals/--no-intervals", default=True, help="95% confidence intervals.")
@@ -47,13 +72,20 @@ from smoothjax.plot._curves import draw_accuracy, draw_probability
 def report_command(
     logs: tuple[str, ...],
     names: tuple[str, ...],
+    group: bool,
+    baseline: str | None,
+    radii: list[float] | None,
+    format: TableFormat,
+    show: Literal["accuracy", "top_probability"],
     sigmas: list[float] | None,
     alpha: float | None,
     bound: Any,
     common: bool,
+    ceiling: Ceiling,
     every: int,
+    envelope: bool,
+    intervals: bool,
     plot: Path | None,
-    **passed_on: Any,
 ) -> None:
     """Print the table for one or more logs, ours or published."""
     if names and len(names) != len(logs):
@@ -62,36 +94,33 @@ def report_command(
         raise click.UsageError(f"--plot must end in .png, .pdf or .svg, unlike {plot}.")
     if sigmas and len(sigmas) not in (1, len(logs)):
         raise click.UsageError(f"Give --sigma one number, or one for each of the {len(logs)} logs.")
-    methods = names if passed_on["group"] else ()
-    if methods or not names:
-        names = logs if len({Path(log).name for log in logs}) < len(logs) else ()
-    listed = [
-        read_run(
-            log,
-            name=names[place] if names else None,
-            sigma=sigmas[place % len(sigmas)] if sigmas else None,
-        )
-        for place, log in enumerate(logs)
-    ]
+
+    # With --group, a name is that of a method, and each run keeps the name of its file.
+    methods = names if group else ()
+    listed = _read_logs(logs, () if group else names, sigmas)
     if alpha is not None or bound is not None:
         listed = [run.reanalyze(alpha=alpha, bound=bound) for run in listed]
-    if passed_on["group"]:  # All of a log's radii bear on its sigma, not only those that are kept.
-        listed = [
-            with_sigma(run, method)
-            for run, method in zip(listed, methods or [run.name for run in listed], strict=True)
-        ]
+    if group:  # All of a log's radii bear on its sigma, not only those that are selected below.
+        labels = methods or [run.name for run in listed]
+        listed = list(map(with_sigma, listed, labels))
     listed = _select(listed, common, every)
     runs = _by_method(listed, methods) if methods else listed
-    click.echo(report(runs, **passed_on), nl=False)
-    options.explain_table()
-    if listed[0].task or not listed[0].norm:
-        click.echo(f"r is the {listed[0]._unit}.", err=True)
-    if any(run._stopped_at is not None for run in listed):
-        click.echo("A blank was not measured, because its run stopped early.", err=True)
-    if passed_on["baseline"] is not None:
-        click.echo("Differences are paired by index. s.e. is their standard error.", err=True)
+
+    table = report(
+        runs,
+        radii=radii,
+        show=show,
+        group=group,
+        baseline=baseline,
+        envelope=envelope,
+        ceiling=ceiling,
+        intervals=intervals,
+        format=format,
+    )
+    click.echo(table, nl=False)
+    _explain(table, listed[0], has_baseline=baseline is not None)
     if plot is not None:
-        _draw(runs, plot, passed_on["show"], passed_on["envelope"], passed_on["group"])
+        _draw(runs, plot, show=show, envelope=envelope, group=group, ceiling=ceiling)
 
 
 @click.command()
@@ -99,8 +128,26 @@ def report_command(
 @click.option("--out", type=options.FILE, required=True, help="The merged log.")
 def merge_command(logs: tuple[str, ...], out: Path) -> None:
     """Join the logs of `certify --shard` into that of the unsplit run."""
-    shards = [log for log in logs if not (log.endswith(".json") and log[:-5] in logs)]
+    # A pattern such as `shard*` also matches the settings beside each log.
+    settings = {f"{log}.json" for log in logs}
+    shards = [log for log in logs if log not in settings]
     click.echo(report(merge_runs(shards, path=out)), nl=False)
+
+
+def _read_logs(
+    logs: tuple[str, ...], names: tuple[str, ...], sigmas: list[float] | None
+) -> list[Run]:
+    file_names = {Path(log).name for log in logs}
+    if not names and len(file_names) < len(logs):
+        names = logs  # Only their folders tell them apart.
+    if sigmas and len(sigmas) == 1:
+        sigmas = sigmas * len(logs)
+    runs = []
+    for place, log in enumerate(logs):
+        name = names[place] if names else None
+        sigma = sigmas[place] if sigmas else None
+        runs.append(read_run(log, name=name, sigma=sigma))
+    return runs
 
 
 def _select(runs: list[Run], common: bool, every: int) -> list[Run]:
@@ -108,9 +155,10 @@ def _select(runs: list[Run], common: bool, every: int) -> list[Run]:
     selected = []
     for run in runs:
         indices = run.index if shared is None else shared
-        selected.append(run.select(indices[indices % every == 0]))
-        if not len(selected[-1]):
+        indices = indices[indices % every == 0]
+        if not len(indices):
             raise ValueError(f"--common and --every leave none of the inputs of {run.name}.")
+        selected.append(run.select(indices))
     return selected
 
 
@@ -121,14 +169,30 @@ def _by_method(runs: list[Run], methods: tuple[str, ...]) -> Runs:
     return grouped
 
 
-def _draw(runs: Runs, path: Path, show: str, envelope: bool, group: bool) -> None:
+def _explain(table: Report, first: Run, *, has_baseline: bool) -> None:
+    options.explain_table()
+    if first.task or first.norm == 0:
+        click.echo(f"r is the {first._unit}.", err=True)
+    if table._table.has_blanks:
+        click.echo(
+            "A blank was not measured: its run stopped early, or had too few samples to reach it.",
+            err=True,
+        )
+    if has_baseline:
+        click.echo("Differences are paired by index. s.e. is their standard error.", err=True)
+
+
+def _draw(
+    runs: Runs, path: Path, *, show: str, envelope: bool, group: bool, ceiling: Ceiling
+) -> None:
     """Draws without pyplot, which would look for a screen."""
-    new = import_extra("matplotlib.figure", "examples").Figure
+    new_figure = import_extra("matplotlib.figure", "examples").Figure
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # The table gave them.
         if show == "accuracy":
-            axes = draw_accuracy(runs, new, envelope=envelope, group=group, ceiling=None)
+            axes = draw_accuracy(runs, new_figure, envelope=envelope, group=group, ceiling=ceiling)
         else:
-            axes = draw_probability(runs, new, group=group)
+            axes = draw_probability(runs, new_figure, group=group)
     picture = io.BytesIO()
-    np.ravel(axes)[0].figure.savefig(picture, format=path.suffix[1:].lower(), dpi=150)
+    figure = np.ravel(axes)[0].figure
+    figure.savefig(picture, format=path.suffix.removeprefix(".").lower(), dpi=150)
     write_atomically(path, picture.getvalue())

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from smoothjax._explore.subject import Choice, Subject, Verdict
-from smoothjax.plot._style import LOOK, Axes, colour, literal
+from smoothjax.plot._style import LEGEND_LOOK, Axes, colour, literal
 
 _MOST_BARS = 8
 _MOST_POINTS = 500
@@ -57,7 +57,7 @@ def votes_panel(subject: Subject, choice: Choice, verdict: Verdict) -> bytes:
     if verdict.bound:
         ax.axvline(verdict.bound, color=colour(1), label="lower bound")
     ax.set(xlim=(0, 1.02), xlabel="share of the samples", ylim=(max(len(top), 4) - 0.5, -0.5))
-    ax.legend(loc="lower left", handlelength=1.2, **LOOK)
+    ax.legend(loc="lower left", handlelength=1.2, **LEGEND_LOOK)
     return _png(ax)
 
 
@@ -95,7 +95,7 @@ def sweep_panel(subject: Subject, choice: Choice, found: Sequence[tuple[float, V
     ax.plot(subject.scale_at(choice.factor), here.radius, "o", color="black", fillstyle="none")
     top = 1.15 * max(radii.max(), here.ceiling / 2)
     ax.set(xlabel=name, xlim=(0, None), ylim=(-0.04 * top, top))
-    ax.legend(loc=(0, 1), ncols=3, columnspacing=1, **LOOK)
+    ax.legend(loc=(0, 1), ncols=3, columnspacing=1, **LEGEND_LOOK)
     return _png(ax)
 
 

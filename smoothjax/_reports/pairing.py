@@ -18,7 +18,7 @@ def common_indices(results: list[Result]) -> np.ndarray:
     return functools.reduce(np.intersect1d, (result.index for result in results), results[0].index)
 
 
-def rows_at(result: Result, indices: np.ndarray) -> np.ndarray:
+def positions_of(result: Result, indices: np.ndarray) -> np.ndarray:
     """Where a result has these indices, which must be sorted."""
     _, rows, _ = np.intersect1d(result.index, indices, return_indices=True)
     return rows
@@ -55,7 +55,9 @@ def _other_labels(results: list[Result]) -> str | None:
     one = results[owners[first_with_index[conflicts[0]]]]
     other = results[owners[conflicts[0]]]
     shared = common_indices([one, other])
-    differing = np.sum(one.label[rows_at(one, shared)] != other.label[rows_at(other, shared)])
+    own_labels = one.label[positions_of(one, shared)]
+    other_labels = other.label[positions_of(other, shared)]
+    differing = np.sum(own_labels != other_labels)
     return (
         f"{one.name} and {other.name} are of different data sets: their labels differ on "
         f"{differing:,} of the {len(shared):,} shared indices."
@@ -122,7 +124,7 @@ def side_of(name: str, seeds: list[Result], contributions: list[np.ndarray]) -> 
     """Averages the seeds, whose contributions are each shaped `[inputs, figures]`."""
     index = common_indices(seeds)
     table = np.array(
-        [own[rows_at(seed, index)] for seed, own in zip(seeds, contributions, strict=True)]
+        [own[positions_of(seed, index)] for seed, own in zip(seeds, contributions, strict=True)]
     )
     num_seeds, num_inputs, num_figures = table.shape
     mean = table.mean(axis=0)

@@ -16,10 +16,9 @@ from smoothjax._reports.ceilings import Ceiling, warn_of_unequal_ceilings
 from smoothjax._reports.grouping import Entry, Runs, all_results, by_method, by_sigma, comparable
 from smoothjax._reports.pairing import Side, paired_difference, side_of
 from smoothjax._reports.results import Result
-from smoothjax._reports.tables import Cell, Report, Row, Table, TableFormat, render
+from smoothjax._reports.tables import ENVELOPE, Cell, Report, Row, Table, TableFormat, render
 from smoothjax._validation import Numbers, warn
 
-ENVELOPE = "upper envelope"
 _NORMAL_INPUTS = 30  # With fewer, the normal approximation for the ACR's interval is too poor.
 _MOST_RADII = 8  # Of the default columns.
 _PERCENT_DIGITS = 1  # After the point.

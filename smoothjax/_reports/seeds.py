@@ -10,7 +10,7 @@ import numpy as np
 
 from smoothjax._devices.hosts import digest
 from smoothjax._files.formats import differences
-from smoothjax._reports.pairing import common_indices, rows_at
+from smoothjax._reports.pairing import common_indices, positions_of
 from smoothjax._reports.results import Result
 from smoothjax._reports.sigmas import PUBLISHED_ROUNDING
 from smoothjax._runs.settings import Settings
@@ -24,7 +24,6 @@ _RENAME = "Other methods need other names, from a dictionary or --name."
 def check_comparable_seeds(method: str, seeds: list[Result]) -> None:
     """Requires that the runs were certified in the same way."""
     first = seeds[0]
-    lowest = min(seeds, key=lambda seed: seed.ceiling)
     for seed in seeds:
         if seed.settings is not None and seed.settings.shard:
             other = seeds[1] if seed is first else first
@@ -34,7 +33,10 @@ def check_comparable_seeds(method: str, seeds: list[Result]) -> None:
         problem = _other_procedure(first, seed)
         if problem:
             _refuse_seeds(method, first, seed, f"{problem}. {_RENAME}")
-        # Of published logs, only the radii show that they took different numbers of samples.
+
+    # Of published logs, only the radii show that they took different numbers of samples.
+    lowest = min(seeds, key=lambda seed: seed.ceiling)
+    for seed in seeds:
         if seed.largest_radius > lowest.ceiling * (1 + PUBLISHED_ROUNDING):
             problem = f"only the second can certify radii above {lowest.ceiling:.3g}. {_RENAME}"
             _refuse_seeds(method, lowest, seed, problem)
@@ -76,7 +78,7 @@ def _with_the_same_rows(seeds: list[Result]) -> tuple[Result, Result] | None:
         return None
     seen: dict[str, Result] = {}
     for seed in seeds:
-        rows = rows_at(seed, indices)
+        rows = positions_of(seed, indices)
         radii = seed.earned_radius()[rows]
         columns = [radii, seed.abstained()[rows]]
         # Different models can agree on a few inputs, or on easy ones whose votes are unanimous.

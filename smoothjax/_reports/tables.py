@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 TableFormat = Literal["text", "markdown", "csv", "latex", "booktabs"]
 FORMATS = get_args(TableFormat)
+ENVELOPE = "upper envelope"  # The name of its row.
 
 _LATEX_ESCAPES = {
     "\\": r"\textbackslash{}",
@@ -72,6 +73,12 @@ class Table(NamedTuple):
     blocks: list[list[Row]]
     grouped: bool = False
     baseline: str = ""
+
+    @property
+    def has_blanks(self) -> bool:
+        """Whether some run lacks a figure. An envelope always lacks some, and does not count."""
+        rows = [row for block in self.blocks for row in block if row.name != ENVELOPE]
+        return any(not cell.value for row in rows for cell in row.cells)
 
 
 class _Markup(NamedTuple):

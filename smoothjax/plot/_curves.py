@@ -13,8 +13,8 @@ import smoothjax.plot._style as style
 from smoothjax._reports import figures, grouping
 from smoothjax._reports.ceilings import Ceiling
 from smoothjax._reports.grouping import Entry, Runs, all_results, by_method, by_sigma, comparable
-from smoothjax._reports.report import ENVELOPE
 from smoothjax._reports.results import Result
+from smoothjax._reports.tables import ENVELOPE
 from smoothjax.plot._panels import CEILING_LABEL, NewFigure, Panels
 from smoothjax.plot._style import Axes
 

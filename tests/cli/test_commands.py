@@ -127,9 +127,12 @@ def test_a_checkpoint_keeps_how_its_images_were_read(smoothjax, tmp_path, monkey
     for name, centre in {"10": 0, "2": 255}.items():
         pixels = np.pad(np.full((2, 2), centre, np.uint8), 3, constant_values=255 - centre)
         put(tmp_path / f"all/{name}/1.png", Image.fromarray(pixels))
-    monkeypatch.setattr("smoothjax._cli.train.fit", lambda _, network, *__, **options: (
-        options["state_path"].touch() or network
-    ))  # fmt: skip
+
+    def skip_training(key, network, *data, state_path, **options):
+        state_path.touch()
+        return network
+
+    monkeypatch.setattr("smoothjax._cli.train.fit", skip_training)
     smoothjax("train --data all --crop 2 --sigma 0.1 --out model")
     command = "certify --model model --num-samples 10 --out"
     assert "of 2 by 2 pixels" in smoothjax(f"{command} a.tsv --data all").err
@@ -293,3 +296,30 @@ def test_a_device_is_checked(smoothjax, monkeypatch):
     assert smoothjax("check tails").out.count(" ok ") == 4
     monkeypatch.setattr(sj.Laplace, "draw", lambda self, bits: 0.0 * bits[0])
     assert "do not trust" in smoothjax("check tails", status=1).err
+
+
+def test_memory_is_left_unmeasured_on_a_system_like_windows(smoothjax, monkeypatch):
+    monkeypatch.setitem(sys.modules, "resource", None)
+    monkeypatch.delattr("os.sysconf")
+    out = smoothjax("check memory").out
+    assert "not measured" in out and " ok " not in out
+
+
+@pytest.mark.slow
+def test_a_cut_entry_of_the_cache_is_replaced(tmp_path):
+    script = """
+import pathlib, sys, jax
+from smoothjax._cli import main
+
+jax.config.update("jax_compilation_cache_dir", sys.argv[1])
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+main(["check", "tails"])
+entries = list(pathlib.Path(sys.argv[1]).glob("*-cache"))
+for entry, size in zip(entries, [0, 100]):  # One for each sampler.
+    entry.write_bytes(entry.read_bytes()[:size])
+jax.clear_caches()
+main(["check", "tails"])
+print("whole:", sum(entry.stat().st_size > 100 for entry in entries), "of", len(entries))
+"""
+    said = finish(python("-c", script, str(tmp_path)))
+    assert "whole: 2 of 2" in said and "Warning" not in said

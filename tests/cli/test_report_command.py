@@ -61,3 +61,13 @@ def test_methods_and_sigmas_can_be_stated(report, capsys):
         with pytest.raises(SystemExit):
             report(f"a.tsv b.tsv {line}")
         assert message in capsys.readouterr().err
+
+
+def test_runs_are_compared_at_one_ceiling(report, capsys):
+    # Cut to 0.6, the radii sum to 0.9 and to 1.9.
+    line = "base-0.25.tsv cat-rs-0.25.tsv --ceiling 0.6 --plot figure.svg"
+    assert report(line, "ACR", "r=0.5", "r=1") == ["0.225 25.0 ", "0.475 75.0 "]
+    for ceiling, message in [("lowest", "is not known"), ("low", "neither"), ("0", "positive")]:
+        with pytest.raises(SystemExit):
+            report(f"base-0.25.tsv --ceiling {ceiling}")
+        assert message in capsys.readouterr().err

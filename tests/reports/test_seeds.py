@@ -3,6 +3,7 @@
 import cProfile
 import dataclasses
 import pstats
+import warnings
 
 import numpy as np
 import pytest
@@ -73,6 +74,69 @@ def test_runs_that_are_no_seeds_of_one_method_are_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             table(runs, group=True, radii=[0])
+
+
+def logged(name, **settings):
+    """A run of ours at sigma 0.25, with times of its own and some settings changed."""
+    run = sj.read_run(FILES / "run-v1.tsv", name=name)
+    time = run.time + sum(name.encode())
+    return dataclasses.replace(run, time=time, settings={**run.settings, **settings})
+
+
+def test_a_log_without_settings_is_no_seed_of_logs_with_them():
+    ours = [logged(f"a-0.25-seed{k}", weights=str(k)) for k in range(2)]
+    published = at(0.25, [0.9, 0.1, 0.5], "a-0.25", index=ours[0].index, label=ours[0].label)
+    assert rows(ours, group=True, radii=[0])[0]["runs"] == "2"
+    renamed = dataclasses.replace(published, name="a-0.25-seed2")
+    for runs, message in [
+        ([*ours, published], "both a at sigma 0.25"),
+        ([*ours, renamed], "a-0.25-seed2 has no settings"),
+        ({"a": [published, *ours]}, "a-0.25 has no settings"),
+    ]:
+        for function in (sj.report, sj.plot.certified_accuracy, sj.plot.top_probability):
+            with pytest.raises(ValueError, match=message):
+                function(runs, group=True)
+        with pytest.raises(ValueError, match=message):
+            sj.upper_envelope(runs, [0], group=True)
+    assert len(rows({"a": ours, "paper": [published]}, group=True, radii=[0])) == 2
+
+
+def test_logs_without_settings_must_agree_in_what_they_show():
+    few = at(1.0, [2.46, 2.46, 1], "a-1-seed1")  # The ceiling of 1,000 samples.
+    many = at(1.0, [3.81, 3.81, 1], "a-1-seed2")  # That of 100,000.
+    with pytest.raises(ValueError, match=r"radii above 2\.46"):
+        table([many, few], group=True)
+    with pytest.raises(ValueError, match="both a at sigma 1"):
+        table([many, at(1.0, [3.81, 3.81, 2], "a-1")], group=True)
+    counted = [at(1.0, [1], count=np.array([n - 9]), num_samples=np.array([n])) for n in (99, 999)]
+    with pytest.raises(ValueError, match="differ: num_samples"):
+        table({"a": counted}, group=True)
+
+
+def test_a_repeated_run_is_not_a_second_seed():
+    warnings.filterwarnings("ignore", ".*cover different inputs")
+    run = logged("first")
+    rounded_otherwise = dataclasses.replace(logged("again"), radius=run.radius * 0.999)
+    part = logged("part", indices="fewer").select(run.index[:2])
+    published = at(1.0, np.arange(1, 21) / 10)
+    timed_again = dataclasses.replace(published, time=published.time + 1)
+    for runs in (
+        [run, logged("again")],
+        [run, rounded_otherwise],
+        [run, part],
+        [published, timed_again],
+        [published, timed_again.select(range(10))],
+    ):
+        with pytest.raises(ValueError, match="they are the same run"):
+            table({"a": runs}, group=True, radii=[0])
+
+
+def test_other_weights_make_a_seed_and_another_key_only_warns():
+    # Both have the same three radii, as different models may on a few easy inputs.
+    (row,) = rows({"a": [logged("a"), logged("b", weights="other")]}, group=True, radii=[0])
+    assert row["runs"] == "2"
+    with pytest.warns(UserWarning, match="same model with two keys"):
+        table({"a": [logged("a"), logged("b", seed=1)]}, group=True, radii=[0])
 
 
 @pytest.mark.parametrize("name", ["m{}-1", "m-{}", "m-1-seed{}"])
