@@ -85,7 +85,7 @@ def logged(name, **settings):
 
 def test_a_log_without_settings_is_no_seed_of_logs_with_them():
     ours = [logged(f"a-0.25-seed{k}", weights=str(k)) for k in range(2)]
-    published = at(0.25, [0.9, 0.1, 0.5], "a-0.25", index=ours[0].index, label=ours[0].label)
+    published = at(0.25, [0.4, 0.1, 0.5], "a-0.25", index=ours[0].index, label=ours[0].label)
     assert rows(ours, group=True, radii=[0])[0]["runs"] == "2"
     renamed = dataclasses.replace(published, name="a-0.25-seed2")
     for runs, message in [
