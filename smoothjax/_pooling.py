@@ -6,7 +6,6 @@ a pixel, so `P P^T = I`. If e is `N(0, sigma^2 I)`, then so is `P e`, in its own
 smoothed classifier. No row mixes channels, so the same holds with a sigma for each channel.
 """
 
-import copy
 from typing import NamedTuple
 
 import jax
@@ -16,10 +15,24 @@ from flax import nnx
 from smoothjax._noise.base import Noise, Shape
 from smoothjax._noise.gaussian import Gaussian
 from smoothjax._program.modules import Model
-from smoothjax._staged import is_staged
 
 
-class StartsByPooling(nnx.Module):
+class Pooled(NamedTuple):
+    """A model as `rest(pool(x, side))`. With a side of 1, `rest` is the model itself."""
+
+    side: int
+    rest: Model
+
+
+class MayPool:
+    """A model that can say whether it starts with `pool`."""
+
+    def _split_pooling(self, shape: Shape) -> Pooled | None:
+        """Its pooling and the rest of it, for inputs that each have this shape."""
+        raise NotImplementedError
+
+
+class StartsByPooling(nnx.Module, MayPool):
     """A network of images that is `after_pooling` of `pool`, by construction."""
 
     input_shape: Shape
@@ -34,31 +47,23 @@ class StartsByPooling(nnx.Module):
     def after_pooling(self, x: jax.Array) -> jax.Array:
         raise NotImplementedError
 
-
-class Pooled(NamedTuple):
-    """A model as `rest(pool(x, side))`. With a side of 1, `rest` is the model itself."""
-
-    side: int
-    rest: Model
+    def _split_pooling(self, shape: Shape) -> Pooled | None:
+        # A subclass with a `__call__` of its own may do anything before it pools.
+        if type(self).__call__ is not StartsByPooling.__call__ or shape != self.input_shape:
+            return None
+        return Pooled(self.pooling, self.after_pooling)
 
 
 def split_pooling(model: Model, noise: Noise, shape: Shape) -> Pooled:
     """Splits off the pooling that the noise may skip, for inputs that each have this shape."""
-    if is_staged(model):  # Its stages must all see the same noisy copy.
-        sides, rests = zip(*(split_pooling(x, noise, shape) for x in model.models), strict=True)
-        if len(set(sides)) == 1 and sides[0] > 1:
-            (rest := copy.copy(model)).models = rests
-            return Pooled(sides[0], rest)
-    # A subclass with a `__call__` of its own may do anything before it pools.
-    if (
-        isinstance(model, StartsByPooling)
-        and type(model).__call__ is StartsByPooling.__call__
-        and tuple(shape) == model.input_shape
-        and type(noise) is Gaussian
-        and np.ndim(noise.sigma) <= 1
-    ):
-        return Pooled(model.pooling, model.after_pooling)
-    return Pooled(1, model)
+    is_same_for_all_pixels = type(noise) is Gaussian and np.ndim(noise.sigma) <= 1
+    return split_model(model, tuple(shape)) if is_same_for_all_pixels else Pooled(1, model)
+
+
+def split_model(model: Model, shape: Shape) -> Pooled:
+    """Splits off any pooling that the model starts with."""
+    pooled = model._split_pooling(shape) if isinstance(model, MayPool) else None
+    return Pooled(1, model) if pooled is None else pooled
 
 
 def pool(images: jax.Array, side: int) -> jax.Array:
@@ -66,19 +71,21 @@ def pool(images: jax.Array, side: int) -> jax.Array:
     if side == 1:
         return images
     size, height, width, channels = pooled_shape(images.shape, side)
-    lines = images[:, : height * side, : width * side].reshape(
-        size, height, side, width * side * channels
-    )
-    cells = _added([lines[:, :, i] for i in range(side)])
+    whole_squares = images[:, : height * side, : width * side]
+    lines = whole_squares.reshape(size, height, side, width * side * channels)
+    cells = _added([lines[:, :, line] for line in range(side)])
     cells = cells.reshape(size, height, width, side, channels)
-    total = _added([cells[:, :, :, i] for i in range(side)])
+    total = _added([cells[:, :, :, column] for column in range(side)])
+    # Without the barrier, XLA may pool again wherever the result is used.
     return jax.lax.optimization_barrier(total * (1 / side))
 
 
 def _added(parts: list[jax.Array]) -> jax.Array:
     """In pairs, which rounds least. XLA adds slices faster than it sums over a short axis."""
+    if len(parts) == 1:
+        return parts[0]
     half = len(parts) // 2
-    return _added(parts[:half]) + _added(parts[half:]) if half else parts[0]
+    return _added(parts[:half]) + _added(parts[half:])
 
 
 def pooled_size(inputs: jax.Array, side: int) -> jax.Array:
@@ -88,4 +95,7 @@ def pooled_size(inputs: jax.Array, side: int) -> jax.Array:
 
 def pooled_shape(shape: Shape, side: int) -> Shape:
     """The shape that `pool` gives a batch of this one."""
-    return shape if side == 1 else (shape[0], shape[1] // side, shape[2] // side, shape[3])
+    if side == 1:
+        return shape
+    size, height, width, channels = shape
+    return size, height // side, width // side, channels

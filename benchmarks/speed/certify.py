@@ -24,9 +24,9 @@ from benchmarks import timing, torch_models
 from benchmarks.speed import torch_rivals
 from benchmarks.timing import Contender
 from smoothjax import models
-from smoothjax._backend.folding import fold
 from smoothjax._certification.certify import certification
-from smoothjax._planning.steps import make_batch, make_job
+from smoothjax._planning.asking import make_batch
+from smoothjax._planning.steps import make_job
 
 GPU = jax.default_backend() == "gpu"
 KEY, NOISE = jax.random.key(1), sj.Gaussian(0.5)
@@ -110,12 +110,10 @@ def forward(model: nnx.Module, shape: tuple[int, ...], batch: int) -> Contender:
     question = certification(NOISE, 10**6, 100, 0.001, "one_vs_rest", None)
     inputs = make_batch(KEY, x[:1], None, NOISE, False)
     job = make_job(question, model, inputs, NOISE, batch_size=batch, share_noise=False, mesh=None)
-    weights, structure = jax.tree.flatten(
-        jax.device_put(fold(job.program) if job.fused else job.program)
-    )
+    weights, structure = jax.tree.flatten(jax.device_put(job.voter.programs[0]))
     call = jax.jit(
-        lambda weights, x: job.interpreter(jax.tree.unflatten(structure, weights), x),
-        compiler_options=dict(job.options),
+        lambda weights, x: job.compilation.run(jax.tree.unflatten(structure, weights), x),
+        compiler_options=dict(job.compilation.options),
     )
 
     def run(n: int) -> int:

@@ -1,5 +1,10 @@
-"""A model made of stages, in which cheap ones answer most rows."""
+"""The public `Cascade`.
 
+Called as a function, it runs every stage on every row, so that it can be differentiated. In
+`certify` and its kin, planning asks it for its parts and for its voter, which does less work.
+"""
+
+import copy
 import dataclasses
 from collections.abc import Sequence
 
@@ -8,24 +13,33 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from smoothjax._certification.statistics import radius_from_counts
-from smoothjax._data.intake import Intake, intake_of
+from smoothjax._cascades.margins import choose_margins
+from smoothjax._cascades.routing import Routed
+from smoothjax._cascades.rule import Judgement, Rule, check_stage, lead_of
+from smoothjax._data.intake import Intake, admitted, intake_of
 from smoothjax._noise.base import Noise, Shape, check_noise
 from smoothjax._planning.asking import ask
-from smoothjax._pooling import pool, split_pooling
+from smoothjax._pooling import MayPool, Pooled, pool, split_model, split_pooling
 from smoothjax._program.modules import Model, evaluation_copy
-from smoothjax._pytree import static_field
+from smoothjax._program.tracing import call_model
+from smoothjax._pytree import Pytree, static_field
 from smoothjax._sampling.keys import Phase
 from smoothjax._sampling.question import Findings, Question, Stretches
 from smoothjax._sampling.tally import Outputs
-from smoothjax._staged import Staged, each_stage, lead_of
-from smoothjax._validation import Context, check_count, check_inputs, check_labels, is_traced
-
-_TRIED = np.linspace(0, 1, 101)  # Shares of the rows that a stage may pass on.
+from smoothjax._validation import (
+    Context,
+    Numbers,
+    check_count,
+    check_inputs,
+    check_labels,
+    is_traced,
+)
+from smoothjax._voters.composite import Composite
+from smoothjax._voters.direct import DirectVoter
 
 
 @dataclasses.dataclass(eq=False)
-class Cascade(Staged):
+class Cascade(Pytree, Composite, MayPool):
     """A model whose first stage that is sure of a row answers it (after Horvath et al., 2022).
 
     A stage is sure if its top logit leads the next by at least its margin. The last stage answers
@@ -50,32 +64,25 @@ class Cascade(Staged):
         [0 1]
     """
 
+    models: Sequence[Model]
+    margins: Numbers
+    _: dataclasses.KW_ONLY
+    average: bool = static_field(default=False)
     intake: Intake | None = static_field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
         self.models = tuple(self.models)
         for model in self.models:
             evaluation_copy(model)  # It refuses what is no model.
-        xp = jnp if is_traced(self.margins) else np
-        self.margins = margins = xp.array(self.margins, np.float32)
-        if len(self.models) < 2 or margins.shape != (len(self.models) - 1,):
-            raise ValueError(
-                "A cascade needs two models or more, and a list with a margin for each but the "
-                f"last. There are {len(self.models)} models, and margins of shape {margins.shape}."
-            )
-        if xp is np and not (margins >= 0).all():
-            raise ValueError(f"`margins` must be zero or positive, not {margins}.")
-        intakes = [intake_of(model) for model in self.models]
-        named = [intake for intake in intakes if intake.classes is not None]
-        if len(names := {repr(intake.classes) for intake in named}) > 1:
-            raise ValueError(
-                f"The stages name their classes differently: {' and '.join(sorted(names)):.200}. "
-                "If the order is the same, set `intake = None` on all stages but one."
-            )
-        self.intake = next((intake for intake in intakes if intake != Intake()), None)
-        if self.intake is not None and named:
-            classes, guessed = named[0].classes, named[0].guessed
-            self.intake = dataclasses.replace(self.intake, classes=classes, guessed=guessed)
+        self.margins = _checked_margins(self.margins, len(self.models))
+        self.intake = _common_intake(self.models)
+
+    def __call__(self, x: jax.Array, context: Context = None) -> jax.Array:
+        *earlier, last = self._judgements(x, context)
+        logits = last.logits
+        for judgement in reversed(earlier):  # So the first stage that is sure has the last word.
+            logits = jnp.where(judgement.is_sure[:, None], judgement.logits, logits)
+        return logits
 
     @classmethod
     def calibrate(
@@ -106,59 +113,99 @@ class Cascade(Staged):
         check_noise(noise)
         if not 0 <= max_loss < 1:
             raise ValueError(f"`max_loss` is a share, such as 0.01, not {max_loss}.")
-        x = check_inputs(inputs, integers=noise.accepts_integer_inputs)
+        whole = cls(models, [np.inf] * (len(models) - 1), average=average)
+        x = check_inputs(admitted(whole, inputs), integers=noise.accepts_integer_inputs)
         if labels is not None:
             check_labels(labels, len(x))
-        whole = cls(models, [np.inf] * (len(models) - 1), average=average)
-        intake_of(whole).check_pixels(x)
-        side, rest = split_pooling(whole, noise, x.shape[1:])
+            labels = np.asarray(labels)
         size = check_count("num_samples", num_samples)
+        side, rest = split_pooling(whole, noise, x.shape[1:])
         found = ask(
-            _Verdicts(Stretches.of(Phase.SHARES, [size]), Outputs(size)), key,
-            jax.tree_util.Partial(_verdicts, rest), pool(x, side), noise, context=context,
-            batch_size=None, mesh=None, progress=progress,
-        )  # fmt: skip
-        votes, leads = np.asarray(found).transpose(3, 2, 0, 1)
-        labels = None if labels is None else np.asarray(labels)
-        return cls(models, _margins(votes, leads, labels, noise, max_loss), average=average)
+            _AllOutputs(Stretches.of(Phase.SHARES, [size]), Outputs(size)),
+            key,
+            jax.tree_util.Partial(_votes_and_leads, rest),
+            pool(x, side),
+            noise,
+            context=context,
+            batch_size=None,
+            mesh=None,
+            progress=progress,
+        )
+        votes, leads = np.asarray(found).transpose(3, 2, 0, 1)  # Each [stages, inputs, samples].
+        return cls(models, choose_margins(votes, leads, labels, noise, max_loss), average=average)
+
+    @property
+    def _rule(self) -> Rule:
+        return Rule(jnp.asarray(self.margins, jnp.float32), self.average)
+
+    def _judgements(self, x: jax.Array, context: Context) -> list[Judgement]:
+        """What every stage says of every row."""
+        judgements: list[Judgement] = []
+        before = None
+        for number, stage in enumerate(self.models):
+            own = call_model(stage, x, context)
+            check_stage(jnp.shape(own), jnp.shape(own if before is None else before))
+            judgements.append(self._rule.judge(number, own, before))
+            before = judgements[-1].logits
+        return judgements
+
+    def _parts(self) -> Sequence[Model] | None:
+        # A subclass with a `__call__` of its own is a model like any other.
+        return self.models if type(self).__call__ is Cascade.__call__ else None
+
+    def _voter(self, parts: Sequence[DirectVoter]) -> Routed:
+        return Routed.of(parts, self._rule)
+
+    def _split_pooling(self, shape: Shape) -> Pooled | None:
+        """Only if all stages pool alike, since they must all see the same noisy copy."""
+        each = [split_model(stage, shape) for stage in self._parts() or ()]
+        sides = {pooled.side for pooled in each}
+        if len(sides) != 1 or sides == {1}:
+            return None
+        rest = copy.copy(self)
+        rest.models = tuple(pooled.rest for pooled in each)
+        return Pooled(sides.pop(), rest)
 
 
-def _verdicts(cascade: Staged, x: jax.Array, context: Context = None) -> jax.Array:
+def _checked_margins(margins: Numbers, num_stages: int) -> jax.Array | np.ndarray:
+    traced = is_traced(margins)
+    array = jnp.array(margins, np.float32) if traced else np.array(margins, np.float32)
+    if num_stages < 2 or array.shape != (num_stages - 1,):
+        raise ValueError(
+            "A cascade needs two models or more, and a list with a margin for each but the "
+            f"last. There are {num_stages} models, and margins of shape {array.shape}."
+        )
+    if not traced and not (array >= 0).all():
+        raise ValueError(f"`margins` must be zero or positive, not {array}.")
+    return array
+
+
+def _common_intake(stages: Sequence[Model]) -> Intake | None:
+    """That of the first stage that has one, with the classes of any stage that names them."""
+    intakes = [intake for intake in map(intake_of, stages) if intake != Intake()]
+    named = [intake for intake in intakes if intake.classes is not None]
+    names = sorted({repr(intake.classes) for intake in named})
+    if len(names) > 1:
+        raise ValueError(
+            f"The stages name their classes differently: {' and '.join(names):.200}. "
+            "If the order is the same, set `intake = None` on all stages but one."
+        )
+    if named:
+        return dataclasses.replace(intakes[0], classes=named[0].classes, guessed=named[0].guessed)
+    return intakes[0] if intakes else None
+
+
+def _votes_and_leads(cascade: Cascade, x: jax.Array, context: Context = None) -> jax.Array:
     """Each stage's class and lead, as `[rows, stages, 2]`."""
-    pairs = (
-        jnp.stack([logits.argmax(1).astype(jnp.float32), lead_of(logits)], -1)
-        for logits in each_stage(cascade, x, context)
-    )
-    return jnp.stack(list(pairs), 1)
+    pairs = [
+        jnp.stack([logits.argmax(1).astype(jnp.float32), lead_of(logits)], axis=-1)
+        for logits, _ in cascade._judgements(x, context)
+    ]
+    return jnp.stack(pairs, axis=1)
 
 
-class _Verdicts(Question[jax.Array]):
+class _AllOutputs(Question[jax.Array]):
     def answer(
         self, noise: Noise, shape: Shape, findings: Findings, faults: jax.Array
     ) -> jax.Array:
         return jnp.where(faults[:, None, None, None] == 0, findings.totals, jnp.nan)
-
-
-def _margins(
-    votes: np.ndarray, leads: np.ndarray, labels: np.ndarray | None, noise: Noise, max_loss: float
-) -> list[float]:
-    """From `[stages, inputs, samples]`. Going backwards, each stage gets its part of the loss."""
-    if np.isnan(leads).any() or not leads.size:
-        raise ValueError("Calibration needs some inputs, and finite logits from every stage.")
-    truth = labels
-    if truth is None:
-        truth = np.array([np.bincount(row).argmax() for row in votes[-1].astype(int)])
-    right, size = votes == truth[:, None], votes.shape[2]
-    radii = np.asarray(radius_from_counts(np.arange(size + 1), size, noise))
-    best, later, margins = radii[right[-1].sum(1)], right[-1], list[float]()
-    if not best.any():
-        raise ValueError("The last stage certifies no input, so no margin can be chosen.")
-    for used, (own, lead) in enumerate(zip(right[-2::-1], leads[-2::-1], strict=True), 1):
-        margin, allowed = np.inf, max_loss * used / (len(votes) - 1) * best.sum()
-        for smaller in [*np.quantile(lead, _TRIED)[::-1], 0]:
-            losses = best - radii[np.where(lead >= smaller, own, later).sum(1)]
-            if (losses if labels is not None else np.maximum(losses, 0)).sum() > allowed:
-                break
-            margin = float(smaller)
-        later, margins = np.where(lead >= margin, own, later), [margin, *margins]
-    return margins

@@ -17,8 +17,8 @@ from smoothjax._certification.statistics import describe_shortfall, score_from_c
 from smoothjax._derivatives import without_gradient
 from smoothjax._noise.ablation import MOST_CHANNELS
 from smoothjax._noise.base import Noise, Shape, check_noise
-from smoothjax._planning.asking import ask
-from smoothjax._planning.steps import check_accepted, make_batch
+from smoothjax._planning.asking import ask, make_batch
+from smoothjax._planning.steps import check_accepted
 from smoothjax._program.modules import Model
 from smoothjax._pytree import Pytree, static_field
 from smoothjax._sampling.keys import Phase, as_key

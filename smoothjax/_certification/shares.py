@@ -12,13 +12,12 @@ from smoothjax._backend.tuning import tuning_for
 from smoothjax._derivatives import without_gradient
 from smoothjax._devices.layout import Layout, check_mesh, home_device
 from smoothjax._noise.base import Noise, Shape, is_added
-from smoothjax._planning.asking import ask
-from smoothjax._planning.steps import make_batch
+from smoothjax._planning.asking import ask, make_batch
 from smoothjax._pooling import pool, split_pooling
 from smoothjax._program.modules import Model, evaluation_copy
 from smoothjax._program.tracing import call_model, trace_model
-from smoothjax._sampling.forward import Batch
 from smoothjax._sampling.keys import Phase, keyed_noise, phase_keys
+from smoothjax._sampling.noisy_rows import Batch
 from smoothjax._sampling.question import Findings, Question, Stretches
 from smoothjax._sampling.tally import Votes
 from smoothjax._validation import Context, as_float, check_count, check_positive

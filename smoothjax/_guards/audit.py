@@ -2,28 +2,32 @@
 
 Rows are picked at random from the real batches, and run again alone. A batch of another size may
 round differently, but rounding does not depend on the values of the other rows. So where the two
-outputs differ, the row also runs in a whole batch of its own copies. What differs there from the
-row alone is rounding, up to a limit. What differs from the real batch is the work of other rows.
+outputs differ, the row also runs in a whole batch of its own copies. That gives three outputs:
+
+    in its real batch  <- the work of other rows ->  among its copies  <- rounding ->  alone
 
 An audited row counts as it is alone. If it differs by more than rounding, it has *moved*. A model
 with a jump, such as a choice between experts, moves a rare row by rounding, so one is no refusal.
+A moved row has *flipped* if its vote changed and no such jump can explain that.
 """
 
+import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from smoothjax._backend.compilation import Compilation
 from smoothjax._devices.layout import Layout
-from smoothjax._guards.rounding import gap, own_sizes, typical_lead, typical_size
+from smoothjax._guards.rounding import Rounding, gap, own_sizes, typical_lead, typical_size
 from smoothjax._guards.rows import RowGuard, Rows, copies
-from smoothjax._program.interpreter import Interpreter
 
-_FEWEST = 64  # Audits of an input, on average. From 4,096 samples on, their root is more.
+_FEWEST_AUDITS = 64  # Of an input, on average. From 4,096 samples on, their root is more.
+# An input with more flipped rows, or more moved ones, gets the model refused.
 _MOST_FLIPPED = 1
-_MOST_MOVED = 8  # Besides a quarter of the audits.
+_MOST_MOVED = 8  # Besides a quarter of its audits.
 
 
 class Audits(NamedTuple):
@@ -33,7 +37,7 @@ class Audits(NamedTuple):
         made: The rows that were run again.
         moved: Those whose output differed by more than rounding.
         flipped: Those among them whose vote changed, where no jump can explain that.
-        refusals: Positive once those were too many.
+        refusals: Positive once those were too many. It is a count so that replicas can add it.
         rounding: The gap that rounding is known to explain.
     """
 
@@ -46,79 +50,158 @@ class Audits(NamedTuple):
     @classmethod
     def none(cls, size: int) -> "Audits":
         """Before any audit, on the host."""
-        return cls._make(np.zeros(size, dtype) for dtype in (*[np.int32] * 4, np.float32))
+        counts = np.zeros(size, np.int32)
+        return cls._make([counts, counts, counts, counts, np.zeros(size, np.float32)])
 
     @property
     def failed(self) -> jax.Array:
         return (self.refusals > 0).any()
 
     def judged(self) -> "Audits":
-        many = (self.flipped > _MOST_FLIPPED) | (self.moved > _MOST_MOVED + self.made // 4)
-        return self._replace(refusals=jnp.where(many, 1, self.refusals))
+        """With a refusal for each input whose findings are too many."""
+        too_many_flipped = self.flipped > _MOST_FLIPPED
+        too_many_moved = self.moved > _MOST_MOVED + self.made // 4
+        refusals = jnp.where(too_many_flipped | too_many_moved, 1, self.refusals)
+        return self._replace(refusals=refusals)
 
     def joined(self, own: "Audits", layout: Layout) -> "Audits":
-        """Joins what each replica has found since these audits."""
+        """Adds what every replica has found since these audits. `own` is where this one is now."""
         news = layout.total(jax.tree.map(jnp.subtract, own, self))
-        news = news._replace(rounding=news.rounding / layout.replicas)
+        news = news._replace(rounding=news.rounding / layout.replicas)  # It is no count.
         return jax.tree.map(jnp.add, self, news).judged()
 
 
 def is_picked(bits: jax.Array, num_samples: jax.Array) -> jax.Array:
-    """Whether to audit each row, from a random uint32 and the most samples that it counts among."""
+    """Whether to audit each row, from a random uint32 and the samples that it counts among."""
     size = num_samples.astype(jnp.float32)
-    return (bits >> 8).astype(jnp.float32) * size < 2**24 * jnp.maximum(jnp.sqrt(size), _FEWEST)
+    audits = jnp.maximum(jnp.sqrt(size), _FEWEST_AUDITS)
+    # The chance is `audits / size`. Float32 holds the top 24 bits exactly.
+    return (bits >> 8).astype(jnp.float32) * size < 2**24 * audits
 
 
-def audit(
-    guard: RowGuard,
-    run: Interpreter,
-    rows: Rows,
-    slots: jax.Array,
-    picked: jax.Array,
-    vote: Callable[[jax.Array], jax.Array] | None,
-    audits: Audits,
-) -> tuple[jax.Array, Audits]:
-    """Runs a batch, and audits the picked rows. Returns the outputs to count.
+class _Verdict(NamedTuple):
+    """The audit of one row. `rounding` is what is now known for its input."""
 
-    Args:
-        slots: Which input each row is a copy of.
-        vote: Gives the classes that rows of logits vote for. None for outputs of other kinds.
+    moved: jax.Array
+    flipped: jax.Array
+    rounding: jax.Array
+
+
+class _Progress(NamedTuple):
+    """How far the audits of a batch have come.
+
+    Attributes:
+        outputs: Those of the batch, with each audited row as it is alone.
+        pending: Whether each row waits for its audit.
+        audited: Whether it has had it.
     """
-    batch, (least, most, is_fine) = run(guard.batched, *rows), guard.rounding
 
-    def check(carry: tuple[jax.Array, jax.Array, Audits]) -> tuple[jax.Array, jax.Array, Audits]:
-        outputs, turns, audits = carry
-        place, size = turns.argmax(), typical_size(batch)
-        row, slot, batched = rows.at(place), slots[place], batch[place][None]
-        alone, known = guard.alone(run, row).astype(batch.dtype)[None], audits.rounding[slot]
-        # Other rows have no effect at all on an honest model, so theirs is measured more finely.
-        sizes = jnp.clip(typical_lead(batch), size / 4, size) if vote else own_sizes(batch)
+    outputs: jax.Array
+    pending: jax.Array
+    audited: jax.Array
+    audits: Audits
 
-        def explain() -> tuple[jax.Array, jax.Array, jax.Array]:
-            everywhere = run(guard.batched, *copies(row, len(batch)))
-            here, shown = everywhere[place][None], gap(everywhere, alone, sizes).max()
-            rounding = jnp.maximum(known, jnp.where(shown > most, 0, 2 * shown))
-            by_others = gap(batched, here, sizes)[0] > least + rounding
-            moved = by_others | (gap(batched, alone, size)[0] > most)
-            # Outputs that are whole numbers, such as one-hot classes, have a jump at each boundary.
-            by_place = (gap(everywhere, here, size) > most).any() & (alone % 1 != 0).any()
-            flipped = moved & (by_others | by_place | is_fine)
-            flipped &= (vote(batched) != vote(alone)).any() if vote else True
-            return moved, flipped, jnp.minimum(rounding, most - least)
 
-        differs = gap(batched, alone, sizes)[0] > least + known
-        moved, flipped, rounding = jax.lax.cond(differs, explain, lambda: (False, False, known))
+@dataclasses.dataclass(frozen=True)
+class Auditor:
+    """One batch that has run, and the means to run its rows again.
+
+    Attributes:
+        slots: Which input each row is a copy of.
+        vote: Gives the classes that rows of logits vote for. None where more than the class is
+            used of an output, so that any move counts as a flip.
+        outputs: The model's outputs on the batch.
+        rounding: The gaps that rounding may cause in this model.
+    """
+
+    guard: RowGuard
+    compilation: Compilation
+    rows: Rows
+    slots: jax.Array
+    vote: Callable[[jax.Array], jax.Array] | None
+    outputs: jax.Array
+    rounding: Rounding
+
+    @classmethod
+    def of(
+        cls,
+        guard: RowGuard,
+        compilation: Compilation,
+        rows: Rows,
+        slots: jax.Array,
+        vote: Callable[[jax.Array], jax.Array] | None,
+    ) -> Self:
+        """Runs the batch."""
+        outputs = compilation.run(guard.batched, *rows)
+        return cls(guard, compilation, rows, slots, vote, outputs, guard.rounding)
+
+    def audit(self, picked: jax.Array, audits: Audits) -> tuple[jax.Array, Audits]:
+        """Audits the picked rows, one at a time. Returns the outputs to count."""
+
+        def goes_on(progress: _Progress) -> jax.Array:
+            return progress.pending.any() & ~progress.audits.failed
+
+        start = _Progress(self.outputs, picked, jnp.zeros_like(picked), audits)
+        end = jax.lax.while_loop(goes_on, self._audit_next, start)
+        return end.outputs, end.audits
+
+    def _audit_next(self, progress: _Progress) -> _Progress:
+        place = progress.pending.argmax()
+        slot = self.slots[place]
+        audits = progress.audits
+        alone = self.guard.alone(self.compilation, self.rows.at(place)).astype(self.outputs.dtype)
+        verdict = self._judge(place, alone[None], audits.rounding[slot])
+
         audits = audits._replace(
             made=audits.made.at[slot].add(1),
-            moved=audits.moved.at[slot].add(moved.astype(jnp.int32)),
-            flipped=audits.flipped.at[slot].add(flipped.astype(jnp.int32)),
-            rounding=audits.rounding.at[slot].set(rounding),
+            moved=audits.moved.at[slot].add(verdict.moved.astype(jnp.int32)),
+            flipped=audits.flipped.at[slot].add(verdict.flipped.astype(jnp.int32)),
+            rounding=audits.rounding.at[slot].set(verdict.rounding),
         )
-        # What changed one vote has likely changed others in the same batch.
-        turns = jnp.where(flipped & (slots == slot) & (turns == 0), 1, turns).at[place].set(-1)
-        return outputs.at[place].set(alone[0]), turns, audits.judged()
+        audited = progress.audited.at[place].set(True)
+        # What changed one vote has likely changed others of that input in the same batch.
+        suspects = verdict.flipped & (self.slots == slot)
+        return _Progress(
+            outputs=progress.outputs.at[place].set(alone),
+            pending=(progress.pending | suspects) & ~audited,
+            audited=audited,
+            audits=audits.judged(),
+        )
 
-    # A row's turn is 1 while it waits for its audit, and -1 after it.
-    start = batch, picked.astype(jnp.int32), audits
-    outputs, _, audits = jax.lax.while_loop(lambda c: (c[1] > 0).any() & ~c[2].failed, check, start)
-    return outputs, audits
+    def _judge(self, place: jax.Array, alone: jax.Array, known_rounding: jax.Array) -> _Verdict:
+        """Compares a row in its batch with the same row alone. Both have a batch axis of one."""
+        least, most, is_fine = self.rounding
+        in_batch = self.outputs[place][None]
+        # Gaps are shares of a size. Rounding goes by the size of the outputs. But other rows have
+        # no effect at all on an honest model, so theirs is measured against a finer one.
+        size = typical_size(self.outputs)
+        if self.vote is None:
+            fine_size = own_sizes(self.outputs)
+        else:
+            fine_size = jnp.clip(typical_lead(self.outputs), size / 4, size)
+
+        def unremarkable() -> _Verdict:
+            return _Verdict(jnp.bool_(False), jnp.bool_(False), known_rounding)
+
+        def explain() -> _Verdict:
+            own_copies = copies(self.rows.at(place), len(self.outputs))
+            at_each_place = self.compilation.run(self.guard.batched, *own_copies)
+            among_copies = at_each_place[place][None]
+
+            # Twice what the copies show is taken for rounding, unless it is too large to be that.
+            shown = gap(at_each_place, alone, fine_size).max()
+            rounding = jnp.maximum(known_rounding, jnp.where(shown > most, 0, 2 * shown))
+            by_other_rows = gap(in_batch, among_copies, fine_size)[0] > least + rounding
+            moved = by_other_rows | (gap(in_batch, alone, size)[0] > most)
+
+            # Outputs that are whole numbers, such as one-hot classes, have a jump at each boundary.
+            may_be_smooth = (alone % 1 != 0).any()
+            by_its_place = may_be_smooth & (gap(at_each_place, among_copies, size) > most).any()
+            # In float32, rounding is too fine to cross a jump by chance.
+            flipped = moved & (by_other_rows | by_its_place | is_fine)
+            if self.vote is not None:
+                flipped &= (self.vote(in_batch) != self.vote(alone)).any()
+            return _Verdict(moved, flipped, jnp.minimum(rounding, most - least))
+
+        differs = gap(in_batch, alone, fine_size)[0] > least + known_rounding
+        return jax.lax.cond(differs, explain, unremarkable)

@@ -1,15 +1,14 @@
-"""What the parts of a model require of a certification, as a denoiser requires its sigma."""
+"""What the parts of a model require of a certification, as a denoiser requires its sigma.
+
+A part may be anywhere inside a user's own function, where no search would find it. So it speaks up
+itself, while the model is traced.
+"""
 
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator
 
-import jax
-import numpy as np
-
-from smoothjax._data.intake import intake_of
 from smoothjax._noise.base import Noise
-from smoothjax._validation import is_traced
 
 Demand = Callable[[Noise], None]  # It raises if its part is not to be certified with this noise.
 _MADE = contextvars.ContextVar[list[Demand] | None]("demands", default=None)
@@ -17,22 +16,19 @@ _MADE = contextvars.ContextVar[list[Demand] | None]("demands", default=None)
 
 def demand(check: Demand) -> None:
     """For a module's `__call__`. Only a module that is really called thus has a say."""
-    if (made := _MADE.get()) is not None:
+    made = _MADE.get()
+    if made is not None:
         made.append(check)
 
 
 @contextlib.contextmanager
-def demands_met(model: object, noise: Noise, inputs: jax.Array | np.ndarray) -> Iterator[None]:
-    """Encloses the tracing of a model, and then runs the checks that its parts asked for.
-
-    A model that knows how its inputs are read, from a checkpoint or a hub, also checks them.
-    """
-    token = _MADE.set(made := list[Demand]())
+def demands_met(noise: Noise) -> Iterator[None]:
+    """Encloses the tracing of a model, and then runs the checks that its parts asked for."""
+    made: list[Demand] = []
+    token = _MADE.set(made)
     try:
         yield
     finally:
         _MADE.reset(token)
     for check in made:
         check(noise)
-    if not is_traced(inputs):
-        intake_of(model).check_pixels(inputs)

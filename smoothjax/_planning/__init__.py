@@ -1,1 +1,4 @@
-"""From the arguments of a public function to a job for the engine, and to its answer."""
+"""From the arguments of a public function to its answer.
+
+`asking.ask` is the entry. `steps.make_job` lists the decisions that come before the first sample.
+"""

@@ -1,22 +1,27 @@
-"""The common entry of `certify` and its kin."""
+"""The common entry of `certify` and its kin: check the arguments, plan a job, and run it."""
 
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
+from smoothjax._data.intake import admitted
 from smoothjax._devices.hosts import check_same_everywhere
 from smoothjax._display import progress_bar
-from smoothjax._noise.base import Noise
-from smoothjax._planning.steps import make_batch, make_job
+from smoothjax._noise.base import Noise, check_noise
+from smoothjax._planning.steps import make_job
 from smoothjax._program.modules import Model
-from smoothjax._sampling.driver import Driver
+from smoothjax._sampling.driver import Driver, Slots
 from smoothjax._sampling.enclosed import run_enclosed
 from smoothjax._sampling.engine import first_state
+from smoothjax._sampling.job import Job
+from smoothjax._sampling.keys import input_keys, one_seed
+from smoothjax._sampling.noisy_rows import Batch
 from smoothjax._sampling.question import Answer, Question
-from smoothjax._validation import Context, is_enclosed
+from smoothjax._validation import Context, check_context, check_inputs, is_enclosed
 
 
 def ask(
@@ -34,25 +39,49 @@ def ask(
     on_slice: Callable[[float], None] = lambda _: None,
 ) -> Answer:
     """Answers a question. `on_slice` gets the share of the work that is done, and may raise."""
-    batch = make_batch(key, inputs, context, noise, share_noise)
+    batch = make_batch(key, admitted(model, inputs), context, noise, share_noise)
     job = make_job(
         question, model, batch, noise, batch_size=batch_size, share_noise=share_noise, mesh=mesh
     )
-    size, each = len(batch.inputs), int(question.stretches.ends[-1])
     if is_enclosed(job, batch):
         return run_enclosed(job, batch)
-    weights = [(member.program.weights, member.margin) for member in job.members]
     check_same_everywhere(
-        job.layout.mesh, key=batch.keys, inputs=batch[:2], model=weights, noise=noise
+        job.layout.mesh,
+        key=batch.keys,
+        inputs=(batch.inputs, batch.context),
+        model=job.voter,
+        noise=noise,
     )
-    driver = Driver(job, batch, first_state(job, size, size))
+    return _run_in_slices(job, batch, progress, on_slice)
+
+
+def make_batch(
+    key: jax.Array, inputs: ArrayLike, context: Context, noise: Noise, share_noise: bool
+) -> Batch:
+    """Checks the inputs and their context, and derives their keys."""
+    check_noise(noise)
+    array = check_inputs(inputs, integers=noise.accepts_integer_inputs)
+    size = len(array)
+    context = jax.tree.map(jnp.asarray, check_context(context, size))
+    keys = jnp.tile(one_seed(key), (size, 1)) if share_noise else input_keys(key, size)
+    return Batch(array, context, keys)
+
+
+def _run_in_slices(
+    job: Job[Answer], batch: Batch, progress: bool, on_slice: Callable[[float], None]
+) -> Answer:
+    size = len(batch.inputs)
+    each = int(job.question.stretches.ends[-1])
+    driver = Driver(job, Slots(batch, first_state(job, size, size)))
     done = np.zeros(size, bool)
     with progress_bar(progress, "sample", size * each, 0, scaled=True) as bar:
         while not done.all():
             while driver.is_ready:
                 driver.start()
-            done, position = (report := driver.wait()).done, report.position
-            samples = int(np.where(done, each, position).sum(dtype=np.int64))
+            end = driver.wait()
+            done = end.done
+            # An input that has stopped early counts as if it had had all of its samples.
+            samples = int(np.where(done, each, end.position).sum(dtype=np.int64))
             bar.update(samples - bar.n)
             on_slice(samples / (size * each))
     return driver.answer()

@@ -1,8 +1,11 @@
-"""Certifying a whole data set, in a way that survives an interruption."""
+"""Certifying a whole data set, in a way that survives an interruption.
+
+`Setup` plans the job and describes the run. The log then says which inputs are missing, those go
+through the engine's `stream`, and each one's findings become a row as soon as it is finished.
+"""
 
 import dataclasses
 import functools
-import sys
 from pathlib import Path
 from typing import Literal
 
@@ -10,37 +13,30 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
-from tqdm import tqdm
 
 from smoothjax._certification.certify import continued
 from smoothjax._certification.stopping import Stop
-from smoothjax._data.intake import check_data
 from smoothjax._data.labelled import DataLike
-from smoothjax._data.opening import choose_examples
-from smoothjax._devices.hosts import check_same_everywhere, digest, to_numpy
+from smoothjax._devices.hosts import digest
 from smoothjax._display import progress_bar
 from smoothjax._files.atomic import PathLike
-from smoothjax._files.formats import describe, describe_seed, versions
-from smoothjax._noise.base import Noise, check_noise
-from smoothjax._planning.steps import make_job
+from smoothjax._files.formats import describe
+from smoothjax._noise.base import Noise
 from smoothjax._program.modules import Model
-from smoothjax._runs.behaviour import contradiction, describe_model
+from smoothjax._runs.begun import Begun, open_begun
+from smoothjax._runs.behaviour import contradiction
 from smoothjax._runs.columns import no_rows, sparse_votes
 from smoothjax._runs.earlier import Earlier, read_earlier
+from smoothjax._runs.forecast import Forecast
 from smoothjax._runs.inputs import Data, check_shard, rows_to_judge, warn_near_chance
 from smoothjax._runs.log import Log, open_log
 from smoothjax._runs.reading import run_name
 from smoothjax._runs.run import Run, proved
 from smoothjax._runs.settings import Options, Settings
-from smoothjax._runs.tasks import task_for
-from smoothjax._sampling.job import Job
-from smoothjax._sampling.keys import input_keys, one_seed, seed_words
-from smoothjax._sampling.question import Start
-from smoothjax._sampling.stream import Finished, stream
-from smoothjax._validation import Context, Numbers, check_count, check_labels
-
-_LONG = 300  # Seconds. A longer run says how long it will take.
-_EXAMPLES = 8  # Inputs on which a model is tried, if its rows may depend on each other.
+from smoothjax._runs.setup import Setup, log_path
+from smoothjax._runs.tasks import pose
+from smoothjax._sampling.stream import Sampled, stream, unsampled
+from smoothjax._validation import Context, Numbers, check_count
 
 
 def certify_dataset(
@@ -102,138 +98,136 @@ def certify_dataset(
             batch full. It changes no result, and each row is stored as soon as it is finished.
         progress: Whether to show a progress bar.
     """
-    number, count = check_shard(shard)
-    file = None if path is None else Path(path).expanduser()
-    if not isinstance(reuse, PathLike | None):
-        raise TypeError(f"`reuse` must be the path of a log, not a {type(reuse).__name__}.")
-    reuse = None if reuse is None else Path(reuse).expanduser()
-    if reuse is not None and file is not None and reuse.resolve() == file.resolve():
+    part = check_shard(shard)
+    file = log_path(path)
+    reused_file = log_path(reuse, "reuse")
+    if file and reused_file and file.resolve() == reused_file.resolve():
         raise ValueError("`path` must differ from `reuse`, since the earlier log is never changed.")
-    check_noise(noise)
-    examples, chosen = choose_examples(
-        inputs, labels, context, every=every, indices=indices, integers=noise.accepts_integer_inputs
-    )
-    source, inputs, labels = inputs, examples.inputs, examples.labels
-    given = Options(
-        noise=describe(noise) or {}, num_samples=num_samples, alpha=alpha, bound=bound, stop=None,
-        num_selection_samples=num_selection_samples, share_noise=share_noise, top_k=top_k,
-    )  # fmt: skip
-    question, options = task_for(noise, given).ask(inputs.shape[1:], stop)
-    options = Options(**{name: np.asarray(value).item() for name, value in vars(options).items()})
-    task = task_for(noise, options)
-    context = jax.tree.map(to_numpy, examples.context)
-    words = one_seed(key) if share_noise else input_keys(key, len(inputs))
-    data = Data(inputs, labels, context, np.broadcast_to(to_numpy(words), (len(inputs), 2)))
-    own = chosen[number::count]
     width = None if chunk_size is None else check_count("chunk_size", chunk_size)
-    job = make_job(
-        question, model, data.read(chosen[:_EXAMPLES]), noise, batch_size=batch_size,
-        share_noise=share_noise and not task.exact, mesh=mesh,
-        num_inputs=min(width or len(own), len(own)),
-    )  # fmt: skip
-    num_logits = job.program.output.shape[1]
-    task.check_logits(num_logits)
-    check_data(model, source, getattr(inputs, "classes", None), num_logits)
-    check_labels(labels, len(inputs), num_logits)
+    data = Data.of(
+        key,
+        inputs,
+        labels,
+        noise,
+        context=context,
+        every=every,
+        indices=indices,
+        share_noise=share_noise,
+    )
+    options = Options(
+        noise=describe(noise) or {},
+        num_samples=num_samples,
+        num_selection_samples=num_selection_samples,
+        alpha=alpha,
+        bound=bound,
+        share_noise=share_noise,
+        stop=None,
+        top_k=top_k,
+    )
+    task, question = pose(noise, options, data.inputs.shape[1:], stop)
+    setup = Setup.of(
+        key, model, data, task, question, part, batch_size=batch_size, mesh=mesh, width=width
+    )
 
-    def settings_at(indices: np.ndarray) -> Settings:
-        if indices.max(initial=-1) >= len(inputs):
-            raise ValueError(
-                f"{reuse} has input {indices.max()}, but there are only {len(inputs)} inputs."
-            )
-        found = data.describe(indices, noise, job.pooling)
-        check_labels(labels, len(inputs), num_logits)  # Now also those that came with the items.
-        return Settings(
-            **vars(options), **found, **describe_model(model, job, data, indices),
-            seed=None if task.exact else _describe_key(key), ceiling=task.most(),
-            versions=versions(), shard=[number, count] if count > 1 else None,
-        )  # fmt: skip
-
-    settings = settings_at(chosen)  # Every shard describes the whole, so that merging can compare.
+    # Every shard describes all the chosen inputs, so that merging can compare the shards.
+    settings = setup.settings_at(data.chosen)
     blank = Run(
-        name="run" if file is None else run_name(file), norm=noise.norm, task=task.name,
-        noise=noise, settings=settings.stored(), **no_rows(),
-    )  # fmt: skip
-    earlier, replay = Earlier(blank, blank), functools.partial(contradiction, job, data)
-    if reuse is not None:
-        earlier = read_earlier(reuse, blank, own, settings_at, replay)
-    shared = {k: repr(v) for k, v in vars(settings).items() if k not in ("logits", "behaviour")}
-    reused = repr([digest([rows.index, rows.count]) for rows in earlier])
-    check_same_everywhere(job.layout.mesh, **shared, reuse=reused)
-    with open_log(file, own, earlier.finished, replay) as log:
-        reached = _fill(log, job, data, earlier, width, progress)
-    if len(reached) == 1 or not reached[0]:
-        return log.rows
-    return dataclasses.replace(log.rows, stage_shares=tuple((reached / reached[0]).tolist()))
+        name="run" if file is None else run_name(file),
+        norm=noise.norm,
+        task=task.name,
+        noise=noise,
+        settings=settings.stored(),
+        **no_rows(),
+    )
+    replay = functools.partial(contradiction, setup.job, data)
+    earlier = Earlier(blank, blank)
+    if reused_file is not None:
+        settings_at = functools.partial(_settings_of_reused, setup, reused_file)
+        earlier = read_earlier(reused_file, blank, setup.own, settings_at, replay)
+    setup.check_same_everywhere(settings, reuse=[digest([run.index, run.count]) for run in earlier])
+
+    with (
+        open_log(file, setup.own, earlier.finished, replay) as log,
+        open_begun(file, setup.job, settings.stored()) as begun,
+    ):
+        shares = _fill(log, setup, earlier, begun, width, progress)
+    return dataclasses.replace(log.rows, stage_shares=shares)
+
+
+def _settings_of_reused(setup: Setup, path: Path, indices: np.ndarray) -> Settings:
+    size = len(setup.data.inputs)
+    if indices.max(initial=-1) >= size:
+        raise ValueError(f"{path} has input {indices.max()}, but there are only {size} inputs.")
+    return setup.settings_at(indices)
 
 
 def _fill(
-    log: Log, job: Job, data: Data, earlier: Earlier, width: int | None, progress: bool
-) -> np.ndarray:
-    """Certifies the inputs that the log lacks. Returns the rows that ran in each stage."""
-    missing, total, num_logits = log.missing(), len(log.indices), job.program.output.shape[1]
-    judged_at, stops = rows_to_judge(data.labels[log.indices]), bool(log.rows.settings["stop"])
-    reached = np.zeros(len(job.members), np.int64)
+    log: Log, setup: Setup, earlier: Earlier, begun: Begun, width: int | None, progress: bool
+) -> tuple[float, ...] | None:
+    """Certifies the inputs that the log lacks. Returns the run's `stage_shares`."""
+    job = setup.job
+    labels = setup.data.labels
+    missing = log.missing()
+    total = len(log.indices)
+    stops = bool(log.rows.settings["stop"])
+    forecast = Forecast(len(missing), int(job.question.stretches.ends[-1]), stops)
+    judged_at = rows_to_judge(labels[log.indices])
+    samples = 0
+    passed_on = np.zeros(len(job.voter.programs) - 1, np.int64)
 
-    def start(indices: np.ndarray) -> Start:
-        candidate, votes, _ = earlier.begun_at(indices, num_logits)
-        return continued(job.question, candidate, votes, data.labels[indices])
+    def start(indices: np.ndarray) -> Sampled:
+        sampled = unsampled(job, indices)
+        if stops or len(earlier.begun):
+            candidate, votes, seconds = earlier.begun_at(indices, setup.num_logits)
+            reused = continued(job.question, candidate, votes, labels[indices])
+            sampled = sampled._replace(start=reused, seconds=seconds)
+        sampled = begun.resumed(sampled)
+        passed_on[:] -= job.voter.rows_passed_on(sampled.record)  # That was in an earlier call.
+        return sampled
 
-    def foretell(pace: float) -> None:
-        samples = len(missing) * int(job.question.stretches.ends[-1])
-        if progress and pace and samples > _LONG * pace:
-            tqdm.write(_forecast(samples, pace, stops), sys.stderr)
-
-    begins = start if stops or len(earlier.begun) else None
     with progress_bar(progress, "input", total, total - len(missing)) as bar:
-        for part in stream(job, data.read, missing, width, begins, foretell):
-            seconds = part.seconds + earlier.begun_at(part.numbers, num_logits)[2]
-            log.append(_as_rows(log.rows, part._replace(seconds=seconds), data.labels))
-            bar.update(len(part.numbers))
-            reached += part.reached.sum(0)
+        for update in stream(job, setup.data.read, start, missing, width):
+            samples += update.samples
+            if update.finished is not None:
+                log.append(_as_rows(log.rows, update.finished, labels))
+                passed_on += job.voter.rows_passed_on(update.finished.record)
+                bar.update(len(update.finished.numbers))
+            begun.follow(update)
+            if progress:
+                forecast.follow(update)
             if len(log.rows) >= judged_at:
-                warn_near_chance(log.rows, num_logits)
+                warn_near_chance(log.rows.label, log.rows.prediction, setup.num_logits)
                 judged_at = total + 1
-    return reached
+    if not len(passed_on) or not samples:
+        return None
+    return 1.0, *(passed_on / samples).tolist()
 
 
-def _forecast(samples: int, pace: float, stops: bool) -> str:
-    minutes = samples / pace / 60
-    time = f"{minutes:.0f} minutes" if minutes < 120 else f"{minutes / 60:,.1f} hours"
-    stopping = "" if stops else "stop early (--stop-within or --stop-at, or `stop`), "
-    return (
-        f"{'Up to ' * stops}{samples:,} samples take {'at most' if stops else 'about'} {time}. "
-        f"To shorten that, {stopping}take fewer inputs (--every) or fewer samples (--num-samples). "
-        "An interrupted log resumes."
-    )
-
-
-def _as_rows(run: Run, part: Finished, labels: np.ndarray) -> Run:
+def _as_rows(run: Run, finished: Sampled, labels: np.ndarray) -> Run:
+    """The rows of finished inputs, with the settings of this run."""
     assert run._task is not None
-    totals, (candidate, best) = np.asarray(part.findings.totals), run._task.choose(part.findings)
-    chosen = np.arange(totals.shape[1]) == candidate[:, None]
-    last = np.array([totals[chosen], np.where(chosen, 0, totals).max(1), totals.sum(1)])
-    best = last if best is None else best
+    findings = finished.start.findings
+    totals = np.asarray(findings.totals)
+    candidate, best_look = run._task.choose(findings)
+    is_candidate = np.arange(totals.shape[1]) == candidate[:, None]
+    count = totals[is_candidate]
+    runner_up_count = np.where(is_candidate, 0, totals).max(1)
+    num_samples = totals.sum(1)
+    if best_look is None:
+        best_look = np.array([count, runner_up_count, num_samples])
+    look_count, look_runner_up_count, look_samples = best_look
     rows = dataclasses.replace(
         run,
-        index=part.numbers,
-        label=labels[part.numbers].astype(np.int64),
-        time=np.round(part.seconds, 6),
+        index=finished.numbers,
+        label=labels[finished.numbers].astype(np.int64),
+        time=np.round(finished.seconds, 6),
         candidate=candidate,
-        count=last[0],
-        runner_up_count=last[1],
-        num_samples=last[2],
-        _look_count=best[0],
-        _look_runner_up_count=best[1],
-        _look_samples=best[2],
+        count=count.astype(np.int64),
+        runner_up_count=runner_up_count.astype(np.int64),
+        num_samples=num_samples,
+        _look_count=look_count,
+        _look_runner_up_count=look_runner_up_count,
+        _look_samples=look_samples,
         _votes=sparse_votes(totals),
     )
-    return proved(rows, best)
-
-
-def _describe_key(key: jax.Array) -> int | str:
-    """The seed of `jax.random.key(seed)` if it is small, or else a fingerprint."""
-    words = np.asarray(seed_words(key))
-    if words.ndim > 1:
-        return digest([words])
-    return describe_seed(int(words[0]) << 32 | int(words[1]))
+    return proved(rows, best_look)

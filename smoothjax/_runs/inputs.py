@@ -4,19 +4,20 @@ import collections
 import dataclasses
 import math
 import numbers
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
-from smoothjax._data.labelled import Readable
-from smoothjax._devices.hosts import digest
-from smoothjax._noise.base import Noise
+from smoothjax._data.labelled import DataLike, Readable
+from smoothjax._data.opening import choose_examples
+from smoothjax._devices.hosts import digest, to_numpy
+from smoothjax._noise.base import Noise, check_noise
 from smoothjax._planning.steps import check_accepted
-from smoothjax._pooling import pooled_size
-from smoothjax._runs.run import Run
-from smoothjax._sampling.forward import Batch
-from smoothjax._validation import Context, check_inputs, input_type, warn
+from smoothjax._sampling.keys import input_keys, one_seed
+from smoothjax._sampling.noisy_rows import Batch
+from smoothjax._validation import Context, Numbers, check_inputs, input_type, warn
 
 _DIGEST_BLOCK = 2**24  # Entries of the inputs. Stored fingerprints depend on it.
 _ENOUGH = 100  # Inputs after which accuracy near chance is reported.
@@ -25,30 +26,73 @@ _LOPSIDED = 0.1  # How far the largest class's share of them may exceed that in 
 
 @dataclasses.dataclass(frozen=True)
 class Data:
-    """The inputs of a run on the host, with their labels, context and keys."""
+    """The inputs of a run on the host, with their labels, context and keys.
 
+    Attributes:
+        source: The inputs as the caller gave them.
+        chosen: The indices of those to certify, in all shards together.
+    """
+
+    source: DataLike
     inputs: Readable
     labels: np.ndarray
     context: Context
     keys: np.ndarray
+    chosen: np.ndarray
+
+    @classmethod
+    def of(
+        cls,
+        key: jax.Array,
+        inputs: DataLike,
+        labels: ArrayLike | None,
+        noise: Noise,
+        *,
+        context: Context,
+        every: int,
+        indices: Numbers | None,
+        share_noise: bool,
+    ) -> Self:
+        """From the arguments of `certify_dataset`."""
+        check_noise(noise)
+        examples, chosen = choose_examples(
+            inputs,
+            labels,
+            context,
+            every=every,
+            indices=indices,
+            integers=noise.accepts_integer_inputs,
+        )
+        size = len(examples.inputs)
+        words = one_seed(key) if share_noise else input_keys(key, size)
+        return cls(
+            source=inputs,
+            inputs=examples.inputs,
+            labels=examples.labels,
+            context=jax.tree.map(to_numpy, examples.context),
+            keys=np.broadcast_to(to_numpy(words), (size, 2)),
+            chosen=chosen,
+        )
 
     def read(self, indices: np.ndarray) -> Batch:
         """Some of the inputs, in the types that JAX will hold them in."""
+
+        def context_rows(array: np.ndarray) -> np.ndarray:
+            return array[indices].astype(jax.dtypes.canonicalize_dtype(array.dtype))
+
         rows = self.inputs[indices] if len(indices) else np.zeros((0, *self.inputs.shape[1:]))
-        context = jax.tree.map(
-            lambda x: x[indices].astype(jax.dtypes.canonicalize_dtype(x.dtype)), self.context
-        )
         rows = np.asarray(rows, input_type(self.inputs.dtype))
-        return Batch._make([rows, context, self.keys[indices]])
+        return Batch._make([rows, jax.tree.map(context_rows, self.context), self.keys[indices]])
 
     def describe(self, chosen: np.ndarray, noise: Noise, pooling: int) -> dict[str, Any]:
         """Fingerprints and checks the chosen inputs, so that a bad one is found before sampling."""
-        step = max(_DIGEST_BLOCK // max(math.prod(self.inputs.shape[1:]), 1), 1)
+        features = max(math.prod(self.inputs.shape[1:]), 1)
+        step = max(_DIGEST_BLOCK // features, 1)
         parts = [chosen[first : first + step] for first in range(0, len(chosen), step)]
 
         def checked(part: np.ndarray) -> jax.Array:
             block = check_inputs(self.inputs[part], integers=noise.accepts_integer_inputs)
-            check_accepted(pooled_size(block, pooling), noise, part)
+            check_accepted(block, noise, pooling, part)
             return block
 
         context = (array[part] for array in jax.tree.leaves(self.context) for part in parts)
@@ -62,43 +106,61 @@ class Data:
         }
 
 
-def check_shard(shard: Any) -> tuple[int, int]:
-    """Which shard to certify, and of how many."""
-    pair = (0, 1) if shard is None else shard
-    if np.shape(pair) != (2,) or not all(isinstance(x, numbers.Integral) for x in pair):
+class Shard(NamedTuple):
+    """One of `size` parts of a run. It takes every `size`-th input, from position `number` on."""
+
+    number: int
+    size: int
+
+    def part_of(self, chosen: np.ndarray) -> np.ndarray:
+        return chosen[self.number :: self.size]
+
+
+def check_shard(shard: Any) -> Shard:
+    """Which shard to certify. None is the only one of one."""
+    if shard is None:
+        return Shard(0, 1)
+    if np.shape(shard) != (2,) or not all(isinstance(x, numbers.Integral) for x in shard):
         raise TypeError(f"`shard` must be two integers, `(k, count)`, not {shard!r}.")
-    if not 0 <= pair[0] < pair[1]:
+    number, size = shard
+    if not 0 <= number < size:
         raise ValueError(
-            f"`shard` is number {pair[0]} of {pair[1]}, but shards count from 0 to one less than "
+            f"`shard` is number {number} of {size}, but shards count from 0 to one less than "
             "their number. For a Slurm array of 8, use `--array=0-7`."
         )
-    return int(pair[0]), int(pair[1])
+    return Shard(int(number), int(size))
 
 
 def rows_to_judge(labels: np.ndarray) -> int:
     """How many of the first inputs are enough to judge accuracy: more if sorted by class."""
-    largest_share = np.unique(labels, return_counts=True)[1].max(initial=0) / max(len(labels), 1)
-    counts, most = collections.Counter[int](), 0
+    _, class_sizes = np.unique(labels, return_counts=True)
+    largest_share = class_sizes.max(initial=0) / max(len(labels), 1)
+    seen = collections.Counter[int]()
+    most = 0
     for rows, label in enumerate(labels.tolist(), 1):
-        counts[label] += 1
-        most = max(most, counts[label])
+        seen[label] += 1
+        most = max(most, seen[label])
         if rows >= _ENOUGH and most / rows <= largest_share + _LOPSIDED:
             return rows
     return len(labels)
 
 
-def warn_near_chance(run: Run, num_logits: int) -> None:
+def warn_near_chance(labels: np.ndarray, answers: np.ndarray, num_logits: int) -> None:
     """Warns if guessing, or the model's own answers in a random order, would do about as well."""
-    if len(run) < _ENOUGH // 4:
+    size = len(labels)
+    if size < _ENOUGH // 4:
         return
-    labels = np.bincount(run.label, minlength=num_logits)
-    answers = np.bincount(run.prediction[run.prediction >= 0], minlength=num_logits)
-    varied = len(run) - labels.max() >= _ENOUGH // 10
-    chance = max(1 / num_logits, varied * float(labels @ answers) / len(run) ** 2)
-    margin = max(2.5 * math.sqrt(chance * (1 - chance) / len(run)), 0.03 * (1 - chance))
-    if (accuracy := run.correct.mean()) < chance + margin:
+    label_counts = np.bincount(labels, minlength=num_logits)
+    answer_counts = np.bincount(answers[answers >= 0], minlength=num_logits)
+    chance = 1 / num_logits
+    # Where nearly all inputs have one label, shuffled answers are right as often as any.
+    if size - label_counts.max() >= _ENOUGH // 10:
+        chance = max(chance, float(label_counts @ answer_counts) / size**2)
+    margin = max(2.5 * math.sqrt(chance * (1 - chance) / size), 0.03 * (1 - chance))
+    accuracy = np.mean(answers == labels)
+    if accuracy < chance + margin:
         warn(
-            f"Accuracy is {accuracy:.0%} on the first {len(run)} inputs, where chance is "
+            f"Accuracy is {accuracy:.0%} on the first {size} inputs, where chance is "
             f"{chance:.1%}. The usual causes: the pixel scale ([0, 1] or [0, 255]), channels first "
             "or last, normalisation that is missing from the model, the label order, weights that "
             "were not loaded, or a model not trained with noise.",

@@ -16,6 +16,7 @@ from smoothjax._devices.hosts import broadcast, on_first_process
 from smoothjax._files.atomic import check_leases, clear_partials, write_atomically, writing
 from smoothjax._files.formats import Format
 from smoothjax._files.locks import locked
+from smoothjax._runs.begun import begun_path
 from smoothjax._runs.columns import header, lines
 from smoothjax._runs.reading import parse_log
 from smoothjax._runs.run import Run, at_indices, joined, take
@@ -137,6 +138,8 @@ def _read_stored(path: Path, settings: Settings) -> tuple[list[str], dict[str, A
     """Returns the text of the log and of the rows that wait, and the settings that are stored."""
     data, stored = path.read_bytes() if path.exists() else b"", read_settings(path)
     waiting, headers = _read_waiting(path), tuple(header(v).encode() for v in (1, 2, 4))
+    if not path.exists():  # Whoever deletes a log wants a new start.
+        begun_path(path).unlink(missing_ok=True)
     for written in (_waiting_path(path), settings_path(path)):
         clear_partials(written)
     if any(titles.startswith(data) for titles in headers) and not (waiting and data in headers):

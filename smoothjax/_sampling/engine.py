@@ -1,30 +1,34 @@
 """The sampling loop: a state, and a pure function that advances it.
 
-Each input has a slot, and has its own stretch. A round (see `schedule`) lays the rows of all slots
-end to end, and each model call takes the next batch of them, on every replica. A round can be
-paused after any call, and goes on as if it had not been. So the clock never decides which rows
-share a batch of the model, or of a cascade's first member.
+Each input has a slot, and is in a stretch of its own. The loop repeats a round of three steps:
+
+1. `plan` gives each slot a quota of rows (see `schedule`).
+2. `run` lays those rows end to end, and gives the voter one batch of them after another.
+3. `settle` takes a look at each slot that has come to the end of its stretch.
+
+A round can be paused after any call, and goes on as if it had not been. So the clock never decides
+which rows share a batch that the engine hands out.
 """
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from smoothjax._guards.audit import Audits
-from smoothjax._guards.nans import weights_are_sound
 from smoothjax._sampling import schedule
-from smoothjax._sampling.calls import Call, Calls, Open, Work
-from smoothjax._sampling.forward import Batch, Forward, Sharing
+from smoothjax._sampling.ballots import BallotBox, Teller
 from smoothjax._sampling.job import Job
-from smoothjax._sampling.question import Findings, find_faults
-from smoothjax._sampling.queues import Queue
+from smoothjax._sampling.noisy_rows import Batch, NoisyRows, Tickets
+from smoothjax._sampling.question import Findings
+from smoothjax._sampling.voter import Booth, Record, Work
 
 
 class State(NamedTuple):
-    """How far each slot has come. Every array has a row for each.
+    """How far each slot has come. Every array has an entry for each.
 
     Attributes:
         done: Whether it needs no more samples.
@@ -32,8 +36,7 @@ class State(NamedTuple):
         position: How many of its samples have run.
         quota: Its rows that are still to run in this round.
         block: Where this round's block of shared noise starts.
-        audits: For each member of the job, None unless it is audited.
-        reached: How many of its rows each later stretch of a cascade has answered or passed on.
+        record: The voter's own record of it.
     """
 
     done: jax.Array
@@ -42,169 +45,270 @@ class State(NamedTuple):
     quota: jax.Array
     block: jax.Array
     findings: Findings
-    audits: tuple[Audits | None, ...]
-    reached: jax.Array
+    record: Record
+
+
+class Advanced(NamedTuple):
+    """The result of `advance`.
+
+    Attributes:
+        spent: The work that it did, in calls.
+        sound: Whether the model's weights are. If not, every vote was for no class.
+        apart: False if the voter has found that the model mixes its rows. The loop then ends.
+    """
+
+    state: State
+    spent: jax.Array
+    sound: jax.Array
+    apart: jax.Array
 
 
 def first_state(job: Job, size: int, filled: int) -> State:
     """The state of `size` slots before any sample, on the host. The first `filled` hold inputs."""
-    one = job.question.tally.layout(job.output)
-    findings = np.zeros((size, *one.shape), one.dtype), job.question.notes(size, one.shape)
-    counters = (np.zeros(size, dtype) for dtype in ("int32", "uint32", "uint32", "uint32"))
-    audits = tuple(Audits.none(size) if member.is_audited else None for member in job.members)
-    done, reached = np.arange(size) >= filled, np.zeros((size, len(audits) - 1), np.uint32)
-    return State._make([done, *counters, Findings._make(findings), audits, reached])
+    one = job.question.tally.layout(job.voter.output)
+    totals = np.zeros((size, *one.shape), one.dtype)
+    arrays = {
+        "done": np.arange(size) >= filled,
+        "stretch": np.zeros(size, np.int32),
+        "position": np.zeros(size, np.uint32),
+        "quota": np.zeros(size, np.uint32),
+        "block": np.zeros(size, np.uint32),
+        "findings": Findings._make([totals, job.question.notes(size, one.shape)]),
+        "record": job.voter.blank_record(size),
+    }
+    return State._make(arrays[name] for name in State._fields)
 
 
 def advance(
     job: Job, batch: Batch, state: State, budget: jax.Array | None, more: jax.Array | bool
-) -> tuple[State, jax.Array, jax.Array]:
-    """Makes about `budget` model calls, or all that are needed.
+) -> Advanced:
+    """Runs rounds until all slots are done, or until a pause. It must run in `Layout.spread`.
 
-    Returns the new state, the number of calls made, and the result of `weights_are_sound`. If
-    `more` inputs are to come, it pauses as soon as the next round would have room for them. It
-    must run inside `Layout.spread`.
+    Args:
+        budget: It pauses after about this many calls. None means never.
+        more: Whether further inputs are to come. It then pauses as soon as the next round would
+            have room for them.
     """
-    forwards = tuple(
-        Forward.of(
-            member.program, job.interpreter, job.noise, job.question, job.pooled(batch),
-            Sharing() if number else job.sharing, job.fused,
-        )
-        for number, member in enumerate(job.members)
-    )  # fmt: skip
-    checks = [weights_are_sound(m.guard.single if m.guard else m.program) for m in job.members]
-    loop = _Loop(job, Calls(job, forwards, batch.keys, sound := jnp.stack(checks).all()))
+    sound = job.voter.has_sound_weights()
+    steps = _Round(job, job.shared_rows(batch), sound)
+    fewest_at_work = jnp.where(more, job.width or 1, 1)
 
     def goes_on(carry: tuple[State, jax.Array]) -> jax.Array:
-        state, calls = carry
-        fewest = jnp.where(more, job.width or 1, 1)
-        has_work = (state.quota > 0).any() | ((~state.done).sum() >= fewest)
-        has_work &= keeps_rows_apart(job, state)
-        return has_work if budget is None else has_work & (calls < budget)
+        state, spent = carry
+        under_way = (state.quota > 0).any()
+        has_work = under_way | ((~state.done).sum() >= fewest_at_work)
+        has_work &= job.voter.keeps_rows_apart(state.record)
+        return has_work if budget is None else has_work & (spent < budget)
 
-    def turn(carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
-        state, calls = loop.plan(carry[0]), carry[1]
-        number = (state.quota.sum(dtype=jnp.uint32) + (loop.rows - 1)) // loop.rows
-        state, last, spent = loop.run(state, number, None if budget is None else budget - calls)
-        return loop.settle(state, last), calls + spent
+    def one_round(carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
+        state, spent = carry
+        state = steps.plan(state)
+        state, latest, cost = steps.run(state, None if budget is None else budget - spent)
+        return steps.settle(state, latest), spent + cost
 
-    state = state._replace(done=state.done | (find_faults(job.noise, job.judged(batch)) != 0))
-    return *jax.lax.while_loop(goes_on, turn, (state, jnp.uint32(0))), sound
+    # An input that the guarantee does not extend to gets no samples.
+    state = state._replace(done=state.done | (job.faults(batch) != 0))
+    state, spent = jax.lax.while_loop(goes_on, one_round, (state, jnp.uint32(0)))
+    return Advanced(state, spent, sound, job.voter.keeps_rows_apart(state.record))
 
 
-def keeps_rows_apart(job: Job, state: State) -> jax.Array:
-    """False once the trial or an audit has found that the model mixes its rows."""
-    trials = [m.guard.passed for m in job.members if m.guard and m.guard.passed is not None]
-    return jnp.stack([True, *trials, *(~x.failed for x in state.audits if x is not None)]).all()
+class _Latest(NamedTuple):
+    """The last call of a round, which alone can hold rows that ran ahead."""
+
+    tickets: Tickets
+    readings: jax.Array
+
+
+class _Calls(NamedTuple):
+    """How far the calls of a round have come.
+
+    Attributes:
+        made: The batches that the voter has been given.
+        spent: What those and the voter's catching up have cost, in calls.
+    """
+
+    work: Work
+    made: jax.Array
+    spent: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
-class _Loop:
-    """The three parts of a round."""
+class _Round:
+    """The three steps of a round."""
 
     job: Job
-    calls: Calls
-
-    @property
-    def rows(self) -> int:
-        """The rows of one model call, on all replicas together."""
-        return self.job.program.rows * self.job.layout.replicas
+    noisy: NoisyRows
+    sound: jax.Array
 
     def plan(self, state: State) -> State:
         """Deals out the rows of a new round, unless one is under way."""
-        ends, working, block = self.calls.ends, ~state.done, state.block
-        if self.job.width is not None:
-            working &= jnp.cumsum(working) <= self.job.width
-        sure = jnp.where(working, self.calls.end_of(state.stretch) - state.position, 0)
-        if self.job.sharing.block:
+        job = self.job
+        stretches = job.question.stretches
+        at_work = ~state.done
+        if job.width is not None:
+            at_work &= jnp.cumsum(at_work) <= job.width
+        sure = jnp.where(at_work, stretches.end_of(state.stretch) - state.position, 0)
+
+        block = state.block
+        if job.sharing.block:
             sure, start = schedule.within_block(
-                sure, state.position, self.job.program.rows, self.rows
+                sure, state.position, job.voter.rows, job.rows_per_call
             )
             block = jnp.full_like(block, start)
         quota = schedule.plan_round(
-            sure, ends[-1] - state.position, state.position < block, self.rows
+            sure,
+            left=stretches.total - state.position,
+            urgent=state.position < block,  # Those behind the block must catch up with it.
+            rows=job.rows_per_call,
         )
+
         under_way = (state.quota > 0).any()
         return state._replace(
             quota=jnp.where(under_way, state.quota, quota),
             block=jnp.where(under_way, state.block, block),
         )
 
-    def run(
-        self, state: State, calls: jax.Array, budget: jax.Array | None
-    ) -> tuple[State, Call, jax.Array]:
+    def run(self, state: State, budget: jax.Array | None) -> tuple[State, _Latest, jax.Array]:
         """Makes the round's next calls, within a budget. Also returns the last, and the cost."""
-        own, layout = self.job.program.rows, self.job.layout
-        bounds = jnp.cumsum(state.quota, dtype=jnp.uint32)
-        offsets = state.position - (bounds - state.quota)
-        first = jnp.arange(own, dtype=jnp.uint32) + jnp.uint32(layout.replica() * own)
-        open_ = Open(state.stretch, state.quota > 0)
-        draw = self.calls.forwards[0].at_block(state.block[jnp.argmax(state.quota > 0)])
+        job = self.job
+        teller = self._teller(state.stretch, is_open=state.quota > 0)
+        booth = Booth(self._rows_of_round(state), job.compilation, teller.cast)
+        tickets_of = _ticket_dealer(job, state)
 
         def call(number: jax.Array, work: Work) -> Work:
-            rows = first + number * self.rows
-            slots = jnp.searchsorted(bounds, rows, "right", method="scan_unrolled")
-            # An empty row repeats a real one, so that the model sees nothing strange.
-            rows = jnp.minimum(rows, bounds[-1] - 1)
-            sources = jnp.minimum(slots, jnp.argmax(bounds).astype(slots.dtype))
-            sources, positions = layout.own(sources), layout.own(offsets[sources] + rows)
-            noisy = self.calls.forwards[0].rows(sources, draw(sources, positions))
-            work, made = self.calls.member(0, open_, work, noisy, slots, positions, None)
-            return work._replace(last=made)
+            return job.voter.run(booth, work, tickets_of(number))
 
-        readings = jax.eval_shape(self.job.question.tally.read, self.job.output, self.calls.sound)
-        blank = Call(first.astype(jnp.int32), first, jnp.zeros_like(readings))
-        # Before each call of the first member, every queue holds less than its batch.
-        rooms = np.cumsum([member.program.rows for member in self.job.members])[1:]
-        queues = tuple(Queue.empty(room, self.job.output.shape[-1]) for room in rooms)
-        work = Work(self._own(state), state.audits, blank, queues, jnp.zeros_like(state.reached))
-        if queues:
-            work, calls, spent = self.calls.cascade(open_, work, call, calls, budget)
+        readings = jax.eval_shape(job.question.tally.read, job.voter.output, self.sound)
+        box = BallotBox(self._own_totals(state), jnp.zeros_like(readings))
+        work = Work(box, job.voter.begin(state.record))
+        planned = state.quota.sum(dtype=jnp.uint32)
+        needed = (planned + (job.rows_per_call - 1)) // job.rows_per_call
+        if job.voter.catch_up_cost:
+            calls = self._call_and_catch_up(call, booth, work, needed, budget)
         else:
-            spent = calls = calls if budget is None else jnp.minimum(calls, budget)
-            work = jax.lax.fori_loop(jnp.uint32(0), calls, call, work)
-        taken = schedule.first_rows(state.quota, calls * self.rows)
-        audits = zip(state.audits, work.audits, strict=True)
+            number = needed if budget is None else jnp.minimum(needed, budget)
+            calls = _Calls(jax.lax.fori_loop(jnp.uint32(0), number, call, work), number, number)
+
+        box = calls.work.ballots
+        taken = schedule.first_rows(state.quota, calls.made * job.rows_per_call)
         state = state._replace(
             position=state.position + taken,
             quota=state.quota - taken,
-            audits=tuple(old and new and old.joined(new, layout) for old, new in audits),
-            reached=state.reached + layout.total(work.reached) if queues else state.reached,
+            record=job.voter.end(state.record, calls.work.state, job.layout),
         )
-        return self._summed(state, work.totals), work.last, spent
+        latest = _Latest(tickets_of(calls.made - 1), box.readings)
+        return self._with_summed_totals(state, box.totals), latest, calls.spent
 
-    def settle(self, state: State, last: Call) -> State:
+    def settle(self, state: State, latest: _Latest) -> State:
         """Takes a look at each slot that has ended a stretch, then adds the rows that ran ahead.
 
-        So a look sees exactly the samples up to its own count, however many more have run.
+        Those may end the next stretch too, so this repeats until no look is due.
         """
+        question = self.job.question
 
-        def due(state: State) -> jax.Array:
-            return ~state.done & (state.position >= self.calls.end_of(state.stretch))
+        def is_due(state: State) -> jax.Array:
+            return ~state.done & (state.position >= question.stretches.end_of(state.stretch))
 
         def look(state: State) -> State:
-            ended = due(state)
-            seen, goes_on = self.job.question.look(self.job.noise, state.findings, state.stretch)
-            stretch = state.stretch + ended.astype(jnp.int32)
+            due = is_due(state)
+            seen, goes_on = question.look(self.job.noise, state.findings, state.stretch)
+            stretch = state.stretch + due.astype(jnp.int32)
+            stops = ~goes_on | (stretch == len(question.stretches.ends))
             state = state._replace(
-                done=state.done | (ended & (~goes_on | (stretch == len(self.calls.ends)))),
+                done=state.done | (due & stops),
                 stretch=stretch,
-                findings=jax.tree.map(lambda *two: _where(ended, *two), seen, state.findings),
+                findings=jax.tree.map(functools.partial(_where, due), seen, state.findings),
             )
-            return self._summed(
-                state, self.calls.add(self._own(state), last, Open(stretch, ended & ~state.done))
-            )
+            teller = self._teller(stretch, is_open=due & ~state.done)
+            totals = teller.add(self._own_totals(state), latest.tickets, latest.readings)
+            return self._with_summed_totals(state, totals)
 
-        return jax.lax.while_loop(lambda state: due(state).any(), look, state)
+        return jax.lax.while_loop(lambda state: is_due(state).any(), look, state)
 
-    def _own(self, state: State) -> jax.Array:
-        """This replica's part of the totals: all of them for the first, and zero for the rest."""
-        totals, layout = state.findings.totals, self.job.layout
-        return totals if layout.replicas == 1 else jnp.where(layout.replica() == 0, totals, 0)
+    def _call_and_catch_up(
+        self,
+        call: Callable[[jax.Array, Work], Work],
+        booth: Booth,
+        work: Work,
+        needed: jax.Array,
+        budget: jax.Array | None,
+    ) -> _Calls:
+        """The calls of a voter that holds rows back.
 
-    def _summed(self, state: State, own: jax.Array) -> State:
-        return state._replace(findings=state.findings._replace(totals=self.job.layout.total(own)))
+        The last turn makes no call, and only catches up. A second `catch_up` after the loop would
+        be plainer, but XLA would then compile all that it runs twice.
+        """
+        layout = self.job.layout
+
+        def turn(carry: tuple[_Calls, jax.Array]) -> tuple[_Calls, jax.Array]:
+            (work, made, spent), _ = carry
+            calls_again = made < needed
+            if budget is not None:
+                calls_again &= spent < budget
+            work = jax.lax.cond(calls_again, call, lambda _, work: work, made, work)
+            work, cost = self.job.voter.catch_up(booth, work, wholly=~calls_again)
+            if budget is not None:
+                # The mean over the replicas, since they must agree on when to pause.
+                spent += layout.total(cost) // layout.replicas
+            new_calls = calls_again.astype(jnp.uint32)
+            return _Calls(work, made + new_calls, spent + new_calls), calls_again
+
+        def has_just_called(carry: tuple[_Calls, jax.Array]) -> jax.Array:
+            _, called = carry
+            return called
+
+        start = _Calls(work, made=jnp.uint32(0), spent=jnp.uint32(0))
+        calls, _ = jax.lax.while_loop(has_just_called, turn, (start, jnp.bool_(True)))
+        return calls
+
+    def _rows_of_round(self, state: State) -> NoisyRows:
+        if not self.job.sharing.block:
+            return self.noisy
+        first_at_work = jnp.argmax(state.quota > 0)
+        return self.noisy.with_block(state.block[first_at_work], self.job.voter.rows)
+
+    def _teller(self, stretch: jax.Array, is_open: jax.Array) -> Teller:
+        return Teller(self.job.question, self.job.layout, self.sound, stretch, is_open)
+
+    def _own_totals(self, state: State) -> jax.Array:
+        """This replica's part: all for the first and zero for the rest, so that they sum right."""
+        layout = self.job.layout
+        if layout.replicas == 1:
+            return state.findings.totals
+        return jnp.where(layout.replica() == 0, state.findings.totals, 0)
+
+    def _with_summed_totals(self, state: State, own: jax.Array) -> State:
+        findings = state.findings._replace(totals=self.job.layout.total(own))
+        return state._replace(findings=findings)
 
 
-def _where(mask: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
-    return jnp.where(mask.reshape(-1, *[1] * (new.ndim - 1)), new, old)
+def _ticket_dealer(job: Job, state: State) -> Callable[[jax.Array], Tickets]:
+    """A function from the number of a call to this replica's rows in it.
+
+    The quotas lie end to end in the order of the slots, and form one line of rows. Each call takes
+    the next rows of that line, and each replica its own part of those.
+    """
+    layout = job.layout
+    ends = jnp.cumsum(state.quota, dtype=jnp.uint32)
+    starts = ends - state.quota
+    offsets = state.position - starts  # From a row's number in the line to its position.
+    last_slot = jnp.argmax(ends)
+    own_part = jnp.arange(job.voter.rows, dtype=jnp.uint32)
+    own_part += jnp.uint32(layout.replica() * job.voter.rows)
+
+    def tickets_of(call: jax.Array) -> Tickets:
+        rows = own_part + call * job.rows_per_call
+        counts = rows < ends[-1]
+        slots = jnp.searchsorted(ends, rows, "right", method="scan_unrolled")
+        # Beyond the end of the line, the last row repeats.
+        slots = jnp.minimum(slots, last_slot.astype(slots.dtype))
+        positions = offsets[slots] + jnp.minimum(rows, ends[-1] - 1)
+        return Tickets(layout.own(slots), layout.own(positions), counts)
+
+    return tickets_of
+
+
+def _where(slots: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
+    """`new` for the slots in the mask, and `old` for the others."""
+    mask = jnp.expand_dims(slots, tuple(range(1, new.ndim)))
+    return jnp.where(mask, new, old)

@@ -1,112 +1,87 @@
-"""Everything that stays the same in a call while inputs come and go."""
+"""Everything that stays the same in a call while inputs come and go. `_planning` makes it."""
 
 import dataclasses
-from typing import Generic
+from typing import Generic, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
-from smoothjax._backend.tuning import Options
+from smoothjax._backend.affine import split_affine
+from smoothjax._backend.compilation import Compilation
 from smoothjax._devices.layout import Layout
-from smoothjax._guards.rows import RowGuard, Rows
 from smoothjax._noise.base import Noise
-from smoothjax._pooling import pool, pooled_size
-from smoothjax._program.interpreter import Interpreter
-from smoothjax._program.program import Program
+from smoothjax._pooling import pooled_size
 from smoothjax._pytree import Pytree, static_field
-from smoothjax._sampling.forward import Batch, Sharing
-from smoothjax._sampling.question import Answer, Question
-from smoothjax._staged import lead_of, mixed
+from smoothjax._sampling.noisy_rows import Batch, NoisyRows
+from smoothjax._sampling.question import Answer, Findings, Question, find_faults
+from smoothjax._sampling.voter import Voter
 
 
-@dataclasses.dataclass(frozen=True)
-class Member(Pytree):
-    """A traced model, or one of the models of a cascade.
+class Sharing(NamedTuple):
+    """Which work is shared when all inputs have the same key. The noise is the same either way.
 
     Attributes:
-        guard: How it runs if its rows were not proved independent.
-        margin: The lead that it needs to answer a row. None for the last, which answers all.
-        averaged: How many earlier members its logits are averaged with.
-        cost: About how many calls of the first member one of its own takes.
+        block: Whether a block of noise is drawn once for all inputs.
+        start: Whether it also passes through the model's affine start just once.
     """
 
-    program: Program
-    guard: RowGuard | None
-    margin: jax.Array | None = None
-    averaged: int = static_field(default=0)
-    cost: int = static_field(default=1)
-
-    @property
-    def is_audited(self) -> bool:
-        return self.guard is not None and self.guard.audits
+    block: bool = False
+    start: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
 class Job(Pytree, Generic[Answer]):
-    """The model, the question, and how they run.
+    """The model, the question, and how they run. Its static fields select the compiled code.
 
     Attributes:
-        members: One, unless the model is a cascade.
-        options: The compiler options for XLA.
-        fused: Whether the convolutions are folded, for oneDNN or cuDNN to fuse.
         pooling: The side of the pooling that comes before the noise, and is in no program.
         width: The most inputs that are at work together. Later slots wait. None means all.
     """
 
-    members: tuple[Member, ...]
+    voter: Voter
     noise: Noise
     question: Question[Answer]
     layout: Layout = static_field()
-    interpreter: Interpreter = static_field()
+    compilation: Compilation = static_field()
     sharing: Sharing = static_field()
-    options: Options = static_field()
-    fused: bool = static_field()
     pooling: int = static_field()
     width: int | None = static_field(default=None)
 
     @property
-    def program(self) -> Program:
-        """The first member's, which every row goes through."""
-        return self.members[0].program
+    def rows_per_call(self) -> int:
+        """On all replicas together."""
+        return self.voter.rows * self.layout.replicas
 
-    @property
-    def output(self) -> jax.ShapeDtypeStruct:
-        """What a call of the model gives. A cascade's logits are float32."""
-        own = self.program.output
-        return own if len(self.members) == 1 else jax.ShapeDtypeStruct(own.shape, jnp.float32)
+    def noisy_rows(self, batch: Batch) -> NoisyRows:
+        """The rows of these inputs, with no work shared between them."""
+        return NoisyRows.of(self.noise, self.question, batch, self.pooling)
 
-    def pooled(self, batch: Batch) -> Batch:
-        """The inputs that the noise is added to."""
-        return batch._replace(inputs=pool(batch.inputs, self.pooling))
+    def shared_rows(self, batch: Batch) -> NoisyRows:
+        """The same, but after the model's affine start, if it has one that is to be shared."""
+        noisy = self.noisy_rows(batch)
+        if not self.sharing.start:
+            return noisy
+        split = split_affine(
+            self.voter.programs[0], noisy.batch.inputs, self.compilation.interpreter
+        )
+        return noisy if split is None else noisy.through(split)
 
-    def judged(self, batch: Batch) -> jax.Array:
-        """The inputs as the noise must accept them."""
-        return pooled_size(batch.inputs, self.pooling)
+    def faults(self, batch: Batch, good_model: jax.Array | bool = True) -> jax.Array:
+        """For each input, 0 if the guarantee extends to it, or else the `Reason` why not."""
+        return find_faults(self.noise, pooled_size(batch.inputs, self.pooling), good_model)
 
-    def outputs(self, rows: Rows) -> jax.Array:
-        """The whole model on one batch that casts no vote, and so is not audited."""
-        first, *later = self.members
-        outputs, doubtful = self._call(first, rows), jnp.ones(self.program.rows, bool)
-        for before, member in zip(self.members, later, strict=False):
-            assert before.margin is not None
-            outputs = outputs.astype(jnp.float32)
-            doubtful &= ~(lead_of(outputs) >= before.margin)
-            outputs = self._passed_on(member, rows, outputs, doubtful)
-        return outputs
+    def answer(self, batch: Batch, findings: Findings, good_model: jax.Array | bool) -> Answer:
+        """What the question concludes, where `good_model` says whether it passed its checks."""
+        inputs = pooled_size(batch.inputs, self.pooling)
+        return _concluded(self.question, self.noise, inputs, findings, good_model)
 
-    def _call(self, member: Member, rows: Rows) -> jax.Array:
-        if member.guard is None or member.guard.audits:
-            return self.interpreter(member.program, *rows)
-        return member.guard.each_alone(self.interpreter, rows)
 
-    def _passed_on(
-        self, member: Member, rows: Rows, outputs: jax.Array, doubtful: jax.Array
-    ) -> jax.Array:
-        order, count, size = jnp.argsort(~doubtful), doubtful.sum(), member.program.rows
-
-        def call(number: jax.Array, now: jax.Array) -> jax.Array:
-            at = order[jnp.minimum(number * size + jnp.arange(size), count - 1)]
-            own = self._call(member, rows.at(at))
-            return now.at[at].set(mixed(outputs[at], own, member.averaged))
-
-        return jax.lax.fori_loop(0, (count + size - 1) // size, call, outputs)
+@jax.jit  # It does not take the voter, so all models share its compiled code.
+def _concluded(
+    question: Question[Answer],
+    noise: Noise,
+    inputs: jax.Array,
+    findings: Findings,
+    good_model: jax.Array,
+) -> Answer:
+    faults = find_faults(noise, inputs, good_model)
+    return question.answer(noise, inputs.shape[1:], findings, faults)

@@ -17,6 +17,7 @@ from jax.typing import ArrayLike
 from smoothjax._noise.base import Bits, Noise, Shape
 
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
+_PARITY = 0x1BD11BDA  # The constant of the cipher's key schedule.
 _PHASE_TAG = 0x534D4A58  # Keeps phase keys apart from all that `fold_in` and `split` derive.
 
 
@@ -112,6 +113,7 @@ def bound_to(words: jax.Array, inputs: jax.Array) -> jax.Array:
 
 @jax.jit
 def _absorb(data: jax.Array) -> jax.Array:
+    """Two words that depend on every word of a longer key."""
     words = jnp.zeros((*data.shape[:-1], 2), jnp.uint32)
     for position in range(data.shape[-1]):
         words = fold_in(words, data[..., position])
@@ -119,15 +121,18 @@ def _absorb(data: jax.Array) -> jax.Array:
 
 
 def _threefry(words: jax.Array, high: ArrayLike, low: ArrayLike) -> Bits:
-    parts = high, low, words[..., 0], words[..., 1]
-    a, b, k0, k1 = jnp.broadcast_arrays(*(jnp.asarray(part).astype(jnp.uint32) for part in parts))
-    schedule = (k0, k1, k0 ^ k1 ^ 0x1BD11BDA)
-    a, b = a + k0, b + k1
+    """Encrypts the counter `(high, low)` under the key `words`. All three broadcast."""
+    parts = [jnp.asarray(part) for part in (high, low, words[..., 0], words[..., 1])]
+    left, right, key_0, key_1 = jnp.broadcast_arrays(*(part.astype(jnp.uint32) for part in parts))
+    subkeys = (key_0, key_1, key_0 ^ key_1 ^ _PARITY)
+    left = left + key_0
+    right = right + key_1
     for step in range(20):
-        turn = _ROTATIONS[step % 8]
-        a = a + b
-        b = ((b << turn) | (b >> (32 - turn))) ^ a
-        if step % 4 == 3:
+        rotation = _ROTATIONS[step % 8]
+        left = left + right
+        right = ((right << rotation) | (right >> (32 - rotation))) ^ left
+        if step % 4 == 3:  # The key goes in again after every fourth step.
             injection = step // 4 + 1
-            a, b = a + schedule[injection % 3], b + schedule[(injection + 1) % 3] + injection
-    return a, b
+            left = left + subkeys[injection % 3]
+            right = right + subkeys[(injection + 1) % 3] + injection
+    return left, right

@@ -1,4 +1,8 @@
-"""What a Monte Carlo function asks of the engine."""
+"""What a Monte Carlo function asks of the engine.
+
+A `Question` lists the stretches of an input's samples. At the look after each, it says whether the
+input goes on. At the end it turns the findings into the result that the caller sees.
+"""
 
 import abc
 import dataclasses
@@ -54,8 +58,29 @@ class Stretches(NamedTuple):
     @classmethod
     def of(cls, phase: Phase, looks: Sequence[int], selection: int = 0) -> Self:
         """A stretch of selection, if any, then a stretch up to each count of samples in `looks`."""
-        ends = [selection] * bool(selection) + [selection + look for look in looks]
-        return cls(*(np.array(part, np.uint32) for part in (ends, selection, phase)))
+        ends = [selection + look for look in looks]
+        if selection:
+            ends.insert(0, selection)
+        return cls(
+            ends=np.array(ends, np.uint32),
+            selection=np.array(selection, np.uint32),
+            phase=np.array(phase, np.uint32),
+        )
+
+    @property
+    def total(self) -> jax.Array:
+        """The samples of an input that never stops."""
+        return jnp.asarray(self.ends)[-1]
+
+    def end_of(self, stretch: jax.Array) -> jax.Array:
+        """The position at which each of these stretches ends. Any after the last is empty."""
+        return jnp.take(jnp.asarray(self.ends), stretch, mode="clip")
+
+    def start_of(self, stretch: jax.Array) -> jax.Array:
+        return jnp.where(stretch > 0, self.end_of(stretch - 1), 0)
+
+    def stretch_of(self, positions: jax.Array) -> jax.Array:
+        return jnp.searchsorted(jnp.asarray(self.ends), positions, "right", method="compare_all")
 
 
 class Findings(NamedTuple):
@@ -66,7 +91,7 @@ class Findings(NamedTuple):
 
 
 class Start(NamedTuple):
-    """How far some inputs came in an earlier call."""
+    """Where some inputs go on from, and what is known of them so far."""
 
     stretch: np.ndarray
     position: np.ndarray
@@ -85,6 +110,11 @@ class Question(Pytree, abc.ABC, Generic[Answer]):
 
     def check_output(self, shape: tuple[int, ...], noise: Noise) -> None:
         """Raises before any sampling if the question does not suit an output row of this shape."""
+
+    def samples_at_once(self) -> int:
+        """The most samples of one input that are worth running in one call."""
+        selection = int(self.stretches.selection)
+        return max(selection, int(self.stretches.ends[-1]) - selection)
 
     def draw(self, noise: Noise, keys: jax.Array, samples: jax.Array, shape: Shape) -> jax.Array:
         """The flat noise of the samples with these keys and numbers, for inputs of this shape."""
@@ -116,10 +146,10 @@ class Question(Pytree, abc.ABC, Generic[Answer]):
         """
 
     def slopes(self, noise: Noise, findings: Findings, cotangent: Answer) -> jax.Array:
-        """What each sample's score adds to the gradient of the expected answer.
+        """The weight of each sample in the gradient of the expected answer (see `slopes.py`).
 
-        The *score* of a sample is the gradient of its log density. The result is shaped
-        `[inputs, 2, votes]`: for the selection samples and for the others, by what they voted for.
+        The result is shaped `[inputs, 2, votes]`: for the selection samples and for the others, by
+        what they voted for.
         """
         raise TypeError(
             "This certificate has no gradient. Differentiate the radius of `certify`, or "

@@ -24,14 +24,21 @@ def plan_round(sure: jax.Array, left: jax.Array, urgent: jax.Array, rows: int) -
         urgent: Whether it is spared from the cut, as far as possible.
         rows: The rows in one model call, on all devices together.
     """
-    working = jnp.maximum((sure > 0).sum(dtype=jnp.uint32), 1)
-    sure = jnp.minimum(sure, jnp.maximum(_LONGEST_ROUND // working, 1))
-    calls = sure.sum(dtype=jnp.uint32) // rows
-    level = _level(sure, left, rows, jnp.where(calls > 0, 0, rows.bit_length()))
-    wanted = jnp.where(sure > 0, jnp.clip(level, sure, left), 0)
-    total = jnp.maximum(calls, 1) * rows
-    spared = first_rows(jnp.where(urgent, wanted, 0), total)
-    return spared + first_rows(jnp.where(urgent, 0, wanted), total - spared.sum(dtype=jnp.uint32))
+    at_work = sure > 0
+    # The sums below must stay within uint32.
+    num_at_work = jnp.maximum(at_work.sum(dtype=jnp.uint32), 1)
+    sure = jnp.minimum(sure, jnp.maximum(_LONGEST_ROUND // num_at_work, 1))
+    whole_calls = sure.sum(dtype=jnp.uint32) // rows
+
+    # If the sure rows fill no call, the inputs with the fewest run ahead, all to the same level.
+    search_bits = jnp.where(whole_calls > 0, 0, rows.bit_length())
+    level = _filling_level(sure, left, rows, search_bits)
+    wanted = jnp.where(at_work, jnp.clip(level, sure, left), 0)
+
+    total = jnp.maximum(whole_calls, 1) * rows
+    for_urgent = first_rows(jnp.where(urgent, wanted, 0), total)
+    for_others = first_rows(jnp.where(urgent, 0, wanted), total - for_urgent.sum(dtype=jnp.uint32))
+    return for_urgent + for_others
 
 
 def within_block(
@@ -43,25 +50,33 @@ def within_block(
     that are a little behind catch up, and those far behind wait for a block of their own.
     """
     start = position[jnp.argmax(sure > 0)]
-    behind, ahead = (jnp.maximum(position, start) - x for x in (position, start))
+    # Unsigned numbers cannot go below 0, so each distance is taken from the later position.
+    later = jnp.maximum(position, start)
+    behind = later - position
+    ahead = later - start
     room = block + behind - jnp.minimum(ahead, block)
     limited = jnp.minimum(sure, jnp.where(behind <= _MOST_BLOCKS_BEHIND * block, room, 0))
-    fills = limited.astype(jnp.float32).sum() >= rows
-    return jnp.where(fills, limited, jnp.minimum(sure, rows)), start
+    # Sharing is not worth a call that is partly empty.
+    fills_a_call = limited.astype(jnp.float32).sum() >= rows
+    return jnp.where(fills_a_call, limited, jnp.minimum(sure, rows)), start
 
 
 def first_rows(quotas: jax.Array, rows: jax.Array) -> jax.Array:
     """What each input has of the first `rows` rows, if the inputs take their quotas in order."""
     ends = jnp.cumsum(quotas, dtype=jnp.uint32)
-    return jnp.minimum(ends, rows) - jnp.minimum(ends - quotas, rows)
+    starts = ends - quotas
+    return jnp.minimum(ends, rows) - jnp.minimum(starts, rows)
 
 
-def _level(sure: jax.Array, left: jax.Array, rows: int, bits: jax.Array) -> jax.Array:
-    """The least number of rows for each input that fills one call, found bit by bit."""
+def _filling_level(sure: jax.Array, left: jax.Array, rows: int, bits: jax.Array) -> jax.Array:
+    """The least number of rows for each input that fills one call. With no `bits`, it is 1.
+
+    It finds the largest number that is too few, one bit at a time from the highest.
+    """
 
     def try_bit(turn: jax.Array, too_few: jax.Array) -> jax.Array:
-        more = too_few | (jnp.uint32(1) << (bits - 1 - turn).astype(jnp.uint32))
-        given = jnp.where(sure > 0, jnp.clip(more, sure, left), 0)
-        return jnp.where(given.astype(jnp.float32).sum() < rows, more, too_few)
+        bit = jnp.uint32(1) << (bits - 1 - turn).astype(jnp.uint32)
+        given = jnp.where(sure > 0, jnp.clip(too_few | bit, sure, left), 0)
+        return jnp.where(given.astype(jnp.float32).sum() < rows, too_few | bit, too_few)
 
     return jax.lax.fori_loop(0, bits, try_bit, jnp.uint32(0)) + 1

@@ -1,4 +1,9 @@
-"""More inputs than the device should hold, through a fixed number of slots."""
+"""More inputs than the device should hold, through a fixed number of slots.
+
+The first slots are at work, and the others hold inputs that wait. Between slices, the finished
+inputs leave, the rest move up, and new ones come in behind them. Since the driver stays a slice
+ahead, what the host learns of a slice refers to the slots as they were when it was started.
+"""
 
 import collections
 import dataclasses
@@ -11,131 +16,208 @@ import numpy as np
 
 from smoothjax._backend.tuning import tuning_for
 from smoothjax._devices.layout import home_device
-from smoothjax._sampling.driver import Driver
+from smoothjax._sampling.driver import Driver, SliceEnd, Slots
 from smoothjax._sampling.engine import State, first_state
-from smoothjax._sampling.forward import Batch
 from smoothjax._sampling.job import Job
-from smoothjax._sampling.question import Findings, Start
+from smoothjax._sampling.noisy_rows import Batch
+from smoothjax._sampling.question import Start
+from smoothjax._sampling.voter import Record
 
-_EMPTY = -1
-_SHORTEST_STAGE = 16  # When the slots are counted, a shorter stage is taken to be this long.
-_SHARERS = 128  # Inputs at work together, where they share their noise.
-_TIMED = slice(3, 13)  # The slices that show the pace. The first ones compile, or are short.
-_QUEUE = 64  # The fewest inputs that wait on the device, if there is room for them.
+_EMPTY = -1  # In place of the number of a slot's input.
+_SHORTEST_STRETCH = 16  # When the slots are counted, a shorter stretch is taken to be this long.
+_FEWEST_WAITING = 64  # Inputs that wait on the device, if there is room for them.
+# Inputs that share their noise finish together. More of them save more work, but their rows come
+# later, so a group has at most this many samples, within these numbers of inputs.
+_GROUP_SAMPLES = 13_000_000
+_FEWEST_SHARERS = 32
+_MOST_SHARERS = 128
 
 
-class Finished(NamedTuple):
-    """The inputs that a slice finished, each with its findings and its part of the time.
+class Sampled(NamedTuple):
+    """Some inputs, and how far they have come.
 
     Attributes:
-        reached: How many of each one's rows ran in each stage of a cascade.
+        start: Where they would go on from, with their findings.
+        record: The voter's record of them.
+        seconds: Each one's part of the time so far.
     """
 
     numbers: np.ndarray
-    findings: Findings
+    start: Start
+    record: Record
     seconds: np.ndarray
-    reached: np.ndarray
+
+
+class Update(NamedTuple):
+    """What one slice did.
+
+    Attributes:
+        finished: The inputs that it finished, if any.
+        unfinished: Fetches those that are part of the way through. That takes a moment.
+        samples: The samples that it ran.
+    """
+
+    finished: Sampled | None
+    unfinished: Callable[[], Sampled]
+    samples: int
+    seconds: float
 
 
 def stream(
     job: Job,
     read: Callable[[np.ndarray], Batch],
+    start: Callable[[np.ndarray], Sampled],
     numbers: np.ndarray,
     width: int | None,
-    start: Callable[[np.ndarray], Start] | None = None,
-    on_pace: Callable[[float], None] = lambda _: None,
-) -> Iterator[Finished]:
+) -> Iterator[Update]:
     """Samples what the job's question asks of the numbered inputs, roughly in order.
 
     Args:
         read: Given some of the numbers, returns those inputs as NumPy arrays.
+        start: Given some of the numbers, returns how far those inputs have come already.
         width: The most inputs that are at work together. By default, enough to fill each batch.
-        start: Given some of the numbers, returns how far those inputs came in an earlier call.
-        on_pace: Called once, after a few seconds, with the samples that run in a second.
     """
     if not len(numbers):
         return
-    blank = jax.tree.map(np.zeros_like, read(numbers[:1]))
-    width, queue = _slots(job, blank, width and min(width, len(numbers)))
-    job, clock = dataclasses.replace(job, width=width), _Clock(on_pace)
+    feeder = _Feeder(job, read, start, numbers, width)
+    driver = Driver(feeder.job, feeder.first_slots())
+    held_by_slice = collections.deque[np.ndarray]()
+    while feeder.has_inputs:
+        while driver.is_ready:
+            feeder.refill(driver)
+            driver.start(more=len(feeder.waiting) > 0)
+            held_by_slice.append(feeder.held)
+        yield feeder.take_update(driver.wait(), held_by_slice.popleft())
 
-    def fresh(part: np.ndarray, size: int) -> tuple[Batch, State]:
-        """The inputs in new slots. The slots that are left over are done from the start."""
+
+def unsampled(job: Job, numbers: np.ndarray) -> Sampled:
+    """Inputs that have had no samples."""
+    size = len(numbers)
+    return _as_sampled(numbers, first_state(job, size, size), np.zeros(size))
+
+
+def _as_sampled(numbers: np.ndarray, state: State, seconds: np.ndarray) -> Sampled:
+    start = Start(np.asarray(state.stretch), np.asarray(state.position), state.findings)
+    return Sampled(numbers, start, state.record, seconds)
+
+
+class _Feeder:
+    """Knows which input is in which slot, and how much time each has taken.
+
+    Attributes:
+        held: The number of the input in each slot, in their order of arrival.
+        waiting: The numbers of the inputs that are not yet on the device.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        read: Callable[[np.ndarray], Batch],
+        start: Callable[[np.ndarray], Sampled],
+        numbers: np.ndarray,
+        width: int | None,
+    ) -> None:
+        most = _most_inputs(job, read(numbers[:1]))
+        width = min(_default_width(job), most) if width is None else min(width, len(numbers))
+        self.job = dataclasses.replace(job, width=width)
+        self._read = read
+        self._start = start
+        self._refill_size = min(max(2 * width, _FEWEST_WAITING), most)
+        self.held = np.full(width + self._refill_size, _EMPTY)
+        self.waiting = numbers
+        self._positions: dict[int, int] = {}
+        self._seconds: dict[int, float] = {}
+
+    @property
+    def has_inputs(self) -> bool:
+        return len(self.waiting) > 0 or bool((self.held != _EMPTY).any())
+
+    def first_slots(self) -> Slots:
+        new = self._admit(len(self.held))
+        self.held[: len(new)] = new
+        return self._slots_of(new, len(self.held))
+
+    def refill(self, driver: Driver) -> None:
+        """Moves the unfinished inputs to the front, and puts new ones behind them."""
+        size = len(self.held)
+        kept = np.flatnonzero(self.held != _EMPTY)
+        free = size - len(kept)
+        if not len(self.waiting) or not free:
+            return
+        new = self._admit(min(free, self._refill_size))
+        # A refill always has the same size, so that it compiles once. Its last slot is never
+        # filled, and is copied to every place that stays empty.
+        from_new = size + np.minimum(np.arange(free), self._refill_size)
+        sources = np.concatenate([kept, from_new]).astype(np.int32)
+        driver.refill(self._slots_of(new, self._refill_size + 1), sources)
+        self.held = np.concatenate([self.held[kept], new, np.full(free - len(new), _EMPTY)])
+
+    def take_update(self, end: SliceEnd, held_then: np.ndarray) -> Update:
+        """Frees the slots that a slice has finished. It was started with the inputs `held_then`."""
+        # An input that the slice before has finished may still have been in this one's slots.
+        live = (held_then != _EMPTY) & np.isin(held_then, self.held)
+        samples = self._share_time(end.seconds, held_then[live], end.position[live])
+
+        seconds = np.array([self._seconds.get(number, 0) for number in held_then.tolist()])
+
+        def sampled(slots: np.ndarray) -> Sampled:
+            state = jax.tree.map(lambda array: array[slots], jax.device_get(end.state))
+            return _as_sampled(held_then[slots], state, seconds[slots])
+
+        finished = None
+        if (live & end.done).any():
+            finished = sampled(live & end.done)
+            self.held = np.where(np.isin(self.held, finished.numbers), _EMPTY, self.held)
+            for number in finished.numbers.tolist():
+                del self._positions[number], self._seconds[number]
+        begun = live & ~end.done & (end.position > 0)
+        return Update(finished, lambda: sampled(begun), samples, end.seconds)
+
+    def _admit(self, count: int) -> np.ndarray:
+        new, self.waiting = np.split(self.waiting, [count])
+        return new
+
+    def _slots_of(self, numbers: np.ndarray, size: int) -> Slots:
+        """The inputs in `size` new slots. The slots that are left over are done from the start."""
 
         def padded(array: np.ndarray) -> np.ndarray:
             return np.resize(array, (size, *array.shape[1:]))
 
-        state = first_state(job, size, len(part))
-        if start is not None:
-            begun = state._replace(**start(part)._asdict())
-            state = jax.tree.map(lambda x, y: padded(x).astype(y.dtype), begun, state)
-        clock.admit(part, np.asarray(state.position)[: len(part)])
-        return jax.tree.map(padded, read(part) if len(part) else blank), state
+        def padded_like(array: np.ndarray, blank: np.ndarray) -> np.ndarray:
+            return padded(array).astype(blank.dtype)
 
-    held, waiting = np.full(width + queue, _EMPTY), numbers[width + queue :]
-    held[: len(numbers)] = numbers[: len(held)]
-    driver = Driver(job, *fresh(numbers[: len(held)], len(held)))
-    under_way = collections.deque[tuple[np.ndarray, tuple]]()
-    while len(waiting) or (held != _EMPTY).any():
-        while driver.is_ready:
-            kept = np.flatnonzero(held != _EMPTY)
-            if len(waiting) and len(kept) < len(held):
-                # The slots stay in order of arrival. The last new one is always left over.
-                new, waiting = np.split(waiting, [min(len(held) - len(kept), queue)])
-                sources = np.r_[kept, len(held) + np.minimum(np.arange(len(held)), queue)]
-                driver.refill(*fresh(new, queue + 1), sources[: len(held)].astype(np.int32))
-                held = np.r_[held[kept], new, np.full(len(held), _EMPTY)][: len(held)]
-            driver.start(more=bool(len(waiting)))
-            under_way.append((held, (driver.state.findings, driver.state.reached)))
-        report, (then, kept_so_far) = driver.wait(), under_way.popleft()
-        live = (then != _EMPTY) & np.isin(then, held)
-        clock.share(report.seconds, then[live], report.position[live])
-        slots = np.flatnonzero(live & report.done)
-        held = np.where(np.isin(held, then[slots]), _EMPTY, held)
-        if len(slots):
-            findings, later = jax.tree.map(lambda x, at=slots: x[at], jax.device_get(kept_so_far))
-            seconds, samples = clock.take(then[slots])
-            yield Finished(then[slots], findings, seconds, np.c_[samples, later])
+        _, start, record, seconds = self._start(numbers)
+        self._positions.update(zip(numbers.tolist(), start.position.tolist(), strict=True))
+        self._seconds.update(zip(numbers.tolist(), seconds.tolist(), strict=True))
+        blank = first_state(self.job, size, len(numbers))
+        begun = blank._replace(record=record, **start._asdict())
+        state = jax.tree.map(padded_like, begun, blank)
+        return Slots(jax.tree.map(padded, self._read(numbers)), state)
 
-
-class _Clock:
-    """Shares the time of each slice between the inputs, by the samples that each got."""
-
-    def __init__(self, on_pace: Callable[[float], None]) -> None:
-        self._seconds: dict[int, float] = collections.defaultdict(float)
-        self._samples: dict[int, int] = collections.defaultdict(int)
-        self._positions: dict[int, int] = {}
-        self._on_pace, self._slices = on_pace, list[tuple[int, float]]()
-
-    def admit(self, numbers: np.ndarray, positions: np.ndarray) -> None:
-        self._positions.update(zip(numbers.tolist(), positions.tolist(), strict=True))
-
-    def share(self, seconds: float, numbers: np.ndarray, positions: np.ndarray) -> None:
-        pairs = zip(numbers.tolist(), positions.tolist(), strict=True)
-        gains = {number: now - self._positions[number] for number, now in pairs}
-        self.admit(numbers, positions)
-        each = seconds / max(sum(gains.values()), 1)
+    def _share_time(self, seconds: float, numbers: np.ndarray, positions: np.ndarray) -> int:
+        """Shares a slice's time between the inputs by the samples that each got. Returns all."""
+        now = dict(zip(numbers.tolist(), positions.tolist(), strict=True))
+        gains = {number: now[number] - self._positions[number] for number in now}
+        samples = sum(gains.values())
         for number, gain in gains.items():
-            self._seconds[number] += gain * each
-            self._samples[number] += gain
-        if len(self._slices) < _TIMED.stop:
-            self._slices.append((sum(gains.values()), seconds))
-            if len(self._slices) == _TIMED.stop:
-                self._on_pace(float(np.divide(*np.sum(self._slices[_TIMED], axis=0))))
-
-    def take(self, numbers: np.ndarray) -> list[np.ndarray]:
-        """The seconds and the samples of inputs that are finished."""
-        both = self._seconds, self._samples
-        return [np.array([kept.pop(number) for number in numbers.tolist()]) for kept in both]
+            self._seconds[number] += seconds * gain / max(samples, 1)
+        self._positions.update(now)
+        return samples
 
 
-def _slots(job: Job, one: Batch, width: int | None) -> tuple[int, int]:
-    """How many inputs are at work, and how many more wait on the device."""
+def _most_inputs(job: Job, one: Batch) -> int:
+    """The most inputs that may be at work. As many again may wait on the device."""
     entries = max(sum(array.size for array in jax.tree.leaves(one)), 1)
     tuning = tuning_for(home_device(one.inputs, job.layout.mesh), traced=True)
-    most = max(tuning.inputs // entries // 2, 2)
-    if width is None:
-        shortest = max(np.diff(job.question.stretches.ends, prepend=0).min(), _SHORTEST_STAGE)
-        width = 2 + math.ceil(2 * job.program.rows * job.layout.replicas / shortest)
-        width = min(max(width, _SHARERS * job.sharing.block), most)
-    return width, min(max(2 * width, _QUEUE), most)
+    return max(tuning.inputs // entries // 2, 2)
+
+
+def _default_width(job: Job) -> int:
+    """Enough inputs to fill two calls, even if all of them are in the shortest stretch."""
+    ends = np.asarray(job.question.stretches.ends)
+    shortest = max(np.diff(ends, prepend=0).min(), _SHORTEST_STRETCH)
+    width = 2 + math.ceil(2 * job.rows_per_call / shortest)
+    if not job.sharing.block:
+        return width
+    sharers = np.clip(_GROUP_SAMPLES // int(ends[-1]), _FEWEST_SHARERS, _MOST_SHARERS)
+    return max(width, int(sharers))

@@ -1,4 +1,8 @@
-"""What is kept of a model's outputs. A new kind of certificate adds a tally, not a loop."""
+"""What is kept of a model's outputs. A new kind of certificate adds a tally, not a loop.
+
+A tally works in two steps. `read` reduces each row's output to a reading, and `add` adds readings
+to their inputs' totals. They are apart because a row that ran ahead must wait between the two.
+"""
 
 import abc
 import dataclasses

@@ -12,6 +12,7 @@ import smoothjax as sj
 from smoothjax._backend import tuning
 from smoothjax._certification.certify import certification
 from smoothjax._planning import steps as planning
+from smoothjax._planning.asking import make_batch
 from tests.helpers import KEY, threshold
 
 NOISE = sj.Gaussian(0.5)
@@ -19,14 +20,14 @@ QUESTION = certification(NOISE, 10**5, 100, 0.001, "one_vs_rest", None)
 
 
 def make_job(model, shape, noise=NOISE):
-    batch = planning.make_batch(KEY, np.zeros((2, *shape), np.float32), None, noise, False)
+    batch = make_batch(KEY, np.zeros((2, *shape), np.float32), None, noise, False)
     return planning.make_job(
         QUESTION, model, batch, noise, batch_size=None, share_noise=True, mesh=None
     )
 
 
 def rows(model, *shape):
-    return make_job(model, shape).program.rows
+    return make_job(model, shape).voter.rows
 
 
 @pytest.fixture
@@ -79,16 +80,18 @@ def test_the_weights_take_their_part_of_the_memory(accelerator):
 
 def test_an_accelerator_gets_none_of_the_shortcuts_of_a_cpu(request):
     model = sj.models.MLP(8, 2, hidden=(4,), rngs=nnx.Rngs(0))
-    assert (on_cpu := make_job(model, (8,))).sharing.start and on_cpu.options
+    assert (on_cpu := make_job(model, (8,))).sharing.start and on_cpu.compilation.options
     request.getfixturevalue("accelerator")
-    assert not (elsewhere := make_job(model, (8,))).sharing.start and not elsewhere.options
+    assert (
+        not (elsewhere := make_job(model, (8,))).sharing.start and not elsewhere.compilation.options
+    )
 
 
 def test_an_option_that_xla_has_dropped_is_left_out(monkeypatch):
     options = (*tuning.CPU.options, ("xla_cpu_no_such_option", True))
     kept = tuning.CPU.options
     monkeypatch.setattr(tuning, "CPU", dataclasses.replace(tuning.CPU, options=options))
-    assert make_job(threshold, (1,)).options == kept
+    assert make_job(threshold, (1,)).compilation.options == kept
 
 
 def convolve(x, kernel):
@@ -154,7 +157,9 @@ def test_convolutions_are_fused_only_where_onednn_is_right(monkeypatch, model, f
     tuned = dataclasses.replace(tuning.CPU, folds=True, fused_options=options)
     monkeypatch.setattr(tuning, "CPU", tuned)
     job = make_job(model, (4, 4, 2))
-    assert job.fused == fused and (options[0] in job.options) == (fused or job.interpreter.isolates)
+    assert job.compilation.folds == fused and (options[0] in job.compilation.options) == (
+        fused or job.compilation.interpreter.isolates
+    )
 
 
 @pytest.mark.slow
@@ -166,7 +171,7 @@ def test_a_fused_resnet_computes_what_a_plain_one_does():
         if isinstance(node, nnx.BatchNorm):
             for array in (node.mean, node.var, node.scale, node.bias):
                 array[...] += rng.uniform(-0.5, 0.5, array.shape).astype(np.float32)
-    assert make_job(model, x.shape[1:]).fused
+    assert make_job(model, x.shape[1:]).compilation.folds
 
     def medians(x):
         return sj.certify_quantile(KEY, model, x, NOISE, radius=0, num_samples=40)
@@ -179,13 +184,13 @@ def test_an_accelerator_shares_code_between_short_calls_and_folds_only_if_told(
 ):
     def job(samples):
         question = certification(NOISE, samples, 10, 0.001, "one_vs_rest", None)
-        batch = planning.make_batch(KEY, np.zeros((1, 4, 4, 2), np.float32), None, NOISE, False)
+        batch = make_batch(KEY, np.zeros((1, 4, 4, 2), np.float32), None, NOISE, False)
         return planning.make_job(
             question, lambda x: convolution(x, KERNEL), batch, NOISE,
             batch_size=None, share_noise=False, mesh=None,
         )  # fmt: skip
 
-    assert [job(n).program.rows for n in (600, 1000, 1024, 1025)] == [1024, 1024, 1024, 2048]
-    assert not job(100).fused
+    assert [job(n).voter.rows for n in (600, 1000, 1024, 1025)] == [1024, 1024, 1024, 2048]
+    assert not job(100).compilation.folds
     monkeypatch.setattr(tuning, "ACCELERATOR", dataclasses.replace(tuning.ACCELERATOR, folds=True))
-    assert job(100).fused and not job(100).options
+    assert job(100).compilation.folds and not job(100).compilation.options

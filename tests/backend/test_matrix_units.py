@@ -119,5 +119,5 @@ def test_certify_isolates_whatever_it_gives_them(monkeypatch):
 
     found = sj.certify(jax.random.key(0), model, x, sj.Gaussian(0.1), num_samples=200)
     assert found.prediction.tolist() == [1, sj.ABSTAIN]
-    assert jobs[0].interpreter.isolates == bool(CPU.matrix_options)
-    assert set(CPU.matrix_options) <= set(jobs[0].options)
+    assert jobs[0].compilation.interpreter.isolates == bool(CPU.matrix_options)
+    assert set(CPU.matrix_options) <= set(jobs[0].compilation.options)

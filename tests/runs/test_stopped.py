@@ -111,7 +111,7 @@ def test_a_wrong_answer_gets_no_more_samples_once_it_is_certified():
 
 
 def test_a_long_run_says_how_long_it_will_take(monkeypatch, capsys):
-    monkeypatch.setattr("smoothjax._runs.dataset._LONG", 0)
+    monkeypatch.setattr("smoothjax._runs.forecast.LONG_SECONDS", 0)
     monkeypatch.setattr("smoothjax._sampling.driver.SLICE_SECONDS", 0)
     sj.certify_dataset(KEY, threshold, np.ones((5, 1)), [1] * 5, sj.Gaussian(0.5), num_samples=9900)
     assert "50,000 samples take about 0 minutes. To shorten that, stop" in capsys.readouterr().err

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import smoothjax as sj
-from smoothjax._planning.steps import make_batch, make_job
+from smoothjax._planning.asking import make_batch
+from smoothjax._planning.steps import make_job
 from smoothjax._pooling import StartsByPooling, pool, split_pooling
 from smoothjax._sampling.question import Counting, Stretches
 from smoothjax._sampling.tally import Votes
@@ -97,7 +98,7 @@ def test_the_fast_network_is_a_plain_convolutional_one_and_is_proved(shape):
     question, noise = Counting(Stretches.of(0, [100]), Votes()), sj.Gaussian(1)
     batch = make_batch(KEY, images, None, noise, False)
     job = make_job(question, net, batch, noise, batch_size=None, share_noise=False, mesh=None)
-    assert job.members[0].guard is None and job.pooling == net.pooling
+    assert job.voter.is_proved and job.pooling == net.pooling
 
 
 def test_an_input_that_pooling_makes_too_large_is_refused():

@@ -2,12 +2,16 @@
 
 import re
 
-from smoothjax._noise.base import Noise
+import numpy as np
+
+from smoothjax._certification.stopping import Stop
+from smoothjax._noise.base import Noise, Shape
 from smoothjax._runs.settings import Options
 from smoothjax._runs.tasks.class_task import ClassTask
 from smoothjax._runs.tasks.patch_task import PatchTask
 from smoothjax._runs.tasks.task import Task
 from smoothjax._runs.tasks.top_k_task import TopKTask
+from smoothjax._sampling.question import Question
 
 TASKS: tuple[type[Task], ...] = (PatchTask, TopKTask, ClassTask)
 
@@ -15,6 +19,13 @@ TASKS: tuple[type[Task], ...] = (PatchTask, TopKTask, ClassTask)
 def task_for(noise: Noise, options: Options) -> Task:
     """The first task that claims a run."""
     return next(task for task in TASKS if task.claims(noise, options))(noise, options)
+
+
+def pose(noise: Noise, given: Options, shape: Shape, stop: Stop | None) -> tuple[Task, Question]:
+    """Checks the caller's options, for inputs of this shape. The task has them as a log would."""
+    question, options = task_for(noise, given).ask(shape, stop)
+    plain = {name: np.asarray(value).item() for name, value in vars(options).items()}  # For JSON.
+    return task_for(noise, Options(**plain)), question
 
 
 def task_named(name: str | None) -> type[Task]:

@@ -1,0 +1,139 @@
+"""Keeping the votes of unfinished inputs, so that a kill loses only the last few seconds.
+
+One input of a large model takes minutes, and inputs that share their noise all finish together. So
+every little while, the engine's state of the inputs at work goes into a file beside the log. A
+resumed run starts those inputs from there, and ends with the votes that it would have had anyway.
+
+The file only saves time. If it is damaged, or is of another run, its inputs start again.
+"""
+
+import contextlib
+import json
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from smoothjax._devices.hosts import broadcast, on_first_process
+from smoothjax._files.atomic import clear_partials, write_atomically
+from smoothjax._files.formats import Format
+from smoothjax._runs.settings import Settings
+from smoothjax._sampling.job import Job
+from smoothjax._sampling.stream import Sampled, Update, unsampled
+from smoothjax._validation import warn
+
+SAVE_SECONDS = 20
+_FORMAT = Format("smoothjax begun inputs", 1, {"settings": dict, "inputs": list})
+
+Entry = dict[str, Any]  # One input's arrays as lists, by their paths in a `Sampled`.
+
+
+class Begun:
+    """The inputs of a run that are part of the way through."""
+
+    def __init__(
+        self, path: Path | None, settings: Mapping[str, Any], entries: list[Entry]
+    ) -> None:
+        self._path = path
+        self._settings = settings
+        self._entries = {entry["numbers"]: entry for entry in entries}
+        self._saved_at = time.monotonic()
+        self._latest: Callable[[], Sampled] | None = None
+
+    def resumed(self, fresh: Sampled) -> Sampled:
+        """The same inputs, with each that is known here as far as it came."""
+        arrays = {name: np.array(array) for name, array in _by_name(fresh).items()}
+        for place, number in enumerate(fresh.numbers.tolist()):
+            entry = self._entries.get(number)
+            if entry is None or entry["start.position"] <= fresh.start.position[place]:
+                continue
+            # Another batch size may get another voter, whose record then starts blank.
+            for name in arrays.keys() & entry.keys():
+                arrays[name][place] = entry[name]
+        return jax.tree.unflatten(jax.tree.structure(fresh), arrays.values())
+
+    def follow(self, update: Update) -> None:
+        """Takes note of a slice, whose finished inputs are safe in the log."""
+        if update.finished is not None:
+            for number in update.finished.numbers.tolist():
+                self._entries.pop(number, None)
+        self._latest = update.unfinished
+        if time.monotonic() - self._saved_at >= SAVE_SECONDS:
+            self.save()
+
+    def save(self) -> None:
+        if self._path is None or self._latest is None:
+            return
+        arrays = _by_name(self._latest())
+        for place, number in enumerate(arrays["numbers"].tolist()):
+            self._entries[number] = {name: array[place].tolist() for name, array in arrays.items()}
+        content = _FORMAT.stamp({"settings": self._settings, "inputs": [*self._entries.values()]})
+        write_atomically(self._path, json.dumps(content).encode())
+        self._saved_at = time.monotonic()
+
+
+@contextlib.contextmanager
+def open_begun(log: Path | None, job: Job, settings: Mapping[str, Any]) -> Iterator[Begun]:
+    """The begun inputs of a log whose lock is held. The file goes when the work is done."""
+    if log is None:
+        yield Begun(None, settings, [])
+        return
+    path = begun_path(log)
+    entries = on_first_process(lambda: _read(path, job, settings))
+    if jax.process_count() > 1:
+        entries = broadcast(entries)
+    writes = jax.process_index() == 0
+    begun = Begun(path if writes else None, settings, entries or [])
+    try:
+        yield begun
+    except KeyboardInterrupt:
+        begun.save()
+        raise
+    if writes:
+        path.unlink(missing_ok=True)
+
+
+def begun_path(log: Path) -> Path:
+    return log.with_name(log.name + ".begun")
+
+
+def _read(path: Path, job: Job, settings: Mapping[str, Any]) -> list[Entry]:
+    clear_partials(path)
+    if not path.exists():
+        return []
+    try:
+        content = _FORMAT.parse(path.read_bytes(), path)
+        if Settings.of(content["settings"]).changes(Settings.of(settings)):
+            return []
+        blank = _by_name(unsampled(job, np.zeros(1, int)))
+        for entry in content["inputs"]:
+            _check(entry, job, blank)
+    except (KeyError, TypeError, ValueError):
+        warn(f"{path} is damaged, so the inputs that were begun there start again.")
+        return []
+    return content["inputs"]
+
+
+def _check(entry: Entry, job: Job, blank: Mapping[str, np.ndarray]) -> None:
+    """Raises unless the entry is a state that the engine could have been in."""
+    for name, array in blank.items():
+        if name.startswith("record") and name not in entry:
+            continue
+        if np.shape(entry[name]) != array.shape[1:] or np.min(entry[name], initial=0) < 0:
+            raise ValueError(name)
+    stretches = job.question.stretches
+    position = entry["start.position"]
+    stretch = np.searchsorted(stretches.ends, position, "right")
+    # The votes of the selection are cleared at its end.
+    cleared = int(stretches.selection) if position >= stretches.selection else 0
+    has_all_votes = sum(entry["start.findings.totals"]) == position - cleared
+    if not has_all_votes or entry["start.stretch"] != stretch or stretch == len(stretches.ends):
+        raise ValueError("position")
+
+
+def _by_name(sampled: Sampled) -> dict[str, np.ndarray]:
+    leaves = jax.tree.leaves_with_path(sampled)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}
