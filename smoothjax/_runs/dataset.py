@@ -180,6 +180,7 @@ def _fill(
         if stops or len(earlier.begun):
             candidate, votes, seconds = earlier.begun_at(indices, setup.num_logits)
             reused = continued(job.question, candidate, votes, labels[indices])
+            reused = jax.tree.map(lambda x, like: x.astype(like.dtype), reused, sampled.start)
             sampled = sampled._replace(start=reused, seconds=seconds)
         sampled = begun.resumed(sampled)
         passed_on[:] -= job.voter.rows_passed_on(sampled.record)  # That was in an earlier call.

@@ -183,16 +183,12 @@ class _Feeder:
         def padded(array: np.ndarray) -> np.ndarray:
             return np.resize(array, (size, *array.shape[1:]))
 
-        def padded_like(array: np.ndarray, blank: np.ndarray) -> np.ndarray:
-            return padded(array).astype(blank.dtype)
-
         _, start, record, seconds = self._start(numbers)
         self._positions.update(zip(numbers.tolist(), start.position.tolist(), strict=True))
         self._seconds.update(zip(numbers.tolist(), seconds.tolist(), strict=True))
         blank = first_state(self.job, size, len(numbers))
-        begun = blank._replace(record=record, **start._asdict())
-        state = jax.tree.map(padded_like, begun, blank)
-        return Slots(jax.tree.map(padded, self._read(numbers)), state)
+        state = blank._replace(record=record, **start._asdict())
+        return jax.tree.map(padded, Slots(self._read(numbers), state))
 
     def _share_time(self, seconds: float, numbers: np.ndarray, positions: np.ndarray) -> int:
         """Shares a slice's time between the inputs by the samples that each got. Returns all."""
