@@ -1,18 +1,15 @@
-"""Joining the shards of a run."""
+"""Joining the shards of a run. `shards.py` checks and orders them, and here their rows move."""
 
 import dataclasses
 import os
 from collections.abc import Iterable
 from pathlib import Path
 
-import numpy as np
-
-from smoothjax._devices.hosts import digest
 from smoothjax._files.atomic import PathLike
 from smoothjax._runs.log import write_log
 from smoothjax._runs.reading import read_rows, run_name
 from smoothjax._runs.run import Run, joined, restored, take
-from smoothjax._runs.settings import Settings
+from smoothjax._runs.shards import GivenShard, plan_merge
 
 
 def merge_runs(runs: Iterable[Run | PathLike], *, path: PathLike | None = None) -> Run:
@@ -26,68 +23,29 @@ def merge_runs(runs: Iterable[Run | PathLike], *, path: PathLike | None = None) 
             split counts as the only shard, so this also saves the result of `Run.reanalyze`.
         path: Where to write the merged log. A file that holds anything else is not replaced.
     """
-    given = [runs] if isinstance(runs, Run | str | os.PathLike) else list(runs)
-    if not given or not all(isinstance(run, Run | str | os.PathLike) for run in given):
-        raise TypeError("`runs` must be one or more shards: runs, or the paths of their logs.")
-    shards = _in_order(
-        [run if isinstance(run, Run) else read_rows(Path(run).expanduser()) for run in given]
-    )
-    # Shard k holds the inputs k, k + count, k + 2 count and so on.
-    places = [number + len(shards) * np.arange(len(run)) for number, run in enumerate(shards)]
-    merged = restored(take(joined(shards), np.argsort(np.concatenate(places))))
-    # Shards from before version 4 may lack radius 0 among those at which they stopped.
-    stop = min(shards, key=lambda run: 0 in (run._stopped_at or ())).settings["stop"]
-    settings = dataclasses.replace(Settings.of(merged.settings), shard=None, stop=stop)
-    if digest([merged.index]) != settings.indices:
-        raise ValueError(
-            "The shards do not hold the inputs that their settings name, in that order. Was one of "
-            "them sorted or edited, or put beside another shard's .json file?"
-        )
-    if not all(Settings.of(run.settings).behaviour for run in shards):
-        settings = dataclasses.replace(settings, behaviour=[])  # No shard vouches for another.
+    given = _as_runs(runs)
+    plan = plan_merge([_as_shard(run) for run in given])
+    end_to_end = joined([given[place] for place in plan.shard_order])
+    rows = restored(take(end_to_end, plan.row_order))
     name = "run" if path is None else run_name(Path(path))
-    merged = dataclasses.replace(merged, name=name, settings=settings.stored())
+    merged = dataclasses.replace(rows, name=name, settings=plan.settings.stored())
     if path is not None:
         write_log(Path(path).expanduser(), merged)
     return merged
 
 
-def _in_order(runs: list[Run]) -> list[Run]:
-    """Sorts the shards. They must be of one run, and each must be finished and given once."""
-    found: dict[int, tuple[Run, Settings]] = {}
-    peers, problems = dict[str, tuple[Run, Settings]](), []
-    for run in runs:
-        if (own := run._settings) is None or run.candidate is None:
-            raise ValueError(
-                f"{run.name} has no counts or no settings, so it cannot be merged. Keep each log's "
-                ".json file beside it."
-            )
-        # Operations can be compared only between shards that ran on the same releases.
-        peers.setdefault(str(own.versions), (run, own))
-        number, count = own.part
-        for other, theirs in peers.values():
-            if differ := theirs.changes(own, "shard"):
-                raise ValueError(
-                    f"{other.name} and {run.name} are not shards of one run, because these differ: "
-                    f"{differ}."
-                )
-            if (parts := theirs.part[1]) != count:
-                raise ValueError(f"{other.name} is one of {parts} shards, {run.name} of {count}.")
-        if number in found:
-            raise ValueError(f"Both {found[number][0].name} and {run.name} are shard {number}.")
-        found[number] = run, own
-        if len(run) != (rows := own.num_rows):
-            problems += [f"shard {number} ({run.name}) has {len(run):,} of its {rows:,} rows"]
-    unrecorded = [run.name for run, own in found.values() if not own.behaviour]
-    if unrecorded and len({own.operations for _, own in found.values()}) > 1:
+def _as_runs(runs: Iterable[Run | PathLike]) -> list[Run]:
+    """Checks the argument, and reads the shards that are given as paths."""
+    given = [runs] if isinstance(runs, Run | str | os.PathLike) else list(runs)
+    if not given or not all(isinstance(run, Run | str | os.PathLike) for run in given):
+        raise TypeError("`runs` must be one or more shards: runs, or the paths of their logs.")
+    return [run if isinstance(run, Run) else read_rows(Path(run).expanduser()) for run in given]
+
+
+def _as_shard(run: Run) -> GivenShard:
+    if run._settings is None or run.candidate is None:
         raise ValueError(
-            "The shards ran under different releases, and these hold nothing by which their models "
-            f"could be compared: {', '.join(unrecorded)}. Repeat the call that made each. It "
-            "checks the finished log against the model, and adds what is missing."
+            f"{run.name} has no counts or no settings, so it cannot be merged. Keep each log's "
+            ".json file beside it."
         )
-    if missing := [str(k) for k in range(min(count, len(found) + 20)) if k not in found]:
-        more = f" and {rest:,} more" if (rest := count - len(found) - len(missing)) else ""
-        problems.insert(0, f"these are missing: {', '.join(missing)}{more}")
-    if problems:
-        raise ValueError(f"Of the shards 0 to {count - 1}, {'; '.join(problems)}.")
-    return [found[number][0] for number in range(count)]
+    return GivenShard(run.name, run._settings, run.index)
