@@ -35,6 +35,7 @@ from smoothjax._runs.run import Run, proved
 from smoothjax._runs.settings import Options, Settings
 from smoothjax._runs.setup import Setup, log_path
 from smoothjax._runs.tasks import pose
+from smoothjax._runs.tasks.task import LookCounts
 from smoothjax._sampling.stream import Sampled, stream, unsampled
 from smoothjax._validation import Context, Numbers, check_count
 
@@ -215,8 +216,7 @@ def _as_rows(run: Run, finished: Sampled, labels: np.ndarray) -> Run:
     runner_up_count = np.where(is_candidate, 0, totals).max(1)
     num_samples = totals.sum(1)
     if best_look is None:
-        best_look = np.array([count, runner_up_count, num_samples])
-    look_count, look_runner_up_count, look_samples = best_look
+        best_look = LookCounts(count, runner_up_count, num_samples)
     rows = dataclasses.replace(
         run,
         index=finished.numbers,
@@ -226,9 +226,9 @@ def _as_rows(run: Run, finished: Sampled, labels: np.ndarray) -> Run:
         count=count.astype(np.int64),
         runner_up_count=runner_up_count.astype(np.int64),
         num_samples=num_samples,
-        _look_count=look_count,
-        _look_runner_up_count=look_runner_up_count,
-        _look_samples=look_samples,
+        _look_count=best_look.top,
+        _look_runner_up_count=best_look.rival,
+        _look_samples=best_look.samples,
         _votes=sparse_votes(totals),
     )
     return proved(rows, best_look)

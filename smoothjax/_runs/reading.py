@@ -19,6 +19,7 @@ from smoothjax._runs.columns import COLUMNS, NORMS, norm_cell
 from smoothjax._runs.run import Run, best_look, last_look, proved
 from smoothjax._runs.settings import Settings, read_settings, settings_path
 from smoothjax._runs.tasks import task_for, task_named
+from smoothjax._runs.tasks.task import LookCounts
 from smoothjax._validation import warn
 
 if TYPE_CHECKING:
@@ -126,7 +127,10 @@ def _from_version_1(run: Run) -> Run:
     settings = run._settings
     if run.runner_up_count is None and not (settings and settings.bound == "one_vs_rest"):
         return run
-    top, rival, samples = bool(settings and settings.stop is None) * last_look(run)
+    if settings and settings.stop is None:
+        top, rival, samples = last_look(run)
+    else:  # An earlier look may have given the radius.
+        top, rival, samples = np.zeros((3, len(run)), int)
     run = dataclasses.replace(
         run, _look_count=top, _look_runner_up_count=rival, _look_samples=samples
     )
@@ -165,8 +169,8 @@ def _check_votes(cells: "Cells", run: Run) -> None:
     name = "label" if task_named(run.task).predicts_label else "candidate"
     chosen = (run.prediction == ABSTAIN) | (run.prediction == getattr(run, name))
     cells.require("predict", chosen, f"the `{name}` or -1")
-    later = last - best  # Each of these samples added at most one vote.
-    earlier = (later >= 0).all(0) & (later[0] + later[1] <= later[2])
+    later = LookCounts(*np.subtract(last, best))  # Each of these samples added at most one vote.
+    earlier = (later.top >= 0) & (later.rival >= 0) & (later.top + later.rival <= later.samples)
     expected = "consistent with the row's counts and its other `look_` cells"
     cells.require("look_count", earlier, expected)
 
@@ -177,8 +181,8 @@ def _lower_to_proof(cells: "Cells", run: Run) -> tuple[Run, str | None]:
     A stopped run of version 1 has only the counts of its last look, and an earlier one may have
     given the radius. Such a radius is believed unless the log's radii have been rounded.
     """
-    known = best_look(run)[2] > 0
-    counts = np.where(known, best_look(run), last_look(run))
+    known = best_look(run).samples > 0
+    counts = LookCounts(*np.where(known, best_look(run), last_look(run)))
     proven, loose = (proved(run, counts, slack) for slack in (0, _SLACK))
     # Where a family's radius levels off, the slack adds less than one unit of the last digit.
     most = np.maximum(loose.radius, proven.radius * (1 + 1e-5))

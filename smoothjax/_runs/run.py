@@ -1,4 +1,8 @@
-"""The results of certifying a data set, and the figures that papers quote from them."""
+"""The results of certifying a data set, and the figures that papers quote from them.
+
+A `Run` is the only form that rows have in memory: an array for each column of the log. Its figures
+refuse what early stopping left unmeasured. The functions below it prove, pick and join rows.
+"""
 
 import dataclasses
 import functools
@@ -15,7 +19,7 @@ from smoothjax._noise.base import Noise
 from smoothjax._noise.gaussian import Gaussian
 from smoothjax._runs.settings import Settings
 from smoothjax._runs.tasks import task_for, task_named
-from smoothjax._runs.tasks.task import Evidence, Task
+from smoothjax._runs.tasks.task import Evidence, LookCounts, Task
 from smoothjax._validation import Numbers, check_positive, warn
 
 
@@ -100,9 +104,12 @@ class Run:
 
     def _interval(self, radii: Numbers, confidence: float) -> tuple[np.ndarray, np.ndarray]:
         hits = self._hits(radii)
-        counts = np.stack([hits, len(self) - hits]).astype(np.int32)
-        lower, rest = np.asarray(ndtr(lower_score(counts, len(self), (1 - confidence) / 2)), float)
-        return lower, 1 - rest
+        misses = len(self) - hits
+        # The upper end for the hits is one minus the lower end for the misses.
+        counts = np.stack([hits, misses]).astype(np.int32)
+        scores = lower_score(counts, len(self), (1 - confidence) / 2)
+        least_hits, least_misses = np.asarray(ndtr(scores), float)
+        return least_hits, 1 - least_misses
 
     def average_radius(self) -> float:
         """The mean certified radius, where wrong answers and abstentions count as 0.
@@ -138,7 +145,8 @@ class Run:
                 f"The log of {self.name!r} holds no votes. To work out the probabilities from its "
                 "radii, give its sigma with `read_run(path, sigma=...)` or `--sigma`."
             )
-        bound = np.asarray(ndtr(self.radius / self.noise.checked_scale.min()), float)
+        score = self.radius / self.noise.checked_scale.min()
+        bound = np.asarray(ndtr(score), float)
         return np.where(self.prediction == ABSTAIN, np.nan, bound)
 
     def select(self, indices: Numbers) -> "Run":
@@ -147,7 +155,8 @@ class Run:
         The rows keep the run's own order, and not that of `indices`. To pair the rows of two runs,
         match their `index`.
         """
-        if len(missing := np.setdiff1d(indices, self.index)):
+        missing = np.setdiff1d(indices, self.index)
+        if len(missing):
             raise ValueError(f"{self.name!r} lacks {len(missing)} of the indices: {missing[:5]}.")
         return take(self, np.isin(self.index, indices))
 
@@ -166,7 +175,8 @@ class Run:
             keep the better of two analyses, the failure probability is up to the sum of their
             alphas.
         """
-        if (old := self._settings) is None or self.candidate is None:
+        old = self._settings
+        if old is None or self.candidate is None:
             raise ValueError(
                 f"{self.name!r} has no votes or no settings. Only a log of `certify_dataset`, with "
                 "its .json file beside it, can be reanalyzed."
@@ -186,10 +196,12 @@ class Run:
             )
         alpha = old.alpha if alpha is None else float(alpha)
         new = dataclasses.replace(old, alpha=alpha, bound=bound or old.bound)
-        (task := task_for(self.noise, new)).ask((), None)  # It checks the options.
+        task = task_for(self.noise, new)
+        task.ask(shape=(), stop=None)  # It checks the options.
         settings = dataclasses.replace(new, ceiling=task.most()).stored()
         run = proved(dataclasses.replace(self, settings=settings), last_look(self))
-        if len(lost := self.index[(run.radius > 0) & (run.prediction == ABSTAIN)]):
+        lost = self.index[(run.radius > 0) & (run.prediction == ABSTAIN)]
+        if len(lost):
             raise ValueError(
                 f"{len(lost)} inputs of {self.name!r} would no longer abstain, but a log of "
                 "version 1 does not keep the class of an abstention. Certify them again, with "
@@ -204,7 +216,9 @@ class Run:
     @property
     def _task(self) -> Task | None:
         """What proves its radii, if the noise and the settings are known."""
-        return task_for(self.noise, self._settings) if self.noise and self._settings else None
+        if self.noise is None or self._settings is None:
+            return None
+        return task_for(self.noise, self._settings)
 
     @property
     def _unit(self) -> str:
@@ -217,9 +231,11 @@ class Run:
 
     @property
     def _stopped_at(self) -> list[float] | None:
-        """The only radii that were measured, or None if all were."""
-        word, *values = self._stop_text.split()
-        return None if word in ("none", "within") else list(map(float, values))
+        """The only radii that were measured, or None if all were. Empty if that is not known."""
+        rule, *radii = self._stop_text.split()
+        if rule in ("none", "within"):
+            return None
+        return [float(radius) for radius in radii]
 
     @property
     def _size(self) -> float:
@@ -228,9 +244,11 @@ class Run:
 
     @property
     def _earned(self) -> np.ndarray:
+        """The radii, with 0 for wrong answers and abstentions."""
         return np.where(self.correct, self.radius, 0)
 
     def _hits(self, radii: Numbers) -> np.ndarray:
+        """How many inputs are correct with at least each radius."""
         check_positive("radii", radii, or_zero=True)
         ordered = np.sort(self.radius[self.correct])
         return len(ordered) - np.searchsorted(ordered, np.asarray(radii, float))
@@ -239,32 +257,43 @@ class Run:
         """Whether the accuracy at each radius was measured. Above the ceiling, it is always 0."""
         check_positive("radii", radii, or_zero=True)
         asked = np.asarray(radii, float)
-        if (targets := self._stopped_at) is None:
+        targets = self._stopped_at
+        if targets is None:
             return np.ones(asked.shape, bool)
         most = self._settings.ceiling if self._settings else np.inf
-        return np.isclose(asked[..., None], targets, 1e-6, 0).any(-1) | (asked > most)
+        # A radius may have passed through float32 on its way into the stopping rule.
+        is_target = np.isclose(asked[..., None], targets, rtol=1e-6, atol=0).any(-1)
+        return is_target | (asked > most)
 
     def _require(self, figure: str, radii: Numbers | None = None) -> None:
         """Raises unless these radii were measured, or by default all."""
         targets = self._stopped_at
-        if targets is None or (radii is not None and self._decided(radii).all()):
+        if targets is None:
+            return
+        if radii is not None and self._decided(radii).all():
             return
         if not targets:
             raise ValueError(
                 f"{self.name!r} stopped early, and only its .json file says which figures were "
                 "measured. Put that file beside the log."
             )
-        remedy = " A new run that has this log as `reuse` adds radius 0." * (0 not in targets)
-        raise ValueError(
-            f"{self.name!r} stopped once the radii {', '.join(f'{r:g}' for r in targets)} were "
-            f"decided, so {figure} was not measured. Certify with `StopWithin`, or without "
-            f"`stop`.{remedy}"
+        listed = ", ".join(f"{radius:g}" for radius in targets)
+        message = (
+            f"{self.name!r} stopped once the radii {listed} were decided, so {figure} was not "
+            "measured. Certify with `StopWithin`, or without `stop`."
         )
+        if 0 not in targets:
+            message += " A new run that has this log as `reuse` adds radius 0."
+        raise ValueError(message)
 
     def _warn_of(self, radii: Numbers) -> None:
         """Warns if the settings cannot certify the largest of these radii."""
-        task = self._task if np.size(radii) else None
-        if task and (reason := task.shortfall(float(np.max(radii)))):
+        if not np.size(radii):
+            return
+        task = self._task
+        if task is None:
+            return
+        if reason := task.shortfall(float(np.max(radii))):
             warn(f"{self.name}: {reason}")
 
     def __repr__(self) -> str:
@@ -274,6 +303,7 @@ class Run:
         return preview_html(*self._preview())
 
     def _preview(self) -> tuple[str, list[str], int, Callable[[int], list[Any]]]:
+        """The title, the headings, the number of rows and a function that gives one."""
         title = (
             f"Run {self.name!r}: {counted(len(self), 'input')}, {self.correct.sum():,} correct, "
             f"{np.sum(self.prediction == ABSTAIN):,} abstained"
@@ -286,24 +316,28 @@ class Run:
         return title, ["index", "label", "prediction", self._unit], len(self), row
 
 
-def proved(run: Run, look: np.ndarray, slack: float = 0.0) -> Run:
+def proved(run: Run, look: LookCounts, slack: float = 0.0) -> Run:
     """The run with the predictions and radii that its votes prove, at this look."""
     assert run._task is not None
     candidate = run.prediction if run.candidate is None else run.candidate
     votes = np.full(len(run), {}) if run._votes is None else run._votes
-    prediction, radius = run._task.prove(Evidence(run.label, candidate, look, votes), slack)
+    evidence = Evidence(run.label, candidate, look, votes)
+    prediction, radius = run._task.prove(evidence, slack)
     return dataclasses.replace(run, prediction=prediction, radius=radius)
 
 
-def last_look(run: Run) -> np.ndarray:
-    """The votes, the rival's votes and the samples of each row, as `[3, rows]`."""
+def last_look(run: Run) -> LookCounts:
+    """The counts at which each row ended. The run must have counts."""
+    assert run.count is not None and run.num_samples is not None
     rival = np.zeros(len(run), int) if run.runner_up_count is None else run.runner_up_count
-    return np.array([run.count, rival, run.num_samples])
+    return LookCounts(run.count, rival, run.num_samples)
 
 
-def best_look(run: Run) -> np.ndarray:
+def best_look(run: Run) -> LookCounts:
     """Like `last_look`, but at the look that gave the radius, which may be an earlier one."""
-    return np.array([run._look_count, run._look_runner_up_count, run._look_samples])
+    assert run._look_count is not None and run._look_runner_up_count is not None
+    assert run._look_samples is not None
+    return LookCounts(run._look_count, run._look_runner_up_count, run._look_samples)
 
 
 def restored(run: Run) -> Run:
@@ -311,6 +345,7 @@ def restored(run: Run) -> Run:
     if run.noise is None:
         return run
     proven = proved(run, best_look(run)).radius
+    # A row of version 1 may lack the counts of its best look. It keeps the radius that it has.
     known = (proven > 0) & (run.prediction != ABSTAIN)
     return dataclasses.replace(run, radius=np.where(known, proven, run.radius))
 
@@ -323,14 +358,20 @@ def take(run: Run, rows: np.ndarray) -> Run:
 def at_indices(run: Run, indices: np.ndarray) -> Run:
     """The rows of these data set indices, in their order. The run must have them all."""
     order = np.argsort(run.index)
-    return take(run, order[np.searchsorted(run.index, indices, sorter=order)])
+    ranks = np.searchsorted(run.index, indices, sorter=order)
+    return take(run, order[ranks])
 
 
 def joined(runs: Sequence[Run]) -> Run:
     """The rows of several runs, with the name and the settings of the first."""
-    return _with_columns(runs[0], lambda name: np.concatenate([getattr(r, name) for r in runs]))
+
+    def column(name: str) -> np.ndarray:
+        return np.concatenate([getattr(run, name) for run in runs])
+
+    return _with_columns(runs[0], column)
 
 
 def _with_columns(run: Run, column: Callable[[str], Any]) -> Run:
+    """Replaces each array of the run by what `column` gives for its name."""
     names = [name for name, value in vars(run).items() if isinstance(value, np.ndarray)]
     return dataclasses.replace(run, **{name: column(name) for name in names})

@@ -13,52 +13,72 @@ from smoothjax._display import format_radius
 from smoothjax._files.formats import describe
 from smoothjax._noise.base import Noise, Shape
 from smoothjax._runs.settings import Options
-from smoothjax._runs.tasks.task import DIGITS, Evidence, Task, in_blocks
+from smoothjax._runs.tasks.task import DIGITS, Chosen, Evidence, LookCounts, Proven, Task, in_blocks
 from smoothjax._sampling.question import Findings, Question
 
 
 class ClassTask(Task):
-    pattern, unit = "", "l{norm:g} radius"
+    """It certifies the class that the selection samples chose, at the best of its looks."""
+
+    pattern = ""
+    unit = "l{norm:g} radius"
 
     @staticmethod
     def claims(noise: Noise, options: Options) -> bool:
         return True
 
     def ask(self, shape: Shape, stop: Stop | None) -> tuple[Question, Options]:
-        o = self.options
-        samples = o.num_samples, o.num_selection_samples
-        question = certification(self.noise, *samples, o.alpha, o.bound, stop)
-        return question, dataclasses.replace(o, stop=describe(stop))
-
-    def choose(self, findings: Findings) -> tuple[np.ndarray, np.ndarray | None]:
-        return findings.notes.candidate, findings.notes.best_look.T
-
-    def prove(self, evidence: Evidence, slack: float) -> tuple[np.ndarray, np.ndarray]:
-        o, noise, (top, rival, samples) = self.options, jax.device_get(self.noise), evidence.look
-        looks, shares = looks_up_to(o.num_samples, o.stop is not None)
-        possible = np.isin(samples, looks) & (evidence.look >= 0).all(0) & (top + rival <= samples)
-        levels = o.alpha * np.array(shares, np.float32)
-        levels = levels.take(np.searchsorted(looks, samples), mode="clip")
-        counts = evidence.look.astype(np.int32)
-
-        def radius(rows: np.ndarray) -> jax.Array:
-            top, rival, samples = counts[:, rows]
-            rivals = rival if o.bound == "runner_up" else None
-            return unchecked_radius(top, samples, rivals, noise, levels[rows], slack)
-
-        return where_certified(
-            evidence.candidate, np.where(possible, in_blocks(radius, len(top)), 0)
+        options = self.options
+        question = certification(
+            self.noise,
+            options.num_samples,
+            options.num_selection_samples,
+            options.alpha,
+            options.bound,
+            stop,
         )
+        return question, dataclasses.replace(options, stop=describe(stop))
+
+    def choose(self, findings: Findings) -> Chosen:
+        notes = findings.notes
+        return Chosen(notes.candidate, LookCounts(*notes.best_look.T))
+
+    def prove(self, evidence: Evidence, slack: float) -> Proven:
+        options = self.options
+        look = evidence.look
+        noise = jax.device_get(self.noise)  # Its arrays must not pull the proof to their device.
+        planned, shares = looks_up_to(options.num_samples, options.stop is not None)
+        # Each look has its own share of alpha.
+        alpha_by_look = options.alpha * np.array(shares, np.float32)
+        alphas = alpha_by_look.take(np.searchsorted(planned, look.samples), mode="clip")
+
+        def radii_of(rows: np.ndarray) -> jax.Array:
+            top = look.top[rows].astype(np.int32)
+            samples = look.samples[rows].astype(np.int32)
+            rival = look.rival[rows].astype(np.int32) if options.bound == "runner_up" else None
+            return unchecked_radius(top, samples, rival, noise, alphas[rows], slack)
+
+        radii = in_blocks(radii_of, len(look.samples))
+        return where_certified(evidence.candidate, np.where(_is_possible(look, planned), radii, 0))
 
     def most(self) -> float:
         return ceiling(self.options.num_samples, self.noise, self.options.alpha)
 
     def shortfall(self, radius: float) -> str | None:
-        o, runner_up = self.options, self.options.bound == "runner_up"
-        return describe_shortfall(radius, o.num_samples, self.noise, o.alpha, runner_up)
+        options = self.options
+        runner_up = options.bound == "runner_up"
+        return describe_shortfall(radius, options.num_samples, self.noise, options.alpha, runner_up)
 
 
-def where_certified(classes: np.ndarray, radii: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _is_possible(look: LookCounts, planned: list[int]) -> np.ndarray:
+    """Whether a run with these looks could give each row's counts. A damaged row proves nothing."""
+    is_planned = np.isin(look.samples, planned)
+    are_counts = (look.top >= 0) & (look.rival >= 0)
+    return is_planned & are_counts & (look.top + look.rival <= look.samples)
+
+
+def where_certified(classes: np.ndarray, radii: np.ndarray) -> Proven:
     """Rounds the radii down to the digits of a log, and abstains where that leaves nothing."""
-    radii = np.array([format_radius(r, DIGITS) for r in np.where(radii > 0, radii, 0)], float)
-    return np.where(radii > 0, classes, ABSTAIN), radii
+    positive = np.where(radii > 0, radii, 0)  # Unlike a maximum, this turns NaN into 0 too.
+    rounded = np.array([format_radius(radius, DIGITS) for radius in positive], float)
+    return Proven(np.where(rounded > 0, classes, ABSTAIN), rounded)

@@ -1,5 +1,8 @@
 """What a kind of certificate provides, so that it can be logged.
 
+A `Task` gives the engine its question (`ask`), picks each finished input's class (`choose`), and
+turns counts into radii (`prove`). That last step needs no model, so it also checks a stored log.
+
 The last bit of a bound depends on the shapes that it is compiled for. Every radius in a log comes
 from `Task.prove`, in blocks of one size, so split, extended and reanalyzed runs equal fresh ones.
 """
@@ -23,19 +26,45 @@ NO_CLASS = -1  # Stands for the votes of rows with a NaN.
 _BLOCK = 128  # Rows in one call.
 
 
+class LookCounts(NamedTuple):
+    """Each row's counts at one *look*: a number of samples at which a run may stop.
+
+    Attributes:
+        top: The votes for the candidate.
+        rival: The most votes of any other class.
+        samples: The estimation samples up to that look.
+    """
+
+    top: np.ndarray
+    rival: np.ndarray
+    samples: np.ndarray
+
+
 class Evidence(NamedTuple):
     """What the rows of a log say of their inputs.
 
     Attributes:
-        look: The candidate's votes, its rival's votes and the samples, as `[3, rows]`, at one
-            *look*: a number of samples at which a run may stop.
         votes: For each row, a dict from classes to their votes at the end.
     """
 
     label: np.ndarray
     candidate: np.ndarray
-    look: np.ndarray
+    look: LookCounts
     votes: np.ndarray
+
+
+class Chosen(NamedTuple):
+    """What finished inputs are to be certified on. Without a `best_look`, the last one counts."""
+
+    candidate: np.ndarray
+    best_look: LookCounts | None
+
+
+class Proven(NamedTuple):
+    """The certificate of each row."""
+
+    prediction: np.ndarray
+    radius: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,11 +103,11 @@ class Task(abc.ABC):
         """Raises if there is nothing to certify for a model with so many classes."""
 
     @abc.abstractmethod
-    def choose(self, findings: Findings) -> tuple[np.ndarray, np.ndarray | None]:
+    def choose(self, findings: Findings) -> Chosen:
         """Each finished input's candidate, and its best look if there is more than the last."""
 
     @abc.abstractmethod
-    def prove(self, evidence: Evidence, slack: float) -> tuple[np.ndarray, np.ndarray]:
+    def prove(self, evidence: Evidence, slack: float) -> Proven:
         """The predictions and radii, rounded down. `slack` is added to the score."""
 
     @abc.abstractmethod
@@ -87,20 +116,26 @@ class Task(abc.ABC):
 
     def shortfall(self, radius: float) -> str | None:
         """Says why no input can reach this radius, if none can."""
-        return (
-            f"its settings certify at most {most:.4g}." if radius > (most := self.most()) else None
-        )
+        most = self.most()
+        if radius > most:
+            return f"its settings certify at most {most:.4g}."
+        return None
 
 
 def in_blocks(function: Callable[[np.ndarray], ArrayLike], size: int, *shape: int) -> np.ndarray:
-    """Calls a function of row numbers. On an accelerator, it would wait behind the sampling."""
-    try:
-        device = jax.local_devices(backend="cpu")[0]
-    except RuntimeError:  # JAX_PLATFORMS leaves it out.
-        device = jax.local_devices()[0]
+    """Calls a function of row numbers on all `size` rows. Each row's result has this shape."""
     results = np.zeros((size, *shape))
-    with jax.set_mesh(None), jax.default_device(device):
+    with jax.set_mesh(None), jax.default_device(_device_for_proofs()):
         for first in range(0, size, _BLOCK):
+            # The last block repeats its last row, so that it has the same size as the others.
             rows = np.minimum(np.arange(first, first + _BLOCK), size - 1)
             results[rows] = function(rows)
     return results
+
+
+def _device_for_proofs() -> jax.Device:
+    """The CPU if possible. On an accelerator, a proof would wait behind the sampling."""
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # JAX_PLATFORMS leaves it out.
+        return jax.local_devices()[0]
