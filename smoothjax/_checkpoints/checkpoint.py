@@ -15,7 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from smoothjax._cascades.cascade import Cascade
 from smoothjax._data.classes import Classes, ClassesLike, check_classes, count_logits
-from smoothjax._data.intake import ImageOptions, Intake, intake_of, measured
+from smoothjax._data.intake import ImageOptions, Intake, in_model_order, intake_of, measured
 from smoothjax._devices.hosts import to_numpy
 from smoothjax._devices.placing import put_like
 from smoothjax._files.atomic import PathLike
@@ -96,7 +96,7 @@ def save(
     check_noise(noise)
     if type(model) is not Cascade:
         _check_module(model)
-    intake = intake_of(model) if inputs is None else measured(inputs)
+    intake = intake_of(model) if inputs is None else measured(in_model_order(model, inputs))
     if classes is not None:
         intake = dataclasses.replace(intake, classes=check_classes(classes))
     write_checkpoint(path, model, noise, intake, own=not _is_ours(model))

@@ -16,7 +16,7 @@ from smoothjax._cli.sources import (
     note_channels_first,
 )
 from smoothjax._data.classes import SORTED, Classes, count_logits
-from smoothjax._data.intake import Intake, intake_of, measured
+from smoothjax._data.intake import Intake, in_model_order, intake_of, measured
 from smoothjax._data.loaders import is_loader
 from smoothjax._noise.base import Noise
 from smoothjax._validation import check_batch, check_labels
@@ -85,7 +85,9 @@ def read_examples(source: Source, architecture: str | None, noise: Noise) -> Tra
 def examples_for(network: Any, source: Source, noise: Noise) -> TrainingData:
     """Reads `--data` as a loaded network reads its inputs, and with its classes."""
     inputs, labels = sources.load_data(source, "train", noise, network)
-    inputs = sources.arrange_for(network, source, inputs)
+    if source.as_is and intake_of(network).columns:  # It learns the titles of this table instead.
+        network.intake = dataclasses.replace(intake_of(network), columns=(), low=(), high=())
+    inputs = sources.arrange_for(network, source, in_model_order(network, inputs))
     intake = measured(inputs)
     intake = dataclasses.replace(intake, classes=intake_of(network).classes or intake.classes)
     return TrainingData(inputs, labels, intake=intake, architecture=architecture_of(network))

@@ -68,9 +68,17 @@ def shared_options(command: Callable) -> Callable:
             "a name on each line, a .json list or map, or `sorted` for the data's own, as text.",
         ),
         click.option("--label-file", type=FILE, help="A table of a folder's files and labels."),
-        click.option("--label-column", metavar="TITLE", help="A table's column of labels."),
-        click.option("--columns", type=_titles, metavar="TITLES", help="A table's features."),
-        click.option("--ignore", type=_titles, metavar="TITLES", help="Columns to leave out."),
+        click.option(
+            "--label-column", metavar="COLUMN",
+            help="A table's column of labels: its title, or its number from 1.",
+        ),
+        click.option("--file-column", metavar="COLUMN", help="The names in a --label-file."),
+        click.option("--columns", type=_titles, metavar="COLUMNS", help="A table's features."),
+        click.option("--ignore", type=_titles, metavar="COLUMNS", help="Columns to leave out."),
+        click.option(
+            "--header/--no-header", default=None,
+            help="Whether a table's first row holds titles, if the table does not show it.",
+        ),
         click.option("--decimal", type=click.Choice([".", ","]), help="A table's decimal mark."),
         click.option(
             "--as-is", is_flag=True,

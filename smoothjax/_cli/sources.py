@@ -42,10 +42,10 @@ _DOWNLOADED: dict[str, Callable[..., datasets.Dataset]] = {
 }
 NAMES = ", ".join(["digits", *_DOWNLOADED])
 FOLDER_OPTIONS = (
-    *("classes", "label_file", "label_column"),
+    *("classes", "label_file", "label_column", "file_column", "header"),
     *("image_size", "resize", "crop", "channels", "background", "upright"),
 )
-TABLE_OPTIONS = ("classes", "label_column", "columns", "ignore", "decimal")
+TABLE_OPTIONS = ("classes", "label_column", "columns", "ignore", "decimal", "header")
 _FLAT_IMAGE = 64  # From so many features, a flat input that reaches 255 is taken for pixels.
 _ITEMS = 4  # Of a factory's data set, whose scale is looked at.
 

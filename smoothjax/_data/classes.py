@@ -1,11 +1,17 @@
-"""The names of classes, and the labels that they stand for."""
+"""The names of classes, and the labels that they stand for.
+
+Classes are names in the order of the logits, or a map from names to labels. People spell a name in
+many ways, so one in the data is looked up by ever looser readings, until one finds it.
+"""
 
 import collections
+import decimal
 import itertools
 import numbers
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +21,8 @@ ClassesLike = Iterable[str | int] | Mapping[str, int]
 SORTED = "sorted"  # In place of classes: the names that the data have, sorted as text.
 WORDNET_ID = re.compile(r"n\d{8}(?=$|[\s_,-])")  # What ImageNet calls a class.
 _MOST_CLASSES = 10**7
-_WHOLE = re.compile(r"([+-]?\d{1,18})(\.0*)?")
+_WHOLE = re.compile(r"([+-]?\d{1,18})(\.0*|,00?)?")  # `1,000` may be a thousand.
+_WITH_EXPONENT = re.compile(r"[+-]?\d(\.\d+)?e[+-]0\d", re.IGNORECASE)  # As NumPy and R write.
 
 
 def check_classes(classes: ClassesLike) -> Classes:
@@ -34,7 +41,8 @@ def check_classes(classes: ClassesLike) -> Classes:
         return {str(name): int(label) for name, label in classes.items()}
     if isinstance(classes, range) and classes[_MOST_CLASSES:]:
         raise ValueError(f"A range can name at most {_MOST_CLASSES:,} classes, unlike {classes}.")
-    if not (names := tuple(map(str, classes))):
+    names = tuple(map(str, classes))
+    if not names:
         raise ValueError("`classes` is empty.")
     return names
 
@@ -50,15 +58,35 @@ def count_logits(classes: Classes) -> int:
 
 
 def whole_number(name: str) -> int | None:
-    """The value of a name such as `007` or `7.0`."""
-    return int(match[1]) if (match := _WHOLE.fullmatch(name)) else None
+    """The value of a name such as `007`, `7.0` or `7.000e+00`."""
+    match = _WHOLE.fullmatch(name)
+    if match:
+        return int(match[1])
+    if _WITH_EXPONENT.fullmatch(name):
+        value = decimal.Decimal(name)
+        return int(value) if value == int(value) else None
+    return None
+
+
+def wordnet_id(name: str) -> str:
+    """The ID of ImageNet's with which a name starts. It is empty if there is none."""
+    match = WORDNET_ID.match(name)
+    return match[0] if match else ""
 
 
 def misplaced_number(classes: Classes) -> tuple[str, int] | None:
     """If most names are numbers, the first that is not its own label, with that label."""
     numbered = [pair for pair in class_pairs(classes) if whole_number(pair[0]) is not None]
-    misplaced = (pair for pair in numbered if whole_number(pair[0]) != pair[1])
-    return next(misplaced, None) if len(numbered) > len(classes) / 2 else None
+    if len(numbered) <= len(classes) / 2:
+        return None
+    return next(((name, label) for name, label in numbered if whole_number(name) != label), None)
+
+
+class _Reading(NamedTuple):
+    """A way to compare names. One in the data fits a class if its key is among the class's."""
+
+    key_of_name: Callable[[str], str]
+    keys_of_class: Callable[[str], list[str]]
 
 
 def candidate_labels(names: Iterable[str], classes: Classes) -> dict[str, set[int]]:
@@ -67,20 +95,23 @@ def candidate_labels(names: Iterable[str], classes: Classes) -> dict[str, set[in
     The readings: as written, by ImageNet's ID, as the first of a class's names, and as any of its
     names in any case. A class has several names if they have commas between, as in ImageNet.
     """
-    readings: list[tuple[Callable[[str], str], Callable[[str], list[str]]]] = [
-        (str, lambda name: [name]),
-        (lambda name: name[:9], lambda name: [name[:9]] if WORDNET_ID.match(name) else []),
-        (_words, lambda name: [_words(name.partition(",")[0])]),
-        (plain_name, lambda name: [plain_name(part) for part in (name, *name.split(","))]),
+    readings = [
+        _Reading(str, lambda name: [name]),
+        _Reading(wordnet_id, lambda name: [wordnet_id(name)]),
+        _Reading(_words, lambda name: [_words(name.partition(",")[0])]),
+        _Reading(plain_name, lambda name: [plain_name(part) for part in (name, *name.split(","))]),
     ]
     found: dict[str, set[int]] = {name: set() for name in names}
-    for key_of_name, keys_of_class in readings:
-        open_names = collections.defaultdict(list)
-        for name in (name for name, labels in found.items() if not labels):
-            open_names[key_of_name(name)].append(name)
-        for known, label in class_pairs(classes) if open_names else ():
-            for key in filter(None, keys_of_class(known)):
-                for name in open_names.get(key, ()):
+    for reading in readings:
+        unmatched = collections.defaultdict(list)
+        for name, labels in found.items():
+            if not labels:
+                unmatched[reading.key_of_name(name)].append(name)
+        if not unmatched:
+            break
+        for known, label in class_pairs(classes):
+            for key in filter(None, reading.keys_of_class(known)):
+                for name in unmatched.get(key, ()):
                     found[name].add(label)
     return found
 
@@ -88,10 +119,14 @@ def candidate_labels(names: Iterable[str], classes: Classes) -> dict[str, set[in
 def find_labels(names: Sequence[str], classes: Classes, source: object) -> np.ndarray:
     """The label of each name. `source` says where the names are from, for an error."""
     found = candidate_labels(names, classes)
-    if unknown := [name for name, labels in found.items() if not labels]:
+    unknown = [name for name, labels in found.items() if not labels]
+    if unknown:
         known = [name for name, _ in itertools.islice(class_pairs(classes), 4)]
-        example = " or `imagenet_class_index.json`" * bool(WORDNET_ID.match(unknown[0]))
-        if (number := whole_number(unknown[0])) is not None and number >= 0:
+        number = whole_number(unknown[0])
+        example = ""
+        if wordnet_id(unknown[0]):
+            example = " or `imagenet_class_index.json`"
+        elif number is not None and number >= 0:
             example = f". If the numbers are the labels, pass {as_numbers(list(found))}"
         raise ValueError(
             f"{source} has {some_names(unknown)}, but the classes are "
@@ -120,13 +155,18 @@ def plain_name(name: str) -> str:
 
 
 def _words(name: str) -> str:
-    if (number := whole_number(name.strip())) is not None:
+    """A name with single spaces between its words, and without an ID of ImageNet's."""
+    number = whole_number(name.strip())
+    if number is not None:
         return str(number)
-    name = unicodedata.normalize("NFKC", name[9:] if WORDNET_ID.match(name) else name)
+    name = unicodedata.normalize("NFKC", name.removeprefix(wordnet_id(name)))
     return re.sub(r"[\s_]+|(?<=\w)-(?=\w)", " ", name).strip().rstrip(".")
 
 
 def some_names(names: Sequence[str], total: int | None = None) -> str:
     """The first few of `total` names, for a message."""
     more = (len(names) if total is None else total) - 3
-    return ", ".join(map(repr, names[:3])) + f" and {more:,} more" * (more > 0) or "none"
+    shown = ", ".join(map(repr, names[:3]))
+    if more > 0:
+        return f"{shown} and {more:,} more"
+    return shown or "none"

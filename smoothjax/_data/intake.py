@@ -1,4 +1,9 @@
-"""How a model's inputs are read, and the refusal of data that were read in another way."""
+"""How a model's inputs are read, and the refusal of data that were read in another way.
+
+A model, a checkpoint and the result of a reader of files may each carry an `Intake`. The public
+functions compare the model's with their inputs before anything runs. `admitted` does so for a
+batch. For a data set, `in_model_order` comes first and `check_data` follows.
+"""
 
 import dataclasses
 import math
@@ -8,13 +13,15 @@ import jax
 import numpy as np
 from flax import nnx
 
-from smoothjax._data.classes import Classes, candidate_labels, whole_number
+from smoothjax._data.classes import Classes, candidate_labels, some_names, whole_number
 from smoothjax._data.loaders import is_loader
+from smoothjax._data.titles import are_numbered, frame_titles, places_of
 from smoothjax._devices.hosts import to_numpy
-from smoothjax._validation import is_traced
+from smoothjax._validation import from_tensor, is_traced
 
 GEOMETRY = ("resize", "crop", "image_size")
-BILINEAR, BICUBIC = 2, 3  # The values of `resample`.
+BILINEAR = 2  # This and the next are values of `resample`.
+BICUBIC = 3
 _SLACK = 0.5  # Pixels may be so far outside [0, 1], as after a perturbation or a sharp resizing.
 _SAMPLE = 256  # Inputs by which the scale of a data set is judged.
 _ENOUGH = 32  # Entries from which it is no accident that all lie in [0, 1].
@@ -68,23 +75,49 @@ class Intake:
 
         A few entries may be, as after an attack.
         """
-        if not self.low or self.columns or self.low[0] < 0 or self.high[0] > 1:
+        if not self.takes_pixels or inputs.ndim != 4 or not inputs.size:
             return
-        with jax.ensure_compile_time_eval():
-            many = inputs.ndim == 4 and inputs.size and (abs(inputs - 0.5) > 1).mean() > 0.05
-            problem = many and off_scale(inputs)
+        with jax.ensure_compile_time_eval():  # The inputs may be a constant under `jit`.
+            share_outside = (abs(inputs - 0.5) > 0.5 + _SLACK).mean()
+            problem = off_scale(inputs) if share_outside > 0.05 else None
         if problem:
             raise ValueError(f"The model takes pixels from 0 to 1, but {problem} {_AS_IS}")
 
+    @property
+    def takes_pixels(self) -> bool:
+        """Whether the inputs are no table, and are known to lie in [0, 1]."""
+        return bool(self.low) and not self.columns and self.low[0] >= 0 and self.high[0] <= 1
+
 
 PIXELS = Intake(low=(0.0,), high=(1.0,))
+
+
+class Features(np.ndarray):
+    """An array that knows which table it is from.
+
+    A choice of its rows still knows the columns. Whatever else is made from it knows nothing.
+    """
+
+    intake = Intake()
+
+    def __getitem__(self, index: Any) -> Any:
+        part = super().__getitem__(index)
+        if isinstance(part, Features) and part.ndim == 2 and not isinstance(index, tuple):
+            part.intake = Intake(columns=self.intake.columns, label_column=self.intake.label_column)
+        return part
+
+    def __array_wrap__(  # type: ignore[override]
+        self, array: np.ndarray, context: object = None, return_scalar: bool = False, /
+    ) -> np.ndarray:
+        return np.asarray(array)[()] if return_scalar else np.asarray(array)
 
 
 def scaled_size(height: int, width: int, resize: int | list[int]) -> tuple[int, int]:
     """The size after `resize`. As in torchvision, the longer side is rounded down."""
     if isinstance(resize, list):
         return resize[0], resize[1]
-    return resize * height // min(height, width), resize * width // min(height, width)
+    shorter = min(height, width)
+    return resize * height // shorter, resize * width // shorter
 
 
 def intake_of(holder: object) -> Intake:
@@ -96,11 +129,84 @@ def intake_of(holder: object) -> Intake:
     return found if isinstance(found, Intake) else Intake()
 
 
+def columns_of(holder: object) -> tuple[str, ...]:
+    """The titles of the columns that a model takes, or that a table has. There may be none."""
+    return frame_titles(holder) or intake_of(holder).columns
+
+
 def admitted(model: object, inputs: Any) -> Any:
-    """The inputs as the model takes them. Each public function that runs a model starts here."""
-    if hasattr(inputs, "ndim") and not is_traced(inputs):
-        intake_of(model).check_pixels(inputs)
+    """The inputs as the model takes them. Each public function that runs a model starts here.
+
+    A table's columns are matched with the model's by name. Images on another scale than the
+    model's are refused. Traced inputs pass as they are.
+    """
+    inputs = in_model_order(model, inputs)
+    intake = intake_of(model)
+    if intake.takes_pixels and not is_traced(inputs):
+        array = from_tensor(inputs)
+        if isinstance(array, list):
+            array = to_numpy(array)
+        if isinstance(array, np.ndarray | jax.Array):
+            intake.check_pixels(array)
     return inputs
+
+
+def in_model_order(model: object, inputs: Any) -> Any:
+    """The columns of a table that the model knows by name, in its order. Other inputs pass.
+
+    Args:
+        model: Or the table that a model is being trained on.
+    """
+    wanted = columns_of(model)
+    given = columns_of(inputs)
+    if not wanted or not given or wanted == given:
+        return inputs
+    places = [places_of(title, given) for title in wanted]
+    unmatched = [title for title, found in zip(wanted, places, strict=True) if len(found) != 1]
+    if not unmatched and are_numbered(wanted) and not frame_titles(inputs):
+        raise ValueError(
+            f"The model was trained on {wanted!s:.300} of a file without a header, but these are "
+            f"{given!s:.300}. Pass `like=model` to `read_table`, and choose no others. {_AS_IS}"
+        )
+    if not unmatched:
+        return _take_columns(inputs, [found[0] for found in places], wanted)
+
+    # Numbers in place of titles say nothing, so such a table counts as a plain array.
+    counted = given == tuple(map(str, range(len(given))))
+    if len(given) == len(wanted) and (counted or are_numbered(given) or are_numbered(wanted)):
+        return inputs
+    raise ValueError(
+        f"The model was trained on the columns {wanted!s:.300}, but the table does not have "
+        f"{some_names(unmatched)} exactly once. It has {given!s:.300}. Rename them, or pass a "
+        f"plain array in the model's order. {_AS_IS}"
+    )
+
+
+def _take_columns(table: Any, positions: list[int], titles: tuple[str, ...]) -> Any:
+    """The same kind of table, since a column that is left out may hold text."""
+    if isinstance(table, Features):
+        chosen = table[:, positions]
+        chosen.intake = dataclasses.replace(table.intake, columns=titles)
+        return chosen
+    if hasattr(table, "iloc"):
+        return table.iloc[:, positions]
+    names = frame_titles(table)
+    return table.select([names[position] for position in positions])
+
+
+def learn_columns(model: Any, inputs: object) -> None:
+    """Gives a model that knows no columns those of the table that it was trained on."""
+    columns = _distinct_columns(inputs)
+    intake = intake_of(model)
+    if columns and not intake.columns:
+        # A range that the model knows is that of all entries, and none of a column.
+        model.intake = dataclasses.replace(intake, columns=columns, low=(), high=())
+
+
+def _distinct_columns(inputs: object) -> tuple[str, ...]:
+    """The titles, unless one is there twice, so that they cannot tell the columns apart."""
+    columns = columns_of(inputs)
+    return columns if len(set(columns)) == len(columns) else ()
 
 
 def intake_like(model: object) -> Intake:
@@ -117,19 +223,29 @@ def measured(inputs: Any) -> Intake:
             "`inputs` must be an array, or the `inputs` of `image_folder` or `read_table`, not a "
             f"{type(inputs).__name__}."
         )
-    intake = dataclasses.replace(intake_of(inputs), shape=tuple(inputs.shape[1:]), guessed=False)
-    if intake.low or (array := np.asarray(inputs)).dtype.kind != "f" or not array.size:
+    intake = dataclasses.replace(
+        intake_of(inputs),
+        columns=_distinct_columns(inputs),
+        shape=tuple(inputs.shape[1:]),
+        guessed=False,
+    )
+    if intake.low:  # A folder's range is known without reading it.
+        return intake
+    array = np.asarray(inputs)
+    if array.dtype.kind != "f" or not array.size:
         return intake
     axis = 0 if intake.columns else None
-    low, high = (tuple(np.ravel(end(array, axis)).tolist()) for end in (np.nanmin, np.nanmax))
-    return dataclasses.replace(intake, low=low, high=high)
+    low = np.ravel(np.nanmin(array, axis)).tolist()
+    high = np.ravel(np.nanmax(array, axis)).tolist()
+    return dataclasses.replace(intake, low=tuple(low), high=tuple(high))
 
 
 def off_scale(pixels: jax.Array | np.ndarray) -> str | None:
     """The end of an error message, if images are far outside [0, 1]."""
     if not pixels.size:
         return None
-    low, high = float(pixels.min()), float(pixels.max())
+    low = float(pixels.min())
+    high = float(pixels.max())
     if not (low < -_SLACK or high > 1 + _SLACK) or not math.isfinite(high - low):
         return None
     advice = "Divide them by 255, or save them as uint8."
@@ -150,30 +266,28 @@ def check_data(model: object, inputs: Any, listed: object, num_logits: int) -> N
     """Refuses a data set whose labels, size or scale are not those that the model is for.
 
     Args:
-        inputs: As the caller gave them.
+        inputs: As the caller gave them, after `in_model_order`.
         listed: The `classes` of a data set whose items bring their labels, as in torchvision.
     """
-    wanted, given = intake_of(model), intake_of(inputs)
+    wanted = intake_of(model)
+    given = intake_of(inputs)
     if is_loader(inputs):
         listed = getattr(getattr(inputs, "dataset", None), "classes", None)
     if given.classes is None and isinstance(listed, list | tuple):
         given = dataclasses.replace(given, classes=tuple(map(str, listed)), guessed=True)
     if isinstance(given.classes, tuple) and given.classes != wanted.classes:
         _check_class_order(given.classes, given.guessed, wanted.classes, num_logits)
-    if wanted.columns and given.columns and wanted.columns != given.columns:
-        raise ValueError(
-            f"The table has the columns {given.columns}, but the model was trained on "
-            f"{wanted.columns}. Pass `like=model` to `read_table`, and choose no others. {_AS_IS}"
-        )
     if wanted.shape and hasattr(inputs, "shape"):
         _check_size(wanted, given.images, tuple(inputs.shape[1:]))
     if not wanted.low or not getattr(inputs, "is_fully_addressable", True):
         return
-    if given.low or getattr(inputs, "dtype", None) == np.uint8:  # These are scaled to [0, 1].
-        _check_scale(
-            wanted, np.linspace(np.clip(wanted.low[0], 0, 1), min(*wanted.high, 1), _ENOUGH)
-        )
-    elif hasattr(inputs, "__array__") and all(getattr(inputs, "shape", ()) or [0]):
+    shape = getattr(inputs, "shape", ())
+    if given.low or getattr(inputs, "dtype", None) == np.uint8:
+        # These are scaled to [0, 1]. The part of it that the model knows stands for them.
+        darkest = np.clip(wanted.low[0], 0, 1)
+        brightest = min(*wanted.high, 1)
+        _check_scale(wanted, np.linspace(darkest, brightest, _ENOUGH))
+    elif hasattr(inputs, "__array__") and shape and all(shape):
         _check_scale(wanted, sample_of(inputs))
 
 
@@ -203,45 +317,65 @@ def _check_class_order(
 
 
 def _check_size(wanted: Intake, given: ImageOptions, shape: tuple[int, ...]) -> None:
-    old, new = ({k: v for k, v in x.items() if k in GEOMETRY} for x in (wanted.images, given))
-    needed = ["background", "upright", *([] if new else GEOMETRY)]
+    """Refuses images that were read without the model's options, or that have another size."""
+    trained_geometry = _geometry(wanted.images)
+    geometry = _geometry(given)
+    needed = ["background", "upright"]
+    if not geometry:
+        needed += GEOMETRY
     forgotten = [name for name in needed if name in wanted.images and name not in given]
     if given and forgotten:
         raise ValueError(
             f"The model's own images were read with `{'`, `'.join(forgotten)}`, but these are not. "
             "Pass `like=model` to `image_folder`."
         )
-    images = len(shape) == len(wanted.shape) == 3
-    if images and new in ({}, old) and sorted(shape) != sorted(wanted.shape):
+    are_images = len(shape) == len(wanted.shape) == 3
+    resized_on_purpose = geometry not in ({}, trained_geometry)
+    # Sorted, since the channels may be first or last.
+    if are_images and not resized_on_purpose and sorted(shape) != sorted(wanted.shape):
         raise ValueError(
             f"The model was trained on inputs of shape {wanted.shape}, but these have {shape}. "
             f"`--image-size` or `image_size=` scales a folder's images. {_AS_IS}"
         )
 
 
+def _geometry(options: ImageOptions) -> dict[str, object]:
+    return {name: value for name, value in options.items() if name in GEOMETRY}
+
+
 def _check_scale(wanted: Intake, sample: np.ndarray) -> None:
     """A few outliers pass. Another unit moves many entries, or most of one column."""
     if sample.dtype.kind != "f":
         return
-    low, high = np.array(wanted.low), np.array(wanted.high)
-    if wanted.columns and sample.shape[1:] == low.shape:
-        width = np.where(high > low, high - low, np.inf)
-        outside = (sample < low - width) | (sample > high + width)
-        if len(moved := np.flatnonzero(outside.sum(0) > max(len(sample) / 2, 1))):
-            i = moved[0]
-            raise ValueError(
-                f"The model was trained on {wanted.columns[i]!r} from {low[i]:.3g} to "
-                f"{high[i]:.3g}, but these values run from {sample[:, i].min():.3g} to "
-                f"{sample[:, i].max():.3g}. Give the column the same unit. {_AS_IS}"
-            )
-    least, most = low.min(), high.max()
+    if wanted.columns and sample.shape[1:] == (len(wanted.low),):
+        _check_column_units(wanted, sample)
+
+    least = min(wanted.low)
+    most = max(wanted.high)
     slack = _SLACK * (most - least)
     outside = (sample < least - slack) | (sample > most + slack)
-    larger = outside.sum() > max(sample.size / 100, 1)
-    inside = sample.size >= _ENOUGH and sample.min() >= 0 and 0 < sample.max() <= 1
+    too_large = outside.sum() > max(sample.size / 100, 1)
+
+    # Pixels in [0, 1] lie within the range of a model for bytes or for normalised images.
+    in_unit_range = sample.size >= _ENOUGH and sample.min() >= 0 and 0 < sample.max() <= 1
     normalised = len(wanted.shape) == 3 and least < -_SLACK
-    if larger or (inside and (most >= 16 or normalised)):
+    too_small = in_unit_range and (most >= 16 or normalised)
+    if too_large or too_small:
         raise ValueError(
             f"The model was trained on inputs from {least:.3g} to {most:.3g}, but these run from "
             f"{sample.min():.3g} to {sample.max():.3g}. Scale them in the same way. {_AS_IS}"
         )
+
+
+def _check_column_units(wanted: Intake, sample: np.ndarray) -> None:
+    """Refuses a column most of whose values are a whole range away from the model's range."""
+    ranges = zip(wanted.columns, wanted.low, wanted.high, sample.T, strict=True)
+    for title, low, high, values in ranges:
+        width = high - low if high > low else math.inf
+        outside = (values < low - width) | (values > high + width)
+        if outside.sum() > max(len(values) / 2, 1):
+            raise ValueError(
+                f"The model was trained on {title!r} from {low:.3g} to {high:.3g}, but these "
+                f"values run from {values.min():.3g} to {values.max():.3g}. Give the column the "
+                f"same unit. {_AS_IS}"
+            )

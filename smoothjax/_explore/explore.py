@@ -8,7 +8,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from smoothjax._data.classes import class_pairs
-from smoothjax._data.intake import intake_of
+from smoothjax._data.intake import columns_of, in_model_order, intake_of
 from smoothjax._data.labelled import DataLike, Examples, scaled
 from smoothjax._explore.subject import FEWEST_SAMPLES, Subject
 from smoothjax._noise.bands import Bands
@@ -58,6 +58,7 @@ def explore(
 
     if not isinstance(inputs, Sized) or not (size := len(inputs)):
         raise ValueError("`inputs` must be an array or a data set with at least one input.")
+    inputs = in_model_order(model, inputs)
     known = np.zeros(size, int) if labels is None else labels
     data = Examples.of(inputs, known, context, integers=noise.accepts_integer_inputs)
     one = scaled(data.take(np.zeros(1, int)).inputs, noise.accepts_integer_inputs)
@@ -68,7 +69,7 @@ def explore(
     subject = Subject(
         model, data, noise, jax.random.key(0) if key is None else key,
         {label: str(name) for name, label in reversed(list(pairs))},
-        intake_of(inputs).columns or intake_of(model).columns,
+        columns_of(inputs) or columns_of(model),
     )  # fmt: skip
     notes = dict.fromkeys(range(min(size, _MOST_LISTED)), "")
     if run is not None:

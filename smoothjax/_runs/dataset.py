@@ -16,6 +16,7 @@ from jax.typing import ArrayLike
 
 from smoothjax._certification.certify import continued
 from smoothjax._certification.stopping import Stop
+from smoothjax._data.intake import in_model_order
 from smoothjax._data.labelled import DataLike
 from smoothjax._devices.hosts import digest
 from smoothjax._display import progress_bar
@@ -107,7 +108,7 @@ def certify_dataset(
     width = None if chunk_size is None else check_count("chunk_size", chunk_size)
     data = Data.of(
         key,
-        inputs,
+        in_model_order(model, inputs),
         labels,
         noise,
         context=context,

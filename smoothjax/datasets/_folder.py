@@ -1,4 +1,8 @@
-"""A folder of images, with a subfolder for each class or with a file of labels."""
+"""A folder of images, with a subfolder for each class or with a file of labels.
+
+Listing the folder settles the files, their labels and one way of decoding them all. The pixels are
+read later, on demand.
+"""
 
 import dataclasses
 import os
@@ -12,13 +16,18 @@ from smoothjax._data.classes import Classes, ClassesLike, some_names
 from smoothjax._data.intake import GEOMETRY, PIXELS, ImageOptions, Intake, intake_like
 from smoothjax._files.atomic import PathLike
 from smoothjax._validation import check_count, warn
-from smoothjax.datasets._images import LONGEST_SIDE, Decoder, Images, check_colour, peek
-from smoothjax.datasets._labels import label_cells, label_subfolders, read_label_file
+from smoothjax.datasets._images import (
+    LONGEST_SIDE,
+    Decoder,
+    Images,
+    check_colour,
+    is_image,
+    peek,
+)
+from smoothjax.datasets._label_file import read_label_file
+from smoothjax.datasets._labels import label_cells, label_subfolders
+from smoothjax.datasets._transparency import choose_background
 
-_SUFFIXES = {
-    *(".avif", ".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".pbm"),
-    *(".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp"),
-}
 _UNREAD = {  # Images too, so skipping them would change the figures.
     *(".arw", ".cr2", ".cr3", ".dcm", ".dng", ".exr", ".heic", ".heif", ".j2k", ".jp2", ".jxl"),
     *(".nef", ".psd", ".svg", ".tga"),
@@ -66,7 +75,9 @@ def image_folder(
     background: str | None = None,
     upright: bool | None = None,
     label_file: PathLike | None = None,
-    label_column: str | None = None,
+    label_column: str | int | None = None,
+    file_column: str | int | None = None,
+    header: bool | None = None,
     like: object = None,
 ) -> ImageFolder:
     """Lists a folder that has a subfolder of images for each class. Images are read on demand.
@@ -89,41 +100,74 @@ def image_folder(
             bicubically.
         channels: 1 for grey or 3 for RGB. By default 1 if every file's header says grey, else 3.
         background: The colour behind transparent pixels, such as `"white"`. Without it there is a
-            warning, and transparency is dropped as in torchvision. If that would leave an image
-            blank, a dark image gets a white background, and a light image a black one.
+            warning, and transparency is dropped as in torchvision. If that would lose the picture
+            of any image, all are laid on the first of white, black and grey that loses none.
         upright: Whether to turn each photo as its camera recorded in EXIF. The default is to do so
             unless `resize` or `crop` is given, since torchvision does not.
         label_file: For a folder without a subfolder for each class: a text table that has a row
             for each image, with its file's name and its label.
         label_column: The title of that table's labels, or their column's number from 1. It is
             not needed for a title such as `label` or `ClassId`, or for two columns without titles.
+        file_column: Likewise for the files' names, if two columns could hold them.
+        header: Whether that table's first row holds titles, if it does not show that.
         like: A checkpoint, its model, or a model of `from_transformers`. It supplies its classes
             and its way of reading images, wherever no other argument does.
     """
     _check_options(resize, crop, image_size, channels, background)
-    folder, stored = Path(path).expanduser(), intake_like(like)
+    folder = Path(path).expanduser()
+    stored = intake_like(like)
+
     if label_file is None:
-        if label_column is not None:
-            raise ValueError("`label_column` needs a `label_file`.")
+        if any(option is not None for option in (label_column, file_column, header)):
+            raise ValueError("`label_column`, `file_column` or `header` needs a `label_file`.")
         files = _list_subfolders(folder)
         paths = tuple(file for group in files.values() for file in group)
-        labels, known, guessed = label_subfolders(folder, files, classes, stored.classes)
+        labelling = label_subfolders(folder, files, classes, stored.classes)
     else:
         table = Path(label_file).expanduser()
-        rows = read_label_file(table, label_column, folder, _list_all(folder))
-        paths = tuple(rows)
-        labels, known, guessed = label_cells(dict(rows.values()), classes, stored.classes, table)
+        listings = read_label_file(
+            table,
+            folder,
+            _list_all(folder),
+            label_column=label_column,
+            file_column=file_column,
+            header=header,
+        )
+        paths = tuple(listings)
+        cells = {listing.place: listing.label for listing in listings.values()}
+        labelling = label_cells(cells, classes, stored.classes, table)
+
     asked = {
-        "resize": resize, "crop": crop, "image_size": image_size,
-        "channels": channels, "background": background, "upright": upright,
-    }  # fmt: skip
-    options = _merge_options(stored, asked, paths)
-    decode = Decoder(**options)
+        "resize": resize,
+        "crop": crop,
+        "image_size": image_size,
+        "channels": channels,
+        "background": background,
+        "upright": upright,
+    }
+    intake = dataclasses.replace(
+        PIXELS,
+        classes=labelling.classes,
+        guessed=labelling.guessed,
+        images=_merge_options(stored, asked, paths),
+    )
+    return ImageFolder(
+        inputs=_on_demand(paths, intake),
+        labels=labelling.labels,
+        classes=labelling.classes,
+        paths=paths,
+    )
+
+
+def _on_demand(paths: Sequence[Path], intake: Intake) -> Images:
+    """The files as one array. Unless the options fix a size, the first file's holds for all."""
+    decode = Decoder(**intake.images)
     side = decode.crop or decode.image_size
     shape = (side, side, decode.channels) if side else decode(paths[0]).shape
 
     def read_one(index: int) -> np.ndarray:
-        if (pixels := decode(paths[index])).shape != shape:
+        pixels = decode(paths[index])
+        if pixels.shape != shape:
             raise ValueError(
                 f"{paths[index]} has height and width {pixels.shape[:2]}, but {paths[0]} has "
                 f"{shape[:2]}. Pass the size that the model takes as `--image-size` or "
@@ -131,9 +175,10 @@ def image_folder(
             )
         return pixels
 
-    intake = dataclasses.replace(PIXELS, classes=known, guessed=guessed, images=options)
-    inputs = Images(lambda some: np.stack([*map(read_one, some)]), (len(paths), *shape), intake)
-    return ImageFolder(inputs=inputs, labels=labels, classes=known, paths=paths)
+    def read(indices: np.ndarray) -> np.ndarray:
+        return np.stack([read_one(index) for index in indices])
+
+    return Images(read, (len(paths), *shape), intake)
 
 
 def classes_with_litter(folder: Path, num_logits: int) -> Classes | None:
@@ -148,9 +193,10 @@ def classes_with_litter(folder: Path, num_logits: int) -> Classes | None:
 def _merge_options(
     intake: Intake, asked: Mapping[str, object], paths: Sequence[Path]
 ) -> ImageOptions:
-    """The caller's options, and the model's where those are silent."""
+    """The caller's options, then the model's, and where both are silent what the files call for."""
     given = {name: np.asarray(value).item() for name, value in asked.items() if value is not None}
-    stored, dropped = intake.images, tuple[str, ...]()
+    stored = intake.images
+    dropped: tuple[str, ...] = ()
     side = stored.get("crop") or stored.get("resize", 0)
     if "image_size" in given:
         dropped = GEOMETRY
@@ -160,14 +206,18 @@ def _merge_options(
         dropped = GEOMETRY  # The model enlarges them, so that radii stay in the files' own pixels.
     options = {name: value for name, value in stored.items() if name not in dropped} | given
     if "channels" not in options:
-        options["channels"] = 3 if any(peek(path)[0] for path in paths) else 1
+        options["channels"] = 3 if any(peek(path).has_colours for path in paths) else 1
+    if "background" not in options:
+        background = choose_background(paths)
+        if background is not None:
+            options["background"] = background
     return cast(ImageOptions, options)
 
 
 def _are_small(paths: Sequence[Path], side: int | list[int]) -> bool:
     """Whether the images have one size, which is at most this."""
-    size = peek(paths[0])[1]
-    return max(size) <= int(np.max(side)) and all(peek(path)[1] == size for path in paths)
+    size = peek(paths[0]).size
+    return max(size) <= int(np.max(side)) and all(peek(path).size == size for path in paths)
 
 
 def _check_options(
@@ -188,11 +238,11 @@ def _list_subfolders(folder: Path) -> dict[str, list[Path]]:
     """The images under each subfolder, by its name, all in sorted order."""
     entries = sorted(entry for entry in folder.iterdir() if _shown(entry.name))
     images: dict[str, list[Path]] = {}
-    skipped = [entry for entry in entries if _is_image(entry) and not entry.is_dir()]
+    skipped = [entry for entry in entries if is_image(entry) and not entry.is_dir()]
     for subfolder in filter(Path.is_dir, entries):
         files = sorted(_walk(subfolder))
-        images[subfolder.name] = list(filter(_is_image, files))
-        skipped += [file for file in files if not _is_image(file)]
+        images[subfolder.name] = list(filter(is_image, files))
+        skipped += [file for file in files if not is_image(file)]
     _check_readable(folder, skipped)
     if not any(images.values()):
         raise ValueError(
@@ -208,14 +258,16 @@ def _list_subfolders(folder: Path) -> dict[str, list[Path]]:
 def _list_all(folder: Path) -> list[Path]:
     """The images at any depth, in sorted order."""
     files = sorted(_walk(folder))
-    if not (images := list(filter(_is_image, files))):
+    images = list(filter(is_image, files))
+    if not images:
         _check_readable(folder, files)
         raise ValueError(f"{folder} holds no images.")
     return images
 
 
 def _check_readable(folder: Path, skipped: Sequence[Path]) -> None:
-    if unread := [file for file in skipped if file.suffix.lower() in _UNREAD or file.is_dir()]:
+    unread = [file for file in skipped if file.suffix.lower() in _UNREAD or file.is_dir()]
+    if unread:
         raise ValueError(
             f"{folder} has {some_names([str(file.relative_to(folder)) for file in unread])}, whose "
             "images would be left out: such a format, or a link to a folder, is not read. Save "
@@ -237,7 +289,3 @@ def _walk(folder: Path) -> Iterator[Path]:
 
 def _shown(name: str) -> bool:
     return not name.startswith(".") and name not in _LITTER
-
-
-def _is_image(path: Path) -> bool:
-    return path.suffix.lower() in _SUFFIXES

@@ -1,16 +1,21 @@
-"""From image files to pixels."""
+"""From image files to pixels, with Pillow.
+
+A `Decoder` turns a file upright, makes it opaque, and scales and crops it. `Images` shows many
+files as one array, and decodes only those that are asked for. A file whose content would be cut
+short in silence, as one with 16 bits or several pages would, is refused.
+"""
 
 import dataclasses
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from smoothjax._data.intake import BILINEAR, PIXELS, Intake, scaled_size
-from smoothjax._validation import import_extra, warn
+from smoothjax._validation import import_extra
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -18,7 +23,16 @@ if TYPE_CHECKING:
 
 LONGEST_SIDE = 4096  # That images are scaled or cropped to.
 _MOST_PIXELS = 4 * LONGEST_SIDE**2  # Of an image whose shorter side has been scaled.
-_SUBFILE_TYPE, _BITS, _ORIENTATION = 254, 258, 274  # Tags of TIFF.
+_JPEG_SUFFIXES = {".jfif", ".jpe", ".jpeg", ".jpg"}
+_SUFFIXES = {
+    *_JPEG_SUFFIXES,
+    *(".avif", ".bmp", ".gif", ".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp"),
+}
+
+# Tags of TIFF.
+_SUBFILE_TYPE = 254
+_BITS = 258
+_ORIENTATION = 274
 _TURN_BACK = {2: 0, 3: 3, 4: 1, 5: 5, 6: 2, 7: 6, 8: 4}  # Pillow's `Transpose`, by orientation.
 
 
@@ -49,7 +63,7 @@ class Images:
         return np.asarray(self[:], dtype)
 
 
-@dataclasses.dataclass(kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Decoder:
     """Reads the files of one folder. The fields are those of `ImageOptions`."""
 
@@ -60,58 +74,81 @@ class Decoder:
     background: str | None = None
     upright: bool | None = None
     resample: int | None = None
-    _warned: bool = False
 
     def __call__(self, path: Path) -> np.ndarray:
-        upright = True if self.upright is None and not (self.resize or self.crop) else self.upright
-        image = self._opaque(_load(path, upright), path)
+        upright = self.upright
+        if upright is None and not (self.resize or self.crop):  # Those follow torchvision.
+            upright = True
+        image = _load(path, upright)
+        if self.background is not None and _may_be_transparent(image):
+            ground = _pillow().new("RGBA", image.size, self.background)
+            image = _pillow().alpha_composite(ground, image.convert("RGBA"))
+        elif _may_be_transparent(image):
+            image = image.convert("RGBA")  # Pillow warns if a palette loses its transparency.
         image = image.convert("L" if self.channels == 1 else "RGB")
+
         if self.image_size is not None:
             image = _pillow("ImageOps").fit(image, (self.image_size, self.image_size))
         if self.resize is not None:
-            height, width = scaled_size(image.height, image.width, self.resize)
-            if height * width > _MOST_PIXELS:
-                raise ValueError(
-                    f"{path} would be scaled to {height:,} by {width:,} pixels, and the limit is "
-                    f"{_MOST_PIXELS:,} in all. Use `image_size`, which crops first."
-                )
-            image = image.resize(
-                (width, height), BILINEAR if self.resample is None else self.resample
-            )
+            image = self._resized(image, self.resize, path)
         if self.crop is not None:
+            # Only a preprocessor of Hugging Face sets `resample`, and it rounds its crop down.
             image = _crop(image, self.crop, round if self.resample is None else int)
         return np.atleast_3d(np.asarray(image))
 
-    def _opaque(self, image: "Image", path: Path) -> "Image":
-        """Adds a background to a transparent image, if one was given or it would be blank."""
-        if not (image.mode.endswith("A") or "transparency" in image.info):
-            return image
-        image = image.convert("RGBA")
-        pixels = np.asarray(image)
-        if pixels[..., 3].min() == 255:
-            return image
-        background, colour = self.background, pixels[0, 0, :3]
-        if background is None and (pixels[..., :3] == colour).all():
-            background = "white" if colour.mean() < 128 else "black"
-        if self.background is None and not self._warned:
-            self._warned = True
-            fate = f"it is laid on {background}" if background else "the colours under them show"
-            warn(
-                f"{path} has transparent pixels, and {fate}. Choose a colour for all such images "
-                "with `background=` or `--background`.",
+    def _resized(self, image: "Image", resize: int | list[int], path: Path) -> "Image":
+        height, width = scaled_size(image.height, image.width, resize)
+        if height * width > _MOST_PIXELS:
+            raise ValueError(
+                f"{path} would be scaled to {height:,} by {width:,} pixels, and the limit is "
+                f"{_MOST_PIXELS:,} in all. Use `image_size`, which crops first."
             )
-        if background is None:
-            return image
-        return _pillow().alpha_composite(_pillow().new("RGBA", image.size, background), image)
+        resample = BILINEAR if self.resample is None else self.resample
+        return image.resize((width, height), resample)
 
 
-def peek(path: Path) -> tuple[bool, tuple[int, int]]:
-    """Whether a file has colours, and its size. Damage is reported when its pixels are read."""
+class Glimpse(NamedTuple):
+    """What the first bytes of an image file say."""
+
+    has_colours: bool
+    size: tuple[int, int]
+
+
+def is_image(path: Path) -> bool:
+    """Whether its suffix is that of a format which is read."""
+    return path.suffix.lower() in _SUFFIXES
+
+
+def peek(path: Path) -> Glimpse:
+    """Decodes no pixels. A damaged file is reported only when those are read."""
     try:
         with _pillow().open(path) as image:
-            return image.mode not in ("1", "L", "LA"), image.size
-    except (OSError, ValueError, _pillow().DecompressionBombError):
-        return False, (0, 0)
+            return Glimpse(image.mode not in ("1", "L", "LA"), image.size)
+    except _damage():
+        return Glimpse(False, (0, 0))
+
+
+def transparent_pixels(path: Path) -> np.ndarray | None:
+    """An image as RGBA, or None if it is opaque or damaged. Most opaque ones are not decoded."""
+    if path.suffix.lower() in _JPEG_SUFFIXES:
+        return None
+    try:
+        with _pillow().open(path) as image:
+            if not _may_be_transparent(image):
+                return None
+            pixels = np.asarray(image.convert("RGBA"))
+    except _damage():
+        return None
+    return pixels if pixels[..., 3].min() < 255 else None
+
+
+def _may_be_transparent(image: "Image") -> bool:
+    return image.mode.endswith("A") or "transparency" in image.info
+
+
+def _damage() -> tuple[type[Exception], ...]:
+    """What Pillow raises for a file that it cannot read."""
+    return EOFError, OSError, SyntaxError, ValueError, _pillow().DecompressionBombError
 
 
 def check_colour(name: str) -> None:
@@ -132,10 +169,11 @@ def _load(path: Path, upright: bool | None) -> "Image":
     """With `upright=None` it does as Pillow does, which turns a TIFF and nothing else."""
     try:
         with _pillow().open(path) as file:
-            deep, frames = _is_deep(file), _count_frames(file)
+            deep = _is_deep(file)
+            frames = _count_frames(file)
             turned = file.tag_v2.get(_ORIENTATION) if file.format == "TIFF" else None
             image = _pillow("ImageOps").exif_transpose(file) if upright else file.copy()
-    except (EOFError, OSError, SyntaxError, ValueError, _pillow().DecompressionBombError) as error:
+    except _damage() as error:
         raise ValueError(f"{path} cannot be read as an image: {error}") from error
     if deep:
         raise ValueError(f"{path} is not 8-bit. Scale it yourself, and save an .npz file.")
@@ -152,7 +190,9 @@ def _is_deep(file: "ImageFile") -> bool:
         return True
     if file.format == "TIFF":
         return bool(np.max(file.getexif().get(_BITS, 1)) > 8)
-    layout = file.tile[0][3] if file.tile else None
+    if not file.tile:
+        return False
+    *_, layout = file.tile[0]  # The arguments of the decoder, which name the bits in the file.
     if file.format == "PPM" and isinstance(layout, tuple):
         return isinstance(layout[-1], int) and layout[-1] > 255
     return bool(re.search(";16[BLN]", str(layout)))
@@ -160,18 +200,28 @@ def _is_deep(file: "ImageFile") -> bool:
 
 def _count_frames(file: "ImageFile") -> int:
     """Previews do not count, such as those in a camera's JPEG or a TIFF's reduced pages."""
-    count = 1 if file.format == "MPO" else getattr(file, "n_frames", 1)
-    for page in range(1, count) if file.format == "TIFF" else ():
+    if file.format == "MPO":
+        return 1
+    count = getattr(file, "n_frames", 1)
+    if file.format != "TIFF" or count == 1:
+        return count
+    previews = 0
+    for page in range(1, count):
         file.seek(page)
-        count -= file.getexif().get(_SUBFILE_TYPE, 0) & 1
-        file.seek(0)
-    return count
+        if file.getexif().get(_SUBFILE_TYPE, 0) & 1:
+            previews += 1
+    file.seek(0)
+    return count - previews
 
 
 def _crop(image: "Image", side: int, whole: Callable[[float], int]) -> "Image":
     """The central square, padded with black. Libraries differ in how half a pixel is made whole."""
-    left, top = (
-        whole((length - side) / 2) if length >= side else -((side - length) // 2)
-        for length in image.size
-    )
+
+    def start(length: int) -> int:
+        if length >= side:
+            return whole((length - side) / 2)
+        return -((side - length) // 2)
+
+    left = start(image.width)
+    top = start(image.height)
     return image.crop((left, top, left + side, top + side))

@@ -1,10 +1,13 @@
-"""Labels from subfolders, from a column or from a file. Those that are in doubt are refused."""
+"""Labels from the names of subfolders, or from the cells of a column.
+
+A name gets its label from the caller's `classes`, else from the model's, else from its place among
+the names sorted as text. That last reading is refused wherever it may well not be the model's.
+"""
 
 import collections
-import itertools
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -22,15 +25,14 @@ from smoothjax._data.classes import (
     plain_name,
     some_names,
     whole_number,
+    wordnet_id,
 )
-from smoothjax._validation import warn
-from smoothjax.datasets._text import SEPARATORS, TITLE_ROWS, cells_of, text_of
+from smoothjax._files.sheets import MISSING
 
+LABEL_OPTION = "`label_column=` or `--label-column`"
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
-_MISSING = {"", "?", "-", "na", "n/a", "#n/a", "nan", "null", "<na>"}
 _SUMMARIES = {"total", "totals", "grand total", "sum", "mean", "average"}
-_TITLES = {"label", "labels", "class", "classid", "class id", "target", "category"}
-_BOXES = "predictionstring"  # ImageNet's title for a class, followed by the corners of boxes.
+_FRACTION = re.compile(r"[+-]?\d*[.,]\d+(e[+-]?\d+)?", re.IGNORECASE)
 
 
 class Labelling(NamedTuple):
@@ -48,16 +50,18 @@ def label_subfolders(
     stored: Classes | None,
 ) -> Labelling:
     """Labels the files of each subfolder, by the caller's `classes` or else the model's."""
-    names, by_text = tuple(files), _is_sorted(classes)
-    if classes is None and _is_imagenet(names, stored):
-        by_text = True
+    names = tuple(files)
+    by_text = _is_sorted(classes) or (classes is None and _is_imagenet(names, stored))
     if by_text or (classes is None and not set(names) <= set(stored or ())):
         _check_not_splits(folder, files)
-    known = names if by_text else stored if classes is None else check_classes(classes)
-    if guessed := known is None:
+
+    known = names if by_text else _given_or_stored(classes, stored)
+    guessed = known is None
+    if known is None:
         _check_sorting(folder, files)
-    each = [name for name, group in files.items() for _ in group]
-    return Labelling(find_labels(each, known or names, folder), known or names, guessed)
+        known = names
+    name_of_each = [name for name, group in files.items() for _ in group]
+    return Labelling(find_labels(name_of_each, known, folder), known, guessed)
 
 
 def label_cells(
@@ -67,123 +71,41 @@ def label_cells(
 
     Numbers are the labels themselves, unless the classes are named by numbers too.
     """
-    each, by_text = list(cells.values()), _is_sorted(classes)
-    known = None if by_text else stored if classes is None else check_classes(classes)
-    numbers = {name: whole_number(name) for name in each}
+    by_text = _is_sorted(classes)
+    known = None if by_text else _given_or_stored(classes, stored)
+    spelled = {cell: without_exponent(cell) for cell in set(cells.values())}
+    cells = {place: spelled[cell] for place, cell in cells.items()}
+    name_of_each = list(cells.values())
+    numbers = {name: whole_number(name) for name in dict.fromkeys(name_of_each)}
     _check_cells(cells, numbers, known, source)
-    indices = all(number is not None and number >= 0 for number in numbers.values())
-    if indices and not by_text and all(whole_number(name) is None for name in known or ()):
-        return Labelling(np.array([numbers[name] for name in each], np.int64), known)
-    if known is not None:
-        if classes is None and _is_imagenet(sorted(numbers), known):
-            known = tuple(sorted(numbers))
-        return Labelling(find_labels(each, known, source), known)
-    spellings: dict[str, str] = {}
-    for name in (names := tuple(sorted(numbers))):
-        if (other := spellings.setdefault(plain_name(name), name)) != name:
-            raise ValueError(
-                f"{source} has the labels {other!r} and {name!r}. Spell them alike if they are one "
-                "class, or list the classes with `classes=` or `--classes`."
-            )
-    return Labelling(find_labels(each, names, source), names, not by_text)
+
+    are_indices = all(number is not None and number >= 0 for number in numbers.values())
+    named_by_numbers = any(whole_number(name) is not None for name in known or ())
+    if are_indices and not by_text and not named_by_numbers:
+        return Labelling(np.array([numbers[name] for name in name_of_each], np.int64), known)
+
+    names = tuple(sorted(numbers))
+    guessed = known is None and not by_text
+    if guessed:
+        _check_spellings(names, source)
+    if known is None or (classes is None and _is_imagenet(names, known)):
+        known = names
+    return Labelling(find_labels(name_of_each, known, source), known, guessed)
 
 
-def read_label_file(
-    path: Path, column: str | None, folder: Path, images: Sequence[Path]
-) -> dict[Path, tuple[str, str]]:
-    """For each image that the file lists, in their order, the place of its row and its label."""
-    index, text = _by_names(folder, images), text_of(path)
-
-    def image(cell: str) -> Path | None:
-        parts = PurePosixPath(cell.replace("\\", "/")).parts
-        tails = ("/".join(parts[start:]) for start in range(len(parts)))
-        return next((index[tail] for tail in tails if tail in index), None)
-
-    def named(separator: str) -> tuple[int, int]:
-        """The most images that a column names, and that column."""
-        rows = [row for _, row in cells_of(text, separator) if len(row) > 1]
-        columns = itertools.zip_longest(*rows, fillvalue="")
-        counts = [len(set(map(image, cells)) - {None}) for cells in columns] or [0]
-        return max(counts), counts.index(max(counts))
-
-    start = "\n".join(text.split("\n", TITLE_ROWS)[:TITLE_ROWS])
-    found = {mark: named(mark) for mark in SEPARATORS if mark in start}
-    if not any(count for count, _ in found.values()):
-        raise ValueError(
-            f"{path} names none of the images in {folder}, such as {images[0].name}. Each row "
-            "needs a file's name and its label."
-        )
-    separator = max(found, key=lambda mark: found[mark][0])
-    files = found[separator][1]
-    rows = [(line, row) for line, row in cells_of(text, separator) if any(row)]
-    width = max(len(row) for _, row in rows)
-    rows = [(line, row + [""] * (width - len(row))) for line, row in rows]
-    first = next(i for i, (_, row) in enumerate(rows) if image(row[files]))
-    header, place = _label_column(path, [row for _, row in rows], first, files, column)
-    titles = rows[header][1] if header >= 0 else []
-    listed, absent = dict[Path, tuple[str, str]](), []
-    for line, row in rows[header + 1 :]:
-        label = row[place]
-        if titles and plain_name(titles[place]) == _BOXES:
-            label = label.partition(" ")[0]
-        if (file := image(row[files])) is None:
-            absent += [f"{row[files]!r} on line {line}"] * (row != titles)
-        elif titles and any(
-            cell and not title for title, cell in zip(titles[1:], row[1:], strict=True)
-        ):
-            raise ValueError(f"{path} has more cells on line {line} than its header has titles.")
-        elif listed.setdefault(file, (f"line {line}", label))[1] != label:
-            raise ValueError(f"{path} gives {file.name} a second label on line {line}.")
-    _check_listed(path, absent, [file.name for file in images if file not in listed])
-    return {file: listed[file] for file in images if file in listed}
+def is_summary(name: str) -> bool:
+    """Whether a row of totals or means would be called so."""
+    return plain_name(name).strip(":") in _SUMMARIES
 
 
-def _by_names(folder: Path, images: Sequence[Path]) -> dict[str, Path]:
-    """The images by their paths in the folder and by their names, with and without a suffix."""
-    found = collections.defaultdict(set)
-    for file in images:
-        within = file.relative_to(folder)
-        for name in (within.as_posix(), within.with_suffix("").as_posix(), file.name, file.stem):
-            found[name].add(file)
-    return {name: min(files) for name, files in found.items() if len(files) == 1}
+def _given_or_stored(classes: ClassesLike | None, stored: Classes | None) -> Classes | None:
+    return stored if classes is None else check_classes(classes)
 
 
-def _label_column(
-    path: Path, rows: list[list[str]], first: int, files: int, column: str | None
-) -> tuple[int, int]:
-    """The row of the header, or -1 if there is none, and the labels' column.
-
-    Args:
-        first: The first row that names an image, in the column `files`.
-    """
-    wanted = {*_TITLES, _BOXES} if column is None else {plain_name(column)}
-    by_position = column is not None and column.isdecimal()
-    for header, titles in enumerate([] if by_position else rows[:first]):
-        places = [i for i, title in enumerate(titles) if plain_name(title) in wanted and i != files]
-        if len(places) == 1 and titles[files]:
-            return header, places[0]
-    others = [i for i in range(len(rows[0])) if i != files and any(row[i] for row in rows[first:])]
-    if column is not None:
-        others = [i for i in others if str(i + 1) == column]
-    # A first row that names no image is a header, unless it has the look of a file's name.
-    headed = first > 0 and not re.search(r"\d|\.\w{3,4}$", rows[0][files])
-    if len(others) != 1 or (headed and column is None):
-        raise ValueError(
-            f"It is unclear which column of {path} holds the labels: it starts with "
-            f"{rows[0][:9]}. Give its title, or its number from 1, as `label_column=` or "
-            "`--label-column`."
-        )
-    return 0 if headed else -1, others[0]
-
-
-def _check_listed(path: Path, absent: list[str], unlisted: list[str]) -> None:
-    """A file may list a part of the folder, or the reverse. Both at once suggest a misspelling."""
-    rows = f"{len(absent):,} rows name no image, such as {absent[0]}" if absent else ""
-    images = f"no row names {some_names(unlisted)}" if unlisted else ""
-    if rows and images:
-        raise ValueError(f"In {path}, {rows}, and {images}. Correct or remove those rows.")
-    if rows or images:
-        warn(f"In {path}, {rows or images}. Those are left out.")
+def without_exponent(cell: str) -> str:
+    """`np.savetxt` writes the label 2 as `2.000000000000000000e+00`, which is no name to keep."""
+    number = whole_number(cell)
+    return str(number) if number is not None and "e" in cell.lower() else cell
 
 
 def _is_sorted(classes: ClassesLike | None) -> bool:
@@ -201,9 +123,13 @@ def _is_imagenet(names: Sequence[str], stored: Classes | None) -> bool:
 
 def _check_not_splits(folder: Path, files: Mapping[str, Sequence[Path]]) -> None:
     """A class may be called `train` or `test tube`, so one such name alone does not count."""
+
+    def has_only_subfolders(name: str) -> bool:
+        return bool(files[name]) and all(file.parent != folder / name for file in files[name])
+
     splits = [name for name in files if _SPLITS & set(re.findall("[a-z]+", name.lower()))]
-    nested = [n for n in splits if files[n] and all(f.parent != folder / n for f in files[n])]
     exact = [name for name in splits if name.lower() in _SPLITS]
+    nested = any(map(has_only_subfolders, splits))
     if len(splits) == len(files) or len(exact) > 1 or (nested and len(files) <= 5):
         raise ValueError(
             f"The subfolders of {folder} look like splits: {some_names(splits)}. Pass the path of "
@@ -218,13 +144,16 @@ def _check_sorting(folder: Path, files: Mapping[str, Sequence[Path]]) -> None:
         'If smoothjax or torchvision trained the model on these very subfolders, pass `classes="'
         f'{SORTED}"` or `--classes {SORTED}`.'
     )
-    if misplaced := misplaced_number(tuple(files)):
+    misplaced = misplaced_number(tuple(files))
+    if misplaced:
+        name, label = misplaced
         raise ValueError(
-            f"The labels of {folder} are in doubt: sorted as text, {misplaced[0]!r} gets the label "
-            f"{misplaced[1]}. If the numbers are the labels, pass {as_numbers(list(files))}. "
+            f"The labels of {folder} are in doubt: sorted as text, {name!r} gets the label "
+            f"{label}. If the numbers are the labels, pass {as_numbers(list(files))}. "
             f"{by_text} Otherwise list the model's classes there."
         )
-    if empty := [name for name, group in files.items() if not group]:
+    empty = [name for name, group in files.items() if not group]
+    if empty:
         raise ValueError(
             f"The labels of {folder} are in doubt: there are no images in {some_names(empty)}. If "
             f"that is no class, remove it, or list the classes with `classes=` or `--classes`. "
@@ -232,18 +161,33 @@ def _check_sorting(folder: Path, files: Mapping[str, Sequence[Path]]) -> None:
         )
 
 
+def _check_spellings(names: Sequence[str], source: Path) -> None:
+    """Refuses two names that may be one class. ImageNet's IDs tell its two cranes apart."""
+    spellings: dict[tuple[str, str], str] = {}
+    for name in names:
+        other = spellings.setdefault((wordnet_id(name), plain_name(name)), name)
+        if other != name:
+            raise ValueError(
+                f"{source} has the labels {other!r} and {name!r}. Spell them alike if they are one "
+                "class, or list the classes with `classes=` or `--classes`."
+            )
+
+
 def _check_cells(
     cells: Mapping[str, str], numbers: Mapping[str, int | None], known: Classes | None, source: Path
 ) -> None:
     """Refuses what is no class: a gap, a measurement, a row of totals, or a word among numbers."""
     words = [name for name, number in numbers.items() if number is None]
-    counts, last = collections.Counter(cells.values()), list(cells.values())[-1]
-    for name in (name for name in words if name not in (known or ())):
-        if name.casefold() in _MISSING:
+    counts = collections.Counter(cells.values())
+    last = list(cells.values())[-1]
+    for name in words:
+        if name in (known or ()):
+            continue
+        if name.casefold() in MISSING:
             problem = "is missing. Fill it in, or remove the row"
-        elif re.fullmatch(r"[+-]?\d*[.,]\d+(e[+-]?\d+)?", name, re.IGNORECASE):
+        elif _FRACTION.fullmatch(name):
             problem = "is no whole number. Name the column that holds the classes"
-        elif name == last and counts[name] == 1 and plain_name(name).strip(":") in _SUMMARIES:
+        elif name == last and counts[name] == 1 and is_summary(name):
             problem = "looks like that of a summary. Remove the row"
         elif len(words) < len(numbers) / 2:
             problem = "is not a number, unlike most others. Correct it"

@@ -1,43 +1,48 @@
-"""A CSV or Parquet table, with a row for each input and a column of labels."""
+"""A CSV or Parquet table, with a row for each input and a column of labels.
 
-import collections
+Either kind of file is first brought to one form, `_Columns`. The label and the features are then
+chosen by title or by number. A column that may only name the rows is never a feature by default.
+"""
+
 import dataclasses
-import io
-import itertools
 import re
-import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from smoothjax._data.classes import Classes, ClassesLike, plain_name, some_names
-from smoothjax._data.intake import Intake, intake_like
+from smoothjax._data.classes import Classes, ClassesLike, some_names, whole_number
+from smoothjax._data.intake import Features, Intake, intake_like
+from smoothjax._data.titles import (
+    ColumnKey,
+    are_numbered,
+    column_number,
+    find_column,
+    numbered_title,
+    plain_title,
+    unknown_title,
+)
 from smoothjax._files.atomic import PathLike
+from smoothjax._files.sheets import HEADER_ADVICE, Hints, counts_up, read_sheet
 from smoothjax._validation import import_extra
-from smoothjax.datasets._labels import label_cells
-from smoothjax.datasets._text import SEPARATORS, TITLE_ROWS, cells_of, text_of
+from smoothjax.datasets._labels import LABEL_OPTION, is_summary, label_cells
+from smoothjax.datasets._numbers import Feature, to_floats
+from smoothjax.datasets._text import text_of
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _PARQUET = (".parquet", ".pq")
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *_PARQUET)
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".data", ".dat", *_PARQUET)
 _USUAL_LABELS = ("label", "labels", "target")
-_ROW_NAMES = re.compile(r"(.* )?id|index|idx|row( number)?|unnamed: \d+")
-_GROUPED = r"[+-]?[1-9]\d{{0,2}}(?:\{}\d{{3}})+"  # A whole number with marks between thousands.
-
-
-class Features(np.ndarray):
-    """An array that knows which table it is from. What is made from it does not."""
-
-    intake = Intake()
-
-    def __array_wrap__(  # type: ignore[override]
-        self, array: np.ndarray, context: object = None, return_scalar: bool = False, /
-    ) -> np.ndarray:
-        return np.asarray(array)[()] if return_scalar else np.asarray(array)
+# Also what pandas, Arrow and R's readr call an index that was saved and read back as a column.
+_ROW_NAMES = re.compile(
+    r"(.* )?id|index|idx|#|row( ?(number|names?))?|unnamed: [\d.]+|(index )?level \d+|\.\.\.\d+"
+)
+_LONG_COUNT = 10  # From so many rows, it is no accident that a titled column counts them.
+_COLUMNS_OPTION = "`columns=` or `--columns`"
+_IGNORE_OPTION = "`ignore=` or `--ignore`"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -49,7 +54,8 @@ class TableFile:
         labels: The class of each row.
         classes: The names in the order of their labels, the map that was given, or None if the
             table holds the labels as numbers.
-        columns: The title of each column of `inputs`.
+        columns: The title of each column of `inputs`. Without a header, the file's third column is
+            called `column 3`.
     """
 
     inputs: Features
@@ -64,64 +70,149 @@ class TableFile:
         return f"TableFile({self.inputs.shape})"
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Columns:
+    """The columns of a file, in its order.
+
+    Attributes:
+        titles: A column that has none in the file is called by its number.
+        cells: For each column, strings in an array of objects, or what Parquet stores.
+        places: Where each row is in the file, such as `line 7`.
+        skipped: The positions of empty columns, and of an index that is clearly no feature.
+        doubtful: The positions of those that may be an index or a feature.
+        has_header: Whether it surely has one. Words with spaces between may be a mere heading.
+    """
+
+    file: Path
+    titles: list[str]
+    cells: list[np.ndarray]
+    places: list[str]
+    skipped: set[int]
+    doubtful: set[int]
+    has_header: bool = True
+    dots_may_group: bool = False
+
+    def find(self, key: ColumnKey, option: str) -> int:
+        return find_column(key, self.titles, self.file, option)
+
+
 def read_table(
     path: PathLike,
     *,
-    label_column: str | None = None,
-    columns: Sequence[str] | None = None,
-    ignore: Sequence[str] = (),
+    label_column: str | int | None = None,
+    columns: Sequence[str | int] | None = None,
+    ignore: Sequence[str | int] = (),
     classes: ClassesLike | None = None,
     decimal: Literal[".", ","] | None = None,
+    header: bool | None = None,
     like: object = None,
 ) -> TableFile:
     """Reads a CSV or Parquet table whose other columns are numbers. Nothing is scaled.
 
+    A column is named by its title, or by its number from 1, which also serves without a header.
     A missing value, a cell that is no number and a column that looks like an ID are refused, with
-    their place. A first column without a title, as pandas writes its index, is left out.
+    their place. An index without a title, as pandas and R write it, is left out. So is a heading
+    above the table, with a warning.
 
     Args:
         path: The file. One that ends in `.parquet` or `.pq` needs the `parquet` extra. Any other is
             text, with commas, semicolons, tabs, bars or spaces between its cells.
-        label_column: The title of the labels, unless it is `label` or `target`. Whole numbers from
+        label_column: The labels, unless their title is `label` or `target`. Whole numbers from
             0 up are the labels themselves. Names get theirs from `classes`, or are sorted as text.
-        columns: The titles of the features, in the model's order. By default, all the others.
-        ignore: Titles of columns to leave out instead.
+        columns: The features, in the model's order. By default, all the other columns.
+        ignore: Columns to leave out instead.
         classes: As for `image_folder`.
         decimal: The decimal mark, for a table that does not show whether `1,234` is near 1.
+        header: Whether the first row holds titles, for a table that does not show it.
         like: A checkpoint, or its model. It supplies the columns and the classes of the table that
             it was trained on, so that their order in this file does not matter.
     """
-    file, stored = Path(path).expanduser(), intake_like(like)
     if decimal not in (None, ".", ","):
         raise ValueError(f"`decimal` must be '.' or ',', not {decimal!r}.")
-    if isinstance(columns, str) or isinstance(ignore, str):
-        raise TypeError("`columns` and `ignore` must be lists of titles, not one string.")
-    label_column = label_column or stored.label_column
-    wanted = _USUAL_LABELS if label_column is None else (label_column,)
+    if isinstance(columns, str | int) or isinstance(ignore, str | int):
+        raise TypeError("`columns` and `ignore` must be lists, even of one title or number.")
+    file = Path(path).expanduser()
+    stored = intake_like(like)
+    if label_column is None:
+        label_column = stored.label_column
+    asked = [] if columns is None else list(columns)
+
     if file.suffix.lower() in _PARQUET:
-        frame, separator = _read_parquet(file), ","
+        table = _read_parquet(file)
     else:
-        frame, separator = _read_csv(file, wanted)
-    titles = list(frame.columns)
-    label = _find_title(titles, wanted, file, "`label_column=` or `--label-column`")
-    chosen = _choose_features(frame, label, columns or stored.columns, ignore, file)
-    if frame.empty:
+        table = _read_csv(file, label_column, header)
+    label = _find_label(table, label_column)
+    left_out = {label, *(table.find(key, _IGNORE_OPTION) for key in ignore)}
+    if asked or stored.columns:
+        chosen = _named_features(table, asked or stored.columns, left_out)
+    else:
+        chosen = _other_features(table, left_out)
+    if not asked and stored.columns and are_numbered(stored.columns):
+        _check_same_places(table, {*chosen, *left_out})
+    if not table.places:
         raise ValueError(f"{file} has no rows below its header.")
-    cells = frame[label].astype(object).fillna("").map(lambda cell: str(cell).strip())
-    labelling = label_cells(cells.to_dict(), classes, stored.classes, file)
-    inputs = _numbers(frame[chosen], decimal, separator, file).view(Features)
+
+    names = _as_text(table.cells[label])
+    labelling = label_cells(
+        dict(zip(table.places, names, strict=True)), classes, stored.classes, file
+    )
+    if header is None and not table.has_header and classes is None and stored.classes is None:
+        _check_first_is_class(table, names)
+    _check_no_totals(table, {label, *chosen})
+
+    features = [_as_feature(table, position) for position in chosen]
+    values = to_floats(features, table.places, decimal, file, dots_may_group=table.dots_may_group)
+    titles = tuple(feature.title for feature in features)
+    inputs = values.view(Features)
     inputs.intake = Intake(
         classes=labelling.classes,
         guessed=labelling.guessed,
-        columns=tuple(columns or stored.columns or chosen),
-        label_column=label,
+        columns=titles,
+        label_column=table.titles[label],
     )
     return TableFile(
-        inputs=inputs, labels=labelling.labels, classes=labelling.classes, columns=tuple(chosen)
+        inputs=inputs, labels=labelling.labels, classes=labelling.classes, columns=titles
     )
 
 
-def _read_parquet(file: Path) -> "pd.DataFrame":
+def _read_csv(file: Path, label_column: ColumnKey | None, header: bool | None) -> _Columns:
+    by_title = label_column is not None and column_number(label_column) is None
+    wanted = [plain_title(str(label_column))] if by_title else _USUAL_LABELS
+    hints = Hints(
+        is_title=lambda cell: plain_title(cell) in wanted, titles_given=by_title, header=header
+    )
+    sheet = read_sheet(text_of(file), file, hints).even()
+    if sheet.width < 2:
+        raise ValueError(f"{file} is no table: it needs two columns or more.")
+
+    cells = list(sheet.cells.T)
+    written = sheet.titles or [""] * len(cells)
+    untitled = [position for position, title in enumerate(written) if not title]
+    skipped = {position for position in untitled if not any(cells[position])}
+    doubtful = set()
+    if sheet.titles is not None:
+        for position in set(untitled) - skipped:
+            is_index = not any(written[:position]) and not _has_fractions(cells[position])
+            (skipped if is_index else doubtful).add(position)
+    may_be_sentence = sheet.separator == " " and not any(map(hints.is_title, written))
+    return _Columns(
+        file=file,
+        titles=[title or numbered_title(position) for position, title in enumerate(written)],
+        cells=cells,
+        places=[f"line {line}" for line in sheet.lines],
+        skipped=skipped,
+        doubtful=doubtful,
+        has_header=sheet.titles is not None and not may_be_sentence,
+        dots_may_group=sheet.separator in ";\t",
+    )
+
+
+def _has_fractions(cells: np.ndarray) -> bool:
+    return any(re.fullmatch(r"[+-]?\d*[.,]\d+(e[+-]?\d+)?", cell) for cell in cells)
+
+
+def _read_parquet(file: Path) -> _Columns:
+    """A named index comes after the columns. It may be the labels, a feature or neither."""
     import pandas as pd
 
     arrow = import_extra("pyarrow", "parquet")
@@ -129,152 +220,135 @@ def _read_parquet(file: Path) -> "pd.DataFrame":
         frame = pd.read_parquet(file, engine="pyarrow")
     except (arrow.ArrowException, ValueError) as error:
         raise ValueError(f"{file} cannot be read as Parquet: {error}") from error
-    frame.index = pd.Index([f"row {number + 1}" for number in range(len(frame))])
-    return frame.rename(columns=str)
+    titles = list(map(str, frame.columns))
+    cells = [_stored_cells(column) for _, column in frame.items()]
+    skipped = set()
+    doubtful = set()
+    for level, name in enumerate(frame.index.names):
+        if name is None or str(name) in titles:
+            continue
+        (skipped if _is_titled_as_row_names(str(name)) else doubtful).add(len(titles))
+        titles.append(str(name))
+        cells.append(_stored_cells(frame.index.get_level_values(level).to_series()))
+    places = [f"row {number}" for number in range(1, len(frame) + 1)]
+    return _Columns(
+        file=file, titles=titles, cells=cells, places=places, skipped=skipped, doubtful=doubtful
+    )
 
 
-def _read_csv(file: Path, wanted: Sequence[str]) -> tuple["pd.DataFrame", str]:
-    """The rows below the header, keyed by their lines, and the separator."""
-    import pandas as pd
-
-    text, names = text_of(file), set(map(plain_name, wanted))
-    separator, line, titles = _find_header(text, names)
-    if len(titles) < 2:
-        raise ValueError(f"{file} is no table: it needs a header, and two columns or more.")
-    body = "".join(text.split("\n", line)[line:])
-    # Where a number may hold a comma, all are read as text, so that one decimal mark is chosen.
-    as_text = separator == ";" or ('"' if separator == "," else ",") in body
-    spare = len(titles)  # One more column shows a row that has too many cells.
-    texts = [i for i, title in enumerate([*titles, ""]) if as_text or plain_name(title) in names]
-    try:
-        with warnings.catch_warnings(action="error", category=pd.errors.ParserWarning):
-            frame = pd.read_csv(
-                io.StringIO("\n" * line + body), sep=separator, names=range(spare + 1),
-                index_col=False, dtype=dict.fromkeys(texts, object), keep_default_na=False,
-                na_values=[""], skipinitialspace=True, skip_blank_lines=False, low_memory=False,
-            )  # fmt: skip
-    except (pd.errors.ParserError, pd.errors.ParserWarning) as error:
-        raise ValueError(f"{file} has a row that does not fit its header: {error}") from error
-    for place in frame.select_dtypes(exclude="number"):
-        cells = frame[place].astype("string").str.strip()
-        frame[place] = cells.mask(cells.fillna("") == "")
-    frame = frame.dropna(how="all").rename(index=lambda number: f"line {number + 1}")
-    if (long := frame.pop(spare).first_valid_index()) is not None:
-        raise ValueError(
-            f"{file}, {long}: there are more cells than the header has titles. Put a cell that "
-            f"holds {separator!r} in quotes."
-        )
-    frame.columns = pd.Index(titles)
-    used = [i for i, title in enumerate(titles) if title or (i and frame.iloc[:, i].notna().any())]
-    return frame.iloc[:, used], separator
+def _stored_cells(column: "pd.Series") -> np.ndarray:
+    """Numbers stay so, and all else becomes text. A duration must not pass for its nanoseconds."""
+    if column.dtype.kind in "iufb" and not column.hasnans:
+        return np.asarray(column.tolist())
+    gaps = column.isna().tolist()
+    cells = ["" if gap else str(cell).strip() for cell, gap in zip(column, gaps, strict=True)]
+    return np.array(cells, object)
 
 
-def _find_header(text: str, names: set[str]) -> tuple[str, int, list[str]]:
-    """The separator, the line and the cells of the first row with one of the names.
+def _as_text(cells: np.ndarray) -> list[str]:
+    return list(map(str, cells.tolist()))
 
-    If there is none, it is the widest row, whose titles the error will list.
-    """
-    rows = [
-        (separator, line, row)
-        for separator in SEPARATORS
-        for line, row in itertools.islice(cells_of(text, separator), TITLE_ROWS)
-        if sum(map(bool, row)) > 1
+
+def _as_feature(table: _Columns, position: int) -> Feature:
+    return Feature(table.titles[position], table.cells[position])
+
+
+def _find_label(table: _Columns, key: ColumnKey | None) -> int:
+    if key is not None:
+        return table.find(key, LABEL_OPTION)
+    found = [
+        position
+        for position, title in enumerate(table.titles)
+        if plain_title(title) in _USUAL_LABELS
     ]
-    # Words have spaces between them too, so spaces separate cells only if nothing else does.
-    if len(marked := [entry for entry in rows if entry[0] != " "]) > 1:
-        rows = marked
-    named = [entry for entry in rows if names & set(map(plain_name, entry[2]))]
-    return max(named or rows, key=lambda entry: len(entry[2]), default=(",", 0, []))
-
-
-def _find_title(titles: list[str], wanted: Sequence[str], file: Path, option: str) -> str:
-    """The one title that is among those wanted: as written, or else in any spelling."""
-    found = [title for title in titles if title == wanted[0] and len(wanted) == 1]
-    found = found or [title for title in titles if plain_name(title) in map(plain_name, wanted)]
     if len(found) != 1:
-        raise ValueError(
-            f"{file} has {'more than one' if found else 'no'} column called "
-            f"{' or '.join(map(repr, wanted))}. Its header has {str(titles)[1:-1]:.300}. "
-            f"Name a title that it has once, with {option}."
+        raise unknown_title(
+            _USUAL_LABELS, table.titles, table.file, LABEL_OPTION, repeated=bool(found)
         )
     return found[0]
 
 
-def _choose_features(
-    frame: "pd.DataFrame", label: str, columns: Sequence[str], ignore: Sequence[str], file: Path
-) -> list[str]:
-    titles, counts = list(frame.columns), collections.Counter(frame.columns)
-
-    def find(names: Sequence[str], option: str) -> list[str]:
-        return [n if counts[n] == 1 else _find_title(titles, [n], file, option) for n in names]
-
-    left_out = {label, *find(ignore, "`ignore=` or `--ignore`")}
-    others = [title for title in titles if title not in left_out]
-    chosen = find(columns or others, "`columns=` or `--columns`")
-    if both := [title for title in chosen if title in left_out]:
+def _named_features(table: _Columns, keys: Sequence[ColumnKey], left_out: set[int]) -> list[int]:
+    chosen = [table.find(key, _COLUMNS_OPTION) for key in keys]
+    both = [table.titles[position] for position in chosen if position in left_out]
+    if both:
         raise ValueError(f"{some_names(both)} cannot be a feature, and the label or ignored too.")
-    if not chosen or "" in chosen:
-        raise ValueError(f"{file} must have a title for each feature, and at least one feature.")
-    words = {title: plain_name(re.sub("(?<=[a-z])(?=I[dD]$)", " ", title)) for title in chosen}
-    if not columns and (ids := [title for title in chosen if _ROW_NAMES.fullmatch(words[title])]):
+    return chosen
+
+
+def _other_features(table: _Columns, left_out: set[int]) -> list[int]:
+    """All the remaining columns, unless one of them may only name the rows."""
+    unused = left_out | table.skipped
+    chosen = [position for position in range(len(table.titles)) if position not in unused]
+    if not chosen:
+        raise ValueError(f"{table.file} must have at least one feature.")
+    titles = [table.titles[position] for position in chosen]
+    if len(set(titles)) < len(titles):
+        repeated = next(title for title in titles if titles.count(title) > 1)
+        raise unknown_title([repeated], table.titles, table.file, _COLUMNS_OPTION, repeated=True)
+
+    suspects = [
+        position
+        for position in chosen
+        if position in table.doubtful or _is_titled_as_row_names(table.titles[position])
+    ]
+    if not suspects and len(chosen) > 1 and _numbers_the_rows(table, chosen[0]):
+        suspects = chosen[:1]
+    if suspects:
+        names = [table.titles[position] for position in suspects]
+        keys = [column_number(name) if are_numbered([name]) else name for name in names]
         raise ValueError(
-            f"The column {ids[0]!r} of {file} seems to name the rows, and could give their labels "
-            f"away. Leave it out with `ignore={ids}` or `--ignore '{','.join(ids)}'`. If it is a "
-            "feature, list all features with `columns=` or `--columns`."
+            f"The column {names[0]!r} of {table.file} seems to name the rows, and could give their "
+            f"labels away. Leave it out with `ignore={keys}` or `--ignore "
+            f"'{','.join(map(str, keys))}'`. If it is a feature, list all features with "
+            f"{_COLUMNS_OPTION}."
         )
     return chosen
 
 
-def _numbers(frame: "pd.DataFrame", decimal: str | None, separator: str, file: Path) -> np.ndarray:
-    import pandas as pd
+def _is_titled_as_row_names(title: str) -> bool:
+    spaced = re.sub("(?<=[a-z])(?=I[dD]$)", " ", title)  # As in `animalId`.
+    return bool(_ROW_NAMES.fullmatch(plain_title(spaced)))
 
-    texts = {
-        title: _tidy(frame[title].astype("string").fillna(""))
-        for title in frame.select_dtypes(exclude=["number", "bool"])
-    }
-    decimal = decimal or _decimal_mark(texts, separator, file)
-    other = "," if decimal == "." else "."
-    values = np.empty(frame.shape, np.float32)
-    for place, (title, column) in enumerate(frame.items()):
-        if (cells := texts.get(str(title))) is not None:
-            grouped = cells.str.fullmatch(rf"{_GROUPED.format(other)}(?:\{decimal}\d*)?")
-            cells = cells.mask(cells.str.contains(other, regex=False) & ~grouped, "")
-            cells = cells.str.replace(other, "").str.replace(decimal, ".").str.lower()
-            column = pd.to_numeric(cells.replace({"true": "1", "false": "0"}), errors="coerce")
-        with np.errstate(over="ignore"):
-            values[:, place] = column.to_numpy(float, na_value=np.nan)
-    if len(bad := np.argwhere(~np.isfinite(values))):
-        row, place = bad[0].tolist()
-        cell = frame.iloc[row, place]
-        problem = "is empty" if pd.isna(cell) is True else f"holds {str(cell)!r:.60}"
+
+def _numbers_the_rows(table: _Columns, position: int) -> bool:
+    """Whether the first feature may be an index. Without a title, a shuffled one counts too."""
+    cells = _as_text(table.cells[position])
+    if table.has_header:
+        return len(cells) >= _LONG_COUNT and counts_up(cells)
+    is_first = set(range(position)) <= table.skipped
+    return is_first and all(map(str.isdecimal, cells)) and len(set(cells)) == len(cells)
+
+
+def _check_same_places(table: _Columns, used: set[int]) -> None:
+    """A model that knows its columns only by number would not notice that they have moved."""
+    extra = set(range(max(used) + 1, len(table.titles))) - table.skipped
+    if extra:
         raise ValueError(
-            f"{file}, {frame.index[row]}: the column {frame.columns[place]!r} {problem}, but every "
-            f"feature must be a finite number, with {decimal!r} as its decimal mark. Correct the "
-            "cell, or leave the column out with `ignore=` or `--ignore`."
+            f"{table.file} has {len(table.titles)} columns, and the model knows its own only by "
+            f"their numbers, up to {max(used) + 1}. If they are in the same places here, leave "
+            f"the later ones out with {_IGNORE_OPTION}. If not, give {_COLUMNS_OPTION} and "
+            f"{LABEL_OPTION}."
         )
-    return values
 
 
-def _tidy(cells: "pd.Series") -> "pd.Series":
-    """Makes wide digits and the minus sign plain, and removes the spaces between thousands."""
-    cells = cells.str.normalize("NFKC").str.replace("\u2212", "-")
-    spaced = cells.str.fullmatch(rf"{_GROUPED.format(' ')}(?:[.,]\d*)?")
-    return cells.mask(spaced, cells.str.replace(" ", ""))
-
-
-def _decimal_mark(texts: dict[str, "pd.Series"], separator: str, file: Path) -> str:
-    """The mark that some number shows to be the decimal one. `1,234` and `1.234` do not."""
-    unclear = None
-    for mark in ".,":
-        for title, cells in texts.items():
-            marked = cells[cells.str.fullmatch(rf"[+-]?[\d.,]*\{mark}\d+(?:[eE][+-]?\d+)?")]
-            if not marked.str.fullmatch(_GROUPED.format(mark)).all():
-                return mark
-            if len(marked) and (mark == "," or separator == ";"):
-                unclear = f"{marked.index[0]}: {marked.iloc[0]!r} in the column {title!r}"
-    if unclear:
+def _check_first_is_class(table: _Columns, names: list[str]) -> None:
+    """Among titles that are numbers, that of the labels would pass for a class of one row."""
+    if whole_number(names[0]) is None and names.count(names[0]) == 1:
         raise ValueError(
-            f"{file}, {unclear} may be in thousands or have three decimals. Give the decimal mark "
-            "as `decimal=` or `--decimal`."
+            f"{table.file}, {table.places[0]}: no other row has the label {names[0]!r}, so it is "
+            f"unclear whether this one is a header. {HEADER_ADVICE}"
         )
-    return "."
+
+
+def _check_no_totals(table: _Columns, used: set[int]) -> None:
+    """Refuses a last row that is called a summary in a column which is otherwise not read."""
+    for position, cells in enumerate(table.cells):
+        last = str(cells[-1])
+        if position in used or not is_summary(last):
+            continue
+        if _as_text(cells).count(last) == 1:
+            raise ValueError(
+                f"{table.file}, {table.places[-1]}: {last!r} looks like the name of a summary. "
+                "Remove the row, or rename it if it is an input."
+            )

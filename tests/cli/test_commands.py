@@ -172,6 +172,19 @@ def test_a_table_is_trained_on_and_certified(smoothjax, tmp_path, monkeypatch):
     assert run.label.tolist() == run.prediction.tolist() == [1]
 
 
+@pytest.mark.slow
+def test_a_table_without_a_header_is_trained_on_and_certified(smoothjax, tmp_path):
+    (tmp_path / "train.data").write_text("900,owl,3\n100,ant,5\n" * 8)
+    (tmp_path / "test.data").write_text("880.5,owl,3\n")
+    smoothjax(
+        "train --data train.data --label-column 2 --sigma 50,0.1 --epochs 8 --loss gaussian "
+        "--out model"
+    )
+    smoothjax("certify --model model --data test.data --num-samples 100 --out run.tsv")
+    run = sj.read_run("run.tsv")
+    assert run.label.tolist() == run.prediction.tolist() == [1]
+
+
 def test_a_log_and_a_model_of_release_0_1_0_keep_their_numbered_folders(smoothjax, tmp_path):
     """That release trained the model, and wrote the first half of the log."""
     for number in range(12):

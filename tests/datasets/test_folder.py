@@ -78,6 +78,40 @@ def test_a_stroke_on_nothing_stays_visible(tmp_path, mode, stroke, under):
     assert pixels(tmp_path, background="#808080")[0, 0, :, 0].tolist() == [stroke, 128]
 
 
+def put_stroke(path, level, odd_level):
+    """A bar on a transparent ground, under which is the bar's own colour. One pixel differs."""
+    image = np.full((16, 16, 4), level, np.uint8)
+    image[..., 3] = 0
+    image[4:8, :, 3] = 255
+    image[5, 5, :3] = odd_level
+    put(path, Image.fromarray(image))
+
+
+@pytest.mark.parametrize(
+    "strokes, ground",
+    [
+        ([(0, 0), (0, 1), (0, 255)], 255),
+        ([(255, 254), (255, 0)], 0),
+        ([(0, 1), (255, 255)], 128),  # Only grey shows both.
+    ],
+)
+def test_one_ground_serves_the_whole_folder(tmp_path, strokes, ground):
+    for number, stroke in enumerate(strokes):
+        put_stroke(tmp_path / f"a/{number}.png", *stroke)
+    with pytest.warns(UserWarning, match="every such image is laid on"):
+        found = pixels(tmp_path)
+    assert (found[:, 0] == ground).all()
+    assert found[:, 4, 0, 0].tolist() == [level for level, _ in strokes]
+
+
+def test_a_folder_that_no_ground_suits_is_refused(tmp_path):
+    for level in (0, 128, 255):
+        put_stroke(tmp_path / f"a/{level}.png", level, level)
+    with pytest.raises(ValueError, match="`--background`"):
+        image_folder(tmp_path)
+    assert pixels(tmp_path, background="red")[0, 0, 0].tolist() == [255, 0, 0]
+
+
 def test_a_palette_can_be_transparent(tmp_path):
     put(tmp_path / "a/1.gif", Image.new("P", (1, 1)), transparency=0)
     assert pixels(tmp_path, background="red").ravel().tolist() == [255, 0, 0]

@@ -105,9 +105,14 @@ def test_only_all_of_imagenets_ids_are_sorted_for_a_model_that_has_its_names(tmp
     "text, options",
     [
         ("Filename;Width;Roi.X1;ClassId\n1.ppm;4;0;12\n0.ppm;4;0;7\n", {}),
-        ("Signs\n\nWidth,ClassId,Path\n4,7,Test\\0.ppm\n4,12,Test/1.ppm\n", {}),
+        ("Width,ClassId,Path\n4,7,Test\\0.ppm\n4,12,Test/1.ppm\n", {}),
         ("0.ppm 7\n1.ppm 12\n", {}),
         ("id,label\n0,7\n1,12\n", {}),
+        ("index,file,label\n0,1.ppm,12\n1,0.ppm,7\n", {}),
+        (",id,label\n0,1,12\n1,0,7\n", {}),
+        ("0\t12\t1.ppm\n1\t7\t0.ppm\n", {"label_column": 2}),
+        ("row,id,label\n0,1,12\n1,0,7\n", {"file_column": "id"}),
+        ("0.ppm 7.000000000000000000e+00\n1.ppm 1.200000000000000000e+01\n", {}),
         ("0.ppm\t3\t7\n1.ppm\t3\t12\n", {"label_column": "3"}),
         ("file,size,sign\n0.ppm,3,a\n1.ppm,3,b\n", {"label_column": "sign"}),
         ("ImageId,PredictionString\n0,a 1 2 3 4\n1,b 1 2 3 4 b 5 6 7 8\n", {}),
@@ -126,6 +131,11 @@ def test_a_file_of_labels(tmp_path, text, options):
         ("7\n12\n", "names none of the images"),
         ("a.png,3,7\nb.png,3,12\n", "unclear which column"),
         ("file,width\na.png,3\nb.png,3\n", "unclear which column"),
+        ('a.png,"x\nb.png,y\n', "quote is not closed"),
+        ('a.png,"x\nb.png,y"\n', "quote is not closed"),
+        ("a.png sea lion\nb.png owl\n", "unclear which column"),
+        ("one,other,label\na,b,7\nb,a,1\n", "both 'one' and 'other' .* `--file-column`"),
+        ("one,file,label\na,b.jpg,7\nb,a.jpg,1\n", "names none of the images"),
         ("a.png,7\nb.png,\n", "line 2: the label '' is missing"),
         ("a.png,7\nb.png,1\na.png,8\n", "second label on line 3"),
         ("a.png,7\nB.jpg,1\n", "'B.jpg' on line 2, and no row names 'b.png'"),
@@ -135,6 +145,15 @@ def test_an_unclear_file_of_labels_is_refused(tmp_path, text, message):
     (fill(tmp_path, "a.png", "b.png") / "labels.csv").write_text(text)
     with pytest.raises(ValueError, match=message):
         image_folder(tmp_path, label_file=tmp_path / "labels.csv")
+
+
+@pytest.mark.parametrize(
+    "names", [("n00000022", "n00000011"), ("n00000022_crane", "n00000011_crane")]
+)
+def test_imagenets_ids_tell_classes_apart(tmp_path, names):
+    fill(tmp_path, "a.png", "b.png")
+    (tmp_path / "labels.csv").write_text("file,label\na.png,{}\nb.png,{}\n".format(*names))
+    assert image_folder(tmp_path, label_file=tmp_path / "labels.csv").labels.tolist() == [1, 0]
 
 
 def test_a_file_may_list_a_part_of_the_folder(tmp_path):

@@ -33,7 +33,9 @@ def read(tmp_path):
         (CLEAN.replace("1200", "1\xa0200"), "utf-8"),
         (CLEAN.replace(",", ";").replace("1200.5", "1.200,5").replace("0.25", "0,25"), "ascii"),
         (CLEAN.replace("1200.5", '"1,200.5"').replace("-", "\u2212"), "utf-8"),
-        ("Animals, by kind\n\n" + CLEAN.replace("\n", ",\n,,,\n \n"), "ascii"),
+        (CLEAN.replace("\n", ",\n,,,\n \n"), "ascii"),
+        ("# " + CLEAN, "ascii"),
+        ('"mass" "kind" "age"\n"7" 1200.5 "owl" 3\n"2" -0.25 "ant" 4\n"9" 7 "owl" 5', "ascii"),
         (CLEAN.replace(",", " , ").replace("kind", "Kind"), "ascii"),
         (",mass,kind,age\n0,1200.5,owl,3\n1,-0.25,ant,4\n2,7,owl,5", "ascii"),
     ],
@@ -60,6 +62,18 @@ def test_the_usual_forms(read, text, encoding):
         (CLEAN + "1207.25,Total,12\n", "line 5: .* summary"),
         ("a,kind\n1,0.5\n", "no whole number"),
         ("a;kind\n1,234;0\n", "line 2: '1,234' .* `--decimal`"),
+        ("a\tkind\n1.234\t0\n", "line 2: '1.234' .* `--decimal`"),
+        (CLEAN.replace("ant", '"ant'), "quote is not closed"),
+        (CLEAN.replace("owl", '"owl', 1).replace("ant", 'ant"'), "line 2: a quote is not closed"),
+        ("a,kind\n1,5,0\n2,5,1\n", "line 2: there are more cells"),
+        (CLEAN.replace("mass", "Unnamed: 0.1"), "'Unnamed: 0.1' of .* seems to name the rows"),
+        (CLEAN.replace("mass", ""), "'column 1' of .* seems to name the rows"),
+        ("X,a,kind\n" + "".join(f"{n},0.5,1\n" for n in range(1, 11)), "'X' of .* name the rows"),
+        (",a,kind\n0,1,1\n1,2,1\nTotal,3,2\n", "line 4: 'Total' .* summary"),
+        ("a,kind\n1700000001,0\n1700000002,1\n", "'a' of .* float32"),
+        ("a,kind\n1700000001,0\n1700000002,1\n0,1\n", "'a' of .* float32"),
+        ("a,b,sort\n1,2,other\n3,4,kind\n5,6,other\n", "no column called 'kind'. Its header has"),
+        ("1.5,2,kind\n3,4,other\n5,6,kind\n", "has no header"),
         ("a,kind\n", "no rows"),
         ("", "empty"),
     ],
@@ -76,6 +90,91 @@ def test_the_advice_works(read):
     assert read(text, ignore=["id"]).columns == ("mass",)
     np.testing.assert_array_equal(read(text, columns=["id", "mass"]).inputs, X[:, ::-1])
     assert read(CLEAN.replace("ant", "NA"), classes=["owl", "NA"]).labels.tolist() == [0, 1, 0]
+
+
+@pytest.mark.parametrize("separator", ";\t|")
+def test_the_decimal_mark_means_the_same_with_every_separator(read, separator):
+    text = "a;kind\n1.234;0\n2.500;1\n".replace(";", separator)
+    assert read(text, decimal=",").inputs.ravel().tolist() == [1234, 2500]
+
+
+@pytest.mark.parametrize(
+    "heading", ["Animals, by kind\n\n", "Animals,,\nYear,2024,\n", "# Animals\n"]
+)
+def test_a_heading_is_left_out_with_a_warning(read, heading):
+    with pytest.warns(UserWarning, match="line 1: .'Animals.* left out as a heading"):
+        np.testing.assert_array_equal(read(heading + CLEAN).inputs, X)
+
+
+def test_a_cell_may_have_several_lines(read):
+    text = 'mass,kind,note\n1,owl,"seen twice,\nat night"\n?,ant,\n'
+    assert read(text.replace("?", "2"), ignore=["note"]).inputs.tolist() == [[1], [2]]
+    with pytest.raises(ValueError, match="line 4: the column 'mass' holds"):
+        read(text, ignore=["note"])
+
+
+@pytest.mark.parametrize("label_column", [2, "2"])
+def test_columns_have_numbers_with_and_without_a_header(read, label_column):
+    for text in (CLEAN, CLEAN.partition("\n")[2]):
+        table = read(text, label_column=label_column, columns=[3, 1])
+        np.testing.assert_array_equal(table.inputs, X[:, ::-1])
+        assert table.labels.tolist() == [1, 0, 1]
+    assert table.columns == ("column 3", "column 1")
+
+
+@pytest.mark.parametrize(
+    "text, label_column, message",
+    [
+        ("1.5,0\n2.5,1\n", None, "has no header.* `--label-column`"),
+        ("1.5,0\n2.5,1\n", 0, "counts its columns from 1 to 2"),
+        ("1.5,target\n2.5,other\n3.5,other\n", None, "line 1: .* `--no-header`"),
+        ("0,1,2\n1.5,2.5,0\n", 3, "line 1: .* `--no-header`"),
+        ("400,410,kind\n1.5,2.5,owl\n1.5,2.5,owl\n", 3, "line 1: .* `--no-header`"),
+        ("7,1.5,0\n3,2.5,1\n", 3, r"seems to name the rows.*`ignore=\[1\]`"),
+        ("?,?,owl\n1.5,2.5,owl\n", 3, "line 1: the column 'column 1' holds '.'"),
+        ("1.5,2.5\n1.5,2.5,0\n1.5,2.5,1\n", 3, "line 1: the label '' is missing"),
+        ("1.5,0\n2,5,1\n3.5,1\n", 2, "line 2: there are more cells"),
+    ],
+)
+def test_no_row_is_lost_for_want_of_a_header(read, text, label_column, message):
+    with pytest.raises(ValueError, match=message):
+        read(text, label_column=label_column)
+
+
+def test_the_user_says_whether_numbers_are_titles(read):
+    text = "0,1,2\n1.5,2.5,0\n"
+    assert read(text, label_column=3, header=False).inputs.tolist() == [[0, 1], [1.5, 2.5]]
+    assert read(text, label_column="2", header=True).inputs.tolist() == [[1.5, 2.5]]
+    with pytest.raises(ValueError, match="2 may be the title of column 3"):
+        read(text, label_column=2, header=True)
+    assert read("400,410,kind\n1.5,2.5,owl\n").columns == ("400", "410")
+    assert read("0,1,label\n1.5,2.5,owl\n", label_column=None).columns == ("0", "1")
+
+
+def test_parquet_neither_loses_an_index_nor_invents_a_number(tmp_path):
+    pytest.importorskip("pyarrow")
+    path = tmp_path / "a.parquet"
+    frame = pd.DataFrame({"mass": [0.5, 1.5], "age": [7, 3], "label": [1, 0]})
+    frame.set_index("label").to_parquet(path)
+    assert read_table(path).labels.tolist() == [1, 0]
+    frame.set_index("age").to_parquet(path)
+    with pytest.raises(ValueError, match=r"'age' of .* seems to name the rows"):
+        read_table(path)
+    assert read_table(path, columns=["age", "mass"]).inputs.tolist() == [[7, 0.5], [3, 1.5]]
+    for seconds in ([None, 3], [1, 3]):
+        frame.assign(age=pd.to_timedelta(seconds, "s")).to_parquet(path)
+        with pytest.raises(ValueError, match="row 1: the column 'age'"):
+            read_table(path)
+
+
+def test_a_model_that_knows_only_numbers_refuses_a_wider_table(read, tmp_path):
+    network = sj.models.MLP(1, 2, hidden=(), rngs=nnx.Rngs(0))
+    inputs = read("1.5,0\n2.5,1\n", label_column=2).inputs
+    sj.models.save(tmp_path / "model", network, sj.Gaussian(1), inputs=inputs)
+    saved = sj.models.load(tmp_path / "model")
+    assert read("3.5,1\n", label_column=None, like=saved).labels.tolist() == [1]
+    with pytest.raises(ValueError, match="only by their numbers"):
+        read("9,3,1\n", label_column=None, like=saved)
 
 
 def test_numbers_are_labels_unless_the_classes_are_numbers_too(read):
@@ -104,7 +203,7 @@ def test_a_checkpoint_keeps_the_columns_the_classes_and_the_units(read, tmp_path
     table = read("Age,id,kind,mass\n3,1,owl,9\n", label_column=None, like=saved)
     assert table.inputs.tolist() == [[9, 3]] and table.labels.tolist() == [1]
     for text, message in [
-        ("age,kind,mass\n3,owl,9\n4,ant,9\n", "trained on .'mass', 'age'"),
+        ("age,kind,size\n3,owl,9\n4,ant,9\n", "does not have 'mass'"),
         ("mass,kind,age\n9,owl,3\n", "'owl' the label 0, but the model gives it 1"),
         ("mass,kind,age\n9,owl,36\n9,ant,48\n", "'age' from 3 to 5, but"),
     ]:

@@ -38,10 +38,10 @@ def read(tmp_path, text, encoding="utf-8", **options):
         (LOG.replace("\n", "\r").rstrip(), "utf-8"),
         (LOG.replace("\t", ",") + ",,,,,\n\n", "utf-8"),
         (LOG.replace("\t", ";").replace(".", ","), "cp1252"),
-        ("Résumé of results\n\n" + LOG.upper().replace("0:00:14.03", "00:14.03"), "cp1252"),
+        (LOG.upper().replace("0:00:14.03", "00:14.03"), "cp1252"),
         ('"' + LOG.replace("\t", '","').replace("\n", '"\n"')[:-1], "utf-8"),
         (LOG + " \n", "utf-8"),
-        ("# columns: idx label predict radius correct time\n" + LOG, "utf-8"),
+        ("# " + LOG, "utf-8"),
         (LOG.replace("time", "time\ta,b,c,d,e,f,g,h"), "utf-8"),
         ("".join("\t".join(line.split()[::-1]) + "\n" for line in LOG.splitlines()), "utf-8"),
         (
@@ -105,11 +105,8 @@ def columns(*kept):
         LOG.replace("\t0.0\t", "\tnan\t"),
         LOG.replace("\t0.0\t", "\t-1E+00\t"),
         LOG.replace("15.5", "0:15"),
-        LOG + "Accuracy=0.5",
-        LOG + "\n# done\nTotal\t19\t3\t3.64\t2\t3690\n",
-        LOG + "\t\t\t0.91\t0.5\t\n",
-        LOG.replace("\t", ",") + "acc: 0.5, a, b, c, d, e, f, g\n",
-        LOG.replace("\n40", "\n" + LOG.partition("\n")[0] + "\n40"),
+        LOG.replace("\t0.0\t", "\t-4e-05\t"),
+        LOG.replace("\t-1\t", "\t-1.000000000000000000e+00\t").replace("\n40", "\n4.000e+01"),
     ],
 )
 @pytest.mark.filterwarnings("error")
@@ -118,6 +115,24 @@ def test_another_layout_opens_if_it_holds_what_a_table_needs(tmp_path, text):
     assert run.prediction.tolist() == [3, -1, 1, 0] and run.radius.tolist() == [0.48, 0, 1.91, 1.25]
     assert run.index.tolist() == ([0, 1, 2, 3] if "abstain" in text else [0, 20, 40, 60])
     assert np.isnan(run.time[2]) == ("15.5" not in text)
+
+
+@pytest.mark.parametrize(
+    "text, line",
+    [
+        ("Résumé of results\n\n" + LOG, 1),
+        ("sigma\t0.5\n" + LOG, 1),
+        ("# columns: idx label predict radius correct time\n" + LOG, 1),
+        (LOG + "Accuracy=0.5", 6),
+        (LOG + "\n# done\nTotal\t19\t3\t3.64\t2\t3690\n", 7),
+        (LOG + "\t\t\t0.91\t0.5\t\n", 6),
+        (LOG.replace("\t", ",") + "acc: 0.5, a, b, c, d, e, f, g\n", 6),
+        (LOG.replace("\n40", "\n" + LOG.partition("\n")[0] + "\n40"), 4),
+    ],
+)
+def test_the_user_is_told_of_each_line_that_is_no_row(tmp_path, text, line):
+    with pytest.warns(UserWarning, match=f"line {line}: .* is left out"):
+        assert read(tmp_path, text).radius.tolist() == [0.48, 0, 1.91, 1.25]
 
 
 def test_the_top_probability_of_a_published_log_needs_sigma(tmp_path):
