@@ -1,4 +1,8 @@
-"""The columns of a log, and a run as text."""
+"""The columns of a log, and a run as text.
+
+`COLUMNS` is the one list of them. A column's type says how its cells are written, here, and how
+they are parsed, in `cells.py`.
+"""
 
 import decimal
 import math
@@ -51,6 +55,7 @@ COLUMNS = (
 
 
 def names(version: int) -> list[str]:
+    """The titles of the columns in this version of the log."""
     return [column.name for column in COLUMNS if column.since <= version]
 
 
@@ -61,18 +66,26 @@ def header(version: int = RUN_FORMAT.version) -> str:
 def no_rows() -> dict[str, Any]:
     """The arrays of a run that has just begun."""
     types = {"integer": np.int64, "radius": float, "seconds": float, "votes": object}
-    return {c.attribute: np.zeros(0, types[c.type]) for c in COLUMNS if c.type in types}
+    return {
+        column.attribute: np.zeros(0, types[column.type])
+        for column in COLUMNS
+        if column.type in types
+    }
 
 
 def lines(run: Run) -> list[str]:
     """A line for each row."""
-    values: dict[str, Any] = {**vars(run), "correct": run.correct, "_stop": run._stop_text}
-    values["norm"] = norm_cell(run.norm, run.task)
-    columns = (
-        map(_WRITERS[column.type], np.broadcast_to(values[column.attribute], len(run)))
-        for column in COLUMNS
-    )
-    return ["\t".join(row) + "\n" for row in zip(*columns, strict=True)]
+    values: dict[str, Any] = vars(run) | {
+        "correct": run.correct,
+        "norm": norm_cell(run.norm, run.task),
+        "_stop": run._stop_text,
+    }
+    cells_by_column = []
+    for column in COLUMNS:
+        # The norm and the stopping rule are one value, which every row repeats.
+        by_row = np.broadcast_to(values[column.attribute], len(run))
+        cells_by_column.append(map(_WRITERS[column.type], by_row))
+    return ["\t".join(row) + "\n" for row in zip(*cells_by_column, strict=True)]
 
 
 def norm_cell(norm: float, task: str | None) -> str:
@@ -82,26 +95,47 @@ def norm_cell(norm: float, task: str | None) -> str:
 
 def sparse_votes(totals: np.ndarray) -> np.ndarray:
     """For each row of a tally, a dict of the classes that have votes."""
-    classes = np.r_[np.arange(totals.shape[1] - 1), NO_CLASS]
-    rows = (zip(classes[row > 0].tolist(), row[row > 0].tolist(), strict=True) for row in totals)
-    return np.array([dict(row) for row in rows], object)
+    classes = np.append(np.arange(totals.shape[1] - 1), NO_CLASS)
+
+    def as_dict(counts: np.ndarray) -> dict[int, int]:
+        voted = counts > 0
+        return dict(zip(classes[voted].tolist(), counts[voted].tolist(), strict=True))
+
+    return np.array([as_dict(counts) for counts in totals], object)
 
 
 def _write_votes(votes: dict[int, int]) -> str:
     """Writes `3=90 none=10`. A spreadsheet would read `3:90` as a time and `-1=10` as a formula."""
-    pairs = (f"{'none' if c == NO_CLASS else c}={count}" for c, count in votes.items())
-    return " ".join(pairs) or UNKNOWN
+    if not votes:
+        return UNKNOWN
+    pairs = []
+    for class_, count in votes.items():
+        name = "none" if class_ == NO_CLASS else class_
+        pairs.append(f"{name}={count}")
+    return " ".join(pairs)
 
 
 def read_votes(text: str) -> dict[int, int]:
-    pairs = (pair.split("=") for pair in text.lower().removeprefix(UNKNOWN).split())
-    return {NO_CLASS if name == "none" else int(name): int(count) for name, count in pairs}
+    """The reverse of `_write_votes`."""
+    votes = {}
+    for pair in text.lower().removeprefix(UNKNOWN).split():
+        name, count = pair.split("=")
+        class_ = NO_CLASS if name == "none" else int(name)
+        votes[class_] = int(count)
+    return votes
+
+
+def _write_radius(radius: float) -> str:
+    """Writes all the digits, and no exponent. The radius has been rounded down to them already."""
+    if radius == 0:
+        return "0"
+    digits = decimal.Decimal(f"{radius:.{DIGITS - 1}e}")
+    return f"{digits:f}"
 
 
 _WRITERS: dict[CellType, Callable[[Any], str]] = {
     "integer": str,
-    # It has been rounded down to these digits already.
-    "radius": lambda radius: f"{decimal.Decimal(f'{radius:.{DIGITS - 1}e}'):f}" if radius else "0",
+    "radius": _write_radius,
     "correct": lambda correct: str(int(correct)),
     "seconds": "{:.6f}".format,
     "norm": str,

@@ -180,10 +180,10 @@ def _fill(
     def start(indices: np.ndarray) -> Sampled:
         sampled = unsampled(job, indices)
         if stops or len(earlier.begun):
-            candidate, votes, seconds = earlier.begun_at(indices, setup.num_logits)
-            reused = continued(job.question, candidate, votes, labels[indices])
+            so_far = earlier.begun_at(indices, setup.num_logits)
+            reused = continued(job.question, so_far.candidate, so_far.votes, labels[indices])
             reused = jax.tree.map(lambda x, like: x.astype(like.dtype), reused, sampled.start)
-            sampled = sampled._replace(start=reused, seconds=seconds)
+            sampled = sampled._replace(start=reused, seconds=so_far.seconds)
         sampled = begun.resumed(sampled)
         passed_on[:] -= job.voter.rows_passed_on(sampled.record)  # That was in an earlier call.
         return sampled

@@ -1,4 +1,9 @@
-"""What a new run can take over from an earlier log."""
+"""What a new run can take over from an earlier log.
+
+An input's noise depends only on the key and its index. So the votes in a log of the same model,
+data, noise and key are the first votes that the new run would count. Its rows are taken as they
+are, proved again with the new options, or sampled further from their votes.
+"""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -15,23 +20,39 @@ from smoothjax._runs.tasks import task_named
 from smoothjax._validation import warn
 
 
+class SoFar(NamedTuple):
+    """What each input has from an earlier log. It is all 0 for a new one.
+
+    Attributes:
+        votes: A column for each class, and a last one for the rows with a NaN.
+    """
+
+    candidate: np.ndarray
+    votes: np.ndarray
+    seconds: np.ndarray
+
+
 class Earlier(NamedTuple):
     """Rows that are finished as they are, and rows that need more samples."""
 
     finished: Run
     begun: Run
 
-    def begun_at(self, indices: np.ndarray, num_logits: int) -> tuple[np.ndarray, ...]:
-        """The chosen class, the votes and the seconds so far of each input. All 0 for a new one."""
-        known, size = np.isin(indices, self.begun.index), len(indices)
+    def begun_at(self, indices: np.ndarray, num_logits: int) -> SoFar:
+        """How far the inputs with these indices have come."""
+        size = len(indices)
+        known = np.isin(indices, self.begun.index)
         rows = at_indices(self.begun, indices[known])
-        candidate, seconds = np.zeros(size, int), np.zeros(size)
         assert rows._votes is not None
-        candidate[known], seconds[known] = rows.candidate, rows.time
+        candidate = np.zeros(size, int)
+        candidate[known] = rows.candidate
+        seconds = np.zeros(size)
+        seconds[known] = rows.time
         votes = np.zeros((size, num_logits + 1), int)
         for place, counts in zip(np.flatnonzero(known), rows._votes, strict=True):
+            # `NO_CLASS` is -1, so its votes go into the last column.
             votes[place, list(counts)] = list(counts.values())
-        return candidate, votes, seconds
+        return SoFar(candidate, votes, seconds)
 
 
 def read_earlier(
@@ -48,43 +69,88 @@ def read_earlier(
         settings_at: Gives the settings that the new run would have at any indices.
         replay: Says how the model contradicts some rows, if it does.
     """
-    old, new = read_rows(path), Settings.of(blank.settings)
-    if (stored := old._settings) is None or old.candidate is None:
+    old = read_rows(path)
+    stored = old._settings
+    if stored is None or old.candidate is None:
         raise ValueError(
             f"{path} cannot be reused without its counts and its settings, which belong in "
             f"{settings_path(path).name}."
         )
-    if stored.indices != new.indices and digest([old.index]) != stored.indices:
+    new = Settings.of(blank.settings)
+    if stored.indices == new.indices:
+        alike = new
+    else:
+        _check_whole(path, old, stored)
+        alike = settings_at(old.index)
+    rows = take(old, np.isin(old.index, indices))
+    _check_same_samples(path, stored, alike, rows, replay)
+    if not len(rows):
+        warn(f"{path} has none of this run's inputs, so none is reused.")
+    rows = _without_undecided(rows, new.num_samples)
+
+    same_statistics = all(getattr(stored, name) == getattr(new, name) for name in STATISTICS)
+    if same_statistics or _either_stops(stored, new):
+        return Earlier(finished=restored(joined([blank, rows])), begun=blank)
+    grows = new.num_samples > stored.num_samples
+    needs_votes = grows or task_named(blank.task).predicts_label
+    # Joined to `blank`, the rows have the settings of the new run.
+    rows = joined([blank, _usable(path, rows, needs_votes)])
+    if grows:
+        return Earlier(finished=blank, begun=rows)
+    return Earlier(finished=rows.reanalyze(), begun=blank)
+
+
+def _either_stops(first: Settings, second: Settings) -> bool:
+    return first.stop is not None or second.stop is not None
+
+
+def _check_whole(path: Path, old: Run, stored: Settings) -> None:
+    """The log's fingerprint of its data can be computed again only from all its indices."""
+    if digest([old.index]) != stored.indices:
         raise ValueError(
             f"{path} was started on other inputs than this run, and is unfinished, reordered or "
             "only one shard. So its data cannot be checked. Finish it, or merge its shards."
         )
-    alike = new if stored.indices == new.indices else settings_at(old.index)
-    stops = stored.stop is not None or new.stop is not None  # Where, depends on all statistics.
-    rows = take(old, np.isin(old.index, indices))
-    if differ := stored.changes(alike, "shard", *STATISTICS * (not stops)) or replay(rows):
-        hint = " With early stopping, `reuse` can add inputs, but not samples." * stops
-        raise ValueError(f"{path} cannot be reused, because these differ: {differ}.{hint}")
+
+
+def _check_same_samples(
+    path: Path, stored: Settings, new: Settings, rows: Run, replay: Callable[[Run], str]
+) -> None:
+    """Raises unless the new run, on the log's inputs, would begin with the log's samples."""
+    stops = _either_stops(stored, new)
+    free = ["shard"]
+    if not stops:  # Where a run stops depends on all its statistics.
+        free.extend(STATISTICS)
+    if differ := stored.changes(new, *free) or replay(rows):
+        message = f"{path} cannot be reused, because these differ: {differ}."
+        if stops:
+            message += " With early stopping, `reuse` can add inputs, but not samples."
+        raise ValueError(message)
     if stored.num_samples > new.num_samples:
         raise ValueError(
             f"{path} cannot be reused: it has {stored.num_samples:,} samples for each input, and "
             f"its votes cannot be cut back to {new.num_samples:,}."
         )
-    if not len(rows):
-        warn(f"{path} has none of this run's inputs, so none is reused.")
-    if 0 not in (old._stopped_at or [0]):  # Its abstentions may have been cut short.
-        rows = take(rows, (rows.prediction != ABSTAIN) | (rows.num_samples == new.num_samples))
-    if stops or all(getattr(stored, name) == getattr(new, name) for name in STATISTICS):
-        return Earlier(restored(joined([blank, rows])), blank)
+
+
+def _without_undecided(rows: Run, num_samples: int) -> Run:
+    """Leaves out the abstentions that were cut short, if the run did not decide radius 0."""
+    targets = rows._stopped_at
+    if not targets or 0 in targets:
+        return rows
+    return take(rows, (rows.prediction != ABSTAIN) | (rows.num_samples == num_samples))
+
+
+def _usable(path: Path, rows: Run, needs_votes: bool) -> Run:
+    """The rows that keep enough for another analysis. It warns of the others."""
     assert rows._votes is not None and rows.candidate is not None
-    grows = new.num_samples > stored.num_samples
-    needs_votes = grows or task_named(blank.task).predicts_label
-    usable = rows._votes.astype(bool) if needs_votes else np.not_equal(rows.candidate, ABSTAIN)
-    usable |= rows.num_samples == 0
+    has_votes = rows._votes.astype(bool)
+    has_candidate = rows.candidate != ABSTAIN
+    never_sampled = rows.num_samples == 0  # An input that is not finite.
+    usable = (has_votes if needs_votes else has_candidate) | never_sampled
     if not usable.all():
         warn(
             f"{np.sum(~usable):,} rows of {path} are certified from the start: a log of version 1 "
             "keeps neither the votes of each class nor the class of an abstention.",
         )
-    rows = joined([blank, take(rows, usable)])
-    return Earlier(blank, rows) if grows else Earlier(rows.reanalyze(), blank)
+    return take(rows, usable)

@@ -1,4 +1,9 @@
-"""Writing a log so that no finished row is ever lost."""
+"""Writing a log so that no finished row is ever lost.
+
+Rows are appended and synced to the disk, so a kill can tear only the last line. Everything else is
+replaced in one step. To resume, `open_log` takes the lock, reads what is stored, checks it against
+the new call and the model, and only then writes the log afresh, without any torn line.
+"""
 
 import contextlib
 import dataclasses
@@ -7,7 +12,7 @@ import json
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -24,6 +29,7 @@ from smoothjax._runs.settings import Settings, read_settings, settings_path, wri
 from smoothjax._validation import warn
 
 _WAITING_FORMAT = Format("smoothjax waiting rows", 1, {"settings": dict, "rows": list})
+_HEADERS = tuple(header(version).encode() for version in (1, 2, 4))  # Version 3 added no column.
 _SAFE = "The finished rows are safe. Fix the problem, and repeat the call to resume."
 _REUSE = "To keep its rows, choose another path and pass this one as `reuse` or --reuse."
 
@@ -36,6 +42,9 @@ class Log:
     inputs that stop early. One that is finished before its turn waits in a file of its own.
 
     Attributes:
+        indices: Those of the finished log, in its order.
+        rows: The rows that have entered the log.
+        waiting: Rows that are finished before their turn.
         reused: Finished rows from another log. They wait for their turn too, but need no file.
     """
 
@@ -48,31 +57,51 @@ class Log:
     def append(self, rows: Run) -> None:
         """Takes finished rows, in any order."""
         waiting = joined([self.waiting, rows])
-        at_hand, rest = joined([waiting, self.reused]), self.indices[len(self.rows) :]
-        ready = at_indices(at_hand, rest[: np.r_[np.isin(rest, at_hand.index), False].argmin()])
+        at_hand = joined([waiting, self.reused])
+        rest = self.indices[len(self.rows) :]
+        before_first_gap = np.logical_and.accumulate(np.isin(rest, at_hand.index))
+        ready = at_indices(at_hand, rest[before_first_gap])
         waiting = _without(waiting, ready)
         if self.file is not None:
-            _store(self.file, ready, waiting)
-        self.rows, self.waiting = joined([self.rows, ready]), waiting
+            # The log comes first, so that a row leaves the waiting ones only once it is safe.
+            _append_lines(self.file, ready)
+            _write_waiting(Path(self.file.name), waiting)
+        self.rows = joined([self.rows, ready])
+        self.waiting = waiting
 
     def missing(self) -> np.ndarray:
         """The indices that are still to be certified."""
         rest = self.indices[len(self.rows) :]
-        return rest[~np.isin(rest, np.r_[self.waiting.index, self.reused.index])]
+        at_hand = np.concatenate([self.waiting.index, self.reused.index])
+        return rest[~np.isin(rest, at_hand)]
 
 
-def _store(file: io.FileIO, ready: Run, waiting: Run) -> None:
-    data, path = "".join(lines(ready)).encode(), Path(file.name)
+def _append_lines(file: io.FileIO, rows: Run) -> None:
+    data = "".join(lines(rows)).encode()
     check_leases()
-    with writing(path, _SAFE):
-        while data:
-            data = data[file.write(data) :]
+    with writing(Path(file.name), _SAFE):
+        while data:  # A file without a buffer may take only a part.
+            written = file.write(data)
+            data = data[written:]
         os.fsync(file.fileno())
-    if len(waiting):
-        content = {"settings": json.loads(settings_path(path).read_bytes()), "rows": lines(waiting)}
-        write_atomically(_waiting_path(path), json.dumps(_WAITING_FORMAT.stamp(content)).encode())
-    else:
-        _waiting_path(path).unlink(missing_ok=True)
+
+
+def _write_waiting(log: Path, waiting: Run) -> None:
+    path = _waiting_path(log)
+    if not len(waiting):
+        path.unlink(missing_ok=True)
+        return
+    settings = json.loads(settings_path(log).read_bytes())
+    content = _WAITING_FORMAT.stamp({"settings": settings, "rows": lines(waiting)})
+    write_atomically(path, json.dumps(content).encode())
+
+
+class _Stored(NamedTuple):
+    """What is on the disk: two tables as text, and the settings. All are empty for a new log."""
+
+    rows: str
+    waiting: str
+    settings: dict[str, Any]
 
 
 @contextlib.contextmanager
@@ -86,37 +115,56 @@ def open_log(
         replay: Says how the model contradicts some rows, if it does. Every process calls it.
     """
     blank = take(reused, indices[:0])
-    log = Log(indices, blank, blank, reused)
+    log = Log(indices, rows=blank, waiting=blank, reused=reused)
     with contextlib.ExitStack() as stack:
-
-        def read(path: Path) -> tuple[list[str], dict[str, Any]]:
-            stack.enter_context(locked(path))
-            return _read_stored(path, Settings.of(blank.settings))
-
-        def take_over(path: Path, stored: Mapping[str, Any], differ: str) -> None:
-            _refuse_change(path, differ)
-            # The new file has the newest columns, and no earlier writer holds it open.
-            write_atomically(path, _text(log.rows))
-            # A log without behaviour gets ours, now that its votes have been checked.
-            kept = stored if stored.get("behaviour") else log.rows.settings
-            write_settings(path, Settings.of(kept))
-            log.file = stack.enter_context(open(path, "ab", buffering=0))
-
         if path is not None:
-            found: Any = on_first_process(lambda: read(path))
-            (text, waiting), stored = broadcast(found) if jax.process_count() > 1 else found
-            if stored:  # An earlier release may have stopped rows without deciding radius 0.
-                blank = dataclasses.replace(
-                    blank, settings={**blank.settings, "stop": stored["stop"]}
-                )
-            log.rows = _parsed(text, path, stored, blank)
-            log.waiting = _without(_waiting_rows(waiting, path, stored, blank, indices), log.rows)
-            if not np.array_equal(log.rows.index, indices[: len(log.rows)]):
-                raise ValueError(f"{path} was edited, so it cannot be resumed. {_REUSE}")
-            differ = replay(dataclasses.replace(joined([log.rows, log.waiting]), settings=stored))
-            on_first_process(lambda: take_over(path, stored, differ))
-        log.append(blank)
+            stored = _lock_and_read(path, Settings.of(blank.settings), stack)
+            _resume(log, path, stored)
+            all_rows = joined([log.rows, log.waiting])
+            differ = replay(dataclasses.replace(all_rows, settings=stored.settings))
+
+            def take_over() -> None:
+                _refuse_change(path, differ)
+                _rewrite(path, log.rows, stored.settings)
+                log.file = stack.enter_context(open(path, "ab", buffering=0))
+
+            on_first_process(take_over)
+        log.append(blank)  # The reused rows whose turn it is enter the log.
         yield log
+
+
+def _lock_and_read(path: Path, settings: Settings, stack: contextlib.ExitStack) -> _Stored:
+    """Tells every process what is stored. The first holds the lock until the stack closes."""
+
+    def read() -> _Stored:
+        stack.enter_context(locked(path))
+        return _read_stored(path, settings)
+
+    found: Any = on_first_process(read)
+    if jax.process_count() > 1:
+        found = broadcast(found)
+    return _Stored(*found)
+
+
+def _resume(log: Log, path: Path, stored: _Stored) -> None:
+    """Gives a log without rows the stored ones."""
+    blank = log.rows
+    if stored.settings:  # An earlier release may have stopped rows without deciding radius 0.
+        settings = {**blank.settings, "stop": stored.settings["stop"]}
+        blank = dataclasses.replace(blank, settings=settings)
+    log.rows = _parsed(stored.rows, path, stored.settings, blank)
+    # A kill between the two writes of `append` leaves rows in both files.
+    log.waiting = _without(_waiting_rows(path, stored, blank, log.indices), log.rows)
+    if not np.array_equal(log.rows.index, log.indices[: len(log.rows)]):
+        raise ValueError(f"{path} was edited, so it cannot be resumed. {_REUSE}")
+
+
+def _rewrite(path: Path, rows: Run, stored_settings: Mapping[str, Any]) -> None:
+    """Replaces the log by a file that has the newest columns, and that no earlier writer holds."""
+    write_atomically(path, _text(rows))
+    # A log without behaviour gets ours, now that its votes have been checked.
+    kept = stored_settings if stored_settings.get("behaviour") else rows.settings
+    write_settings(path, Settings.of(kept))
 
 
 def _text(run: Run) -> bytes:
@@ -134,31 +182,41 @@ def write_log(path: Path, run: Run) -> None:
         write_atomically(path, data)
 
 
-def _read_stored(path: Path, settings: Settings) -> tuple[list[str], dict[str, Any]]:
-    """Returns the text of the log and of the rows that wait, and the settings that are stored."""
-    data, stored = path.read_bytes() if path.exists() else b"", read_settings(path)
-    waiting, headers = _read_waiting(path), tuple(header(v).encode() for v in (1, 2, 4))
+def _read_stored(path: Path, settings: Settings) -> _Stored:
+    """Reads a log whose lock is held. It raises unless a run with these settings may resume it."""
+    data = path.read_bytes() if path.exists() else b""
+    stored_settings = read_settings(path)
+    waiting = _read_waiting(path)
     if not path.exists():  # Whoever deletes a log wants a new start.
         begun_path(path).unlink(missing_ok=True)
-    for written in (_waiting_path(path), settings_path(path)):
-        clear_partials(written)
-    if any(titles.startswith(data) for titles in headers) and not (waiting and data in headers):
+    clear_partials(_waiting_path(path))
+    clear_partials(settings_path(path))
+    if _holds_nothing(data, waiting):
         _waiting_path(path).unlink(missing_ok=True)
-        return ["", ""], {}
-    if not stored:
+        return _Stored(rows="", waiting="", settings={})
+    if not stored_settings:
         raise ValueError(
             f"{path} exists without its settings, {settings_path(path).name}, so it cannot be "
             "resumed. It is left as it is: choose another path."
         )
-    _refuse_change(path, Settings.of(stored).changes(settings))
-    if not data.replace(b"\r\n", b"\n").startswith(headers):
+    _refuse_change(path, Settings.of(stored_settings).changes(settings))
+    if not data.replace(b"\r\n", b"\n").startswith(_HEADERS):
         raise ValueError(f"{path} was saved by another program, so it cannot be resumed. {_REUSE}")
-    return [data[: data.rfind(b"\n") + 1].decode(errors="replace"), waiting], stored
+    whole_lines = data[: data.rfind(b"\n") + 1]  # A kill may have torn the last one.
+    return _Stored(whole_lines.decode(errors="replace"), waiting, stored_settings)
+
+
+def _holds_nothing(data: bytes, waiting: str) -> bool:
+    """Whether the log has at most its header, and no rows wait for it. Any run may then take it."""
+    if waiting and data in _HEADERS:
+        return False
+    return any(titles.startswith(data) for titles in _HEADERS)
 
 
 def _read_waiting(log: Path) -> str:
     """Rows that were left by another run, whose log has since been deleted, do not count."""
-    if not ((path := _waiting_path(log)).exists() and settings_path(log).exists()):
+    path = _waiting_path(log)
+    if not path.exists() or not settings_path(log).exists():
         return ""
     with _dispensable(path):
         content = _WAITING_FORMAT.parse(path.read_bytes(), path)
@@ -167,17 +225,17 @@ def _read_waiting(log: Path) -> str:
     return ""
 
 
-def _waiting_rows(
-    text: str, log: Path, stored: Mapping[str, Any], blank: Run, indices: np.ndarray
-) -> Run:
-    with _dispensable(path := _waiting_path(log)):
-        rows = _parsed(text, path, stored, blank)
+def _waiting_rows(log: Path, stored: _Stored, blank: Run, indices: np.ndarray) -> Run:
+    path = _waiting_path(log)
+    with _dispensable(path):
+        rows = _parsed(stored.waiting, path, stored.settings, blank)
         return take(rows, np.isin(rows.index, indices))
     return blank
 
 
 @contextlib.contextmanager
 def _dispensable(path: Path) -> Iterator[None]:
+    """Turns damage to the waiting rows into a warning, and goes on after the block."""
     try:
         yield
     except (TypeError, ValueError):
@@ -186,7 +244,7 @@ def _dispensable(path: Path) -> Iterator[None]:
 
 def _parsed(text: str, path: Path, stored: Mapping[str, Any], blank: Run) -> Run:
     """The stored rows, which are checked now rather than at the end."""
-    if text.count("\n") <= 1:
+    if text.count("\n") <= 1:  # At most a header.
         return blank
     rows, overstated = parse_log(text, path, stored, blank.noise)
     if overstated:

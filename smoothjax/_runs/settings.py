@@ -1,4 +1,9 @@
-"""The settings of a run, as they are stored beside its log, and how those of two runs compare."""
+"""The settings of a run, as they are stored beside its log, and how those of two runs compare.
+
+A log is resumed, reused or merged only with a run of the same data, noise, options and model. Most
+settings must be equal for that. The model's outputs need only agree up to rounding, so that a run
+can go on with other hardware or another release.
+"""
 
 import dataclasses
 import json
@@ -16,11 +21,17 @@ from smoothjax._guards.rounding import gap
 
 STATISTICS = ("num_samples", "alpha", "bound", "stop", "top_k")  # What is done with the votes.
 _MAY_DIFFER = ("ceiling", "operations", "logits", "behaviour", "versions")  # For the same run.
-_TRACERS = ("smoothjax", "jax", "flax")
+_STORED_IF_SET = ("top_k", "shard")
+_TRACERS = ("smoothjax", "jax", "flax")  # The packages that decide a model's operations.
 BEHAVIOUR_ROWS = 128
+
 # Other hardware may multiply in bfloat16. That moves a typical output by less than the first share
 # of its size, and hardly any by the second.
-ROUNDING, _JUMP = 0.03, 0.1
+ROUNDING = 0.03
+_JUMP = 0.1
+# The shares of the rows that may jump, and that may change their class, for the same model.
+_MOST_JUMPED = 1 / 32
+_MOST_FLIPPED = 1 / 2
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -57,11 +68,17 @@ class Settings(Options):
 
     @classmethod
     def of(cls, stored: Mapping[str, Any]) -> Self:
-        return cls(**{f.name: stored[f.name] for f in dataclasses.fields(cls) if f.name in stored})
+        """Leaves out the entries that are no settings, such as the format's version."""
+        names = [field.name for field in dataclasses.fields(cls)]
+        return cls(**{name: stored[name] for name in names if name in stored})
 
     def stored(self) -> dict[str, Any]:
         """As JSON has it, and as `Run.settings` shows it."""
-        return {k: v for k, v in vars(self).items() if v is not None or k not in ("top_k", "shard")}
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if value is not None or name not in _STORED_IF_SET
+        }
 
     @property
     def part(self) -> tuple[int, int]:
@@ -72,25 +89,32 @@ class Settings(Options):
     @property
     def num_rows(self) -> int:
         """Of the finished log."""
-        return len(range(self.part[0], self.num_inputs, self.part[1]))
+        number, count = self.part
+        return len(range(number, self.num_inputs, count))
 
     @property
     def stop_text(self) -> str:
         """The stopping rule as a log's column gives it: `none`, `within 0.1` or `at 0 0.25`."""
         if self.stop is None:
             return "none"
-        word, key = ("at", "radii") if "radii" in self.stop else ("within", "tolerance")
-        return " ".join([word, *(f"{value:.9g}" for value in np.ravel(self.stop[key]))])
+        if "radii" in self.stop:
+            rule = "at"
+            values = self.stop["radii"]
+        else:
+            rule = "within"
+            values = self.stop["tolerance"]
+        # Nine digits tell any two float32 numbers apart.
+        return " ".join([rule, *(f"{value:.9g}" for value in np.ravel(values))])
 
     def changes(self, new: Self, *free: str) -> str:
         """Lists how the runs or their models differ, other than in the `free` settings."""
         names = [name for name in vars(self) if name not in (*_MAY_DIFFER, *free)]
         # Another release may trace the same model into other operations.
-        names += ["operations"] * (not differences(self.versions, new.versions, _TRACERS))
+        if not differences(self.versions, new.versions, _TRACERS):
+            names.append("operations")
         if found := differences(self._comparable(), new._comparable(), names):
             return found
-        old, now = np.array(self.logits), np.array(new.logits)
-        if old.shape != now.shape or np.abs(old - now).max() > ROUNDING * np.abs(old).max():
+        if not _same_logits(np.array(self.logits), np.array(new.logits)):
             return differences(vars(self), vars(new), ["logits"])
         if self.behaviour and new.behaviour:
             return _other_behaviour(np.array(self.behaviour), np.array(new.behaviour))
@@ -101,15 +125,19 @@ class Settings(Options):
         return differences(self._comparable(), new._comparable(), STATISTICS)
 
     def _comparable(self) -> dict[str, Any]:
-        """Before version 4, the same call of `StopAtRadii` did not add radius 0."""
-        radii = (self.stop or {}).get("radii")
-        return vars(self) | ({"stop": f"at {sorted({0.0, *radii})}"} if radii else {})
+        """The settings, with 0 among the radii of `StopAtRadii`, as it is since version 4."""
+        comparable = dict(vars(self))
+        if self.stop is not None and self.stop.get("radii"):
+            radii = sorted({0.0, *self.stop["radii"]})
+            comparable["stop"] = f"at {radii}"
+        return comparable
 
 
+# The type of each setting that has no default. JSON may hold a float as an integer.
 _REQUIRED: dict[str, Any] = {
     field.name: numbers.Real if field.type is float else field.type
     for field in dataclasses.fields(Settings)
-    if field.default is field.default_factory  # Both are missing.
+    if field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
 }
 RUN_FORMAT = Format("smoothjax run", 4, _REQUIRED)
 
@@ -121,30 +149,39 @@ def settings_path(log: Path) -> Path:
 
 def read_settings(log: Path) -> dict[str, Any]:
     """The settings of a log, or nothing if it has none."""
-    if not (path := settings_path(log)).exists():
+    path = settings_path(log)
+    if not path.exists():
         return {}
     stored = RUN_FORMAT.parse(path.read_bytes(), path)
-    s = Settings.of(stored)
-    valid = {
-        "noise": isinstance(s.noise.get("kind"), str),
-        "num_samples": s.num_samples > 0,
-        "alpha": 0 < s.alpha < 1 or s.alpha == s.num_selection_samples == 0,
-        "top_k": s.top_k is None or s.top_k in range(1, 10**6),
-        "bound": s.bound in ("one_vs_rest", "runner_up"),
-        "stop": s.stop is None or _is_rule(s.stop),
-        "shard": s.shard is None or (_has_shape(s.shard, 2) and 0 <= s.shard[0] < s.shard[1]),
-        "behaviour": s.behaviour == [] or _has_shape(s.behaviour, BEHAVIOUR_ROWS, 3),
-    }
-    for name in (name for name in valid if not valid[name]):
-        raise ValueError(f"{path} is damaged: `{name}` cannot be {stored[name]!r:.80}.")
-    # Versions 1 and 2 hold any key in the clear.
-    return stored | {"seed": describe_seed(s.seed) if isinstance(s.seed, int) else s.seed}
+    settings = Settings.of(stored)
+    for name, is_valid in _validity(settings).items():
+        if not is_valid:
+            raise ValueError(f"{path} is damaged: `{name}` cannot be {stored[name]!r:.80}.")
+    if isinstance(settings.seed, int):  # Versions 1 and 2 hold any key in the clear.
+        return stored | {"seed": describe_seed(settings.seed)}
+    return stored
 
 
 def write_settings(log: Path, settings: Settings) -> None:
+    """Writes JSON with one setting on each line. Indenting would give each logit a line too."""
     stamped = RUN_FORMAT.stamp(settings.stored())
     entries = ",\n".join(f'  "{name}": {json.dumps(value)}' for name, value in stamped.items())
     write_atomically(settings_path(log), f"{{\n{entries}\n}}\n".encode())
+
+
+def _validity(settings: Settings) -> dict[str, bool]:
+    """Whether each setting has a value that a run could have. The format has checked the types."""
+    is_exact = settings.alpha == 0 and settings.num_selection_samples == 0
+    return {
+        "noise": isinstance(settings.noise.get("kind"), str),
+        "num_samples": settings.num_samples > 0,
+        "alpha": 0 < settings.alpha < 1 or is_exact,
+        "top_k": settings.top_k is None or settings.top_k in range(1, 10**6),
+        "bound": settings.bound in ("one_vs_rest", "runner_up"),
+        "stop": settings.stop is None or _is_rule(settings.stop),
+        "shard": settings.shard is None or _is_shard(settings.shard),
+        "behaviour": settings.behaviour == [] or _is_behaviour(settings.behaviour),
+    }
 
 
 def _is_rule(stop: dict) -> bool:
@@ -152,19 +189,45 @@ def _is_rule(stop: dict) -> bool:
     return isinstance(values, list) and all(isinstance(value, int | float) for value in values)
 
 
-def _has_shape(value: object, *shape: int) -> bool:
-    """Whether it is an array of numbers. One with a single axis must hold integers."""
-    array, kind = np.array(value, object), int if len(shape) == 1 else int | float
-    return array.shape == shape and all(isinstance(entry, kind) for entry in array.flat)
+def _is_shard(shard: list) -> bool:
+    if not _is_array(shard, (2,), int):
+        return False
+    number, count = shard
+    return 0 <= number < count
+
+
+def _is_behaviour(behaviour: list) -> bool:
+    return _is_array(behaviour, (BEHAVIOUR_ROWS, 3), int, float)
+
+
+def _is_array(value: object, shape: tuple[int, ...], *types: type) -> bool:
+    """Whether it is nested lists of this shape, with entries of these types."""
+    array = np.array(value, object)
+    return array.shape == shape and all(isinstance(entry, types) for entry in array.flat)
+
+
+def _same_logits(old: np.ndarray, new: np.ndarray) -> bool:
+    if old.shape != new.shape:
+        return False
+    moved = np.abs(old - new).max() > ROUNDING * np.abs(old).max()
+    return not moved
 
 
 def _other_behaviour(old: np.ndarray, new: np.ndarray) -> str:
+    """Says so if the two differ by more than rounding. A row is a class and the top two logits."""
     flipped = old[:, 0] != new[:, 0]
+    old_logits = old[:, 1:]
+    new_logits = new[:, 1:]
     # Two classes that trade places have moved by little only if they were nearly tied.
-    outputs = np.where(flipped[:, None], new[:, :0:-1], new[:, 1:])
-    with jax.set_mesh(None):
-        gaps = np.asarray(jax.jit(gap)(old[:, 1:], outputs))
-    if np.median(gaps) <= ROUNDING and np.mean(gaps > _JUMP) <= 1 / 32 and flipped.mean() <= 1 / 2:
+    new_logits = np.where(flipped[:, None], new_logits[:, ::-1], new_logits)
+    with jax.set_mesh(None):  # One device does this, whatever mesh the caller has set.
+        gaps = np.asarray(jax.jit(gap)(old_logits, new_logits))
+    is_rounding = (
+        np.median(gaps) <= ROUNDING
+        and np.mean(gaps > _JUMP) <= _MOST_JUMPED
+        and np.mean(flipped) <= _MOST_FLIPPED
+    )
+    if is_rounding:
         return ""
     moved = np.sum((gaps > ROUNDING) | flipped)
     return f"the model's behaviour (it has other outputs on {moved} of {len(old)} noisy inputs)"
