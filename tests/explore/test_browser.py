@@ -37,13 +37,22 @@ def address(tmp_path):
     (settings := tmp_path / "@jupyterlab" / "apputils-extension").mkdir(parents=True)
     (settings / "notification.jupyterlab-settings").write_text(json.dumps({"fetchNews": "false"}))
     server = python(
-        "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1", f"--port={port}",
-        f"--IdentityProvider.token={token}", "--log-level=CRITICAL", "--expose-app-in-browser",
-        "--LabApp.extension_manager=readonly", "--LabApp.news_url=None",
+        "-m",
+        "jupyterlab",
+        "--no-browser",
+        "--allow-root",
+        "--ip=127.0.0.1",
+        f"--port={port}",
+        f"--IdentityProvider.token={token}",
+        "--log-level=CRITICAL",
+        "--expose-app-in-browser",
+        "--LabApp.extension_manager=readonly",
+        "--LabApp.news_url=None",
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
-        f"--LabApp.user_settings_dir={tmp_path}", f"--LabApp.workspaces_dir={tmp_path}",
+        f"--LabApp.user_settings_dir={tmp_path}",
+        f"--LabApp.workspaces_dir={tmp_path}",
         cwd=tmp_path,
-    )  # fmt: skip
+    )
     try:
         for _ in range(600):
             with socket.socket() as probe:

@@ -262,9 +262,14 @@ def test_a_tiny_run_gets_no_impossible_interval_or_radius():
     assert "nan" not in sj.report(one)
     most, zeros = whole.settings["ceiling"], np.zeros(30, int)
     near = sj.Run(
-        name="nearly unanimous", index=np.arange(30), label=zeros, prediction=zeros, time=zeros,
-        radius=np.r_[0, [most] * 29], settings=whole.settings,
-    )  # fmt: skip
+        name="nearly unanimous",
+        index=np.arange(30),
+        label=zeros,
+        prediction=zeros,
+        time=zeros,
+        radius=np.r_[0, [most] * 29],
+        settings=whole.settings,
+    )
     high = pd.read_csv(io.StringIO(sj.report(near, format="csv")))["ACR high"][0]
     assert high == round(whole.settings["ceiling"], 3)
     assert "r=1" not in sj.report(dataclasses.replace(whole, label=whole.prediction + 1))

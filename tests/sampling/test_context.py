@@ -45,9 +45,17 @@ def test_it_can_be_traced():
 def test_a_log_resumes_with_its_own_context_alone(tmp_path):
     def run(context):
         return sj.certify_dataset(
-            KEY, model, X, [1, 1, 1, 0, 0], NOISE, context=context, path=tmp_path / "run",
-            indices=[3, 0, 4], num_samples=300, progress=False,
-        )  # fmt: skip
+            KEY,
+            model,
+            X,
+            [1, 1, 1, 0, 0],
+            NOISE,
+            context=context,
+            path=tmp_path / "run",
+            indices=[3, 0, 4],
+            num_samples=300,
+            progress=False,
+        )
 
     assert_same(run(CONTEXT).prediction, np.array([0, 1, 0]))
     with pytest.raises(ValueError, match="these differ: context"):

@@ -74,9 +74,18 @@ def test_the_batches_are_the_same_however_long_the_slices(monkeypatch, share_noi
         monkeypatch.setattr(driver, "SLICE_SECONDS", seconds)
         batches.clear()
         sj.certify_dataset(
-            KEY, model, x, np.int32(x[:, 0] > 0), NOISE, num_samples=200, stop=sj.StopAtRadii(0.2),
-            batch_size=128, chunk_size=4, share_noise=share_noise, progress=False,
-        )  # fmt: skip
+            KEY,
+            model,
+            x,
+            np.int32(x[:, 0] > 0),
+            NOISE,
+            num_samples=200,
+            stop=sj.StopAtRadii(0.2),
+            batch_size=128,
+            chunk_size=4,
+            share_noise=share_noise,
+            progress=False,
+        )
         jax.effects_barrier()
         return np.concatenate(batches)
 

@@ -155,9 +155,15 @@ def test_a_data_set_with_sharded_inputs_and_weights(tmp_path):
 
     def run(head, x):
         return sj.certify_dataset(
-            KEY, Partial(network, HIDDEN, head), x, labels, sj.Gaussian(1.0),
-            num_samples=40, path=tmp_path / "run", progress=False,
-        )  # fmt: skip
+            KEY,
+            Partial(network, HIDDEN, head),
+            x,
+            labels,
+            sj.Gaussian(1.0),
+            num_samples=40,
+            path=tmp_path / "run",
+            progress=False,
+        )
 
     whole = run(HEAD, ROWS)
     (tmp_path / "run").write_text("".join((tmp_path / "run").read_text().splitlines(True)[:2]))
