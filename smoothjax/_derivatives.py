@@ -1,10 +1,18 @@
-"""Saying what a value's gradient is, or that it has none."""
+"""Saying what a value's gradient is, or that it has none.
+
+JAX's own derivative of a vote is 0, and its errors do not say what to use instead. These functions
+leave a value as it is, and change only what happens when it is differentiated.
+"""
 
 import functools
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
 
 from smoothjax._validation import is_traced
 
@@ -19,8 +27,37 @@ with_gradient_of.defjvp(lambda primals, tangents: (with_gradient_of(*primals), t
 
 
 def without_gradient(value: jax.Array, arguments: Any, message: str) -> jax.Array:
-    """`value`, but a gradient of it in any of the arguments raises, where JAX would give 0."""
-    return value + _zero(message, arguments).astype(value.dtype) if is_traced(arguments) else value
+    """`value`, but a derivative of it in any of the arguments raises, where JAX would give 0."""
+    if not is_traced(arguments):
+        return value
+    return value + _zero(message, backwards_only(arguments, message)).astype(value.dtype)
+
+
+def backwards_only(tree: Any, message: str) -> Any:
+    """The same pytree. `jax.grad` passes through it, but `jax.jvp` and `jax.hessian` raise.
+
+    Apply it to the arguments of a `jax.custom_vjp`, so that this error comes before JAX's own.
+    """
+
+    def marked(leaf: Any) -> Any:
+        if is_traced(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating):
+            return _backwards_only(message, leaf)
+        return leaf
+
+    return jax.tree.map(marked, tree)
+
+
+def instantiated(cotangent: jax.Array | SymbolicZero) -> jax.Array | np.ndarray:
+    """An array of zeros in place of JAX's symbol for one."""
+    if not isinstance(cotangent, SymbolicZero):
+        return cotangent
+    if cotangent.dtype == jax.dtypes.float0:  # That of an integer, which only NumPy can hold.
+        return np.zeros(cotangent.shape, cotangent.dtype)
+    return jnp.zeros(cotangent.shape, cotangent.dtype)
+
+
+def _refuse(message: str, *_: object) -> NoReturn:
+    raise TypeError(message)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -28,8 +65,34 @@ def _zero(message: str, arguments: Any) -> jax.Array:
     return jnp.float32(0)
 
 
-def _refuse(message: str, *_: object) -> tuple:
-    raise TypeError(message)
+_zero.defvjp(lambda message, arguments: (_zero(message, arguments), None), _refuse)
 
 
-_zero.defvjp(lambda *both: (_zero(*both), None), _refuse)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _backwards_only(message: str, value: jax.Array) -> jax.Array:
+    return value
+
+
+@_backwards_only.defjvp
+def _mark_tangent(message: str, values: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    marked = _tangent_p.bind(values[0], tangents[0], message=message)
+    return _backwards_only(message, values[0]), marked
+
+
+def _batch_tangent(operands: tuple, axes: tuple, *, message: str) -> tuple[jax.Array, Any]:
+    value_axis, tangent_axis = axes
+    if value_axis is None:  # Only `jax.jacfwd` has many tangents for one value.
+        _refuse(message)
+    return _tangent_p.bind(*operands, message=message), tangent_axis
+
+
+# A rule cannot tell which mode has called it. But reverse mode only transposes what the rule does
+# to a tangent, and forward mode runs it. This operation of a value and its tangent gives the
+# tangent back. It can be transposed, but not run.
+_tangent_p = core.Primitive("smoothjax_backwards_only")
+_tangent_p.def_abstract_eval(lambda value, tangent, *, message: tangent)
+_tangent_p.def_impl(lambda *operands, message: _refuse(message))
+mlir.register_lowering(_tangent_p, lambda *operands, message: _refuse(message))
+ad.primitive_jvps[_tangent_p] = lambda *operands, message: _refuse(message)
+ad.primitive_transposes[_tangent_p] = lambda cotangent, *operands, message: [None, cotangent]
+batching.primitive_batchers[_tangent_p] = _batch_tangent

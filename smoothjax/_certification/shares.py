@@ -8,14 +8,16 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
+from smoothjax._backend.differentiable import run_frozen
 from smoothjax._backend.tuning import tuning_for
+from smoothjax._data.intake import admitted
 from smoothjax._derivatives import without_gradient
 from smoothjax._devices.layout import Layout, check_mesh, home_device
 from smoothjax._noise.base import Noise, Shape, is_added
 from smoothjax._planning.asking import ask, make_batch
 from smoothjax._pooling import pool, split_pooling
 from smoothjax._program.modules import Model, evaluation_copy
-from smoothjax._program.tracing import call_model, trace_model
+from smoothjax._program.tracing import trace_model
 from smoothjax._sampling.keys import Phase, keyed_noise, phase_keys
 from smoothjax._sampling.noisy_rows import Batch
 from smoothjax._sampling.question import Findings, Question, Stretches
@@ -64,7 +66,7 @@ def vote_shares(
         )  # fmt: skip
     check_mesh(mesh)
     check_positive("temperature", temperature)
-    batch = make_batch(key, inputs, context, noise, share_noise)
+    batch = make_batch(key, admitted(model, inputs), context, noise, share_noise)
     noise.check_input_shape(batch.inputs.shape[1:])
     side, rest = split_pooling(model, noise, batch.inputs.shape[1:])
     batch = batch._replace(inputs=pool(batch.inputs, side))
@@ -103,13 +105,14 @@ def _mean_softmax(
     mesh: Mesh | None,
 ) -> jax.Array:
     """A plain loop, since the engine's traced form drops a model's own rules for derivatives."""
-    (size, *rest), model = batch.inputs.shape, evaluation_copy(model)
+    size, *rest = batch.inputs.shape
     shape, devices = tuple(rest), mesh.size if mesh else 1
     tuning = tuning_for(home_device(batch.inputs, mesh), traced=True)
     fitting = min(max(tuning.noise // 4 // max(math.prod(shape), 1), 4), tuning.rows)
     rows = fitting if batch_size is None else check_count("batch_size", batch_size)
     rows = devices * max(min(rows, math.ceil(size * num_samples / devices)), 1)
-    classes = trace_model(model, batch.inputs, rows, batch.context, Votes().check).output.shape[1]
+    traced = trace_model(evaluation_copy(model), batch.inputs, rows, batch.context, Votes().check)
+    classes = traced.output.shape[1]
     flat, keys = batch.inputs.reshape(size, math.prod(shape)), phase_keys(batch.keys, Phase.SHARES)
     spread = Layout(mesh).with_automatic_axes().mesh
 
@@ -125,7 +128,7 @@ def _mean_softmax(
         )
         drawn = keyed_noise(noise, words, samples, shape)
         noisy = noise.for_flat_inputs(shape).add_to_inputs(clean, drawn).reshape(rows, *shape)
-        logits = as_float(call_model(model, noisy, context))
+        logits = as_float(run_frozen(model, noisy, context))
         return jax.ops.segment_sum(jax.nn.softmax(logits / temperature), slots, size)
 
     def add(carry: tuple, _: None) -> tuple[tuple, None]:

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jax.custom_derivatives import custom_vjp_primal_tree_values
 
-from smoothjax._derivatives import without_gradient
+from smoothjax._derivatives import backwards_only, instantiated, without_gradient
 from smoothjax._noise.base import Noise, has_density
 from smoothjax._sampling.engine import advance, first_state
 from smoothjax._sampling.job import Job
@@ -25,6 +24,10 @@ _IN_MODEL = (
     "Votes have no gradient in a model's weights, its context or the options of a call. Use "
     "`vote_shares` with a `temperature`, or `soft_radius`. To treat the model as a constant, apply "
     "`jax.lax.stop_gradient` to its weights."
+)
+_FORWARDS = (
+    "What is counted from votes has no `jax.jvp`, `jax.jacfwd` or `jax.hessian`. Use `jax.grad` or "
+    "`jax.jacrev` for a first derivative, or `vote_shares` with a `temperature`, which has all."
 )
 _TWICE = "This gradient is an estimate that has none of its own. Use `vote_shares(temperature=)`."
 
@@ -58,7 +61,7 @@ class _Saved(NamedTuple):
 
 def run_enclosed(job: Job[Answer], batch: Batch) -> Answer:
     """The job's answer, as part of the caller's traced code."""
-    return _differentiable(job, batch).answer
+    return _differentiable(*backwards_only((job, batch), _FORWARDS)).answer
 
 
 @jax.jit
@@ -97,7 +100,7 @@ def _forward(job: Job, batch: Batch) -> tuple[_Outcome, _Saved]:
 
 def _backward(saved: _Saved, cotangent: _Outcome) -> tuple[Job, Batch]:
     job = saved.job
-    in_answer = jax.tree.map(_instantiated, cotangent.answer)
+    in_answer = jax.tree.map(instantiated, cotangent.answer)
     slopes = job.question.slopes(job.noise, saved.findings, in_answer)
     if saved.in_model:
         raise TypeError(_IN_MODEL)
@@ -117,14 +120,6 @@ def _backward(saved: _Saved, cotangent: _Outcome) -> tuple[Job, Batch]:
 
 
 _differentiable.defvjp(_forward, _backward, symbolic_zeros=True)
-
-
-def _instantiated(leaf: jax.Array | SymbolicZero) -> jax.Array | np.ndarray:
-    if not isinstance(leaf, SymbolicZero):
-        return leaf
-    if leaf.dtype == jax.dtypes.float0:  # The gradient of an integer, which only NumPy can hold.
-        return np.zeros(leaf.shape, leaf.dtype)
-    return jnp.zeros(leaf.shape, leaf.dtype)
 
 
 @jax.jit

@@ -5,12 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from smoothjax._data.intake import admitted
 from smoothjax._noise.base import Noise
 from smoothjax._program.modules import Model
 from smoothjax._sampling.keys import as_key, fold_in, input_keys
 from smoothjax._training.attack import attack, length_of, unit_vectors
 from smoothjax._training.losses import checked
-from smoothjax._training.noisy import frozen_logits, logits_of, noisy_copies, noisy_logits
+from smoothjax._training.noisy import Noised, frozen_logits, logits_of, noisy_copies
 from smoothjax._validation import Context, check_count, check_inputs, check_positive
 
 
@@ -54,7 +55,7 @@ def smoothmix_loss(
         A value for each input.
     """
     check_positive("step_size", step_size, or_zero=True)
-    start = check_inputs(inputs)
+    start = check_inputs(admitted(model, inputs))
 
     def walk(steps: int) -> jax.Array:
         return attack(
@@ -63,7 +64,7 @@ def smoothmix_loss(
         )  # fmt: skip
 
     def log_softmax(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        logits = noisy_logits(key, model, x, noise, num_samples=num_samples, context=context)
+        logits = Noised.of(key, model, x, noise, num_samples, context).logits(x)
         logits, is_label = checked(logits, labels, 1, "smoothmix_loss")
         return jax.nn.log_softmax(logits), is_label
 
@@ -117,7 +118,7 @@ def catrs_loss(
         A value for each input.
     """
     check_positive("radius", radius, or_zero=True)
-    start = check_inputs(inputs)
+    start = check_inputs(admitted(model, inputs))
     copies = noisy_copies(key, start, noise, num_samples)
     logits, is_label = checked(logits_of(model, copies, context), labels, 1, "catrs_loss")
     guide = logits if teacher is None else frozen_logits(teacher, copies, context)

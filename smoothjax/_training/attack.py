@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from smoothjax._data.intake import admitted
 from smoothjax._noise.base import Noise
 from smoothjax._program.modules import Model
 from smoothjax._training.losses import checked, leads
@@ -51,7 +52,7 @@ def attack(
     Returns:
         The perturbed inputs.
     """
-    start = jax.lax.stop_gradient(check_inputs(inputs))
+    start = jax.lax.stop_gradient(check_inputs(admitted(model, inputs)))
     noised = Noised.of(key, model, start, noise, num_samples, context).frozen()
     reach, steps = _per_input("radius", radius, start), check_count("num_steps", num_steps)
     stride = 2 * reach / steps if step_size is None else _per_input("step_size", step_size, start)
@@ -106,7 +107,7 @@ def boundary_shift(
         max_shift: The longest move, in standard deviations of the noise.
     """
     check_positive("max_shift", max_shift, or_zero=True)
-    start = jax.lax.stop_gradient(check_inputs(inputs))
+    start = jax.lax.stop_gradient(check_inputs(admitted(model, inputs)))
     z, outwards = locate_boundary(key, model, start, labels, noise, context, num_samples)
     distance = jnp.clip(_SHARE * z + _HEAD_START, 0, max_shift)
     return jax.lax.stop_gradient(start - distance * outwards)

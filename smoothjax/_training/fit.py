@@ -12,6 +12,7 @@ from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
+from smoothjax._data.intake import in_model_order
 from smoothjax._data.labelled import DataLike, Minibatch
 from smoothjax._data.loaders import is_loader, refuse_beside_loader
 from smoothjax._devices.hosts import (
@@ -28,7 +29,12 @@ from smoothjax._files.atomic import PathLike
 from smoothjax._files.formats import describe
 from smoothjax._noise.base import Noise
 from smoothjax._sampling.keys import one_seed
-from smoothjax._training.feed import LoaderFeed, ShuffledFeed, describe_examples, training_examples
+from smoothjax._training.feed import (
+    LoaderFeed,
+    ShuffledFeed,
+    describe_examples,
+    training_examples,
+)
 from smoothjax._training.held_out import HeldOut
 from smoothjax._training.recipe import Metrics, Recipe, RecipeFields
 from smoothjax._training.state import StateFile
@@ -119,7 +125,9 @@ def fit(
     recipe = dataclasses.replace(noise if isinstance(noise, Recipe) else Recipe(noise), **fields)
     epochs, integers = check_count("epochs", epochs), recipe.noise.accepts_integer_inputs
     with jax.set_mesh(None):
-        seed, recipe = to_numpy(one_seed(key)), jax.tree.map(off_mesh, recipe)
+        seed = to_numpy(one_seed(key))
+        noise, target = jax.tree.map(off_mesh, (recipe.noise, recipe.target_radius))
+        recipe = dataclasses.replace(recipe, noise=noise, target_radius=target)
     layout = Layout.around(nnx.state(model), mesh)
 
     feed: Feed
@@ -131,6 +139,7 @@ def fit(
     elif steps_per_epoch is not None or num_inputs is not None:
         raise ValueError("`steps_per_epoch` and `num_inputs` are only for an iterable of batches.")
     else:
+        inputs = in_model_order(model, inputs)
         data = training_examples(inputs, labels, context, sample_weights, integers=integers)
         feed = ShuffledFeed(data, seed, batch_size, mesh.size if mesh else 1)
     recipe, together = _with_steps(recipe, epochs, feed.steps), spans_processes(layout.mesh)
@@ -146,6 +155,8 @@ def fit(
     feed.known = feed.known.checked(logits)
     held_out = None
     if validation is not None:
+        if isinstance(validation, tuple) and validation:
+            validation = (in_model_order(model, validation[0]), *validation[1:])
         held_out = HeldOut(validation, validation_samples, recipe, seed, mesh)
         held_out.check(model, layout, feed.known.context, logits)
 

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from smoothjax._backend.differentiable import run_as_it_is, run_frozen
+from smoothjax._data.intake import admitted
 from smoothjax._derivatives import without_gradient
 from smoothjax._noise.base import Noise, Shape, check_noise, is_added
 from smoothjax._pooling import pool, pooled_shape, split_pooling
-from smoothjax._program.modules import Model, evaluation_copy
-from smoothjax._program.tracing import call_model
+from smoothjax._program.modules import Model
 from smoothjax._sampling.keys import Phase, fold_in, input_keys, keyed_noise, phase_keys
 from smoothjax._sampling.tally import AnyVotes
 from smoothjax._validation import Context, check_context, check_count, check_inputs
@@ -44,7 +45,7 @@ def noisy_logits(
         (2, 4, 3)
     """
     check_noise(noise)
-    batch = check_inputs(inputs, integers=noise.accepts_integer_inputs)
+    batch = check_inputs(admitted(model, inputs), integers=noise.accepts_integer_inputs)
     return Noised.of(key, model, batch, noise, num_samples, context).logits(batch)
 
 
@@ -97,6 +98,7 @@ class Noised(NamedTuple):
     noise: Noise
     drawn: jax.Array
     context: Context
+    is_frozen: bool = False
 
     @classmethod
     def of(
@@ -117,12 +119,12 @@ class Noised(NamedTuple):
 
     def frozen(self) -> Self:
         """The same in evaluation mode."""
-        return self._replace(rest=evaluation_copy(self.rest))
+        return self._replace(is_frozen=True)
 
     def logits(self, inputs: jax.Array) -> jax.Array:
         """`[batch, samples, classes]`, for the first inputs or for others of their shape."""
         copies = self.noise.add_to_inputs(pool(inputs, self.side)[:, None], self.drawn)
-        logits = logits_of(self.rest, copies, self.context)
+        logits = logits_of(self.rest, copies, self.context, frozen=self.is_frozen)
         if is_added(self.noise):
             return logits
         message = (
@@ -139,7 +141,8 @@ def noisy_copies(
     """The whole copies, `[batch, samples, ...]`, on which `noisy_logits` runs this model."""
     check_noise(noise)
     batch = check_inputs(inputs, integers=noise.accepts_integer_inputs)
-    side, _, _, drawn, _ = Noised.of(key, model, batch, noise, num_samples, None)
+    noised = Noised.of(key, model, batch, noise, num_samples, None)
+    side, drawn = noised.side, noised.drawn
     if side > 1:  # Other noise fills in the detail that pooling drops.
         keys = fold_in(input_keys(key, len(batch)), np.uint32(1))
         detail = _draw(keys, noise, num_samples, batch.shape[1:])
@@ -157,7 +160,9 @@ def _draw(keys: jax.Array, noise: Noise, num_samples: int, shape: Shape) -> jax.
     return drawn.reshape(len(keys), num_samples, *shape)
 
 
-def logits_of(model: Model, copies: jax.Array, context: Context) -> jax.Array:
+def logits_of(
+    model: Model, copies: jax.Array, context: Context, *, frozen: bool = False
+) -> jax.Array:
     """Calls the model on `[batch, samples, ...]`, with context that is `[batch, ...]`."""
     rows = math.prod(copies.shape[:2])
 
@@ -166,11 +171,12 @@ def logits_of(model: Model, copies: jax.Array, context: Context) -> jax.Array:
         return repeated.reshape(rows, *array.shape[1:])
 
     context = jax.tree.map(for_each_copy, check_context(context, len(copies)))
-    logits = call_model(model, copies.reshape(rows, *copies.shape[2:]), context)
+    run = run_frozen if frozen else run_as_it_is
+    logits = run(model, copies.reshape(rows, *copies.shape[2:]), context)
     AnyVotes().check(jnp.shape(logits), rows)
     return logits.reshape(*copies.shape[:2], *logits.shape[1:])
 
 
 def frozen_logits(model: Model, copies: jax.Array, context: Context) -> jax.Array:
     """In evaluation mode. Under `jax.grad`, Flax lets only such a new copy draw from its `Rngs`."""
-    return logits_of(evaluation_copy(model), copies, context)
+    return logits_of(model, copies, context, frozen=True)

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from smoothjax._data.labelled import check_pixel_labels
 from smoothjax._noise.base import Noise
 from smoothjax._program.modules import Model, evaluation_copy
-from smoothjax._training.noisy import frozen_logits, logits_of, noisy_copies, noisy_logits
+from smoothjax._training.noisy import Noised, frozen_logits, logits_of, noisy_copies
 from smoothjax._validation import Context, as_float, is_soft, top_labels
 
 Function = Callable[..., Any]  # A loss or an attack, in any of its forms.
@@ -61,10 +61,10 @@ class TrainStep:
         """Runs the model on the noisy copies: `[batch, samples, classes]`."""
         if self._moved_copies is not None:
             return logits_of(self.model, self._moved_copies, self.context)
-        return noisy_logits(
-            self.key, self.model, self.inputs, self.noise,
-            num_samples=self.num_samples, context=self.context,
-        )  # fmt: skip
+        noised = Noised.of(
+            self.key, self.model, self.inputs, self.noise, self.num_samples, self.context
+        )
+        return noised.logits(self.inputs)
 
 
 class Scored(NamedTuple):

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Literal, TypeAlias, TypedDict
+from typing import Any, Literal, TypeAlias, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,8 @@ import optax
 from flax import nnx
 from jax.typing import ArrayLike
 
+from smoothjax._backend.differentiable import run_function
+from smoothjax._data.intake import in_model_order
 from smoothjax._data.labelled import scaled
 from smoothjax._noise.base import Noise, check_noise
 from smoothjax._program.modules import Model
@@ -78,8 +80,9 @@ class RecipeFields(TypedDict, total=False):
 class Recipe(Pytree):
     """What each step of training does. Pass it to `fit`, or write a loop of your own.
 
-    It is a pytree whose leaves are the numbers of the noise and of the target. Passed as an
-    argument to a jitted function, a recipe with a new sigma or a new target compiles nothing.
+    It is a pytree whose leaves are the numbers of the noise and of the target, and the arrays of a
+    teacher that is an NNX module. Passed as an argument to a jitted function, a recipe with new
+    values of those compiles nothing.
 
     Attributes:
         noise: The noise that the model will be certified with.
@@ -169,6 +172,15 @@ class Recipe(Pytree):
             if not isinstance(self.target_radius, Target):
                 object.__setattr__(self, "target_radius", Target(self.target_radius))
 
+    def _flatten(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+        """An NNX teacher is a child, so that a compiled step sees the weights that it has now."""
+        children, (names, static) = super()._flatten()
+        if isinstance(self.teacher, nnx.Module) and not jax.tree_util.all_leaves([self.teacher]):
+            children.append((jax.tree_util.GetAttrKey("teacher"), self.teacher))
+            names = (*names, "teacher")
+            static = tuple((name, value) for name, value in static if name != "teacher")
+        return children, (names, static)
+
     @property
     def _target(self) -> Target | None:
         """`target_radius`, in the type that `__post_init__` has given it."""
@@ -240,13 +252,14 @@ class Recipe(Pytree):
                 "would move the images but not their labels. Augment both in an iterable of "
                 "batches."
             )
-        x = scaled(jnp.asarray(inputs), integers)
+        model = put_together(state)
+        x = scaled(jnp.asarray(in_model_order(model, inputs)), integers)
         x = x if self.augment is None else _augmented(self.augment, augment_key, x, context)
         done = state.step.astype(jnp.float32) + 1
         x = check_inputs(x, integers=integers)
         strength = jnp.minimum(done / max(self.warmup * self._steps, 1), 1)
         step = TrainStep(
-            key, put_together(state), x, labels, self.noise, context, self.num_samples, strength,
+            key, model, x, labels, self.noise, context, self.num_samples, strength,
             done / self._steps, None if index is None else jnp.asarray(index),
         )  # fmt: skip
         factors = None if sample_weights is None else as_float(sample_weights)
@@ -322,7 +335,10 @@ class Recipe(Pytree):
             return loss, (rest_of(model, state), {"loss": loss.astype(jnp.float32), **metrics})
 
         gradients, (rest, metrics) = jax.grad(objective, has_aux=True)(state.weights)
-        updates, moments = self._optimizer.update(gradients, state.moments, state.weights)
+        update = self._optimizer.update
+        if any(leaf.dtype == jnp.bfloat16 for leaf in jax.tree.leaves(gradients)):
+            update = functools.partial(run_function, update)  # It may take norms, as clipping does.
+        updates, moments = update(gradients, state.moments, state.weights)
         weights, average = optax.apply_updates(state.weights, updates), state.average
         if self.average is not None and average is not None:
             # With this share, the average holds nothing of the weights from before the first step.

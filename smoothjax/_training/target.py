@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from smoothjax._data.intake import in_model_order
 from smoothjax._noise.base import Noise
 from smoothjax._program.modules import Model
 from smoothjax._pytree import Pytree, static_field
@@ -155,7 +156,7 @@ class Target(Pytree):
             The moved inputs, a weight for each input's loss, and the new memory. The mean of the
             weights is 1.
         """
-        start = jax.lax.stop_gradient(check_inputs(inputs))
+        start = jax.lax.stop_gradient(check_inputs(in_model_order(model, inputs)))
         reading, outwards = locate_boundary(
             key, model, start, labels, noise, context, self.num_samples
         )

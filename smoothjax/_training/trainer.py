@@ -11,9 +11,10 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.tree_util import PyTreeDef
 
+from smoothjax._backend.differentiable import sheltered
 from smoothjax._backend.fusion import isolates_itself, suits_matrix_units
 from smoothjax._backend.memory import memory_shortage
-from smoothjax._backend.tuning import tuning_for
+from smoothjax._backend.tuning import Tuning, tuning_for
 from smoothjax._data.labelled import Examples, Minibatch, scaled
 from smoothjax._devices.layout import Layout, choose_mesh, home_device
 from smoothjax._devices.placing import keep_split, off_mesh
@@ -103,7 +104,9 @@ class Trainer(Generic[Module]):
         leaves, self._structure = jax.tree.flatten(state)
         self.frozen = jax.tree.leaves(state.frozen)
         self.state = leaves[: -1 - len(self.frozen)]
-        self._step = functools.partial(_flat_step, recipe, self._structure)
+        with jax.set_mesh(None):
+            self._tuning = tuning_for(home_device(None, layout.mesh))
+        self._step = functools.partial(_flat_step, recipe, self._structure, self._tuning)
         self._layout, self._seed = layout, layout.put(seed)
         self._matrix_units = (
             suits_matrix_units(traced) and isolates_itself(traced) and recipe.teacher is None
@@ -162,8 +165,7 @@ class Trainer(Generic[Module]):
     def _compile(self, arguments: tuple) -> jax.stages.Wrapped:
         """Each training has its own, so it sees whatever its functions capture now."""
         mesh, shardings = self._layout.mesh, None
-        with jax.set_mesh(None):
-            tuning = tuning_for(home_device(None, mesh))
+        tuning = self._tuning
         options = dict(tuning.options + tuning.matrix_options * self._matrix_units)
         if mesh is not None:  # Left to itself, the compiler may gather weights that were split.
             shardings = [leaf.sharding for leaf in self.state], NamedSharding(mesh, PartitionSpec())
@@ -177,14 +179,15 @@ class Trainer(Generic[Module]):
 
 
 def _flat_step(
-    recipe: Recipe, structure: PyTreeDef, leaves: Leaves, frozen: Leaves, seed: jax.Array,
-    number: jax.Array, batch: Minibatch,
+    recipe: Recipe, structure: PyTreeDef, tuning: Tuning, leaves: Leaves, frozen: Leaves,
+    seed: jax.Array, number: jax.Array, batch: Minibatch,
 ) -> tuple[Leaves, Metrics]:  # fmt: skip
-    state, metrics = recipe.step(
-        as_key(seed), jax.tree.unflatten(structure, [*leaves, *frozen, number]), batch.inputs,
-        batch.labels, index=batch.positions, sample_weights=batch.sample_weights,
-        context=batch.context,
-    )  # fmt: skip
+    with sheltered(tuning):
+        state, metrics = recipe.step(
+            as_key(seed), jax.tree.unflatten(structure, [*leaves, *frozen, number]), batch.inputs,
+            batch.labels, index=batch.positions, sample_weights=batch.sample_weights,
+            context=batch.context,
+        )  # fmt: skip
     return jax.tree.leaves(state)[: len(leaves)], metrics
 
 

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from smoothjax._backend.differentiable import run_frozen
 from smoothjax._certification.certificate import ABSTAIN, Certificate
 from smoothjax._certification.predict import sample_counts
 from smoothjax._noise.base import Noise
-from smoothjax._program.modules import Model, evaluation_copy
+from smoothjax._program.modules import Model
 from smoothjax._training.noisy import noisy_copies
 from smoothjax._validation import check_one_array, import_extra
 from smoothjax.plot._style import Axes, colour, labelled_axes, literal
@@ -46,7 +47,7 @@ def decision_regions(
     grid = _grid_around(points)
     flat = jnp.asarray(grid.reshape(-1, 2))
     if noise is None:
-        support = jax.nn.log_softmax(evaluation_copy(model)(flat))
+        support = jax.nn.log_softmax(run_frozen(model, flat))
     else:
         # With the same noise at every point, the borders come out smooth.
         key = jax.random.key(0)

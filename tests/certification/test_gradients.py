@@ -227,6 +227,23 @@ def test_no_gradient_is_silently_wrong(name):
         jax.eval_shape(jax.grad(function), 0.4)
 
 
+def compiled_jvp(function):
+    return jax.jit(lambda x: jax.jvp(function, (x,), (x,)))
+
+
+@pytest.mark.parametrize(
+    "differentiate",
+    [jax.jacfwd, jax.hessian, lambda function: jax.jacfwd(jax.jit(function)), compiled_jvp],
+    ids=["jacfwd", "hessian", "jacfwd of jit", "jit of jvp"],
+)
+def test_forward_mode_says_what_to_use(differentiate):
+    def radius(x):
+        return sj.certify(KEY, threshold, x * ONE, G).radius[0]
+
+    with pytest.raises(TypeError, match="vote_shares"):
+        differentiate(radius)(0.4)
+
+
 def test_a_certificate_may_be_a_constant_of_a_loss():
     def loss(w):
         return w * jax.lax.stop_gradient(

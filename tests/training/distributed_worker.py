@@ -15,6 +15,8 @@ def main(port, rank):
     address = f"127.0.0.1:{port}"
     jax.config.update("jax_num_cpu_devices", 1)
     jax.config.update("jax_disable_most_optimizations", True)
+    # With code from a cache on the disk, JAX 0.12.1 can hang in a sum between CPU processes.
+    jax.config.update("jax_enable_compilation_cache", False)
     jax.distributed.initialize(
         address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address
     )

@@ -116,7 +116,6 @@ def test_a_wrong_mesh_is_refused(mesh):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(jax.__version__ == "0.12.1", reason="Its all-reduce hangs between these CPUs.")
 def test_two_processes(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

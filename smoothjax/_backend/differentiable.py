@@ -1,0 +1,121 @@
+"""The one way in which a model is called outside the engine, where gradients may pass through it.
+
+A plain call has two faults that the engine is free of:
+
+- JAX keeps the trace of an inner `jit`, `checkpoint` or loop, with the weights it captured then.
+- Without options, XLA on a CPU fuses operations in bfloat16 with a reduction into garbage. JAX
+  0.12.1 does, and 0.10.2 is not trusted either. `tests/training/test_safe_calls.py` shows it.
+
+So each call first records what the model does now. If neither fault can touch it, as is usual, the
+model is then simply called. Otherwise the recording is replayed, with barriers where they are
+needed. Either way its rules for derivatives apply, and its state changes once.
+"""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from flax import nnx
+
+from smoothjax._backend.tuning import Tuning, tuning_for
+from smoothjax._devices.layout import home_device
+from smoothjax._program.caches import afresh, tidy
+from smoothjax._program.modules import Model, _fill, _reachable_nodes, evaluation_copy
+from smoothjax._program.replay import Recording
+from smoothjax._program.tracing import call_model
+from smoothjax._validation import Context
+
+_IS_SHELTERED = contextvars.ContextVar("is_sheltered", default=False)
+
+
+def run_frozen(model: Model, rows: jax.Array, context: Context = None) -> Any:
+    """The outputs of a copy of the model in evaluation mode."""
+    frozen = evaluation_copy(model)
+    return run_function(lambda *arguments: call_model(frozen, *arguments), rows, context)
+
+
+def run_as_it_is(model: Model, rows: jax.Array, context: Context = None) -> Any:
+    """The outputs of the model in its present mode. BatchNorm and Dropout update their state."""
+    modules = list(_reachable_nodes(model))
+    return run_function(
+        lambda *arguments: call_model(model, *arguments), rows, context, modules=modules
+    )
+
+
+def run_function(
+    function: Callable[..., Any], *arguments: Any, modules: Sequence[nnx.Pytree] = ()
+) -> Any:
+    """The result of a function of pytrees of arrays, which may change the state of `modules`."""
+    if _IS_SHELTERED.get():
+        return function(*arguments)
+
+    def with_changes(*arguments: Any) -> tuple[Any, nnx.State]:
+        with _stand_ins(modules):
+            before = {path: jax.tree.leaves(value) for path, value in _flat_state(modules)}
+            result = function(*arguments)
+            changes = [
+                (path, value)
+                for path, value in _flat_state(modules)
+                if not _are_same(jax.tree.leaves(value), before.get(path, []))
+            ]
+        return result, nnx.from_flat_state(changes)
+
+    try:
+        recording = Recording.of(with_changes, *arguments)
+    except jax.errors.JAXTypeError:
+        # It needs values, as an `if` or NumPy does. So it runs one operation at a time, or raises.
+        with afresh():
+            return function(*arguments)
+    barriers = recording.uses_bfloat16 and _fuses_wrongly(arguments)
+    if not barriers and recording.is_what_a_call_does(with_changes, *arguments):
+        return function(*arguments)
+    result, changes = recording.replay(*arguments, barriers=barriers)
+    if changes:
+        nnx.update(list(modules), changes)
+    return result
+
+
+@contextlib.contextmanager
+def sheltered(tuning: Tuning) -> Iterator[None]:
+    """Encloses the whole body of a `jit` of ours, which is compiled with the tuning's options.
+
+    All of it is traced anew, the backward pass too. If the options also make bfloat16 safe, then
+    models need no recording.
+    """
+    token = _IS_SHELTERED.set(not tuning.fuses_wrongly)
+    try:
+        with afresh():
+            yield
+    finally:
+        _IS_SHELTERED.reset(token)
+        tidy(weight_bytes=0)  # The weights are arguments.
+
+
+def _fuses_wrongly(arguments: Any) -> bool:
+    device = home_device(jax.tree.leaves(arguments)[0], None)
+    return tuning_for(device, traced=True).fuses_wrongly
+
+
+@contextlib.contextmanager
+def _stand_ins(modules: Sequence[nnx.Pytree]) -> Iterator[None]:
+    """Lends the modules the contents of copies, and gives them their own back at the end.
+
+    Flax lets a module change only under the trace in which it was made. A closure cannot be handed
+    a copy, so the copy moves into the object that the closure holds.
+    """
+    copies = nnx.clone(list(modules))
+    with contextlib.ExitStack() as stack:
+        for module, copy in zip(modules, copies, strict=True):
+            stack.callback(_fill, module, dict(vars(module)))
+            _fill(module, vars(copy))
+        yield
+
+
+def _flat_state(modules: Sequence[nnx.Pytree]) -> list[tuple[Any, Any]]:
+    return list(nnx.to_flat_state(nnx.state(list(modules))))
+
+
+def _are_same(new: Sequence[object], old: Sequence[object]) -> bool:
+    return list(map(id, new)) == list(map(id, old))

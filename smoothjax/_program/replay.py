@@ -1,0 +1,272 @@
+"""Running traced code again, one operation at a time, with its rules for derivatives.
+
+A `Program` serves sampling, which takes no derivatives, so it drops those rules. Here each
+operation of JAX's trace is bound again under the caller's transformations. Code that an operation
+holds, such as a loop's body or a rule for a derivative, is replayed in the same way. So none of it
+comes from JAX's caches of traces, and none of it escapes the barriers.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core, source_info_util
+
+from smoothjax._derivatives import instantiated
+from smoothjax._program import axes
+from smoothjax._program.building import flatten
+from smoothjax._program.caches import afresh, tidy
+from smoothjax._program.primitives import (
+    OPAQUE,
+    Code,
+    Equation,
+    Kind,
+    array_type,
+    enclosed,
+    kind_of,
+    rule_of,
+    seals_bfloat16,
+    wrapped,
+)
+from smoothjax._program.signature import describe_array, parts
+
+Arrays = Sequence[Any]
+
+_JAX_FOLDER = Path(jax.__file__).parent
+_CONTROL_FLOW = {Kind.SCAN, Kind.WHILE, Kind.COND}
+_HIDDEN_BFLOAT16 = (
+    "The model computes in bfloat16 inside `shard_map`, an exported function or other code that "
+    "cannot be looked into. On a CPU, XLA may compile that into garbage here. Compute that part in "
+    "float32, or take it out of its wrapper."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Recording:
+    """What a function does now, on arguments of certain types.
+
+    Attributes:
+        code: JAX's trace of it.
+        structure: That of the pytree which it returns.
+    """
+
+    code: core.ClosedJaxpr
+    structure: jax.tree_util.PyTreeDef
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], *arguments: Any) -> Self:
+        """Traces the function, and every function that it calls, anew."""
+        with afresh():
+            code, result = jax.make_jaxpr(function, return_shape=True)(*arguments)
+        held = [array for array in code.consts if not isinstance(array, jax.core.Tracer)]
+        tidy(sum(getattr(array, "nbytes", 0) for array in held))
+        return cls(code, jax.tree.structure(result))
+
+    @property
+    def uses_bfloat16(self) -> bool:
+        for equation in self._equations():
+            atoms = [*equation.invars, *equation.outvars]
+            if any(_is_bfloat16(atom.aval) for atom in atoms) or _hides_bfloat16(equation):
+                return True
+        return False
+
+    def is_what_a_call_does(self, function: Callable[..., Any], *arguments: Any) -> bool:
+        """Whether a plain call is sure to take none of the user's old code from JAX's caches."""
+        if not all(map(_is_trusted, self._equations())):
+            return False
+        # A `jit` with `inline=True` leaves no operation of its own, so only a comparison finds it.
+        # The wrapper is new, so JAX has no trace of it.
+        usual = jax.make_jaxpr(functools.partial(function))(*arguments)
+        return _description(usual) == _description(self.code)
+
+    def replay(self, *arguments: Any, barriers: bool) -> Any:
+        """The function's result. With `barriers`, XLA fuses no two operations in bfloat16."""
+        results = _Replay(barriers).code(self.code, *jax.tree.leaves(arguments))
+        return jax.tree.unflatten(self.structure, results)
+
+    def _equations(self) -> Iterator[Equation]:
+        for equation in self.code.eqns:
+            yield equation
+            yield from enclosed(equation)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Replay:
+    """The interpreter of a `Recording`."""
+
+    barriers: bool
+
+    def function(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return Recording.of(function, *arguments).replay(*arguments, barriers=self.barriers)
+
+    def code(self, code: Code, *arguments: Any) -> Arrays:
+        jaxpr, constants = parts(code)
+        values = dict(zip(jaxpr.constvars, constants, strict=True))
+        values.update(zip(jaxpr.invars, arguments, strict=True))
+
+        def read(atom: core.Var | core.Literal) -> Any:
+            return atom.val if isinstance(atom, core.Literal) else values[atom]
+
+        for equation in jaxpr.eqns:
+            source = equation.source_info
+            names = source_info_util.current_name_stack() + source.name_stack
+            with source_info_util.user_context(source.traceback, name_stack=names):
+                results = self._equation(equation, [read(atom) for atom in equation.invars])
+            values.update(zip(equation.outvars, results, strict=True))
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def _equation(self, equation: Equation, operands: Arrays) -> Arrays:
+        kind = kind_of(equation)
+        if kind is Kind.CALL:
+            return self._wrapper(equation)(*operands)
+        if kind in _CONTROL_FLOW:
+            return _bind(self._with_replayed_bodies(equation), *operands)
+        return _isolated(equation, operands) if self.barriers else _bind(equation, *operands)
+
+    def _wrapper(self, equation: Equation) -> Callable[..., Arrays]:
+        """A function that does what a wrapper does, both forwards and backwards."""
+        code = wrapped(equation)
+        assert code is not None
+        original = functools.partial(_bind, equation)
+
+        def body(*operands: Any) -> Arrays:
+            return self.code(code, *operands)
+
+        if equation.primitive is core.primitives.custom_jvp_call_p:
+            return self._with_forward_rule(body, original)
+        if equation.primitive is core.primitives.custom_vjp_call_p:
+            return self._with_backward_rule(body, original)
+        if equation.primitive is core.primitives.remat_p:
+            options = {name: equation.params[name] for name in ("policy", "prevent_cse")}
+            return jax.checkpoint(body, **options)
+        # An inner `jit` is dropped. Its trace is new, so from Python it would compile in each call.
+        return body
+
+    def _with_forward_rule(
+        self, body: Callable[..., Arrays], original: Callable[..., Arrays]
+    ) -> Callable[..., Arrays]:
+        def rule(operands: Arrays, tangents: Arrays) -> Any:
+            return self.function(functools.partial(jax.jvp, original), operands, tangents)
+
+        function = jax.custom_jvp(body)
+        function.defjvp(rule)
+        return function
+
+    def _with_backward_rule(
+        self, body: Callable[..., Arrays], original: Callable[..., Arrays]
+    ) -> Callable[..., Arrays]:
+        def forward(*operands: Any) -> Any:
+            values = jax.custom_derivatives.custom_vjp_primal_tree_values(operands)
+            # The original refuses a gradient in what it has captured, so only those are asked for
+            # that the caller needs.
+            wanted = {place: values[place] for place, x in enumerate(operands) if x.perturbed}
+
+            def pull_back(wanted: dict[int, Any], values: Arrays) -> Any:
+                def of_wanted(wanted: dict[int, Any]) -> Arrays:
+                    return original(*(wanted.get(place, x) for place, x in enumerate(values)))
+
+                return jax.vjp(of_wanted, wanted)
+
+            results, pullback = self.function(pull_back, wanted, values)
+            return results, (pullback, (None,) * len(operands))
+
+        def backward(saved: Any, cotangents: Arrays) -> Any:
+            pullback, blanks = saved
+            given = [instantiated(cotangent) for cotangent in cotangents]
+            (found,) = self.function(lambda pullback, given: pullback(given), pullback, given)
+            return tuple(found.get(place) for place in range(len(blanks)))
+
+        function = jax.custom_vjp(body)
+        function.defvjp(forward, backward, symbolic_zeros=True)
+        return function
+
+    def _with_replayed_bodies(self, equation: Equation) -> Equation:
+        def replayed(value: Any) -> Any:
+            if type(value) is tuple:  # The branches of a `cond`.
+                return tuple(map(replayed, value))
+            if not isinstance(value, Code):
+                return value
+            return jax.make_jaxpr(functools.partial(self.code, value))(*value.in_avals)
+
+        params = {name: replayed(value) for name, value in equation.params.items()}
+        return equation.replace(params=params)
+
+
+def _bind(equation: Equation, *operands: Any) -> Arrays:
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return list(results) if primitive.multiple_results else [results]
+
+
+def _isolated(equation: Equation, operands: Arrays) -> Arrays:
+    """Binds an operation between barriers.
+
+    A gradient passes each barrier too, so the backward pass of the operation also stands alone.
+    """
+    if _hides_bfloat16(equation):
+        raise ValueError(_HIDDEN_BFLOAT16)
+    # The gradient of a broadcast is a sum. On its own, XLA adds that up in bfloat16, which stops
+    # growing after a few hundred terms. So a broadcast is made in float32, which changes no value.
+    if equation.primitive is jax.lax.broadcast_in_dim_p:
+        return [_in_float32(lambda x: _bind(equation, x)[0], *operands)]
+    if rule_of(equation) is axes.elementwise:
+        shape = array_type(equation.outvars[0].aval).shape
+        operands = [_widened(operand, shape) for operand in operands]
+    results = _bind(equation, *map(_stored, operands))
+    return [_stored(result) for result in results]
+
+
+def _widened(operand: Any, shape: tuple[int, ...]) -> Any:
+    """Makes the broadcast explicit that an elementwise operation would make of a traced operand."""
+    kind = jax.typeof(operand)
+    if isinstance(operand, jax.core.Tracer) and _is_bfloat16(kind) and kind.shape != shape:
+        return _in_float32(functools.partial(jnp.broadcast_to, shape=shape), operand)
+    return operand
+
+
+def _in_float32(broadcast: Callable[[Any], jax.Array], operand: Any) -> jax.Array:
+    if not _is_bfloat16(jax.typeof(operand)):
+        return broadcast(operand)
+    wide = jnp.asarray(_stored(operand)).astype(jnp.float32)
+    return _stored(broadcast(wide).astype(jnp.bfloat16))
+
+
+def _stored(value: Any) -> Any:
+    return jax.lax.optimization_barrier(value) if _is_bfloat16(jax.typeof(value)) else value
+
+
+def _is_trusted(equation: Equation) -> bool:
+    """Whether any code that it holds is JAX's own, such as `relu`, and has captured nothing."""
+    kind = kind_of(equation)
+    if kind in {*_CONTROL_FLOW, *OPAQUE, Kind.CALLBACK, Kind.REPORT}:
+        return False
+    if kind is not Kind.CALL:
+        return True
+    code = wrapped(equation)
+    assert code is not None
+    jaxpr, constants = parts(code)
+    source = Path(jaxpr.debug_info.func_filename or "")
+    return source.is_relative_to(_JAX_FOLDER) and not constants
+
+
+def _description(code: core.ClosedJaxpr) -> Hashable:
+    """Two traces have equal ones if they do the same operations on the same captured arrays."""
+    program = flatten(code, jax.ShapeDtypeStruct((), jnp.float32))
+    # Each trace has its own view of a NumPy array.
+    arrays = [
+        id(x) if isinstance(x, jax.Array | jax.Ref) else describe_array(x) for x in program.weights
+    ]
+    return program.body, tuple(arrays)
+
+
+def _is_bfloat16(aval: object) -> bool:
+    return isinstance(aval, jax.core.ShapedArray) and aval.dtype == jnp.bfloat16
+
+
+def _hides_bfloat16(equation: Equation) -> bool:
+    return kind_of(equation) in OPAQUE and seals_bfloat16(equation)
