@@ -24,7 +24,7 @@ from smoothjax._data.classes import SORTED
 from smoothjax._data.intake import intake_of
 from smoothjax._files.formats import read_tensors
 from smoothjax._hub.classifier import Classifier, from_transformers
-from smoothjax._hub.porting import is_hub_name
+from smoothjax._hub.repository import is_hub_name
 from smoothjax._noise.base import Noise
 from smoothjax._program.foreign import is_torch_module
 from smoothjax._reports.report import report

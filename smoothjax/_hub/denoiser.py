@@ -1,4 +1,8 @@
-"""One step of a diffusion model as a denoiser (Carlini et al., 2023)."""
+"""One step of a diffusion model as a denoiser (Carlini et al., 2023).
+
+A diffusion model predicts the noise in an image at any step of its schedule. We find the step whose
+noise matches sigma, scale the noisy image as that step would, and subtract the prediction.
+"""
 
 import contextlib
 import dataclasses
@@ -17,15 +21,8 @@ from smoothjax._data.intake import PIXELS
 from smoothjax._files.atomic import PathLike
 from smoothjax._files.formats import read_tensors
 from smoothjax._guards.demands import demand
-from smoothjax._hub.porting import (
-    Repository,
-    check_dtype,
-    check_implemented,
-    check_known,
-    fill,
-    read_config,
-    renamer,
-)
+from smoothjax._hub.porting import check_dtype, check_implemented, check_known, fill, renamer
+from smoothjax._hub.repository import Repository, read_config
 from smoothjax._networks.network import check_pixels
 from smoothjax._networks.unet import UNet, UNetConfig
 from smoothjax._noise.base import Noise
@@ -47,8 +44,15 @@ _SCHEDULER: dict[str, list] = {
 _SCHEDULE = {"num_train_timesteps", "beta_start", "beta_end", "trained_betas"}
 # These steer the many steps of sampling, which a denoiser does not take.
 _SAMPLER = {
-    *("clip_sample", "dynamic_thresholding_ratio", "sample_max_value", "set_alpha_to_one"),
-    *("steps_offset", "tensor_format", "timestep_spacing", "timestep_values", "variance_type"),
+    "clip_sample",
+    "dynamic_thresholding_ratio",
+    "sample_max_value",
+    "set_alpha_to_one",
+    "steps_offset",
+    "tensor_format",
+    "timestep_spacing",
+    "timestep_values",
+    "variance_type",
 }
 _UNET: dict[str, list] = {
     "_class_name": ["UNet2DModel"],
@@ -85,9 +89,11 @@ class Denoiser(nnx.Module):
     """Scales a noisy image to a timestep of the diffusion, and removes the predicted noise."""
 
     def __init__(self, predictor: Predictor, sigma: float, timestep: int, signal: float) -> None:
+        # NNX must be told of arrays that are not inside one of its modules.
         has_arrays = any(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(predictor))
         self.predictor = nnx.data(predictor) if has_arrays else predictor
-        self.timestep, self._signal = timestep, signal
+        self.timestep = timestep
+        self._signal = signal  # The share of the variance at that step which is the image's.
         self.sigma: float | None = sigma
         self.intake = PIXELS
 
@@ -99,7 +105,8 @@ class Denoiser(nnx.Module):
         check_pixels(noisy)
         if self.sigma is not None:
             demand(functools.partial(_check_sigma, self.sigma))
-        centred, channels = 2 * noisy - 1, noisy.shape[-1]
+        centred = 2 * noisy - 1
+        channels = noisy.shape[-1]
         timesteps = jnp.full(len(noisy), self.timestep, jnp.int32)
         noise = self.predictor(math.sqrt(self._signal) * centred, timesteps)
         # A model that learns its variance returns that too, after the noise.
@@ -109,14 +116,16 @@ class Denoiser(nnx.Module):
                 f"twice the channels, but returns {jax.tree.map(jnp.shape, noise)}."
             )
         noise = noise[..., :channels].astype(centred.dtype)
-        return (jnp.clip(centred - math.sqrt(1 / self._signal - 1) * noise, -1, 1) + 1) / 2
+        denoised = centred - math.sqrt(1 / self._signal - 1) * noise
+        return (jnp.clip(denoised, -1, 1) + 1) / 2
 
 
 def _check_sigma(sigma: float, noise: Noise) -> None:
     if is_traced(noise.scale_as_given):
         return
     deviations = np.asarray(noise.scale_as_given, float) * noise.deviation_in_scales
-    if not noise.norm or abs(np.sqrt(np.mean(deviations**2)) / sigma - 1) > _TOLERANCE:
+    typical = np.sqrt(np.mean(deviations**2))
+    if not noise.norm or abs(typical / sigma - 1) > _TOLERANCE:
         raise ValueError(
             f"The denoiser is for sigma {sigma:g}, but the noise is {noise}, so accuracy would "
             "suffer. Build it with `pretrained_denoiser(name, sigma)` for this noise. If the "
@@ -180,10 +189,12 @@ def pretrained_denoiser(
 def _read_betas(source: Repository) -> np.ndarray:
     """The variance that each step of the diffusion adds."""
     path = source.find("scheduler_config.json", "scheduler/scheduler_config.json")
-    check_implemented(config := read_config(path), _SCHEDULER, path)
+    config = read_config(path)
+    check_implemented(config, _SCHEDULER, path)
     check_known(config, _SCHEDULER.keys() | _SCHEDULE | _SAMPLER, path)
     steps = config.get("num_train_timesteps", 1000)
-    ends = np.array([config.get("beta_start", 1e-4), config.get("beta_end", 0.02)])
+    first = np.float64(config.get("beta_start", 1e-4))
+    last = np.float64(config.get("beta_end", 0.02))
     if config.get("trained_betas") is not None:
         betas = np.array(config["trained_betas"], float)
     elif config.get("beta_schedule") == "squaredcos_cap_v2":  # Nichol and Dhariwal (2021).
@@ -191,7 +202,7 @@ def _read_betas(source: Repository) -> np.ndarray:
         betas = np.minimum(1 - signals[1:] / signals[:-1], 0.999)
     else:
         power = 2 if config.get("beta_schedule") == "scaled_linear" else 1
-        betas = np.linspace(ends[0] ** (1 / power), ends[1] ** (1 / power), steps) ** power
+        betas = np.linspace(first ** (1 / power), last ** (1 / power), steps) ** power
     if betas.ndim != 1 or not betas.size or not np.all((betas >= 0) & (betas < 1)):
         raise ValueError(f"{path} must give a list of betas, each at least 0 and below 1.")
     return betas
@@ -206,12 +217,14 @@ def _read_unet(source: Repository, dtype: DTypeLike | None) -> UNet:
     model = nnx.eval_shape(lambda: UNet(config, nnx.Rngs(0)))
     weights = "diffusion_pytorch_model.safetensors"
     path = source.find(weights, f"unet/{weights}")
+    stored, _ = read_tensors(path)
     tensors = {  # A 1x1 convolution is a dense layer.
         name: tensor[:, :, 0, 0] if tensor.shape[2:] == (1, 1) else tensor
-        for name, tensor in read_tensors(path)[0].items()
+        for name, tensor in stored.items()
     }
-    early = any("proj_attn" in name for name in tensors)
-    fill(model, tensors, renamer(_RENAMES | (_EARLY_ATTENTION if early else _ATTENTION)), path)
+    is_early = any("proj_attn" in name for name in tensors)
+    attention = _EARLY_ATTENTION if is_early else _ATTENTION
+    fill(model, tensors, renamer(_RENAMES | attention), path)
     return model
 
 
@@ -223,5 +236,6 @@ def _unet_config(stored: dict[str, Any], dtype: DTypeLike | None, path: PathLike
     fields = {field.name for field in dataclasses.fields(UNetConfig)} - {"dtype"}
     check_known(stored, fields | _UNET.keys() | _WITHOUT_EFFECT, path)
     given = {name: value for name, value in stored.items() if name in fields}
+    # The settings are a static part of the module, so they must be hashable.
     given |= {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
     return UNetConfig(**given, dtype=dtype)

@@ -1,8 +1,13 @@
-"""ResNets from weights in the layout of torchvision, timm and Transformers."""
+"""ResNets from weights in the layout of torchvision, timm and Transformers.
+
+Each library names the same layers in its own way, so a loader is a check of the settings and a
+function from our names to theirs.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from flax import nnx
@@ -11,22 +16,24 @@ from jax.typing import DTypeLike
 from smoothjax._data.intake import PIXELS
 from smoothjax._files.atomic import PathLike
 from smoothjax._files.formats import read_tensors
-from smoothjax._hub.porting import (
-    NotPorted,
-    Repository,
-    check_implemented,
-    check_known,
-    fill,
-    read_config,
-    renamer,
-)
+from smoothjax._hub.porting import NotPorted, check_implemented, check_known, fill, renamer
+from smoothjax._hub.preparation import Preparation
+from smoothjax._hub.repository import Repository, read_config
 from smoothjax._networks.network import Normalize
 from smoothjax._networks.resnet import IMAGENET_LAYOUTS, ResNet
-from smoothjax._validation import Numbers
 
-# Means and standard deviations. CIFAR-10's are those that Cohen et al. (2019) trained with.
-_IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-_CIFAR10 = (0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010)
+
+class _Usual(NamedTuple):
+    """How the images of a well-known data set are normalised."""
+
+    num_classes: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
+_IMAGENET = _Usual(1000, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
+# As Cohen et al. (2019) trained.
+_CIFAR10 = _Usual(10, mean=(0.4914, 0.4822, 0.4465), std=(0.2023, 0.1994, 0.2010))
 _DEPTHS = {f"resnet{depth}": depth for depth in IMAGENET_LAYOUTS}
 # The arguments of timm's constructor that may be given, at the values of a plain ResNet.
 _PLAIN: dict[str, list] = {
@@ -42,8 +49,12 @@ _PLAIN: dict[str, list] = {
     "stem_type": [""],
 }
 _WITHOUT_EFFECT = {
-    "drop_block_rate", "drop_path_rate", "drop_rate", "num_classes", "zero_init_last",
-}  # fmt: skip
+    "drop_block_rate",
+    "drop_path_rate",
+    "drop_rate",
+    "num_classes",
+    "zero_init_last",
+}
 _TRANSFORMERS: dict[str, list] = {
     "downsample_in_bottleneck": [False],
     "downsample_in_first_stage": [False],
@@ -90,18 +101,22 @@ def load_resnet(
         std: The standard deviation of each channel, with a default like that of `mean`.
         dtype: The type to compute in, such as `jnp.bfloat16`.
     """
-    stored = read_tensors(path := Path(path).expanduser())[0]
+    path = Path(path).expanduser()
+    stored, _ = read_tensors(path)
     prefix = _shared_prefix(list(stored))
-    tensors = {name.removeprefix(prefix).removeprefix("module."): x for name, x in stored.items()}
-    usual, classes = (_IMAGENET, 1000) if depth in IMAGENET_LAYOUTS else (_CIFAR10, 10)
-    model = _build(depth, tensors, _torch_name, dtype, path)
-    if mean is None and std is None and model.head.out_features == classes:
-        mean, std = usual
+    tensors = {
+        name.removeprefix(prefix).removeprefix("module."): tensor for name, tensor in stored.items()
+    }
+    model = _filled_resnet(depth, tensors, _torch_name, dtype, path)
+    usual = _IMAGENET if depth in IMAGENET_LAYOUTS else _CIFAR10
+    if mean is None and std is None and model.head.out_features == usual.num_classes:
+        mean = usual.mean
+        std = usual.std
     if mean is None or std is None:
         raise ValueError(
             f"{path} does not say how its {model.head.out_features} classes' images were "
             f"normalised. Pass both `mean` and `std`, as in training. The usual ones for this "
-            f"depth are `mean={usual[0]}, std={usual[1]}`."
+            f"depth are `mean={usual.mean}, std={usual.std}`."
         )
     model.normalize = Normalize(mean, std, (3,))
     return model
@@ -125,49 +140,55 @@ def pretrained_resnet(
 
 def read_timm_resnet(source: Repository, dtype: DTypeLike | None) -> ResNet:
     """`pretrained_resnet`, from a repository."""
-    config = read_config(path := source.find("config.json"))
+    path = source.find("config.json")
+    config = read_config(path)
     if config.get("architecture") not in _DEPTHS:
-        raise ValueError(
-            f"{source} is not a plain ResNet in timm's layout. `from_transformers` reads the "
-            "models of Transformers. Load any other in PyTorch, and pass it to `from_torch`."
+        raise NotPorted(
+            f"{source} is not a plain ResNet in timm's layout. `from_transformers` reads the other "
+            "classifiers of timm and of Transformers."
         )
     arguments = config.get("model_args") or {}
     for settings in (config, arguments):
         check_implemented(settings, _PLAIN, path)
     check_known(arguments, _PLAIN.keys() | _WITHOUT_EFFECT, path)
-    mean, std = (config["pretrained_cfg"][part] for part in ("mean", "std"))
+    images = config["pretrained_cfg"]
+    check_implemented({"in_chans": images.get("input_size", [3])[0]}, _PLAIN, path)
     weights = source.find("model.safetensors")
-    return load_resnet(weights, _DEPTHS[config["architecture"]], mean=mean, std=std, dtype=dtype)
+    depth = _DEPTHS[config["architecture"]]
+    return load_resnet(weights, depth, mean=images["mean"], std=images["std"], dtype=dtype)
 
 
 def read_transformers_resnet(
-    source: Repository, mean: Numbers, std: Numbers, dtype: DTypeLike | None
+    source: Repository, config: dict[str, Any], preparation: Preparation, dtype: DTypeLike | None
 ) -> ResNet:
     """A `ResNetForImageClassification` in one of the usual five depths."""
-    config = read_config(path := source.find("config.json"))
-    check_implemented(config, _TRANSFORMERS, path)
+    check_implemented(config, _TRANSFORMERS, source.find("config.json"))
     bottleneck = config.get("layer_type", "bottleneck") == "bottleneck"
-    layout = tuple(config.get("depths", (3, 4, 6, 3))), bottleneck
+    layout = (tuple(config.get("depths", (3, 4, 6, 3))), bottleneck)
     depths = [depth for depth, known in IMAGENET_LAYOUTS.items() if known == layout]
-    widths = [(256 if bottleneck else 64) * 2**stage for stage in range(4)]
+    widths = [256, 512, 1024, 2048] if bottleneck else [64, 128, 256, 512]
     if not depths or config.get("hidden_sizes", [256, 512, 1024, 2048]) != widths:
-        raise NotPorted(f"{path} has other depths or widths than ResNet-18 to 152.")
+        raise NotPorted(f"{source} has other depths or widths than ResNet-18 to 152.")
     path = source.find("model.safetensors")
-    model = _build(depths[0], read_tensors(path)[0], renamer(_RENAMES), dtype, path)
-    model.normalize = Normalize(mean, std, (3,))
+    tensors, _ = read_tensors(path)
+    model = _filled_resnet(depths[0], tensors, renamer(_RENAMES), dtype, path)
+    model.normalize = Normalize(preparation.mean, preparation.std, (3,))
     return model
 
 
-def _build(
+def _filled_resnet(
     depth: int,
-    tensors: dict[str, np.ndarray],
+    stored: dict[str, np.ndarray],
     rename: Callable[[str], str],
     dtype: DTypeLike | None,
     path: PathLike,
 ) -> ResNet:
     """The network in evaluation mode. Its normalisation is left to the caller."""
-    tensors = {name: x for name, x in tensors.items() if not name.endswith("num_batches_tracked")}
-    classes = tensors[bias].size if (bias := f"{rename('head')}.bias") in tensors else 1000
+    tensors = {
+        name: tensor for name, tensor in stored.items() if not name.endswith("num_batches_tracked")
+    }
+    bias = tensors.get(f"{rename('head')}.bias")
+    classes = 1000 if bias is None else bias.size  # `fill` reports a missing head.
     model = nnx.eval_shape(lambda: ResNet(depth, classes, dtype=dtype, rngs=nnx.Rngs(0)))
     fill(model, tensors, rename, path)
     model.intake = PIXELS
@@ -187,9 +208,10 @@ def _torch_name(module: str) -> str:
     match module.replace("norm", "bn").split("."):
         case ["stem", kind]:
             return f"{kind}1"
-        case ["stages", stage, block, "layers", number, kind]:
-            return f"layer{int(stage) + 1}.{block}.{kind}{int(number) + 1}"
-        case ["stages", stage, block, "shortcut", kind]:
-            return f"layer{int(stage) + 1}.{block}.downsample.{int(kind == 'bn')}"
+        case ["stages", group, block, "layers", number, kind]:
+            return f"layer{int(group) + 1}.{block}.{kind}{int(number) + 1}"
+        case ["stages", group, block, "shortcut", kind]:
+            place = 1 if kind == "bn" else 0
+            return f"layer{int(group) + 1}.{block}.downsample.{place}"
         case _:
             return "fc"

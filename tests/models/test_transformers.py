@@ -43,12 +43,16 @@ def saved(folder, kind):
     return folder
 
 
-def assert_like_transformers(name, folder, label):
-    put(folder / "daisy/1.png", PHOTO, compress_level=0)
+def their_logits(name):
     processor = library.AutoImageProcessor.from_pretrained(name, backend="pil")
     twin = library.AutoModelForImageClassification.from_pretrained(name, use_safetensors=True)
     with torch.no_grad():
-        expected = twin(**processor(PHOTO, return_tensors="pt")).logits
+        return twin(**processor(PHOTO, return_tensors="pt")).logits
+
+
+def assert_like_transformers(name, folder, label):
+    put(folder / "daisy/1.png", PHOTO, compress_level=0)
+    expected = their_logits(name)
     model = sj.from_transformers(name)
     inputs, labels = sj.datasets.image_folder(folder, like=model)
     assert_close(forward(model, inputs[:]), expected)
@@ -62,6 +66,62 @@ def test_a_saved_classifier_matches_transformers(tmp_path, kind):
     assert model.classes == ("owl", "daisy, aster", "crane", "crane")
     if kind != "ResNet":  # Scaled inside the model, the pixels are not rounded to 8 bits.
         assert_close(forward(model, np.asarray(PHOTO)[None] / np.float32(255)), expected, 0.01)
+
+
+SQUARE = {"height": 32, "width": 32}
+SHORTER = {"size": {"shortest_edge": 32}, "crop_size": SQUARE}
+
+
+@pytest.mark.parametrize(
+    ("processor", "settings", "fits_a_folder"),
+    [
+        ("EfficientNet", {"size": SQUARE, "rescale_offset": True, "resample": 0}, True),
+        ("MobileViT", SHORTER, True),
+        ("Levit", SHORTER, True),
+        ("PoolFormer", SHORTER, True),
+        ("ViT", {"size": {"height": 24, "width": 40}, "do_rescale": False, "resample": 1}, True),
+        ("Bit", {"size": {"max_height": 60, "max_width": 60}, "crop_size": SQUARE}, False),
+        ("MobileViT", {"size": {"shortest_edge": 27}, "crop_size": SQUARE}, False),  # It pads.
+    ],
+)
+def test_each_family_of_processors_is_followed(tmp_path, processor, settings, fits_a_folder):
+    folder = saved(tmp_path / "model", "ConvNext")
+    getattr(library, f"{processor}ImageProcessorPil")(**settings, **SPREAD).save_pretrained(folder)
+    if fits_a_folder:
+        model, expected = assert_like_transformers(folder, tmp_path / "data", 1)
+    else:
+        model = sj.from_transformers(folder)
+        expected = their_logits(folder)
+    # Scaled inside the model, the pixels are not rounded to 8 bits.
+    assert_close(forward(model, np.asarray(PHOTO)[None] / np.float32(255)), expected, 0.01)
+
+
+@pytest.mark.parametrize("is_installed", [True, False])
+def test_settings_in_processor_config_take_precedence(tmp_path, monkeypatch, is_installed):
+    folder = saved(tmp_path / "model", "ViT")
+    nested = {"image_processor_type": "ViTImageProcessor", "size": 16, "image_mean": [0, 0, 0]}
+    write_config(folder / "processor_config.json", image_processor=nested)
+    if not is_installed:
+        monkeypatch.setattr("smoothjax._hub.porting.is_installed", lambda *_: False)
+        monkeypatch.setattr("smoothjax._hub.preparation.is_installed", lambda *_: False)
+    _, expected = assert_like_transformers(folder, tmp_path / "data", 1)
+    pixels = np.asarray(PHOTO.resize((16, 16), Image.Resampling.BILINEAR))[None] / np.float32(255)
+    assert_close(forward(sj.models.pretrained_vit(folder), pixels), expected)
+
+
+@pytest.mark.parametrize("crop_mode", ["center", "squash"])
+def test_a_network_of_timm_without_a_port_runs_in_pytorch(tmp_path, crop_mode):
+    timm = pytest.importorskip("timm")
+    twin = scrambled(timm.create_model("test_convnext", num_classes=3))
+    # The photograph is scaled to 37 by 54 or 37 by 37, which leaves margins of half a pixel.
+    twin.pretrained_cfg |= {"input_size": (3, 34, 34), "crop_pct": 0.9, "crop_mode": crop_mode}
+    names = {"label_names": ["a", "b", "c"]}
+    timm.models._hub.save_for_hf(twin, tmp_path, model_config=names, safe_serialization=True)
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(twin))
+    model = sj.from_transformers(tmp_path)
+    found = forward(model, np.asarray(PHOTO)[None] / np.float32(255))
+    assert_close(found, twin(transform(PHOTO)[None]), 0.02)  # Pillow rounds to 8 bits.
+    assert model.classes == ("a", "b", "c")
 
 
 @pytest.mark.slow
@@ -90,9 +150,11 @@ def test_one_command_certifies_a_folder_in_its_own_pixels(tmp_path, monkeypatch,
         ("config.json", {"architectures": ["ConvNextModel"]}, "not an image classifier"),
         ("config.json", {"depths": [1, 2]}, "lacks the weights"),
         ("config.json", {"transformers_weights": "adapter_model.bin"}, "not safetensors"),
+        ("config.json", {"problem_type": "multi_label_classification"}, "top class is not"),
+        ("config.json", {"problem_type": "regression"}, "certify_quantile"),
         (
             "preprocessor_config.json",
-            {"image_processor_type": "PoolFormerImageProcessor", "crop_pct": 0.7, "crop_size": 32},
+            {"image_processor_type": "ViTImageProcessor", "do_pad": True, "pad_size": 400},
             "prepares images in a way",
         ),
     ],
@@ -113,6 +175,8 @@ def test_a_pickle_is_not_read(tmp_path):
 def test_every_file_is_from_the_commit_of_the_revision(tmp_path, monkeypatch):
     def download(name, file, revision):
         asked.append(revision)
+        if not (folder / file).exists():
+            raise pytest.importorskip("huggingface_hub").errors.EntryNotFoundError(file)
         return folder / file
 
     asked, folder = [], saved(tmp_path / "snapshots" / "c0ffee", "ViT")

@@ -94,7 +94,6 @@ def test_a_checkpoint_keeps_the_function(tmp_path):
         ("config.json", "use_swiglu_ffn", True),
         ("config.json", "image_size", [16, 64]),
         ("preprocessor_config.json", "resample", 0),
-        ("preprocessor_config.json", "do_resize", False),
         ("preprocessor_config.json", "size", {"height": 16, "width": 32}),
     ],
 )
