@@ -11,7 +11,7 @@ import smoothjax as sj
 def stages(small: str, deep: str, dtype: str) -> list[nnx.Module]:
     """The deep network also sees the mirror image."""
     first, plain = (sj.models.load(path, dtype=dtype).model for path in (small, deep))
-    last = sj.models.FastNet(**dict(plain.settings), mirror=True, rngs=nnx.Rngs(0))
+    last = sj.models.FastNet(**dict(plain.settings, mirror=True), rngs=nnx.Rngs(0))
     nnx.update(last, nnx.state(plain))
     return [first, last]
 

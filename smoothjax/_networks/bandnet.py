@@ -1,6 +1,5 @@
-"""A cheap network for small, centred images."""
+"""A cheap network for small, centred images: one dense layer is shared by bands of rows."""
 
-import itertools
 from collections.abc import Sequence
 
 import jax
@@ -8,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from smoothjax._networks.network import Network, Normalize, check_shape, dense
+from smoothjax._networks.network import Network, Normalize, check_shape, dense, dense_layers
 from smoothjax._validation import Numbers
 
 
@@ -49,17 +48,19 @@ class BandNet(Network):
                 "`input_shape` must be (height, width, channels), and `band` from 2 to the "
                 f"height, not {input_shape} and {band}."
             )
-        self.input_shape = height, width, channels = tuple(input_shape)
+        self.input_shape = tuple(input_shape)
+        height, width, channels = input_shape
+        # The last band ends at the bottom, so that every row is seen.
         rows = (*range(0, height - band, band // 2), height - band)
-        self.starts = tuple(row * width * channels for row in rows)
+        self.starts = tuple(row * width * channels for row in rows)  # In the flattened image.
         self.normalize = Normalize(mean, std, (channels,))
         self.bands = dense(band * width * channels, features, dtype, rngs)
-        widths = itertools.pairwise([len(rows) * features, *hidden, num_classes])
-        self.layers = nnx.List(dense(i, o, dtype, rngs) for i, o in widths)
+        self.layers = dense_layers([len(rows) * features, *hidden, num_classes], dtype, rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         check_shape(x, self.input_shape)
-        size, length = len(x), self.bands.in_features
+        size = len(x)
+        length = self.bands.in_features
         x = self.normalize(x).reshape(size, self.starts[-1] + length)
         x = jnp.concatenate([x[:, start : start + length] for start in self.starts], axis=1)
         x = self.bands(x.reshape(-1, length)).reshape(size, self.layers[0].in_features)

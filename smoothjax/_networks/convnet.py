@@ -1,13 +1,19 @@
-"""A cheap convolutional network for small images."""
+"""A cheap convolutional network for small images, whose kernels are stored as dense layers."""
 
-import itertools
 from collections.abc import Sequence
 
 import jax
 from flax import nnx
 from jax.typing import DTypeLike
 
-from smoothjax._networks.network import Network, Normalize, check_shape, dense
+from smoothjax._networks.network import (
+    Network,
+    Normalize,
+    check_shape,
+    count_patches,
+    dense,
+    dense_layers,
+)
 from smoothjax._validation import Numbers
 
 _PATCH = 4
@@ -49,15 +55,19 @@ class ConvNet(Network):
                 "`input_shape` must be (height, width, channels), and `features` two numbers, "
                 f"not {input_shape} and {features}."
             )
-        self.input_shape = height, width, channels = tuple(input_shape)
+        self.input_shape = tuple(input_shape)
+        height, width, channels = input_shape
         self.normalize = Normalize(mean, std, (channels,))
         # The kernels are kept as matrices, which is what Muon works on.
-        sizes = itertools.pairwise([channels, *features])
-        self.convolutions = nnx.List(dense(_PATCH**2 * i, o, dtype, rngs) for i, o in sizes)
+        first = dense(_PATCH**2 * channels, features[0], dtype, rngs)
+        second = dense(_PATCH**2 * features[0], features[1], dtype, rngs)
+        self.convolutions = nnx.List([first, second])
         for stride in _STRIDES:
-            height, width = _patches(height, stride), _patches(width, stride)
-        widths = itertools.pairwise([height * width * features[-1], *hidden, num_classes])
-        self.layers = nnx.List(dense(i, o, dtype, rngs) for i, o in widths)
+            height = count_patches(height, _PATCH, stride)
+            width = count_patches(width, _PATCH, stride)
+        self.layers = dense_layers(
+            [height * width * features[1], *hidden, num_classes], dtype, rngs
+        )
 
     def __call__(self, x: jax.Array) -> jax.Array:
         check_shape(x, self.input_shape)
@@ -70,11 +80,6 @@ class ConvNet(Network):
         return self.layers[-1](x)
 
 
-def _patches(side: int, stride: int) -> int:
-    """How many patches it takes to cover a side."""
-    return max(-((_PATCH - side) // stride), 0) + 1
-
-
 def _convolve(layer: nnx.Linear, x: jax.Array, stride: int) -> jax.Array:
     """Applies the layer to each patch. Zeros fill a patch that reaches past the edge."""
     assert layer.bias is not None
@@ -82,7 +87,10 @@ def _convolve(layer: nnx.Linear, x: jax.Array, stride: int) -> jax.Array:
         (x, layer.kernel[...], layer.bias[...]), dtype=layer.dtype
     )
     kernel = kernel.reshape(_PATCH, _PATCH, -1, layer.out_features)
-    padding = [(0, (_patches(side, stride) - 1) * stride + _PATCH - side) for side in x.shape[1:3]]
+    padding = []
+    for side in x.shape[1:3]:
+        covered = (count_patches(side, _PATCH, stride) - 1) * stride + _PATCH
+        padding.append((0, covered - side))
     layout = ("NHWC", "HWIO", "NHWC")
     x = jax.lax.conv_general_dilated(x, kernel, (stride, stride), padding, dimension_numbers=layout)
     return x + bias

@@ -1,6 +1,9 @@
-"""A convolutional network that is quick to train and to certify, also on a CPU."""
+"""A convolutional network that is quick to train and to certify, also on a CPU.
 
-import itertools
+After its pooling, it keeps the batch on the last axis. A patch is then a copy of whole lines of
+memory, and each convolution is one gather and one matrix product.
+"""
+
 import math
 from collections.abc import Sequence
 
@@ -10,7 +13,7 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from smoothjax._networks.network import Network, Normalize
+from smoothjax._networks.network import Network, Normalize, count_patches
 from smoothjax._pooling import StartsByPooling
 from smoothjax._validation import Numbers
 
@@ -60,46 +63,67 @@ class FastNet(Network, StartsByPooling):
     ) -> None:
         pooling = default_pooling(input_shape) if pooling is None else pooling
         self._remember(locals())
-        self.settings = tuple(x for x in self.settings if x != ("mirror", False))
         self.mirror = mirror
         if len(input_shape) != 3 or not 1 <= pooling <= min(input_shape[:2]):
             raise ValueError(
                 "`input_shape` must be (height, width, channels), and `pooling` from 1 to its "
                 f"shorter side, not {input_shape} and {pooling}."
             )
-        self.input_shape, self.pooling = tuple(map(int, input_shape)), int(pooling)
+        self.input_shape = tuple(map(int, input_shape))
+        self.pooling = int(pooling)
         height, width, channels = self.input_shape
-        mean, std = (np.reshape(np.asarray(part), (-1, 1, 1, 1)) for part in (mean, std))
-        self.normalize = Normalize(mean, std, (channels, 1, 1, 1))
-        shape, layers = (channels, height // pooling, width // pooling), []
+        by_channel = (-1, 1, 1, 1)  # Images are `[channels, height, width, batch]` by then.
+        self.normalize = Normalize(
+            np.reshape(np.asarray(mean), by_channel),
+            np.reshape(np.asarray(std), by_channel),
+            (channels, 1, 1, 1),
+        )
+
+        shape = (channels, height // pooling, width // pooling)
+        convolutions = []
         for number, outputs in enumerate(features):
-            layers.append(_Convolution(shape, outputs, 3 if number else 4, 2, dtype, rngs))
-            shape = layers[-1].shape
-            for _ in range(0 if number else blocks):
-                layers.append(_Convolution(shape, outputs, 3, 1, dtype, rngs))
-        self.convolutions = nnx.List(layers)
-        widths = itertools.pairwise([math.prod(shape), *hidden, num_classes])
-        types = [*[dtype] * len(hidden), None]
-        self.layers = nnx.List(_Dense(*w, t, rngs) for w, t in zip(widths, types, strict=True))
+            size = 4 if number == 0 else 3
+            convolutions.append(_Convolution(shape, outputs, size, 2, dtype, rngs))
+            shape = convolutions[-1].shape
+            if number == 0:
+                convolutions += [
+                    _Convolution(shape, outputs, 3, 1, dtype, rngs) for _ in range(blocks)
+                ]
+        self.convolutions = nnx.List(convolutions)
+
+        inputs = math.prod(shape)
+        layers = []
+        for outputs in hidden:
+            layers.append(_Dense(inputs, outputs, dtype, rngs))
+            inputs = outputs
+        layers.append(_Dense(inputs, num_classes, None, rngs))
+        self.layers = nnx.List(layers)
 
     def after_pooling(self, x: jax.Array) -> jax.Array:
         logits = self._logits(x)
-        return (logits + self._logits(x[:, :, ::-1])) / 2 if self.mirror else logits
+        if not self.mirror:
+            return logits
+        return (logits + self._logits(x[:, :, ::-1])) / 2
 
     def _logits(self, x: jax.Array) -> jax.Array:
-        """The batch is on the last axis throughout, where each patch is a copy of whole lines."""
         size, *shape = x.shape
-        x = _stored(_stored(x.reshape(size, math.prod(shape))).T).reshape(*shape, size)
+        entries = math.prod(shape)
+        rows = _stored(x.reshape(size, entries))
+        x = _stored(rows.T).reshape(*shape, size)
+        # `pool` gives the mean of each square times its side.
         x = self.normalize(jnp.moveaxis(x, 2, 0) * (1 / self.pooling))
-        x = x.reshape(math.prod(shape), size)
+        x = x.reshape(entries, size)
         for layer in self.convolutions:
-            x = x + nnx.silu(layer(x)) if layer.stride == 1 else nnx.silu(layer(x))
+            activations = nnx.silu(layer(x))
+            is_residual = layer.stride == 1
+            x = x + activations if is_residual else activations
         for dense in self.layers[:-1]:
             x = nnx.silu(dense(x))
         return self.layers[-1](x).T
 
 
 def default_pooling(shape: Sequence[int]) -> int:
+    """The largest side of squares that leaves 16 pixels on the image's shorter side."""
     return max(min(shape[:2]) // _POOLED_SIDE, 1)
 
 
@@ -134,27 +158,40 @@ class _Convolution(_Dense):
         rngs: nnx.Rngs,
     ) -> None:
         super().__init__(size * size * shape[0], outputs, dtype, rngs)
-        self.before, self.size, self.stride = shape, size, stride
-        height, width = (n if stride == 1 else max(-((size - n) // 2), 0) + 1 for n in shape[1:])
-        self.shape = outputs, height, width
+        self.before = shape
+        self.size = size
+        self.stride = stride
+        _, height, width = shape
+        if stride != 1:
+            height = count_patches(height, size, stride)
+            width = count_patches(width, size, stride)
+        self.shape = (outputs, height, width)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        sources, size = self._sources(), x.shape[1]
+        batch = x.shape[1]
+        sources = self._sources()
+        entries, places = sources.shape
         patches = _stored(_take(_stored(x.astype(self.dtype)), sources.ravel()))
-        y = super().__call__(patches.reshape(len(sources), sources.shape[1] * size))
-        return y.reshape(math.prod(self.shape), size)
+        y = super().__call__(patches.reshape(entries, places * batch))
+        return y.reshape(math.prod(self.shape), batch)
 
     def _sources(self) -> np.ndarray:
         """For each entry of each patch, its place in the image. Beyond the edge, the nearest."""
-        offsets = np.arange(self.size) - (self.stride == 1)
-        rows, columns = (
-            np.clip(offsets[:, None] + self.stride * np.arange(after), 0, before - 1)
-            for before, after in zip(self.before[1:], self.shape[1:], strict=True)
-        )
+        first = -1 if self.stride == 1 else 0  # At stride 1, a patch is centred on its pixel.
+        offsets = first + np.arange(self.size)
+
+        def along(axis: int) -> np.ndarray:
+            starts = self.stride * np.arange(self.shape[axis])
+            return np.clip(offsets[:, None] + starts, 0, self.before[axis] - 1)
+
+        rows = along(1)
+        columns = along(2)
         places = np.arange(math.prod(self.before), dtype=np.int32).reshape(self.before)
+        # The axes are the channel, the row and column within a patch, and those of the patch.
         found = places[:, rows[:, None, :, None], columns[None, :, None, :]]
         return found.reshape(-1, self.shape[1] * self.shape[2])
 
 
 def _take(x: jax.Array, sources: np.ndarray) -> jax.Array:
+    """`x[sources]`, without the work of checking indices that are known to be in range."""
     return x.at[sources].get(mode="promise_in_bounds", wrap_negative_indices=False)

@@ -1,4 +1,4 @@
-"""The LeNet of the randomized smoothing literature."""
+"""The LeNet of the randomized smoothing literature, with its pooling arranged for a CPU."""
 
 import functools
 from collections.abc import Sequence
@@ -41,21 +41,31 @@ class LeNet(Network):
                 f"{input_shape}."
             )
         self.input_shape = tuple(input_shape)
-        height, width = (((side - 4) // 2 - 4) // 2 for side in input_shape[:2])
-        self.normalize = Normalize(mean, std, input_shape[2:])
-        start = as_matrix(nnx.initializers.lecun_normal())
-        self.conv1, self.conv2 = (
-            nnx.Conv(*channels, (5, 5), padding="VALID", kernel_init=start, dtype=dtype, rngs=rngs)
-            for channels in [(input_shape[2], 20), (20, 50)]
-        )
-        self.hidden = dense(height * width * 50, 500, dtype, rngs)
+        height, width, channels = input_shape
+        self.normalize = Normalize(mean, std, (channels,))
+        self.conv1 = _convolution(channels, 20, dtype, rngs)
+        self.conv2 = _convolution(20, 50, dtype, rngs)
+        self.hidden = dense(_final_side(height) * _final_side(width) * 50, 500, dtype, rngs)
         self.head = dense(500, num_classes, dtype, rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         check_shape(x, self.input_shape)
         x = nnx.relu(_pooled_convolution(self.conv1, self.normalize(x)))
         x = nnx.relu(_pool(self.conv2(x)))
-        return self.head(nnx.relu(self.hidden(x.reshape(len(x), self.hidden.in_features))))
+        x = x.reshape(len(x), self.hidden.in_features)
+        return self.head(nnx.relu(self.hidden(x)))
+
+
+def _convolution(inputs: int, outputs: int, dtype: DTypeLike | None, rngs: nnx.Rngs) -> nnx.Conv:
+    initializer = as_matrix(nnx.initializers.lecun_normal())
+    return nnx.Conv(
+        inputs, outputs, (5, 5), padding="VALID", kernel_init=initializer, dtype=dtype, rngs=rngs
+    )
+
+
+def _final_side(side: int) -> int:
+    """Each of the two convolutions takes off 4 pixels, and its pooling halves the rest."""
+    return ((side - 4) // 2 - 4) // 2
 
 
 def _pool(x: jax.Array) -> jax.Array:
@@ -73,7 +83,11 @@ def _pooled_convolution(conv: nnx.Conv, x: jax.Array) -> jax.Array:
     """
     assert conv.bias is not None
     x, kernel, bias = conv.promote_dtype((x, conv.kernel[...], conv.bias[...]), dtype=conv.dtype)
-    shifts = [((i, 1 - i), (j, 1 - j), (0, 0), (0, 0)) for i in (0, 1) for j in (0, 1)]
+    shifts = [
+        ((down, 1 - down), (right, 1 - right), (0, 0), (0, 0))
+        for down in (0, 1)
+        for right in (0, 1)
+    ]
     kernel = jnp.concatenate([jnp.pad(kernel, shift) for shift in shifts], axis=-1)
     layout = ("NHWC", "HWIO", "NHWC")
     x = jax.lax.conv_general_dilated(x, kernel, (2, 2), "VALID", dimension_numbers=layout)

@@ -1,6 +1,5 @@
-"""A multilayer perceptron."""
+"""A multilayer perceptron, which normalises each feature by itself, as a table needs."""
 
-import itertools
 import math
 from collections.abc import Sequence
 
@@ -8,7 +7,7 @@ import jax
 from flax import nnx
 from jax.typing import DTypeLike
 
-from smoothjax._networks.network import Network, Normalize, dense
+from smoothjax._networks.network import Network, Normalize, dense_layers
 from smoothjax._validation import Numbers
 
 
@@ -39,8 +38,7 @@ class MLP(Network):
         self._remember(locals())
         shape = tuple(input_shape) if isinstance(input_shape, Sequence) else (input_shape,)
         self.normalize = Normalize(mean, std, shape)
-        widths = itertools.pairwise([math.prod(shape), *hidden, num_classes])
-        self.layers = nnx.List(dense(i, o, dtype, rngs) for i, o in widths)
+        self.layers = dense_layers([math.prod(shape), *hidden, num_classes], dtype, rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = self.normalize(x.reshape(len(x), *self.normalize.mean.shape))

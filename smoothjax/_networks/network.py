@@ -1,6 +1,11 @@
-"""What the bundled networks share."""
+"""What the bundled networks share: remembered settings, normalisation, layers and checks.
+
+Logs know a model by its operations, and a key decides its first weights by the order of its layers.
+So neither may change in a network that has been released.
+"""
 
 import inspect
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -16,18 +21,24 @@ from smoothjax._validation import Numbers
 
 
 class Network(nnx.Module):
-    """A module that remembers its settings, so that a checkpoint can build it again."""
+    """A module that remembers its settings, so that a checkpoint can build it again.
 
-    intake: Intake | None  # Set only on a network that was loaded.
+    Attributes:
+        settings: The constructor's arguments, as pairs of a name and a value.
+        intake: How its inputs are read. Only a network that was trained or loaded has it.
+    """
+
+    intake: Intake | None
 
     def _remember(self, arguments: dict[str, Any]) -> None:
         """Keeps the constructor's arguments, but not those that are saved as arrays."""
         names = inspect.signature(type(self).__init__).parameters
         kept = (name for name in names if name not in ("self", "rngs", "mean", "std"))
-        self.settings = tuple((name, _plain(name, arguments[name])) for name in kept)
+        self.settings = tuple((name, plain_setting(name, arguments[name])) for name in kept)
 
 
-def _plain(name: str, value: Any) -> Any:
+def plain_setting(name: str, value: Any) -> Any:
+    """The value in a form that is hashable, and that JSON can hold."""
     if name == "dtype":
         return None if value is None else jnp.dtype(value).name
     if isinstance(value, Sequence | np.ndarray):
@@ -49,7 +60,9 @@ class Normalize(nnx.Module):
         self.std = Statistic(jnp.array(np.broadcast_to(np.asarray(std, np.float32), shape)))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        mean, std = (jnp.broadcast_to(part[...], x.shape) for part in (self.mean, self.std))
+        # Explicit, so that it also runs where JAX is set to refuse broadcasting between ranks.
+        mean = jnp.broadcast_to(self.mean[...], x.shape)
+        std = jnp.broadcast_to(self.std[...], x.shape)
         return (x - mean) * (1 / std)
 
 
@@ -60,6 +73,17 @@ def dense(inputs: int, outputs: int, dtype: DTypeLike | None, rngs: nnx.Rngs) ->
     """
     sums = None if dtype is None else jnp.promote_types(dtype, jnp.float32)
     return nnx.Linear(inputs, outputs, dtype=dtype, preferred_element_type=sums, rngs=rngs)
+
+
+def dense_layers(widths: Sequence[int], dtype: DTypeLike | None, rngs: nnx.Rngs) -> nnx.List:
+    """A dense layer from each width to the next."""
+    pairs = itertools.pairwise(widths)
+    return nnx.List(dense(inputs, outputs, dtype, rngs) for inputs, outputs in pairs)
+
+
+def count_patches(side: int, patch: int, stride: int) -> int:
+    """How many patches it takes to cover a side. The last may reach past its end."""
+    return max(math.ceil((side - patch) / stride), 0) + 1
 
 
 def as_matrix(initializer: nnx.Initializer) -> nnx.Initializer:
@@ -77,27 +101,38 @@ class Attention(nnx.Module):
     def __init__(self, width: int, heads: int, dtype: DTypeLike | None, rngs: nnx.Rngs) -> None:
         if heads < 1 or width % heads:
             raise ValueError(f"A width of {width} cannot be split between {heads} heads.")
-        self.query, self.key, self.value, self.out = (
-            nnx.Linear(width, width, dtype=dtype, rngs=rngs) for _ in range(4)
-        )
-        self.heads, self.dtype = heads, jnp.dtype(dtype or "float32")
+        self.query = nnx.Linear(width, width, dtype=dtype, rngs=rngs)
+        self.key = nnx.Linear(width, width, dtype=dtype, rngs=rngs)
+        self.value = nnx.Linear(width, width, dtype=dtype, rngs=rngs)
+        self.out = nnx.Linear(width, width, dtype=dtype, rngs=rngs)
+        self.heads = heads
+        self.dtype = jnp.dtype(dtype or "float32")
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        size = x.shape[-1] // self.heads
-        query, key, value = (
-            layer(x).astype(self.dtype).reshape(*x.shape[:2], self.heads, size).swapaxes(1, 2)
-            for layer in (self.query, self.key, self.value)
-        )
-        scores = jnp.matmul(query, key.mT, preferred_element_type=jnp.float32)
-        weights = nnx.softmax(scores / math.sqrt(size)).astype(self.dtype)
+        batch, tokens, width = x.shape
+        size = width // self.heads
+
+        def by_head(projected: jax.Array) -> jax.Array:
+            split = projected.astype(self.dtype).reshape(batch, tokens, self.heads, size)
+            return split.swapaxes(1, 2)
+
+        query = by_head(self.query(x))
+        key = by_head(self.key(x))
+        value = by_head(self.value(x))
+        # The sums and the softmax stay in float32, whatever type is multiplied.
+        affinities = jnp.matmul(query, key.mT, preferred_element_type=jnp.float32)
+        weights = nnx.softmax(affinities / math.sqrt(size)).astype(self.dtype)
         mixed = jnp.matmul(weights, value, preferred_element_type=jnp.float32)
         return self.out(mixed.swapaxes(1, 2).reshape(x.shape))
 
 
 def variables(model: nnx.Module) -> dict[str, Any]:
     """The model's own variables, by names such as `layers.0.kernel`."""
-    nodes = nnx.iter_graph(model)
-    return {".".join(map(str, path)): x for path, x in nodes if isinstance(x, nnx.Variable)}
+    return {
+        ".".join(map(str, path)): node
+        for path, node in nnx.iter_graph(model)
+        if isinstance(node, nnx.Variable)
+    }
 
 
 def check_pixels(x: jax.Array) -> None:
@@ -108,8 +143,9 @@ def check_pixels(x: jax.Array) -> None:
 
 def check_shape(x: jax.Array, shape: Sequence[int | None]) -> None:
     """Requires a batch of inputs of this shape, where None stands for any size."""
-    if len(x.shape) != len(shape) + 1 or any(
-        wanted not in (None, size) for wanted, size in zip(shape, x.shape[1:], strict=True)
-    ):
+    fits = len(x.shape) == len(shape) + 1 and all(
+        wanted in (None, size) for wanted, size in zip(shape, x.shape[1:], strict=True)
+    )
+    if not fits:
         wanted = ", ".join("any" if size is None else str(size) for size in shape)
         raise ValueError(f"This model takes inputs shaped [batch, {wanted}], not {x.shape}.")

@@ -1,4 +1,8 @@
-"""The UNet of Ho et al. (2020), with the settings and the layer names of diffusers."""
+"""The UNet of Ho et al. (2020), with the settings and the layer names of diffusers.
+
+On the way down, each level halves the image, and every layer's output is kept as a *skip*. On the
+way up, each layer takes the latest skip beside its input, and each level doubles the image.
+"""
 
 import dataclasses
 import math
@@ -37,30 +41,43 @@ class UNet(nnx.Module):
     """Predicts the noise in images `[batch, height, width, channels]` at timesteps `[batch]`."""
 
     def __init__(self, config: UNetConfig, rngs: nnx.Rngs) -> None:
-        self.config, dtype = config, config.dtype
-        widths, layers = config.block_out_channels, config.layers_per_block
-        width, last = widths[0], len(widths) - 1
+        self.config = config
+        dtype = config.dtype
+        widths = config.block_out_channels
+        layers = config.layers_per_block
+        last_level = len(widths) - 1
+        width = widths[0]  # Always that of the latest layer.
         self.linear_1 = dense(width, 4 * width, None, rngs)
         self.linear_2 = dense(4 * width, 4 * width, None, rngs)
         self.conv_in = Convolution(config.in_channels, width, dtype, rngs)
 
-        skips, down, up = [width], [], []
+        skip_widths = [width]
+        down = []
         for level, kind in enumerate(config.down_block_types):
-            inputs, width = [width] + [widths[level]] * (layers - 1), widths[level]
-            down.append(block := _Level(inputs, width, "Attn" in kind, config, rngs))
-            skips += [width] * (layers + (level < last))
-            if level < last:
+            inputs = [width] + [widths[level]] * (layers - 1)
+            width = widths[level]
+            block = _Level(inputs, width, "Attn" in kind, config, rngs)
+            skip_widths += [width] * layers
+            if level < last_level:
                 padding = (config.downsample_padding, 1)
                 block.resample = Convolution(width, width, dtype, rngs, stride=2, padding=padding)
+                skip_widths.append(width)
+            down.append(block)
+        self.down_blocks = nnx.List(down)
+
         self.mid_block = _Level([width, width], width, True, config, rngs)
-        del self.mid_block.attentions[1]
-        for level, kind in zip(range(last, -1, -1), config.up_block_types, strict=True):
-            inputs, width = [width] + [widths[level]] * layers, widths[level]
-            inputs = [own + skips.pop() for own in inputs]
-            up.append(block := _Level(inputs, width, "Attn" in kind, config, rngs))
-            if level:
+        del self.mid_block.attentions[1]  # It attends only between its two layers.
+
+        up = []
+        for level, kind in zip(range(last_level, -1, -1), config.up_block_types, strict=True):
+            inputs = [width] + [widths[level]] * layers
+            inputs = [own + skip_widths.pop() for own in inputs]
+            width = widths[level]
+            block = _Level(inputs, width, "Attn" in kind, config, rngs)
+            if level > 0:
                 block.resample = Convolution(width, width, dtype, rngs)
-        self.down_blocks, self.up_blocks = nnx.List(down), nnx.List(up)
+            up.append(block)
+        self.up_blocks = nnx.List(up)
 
         self.conv_norm_out = _GroupNorm(width, config)
         self.conv_out = Convolution(width, config.out_channels, dtype, rngs)
@@ -73,14 +90,19 @@ class UNet(nnx.Module):
                 f"This UNet needs a height and a width that are multiples of {factor}, not "
                 f"{x.shape[1]} and {x.shape[2]}."
             )
-        time = nnx.silu(self.linear_2(nnx.silu(self.linear_1(self._waves(timesteps)))))
-        skips = [x := self.conv_in(x)]
+        time = nnx.silu(self.linear_1(self._waves(timesteps)))
+        time = nnx.silu(self.linear_2(time))
+        x = self.conv_in(x)
+        skips = [x]
         for block in self.down_blocks:
             for layer in range(len(block.resnets)):
-                skips.append(x := block(layer, x, time))
+                x = block(layer, x, time)
+                skips.append(x)
             if block.resample is not None:
-                skips.append(x := block.resample(x))
-        x = self.mid_block(1, self.mid_block(0, x, time), time)
+                x = block.resample(x)
+                skips.append(x)
+        x = self.mid_block(0, x, time)
+        x = self.mid_block(1, x, time)
         for block in self.up_blocks:
             for layer in range(len(block.resnets)):
                 x = block(layer, jnp.concatenate([x, skips.pop()], -1), time)
@@ -105,7 +127,7 @@ class _Level(nnx.Module):
     ) -> None:
         self.resnets = nnx.List(_Residual(size, width, config, rngs) for size in inputs)
         self.attentions = nnx.List(_PixelAttention(width, config, rngs) for _ in inputs if attends)
-        self.resample: Convolution | None = nnx.data(None)
+        self.resample: Convolution | None = nnx.data(None)  # So that a layer may take its place.
 
     def __call__(self, layer: int, x: jax.Array, time: jax.Array) -> jax.Array:
         x = self.resnets[layer](x, time)
@@ -116,7 +138,8 @@ class _Residual(nnx.Module):
     """Two convolutions beside a shortcut. The timestep is added between them."""
 
     def __init__(self, inputs: int, width: int, config: UNetConfig, rngs: nnx.Rngs) -> None:
-        self.norm1, self.norm2 = _GroupNorm(inputs, config), _GroupNorm(width, config)
+        self.norm1 = _GroupNorm(inputs, config)
+        self.norm2 = _GroupNorm(width, config)
         self.conv1 = Convolution(inputs, width, config.dtype, rngs)
         self.conv2 = Convolution(width, width, config.dtype, rngs)
         self.time_emb_proj = dense(4 * config.block_out_channels[0], width, None, rngs)
@@ -150,7 +173,8 @@ class _GroupNorm(nnx.Module):
     def __init__(self, width: int, config: UNetConfig) -> None:
         self.scale = nnx.Param(jnp.ones(width, jnp.float32))
         self.bias = nnx.Param(jnp.zeros(width, jnp.float32))
-        self.groups, self.epsilon = config.norm_num_groups, config.norm_eps
+        self.groups = config.norm_num_groups
+        self.epsilon = config.norm_eps
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x = x - self._mean(x)
@@ -160,10 +184,12 @@ class _GroupNorm(nnx.Module):
     def _mean(self, x: jax.Array) -> jax.Array:
         """The mean of each channel's group, shaped `[batch, 1, 1, channels]`."""
         batch, height, width, channels = x.shape
-        size, parts = channels // self.groups, math.gcd(height, 8)
+        size = channels // self.groups
+        parts = math.gcd(height, 8)
         # XLA adds slices several times as fast as it sums over an axis.
         x = x.reshape(batch, parts, height * width // parts, channels)
-        total = jax.lax.optimization_barrier(sum(x[:, i] for i in range(parts))).sum(1)
+        partial_sums = sum(x[:, part] for part in range(parts))
+        total = jax.lax.optimization_barrier(partial_sums).sum(1)
         group = jnp.arange(channels) // size
         # XLA would merge a second mean with the first, into one that jumps about in memory.
         average = (group[:, None] == group[None]).astype(jnp.float32) / (size * height * width)

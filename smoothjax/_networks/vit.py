@@ -1,4 +1,8 @@
-"""The vision transformer, plain and as DINOv2 has it."""
+"""The vision transformer, plain and as DINOv2 has it.
+
+An image is resized and cut into patches, each of which becomes a token. Blocks of attention mix
+those with a class token, from which the head reads the logits.
+"""
 
 import functools
 
@@ -70,8 +74,10 @@ class ViT(Network):
                 f"`image_size` must be a multiple of the patch size, {patch_size}, but is "
                 f"{image_size}."
             )
-        self._side, self._patch_size = image_size // patch_size, patch_size
-        self._dinov2, self._interpolation = dinov2, "bicubic" if bicubic else "bilinear"
+        self._side = image_size // patch_size  # In patches.
+        self._patch_size = patch_size
+        self._dinov2 = dinov2
+        self._interpolation = "bicubic" if bicubic else "bilinear"
         self.normalize = Normalize(mean, std, (channels,))
         self.patches = dense(channels * patch_size**2, width, dtype, rngs)
         self.token = nnx.Param(jnp.zeros((1, 1, width), jnp.float32))
@@ -84,19 +90,26 @@ class ViT(Network):
         self.head = dense(2 * width if dinov2 else width, num_classes, None, rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        # A new head starts at zero. Training may use it, and only certifying checks the demand.
         demand(functools.partial(_check_trained, jax.tree.leaves(self.head)))
         x = self._embed(x)
         for block in self.blocks:
             x = block(x)
         x = self.norm(x)
-        return self.head(jnp.hstack([x[:, 0], x[:, 1:].mean(1)]) if self._dinov2 else x[:, 0])
+        summary = x[:, 0]
+        if self._dinov2:
+            summary = jnp.hstack([summary, x[:, 1:].mean(1)])
+        return self.head(summary)
 
     def _embed(self, x: jax.Array) -> jax.Array:
         """The class token, and then a token for each patch."""
-        (channels,), side, patch = self.normalize.mean.shape, self._side, self._patch_size
+        channels = self.normalize.mean.size
+        side = self._side
+        patch = self._patch_size
         check_shape(x, (None, None, channels))
         check_pixels(x)
-        batch, size = len(x), side * patch
+        batch = len(x)
+        size = side * patch
         x = jax.image.resize(self.normalize(x), (batch, size, size, channels), self._interpolation)
         x = x.reshape(batch, side, patch, side, patch, channels).swapaxes(2, 3)
         x = self.patches(x.reshape(batch, side**2, self.patches.in_features))
@@ -117,17 +130,18 @@ class _Block(nnx.Module):
         dtype: DTypeLike | None,
         rngs: nnx.Rngs,
     ) -> None:
-        self.norm1, self.norm2 = (_layer_norm(width, epsilon, rngs) for _ in range(2))
+        self.norm1 = _layer_norm(width, epsilon, rngs)
+        self.norm2 = _layer_norm(width, epsilon, rngs)
         self.attention = Attention(width, heads, dtype, rngs)
         self.fc1 = nnx.Linear(width, hidden, dtype=dtype, rngs=rngs)
         self.fc2 = nnx.Linear(hidden, width, dtype=dtype, rngs=rngs)
-        self.gain1, self.gain2 = (
-            nnx.Param(jnp.ones(width, jnp.float32)) if scaled else None for _ in range(2)
-        )
+        self.gain1 = nnx.Param(jnp.ones(width, jnp.float32)) if scaled else None
+        self.gain2 = nnx.Param(jnp.ones(width, jnp.float32)) if scaled else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x += _scale(self.gain1, self.attention(self.norm1(x)))
-        return x + _scale(self.gain2, self.fc2(_gelu(self.fc1(self.norm2(x)))))
+        hidden = _gelu(self.fc1(self.norm2(x)))
+        return x + _scale(self.gain2, self.fc2(hidden))
 
 
 def _check_trained(leaves: list[object], _: Noise) -> None:
@@ -141,6 +155,7 @@ def _check_trained(leaves: list[object], _: Noise) -> None:
 
 
 def _layer_norm(width: int, epsilon: float, rngs: nnx.Rngs) -> nnx.LayerNorm:
+    # The fast variance is a difference of two means, which loses digits. PyTorch's is not.
     return nnx.LayerNorm(width, epsilon=epsilon, use_fast_variance=False, rngs=rngs)
 
 

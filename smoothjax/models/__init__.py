@@ -1,4 +1,8 @@
-"""Flax NNX networks with their preprocessing inside, and checkpoints for them."""
+"""Flax NNX networks with their preprocessing inside, and checkpoints for them.
+
+This is their public face. The code is in `_networks`, `_checkpoints` and `_hub`, and only the
+shipped models live here.
+"""
 
 from smoothjax._checkpoints.checkpoint import Checkpoint, load, save
 from smoothjax._hub.denoiser import pretrained_denoiser

@@ -17,6 +17,7 @@ from smoothjax._data.intake import check_data
 from smoothjax._files.formats import read_tensors, write_tensors
 from tests.datasets.helpers import put
 from tests.helpers import FILES, KEY, assert_same
+from tests.models.oracles import forward
 
 SHAPE = (16, 16, 2)
 PIXELS = np.linspace(0, 1, 128, dtype=np.float32).reshape(2, 8, 8, 1)
@@ -217,3 +218,75 @@ def test_a_kernel_in_float16_is_stored_so_and_read_as_float32(tmp_path):
     assert read_tensors(tmp_path / "half")[0]["layers.0.kernel"].dtype == "float16"
     kernel = sj.models.load(tmp_path / "half").model.layers[0].kernel[...]
     assert kernel.dtype == "float32" and (kernel == half).all()
+
+
+def small_fastnet():
+    return sj.models.FastNet(SHAPE, 3, features=(), hidden=(), rngs=nnx.Rngs(0))
+
+
+def small_mlp():
+    return sj.models.MLP(SHAPE, 3, hidden=(3,), rngs=nnx.Rngs(0))
+
+
+def small_vit():
+    sizes = {"image_size": 4, "patch_size": 4, "width": 4, "depth": 2, "heads": 2, "hidden": 4}
+    return sj.models.ViT(3, **sizes, channels=2, rngs=nnx.Rngs(0))
+
+
+def linear(inputs, outputs, **options):
+    return nnx.Linear(inputs, outputs, **options, rngs=nnx.Rngs(1))
+
+
+def assert_compute_the_same(first, second):
+    x = np.random.default_rng(0).random((2, *SHAPE), np.float32)
+    assert_same(forward(first, x), forward(second, x))
+
+
+@pytest.mark.parametrize(
+    ("build", "change"),
+    [
+        pytest.param(small_fastnet, lambda m: setattr(m, "mirror", True), id="mirror"),
+        pytest.param(small_vit, lambda m: setattr(m, "head", linear(4, 5)), id="head"),
+        pytest.param(small_vit, lambda m: m.blocks.pop(), id="fewer blocks"),
+        pytest.param(small_mlp, lambda m: m.layers.append(linear(3, 2)), id="another layer"),
+    ],
+)
+def test_a_changed_network_loads_as_it_was_saved(tmp_path, build, change):
+    model = build()
+    change(model)
+    sj.models.save(tmp_path / "model", model, sj.Gaussian(1))
+    assert_compute_the_same(sj.models.load(tmp_path / "model").model, model)
+
+
+@pytest.mark.parametrize(
+    ("build", "change"),
+    [
+        pytest.param(small_vit, lambda m: setattr(m.norm, "epsilon", 0.5), id="epsilon"),
+        pytest.param(small_vit, lambda m: setattr(m.blocks[0].attention, "heads", 1), id="heads"),
+        pytest.param(small_mlp, lambda m: setattr(m.layers[0], "dtype", "bfloat16"), id="dtype"),
+        pytest.param(small_mlp, lambda m: m.layers.append(m.layers[1]), id="tied layers"),
+        pytest.param(
+            small_mlp,
+            lambda m: m.layers.append(nnx.Sequential(jnp.tanh, linear(3, 2, use_bias=False))),
+            id="another kind of head",
+        ),
+    ],
+)
+def test_a_network_that_cannot_be_rebuilt_keeps_its_weights(tmp_path, build, change):
+    model = build()
+    change(model)
+    with pytest.warns(UserWarning, match="holds only its weights"):
+        sj.models.save(tmp_path / "model", model, sj.Gaussian(1))
+    with pytest.raises(ValueError, match=r"load\(path, model=network\)"):
+        sj.models.load(tmp_path / "model")
+    blank = nnx.clone(model)
+    nnx.update(blank, jax.tree.map(np.zeros_like, nnx.state(blank)))
+    assert_compute_the_same(sj.models.load(tmp_path / "model", model=blank).model, model)
+
+
+def test_a_new_head_does_not_inherit_the_classes_of_the_old(tmp_path):
+    model = sj.models.load(FILES / "checkpoint-v2.safetensors").model
+    model.layers[1] = linear(8, 3)
+    for classes in (None, ("a", "b", "c")):
+        sj.models.save(tmp_path / "model", model, sj.Gaussian(1), classes=classes)
+        assert sj.models.load(tmp_path / "model").classes == classes
