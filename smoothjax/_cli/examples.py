@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from smoothjax._autotrain.train import architecture_for, architecture_of
+from smoothjax._autotrain.architectures import architecture_for, architecture_of
 from smoothjax._cli import options, sources
 from smoothjax._cli.sources import (
     Inputs,

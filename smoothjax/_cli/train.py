@@ -1,4 +1,8 @@
-"""`smoothjax train`."""
+"""`smoothjax train`: it reads the data, finds a network, and turns its options into those of `fit`.
+
+Beside `--out` it keeps the state from which the same command resumes, and a checkpoint of the last
+finished epoch. Both go once the training has ended.
+"""
 
 import dataclasses
 import functools
@@ -12,12 +16,16 @@ import numpy as np
 from flax import nnx
 from tqdm import tqdm
 
-from smoothjax._autotrain.train import ARCHITECTURES, build_network, recipe_for
+from smoothjax._autotrain.architectures import ARCHITECTURES, build_network
+from smoothjax._autotrain.magnitudes import check_magnitudes
+from smoothjax._autotrain.recipes import DEFAULT_EPOCHS, began_unchecked, recipe_for
 from smoothjax._cascades.cascade import Cascade
 from smoothjax._checkpoints.checkpoint import Checkpoint, load, write_checkpoint
 from smoothjax._cli import examples, options, sources
 from smoothjax._cli.options import COUNT, FILE
 from smoothjax._files.locks import locked
+from smoothjax._networks.fastnet import FastNet
+from smoothjax._noise.base import Noise
 from smoothjax._program.foreign import is_torch_module
 from smoothjax._training.adversarial import catrs_loss, smoothmix_loss
 from smoothjax._training.attack import attack
@@ -110,87 +118,129 @@ def train_command(
         raise click.UsageError("Pass --model or --architecture, not both.")
     if target_radius is not None and attack_radius:
         raise click.UsageError("Pass --target-radius or --attack-radius, not both.")
-    _check_absent(out)
-    click.get_current_context().with_resource(locked(out))
-    _check_absent(out)  # The last holder of the lock may have written it meanwhile.
+    _claim(out)
+    state_path = out.with_name(out.name + ".state")
+    unfinished = out.with_stem(out.stem + ".unfinished")
+
+    # These two take their own options out of `passed_on`. The rest are options of `fit`.
     source = options.take_source(passed_on)
+    noise_options = options.take_noise_options(passed_on)
     own = model is not None and sources.is_factory(model)
     if own and dtype is not None:
         raise click.UsageError(f"--dtype is for the bundled networks, not {model}.")
     start = None if own or model is None else _starting_point(model, dtype)
-    stored = None if start is None else start.noise
-    noise = options.make_noise(options.take_noise_options(passed_on), stored)
-    state, so_far = out.with_name(out.name + ".state"), out.with_stem(out.stem + ".unfinished")
-    if model is None and architecture is None and (stored_version(state) or 3) < 3:
+    noise = options.make_noise(noise_options, None if start is None else start.noise)
+    if model is None and architecture is None and stored_version(state_path) in (1, 2):
         architecture = "mlp"  # It was the default when this training began.
+
     if start is not None:
-        given = examples.examples_for(start.model, source, noise)
+        data = examples.examples_for(start.model, source, noise)
+    elif own:
+        data = examples.read_examples(source, None, noise)
     else:
-        given = examples.read_examples(
-            source, None if own else architecture or examples.AUTO, noise
-        )
+        data = examples.read_examples(source, architecture or examples.AUTO, noise)
     if sample_weights is not None:
-        given = examples.with_weights(given, sample_weights)
+        data = examples.with_weights(data, sample_weights)
     if hold_out is not None:
-        given = examples.hold_out(given, hold_out)
-    if model is None:
+        data = examples.hold_out(data, hold_out)
+
+    if start is not None:
+        network = start.model
+    elif model is not None:
+        network = _own_network(model)
+    else:
         rngs = nnx.Rngs(seed)
         network = build_network(
-            given.architecture, given.inputs, given.num_logits, noise, rngs, dtype=dtype
+            data.architecture, data.inputs, data.num_logits, noise, rngs, dtype=dtype
         )
-    else:
-        network = options.call_model_factory(model) if start is None else start.model
-    if is_torch_module(network):
-        raise ValueError(
-            f"--model {model} is a PyTorch module, and only Flax models are trained here. Train it "
-            "in PyTorch, on `x + sigma * torch.randn_like(x)`, and then use `smoothjax certify`."
-        )
-    augment = functools.partial(crop_and_flip, padding=random_crop or 0, flip=flip)
-    asked: dict[str, Any] = passed_on | {
-        "target_radius": None if target_radius is None else np.squeeze(target_radius),
-        "loss": _LOSSES[loss],
-        "attack": functools.partial(attack, radius=attack_radius) if attack_radius else None,
-        "augment": augment if random_crop or flip else None,
-        "teacher": teacher and load(options.checkpoint_path(teacher)).model,
-    }
+    if data.labels is not None and not began_unchecked(state_path):
+        check_magnitudes(network, data.inputs, noise, data.intake.columns)
+
+    asked: dict[str, Any] = passed_on | {"loss": _LOSSES[loss], "state_path": state_path}
+    if target_radius is not None:
+        asked["target_radius"] = np.squeeze(target_radius)
+    if attack_radius:
+        asked["attack"] = functools.partial(attack, radius=attack_radius)
+    if random_crop or flip:
+        asked["augment"] = functools.partial(crop_and_flip, padding=random_crop or 0, flip=flip)
+    if teacher:
+        asked["teacher"] = load(options.checkpoint_path(teacher)).model
     asked = {name: value for name, value in asked.items() if value is not None}
     if not own and architecture in (None, "fastnet", "fastnet-deep"):
-        assert given.labels is not None
-        asked, description = recipe_for(
-            given.architecture, given.inputs, given.labels, noise, asked
-        )
-        click.echo(description, err=True)
-    asked.setdefault("epochs", 30)
+        asked = _with_chosen_recipe(asked, network, data, noise)
+    asked.setdefault("epochs", DEFAULT_EPOCHS)
     if floor is not None:
         asked["target_radius"] = _with_floor(asked.get("target_radius"), floor)
 
-    def after_epoch(now: nnx.Module, metrics: dict[str, float]) -> None:
+    def after_epoch(so_far: nnx.Module, metrics: dict[str, float]) -> None:
         # A factory may have changed the layers of a bundled network, so its settings say nothing.
-        write_checkpoint(so_far, now, noise, given.intake, own=own)
+        write_checkpoint(unfinished, so_far, noise, data.intake, own=own)
         if hold_out:
             _show_validation(metrics)
 
     try:
         trained = fit(
-            jax.random.key(seed), network, given.inputs, given.labels, noise,
-            wrt=_filter(wrt, network), sample_weights=given.sample_weights,
-            validation=given.validation, on_epoch=after_epoch, state_path=state,
-            progress=not quiet, **asked,
-        )  # fmt: skip
+            jax.random.key(seed),
+            network,
+            data.inputs,
+            data.labels,
+            noise,
+            wrt=_filter(wrt, network),
+            sample_weights=data.sample_weights,
+            validation=data.validation,
+            on_epoch=after_epoch,
+            progress=not quiet,
+            **asked,
+        )
     except KeyboardInterrupt:
-        if so_far.exists():
-            click.echo(f"\n{so_far} holds the last finished epoch, and can be certified.", err=True)
+        if unfinished.exists():
+            message = f"\n{unfinished} holds the last finished epoch, and can be certified."
+            click.echo(message, err=True)
         raise
     _check_absent(out)  # Other programs take no lock. The state file keeps this model.
-    write_checkpoint(out, trained, noise, given.intake, own=own)
-    state.unlink()
-    so_far.unlink(missing_ok=True)
+    write_checkpoint(out, trained, noise, data.intake, own=own)
+    state_path.unlink(missing_ok=True)
+    unfinished.unlink(missing_ok=True)
     click.echo(f"Saved {out}, trained for {noise}.")
+
+
+def _claim(out: Path) -> None:
+    """Keeps other commands from training into the same file until this one ends."""
+    _check_absent(out)
+    click.get_current_context().with_resource(locked(out))
+    _check_absent(out)  # The last holder of the lock may have written it meanwhile.
+
+
+def _own_network(factory: str) -> Any:
+    network = options.call_model_factory(factory)
+    if is_torch_module(network):
+        raise ValueError(
+            f"--model {factory} is a PyTorch module, and only Flax models are trained here. Train "
+            "it in PyTorch, on `x + sigma * torch.randn_like(x)`, and then use `smoothjax certify`."
+        )
+    return network
+
+
+def _with_chosen_recipe(
+    asked: dict[str, Any], network: nnx.Module, data: examples.TrainingData, noise: Noise
+) -> dict[str, Any]:
+    """Fills in the options that were not asked for, as `smoothjax.train` does, and says so."""
+    assert data.labels is not None  # Only a factory's data lack them.
+    choice = recipe_for(data.architecture, data.inputs, data.labels, noise, asked)
+    click.echo(choice.description, err=True)
+    may_face_one_way = choice.moves is not None and not choice.moves.flip
+    is_symmetric = isinstance(network, FastNet) and network.mirror
+    if is_symmetric and may_face_one_way and not began_unchecked(asked["state_path"]):
+        # It gives an image and its mirror image the same answer, whatever it is taught.
+        network.mirror = False  # type: ignore[attr-defined]
+        click.echo("The network will no longer average an image with its mirror image.", err=True)
+    return choice.options
 
 
 def _starting_point(name: str, dtype: str | None) -> Checkpoint:
     """The checkpoint to train further. Of a cascade, that is its last and strongest stage."""
-    if not (path := options.checkpoint_path(name)).is_file():
+    path = options.checkpoint_path(name)
+    if not path.is_file():
         raise ValueError(f"--model {name} is no file, no shipped model, and not module:factory.")
     start = load(path, dtype=dtype)
     if not isinstance(start.model, Cascade):
@@ -219,7 +269,8 @@ def _filter(parts: tuple[str, ...], network: nnx.Module) -> nnx.filterlib.Filter
         return nnx.Param
 
     def within(path: tuple, part: str) -> bool:
-        return (".".join(map(str, path)) + ".").startswith(part + ".")
+        dotted = ".".join(map(str, path))
+        return dotted == part or dotted.startswith(f"{part}.")
 
     paths = [path for path, _ in nnx.to_flat_state(nnx.state(network, nnx.Param))]
     for part in parts:
@@ -233,9 +284,10 @@ def _filter(parts: tuple[str, ...], network: nnx.Module) -> nnx.filterlib.Filter
 
 
 def _show_validation(metrics: dict[str, float]) -> None:
-    target = metrics.get("validation_target")
+    accuracy = f"{metrics['validation_accuracy']:.1%} at radius 0"
+    if "validation_target" in metrics:
+        accuracy += f" and {metrics['validation_target']:.1%} at the target"
     tqdm.write(
-        f"Epoch {metrics['epoch']}: certified accuracy {metrics['validation_accuracy']:.1%} at "
-        f"radius 0{'' if target is None else f' and {target:.1%} at the target'}, "
+        f"Epoch {metrics['epoch']}: certified accuracy {accuracy}, "
         f"average radius {metrics['validation_radius']:.3f}."
     )

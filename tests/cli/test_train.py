@@ -113,6 +113,10 @@ def test_a_checkpoint_is_trained_further_with_its_own_classes(tmp_path, monkeypa
     target = fit.call_args.kwargs["target_radius"]
     assert (target.floor, target.slack) == (0.5, 1)
     assert fit.call_args.args[2].shape == (2, 32, 32, 3)
+    assert new.model.mirror  # As it was when this training began.
+    main(command.replace("--out new", "--out fresh").split())
+    # Two images cannot show that a mirror keeps their classes.
+    assert not sj.models.load("fresh").model.mirror
     assert (new.model.layers[0].kernel[...] == old.model.models[-1].layers[0].kernel[...]).all()
 
 
@@ -122,3 +126,8 @@ def test_a_floor_needs_a_target(refusal):
 
 def test_a_model_that_is_nowhere_is_named(refusal):
     assert "no file, no shipped model" in refusal(f"{TRAIN} model --model cifar10")
+
+
+def test_a_column_too_large_for_sigma_is_named(refusal):
+    Path("data.csv").write_text("age,income,label\n30,20000,0\n50,90000,1\n")
+    assert "column 'income' reaches 9e+04" in refusal("train --data data.csv --sigma 1 --out model")

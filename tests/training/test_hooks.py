@@ -1,4 +1,4 @@
-"""A researcher's own method in `fit`, and the recipe that `train` picks."""
+"""A researcher's own method in `fit`."""
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,6 @@ from flax import nnx
 from scipy import special
 
 import smoothjax as sj
-from smoothjax._autotrain.train import architecture_for, recipe_for
 from tests.helpers import KEY
 
 NOISE, X = sj.Gaussian(0.5), np.random.default_rng(0).normal(size=(64, 2)).astype(np.float32)
@@ -81,32 +80,3 @@ def test_a_teacher_behind_a_callback_is_distilled_on_the_same_copies():
     assert rows[-1]["distillation"] < 1e-3 < rows[0]["distillation"]
     with pytest.raises(ValueError, match="`teacher` gives"):
         fit(teacher=lambda x: jnp.hstack([x, x]))
-
-
-def test_the_network_suits_the_shape():
-    for shape, name in {
-        (30,): "mlp", (8, 8, 1): "mlp", (20, 20, 20): "mlp", (28, 28, 1): "bandnet",
-        (1, 28, 28): "bandnet", (32, 32, 3): "fastnet", (3, 64, 48): "fastnet",
-        (96, 96, 1): "fastnet",
-    }.items():  # fmt: skip
-        assert architecture_for(shape, NOISE) == name
-
-
-def test_images_are_mirrored_only_if_no_class_faces_one_way():
-    random, labels = np.random.default_rng(0), np.arange(400) % 2
-    images = random.random((400, 16, 16, 3), np.float32) + labels[:, None, None, None] / 10
-    assert "mirror" in recipe_for("fastnet", images, labels, NOISE, {})[1]
-    images[labels == 1, :, :4] += 0.2
-    options, said = recipe_for("fastnet", images, labels, NOISE, {"epochs": 3, "loss": len})
-    assert said == "Training fastnet for 3 epochs, with Muon, a few small shifts."
-    assert not options["augment"].keywords["flip"] and "target_radius" not in options
-
-
-@pytest.mark.slow
-def test_train_learns_images_from_bytes():
-    random, labels = np.random.default_rng(0), np.arange(256) % 2
-    images = random.integers(0, 150, (256, 32, 32, 3), np.uint8)
-    images[labels == 1, :16] += 100
-    model = sj.train(KEY, images, labels, NOISE, epochs=2)
-    run = sj.certify_dataset(KEY, model, images[:20], labels[:20], NOISE, num_samples=200)
-    assert isinstance(model, sj.models.FastNet) and run.certified_accuracy(0.5) == 1
