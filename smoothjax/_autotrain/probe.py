@@ -28,7 +28,7 @@ _FEWEST_OF_A_CLASS = 5  # If the sample has no room for so many, there are too m
 _ENTRIES_AT_ONCE = 2**19
 _FILTERS = 192
 _PATCH = 5
-_RIDGE = 5
+_RIDGE = 5  # The penalty on the weights, where each group of features has a variance of 1.
 
 # A probe on moved images is always a little worse, since it has more to learn. So a pair's
 # confusion may rise by this much, and by so many standard errors more.
@@ -130,7 +130,7 @@ def _features(key: jax.Array, images: jax.Array, deviation: float) -> list[jax.A
     filters = np.random.default_rng(0).standard_normal(shape, np.float32)
     filters -= filters.mean((0, 1))  # They answer to shapes, and not to brightness.
     responses = jax.lax.conv_general_dilated(
-        images, filters, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
+        images, jnp.asarray(filters), (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
     )
     strengths = jnp.abs(responses)
     quarters = [

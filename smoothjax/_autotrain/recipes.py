@@ -44,7 +44,7 @@ _TUNED = {
 }
 
 
-class Choice(NamedTuple):
+class ChosenRecipe(NamedTuple):
     """Options of `fit`, a sentence about them, and the moves of images if they were chosen here."""
 
     options: dict[str, Any]
@@ -54,7 +54,7 @@ class Choice(NamedTuple):
 
 def recipe_for(
     name: str, inputs: Readable, labels: np.ndarray, noise: Noise, given: dict[str, Any]
-) -> Choice:
+) -> ChosenRecipe:
     """The options of `fit` for the network of this name. Those that are given take precedence."""
     chosen: dict[str, Any] = {"epochs": DEFAULT_EPOCHS}
     notes = []
@@ -81,7 +81,9 @@ def recipe_for(
             chosen["augment"] = moves.as_augment()
             notes.append(moves.describe())
     options = chosen | given
-    return Choice(options, _sentence(name, check_count("epochs", options["epochs"]), notes), moves)
+    return ChosenRecipe(
+        options, _sentence(name, check_count("epochs", options["epochs"]), notes), moves
+    )
 
 
 def began_unchecked(state_path: PathLike | None) -> bool:

@@ -237,7 +237,10 @@ def _with_measured_range(stated: Preparation, processor: Processor) -> Preparati
         return prepared[height // 2, width // 2].astype(np.float64)
 
     black = centre_of(0)
-    std = 1 / (centre_of(255) - black)
+    contrast = centre_of(255) - black
+    if not np.all(contrast > 0):
+        raise _not_implemented(stated.path)
+    std = 1 / contrast
     mean = -black * std
     # The stated numbers are free of rounding, and a log knows its model by their exact bits.
     if np.allclose(mean, stated.mean, atol=1e-5) and np.allclose(std, stated.std):
