@@ -19,7 +19,8 @@ def format_radius(radius: Any, digits: int = 4) -> str:
 
 def counted(number: int, noun: str) -> str:
     """Such as `1 input` or `1,000 inputs`."""
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    ending = "" if number == 1 else "s"
+    return f"{number:,} {noun}{ending}"
 
 
 def progress_bar(shown: bool, unit: str, total: int, done: int, scaled: bool = False) -> tqdm:
@@ -62,7 +63,9 @@ def preview_html(title: str, header: list[str], length: int, row: Callable[[int]
 
 
 def _ends(length: int, row: Callable[[int], list]) -> list[list[Any]]:
+    """All rows of a short table. Of a long one, the first few, a row of dots and the last two."""
     if length <= _PREVIEW_ROWS:
-        return [row(i) for i in range(length)]
-    first = [row(i) for i in range(_PREVIEW_ROWS - 3)]
-    return [*first, ["..."] * len(first[0]), row(length - 2), row(length - 1)]
+        return [row(place) for place in range(length)]
+    first = [row(place) for place in range(_PREVIEW_ROWS - 3)]
+    dots = ["..."] * len(first[0])
+    return [*first, dots, row(length - 2), row(length - 1)]

@@ -20,13 +20,24 @@ def main() -> None:
     options = fashion.parser(__doc__).parse_args()
     data, path = sj.datasets.fashion_mnist(folder=options.data_dir), options.results / "pixels"
     model = kinds.trained(
-        path.with_suffix(".safetensors"), network(), data.train, NOISE, epochs=30, num_samples=2,
+        path.with_suffix(".safetensors"),
+        network(),
+        data.train,
+        NOISE,
+        epochs=30,
+        num_samples=2,
         learning_rate=2e-3,
-    )  # fmt: skip
+    )
     run = sj.certify_dataset(
-        kinds.KEY, model, *data.test, NOISE, path=path.with_suffix(".tsv"), every=10,
-        num_samples=10_000, stop=sj.StopAtRadii(PIXELS),
-    )  # fmt: skip
+        kinds.KEY,
+        model,
+        *data.test,
+        NOISE,
+        path=path.with_suffix(".tsv"),
+        every=10,
+        num_samples=10_000,
+        stop=sj.StopAtRadii(PIXELS),
+    )
     shares = (f"{100 * share:.1f}" for share in run.certified_accuracy(PIXELS))
     timing.print_table(["Replaced pixels", *map(str, PIXELS)], [["Certified accuracy", *shares]])
 

@@ -59,10 +59,15 @@ def main() -> None:
     options = parser.parse_args()
     x, y = read(options.camvid, "train")
     model = kinds.trained(
-        options.results / "camvid.safetensors", StreetNet(nnx.Rngs(0)),
-        (np.vstack([x, x[:, :, ::-1]]), np.vstack([y, y[:, :, ::-1]])), NOISE,
-        epochs=12, batch_size=8, num_samples=1, loss=sj.gaussian_loss,
-    )  # fmt: skip
+        options.results / "camvid.safetensors",
+        StreetNet(nnx.Rngs(0)),
+        (np.vstack([x, x[:, :, ::-1]]), np.vstack([y, y[:, :, ::-1]])),
+        NOISE,
+        epochs=12,
+        batch_size=8,
+        num_samples=1,
+        loss=sj.gaussian_loss,
+    )
     x, y = (part[::8] for part in read(options.camvid, "test"))
     found = [sj.certify_segmentation(kinds.KEY, model, x, NOISE, radius=r) for r in RADII]
     figures = [(s.pixel_accuracy(y), s.mean_iou(y), (s.prediction < 0).mean()) for s in found]

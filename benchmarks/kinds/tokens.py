@@ -30,17 +30,28 @@ def main() -> None:
     table, tokenizer = pd.read_csv(options.sentences, sep="\t"), AutoTokenizer.from_pretrained(NAME)
     sentences = list(table.drop(columns="label").squeeze())
     text = tokenizer(
-        sentences, padding="max_length", truncation=True, max_length=LENGTH,
-        return_tensors="np", return_special_tokens_mask=True,
-    )  # fmt: skip
+        sentences,
+        padding="max_length",
+        truncation=True,
+        max_length=LENGTH,
+        return_tensors="np",
+        return_special_tokens_mask=True,
+    )
     frame = np.where(text.special_tokens_mask, text.input_ids, -1)
     bert = AutoModelForSequenceClassification.from_pretrained(NAME, dtype=options.dtype)
     run = sj.certify_dataset(
-        kinds.KEY, sj.from_torch(bert, call=call), text.input_ids, table.label.to_numpy(),
-        sj.Ablation(KEEP, fill=tokenizer.mask_token_id), path=options.results / "tokens.tsv",
-        context={"frame": frame, "mask": text.attention_mask}, every=options.every,
-        num_samples=300, num_selection_samples=16, stop=sj.StopAtRadii(TOKENS),
-    )  # fmt: skip
+        kinds.KEY,
+        sj.from_torch(bert, call=call),
+        text.input_ids,
+        table.label.to_numpy(),
+        sj.Ablation(KEEP, fill=tokenizer.mask_token_id),
+        path=options.results / "tokens.tsv",
+        context={"frame": frame, "mask": text.attention_mask},
+        every=options.every,
+        num_samples=300,
+        num_selection_samples=16,
+        stop=sj.StopAtRadii(TOKENS),
+    )
     shares = (f"{100 * share:.1f}" for share in run.certified_accuracy(TOKENS))
     timing.print_table(["Replaced tokens", *map(str, TOKENS)], [["Certified accuracy", *shares]])
 

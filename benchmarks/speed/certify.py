@@ -92,9 +92,16 @@ def dataset(model: nnx.Module, shape: tuple[int, ...], stop: Any) -> Contender:
         inputs, labels = np.resize(x, (size, *shape)), np.zeros(size, int)
         with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
             run = sj.certify_dataset(
-                KEY, model, inputs, labels, NOISE,
-                path=f"{folder}/log", num_samples=1000, stop=stop, progress=False,
-            )  # fmt: skip
+                KEY,
+                model,
+                inputs,
+                labels,
+                NOISE,
+                path=f"{folder}/log",
+                num_samples=1000,
+                stop=stop,
+                progress=False,
+            )
         return int(run.num_samples.sum()) + 100 * size
 
     each = certified(4) / 4

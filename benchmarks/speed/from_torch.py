@@ -25,9 +25,13 @@ class ViT(torch.nn.Module):
 
         super().__init__()
         config = ViTConfig(
-            hidden_size=192, num_attention_heads=3, intermediate_size=768, num_hidden_layers=6,
-            image_size=32, patch_size=4,
-        )  # fmt: skip
+            hidden_size=192,
+            num_attention_heads=3,
+            intermediate_size=768,
+            num_hidden_layers=6,
+            image_size=32,
+            patch_size=4,
+        )
         self.network = ViTForImageClassification(config)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:

@@ -61,11 +61,17 @@ def main() -> None:
         data = replay_data(options.published / "cifar10" / f"gaussian-{sigma}.tsv", sigma)
         full, *stopped = (
             sj.certify_dataset(
-                KEY, replay_model, *data, sj.Gaussian(sigma), every=options.every, stop=stop,
-                batch_size=16384, progress=False,
+                KEY,
+                replay_model,
+                *data,
+                sj.Gaussian(sigma),
+                every=options.every,
+                stop=stop,
+                batch_size=16384,
+                progress=False,
             )
             for stop in (None, *questions(sigma).values())
-        )  # fmt: skip
+        )
         for (question, stop), early in zip(questions(sigma).items(), stopped, strict=True):
             saved = samples(full) / samples(early)
             cells.setdefault(question, []).append(f"{saved:.1f}x, {cost(stop, full, early)}")

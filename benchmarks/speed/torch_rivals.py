@@ -50,9 +50,14 @@ def art(model: torch.nn.Module, shape: tuple[int, ...], batch: int) -> Contender
     x = np.random.default_rng(0).random((1, *shape), np.float32)
     classes = model.cpu().eval()(torch.from_numpy(x)).shape[1]
     smoothed = PyTorchRandomizedSmoothing(
-        model, torch.nn.CrossEntropyLoss(), shape, classes,
-        sample_size=SELECTION, scale=SIGMA, alpha=ALPHA,
-    )  # fmt: skip
+        model,
+        torch.nn.CrossEntropyLoss(),
+        shape,
+        classes,
+        sample_size=SELECTION,
+        scale=SIGMA,
+        alpha=ALPHA,
+    )
 
     def run(n: int) -> int:
         smoothed.certify(x, n=n, batch_size=batch)

@@ -42,10 +42,17 @@ def certify(options: argparse.Namespace) -> None:
     for name, model in contenders(options).items():
         most = options.alone if name == "pipeline" else SAMPLES
         runs[name] = run = sj.certify_dataset(
-            KEY, model, *test, NOISE, path=options.results / f"{recipe(options)}-{name}.tsv",
-            every=options.every, num_samples=most, num_selection_samples=SELECTION,
-            stop=sj.StopAtRadii(radii), chunk_size=10,
-        )  # fmt: skip
+            KEY,
+            model,
+            *test,
+            NOISE,
+            path=options.results / f"{recipe(options)}-{name}.tsv",
+            every=options.every,
+            num_samples=most,
+            num_selection_samples=SELECTION,
+            stop=sj.StopAtRadii(radii),
+            chunk_size=10,
+        )
         samples, seconds = np.sum(run.num_samples + SELECTION), run.time.sum()
         print(f"{name}: {samples:,} samples, {seconds:.0f} s, stages {run.stage_shares}")
     compare(runs | {log.stem: sj.read_run(log).select(run.index) for log in logs}, radii)

@@ -93,9 +93,16 @@ def evaluate(
         sj.models.save(path, model, NOISE)
     held_out = data.test if seed else [part[fashion.VALIDATION] for part in data.train]
     return sj.certify_dataset(
-        key, sj.models.load(path).model, *held_out, NOISE, path=path.with_suffix(".tsv"),
-        every=10 if seed else 4, num_samples=10_000, share_noise=True, progress=False,
-    )  # fmt: skip
+        key,
+        sj.models.load(path).model,
+        *held_out,
+        NOISE,
+        path=path.with_suffix(".tsv"),
+        every=10 if seed else 4,
+        num_samples=10_000,
+        share_noise=True,
+        progress=False,
+    )
 
 
 def tune(run: Callable[..., sj.Run], method: str) -> str:

@@ -3,6 +3,7 @@
 JAX documents errors on a TPU of up to 4,034 ulps for `log`, 1,772 for `expm1`, 302 for `ndtri`,
 198 for a reciprocal and 157 for `erfc`. That is enough to overstate a radius. These functions rely
 only on bit operations, additions, multiplications and the square root, which is within 3 ulps.
+Each takes a power of two out of its argument, which is exact, and uses a polynomial for the rest.
 They are differentiable and pass NaN on. Float64 keeps its dtype, but is no more accurate.
 """
 
@@ -15,15 +16,25 @@ from jax.typing import ArrayLike
 # log 2 in two parts. The first has so few bits that its product with an exponent is exact.
 _LOG_2_HIGH = 22713 / 2**15
 _LOG_2_LOW = math.log(2) - _LOG_2_HIGH
-_SQRT_HALF_BITS = 0x3F3504F3
+_SQRT_HALF_BITS = 0x3F3504F3  # sqrt(1/2) as a float32.
+_MANTISSA_BITS = 23
+_EXPONENT_BIAS = 127
+_LARGEST_EXP = 87  # Beyond it, exp(x) or exp(-x) leaves the normal range of float32.
 
 # Polynomials, highest power first.
 # A minimax fit of (log(1 + f) - f) / f^2 for 1 + f from sqrt(1/2) to sqrt(2). The logarithm's
 # relative error is 4e-9.
 _LOG = (
-    -0.0762185924, 0.129044996, -0.132429865, 0.141818135, -0.166090812, 0.200019746,
-    -0.250015831, 0.333333257, -0.499999883,
-)  # fmt: skip
+    -0.0762185924,
+    0.129044996,
+    -0.132429865,
+    0.141818135,
+    -0.166090812,
+    0.200019746,
+    -0.250015831,
+    0.333333257,
+    -0.499999883,
+)
 # Taylor's series of (exp(r) - 1 - r) / r^2.
 _EXP = tuple(1 / math.factorial(power) for power in range(8, 1, -1))
 # A minimax fit of -Phi^-1(exp(-w) / 2) / w as a ratio of polynomials in sqrt(w + 1/2). Its relative
@@ -52,6 +63,7 @@ def log1p(x: jax.Array) -> jax.Array:
     """log(1 + x), for x above -1 and up to 2^126."""
     exponent = _nearest_exponent(1 + x)
     shrink = _power_of_two(-exponent, x)
+    # This is (1 + x) shrink - 1, in an order that keeps the digits of a small x.
     return _log_from_parts(exponent, x * shrink + (shrink - 1))
 
 
@@ -80,7 +92,7 @@ def normal_quantile(w: jax.Array) -> jax.Array:
 def normal_depth(z: jax.Array) -> jax.Array:
     """-log(2 Phi(-z)), which inverts `normal_quantile`. It levels off at z = 12."""
     z = jnp.where(z > 12, 12, z)
-    w = 0.5 * z * z + log1p(z)
+    w = 0.5 * z * z + log1p(z)  # A first guess, from the shape of the tail.
     for _ in range(2):  # Newton's method, which does not need an accurate division.
         reached, slope = jax.jvp(normal_quantile, (w,), (jnp.ones_like(w),))
         w += (z - reached) / slope
@@ -102,11 +114,15 @@ def normal_score(p: jax.Array) -> jax.Array:
 
 def _nearest_exponent(x: jax.Array) -> jax.Array:
     """The integer k that puts x / 2^k between sqrt(1/2) and sqrt(2)."""
-    return (jax.lax.bitcast_convert_type(x.astype(jnp.float32), jnp.int32) - _SQRT_HALF_BITS) >> 23
+    # Positive floats are ordered as their bits are, and each doubling adds one to the exponent.
+    bits = jax.lax.bitcast_convert_type(x.astype(jnp.float32), jnp.int32)
+    return (bits - _SQRT_HALF_BITS) >> _MANTISSA_BITS
 
 
 def _power_of_two(k: jax.Array, like: jax.Array) -> jax.Array:
-    return jax.lax.bitcast_convert_type((k + 127) << 23, jnp.float32).astype(like.dtype)
+    """2^k exactly, in the type of `like`."""
+    bits = (k + _EXPONENT_BIAS) << _MANTISSA_BITS
+    return jax.lax.bitcast_convert_type(bits, jnp.float32).astype(like.dtype)
 
 
 def _log_from_parts(exponent: jax.Array, f: jax.Array) -> jax.Array:
@@ -117,13 +133,16 @@ def _log_from_parts(exponent: jax.Array, f: jax.Array) -> jax.Array:
 
 def _exp_parts(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """2^k, r and exp(r) - 1 - r, where x = k log 2 + r and |r| is at most log(2) / 2."""
-    x = jnp.where(jnp.abs(x) > 87, 87 * jnp.sign(x), x)
+    x = jnp.where(jnp.abs(x) > _LARGEST_EXP, _LARGEST_EXP * jnp.sign(x), x)
     k = jnp.floor(x * (1 / math.log(2)) + 0.5)
     r = x - k * _LOG_2_HIGH - k * _LOG_2_LOW
-    return _power_of_two(k.astype(jnp.int32), x), r, r * r * _horner(_EXP, r)
+    power = _power_of_two(k.astype(jnp.int32), x)
+    remainder = r * r * _horner(_EXP, r)
+    return power, r, remainder
 
 
 def _horner(coefficients: tuple[float, ...], x: jax.Array) -> jax.Array:
+    """The polynomial with these coefficients, highest power first."""
     total = coefficients[0] * x + coefficients[1]
     for coefficient in coefficients[2:]:
         total = total * x + coefficient

@@ -2,6 +2,9 @@
 
 These are formulas, accurate to rounding in either direction. To go from votes to a radius that
 errs on the safe side, use `radius_from_counts`.
+
+Each public function checks those of its arguments that are concrete, and calls a compiled one. A
+traced argument cannot raise, so there a wrong value gives NaN.
 """
 
 from collections.abc import Callable
@@ -42,7 +45,7 @@ def gaussian_shift_bound(p: ArrayLike, distance: ArrayLike, sigma: ArrayLike) ->
     """
     check_positive("sigma", sigma)
     if not is_traced(distance):
-        with jax.ensure_compile_time_eval():
+        with jax.ensure_compile_time_eval():  # Under a caller's `jit`, even a constant is traced.
             if jnp.any(as_float(distance) < 0):
                 raise ValueError(f"`distance` is a length and cannot be negative: {distance}.")
     return _shift_bound(as_float(p), as_float(distance), as_float(sigma))
@@ -56,11 +59,11 @@ def _shift_bound(p: jax.Array, distance: jax.Array, sigma: jax.Array) -> Interva
     certain = (p == 0) | (p == 1)
     z = ndtri(jnp.where(certain, 0.5, p))
     shift = distance / sigma
-    lower, upper = (
-        jnp.where(valid, jnp.where(certain, p, ndtr(moved)), jnp.nan)
-        for moved in (z - shift, z + shift)
-    )
-    return Interval(lower, upper)
+
+    def probability_at(score: jax.Array) -> jax.Array:
+        return jnp.where(valid, jnp.where(certain, p, ndtr(score)), jnp.nan)
+
+    return Interval(lower=probability_at(z - shift), upper=probability_at(z + shift))
 
 
 def certified_radius(
@@ -89,16 +92,15 @@ def certified_radius(
 
 @jax.jit
 def _radius(p_top: jax.Array, sigma: jax.Array, p_rival: jax.Array | None) -> jax.Array:
-    given = p_rival is not None
-    p_top, sigma, rival = jnp.broadcast_arrays(
-        p_top, sigma, 1 - p_top if p_rival is None else p_rival
-    )
+    rival = 1 - p_top if p_rival is None else p_rival
+    p_top, sigma, rival = jnp.broadcast_arrays(p_top, sigma, rival)
     valid = (p_top >= 0) & (p_top <= 1) & (rival >= 0) & (rival <= 1) & (sigma > 0)
     leads = p_top > rival
     unbounded = leads & ((p_top == 1) | (rival == 0))
     finite = valid & leads & ~unbounded
+    # Elsewhere `ndtri` gets 1/2, which gives the radius 0 and keeps the gradients finite.
     z = ndtri(jnp.where(finite, p_top, 0.5))
-    if given:
+    if p_rival is not None:
         z = (z - ndtri(jnp.where(finite, rival, 0.5))) / 2
     return jnp.where(valid, jnp.where(unbounded, jnp.inf, sigma * z), jnp.nan)
 
@@ -121,7 +123,7 @@ def shift_log_likelihood_ratio(
         One value for each observation.
     """
     check_positive("sigma", sigma)
-    return _log_likelihood_ratio(*map(as_float, (z, mean, delta, sigma)))
+    return _log_likelihood_ratio(as_float(z), as_float(mean), as_float(delta), as_float(sigma))
 
 
 @jax.jit
@@ -152,7 +154,10 @@ def worst_case_classifier(
         A model from `[batch, *x.shape]` to `[batch, 2]`.
     """
     check_positive("sigma", sigma)
-    x, delta, sigma, p = map(as_float, (x, delta, sigma, p))
+    x = as_float(x)
+    delta = as_float(delta)
+    sigma = as_float(sigma)
+    p = as_float(p)
     if delta.shape != x.shape:
         raise ValueError(f"`delta` must have the shape of `x`, {x.shape}, not {delta.shape}.")
     length = jnp.sqrt(jnp.sum(jnp.square(delta / jnp.broadcast_to(sigma, x.shape))))
@@ -160,7 +165,9 @@ def worst_case_classifier(
         raise ValueError("`delta` must not be zero: it gives the half-space its direction.")
     if not is_traced(p) and not 0 <= p <= 1:
         raise ValueError(f"`p` must be a probability, from 0 to 1, not {p}.")
+    # At `x`, the log likelihood ratio is normal, with mean -length^2 / 2 and deviation `length`.
     threshold = length * ndtri(p) - length**2 / 2
+    # A `Partial` is a pytree, so the model can be an argument of `jit` and be differentiated.
     return jax.tree_util.Partial(_half_space, x, delta, sigma, threshold)
 
 

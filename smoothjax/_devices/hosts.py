@@ -1,4 +1,9 @@
-"""Arrays on the host, and agreement between the processes of one job."""
+"""Arrays on the host, and agreement between the processes of one job.
+
+In a job on several hosts, every process runs the same Python. Whatever they exchange is a
+collective operation: one that a process skips leaves the others waiting for ever. The exchanges
+run under no ambient mesh, since JAX's helpers make a mesh of their own.
+"""
 
 import hashlib
 import json
@@ -21,14 +26,13 @@ def to_numpy(array: object) -> np.ndarray:
 
     One that is split between processes is gathered, so all of them must ask for it together.
     """
-    if isinstance(array, jax.Array) and is_key(array):
-        array = jax.random.key_data(array)
-    if isinstance(array, jax.Array) and not (
-        array.is_fully_addressable or array.is_fully_replicated
-    ):
-        return multihost_utils.process_allgather(array, tiled=True)
-    if isinstance(array, list | tuple) and array and hasattr(array[0], "__dlpack__"):
-        array = list(map(from_tensor, array))
+    if isinstance(array, jax.Array):
+        words = jax.random.key_data(array) if is_key(array) else array
+        if not (words.is_fully_addressable or words.is_fully_replicated):
+            return multihost_utils.process_allgather(words, tiled=True)
+        array = words
+    elif isinstance(array, list | tuple) and array and hasattr(array[0], "__dlpack__"):
+        array = list(map(from_tensor, array))  # NumPy cannot stack tensors that are on a GPU.
     return np.asarray(from_tensor(array))
 
 
@@ -36,7 +40,8 @@ def broadcast_array(array: np.ndarray) -> np.ndarray:
     """Gives every JAX process the first one's array. All pass one of its shape and type.
 
     It travels as bytes, so that no bit changes. Each is widened to int32, since a broadcast of
-    uint8 can hang between CPU processes on JAX 0.12.
+    uint8 can hang between CPU processes on JAX 0.12. `tests/training/test_devices.py` runs it
+    between real processes.
     """
     data = array.ravel().view(np.uint8)
     with jax.set_mesh(None):
@@ -50,6 +55,7 @@ def broadcast_array(array: np.ndarray) -> np.ndarray:
 def broadcast(value: Result) -> Result:
     """Gives every JAX process the first one's value, which must suit JSON."""
     data = np.frombuffer(json.dumps(value).encode(), np.uint8)
+    # The others must first learn its size, to pass an array of the same shape.
     size = int(broadcast_array(np.array(len(data), np.int64)))
     return json.loads(broadcast_array(np.resize(data, size)).tobytes())
 
@@ -61,14 +67,23 @@ def on_first_process(action: Callable[[], Result]) -> Result | None:
     """
     if jax.process_count() == 1:
         return action()
-    result, failure = None, None
+    result = None
+    failure = None
     try:
-        result = action() if jax.process_index() == 0 else None
+        if jax.process_index() == 0:
+            result = action()
     except Exception as error:
         failure = error
-    if report := broadcast(failure and [isinstance(failure, OSError), str(failure)]):
-        from_disk, message = report
-        raise failure or (OSError if from_disk else ValueError)(message)
+
+    report = None
+    if failure is not None:
+        report = {"from_disk": isinstance(failure, OSError), "message": str(failure)}
+    report = broadcast(report)
+    if failure is not None:
+        raise failure
+    if report is not None:
+        kind = OSError if report["from_disk"] else ValueError
+        raise kind(report["message"])
     return result
 
 
@@ -82,8 +97,10 @@ def digest(arrays: Iterable[object]) -> str:
 
 def spans_processes(mesh: object) -> bool:
     """Whether there are several JAX processes, and all of them have devices in the mesh."""
-    devices = mesh.devices.flat if isinstance(mesh, Mesh) else ()
-    return len({device.process_index for device in devices}) == jax.process_count() > 1
+    if not isinstance(mesh, Mesh) or jax.process_count() == 1:
+        return False
+    processes = {device.process_index for device in mesh.devices.flat}
+    return len(processes) == jax.process_count()
 
 
 def check_same_everywhere(mesh: object, **arrays: object) -> None:
@@ -91,13 +108,16 @@ def check_same_everywhere(mesh: object, **arrays: object) -> None:
     if not spans_processes(mesh):
         return
 
-    def own(tree: object) -> list[object]:
-        return [x for x in jax.tree.leaves(tree) if getattr(x, "is_fully_addressable", True)]
+    def held_here(tree: object) -> list[object]:
+        """An array that is split between the processes is one array, and cannot differ."""
+        leaves = jax.tree.leaves(tree)
+        return [leaf for leaf in leaves if getattr(leaf, "is_fully_addressable", True)]
 
-    text = "".join(digest(own(tree)) for tree in arrays.values())
+    text = "".join(digest(held_here(tree)) for tree in arrays.values())
     with jax.set_mesh(None):
         found = multihost_utils.process_allgather(np.frombuffer(text.encode(), np.uint8))
-    same = (found == found[0]).all(0).reshape(len(arrays), -1).all(1)
+    digests = found.reshape(len(found), len(arrays), -1)  # [processes, arrays, characters]
+    same = (digests == digests[0]).all(axis=(0, 2))
     if not same.all():
         names = ", ".join(f"`{name}`" for name, ok in zip(arrays, same, strict=True) if not ok)
         raise ValueError(

@@ -1,4 +1,9 @@
-"""Where a call runs: which devices hold its arrays, and how they split its rows."""
+"""Where a call runs: which devices hold its arrays, and how they split its rows.
+
+Code that runs on each replica is written once, with `Layout.replica` and `Layout.total`. Where each
+device is a replica, `spread` runs it under `shard_map`. Where a replica is a group of devices with
+the weights split between them, it runs under a `vmap` that the compiler lays along the other axes.
+"""
 
 import contextlib
 import dataclasses
@@ -34,15 +39,19 @@ class Layout:
 
     @property
     def replicas(self) -> int:
-        return math.prod(self.mesh.shape[axis] for axis in self.axes) if self.mesh else 1
+        if self.mesh is None:
+            return 1
+        return math.prod(self.mesh.shape[axis] for axis in self.axes)
 
     @classmethod
     def around(cls, weights: object, mesh: Mesh | None) -> Self:
         """Leaves the weights as they are split, and the division of the work to the compiler."""
-        if (chosen := choose_mesh(weights, mesh)) is None:
+        chosen = choose_mesh(weights, mesh)
+        if chosen is None:
             return cls()
         taken = split_axes(map(mesh_sharding, jax.tree.leaves(weights)))
-        return cls(chosen, tuple(a for a in chosen.axis_names if a not in taken), manual=False)
+        free = tuple(axis for axis in chosen.axis_names if axis not in taken)
+        return cls(chosen, free, manual=False)
 
     def with_automatic_axes(self) -> Self:
         """The same with axes along which the compiler divides any code."""
@@ -56,14 +65,18 @@ class Layout:
         """Puts arrays on the mesh. Those that are split stay split, unless it is `manual`."""
         if not isinstance(self.mesh, Mesh):
             return tree
-        return (place if self.manual else keep_split)(tree, self.mesh)
+        if self.manual:
+            return place(tree, self.mesh)
+        return keep_split(tree, self.mesh)
 
     def put_rows(self, batch: Tree) -> Tree:
         """Splits the rows between the replicas. If they do not divide, each gets all."""
         if not isinstance(self.mesh, Mesh):
             return batch
-        divides = self.axes and len(jax.tree.leaves(batch)[0]) % self.replicas == 0
-        return place(batch, self.mesh, PartitionSpec(self.axes) if divides else None)
+        rows = len(jax.tree.leaves(batch)[0])
+        if self.axes and rows % self.replicas == 0:
+            return place(batch, self.mesh, PartitionSpec(self.axes))
+        return place(batch, self.mesh)
 
     def replica(self) -> jax.Array | int:
         """Which replica this is, inside `spread`."""
@@ -73,6 +86,7 @@ class Layout:
         """Keeps an array that differs between the replicas on each one's own devices."""
         if self.manual or self.replicas == 1:
             return array
+        # The `vmap` in `spread` adds the replicas' axes to this constraint.
         return jax.lax.with_sharding_constraint(array, PartitionSpec())
 
     def total(self, tree: Tree) -> Tree:
@@ -83,29 +97,42 @@ class Layout:
         """Runs a function on each replica, under `jit`. All must return the same result."""
         if self.mesh is None:
             return function(*arguments)
-        whole = PartitionSpec()
         if self.manual:
-            # The traced model has no marks of which values vary by device, so none is checked.
-            return jax.shard_map(
-                function, mesh=self.mesh, in_specs=whole, out_specs=whole, check_vma=False
-            )(*jax.tree.map(_gathered, arguments))
+            return self._on_each_device(function, arguments)
+        return self._on_each_group(function, arguments)
 
-        def mapped(*arguments: object) -> Tree:
+    def _on_each_device(self, function: Callable[..., Tree], arguments: tuple) -> Tree:
+        whole = PartitionSpec()
+        # The traced model has no marks of which values vary by device, so none is checked.
+        mapped = jax.shard_map(
+            function, mesh=self.mesh, in_specs=whole, out_specs=whole, check_vma=False
+        )
+        return mapped(*jax.tree.map(_gathered, arguments))
+
+    def _on_each_group(self, function: Callable[..., Tree], arguments: tuple) -> Tree:
+        assert self.mesh is not None
+        whole = PartitionSpec()
+
+        def on_each_replica(*arguments: object) -> Tree:
             if self.replicas == 1:
-                return function(*arguments)
-            return jax.vmap(
-                lambda: function(*arguments), out_axes=None, axis_size=self.replicas,
-                axis_name=_REPLICA, spmd_axis_name=self.axes,
-            )()  # fmt: skip
-
-        def automatic(*arguments: object) -> Tree:
-            return jax.lax.with_sharding_constraint(mapped(*arguments), whole)
+                result = function(*arguments)
+            else:
+                # No argument is mapped. The replicas differ only through `replica`.
+                result = jax.vmap(
+                    lambda: function(*arguments),
+                    out_axes=None,
+                    axis_size=self.replicas,
+                    axis_name=_REPLICA,
+                    spmd_axis_name=self.axes,
+                )()
+            return jax.lax.with_sharding_constraint(result, whole)
 
         mesh = self.mesh.abstract_mesh
         with jax.sharding.use_abstract_mesh(mesh):
             if AxisType.Explicit not in mesh.axis_types:
-                return automatic(*arguments)
-            return jax.sharding.auto_axes(automatic, out_sharding=whole)(*arguments)
+                return on_each_replica(*arguments)
+            # Under explicit axes, JAX would want a sharding stated for many of the operations.
+            return jax.sharding.auto_axes(on_each_replica, out_sharding=whole)(*arguments)
 
     def context(self) -> contextlib.AbstractContextManager:
         """Makes the mesh the ambient one, in place of any other, outside `jit`."""
@@ -125,14 +152,18 @@ def choose_mesh(
     `traced` call the weights show no devices, so the caller's mesh comes first.
     """
     check_mesh(mesh)
-    placed = [s for s in map(mesh_sharding, jax.tree.leaves(weights)) if s is not None]
-    split = [s for s in placed if split_axes([s])]
+    shardings = map(mesh_sharding, jax.tree.leaves(weights))
+    placed = [sharding for sharding in shardings if sharding is not None]
+    split = [sharding for sharding in placed if split_axes([sharding])]
     if split and mesh is not None and not traced:
         _check_same_devices(split[0], mesh)
         mesh = None
     ambient = jax.sharding.get_abstract_mesh() if traced else jax.sharding.get_mesh()
-    meshes = [mesh, *(s.mesh for s in split + placed), *others, ambient]
-    return next((m for m in meshes if m is not None and not m.empty), None)
+    of_weights = [sharding.mesh for sharding in split + placed]
+    for candidate in [mesh, *of_weights, *others, ambient]:
+        if candidate is not None and not candidate.empty:
+            return candidate
+    return None
 
 
 def check_mesh(mesh: object) -> None:
@@ -154,8 +185,11 @@ def mover(layout: Layout, arrays: object) -> Callable[[Tree], Tree]:
     """A function that puts arrays where the call runs. Weights that are split stay split."""
     if isinstance(layout.mesh, Mesh):
         return layout.put
-    leaves = (x for x in jax.tree.leaves(arrays) if isinstance(x, jax.Array) and x.committed)
-    return functools.partial(jax.device_put, device=next((x.sharding for x in leaves), None))
+    # Without a mesh, the call runs where the user has put an array, or else on the default device.
+    for leaf in jax.tree.leaves(arrays):
+        if isinstance(leaf, jax.Array) and leaf.committed:
+            return functools.partial(jax.device_put, device=leaf.sharding)
+    return jax.device_put
 
 
 def home_device(inputs: object, mesh: object) -> jax.Device | None:

@@ -24,13 +24,12 @@ def place(tree: Tree, mesh: Mesh, spec: PartitionSpec | None = None) -> Tree:
     sharding = NamedSharding(mesh, spec or PartitionSpec())
 
     def put(leaf: ArrayLike) -> jax.Array:
-        there = isinstance(leaf, jax.Array) and leaf.sharding.device_set == sharding.device_set
-        if there or sharding.is_fully_addressable:
+        on_these = isinstance(leaf, jax.Array) and leaf.sharding.device_set == sharding.device_set
+        if on_these or sharding.is_fully_addressable:
             return jax.device_put(leaf, sharding)
         whole = to_numpy(leaf)
-        return _typed_like(
-            leaf, jax.make_array_from_callback(whole.shape, sharding, whole.__getitem__)
-        )
+        placed = jax.make_array_from_callback(whole.shape, sharding, lambda part: whole[part])
+        return _typed_like(leaf, placed)
 
     with jax.set_mesh(None):
         return jax.tree.map(put, tree)
@@ -43,7 +42,9 @@ def keep_split(tree: Tree, mesh: Mesh) -> Tree:
         old = mesh_sharding(leaf)
         if old is None or not split_axes([old]) or old.mesh.shape != mesh.shape:
             return place(leaf, mesh)
-        return leaf if old.mesh == mesh else place(leaf, mesh, old.spec)
+        if old.mesh == mesh:
+            return leaf
+        return place(leaf, mesh, old.spec)  # Such as from explicit axes to automatic ones.
 
     return jax.tree.map(put, tree)
 
@@ -67,19 +68,22 @@ def put_like(old: jax.Array, values: np.ndarray) -> jax.Array:
 
 def mesh_sharding(array: object) -> NamedSharding | None:
     """The sharding of an array that is on a mesh."""
-    sharding = getattr(jax.typeof(array) if is_traced(array) else array, "sharding", None)
-    return sharding if isinstance(sharding, NamedSharding) and not sharding.mesh.empty else None
+    if is_traced(array):  # It has no devices, but its type may have a sharding.
+        array = jax.typeof(array)
+    sharding = getattr(array, "sharding", None)
+    if isinstance(sharding, NamedSharding) and not sharding.mesh.empty:
+        return sharding
+    return None
 
 
 def split_axes(shardings: Iterable[object]) -> set[str]:
     """The axes of more than one device along which the shardings split anything."""
-    return {
-        axis
-        for sharding in shardings
-        if isinstance(sharding, NamedSharding)
-        for axis in jax.tree.leaves(tuple(sharding.spec))
-        if sharding.mesh.shape.get(axis, 1) > 1
-    }
+    axes: set[str] = set()
+    for sharding in shardings:
+        if isinstance(sharding, NamedSharding):
+            named = jax.tree.leaves(tuple(sharding.spec))  # An entry is None, a name or several.
+            axes.update(axis for axis in named if sharding.mesh.shape.get(axis, 1) > 1)
+    return axes
 
 
 def _typed_like(old: object, array: ArrayLike) -> jax.Array:

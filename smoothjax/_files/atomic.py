@@ -1,4 +1,8 @@
-"""Files that are written whole or not at all, and only by a job that still holds its leases."""
+"""Files that are written whole or not at all, and only by a job that still holds its leases.
+
+The data goes to a hidden partial file in the same folder, which is then renamed. A kill therefore
+leaves the old file or the new one. `locks.py` says what a lease is.
+"""
 
 import contextlib
 import glob
@@ -10,6 +14,7 @@ from pathlib import Path
 
 PathLike = str | os.PathLike
 LEASES: dict[Path, bytes] = {}  # The lease files that this process took, with what it wrote there.
+_TOKEN_BYTES = 8  # Of the random part of a partial file's name.
 
 
 @contextlib.contextmanager
@@ -23,20 +28,25 @@ def writing(path: PathLike, comfort: str) -> Iterator[None]:
 
 def check_leases() -> None:
     """Raises if another job has taken over a file of this one. Call it before each write."""
-    for file, claim in list(LEASES.items()):
-        with contextlib.suppress(FileNotFoundError):
-            if file.read_bytes() == claim:
-                continue
-        raise ValueError(
-            f"This job has lost the lock file {file}, as happens while one is suspended, so it "
-            "writes nothing more. Another may have taken over. Repeat the call to go on."
-        )
+    for file, claim in list(LEASES.items()):  # A copy, since another thread may take a lease.
+        if not _holds(file, claim):
+            raise ValueError(
+                f"This job has lost the lock file {file}, as happens while one is suspended, so it "
+                "writes nothing more. Another may have taken over. Repeat the call to go on."
+            )
+
+
+def _holds(file: Path, claim: bytes) -> bool:
+    try:
+        return file.read_bytes() == claim
+    except FileNotFoundError:
+        return False
 
 
 def write_atomically(path: PathLike, data: bytes) -> None:
     """Replaces the file in one step, once the data is on the disk."""
-    real = Path(path).expanduser().resolve()
-    partial = real.with_name(f".{real.name}.{secrets.token_hex(8)}.partial")
+    real = Path(path).expanduser().resolve()  # So that a link stays a link.
+    partial = real.with_name(f".{real.name}.{secrets.token_hex(_TOKEN_BYTES)}.partial")
     with writing(path, "Any earlier file of that name is intact."):
         real.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -57,5 +67,6 @@ def write_atomically(path: PathLike, data: bytes) -> None:
 def clear_partials(path: Path) -> None:
     """Deletes what earlier writers of this file left unfinished. The caller holds its lock."""
     real = path.resolve()
-    for partial in real.parent.glob(f".{glob.escape(real.name)}.{'[0-9a-f]' * 16}.partial"):
+    any_token = "[0-9a-f]" * (2 * _TOKEN_BYTES)
+    for partial in real.parent.glob(f".{glob.escape(real.name)}.{any_token}.partial"):
         partial.unlink(missing_ok=True)

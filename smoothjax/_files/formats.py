@@ -1,4 +1,8 @@
-"""Files that carry a format version, and the settings that a resumed one must match."""
+"""Files that carry a format version, and the settings that a resumed one must match.
+
+Everything that the library stores is JSON with a `Format`'s stamp, alone or in the header of a
+safetensors file. Nothing is pickled, so opening a file runs no code.
+"""
 
 import contextlib
 import dataclasses
@@ -17,7 +21,8 @@ import safetensors.numpy
 from smoothjax._files.atomic import PathLike, write_atomically
 from smoothjax._version import __version__
 
-_SMALL_SEEDS = 10**6
+_SMALL_SEEDS = 10**6  # Anyone could guess these, so there is nothing to hide.
+_MOST_PROBLEMS = 5  # That one message lists.
 
 
 class Format(NamedTuple):
@@ -38,7 +43,8 @@ class Format(NamedTuple):
         """Reads stamped JSON."""
         try:
             content = json.loads(text)
-            known, newer = content["format"] == self.name, content["format_version"] > self.version
+            known = content["format"] == self.name
+            newer = content["format_version"] > self.version
         except (KeyError, TypeError, ValueError):
             known = False
         if not known:
@@ -48,16 +54,20 @@ class Format(NamedTuple):
                 f"{path} has format version {content['format_version']}, but this release reads "
                 f"up to {self.version}. Upgrade smoothjax."
             )
-        kinds = self.required if isinstance(self.required, Mapping) else {}
-        problems = [f"`{key}` is missing" for key in self.required if key not in content]
-        problems += [
-            f"`{key}` must be of type {getattr(kind, '__name__', kind)}, not {content[key]!r:.40}"
-            for key, kind in kinds.items()
-            if key in content and not isinstance(content[key], kind)
-        ]
+        problems = self._problems(content)
         if problems:
             raise ValueError(f"{path} is a damaged {self.name} file: {'; '.join(problems)}.")
         return content
+
+    def _problems(self, content: Mapping[str, Any]) -> list[str]:
+        problems = [f"`{key}` is missing" for key in self.required if key not in content]
+        if not isinstance(self.required, Mapping):
+            return problems
+        for key, kind in self.required.items():
+            if key in content and not isinstance(content[key], kind):
+                name = getattr(kind, "__name__", kind)  # A union of types has no name.
+                problems.append(f"`{key}` must be of type {name}, not {content[key]!r:.40}")
+        return problems
 
 
 def read_text(path: PathLike) -> str:
@@ -81,12 +91,15 @@ def write_tensors(
 
 def read_tensors(path: PathLike) -> tuple[dict[str, np.ndarray], str]:
     """The arrays of any safetensors file, and the JSON that `write_tensors` put there, if any."""
-    if not (path := Path(path).expanduser()).is_file():
+    path = Path(path).expanduser()
+    if not path.is_file():
         raise FileNotFoundError(f"There is no file {path}.")
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            names, header = file.keys(), file.metadata() or {}
-            return {name: file.get_tensor(name) for name in names}, header.get("smoothjax", "")
+            names = file.keys()
+            tensors = {name: file.get_tensor(name) for name in names}
+            header = file.metadata() or {}
+            return tensors, header.get("smoothjax", "")
     except safetensors.SafetensorError as error:
         raise ValueError(
             f"{path} is not a whole safetensors file ({error}). Pickles, such as .pt and .pth "
@@ -103,9 +116,10 @@ def check_tensors(found: Mapping[str, Any], wanted: Mapping[str, Any], path: Pat
         if name in found and found[name].shape != tensor.shape
     ]
     problems += [f"{name} is not expected" for name in found if name not in wanted]
+    if len(problems) > _MOST_PROBLEMS:
+        problems = [*problems[:_MOST_PROBLEMS], f"and {len(problems) - _MOST_PROBLEMS} more"]
     if problems:
-        more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
-        raise ValueError(f"{path} does not fit the model: {'; '.join(problems[:5])}{more}.")
+        raise ValueError(f"{path} does not fit the model: {'; '.join(problems)}.")
 
 
 def describe(value: Any) -> dict[str, Any] | None:
@@ -115,8 +129,10 @@ def describe(value: Any) -> dict[str, Any] | None:
 
     def plain(name: str) -> Any:
         array = np.asarray(getattr(value, name))
-        # Going through text gives the shortest number that is still the same float32.
-        return (array.astype(str).astype(float) if array.dtype.kind == "f" else array).tolist()
+        if array.dtype.kind == "f":
+            # Going through text gives the shortest number that is still the same float32.
+            array = array.astype(str).astype(float)
+        return array.tolist()
 
     names = [field.name for field in dataclasses.fields(value) if field.init]
     return {"kind": type(value).__name__, **{name: plain(name) for name in names}}
@@ -126,7 +142,10 @@ def describe_seed(seed: int) -> int | str:
     """A small seed as it is. Any other may be secret, so it gives a slow fingerprint."""
     if 0 <= seed < _SMALL_SEEDS:
         return seed
-    return hashlib.pbkdf2_hmac("sha256", str(seed).encode(), b"smoothjax", 100_000, 8).hex()
+    fingerprint = hashlib.pbkdf2_hmac(
+        "sha256", str(seed).encode(), salt=b"smoothjax", iterations=100_000, dklen=8
+    )
+    return fingerprint.hex()
 
 
 def versions() -> dict[str, str]:

@@ -1,4 +1,8 @@
-"""Keeping a second writer away from a file, on any file system."""
+"""Keeping a second writer away from a file, on any file system.
+
+Where it can, the operating system holds a lock. Some clusters' file systems have none. There a
+writer holds a lease: a file that it keeps renewing, and that another may take over once it stops.
+"""
 
 import contextlib
 import errno
@@ -28,15 +32,17 @@ def locked(path: PathLike) -> Iterator[None]:
         OSError: If the folder cannot be written.
     """
     real = Path(path).expanduser().resolve()
-    lock, lease = (real.with_name(f".{real.name}.{kind}") for kind in ("lock", "lease"))
+    lock = real.with_name(f".{real.name}.lock")
+    lease = real.with_name(f".{real.name}.lease")
     with contextlib.ExitStack() as stack:
         with writing(path, f"Its folder and the lock file {lock} must be writable."):
             real.parent.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=real.parent).close()  # An old lock file would open anyway.
+            # Tries the folder now. An old lock file would open even if nothing new can be made.
+            tempfile.TemporaryFile(dir=real.parent).close()
             # filelock's own fallback never frees the lock of a job that died on another host.
             native = filelock.FileLock(lock, fallback_to_soft=False)
             try:
-                stack.enter_context(_acquire(native, path, 0))
+                stack.enter_context(_acquire(native, path, seconds=0))
             except OSError as error:
                 if error.errno not in _NO_FLOCK:
                     raise

@@ -15,6 +15,7 @@ from smoothjax._noise.base import Bits, Noise, Shape
 from smoothjax._pytree import static_field
 
 MOST_CHANNELS = 4  # An image with more is more likely to have its channels on another axis.
+_SERIES_TERMS = 24  # Of -log(1 - x) for x up to 1/2, which leaves less than float32's rounding.
 
 
 class Hiding:
@@ -36,6 +37,7 @@ class Hiding:
         return jnp.isfinite(x).all()
 
     def for_flat_inputs(self, shape: Shape) -> Self:
+        # `draw` sees flat rows, but must know which entries are one pixel or one column.
         shaped = copy.copy(self)
         object.__setattr__(shaped, "_shape", tuple(shape))
         return shaped
@@ -81,7 +83,8 @@ class Ablation(Hiding, Noise):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if isinstance(keep := self.scale_as_given, numbers.Real) and not keep < 1:
+        keep = self.scale_as_given
+        if isinstance(keep, numbers.Real) and not keep < 1:
             raise ValueError(f"`keep` is a probability, and must be below 1, not {keep}.")
         if isinstance(self.channel_axis, numbers.Integral):
             object.__setattr__(self, "channel_axis", int(self.channel_axis))
@@ -92,15 +95,17 @@ class Ablation(Hiding, Noise):
     def draw(self, bits: Bits) -> jax.Array:
         """Returns 1 for each kept entry and 0 for each hidden one. `keep` is rounded down."""
         words = bits[0]
-        if (axis := self._channels(self._shape)) is not None:
+        axis = self._channels(self._shape)
+        if axis is not None:  # All channels take the word of the first.
             shaped = words.reshape(*words.shape[:-1], *self._shape)
             first = jax.lax.slice_in_dim(shaped, 0, 1, axis=words.ndim - 1 + axis)
             words = jnp.broadcast_to(first, shaped.shape).reshape(words.shape)
-        return (words < (self.checked_scale * 2.0**32).astype(jnp.uint32)).astype(jnp.float32)
+        threshold = (self.checked_scale * 2.0**32).astype(jnp.uint32)
+        return (words < threshold).astype(jnp.float32)
 
     def radius(self, z: jax.Array) -> jax.Array:
+        lead = erf(z * math.sqrt(0.5)) / 2  # p - 1/2
         # The margin covers a TPU's `erf` and division, and the series in the denominator.
-        lead = erf(z * math.sqrt(0.5)) / 2
         return _minus_log(lead) / _minus_log(self.checked_scale) * (1 - 1e-4)
 
     def radius_in(self, z: jax.Array, norm: float, shape: Shape) -> jax.Array:
@@ -108,8 +113,11 @@ class Ablation(Hiding, Noise):
         return self.radius(z) if norm == 0 else jnp.zeros_like(z)
 
     def covers(self, z: jax.Array, delta: jax.Array) -> jax.Array:
-        changed, axis = delta != 0, self._channels(delta.shape)
-        count = (changed if axis is None else changed.any(axis)).sum(dtype=z.dtype)
+        changed = delta != 0
+        axis = self._channels(delta.shape)
+        if axis is not None:
+            changed = changed.any(axis)
+        count = changed.sum(dtype=z.dtype)
         return (count < self.radius(z)) & ~jnp.isnan(delta).any()
 
     def check_input_shape(self, shape: Shape) -> None:
@@ -129,23 +137,30 @@ class Ablation(Hiding, Noise):
         return jnp.where(keep < 1, keep, jnp.nan)
 
     def _channels(self, shape: Shape) -> int | None:
+        """The axis whose entries are one feature, counted from the front, if there is one."""
         if self.channel_axis == "auto":
             return 2 if len(shape) == 3 else None
-        return None if self.channel_axis is None or not shape else self.channel_axis % len(shape)
+        if self.channel_axis is None or not shape:
+            return None
+        return self.channel_axis % len(shape)
 
 
 def check_fill(fill: object) -> float:
     """Returns a finite Python number. A whole one becomes an `int`, so 0 and 0.0 act alike."""
-    fill = fill.item() if isinstance(fill, jax.Array) and not fill.ndim else fill
+    if isinstance(fill, jax.Array) and fill.ndim == 0:
+        fill = fill.item()
     if not isinstance(fill, numbers.Real) or not abs(float(fill)) < 2**31:
         raise ValueError(f"`fill` must be one number between -2^31 and 2^31, not {fill!r}.")
-    return int(float(fill)) if float(fill).is_integer() else float(fill)
+    number = float(fill)
+    return int(number) if number.is_integer() else number
 
 
 def _minus_log(x: jax.Array) -> jax.Array:
     """-log(1 - x) for x in [0, 1), by its series. A TPU's own logarithm is too rough."""
+    # The series is slow above 1/2. There, a power of two comes out of 1 - x first.
     mantissa, exponent = jnp.frexp(jax.lax.stop_gradient(1 - x))
-    small, total = jnp.where(x > 0.5, 1 - mantissa, x), jnp.zeros_like(x)
-    for power in range(24, 0, -1):
+    small = jnp.where(x > 0.5, 1 - mantissa, x)
+    total = jnp.zeros_like(x)
+    for power in range(_SERIES_TERMS, 0, -1):
         total = (total + 1 / power) * small
     return total - jnp.where(x > 0.5, exponent.astype(x.dtype) * math.log(2), 0)

@@ -37,7 +37,8 @@ class Bands(Hiding, Noise):
         object.__setattr__(self, "fill", check_fill(self.fill))
 
     def draw(self, bits: Bits) -> jax.Array:
-        return bands_at(self, self._shape, bits[0][..., 0] % self._shape[self.axis])
+        first_word = bits[0][..., 0]
+        return bands_at(self, self._shape, first_word % self._shape[self.axis])
 
     def radius(self, z: jax.Array) -> jax.Array:
         raise ValueError(
@@ -51,7 +52,8 @@ class Bands(Hiding, Noise):
                 f"A `band` of {self.band} must fit along `axis` {self.axis} of one input, which "
                 f"has shape {shape}."
             )
-        if len(shape) == 3 and shape[self.axis] <= MOST_CHANNELS < sorted(shape)[1]:
+        has_two_long_axes = len(shape) == 3 and sorted(shape)[1] > MOST_CHANNELS
+        if has_two_long_axes and shape[self.axis] <= MOST_CHANNELS:
             raise ValueError(
                 f"`axis` {self.axis} of an input of shape {shape} looks like its channels. A patch "
                 "covers every channel, so set `axis` to the axis of the columns."
@@ -61,5 +63,8 @@ class Bands(Hiding, Noise):
 def bands_at(bands: Bands, shape: Shape, starts: jax.Array) -> jax.Array:
     """Flat masks for inputs of this shape, which are 1 in the band that begins at each start."""
     columns = jax.lax.broadcasted_iota(jnp.int32, shape, bands.axis).ravel()
-    ahead = columns[(None,) * starts.ndim] - starts.astype(jnp.int32)[..., None]
-    return (jnp.where(ahead < 0, ahead + shape[bands.axis], ahead) < bands.band).astype(jnp.float32)
+    # The new axes are explicit, since a user may have forbidden JAX to promote ranks.
+    columns = columns[(None,) * starts.ndim]
+    ahead = columns - starts.astype(jnp.int32)[..., None]
+    wrapped = jnp.where(ahead < 0, ahead + shape[bands.axis], ahead)
+    return (wrapped < bands.band).astype(jnp.float32)

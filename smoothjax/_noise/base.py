@@ -1,4 +1,8 @@
-"""What every noise family provides."""
+"""What every noise family provides, and what several of them share.
+
+`Noise` is the whole interface between a family and the library. After it come the questions that
+the library asks about a family, the lookup of one by its stored name, and the samplers' parts.
+"""
 
 import abc
 import dataclasses
@@ -22,12 +26,19 @@ Shape = tuple[int, ...]
 _COARSEST_SPACING = 2.0**-9
 # The members' names in release 0.1.0. To ignore an override under one of them would be unsound.
 _RENAMED = {
-    "_accepts": "accepts_input", "_add": "add_to_inputs", "_check_shape": "check_input_shape",
-    "_deviation": "deviation_in_scales", "_per_feature": "scale_per_feature",
-    "_raveled": "for_flat_inputs", "_raw_scale": "scale_as_given", "_refusal": "describe_refusal",
-    "_region": "for_certificate", "_scale": "checked_scale", "_scale_name": "scale_field_name",
+    "_accepts": "accepts_input",
+    "_add": "add_to_inputs",
+    "_check_shape": "check_input_shape",
+    "_deviation": "deviation_in_scales",
+    "_per_feature": "scale_per_feature",
+    "_raveled": "for_flat_inputs",
+    "_raw_scale": "scale_as_given",
+    "_refusal": "describe_refusal",
+    "_region": "for_certificate",
+    "_scale": "checked_scale",
+    "_scale_name": "scale_field_name",
     "_score": "score_from_bounds",
-}  # fmt: skip
+}
 
 
 class Noise(Pytree, abc.ABC):
@@ -154,14 +165,12 @@ class Noise(Pytree, abc.ABC):
         It runs before any sampling, and the fields may be traced. An override should call this
         one, which refuses a scale that does not broadcast to one input.
         """
-        own = np.shape(self.scale_as_given)
-        if len(own) > len(shape) or any(
-            mine not in (1, size) for mine, size in zip(own[::-1], shape[::-1], strict=False)
-        ):
+        scale_shape = np.shape(self.scale_as_given)
+        if not _broadcasts_to(scale_shape, shape):
             raise ValueError(
-                f"`{self.scale_field_name}` has shape {own}, which does not broadcast to the "
-                f"shape of one input, {shape}. All inputs must share the same scale: choosing one "
-                "for each input would make the certificates unsound."
+                f"`{self.scale_field_name}` has shape {scale_shape}, which does not broadcast to "
+                f"the shape of one input, {shape}. All inputs must share the same scale: choosing "
+                "one for each input would make the certificates unsound."
             )
 
     def accepts_input(self, x: jax.Array) -> jax.Array:
@@ -225,20 +234,24 @@ class Noise(Pytree, abc.ABC):
         An override should call this one, then check its other fields and set the derived ones
         with `object.__setattr__`. It does not run when JAX rebuilds the object from its leaves.
         """
-        name, value = self.scale_field_name, self.scale_as_given
+        name = self.scale_field_name
+        value = self.scale_as_given
         check_positive(name, value)
         if isinstance(value, list | tuple):
             value = jnp.asarray(value) if is_traced(value) else np.asarray(value)
         if np.ndim(value) and not self.scale_per_feature:
             raise ValueError(f"`{name}` must be a scalar, but has shape {np.shape(value)}.")
         if not is_traced(value):  # So that 1, 1.0 and np.float64(1) share compiled code.
-            value = np.array(value, np.float32)[()]
+            value = np.array(value, np.float32)[()]  # `[()]` unwraps an array without axes.
         object.__setattr__(self, name, value)
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
+        defined: set[str] = set()
+        for base in cls.__mro__:
+            defined.update(vars(base), inspect.get_annotations(base))
         for old, new in _RENAMED.items():
-            if any(old in (*vars(base), *inspect.get_annotations(base)) for base in cls.__mro__):
+            if old in defined:
                 raise TypeError(
                     f"{cls.__name__} defines `{old}`, which is never called. Name it `{new}`."
                 )
@@ -264,21 +277,30 @@ def is_added(noise: Noise) -> bool:
 
 def has_density(noise: Noise) -> bool:
     """Whether `log_density` is that of the noisy copies. A subclass may have changed them."""
-    names = (vars(base).keys() & {"draw", "log_density"} for base in type(noise).__mro__)
-    return "log_density" in next(filter(None, names)) and is_added(noise)
+    if not is_added(noise):
+        return False
+    for base in type(noise).__mro__:
+        if "log_density" in vars(base):
+            return True
+        if "draw" in vars(base):  # It is newer than any density, which is of other noise then.
+            return False
+    return False
 
 
 def with_flat_scale(noise: Noise, shape: Shape) -> Noise:
     """`for_flat_inputs`, for a family whose scale may have an entry for each feature."""
-    if not jnp.ndim(noise.scale_as_given):
+    if jnp.ndim(noise.scale_as_given) == 0:
         return noise
     return jax.tree.map(lambda scale: jnp.broadcast_to(scale, shape).ravel(), noise)
 
 
 def families(base: type = Noise) -> dict[str, type]:
     """Every noise family by name. If names clash, a built-in one wins, or else the latest."""
-    children: list[type] = base.__subclasses__()
-    found = [family for child in children for family in (*families(child).values(), child)]
+    found: list[type] = []
+    for child in base.__subclasses__():
+        found += families(child).values()
+        found.append(child)
+    # The last of a name stays in the dictionary, and the sort is stable.
     return {family.__name__: family for family in sorted(found, key=is_built_in)}
 
 
@@ -293,17 +315,27 @@ def rebuild_noise(description: dict[str, Any]) -> Noise | None:
     if family is None:
         return None
     for field in dataclasses.fields(family):
-        if isinstance(value := fields.get(field.name), list):
+        value = fields.get(field.name)
+        if isinstance(value, list):  # A static field must be hashable, and any other is an array.
             fields[field.name] = tuple(value) if field.metadata.get("static") else np.array(value)
     return family(**fields)
 
 
+def _broadcasts_to(shape: Shape, target: Shape) -> bool:
+    if len(shape) > len(target):
+        return False
+    from_the_end = zip(reversed(shape), reversed(target), strict=False)
+    return all(size in (1, wanted) for size, wanted in from_the_end)
+
+
 def _inscribed(inner: float, outer: float, size: int) -> float:
     """The radius of the largest `inner`-norm ball in the unit `outer`-norm ball. Rounds down."""
-    if not outer:  # However small the ball, it has points that differ in every feature.
+    if outer == 0:  # However small the ball, it has points that differ in every feature.
         return 0.0
     exponent = 1 / inner - 1 / outer
-    return 1.0 if exponent >= 0 else size**exponent * (1 - 1e-6)
+    if exponent >= 0:
+        return 1.0
+    return size**exponent * (1 - 1e-6)  # The ball touches along the diagonal.
 
 
 def random_sign(bits: Bits, magnitude: jax.Array) -> jax.Array:
@@ -318,4 +350,7 @@ def exponential(bits: Bits) -> jax.Array:
     """
     high = (bits[0] & 0x7FFFFFFF).astype(jnp.int32).astype(jnp.float32)
     low = (bits[1] >> 1).astype(jnp.int32).astype(jnp.float32)
-    return -log(high * 2.0**-31 + (low + 0.5) * 2.0**-62)
+    # Float32 keeps 24 significant bits, so the second word matters only where the first is small.
+    # That is the far tail. The half keeps the sum above 0.
+    uniform = high * 2.0**-31 + (low + 0.5) * 2.0**-62
+    return -log(uniform)

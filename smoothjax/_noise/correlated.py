@@ -1,4 +1,8 @@
-"""Gaussian noise that is stronger along a few directions, and certifies a tilted ellipsoid."""
+"""Gaussian noise that is stronger along a few directions, and certifies a tilted ellipsoid.
+
+The matrix `L` is never formed, since it has an entry for each pair of features. Products with it
+and with its inverse go through the few directions.
+"""
 
 import dataclasses
 import functools
@@ -10,10 +14,11 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from smoothjax._noise.base import Bits, Noise, Shape
-from smoothjax._noise.gaussian import standard_normal
+from smoothjax._noise.gaussian import gaussian_score, standard_normal
 from smoothjax._validation import Numbers, as_float, is_traced
 
-_MOST_STRETCH = 256  # In sigmas. Beyond it, rounding the strong noise would absorb the weak.
+_MOST_ELONGATION = 256  # In sigmas. Beyond it, rounding the strong noise would absorb the weak.
+# By default, an accelerator rounds the factors of a product, which would distort the noise.
 _product = functools.partial(jnp.matmul, precision="highest")
 
 
@@ -47,27 +52,28 @@ class CorrelatedGaussian(Noise):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        xp = jnp if is_traced(self.directions) else np
-        directions = xp.array(self.directions, np.float32)
-        if not directions.ndim or not len(directions):
+        library = jnp if is_traced(self.directions) else np
+        directions = library.array(self.directions, np.float32)
+        if directions.ndim == 0 or len(directions) == 0:
             raise ValueError("`directions` must be shaped [rank, *shape of one input].")
         object.__setattr__(self, "directions", directions)
         if not is_traced(self):
             total = np.square(directions, dtype=float).sum()
-            if not total <= _MOST_STRETCH * self.scale_as_given:
+            if not total <= _MOST_ELONGATION * self.scale_as_given:
                 raise ValueError(
                     f"The squared lengths of `directions` sum to {total:.3g}, but must be finite "
-                    f"and at most {_MOST_STRETCH} times `sigma`. Raise `sigma`, or shorten them."
+                    f"and at most {_MOST_ELONGATION} times `sigma`. Raise `sigma`, or shorten them."
                 )
 
     def draw(self, bits: Bits) -> jax.Array:
-        return self._times(standard_normal(bits))
+        return self._multiply(standard_normal(bits))
 
     def stretch(self, directions: jax.Array) -> jax.Array:
-        return self._times(directions.reshape(len(directions), -1)).reshape(directions.shape)
+        return self._multiply(directions.reshape(len(directions), -1)).reshape(directions.shape)
 
     def log_density(self, noise: jax.Array) -> jax.Array:
         rank, size = self._rows.shape
+        # `L` has the eigenvalues of the core, and `sigma` in every other direction.
         log_determinant = (size - rank) * jnp.log(self.checked_scale)
         log_determinant += jnp.linalg.slogdet(self._core)[1]
         return -0.5 * jnp.square(self._solve(noise)).sum(1) - log_determinant
@@ -77,18 +83,24 @@ class CorrelatedGaussian(Noise):
 
     def covers(self, z: jax.Array, delta: jax.Array) -> jax.Array:
         # For any u, |L^-1 delta| <= |u| + |delta - L u| / sigma, so the solve need not be exact.
-        flat, sigma, length = delta.reshape(1, -1), self.checked_scale, jnp.linalg.norm
+        length = jnp.linalg.norm
+        sigma = self.checked_scale
+        flat = delta.reshape(1, -1)
         u = self._solve(flat)
-        u += self._solve(flat - self._times(u))  # A smaller residual makes the bound tighter.
-        rounding = 1e-6 * (length(flat) + (sigma + jnp.square(self._rows).sum()) * length(u))
-        return length(u) + 2 * (length(flat - self._times(u)) + rounding) / sigma < z
+        u += self._solve(flat - self._multiply(u))  # A smaller residual makes the bound tighter.
+        residual = length(flat - self._multiply(u))
+        # The residual is itself rounded, by a share of the two vectors that it is the gap between.
+        most_gain = sigma + jnp.square(self._rows).sum()  # At least the norm of `L`.
+        rounding = 1e-6 * (length(flat) + most_gain * length(u))
+        return length(u) + 2 * (residual + rounding) / sigma < z
 
     def score_from_bounds(self, z_top: jax.Array, z_rest: jax.Array | None = None) -> jax.Array:
-        return z_top if z_rest is None else (z_top + z_rest) * 0.5
+        return gaussian_score(z_top, z_rest)
 
     def check_input_shape(self, shape: Shape) -> None:
         super().check_input_shape(shape)
-        if (own := np.shape(self.directions))[1:] != tuple(shape):
+        own = np.shape(self.directions)
+        if own[1:] != tuple(shape):
             raise ValueError(
                 f"`directions` has shape {own}, but must be [rank, *shape of one input], and one "
                 f"input has shape {shape}."
@@ -97,7 +109,9 @@ class CorrelatedGaussian(Noise):
     @property
     def checked_scale(self) -> jax.Array:
         sigma = super().checked_scale
-        fits = jnp.square(self._rows).sum() <= (_MOST_STRETCH + 1) * sigma
+        # This is for traced fields. It is a little looser than `__post_init__`, which sums in
+        # float64, so that rounding refuses nothing that passed there.
+        fits = jnp.square(self._rows).sum() <= (_MOST_ELONGATION + 1) * sigma
         return jnp.where(fits, sigma, jnp.nan)
 
     def __repr__(self) -> str:
@@ -105,6 +119,7 @@ class CorrelatedGaussian(Noise):
 
     @property
     def _rows(self) -> jax.Array:
+        """`F`, as `[rank, features]`."""
         rank, *shape = np.shape(self.directions)
         return as_float(self.directions).reshape(rank, math.prod(shape))
 
@@ -114,7 +129,8 @@ class CorrelatedGaussian(Noise):
         gram = _product(self._rows, self._rows.T)
         return gram + self.checked_scale * jnp.eye(len(gram), dtype=gram.dtype)
 
-    def _times(self, flat: jax.Array) -> jax.Array:
+    def _multiply(self, flat: jax.Array) -> jax.Array:
+        """`L` times each row."""
         return self.checked_scale * flat + _product(_product(flat, self._rows.T), self._rows)
 
     def _solve(self, flat: jax.Array) -> jax.Array:

@@ -43,10 +43,12 @@ class Gaussian(Noise):
 
     def radius_in(self, z: jax.Array, norm: float, shape: Shape) -> jax.Array:
         if norm != math.inf:
-            return self.radius(z)
+            return self.radius(z)  # The l1 and l2 balls both touch along the smallest sigma.
+        # A cube touches the ellipsoid at its corner, where each feature has moved by the radius.
         sigma = self.checked_scale.ravel()
         length = jnp.linalg.norm(divide(sigma.min(), sigma))
-        return divide(self.radius(z), length * math.sqrt(math.prod(shape) / sigma.size))
+        features_per_sigma = math.prod(shape) / sigma.size
+        return divide(self.radius(z), length * math.sqrt(features_per_sigma))
 
     def covers(self, z: jax.Array, delta: jax.Array) -> jax.Array:
         sigma = jnp.broadcast_to(self.checked_scale, delta.shape)
@@ -56,7 +58,7 @@ class Gaussian(Noise):
         return with_flat_scale(self, shape)
 
     def score_from_bounds(self, z_top: jax.Array, z_rest: jax.Array | None = None) -> jax.Array:
-        return z_top if z_rest is None else (z_top + z_rest) * 0.5
+        return gaussian_score(z_top, z_rest)
 
 
 def check_gaussian(noise: object, purpose: str) -> None:
@@ -68,6 +70,17 @@ def check_gaussian(noise: object, purpose: str) -> None:
         )
 
 
+def gaussian_score(z_top: jax.Array, z_rest: jax.Array | None) -> jax.Array:
+    """The top class's bound, or half of its gap to the runner-up's (Cohen et al., 2019)."""
+    if z_rest is None:
+        return z_top
+    return (z_top + z_rest) * 0.5
+
+
 def standard_normal(bits: Bits) -> jax.Array:
-    """A standard normal sample, found by inverting its tail probability."""
+    """A standard normal sample, found by inverting its tail probability.
+
+    `jax.random.normal` ends at 5.4 in float32. With thousands of features, a model could notice
+    that, and be certified beyond its true radius.
+    """
     return random_sign(bits, normal_quantile(exponential(bits)))

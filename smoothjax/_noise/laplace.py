@@ -39,10 +39,11 @@ class Laplace(Noise):
         return -(jnp.abs(noise) * (1 / scale)[None]).sum(1) - jnp.log(scale).sum()
 
     def radius(self, z: jax.Array) -> jax.Array:
-        return self.checked_scale.min() * normal_depth(z)
+        return self.checked_scale.min() * normal_depth(z)  # The depth is -log(2 (1 - p)).
 
     def covers(self, z: jax.Array, delta: jax.Array) -> jax.Array:
         scale = jnp.broadcast_to(self.checked_scale, delta.shape)
+        # In units of the smallest scale, the region is the ball of `radius`.
         return super().covers(z, delta * divide(self.checked_scale.min(), scale))
 
     def for_flat_inputs(self, shape: Shape) -> Noise:

@@ -1,4 +1,8 @@
-"""Gaussian noise rounded to the grid of the inputs, so that no rounding error can leak them."""
+"""Gaussian noise rounded to the grid of the inputs, so that no rounding error can leak them.
+
+The noise is a whole number of the grid's steps. Its distribution is held in a table of 63-bit tail
+probabilities, computed once on the host. What error the table leaves is taken from the bound.
+"""
 
 import copy
 import dataclasses
@@ -11,7 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from smoothjax._bounds.elementary import expm1, log1p, normal_depth, normal_quantile
 from smoothjax._noise.base import Bits, Noise, Shape, random_sign
-from smoothjax._noise.gaussian import standard_normal
+from smoothjax._noise.gaussian import gaussian_score, standard_normal
 from smoothjax._pytree import static_field
 from smoothjax._validation import check_count, is_traced
 
@@ -51,18 +55,23 @@ class QuantizedGaussian(Noise):
                 "transformation, and pass it in as an argument."
             )
         super().__post_init__()
-        steps = float(self.scale_as_given) * (check_count("levels", self.levels, minimum=2) - 1)
-        if max(steps, self.levels) > _MAX_STEPS:
+        levels = check_count("levels", self.levels, minimum=2)
+        sigma_in_steps = float(self.scale_as_given) * (levels - 1)
+        if max(sigma_in_steps, levels) > _MAX_STEPS:
             raise ValueError(f"`levels` and `sigma * (levels - 1)` must be at most {_MAX_STEPS}.")
-        object.__setattr__(self, "_tails", _tabulate_tails(steps))
+        object.__setattr__(self, "_tails", _tabulate_tails(sigma_in_steps))
 
     def draw(self, bits: Bits) -> jax.Array:
         # Float32 narrows the magnitude to k or k + 1. An exact comparison of 63 bits decides.
         magnitude = jnp.abs(standard_normal(bits)) * self.checked_scale * (self.levels - 1)
         k = magnitude.astype(jnp.int32)
-        high, low = (jnp.take(words, k, mode="clip") for words in self._tails)
-        first = bits[0] & 0x7FFFFFFF
-        beyond = (first < high) | ((first == high) & (bits[1] < low))
+        high_words, low_words = self._tails
+        tail_high = jnp.take(high_words, k, mode="clip")
+        tail_low = jnp.take(low_words, k, mode="clip")
+        # The bits after the sign are a uniform number, and small ones give large magnitudes.
+        high = bits[0] & 0x7FFFFFFF
+        low = bits[1]
+        beyond = (high < tail_high) | ((high == tail_high) & (low < tail_low))
         steps = random_sign(bits, k + beyond.astype(jnp.int32))
         return self._from_steps(steps, jnp.float32)
 
@@ -86,11 +95,14 @@ class QuantizedGaussian(Noise):
         return self._from_steps(steps, inputs.dtype) + (inputs - jax.lax.stop_gradient(inputs))
 
     def score_from_bounds(self, z_top: jax.Array, z_rest: jax.Array | None = None) -> jax.Array:
-        return _discount(z_top) if z_rest is None else (_discount(z_top) + _discount(z_rest)) * 0.5
+        return gaussian_score(_discount(z_top), None if z_rest is None else _discount(z_rest))
 
     def check_input_shape(self, shape: Shape) -> None:
         super().check_input_shape(shape)
-        if not is_traced(self.sigma) and math.prod(shape) > (most := int(self._most_features())):
+        if is_traced(self.sigma):  # Then `accepts_input` refuses too many features.
+            return
+        most = int(self._most_features())
+        if math.prod(shape) > most:
             raise ValueError(
                 f"The sampler of {self} is exact enough for at most {most} features, but each "
                 f"input has {math.prod(shape)}. Use fewer `levels`, or use `Gaussian`."
@@ -118,6 +130,7 @@ class QuantizedGaussian(Noise):
         return _SAMPLER_ERROR / (7e-16 * (self.scale_as_given * (self.levels - 1) + 1))
 
     def _steps(self, x: jax.Array) -> jax.Array:
+        """The nearest whole number of steps."""
         return jnp.round(x * (self.levels - 1)).astype(jnp.int32)
 
     def _from_steps(self, steps: jax.Array, dtype: DTypeLike) -> jax.Array:
@@ -130,11 +143,12 @@ class QuantizedGaussian(Noise):
         return jnp.all(jnp.abs(x - nearest) <= 2.0**-21)
 
 
-def _tabulate_tails(steps: float) -> tuple[np.ndarray, np.ndarray]:
+def _tabulate_tails(sigma_in_steps: float) -> tuple[np.ndarray, np.ndarray]:
     """2^63 P(|rounded noise| > k), for each k, as high and low words."""
     # Sizes are powers of two, so that most sweeps over sigma compile once.
-    size = max(4096, 2 ** math.ceil(math.log2(_TABLE_REACH * steps + 2)))
-    tails = [int(math.erfc((k + 0.5) / (steps * math.sqrt(2))) * 2**63) for k in range(size)]
+    size = max(4096, 2 ** math.ceil(math.log2(_TABLE_REACH * sigma_in_steps + 2)))
+    width = sigma_in_steps * math.sqrt(2)
+    tails = [int(math.erfc((k + 0.5) / width) * 2**63) for k in range(size)]
     high, low = np.divmod(np.array(tails, np.uint64), np.uint64(2**32))
     return high.astype(np.uint32), low.astype(np.uint32)
 
@@ -144,4 +158,5 @@ def _discount(z: jax.Array) -> jax.Array:
     side = jnp.where(z > 0, 1, -1).astype(z.dtype)
     depth = normal_depth(jnp.abs(z))
     growth = side * (2 * _SAMPLER_ERROR) * (1 + expm1(depth))  # The relative change of that tail.
-    return jnp.where(growth <= -1, -jnp.inf, side * normal_quantile(depth - log1p(growth)) - 1e-5)
+    discounted = side * normal_quantile(depth - log1p(growth)) - 1e-5
+    return jnp.where(growth <= -1, -jnp.inf, discounted)  # There the error is all of Phi(z).

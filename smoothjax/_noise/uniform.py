@@ -33,9 +33,10 @@ class Uniform(Noise):
     deviation_in_scales = 1 / math.sqrt(3)
 
     def draw(self, bits: Bits) -> jax.Array:
-        step = ((bits[0] >> 8) & 0x7FFFFF).astype(jnp.int32).astype(jnp.float32)
-        width = jnp.broadcast_to(self.checked_scale, step.shape)
-        return width * random_sign(bits, (step + 0.5) * 2.0**-23)
+        # The 23 bits after the sign choose one of as many equal cells, and the noise is its middle.
+        cell = ((bits[0] >> 8) & 0x7FFFFF).astype(jnp.int32).astype(jnp.float32)
+        width = jnp.broadcast_to(self.checked_scale, cell.shape)
+        return width * random_sign(bits, (cell + 0.5) * 2.0**-23)
 
     def radius(self, z: jax.Array) -> jax.Array:
         return 2 * self.checked_scale.min() * _lead(z)
@@ -46,6 +47,7 @@ class Uniform(Noise):
         # On an l2 sphere the overlap is least along the diagonal, as long as no feature moves by
         # more than w. None can: the l2 radius found here is below w.
         size = math.prod(shape)
+        # Written as 1 - x^(1/d), this would lose its digits when there are many features.
         side = -2 * self.checked_scale.min() * expm1(log1p(-_lead(z)) * (1 / size))
         return side if norm == math.inf else side * math.sqrt(size)
 
