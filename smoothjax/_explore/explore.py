@@ -53,35 +53,57 @@ def explore(
     check_noise(noise)
     if isinstance(noise, Bands):
         raise TypeError("`explore` shows a radius, and `Bands` certifies patches instead.")
-    import_extra("ipywidgets", "examples"), import_extra("matplotlib", "examples")
+    import_extra("ipywidgets", "examples")
+    import_extra("matplotlib", "examples")
     from smoothjax._explore.widget import Explorer
 
-    if not isinstance(inputs, Sized) or not (size := len(inputs)):
+    if not isinstance(inputs, Sized) or len(inputs) == 0:
         raise ValueError("`inputs` must be an array or a data set with at least one input.")
+    size = len(inputs)
     inputs = in_model_order(model, inputs)
-    known = np.zeros(size, int) if labels is None else labels
-    data = Examples.of(inputs, known, context, integers=noise.accepts_integer_inputs)
-    one = scaled(data.take(np.zeros(1, int)).inputs, noise.accepts_integer_inputs)
-    kind = jax.ShapeDtypeStruct(data.inputs.shape, input_type(one.dtype))
-    trace_model(evaluation_copy(model), kind, FEWEST_SAMPLES, data.context)  # It names mistakes.
-    truth = {} if labels is None else dict(enumerate(data.with_class_indices().labels.tolist()))
-    pairs = class_pairs(intake_of(model).classes or () if classes is None else tuple(classes))
+    some_labels = np.zeros(size, int) if labels is None else labels  # `Examples` must have some.
+    data = Examples.of(inputs, some_labels, context, integers=noise.accepts_integer_inputs)
+    _check_model_runs(model, data, noise)
     subject = Subject(
-        model, data, noise, jax.random.key(0) if key is None else key,
-        {label: str(name) for name, label in reversed(list(pairs))},
-        columns_of(inputs) or columns_of(model),
-    )  # fmt: skip
-    notes = dict.fromkeys(range(min(size, _MOST_LISTED)), "")
+        model=model,
+        data=data,
+        noise=noise,
+        key=jax.random.key(0) if key is None else key,
+        names=_class_names(model, classes),
+        columns=columns_of(inputs) or columns_of(model),
+    )
+
+    true_labels: dict[int, int] = {}
+    listed = dict.fromkeys(range(min(size, _MOST_LISTED)), "")
     if run is not None:
-        if not len(run) or run.index.max() >= size:
+        if len(run) == 0 or run.index.max() >= size:
             raise ValueError(f"`run` must have rows, all of them among these {size:,} inputs.")
-        truth = dict(zip(run.index.tolist(), run.label.tolist(), strict=True)) | truth
-        notes = dict(_weakest_first(run))
-    return Explorer(subject, truth, notes)
+        true_labels.update(zip(run.index.tolist(), run.label.tolist(), strict=True))
+        listed = _weakest_first(run)
+    if labels is not None:
+        true_labels.update(enumerate(data.with_class_indices().labels.tolist()))
+    return Explorer(subject, true_labels, listed)
 
 
-def _weakest_first(run: Run) -> list[tuple[int, str]]:
+def _check_model_runs(model: Model, data: Examples, noise: Noise) -> None:
+    """Traces the model on the shape of all the inputs, which names a mistake in the call."""
+    first = scaled(data.take(np.zeros(1, int)).inputs, noise.accepts_integer_inputs)
+    inputs = jax.ShapeDtypeStruct(data.inputs.shape, input_type(first.dtype))
+    trace_model(evaluation_copy(model), inputs, FEWEST_SAMPLES, data.context)
+
+
+def _class_names(model: Model, classes: Sequence[str] | None) -> dict[int, str]:
+    """The name of each label. If several names have one label, it is the first."""
+    known = intake_of(model).classes if classes is None else tuple(classes)
+    names: dict[int, str] = {}
+    for name, label in class_pairs(known or ()):
+        names.setdefault(label, str(name))
+    return names
+
+
+def _weakest_first(run: Run) -> dict[int, str]:
     """The wrong answers from the most confident down, then abstentions, then the rest upwards."""
-    order = np.argsort(np.where(run.correct, run.radius, -run.radius), kind="stable")
+    signed_radius = np.where(run.correct, run.radius, -run.radius)
+    order = np.argsort(signed_radius, kind="stable")
     words = np.select([run.correct, run.prediction < 0], ["right", "abstained"], "wrong")
-    return [(int(run.index[row]), str(words[row])) for row in order[:_MOST_LISTED]]
+    return {int(run.index[row]): str(words[row]) for row in order[:_MOST_LISTED]}

@@ -1,4 +1,8 @@
-"""What the widget computes. No new choice compiles anything."""
+"""What the widget computes: certificates, noisy copies, gradients and attacks.
+
+No new choice compiles anything. The scale, alpha and the number of samples are arrays to the
+compiled code, and every batch has the same size.
+"""
 
 import dataclasses
 import functools
@@ -25,7 +29,10 @@ from smoothjax._training.noisy import Noised, noisy_copies
 from smoothjax._validation import Context
 
 FEWEST_SAMPLES = 100  # It is also the size of a batch, which therefore never changes.
-_STEPS = 10
+_ATTACK_STEPS = 10
+_ATTACK_PATH = 2.5  # The length of all steps, in lengths of the attack. It leaves room to turn.
+_COPIES_THROUGH_MODEL = 128  # For a gradient by backpropagation.
+_COPIES_FROM_VOTES = 2000  # For one from the votes alone, which is far noisier.
 Tick = Callable[[float], None]  # It gets the share of some work that is done, and may raise.
 
 
@@ -39,7 +46,12 @@ class Choice(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """One input's certificate, with the votes of each class and the bound on its probability."""
+    """One input's certificate, with the votes of each class and the bound on its probability.
+
+    Attributes:
+        top_votes: Those of the class that the selection samples chose.
+        reason: A `Reason`, for an abstention.
+    """
 
     prediction: int
     radius: float
@@ -64,60 +76,99 @@ class Subject:
     def name(self, label: int) -> str:
         return self.names.get(label, f"class {label}")
 
-    def input(self, row: int) -> tuple[np.ndarray, Context]:
-        """As a batch of one, with its context."""
+    def batch(self, row: int) -> tuple[np.ndarray, Context]:
+        """An input as a batch of one, with its context."""
         batch = self.data.take(np.array([row]))
         return scaled(batch.inputs, self.noise.accepts_integer_inputs), batch.context
 
+    def input(self, row: int) -> np.ndarray:
+        """An input, without a batch axis."""
+        inputs, _ = self.batch(row)
+        return inputs[0]
+
     def noise_at(self, factor: float) -> Noise:
         scale = np.asarray(self.noise.scale_as_given) * factor
-        return dataclasses.replace(self.noise, **{self.noise.scale_field_name: scale})  # type: ignore[type-var]
+        noise: Any = self.noise  # Every family is a dataclass, though their base class is not.
+        return dataclasses.replace(noise, **{noise.scale_field_name: scale})
 
     def scale_at(self, factor: float) -> float:
         """The smallest, if each feature has its own."""
         return float(np.min(np.asarray(self.noise.scale_as_given)) * factor)
 
     def copies(self, choice: Choice, number: int) -> np.ndarray:
-        x, noise = self.input(choice.row)[0], self.noise_at(choice.factor)
-        return np.asarray(_copies(self.key, x, noise, number))[0]
+        inputs, _ = self.batch(choice.row)
+        return np.asarray(_copies(self.key, inputs, self.noise_at(choice.factor), number))[0]
 
     def verdict(self, choice: Choice, tick: Tick, shift: np.ndarray | None = None) -> Verdict:
         """`certify`, for the input or for the input after a shift."""
-        (x, context), noise = self.input(choice.row), self.noise_at(choice.factor)
-        size, alpha = choice.num_samples, choice.alpha
-        inner = certification(noise, size, FEWEST_SAMPLES, alpha, "one_vs_rest", None)
+        inputs, context = self.batch(choice.row)
+        if shift is not None:
+            inputs = inputs + shift
+        noise = self.noise_at(choice.factor)
+        question = certification(
+            noise, choice.num_samples, FEWEST_SAMPLES, choice.alpha, "one_vs_rest", None
+        )
         found = ask(
-            _WithVotes(inner.stretches, inner.tally, inner), self.key, self.model,
-            x if shift is None else x + shift, noise, context=context, batch_size=FEWEST_SAMPLES,
-            mesh=None, progress=False, on_slice=tick,
-        )  # fmt: skip
+            _WithVotes(question.stretches, question.tally, question),
+            self.key,
+            self.model,
+            inputs,
+            noise,
+            context=context,
+            batch_size=FEWEST_SAMPLES,
+            mesh=None,
+            progress=False,
+            on_slice=tick,
+        )
         cert, votes, bound = jax.tree.map(lambda array: array[0], jax.device_get(found))
         radius = float(cert.radius)
         return Verdict(
-            int(cert.prediction), radius, max(ceiling(size, noise, alpha), radius), int(cert.count),
-            votes, float(bound), int(cert.reason),
-        )  # fmt: skip
+            prediction=int(cert.prediction),
+            radius=radius,
+            # The two are rounded in different ways, and no radius may show above its ceiling.
+            ceiling=max(ceiling(choice.num_samples, noise, choice.alpha), radius),
+            top_votes=int(cert.count),
+            votes=votes,
+            bound=float(bound),
+            reason=int(cert.reason),
+        )
 
     def gradient(self, choice: Choice, label: int, shift: np.ndarray | None = None) -> np.ndarray:
         """The direction in which the radius of a class grows fastest, as a unit vector or zero."""
-        (x, context), noise = self.input(choice.row), self.noise_at(choice.factor)
-        arguments = x if shift is None else x + shift, context, np.int32(label), noise
-        slope = np.asarray(self._through_model(*arguments)) if self._differentiable else 0 * x
-        if not np.abs(slope).max() > 0:  # As for a tree, whose logits are flat.
+        inputs, context = self.batch(choice.row)
+        if shift is not None:
+            inputs = inputs + shift
+        arguments = (inputs, context, np.int32(label), self.noise_at(choice.factor))
+        slope = np.zeros_like(inputs)
+        if self._differentiable:
+            slope = np.asarray(self._through_model(*arguments))
+        if not np.abs(slope).max() > 0:  # As for a tree, whose logits are flat, or for a NaN.
             slope = np.asarray(self._from_votes(*arguments))
         return np.nan_to_num(slope[0] / (np.linalg.norm(slope) or 1))
 
     def attack(self, choice: Choice, label: int, length: float, tick: Tick) -> np.ndarray:
-        """A shift of this length, in the noise's norm, that lowers the radius of a class."""
+        """A shift of this length, in the noise's norm, that lowers the radius of a class.
+
+        It is found by steps down the gradient, each of which is pulled back into the ball.
+        """
         shift = np.zeros(self.data.inputs.shape[1:], np.float32)
-        for step in range(_STEPS if length else 0):
-            tick(step / _STEPS)
+        step_length = _ATTACK_PATH * length / _ATTACK_STEPS
+        for step in range(_ATTACK_STEPS):
+            tick(step / _ATTACK_STEPS)
             slope = self.gradient(choice, label, shift)
             if self.noise.norm == 1:  # The steepest step moves one feature.
-                slope = slope * (np.abs(slope) == np.abs(slope).max())
-            shift -= slope * (2.5 * length / _STEPS / (self._length(slope) or 1))
-            shift *= min(length / (self._length(shift) or 1), 1)
-        return shift * np.float32(length / (self._length(shift) or 1))
+                slope = np.where(np.abs(slope) == np.abs(slope).max(), slope, 0)
+            shift -= self._with_length(slope, step_length)
+            if self._length(shift) > length:
+                shift = self._with_length(shift, length)
+        return self._with_length(shift, length)
+
+    def _with_length(self, shift: np.ndarray, length: float) -> np.ndarray:
+        """The same direction at this length. Zero has no direction, and stays."""
+        current = self._length(shift)
+        if current == 0:
+            return shift
+        return shift * np.float32(length / current)
 
     def _length(self, shift: np.ndarray) -> float:
         return float(np.linalg.norm(shift.ravel(), self.noise.norm))
@@ -125,7 +176,8 @@ class Subject:
     @functools.cached_property
     def _through_model(self) -> Any:
         def radius(x: jax.Array, context: Context, label: jax.Array, noise: Noise) -> jax.Array:
-            noised = Noised.of(self._other_key, self.model, x, noise, 128, context).frozen()
+            copies = _COPIES_THROUGH_MODEL
+            noised = Noised.of(self._other_key, self.model, x, noise, copies, context).frozen()
             return soft_radius(noised.logits(x), label[None], noise)[0]
 
         return jax.jit(jax.grad(radius))
@@ -133,21 +185,29 @@ class Subject:
     @functools.cached_property
     def _from_votes(self) -> Any:
         def share(x: jax.Array, context: Context, label: jax.Array, noise: Noise) -> jax.Array:
-            options: dict[str, Any] = {"context": context, "num_samples": 2000}
-            return vote_shares(self._other_key, self.model, x, noise, **options)[0, label]
+            shares = vote_shares(
+                self._other_key,
+                self.model,
+                x,
+                noise,
+                context=context,
+                num_samples=_COPIES_FROM_VOTES,
+            )
+            return shares[0, label]
 
         return jax.jit(jax.grad(share))
 
     @functools.cached_property
     def _differentiable(self) -> bool:
         try:
-            self._through_model.trace(*self.input(0), np.int32(0), self.noise)
+            self._through_model.trace(*self.batch(0), np.int32(0), self.noise)
         except (NotImplementedError, TypeError, ValueError):  # As for a callback.
             return False
         return True
 
     @property
     def _other_key(self) -> jax.Array:
+        """For gradients, so that an attack is not fitted to the samples that then judge it."""
         return as_key(fold_in(one_seed(self.key), np.uint32(1)))
 
 
@@ -156,6 +216,8 @@ _copies = jax.jit(noisy_copies, static_argnums=3)
 
 @dataclasses.dataclass(frozen=True)
 class _WithVotes(Question[tuple[Certificate, jax.Array, jax.Array]]):
+    """`certify`'s question, whose answer also has each class's votes and the bound on the top's."""
+
     inner: Question[Certificate]
 
     def notes(self, size: int, totals: tuple[int, ...]) -> Any:
@@ -171,4 +233,5 @@ class _WithVotes(Question[tuple[Certificate, jax.Array, jax.Array]]):
     ) -> tuple[Certificate, jax.Array, jax.Array]:
         cert = self.inner.answer(noise, shape, findings, faults)
         bound = jnp.where(cert.radius > 0, ndtr(findings.notes.score), 0)
-        return cert, findings.totals[:, :-1], bound
+        votes = findings.totals[:, :-1]  # The last column counts the rows with a NaN.
+        return cert, votes, bound
