@@ -297,7 +297,8 @@ def with_flat_scale(noise: Noise, shape: Shape) -> Noise:
 def families(base: type = Noise) -> dict[str, type]:
     """Every noise family by name. If names clash, a built-in one wins, or else the latest."""
     found: list[type] = []
-    for child in base.__subclasses__():
+    children: list[type] = base.__subclasses__()
+    for child in children:
         found += families(child).values()
         found.append(child)
     # The last of a name stays in the dictionary, and the sort is stable.

@@ -106,14 +106,14 @@ class Side(NamedTuple):
     """One side of a paired difference: a method's seeds, on the inputs that all of them have.
 
     Attributes:
-        index: The data set indices of those inputs.
+        indices: The data set indices of those inputs.
         contributions: Their mean over the seeds, as `[inputs, figures]`.
         seed_variance: Of each figure from seed to seed, beyond what the choice of inputs explains.
         most_inputs: The inputs of the largest run.
     """
 
     name: str
-    index: np.ndarray
+    indices: np.ndarray
     contributions: np.ndarray
     seed_variance: np.ndarray
     num_seeds: int
@@ -141,7 +141,7 @@ def side_of(name: str, seeds: list[Result], contributions: list[np.ndarray]) -> 
 
 def paired_difference(own: Side, base: Side) -> tuple[np.ndarray, np.ndarray]:
     """Each figure minus the baseline's on the same inputs, and the standard error of that."""
-    shared, own_rows, base_rows = np.intersect1d(own.index, base.index, return_indices=True)
+    shared, own_rows, base_rows = np.intersect1d(own.indices, base.indices, return_indices=True)
     if len(shared) < 2:
         raise ValueError(
             f"{own.name} and the baseline {base.name} have {len(shared)} inputs in common, and a "
