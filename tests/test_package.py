@@ -27,6 +27,7 @@ LAYERS = [
     {"_sampling"},
     {"_guards", "_pooling"},
     {"_backend"},
+    {"_passes"},
     {"_program"},
     {"_data"},
     {"_devices"},

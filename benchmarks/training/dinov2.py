@@ -15,7 +15,8 @@ from flax import nnx
 import smoothjax as sj
 from smoothjax._backend.tuning import tuning_for
 from smoothjax._files.atomic import write_atomically
-from smoothjax._program.interpreter import Interpreter
+from smoothjax._passes.cpu.matrix_units import isolate_products
+from smoothjax._program.interpreter import run_program
 from smoothjax._program.tracing import trace_model
 
 DENOISER, CLASSIFIER, IMAGE_SIZE = "google/ddpm-cifar10-32", "facebook/dinov2-small", 112
@@ -31,7 +32,7 @@ jit = functools.partial(jax.jit, compiler_options=dict(TUNING.options + TUNING.m
 
 def call(model: nnx.Module, x: jax.Array) -> jax.Array:
     """`model(x)` as `certify` runs it, so that a CPU's matrix units may take its products."""
-    return Interpreter(isolates=True)(trace_model(model, x, len(x)), x)
+    return run_program(isolate_products(trace_model(model, x, len(x))), x)
 
 
 forward = jit(call)

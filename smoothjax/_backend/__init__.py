@@ -1,1 +1,1 @@
-"""What suits a backend: batch sizes, options for XLA, and rewritten programs."""
+"""What suits a device: batch sizes, memory, replicas, and which passes and options a job gets."""

@@ -1,19 +1,20 @@
 """Sharing a model's first layer along with the noise.
 
 Where a model starts with an affine map, `W (x + e) + b = (W x + b) + W e`. With shared noise, the
-second term serves every input, and in a small dense network it is most of the arithmetic.
+second term serves every input, and in a small dense network it is most of the arithmetic. So the
+program is cut in two after its longest affine start, and `W e` is taken as that part's derivative.
 """
 
 import dataclasses
-import itertools
 import math
 
 import jax
 import jax.numpy as jnp
 
-from smoothjax._program.interpreter import Interpreter, fetch
+from smoothjax._backend.compilation import Compilation
+from smoothjax._program.parameters import permutes_first, squeezed_axes
 from smoothjax._program.primitives import Kind
-from smoothjax._program.program import Program, Step
+from smoothjax._program.program import Body, Load, Program, Step
 from smoothjax._program.signature import Variable
 
 _ALIGNED = {Kind.ADD, Kind.SUBTRACT, Kind.NEGATE, Kind.SLICE, Kind.CONCATENATE}  # No axis moves.
@@ -26,57 +27,84 @@ class AffineSplit:
     program: Program
     cut: Step
     rows: jax.ShapeDtypeStruct
-    run: Interpreter
+    compilation: Compilation
 
     def start(self, inputs: jax.Array) -> jax.Array:
         """The affine map of any number of inputs."""
         size = self.rows.shape[0]
-        padded = jnp.pad(inputs, [(0, -len(inputs) % size)] + [(0, 0)] * (inputs.ndim - 1))
+        spare = -len(inputs) % size  # The program takes only whole batches.
+        padded = jnp.pad(inputs, [(0, spare)] + [(0, 0)] * (inputs.ndim - 1))
         features = jax.lax.map(self._start, padded.reshape(-1, *self.rows.shape))
         return features.reshape(-1, *features.shape[2:])[: len(inputs)]
 
     def linear(self, noise: jax.Array) -> jax.Array:
         """The linear part of the map, on one batch of flat noise."""
         noise = noise.reshape(self.rows.shape)
-        return jax.jvp(self._start, (jnp.zeros_like(noise),), (noise,))[1].reshape(len(noise), -1)
+        _, tangents = jax.jvp(self._start, (jnp.zeros_like(noise),), (noise,))
+        return tangents.reshape(len(noise), -1)
 
     def rest(self, features: jax.Array) -> jax.Array:
         """The outputs, from one batch of values at the cut."""
-        values = self.run.values(self.program, {self.cut.outputs[0]: features})
-        return fetch(values, self.program.body.results[0])
+        before, after = self._halves()
+        varying = self.program.varying()
+        # What the start does to weights alone is repeated, since the rest may need it too.
+        on_weights = [
+            step for step in before if isinstance(step, Load) or varying.isdisjoint(step.outputs)
+        ]
+        body = Body.of(self.cut.outputs, [*on_weights, *after], self.program.body.results)
+        return self.compilation.run(dataclasses.replace(self.program, body=body), features)
 
     def _start(self, rows: jax.Array) -> jax.Array:
-        body, (end,) = self.program.body, self.cut.outputs
-        later = {x for x in body.variables() if x.index > end.index}
-        return self.run.values(self.program, {body.inputs[0]: rows}, without=later)[end]
+        before, _ = self._halves()
+        # A step without outputs only prints, and `rest` does that.
+        steps = [step for step in before if isinstance(step, Load) or step.outputs]
+        body = Body.of(self.program.body.inputs, steps, self.cut.outputs)
+        (features,) = self.cut.output_types
+        output = jax.ShapeDtypeStruct(features.shape, features.dtype)
+        return self.compilation.run(Program(self.program.weights, body, output), rows)
+
+    def _halves(self) -> tuple[tuple[Step | Load, ...], tuple[Step | Load, ...]]:
+        """The steps up to and with the cut, and those after it."""
+        steps = self.program.body.steps
+        # Two steps that compute the same are equal, so the cut is found by identity.
+        count = 1 + next(place for place, step in enumerate(steps) if step is self.cut)
+        return steps[:count], steps[count:]
 
 
-def split_affine(program: Program, inputs: jax.Array, run: Interpreter) -> AffineSplit | None:
+def split_affine(
+    program: Program, inputs: jax.Array, compilation: Compilation
+) -> AffineSplit | None:
     """Cuts the program after its affine start, if all that follows depends on that value alone.
 
     The value must be no larger than the input, since it is kept for every input. The program must
-    take no context.
+    take no context. Neither part is folded, since the cut may lie inside what would be joined.
     """
     rows = jax.ShapeDtypeStruct((program.rows, *inputs.shape[1:]), inputs.dtype)
-    varying, cut = program.varying(), None
-    # What is left out only prepares weights, in ways that may be repeated.
-    steps = [
-        step
-        for step in program.body.operations
-        if any(step.among(varying)) or not (step.is_plain and varying.isdisjoint(step.outputs))
-    ]
+    varying = program.varying()
+    steps = [step for step in program.body.operations if not _prepares_weights(step, varying)]
+    cut = None
     for position, step in enumerate(steps):
         if not (step.is_float32 and _is_affine(step, step.among(varying), program.rows)):
             break
-        later = (x for after in steps[position + 1 :] for x in after.operands)
-        needed = (
-            x for x in (*later, *program.body.results) if isinstance(x, Variable) and x in varying
+        used_later = [operand for later in steps[position + 1 :] for operand in later.operands]
+        used_later += program.body.results
+        # Variables are numbered in order, so a lower number is a value from before this step.
+        is_bypassed = any(
+            operand in varying and operand.index < step.outputs[0].index
+            for operand in used_later
+            if isinstance(operand, Variable)
         )
-        alone = all(x.index >= step.outputs[0].index for x in needed)
         shape = step.output_types[0].shape
-        if alone and shape[:1] == rows.shape[:1] and math.prod(shape) <= rows.size:
+        if not is_bypassed and shape[:1] == rows.shape[:1] and math.prod(shape) <= rows.size:
             cut = step
-    return None if cut is None else AffineSplit(program, cut, rows, run)
+    if cut is None:
+        return None
+    return AffineSplit(program, cut, rows, dataclasses.replace(compilation, folds=False))
+
+
+def _prepares_weights(step: Step, varying: set[Variable]) -> bool:
+    """Whether it has nothing to do with the rows, and may be repeated."""
+    return step.is_plain and not any(step.among(varying)) and varying.isdisjoint(step.outputs)
 
 
 def _is_affine(step: Step, varies: list[bool], rows: int) -> bool:
@@ -90,11 +118,12 @@ def _is_affine(step: Step, varies: list[bool], rows: int) -> bool:
     shape = step.output_types[0].shape
     match step.kind:
         case Kind.RESHAPE:
-            return step.params["dimensions"] is None and len(shape) > 0 and shape[0] % rows == 0
+            return not permutes_first(step) and len(shape) > 0 and shape[0] % rows == 0
         case Kind.SQUEEZE:
-            return 0 not in step.params["dimensions"]
+            return 0 not in squeezed_axes(step)
         case Kind.TRANSPOSE | Kind.DOT | Kind.CONVOLUTION if shape:
             sources = tuple(step.sources(output=0, axis=0, period=1) or ())
+            # The rows come from axis 0 of the first operand, and any second is a constant.
             return sources in ((0,), (0, None)) and not any(varies[1:])
         case Kind.MULTIPLY:
             linear = not all(varies)
@@ -102,5 +131,5 @@ def _is_affine(step: Step, varies: list[bool], rows: int) -> bool:
             linear = not varies[1]
         case kind:
             linear = kind in _ALIGNED
-    types = itertools.compress(step.operand_types, varies)
-    return linear and all(x.shape[:1] == shape[:1] for x in types)
+    pairs = zip(step.operand_types, varies, strict=True)
+    return linear and all(operand.shape[:1] == shape[:1] for operand, has_rows in pairs if has_rows)

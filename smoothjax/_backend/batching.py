@@ -1,5 +1,11 @@
-"""The default batch size, from what the model computes and what the device can hold."""
+"""The default batch size, from what the model computes and what the device can hold.
 
+A batch is as large as three limits allow: on its noise, on the largest array that the model
+computes, and on the device's memory. The last two are read from a trace, so a model may be traced
+twice. The size is a power of two, so that small changes to a model do not change it.
+"""
+
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterator
@@ -8,8 +14,8 @@ import jax
 import numpy as np
 from jax.core import ShapedArray
 
-from smoothjax._backend.fusion import suits_fusion
 from smoothjax._backend.tuning import Tuning
+from smoothjax._passes.cpu.onednn import suits_onednn
 from smoothjax._program.foreign import foreign
 from smoothjax._program.program import Body, Program, Step
 from smoothjax._program.signature import Variable
@@ -19,6 +25,8 @@ _PER_WEIGHT = 8  # An activation may be this many times as big as the largest we
 # The share of the memory left by the weights that a batch may take. The rest is for scratch space
 # and other users.
 _MEMORY_SHARE = 0.4
+_BYTES_PER_FEATURE = 12  # Three arrays of float32: a row's input, its noise and their sum.
+_LIVE_WHEN_SEALED = 3  # How many arrays as large as its largest a sealed step is taken to hold.
 
 
 def trace_default_batch(
@@ -32,14 +40,15 @@ def trace_default_batch(
 
     The size that suited the last model of this `kind` is tried first, to save a trace.
     """
-    most = _power_of_two(2 * most - 1) if tuning.rounds_rows else most
-    limit = min(
-        _power_of_two(max(tuning.noise / max(features, 1), _FEWEST_ROWS)), tuning.rows, most
-    )
-    last = _last_rows(kind, limit)
-    program = trace(last[0])
-    fused = tuning.folds and suits_fusion(program)
-    last[0] = rows = min(_fitting_rows(program, tuning, features, fused), limit)
+    if tuning.rounds_rows:
+        most = _power_of_two(2 * most - 1)  # Rounds up.
+    noise_allows = _power_of_two(max(tuning.noise / max(features, 1), _FEWEST_ROWS))
+    limit = min(noise_allows, tuning.rows, most)
+
+    guess = _guess_for(kind, limit)
+    program = trace(guess.rows)
+    rows = min(_fitting_rows(program, tuning, features), limit)
+    guess.rows = rows
     return program if rows == program.rows else trace(rows)
 
 
@@ -48,42 +57,61 @@ def entries_per_row(program: Program) -> float:
     return sum(_sizes(program.body, program.varying())) / program.rows
 
 
+@dataclasses.dataclass
+class _Guess:
+    """The batch size that was last chosen for a kind of model."""
+
+    rows: int
+
+
 @functools.lru_cache(maxsize=64)
-def _last_rows(kind: Hashable, limit: int) -> list[int]:
-    """A mutable cell with the batch size that was last chosen for this kind of model."""
-    return [limit]
+def _guess_for(kind: Hashable, limit: int) -> _Guess:
+    return _Guess(limit)
 
 
-def _fitting_rows(program: Program, tuning: Tuning, features: int, fused: bool) -> int:
+def _fitting_rows(program: Program, tuning: Tuning, features: int) -> int:
+    """The most rows that the device's caches and its memory allow."""
     varying = program.varying()
-    activation = max(_sizes(program.body, varying), default=1) / program.rows
-    weight = max((array.size for array in program.weights), default=0)
-    weight = max([weight, *(n.largest_weight for n in map(foreign, program.body.walk()) if n)])
-    least = tuning.fused_activation if fused else tuning.activation
-    entries = max(least, min(_PER_WEIGHT * weight, tuning.beside_large_weights))
-    rows = max(entries / max(activation, 1e-9), _FEWEST_ROWS)
+    folds = tuning.folds and suits_onednn(program)
+    usual = tuning.folded_activation if folds else tuning.activation
+    # Each call reads all the weights again, which only a larger batch can repay.
+    beside_weights = min(_PER_WEIGHT * _largest_weight(program), tuning.beside_large_weights)
+    entries_of_a_row = max(_sizes(program.body, varying), default=1) / program.rows
+    rows = max(usual, beside_weights) / max(entries_of_a_row, 1e-9)
+    rows = max(rows, _FEWEST_ROWS)
+
     if tuning.memory is not None:
         free = tuning.memory - sum(map(_bytes_on_a_device, program.weights))
-        per_row = _peak_bytes(program.body, varying) / program.rows + 12 * max(features, 1)
-        rows = min(rows, _MEMORY_SHARE * free / per_row)
+        bytes_of_a_row = _peak_bytes(program.body, varying) / program.rows
+        bytes_of_a_row += _BYTES_PER_FEATURE * max(features, 1)
+        rows = min(rows, _MEMORY_SHARE * free / bytes_of_a_row)
     return _power_of_two(rows)
+
+
+def _largest_weight(program: Program) -> int:
+    """Its entries. Those of a PyTorch module count too."""
+    sizes = [array.size for array in program.weights]
+    sizes += [network.largest_weight for network in map(foreign, program.body.walk()) if network]
+    return max(sizes, default=0)
 
 
 def _peak_bytes(body: Body, varying: set[Variable]) -> int:
     """The most memory that values of the rows need at once, if nothing is fused."""
-    steps = body.operations
     last_use = {
-        x: n for n, step in enumerate(steps) for x in step.operands if isinstance(x, Variable)
+        operand: number
+        for number, step in enumerate(body.operations)
+        for operand in step.operands
+        if isinstance(operand, Variable)
     }
     live: dict[Variable, int] = {}
     peak = 0
-    for number, step in enumerate(steps):
-        for x, aval in zip(step.outputs, step.output_types, strict=True):
-            live[x] = _bytes(aval) if x in varying else 0
+    for number, step in enumerate(body.operations):
+        for output, aval in zip(step.outputs, step.output_types, strict=True):
+            live[output] = _bytes(aval) if output in varying else 0
         inside = max((_peak_bytes(inner, varying) for inner in step.bodies), default=0)
-        hidden = max(map(_bytes, _hidden(step, varying)), default=0)
-        peak = max(peak, sum(live.values()) + inside + 3 * hidden)
-        live = {x: size for x, size in live.items() if last_use.get(x, math.inf) > number}
+        sealed = _LIVE_WHEN_SEALED * max(map(_bytes, _hidden(step, varying)), default=0)
+        peak = max(peak, sum(live.values()) + inside + sealed)
+        live = {name: size for name, size in live.items() if last_use.get(name, math.inf) > number}
     return peak
 
 
@@ -96,11 +124,13 @@ def _sizes(body: Body, varying: set[Variable]) -> Iterator[int]:
 
 def _hidden(step: Step, varying: set[Variable]) -> Iterator[ShapedArray]:
     """The types of the arrays inside a step such as `shard_map` or a PyTorch module."""
-    if not varying.isdisjoint(step.outputs):
-        yield from step.sealed_types
-        if network := foreign(step):
-            batch = step.operand_types[0]
-            yield ShapedArray((batch.shape[0], network.activation), batch.dtype)
+    if varying.isdisjoint(step.outputs):
+        return
+    yield from step.sealed_types
+    network = foreign(step)
+    if network is not None:
+        batch = step.operand_types[0]
+        yield ShapedArray((batch.shape[0], network.activation), batch.dtype)
 
 
 def _bytes(aval: ShapedArray) -> int:
@@ -114,4 +144,5 @@ def _bytes_on_a_device(array: jax.Array | np.ndarray) -> int:
 
 
 def _power_of_two(value: float) -> int:
+    """The largest that is at most the value, or 1."""
     return 2 ** math.floor(math.log2(max(value, 1)))

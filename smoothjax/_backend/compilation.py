@@ -1,4 +1,8 @@
-"""How a job's programs are rewritten and compiled for the device that they run on."""
+"""How a job's programs are rewritten and compiled for the device that they run on.
+
+`choose_compilation` only reads the programs, since it runs on every call. The passes that it lists
+run while the engine is traced, so a call that reuses compiled code does not pay for them.
+"""
 
 import dataclasses
 import functools
@@ -7,30 +11,47 @@ from collections.abc import Callable, Sequence
 import jax
 import numpy as np
 
-from smoothjax._backend.folding import fold
-from smoothjax._backend.fusion import stays_finite, suits_fusion, suits_matrix_units
-from smoothjax._backend.tuning import Options, Tuning
-from smoothjax._program.interpreter import Interpreter
+from smoothjax._backend.tuning import Tuning
+from smoothjax._passes.cpu.bfloat16 import check_bfloat16_is_reachable, store_bfloat16
+from smoothjax._passes.cpu.convolutions import pair_pixels, put_channels_last
+from smoothjax._passes.cpu.extremes import has_extremes, keep_nan
+from smoothjax._passes.cpu.matrix_units import isolate_products, suits_matrix_units
+from smoothjax._passes.cpu.onednn import suits_onednn
+from smoothjax._passes.cpu.options import Options
+from smoothjax._passes.cpu.releases import tell_of_slower_path
+from smoothjax._passes.folding import fold
+from smoothjax._passes.overflow import stays_finite
+from smoothjax._program.interpreter import run_program
 from smoothjax._program.program import Program
+from smoothjax._program.rewriting import Pass
 from smoothjax._validation import Context
-
-_HIDDEN_BFLOAT16 = (
-    "The model computes in bfloat16 inside a `shard_map`, a `custom_vmap` or an exported call. On "
-    "a CPU, under `jit` or `grad`, XLA may compile that wrongly. Use float32, or call from Python."
-)
 
 
 @dataclasses.dataclass(frozen=True)
 class Compilation:
-    """A way to run programs, and the options that XLA must then be given."""
+    """A way to run programs, and the options that XLA must then be given.
 
-    interpreter: Interpreter = dataclasses.field(default_factory=Interpreter)
+    Attributes:
+        passes: Those that every run gets, in order. They are compared, so each must be a function
+            of a module or a frozen record.
+        folds: Whether `fold` comes before them. It changes the rounding, and the others do not.
+    """
+
+    passes: tuple[Pass, ...] = ()
     options: Options = ()
     folds: bool = False
 
+    def rewritten(self, program: Program) -> Program:
+        """The program after all the passes."""
+        if self.folds:
+            program = fold(program)
+        for one_pass in self.passes:
+            program = one_pass(program)
+        return program
+
     def run(self, program: Program, rows: jax.Array, context: Context = None) -> jax.Array:
         """The program's output, under the current trace."""
-        return self.interpreter(fold(program) if self.folds else program, rows, context)
+        return run_program(self.rewritten(program), rows, context)
 
 
 def choose_compilation(
@@ -42,16 +63,46 @@ def choose_compilation(
         alone: Whether the code around the programs has nothing that oneDNN would take.
         largest_input: A bound on the size of the rows' entries, if they are float32 and have one.
     """
-    if tuning.fuses_wrongly and any(s.hides_bfloat16 for p in programs for s in p.body.walk()):
-        raise ValueError(_HIDDEN_BFLOAT16)
-    folds = alone and tuning.folds and largest_input is not None
-    folds = folds and all(suits_fusion(p) and stays_finite(p, largest_input) for p in programs)
+    if tuning.fuses_wrongly:
+        for program in programs:
+            check_bfloat16_is_reachable(program)
+    if tuning.is_held_back and _would_gain_from_a_tested_release(programs, tuning):
+        tell_of_slower_path()
+
+    folds = alone and tuning.folds and _may_fold(programs, largest_input)
     matrix_units = alone and bool(tuning.matrix_options) and all(map(suits_matrix_units, programs))
-    return Compilation(
-        Interpreter(tuning.may_drop_nan, tuning.channels_last, matrix_units, tuning.fuses_wrongly),
-        tuning.options + tuning.fused_options * folds + tuning.matrix_options * matrix_units,
-        folds,
-    )
+    options = tuning.options
+    if folds:
+        options += tuning.folding_options
+    if matrix_units:
+        options += tuning.matrix_options
+
+    # The order matters, since each pass sees the steps that those before it have written.
+    passes: list[Pass] = []
+    if tuning.has_eigen and not (folds or matrix_units):
+        passes.append(pair_pixels)
+    if tuning.fuses_wrongly:  # Early, so that what the others write needs no barriers.
+        passes.append(store_bfloat16)
+    if tuning.channels_last:
+        passes.append(put_channels_last)
+    if matrix_units:  # After the transposes, so that its barriers are next to the products.
+        passes.append(isolate_products)
+    if tuning.may_drop_nan:  # Last, so that it sees every maximum.
+        passes.append(keep_nan)
+    return Compilation(tuple(passes), options, folds)
+
+
+def _may_fold(programs: Sequence[Program], largest_input: np.float32 | None) -> bool:
+    """After folding, the ReLU joins its convolution and drops a NaN. So none may arise."""
+    if largest_input is None:
+        return False
+    return all(suits_onednn(each) and stays_finite(each, largest_input) for each in programs)
+
+
+def _would_gain_from_a_tested_release(programs: Sequence[Program], tuning: Tuning) -> bool:
+    if tuning.has_eigen:  # The call may have options, so a tested release would use oneDNN.
+        return all(map(suits_onednn, programs)) or all(map(suits_matrix_units, programs))
+    return tuning.may_drop_nan and any(map(has_extremes, programs))
 
 
 @functools.cache

@@ -1,4 +1,8 @@
-"""Refusing sizes that a device cannot hold, before the operating system kills the process."""
+"""Refusing sizes that a device cannot hold, before the operating system kills the process.
+
+An accelerator reports its memory. A CPU's is the least of the limits that the system sets. Where a
+size cannot be known beforehand, `explained` turns the backend's error into one that names the cure.
+"""
 
 import contextlib
 import os
@@ -18,7 +22,8 @@ _EXHAUSTED = re.compile("RESOURCE_EXHAUSTED|[Oo]ut of memory|DefaultCPUAllocator
 def memory_shortage(needed: int, device: jax.Device | None) -> str | None:
     """A phrase for an error message if `needed` bytes exceed all the device's memory, or None."""
     memory = tuning_for(device, traced=True).memory
-    if memory is None and (device.platform if device else jax.default_backend()) == "cpu":
+    platform = device.platform if device else jax.default_backend()
+    if memory is None and platform == "cpu":
         memory = _host_memory()
     if memory is None or needed <= memory:
         return None
@@ -29,22 +34,26 @@ def _host_memory() -> int | None:
     """The least of the machine's memory, the process's `ulimit` and its cgroups' limits."""
     if sys.platform == "win32":
         return None
-    import resource
+    import resource  # Windows has none.
 
     limits = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
-    limits += [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_cgroup_limits(Path("/"))]
-    return min(limit for limit in limits if limit > 0)
+    limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    limits.extend(_cgroup_limits(Path("/")))
+    return min(limit for limit in limits if limit > 0)  # No limit is given as -1.
 
 
 def _cgroup_limits(root: Path) -> Iterator[int]:
     """Those of a container or of a cluster's job. The limit of every enclosing group holds too."""
     groups = root / "proc/self/cgroup"
-    for line in groups.read_text().splitlines() if groups.exists() else ():
+    if not groups.exists():
+        return
+    for line in groups.read_text().splitlines():
         _, controllers, group = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
         name = "memory.limit_in_bytes" if controllers else "memory.max"  # Versions 1 and 2.
-        for level in (own := Path(group.lstrip("/")), *own.parents):
+        own = Path(group.lstrip("/"))
+        for level in (own, *own.parents):
             with contextlib.suppress(OSError, ValueError):  # It is hidden, or it says "max".
                 yield int((root / "sys/fs/cgroup" / controllers / level / name).read_text())
 

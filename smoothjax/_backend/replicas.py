@@ -1,11 +1,17 @@
-"""Choosing how the devices share a traced model."""
+"""Choosing how the devices share a traced model.
+
+A replica is a group of devices that holds one copy of the model. Where it can, each device is one,
+and runs the whole model on its own rows under `shard_map`. If the model is itself spread over
+devices, the axes of the mesh that it leaves free hold the replicas, and the compiler does the rest.
+"""
 
 from collections.abc import Sequence
 
 import jax
-from jax.sharding import AxisType, Mesh
+from jax.sharding import AxisType, Mesh, NamedSharding
 
 from smoothjax._devices.layout import Layout, choose_mesh, mesh_sharding, split_axes
+from smoothjax._program.parameters import mesh_of, placement_of
 from smoothjax._program.primitives import Kind
 from smoothjax._program.program import Program
 from smoothjax._validation import is_traced
@@ -19,19 +25,26 @@ def choose_layout(
         return Layout()  # The caller's own `shard_map` has divided the work.
     steps = [step for program in programs for step in program.body.walk()]
     weights = [weight for program in programs for weight in program.weights]
-    has_callbacks = any(program.has_callbacks for program in programs)
-    inner = [step.params["mesh"] for step in steps if step.kind is Kind.SHARD_MAP]
-    placed = [s.mesh for s in map(mesh_sharding, jax.tree.leaves(data)) if s is not None]
-    chosen = choose_mesh(weights, mesh, [*placed, *inner], traced=traced)
+    inner_meshes = [mesh_of(step) for step in steps if step.kind is Kind.SHARD_MAP]
+    data_meshes = [sharding.mesh for sharding in _shardings(jax.tree.leaves(data))]
+    chosen = choose_mesh(weights, mesh, [*data_meshes, *inner_meshes], traced=traced)
     if chosen is None:
         return Layout()
-    split = [s for s in map(mesh_sharding, weights) if s is not None and split_axes([s])]
+
+    has_callbacks = any(program.has_callbacks for program in programs)
+    split_weights = [sharding for sharding in _shardings(weights) if split_axes([sharding])]
     # The type of a traced array shows its sharding only along explicit axes.
-    unseen = is_traced(weights) and AxisType.Auto in chosen.axis_types
-    if not (split or inner or (unseen and not has_callbacks)):
+    may_be_split = is_traced(weights) and AxisType.Auto in chosen.axis_types and not has_callbacks
+    if not (split_weights or inner_meshes or may_be_split):
         return Layout(chosen, chosen.axis_names)
-    if inner or has_callbacks:
+    if inner_meshes or has_callbacks:  # Neither can be mapped over replicas, so there is one.
         return Layout(chosen, (), manual=False)
-    wishes = [step.placement for step in steps if step.kind is Kind.PLACEMENT]
-    taken = split_axes([*split, *wishes])
-    return Layout(chosen, tuple(a for a in chosen.axis_names if a not in taken), manual=False)
+    wishes = [placement_of(step) for step in steps if step.kind is Kind.PLACEMENT]
+    taken = split_axes([*split_weights, *wishes])
+    free = tuple(axis for axis in chosen.axis_names if axis not in taken)
+    return Layout(chosen, free, manual=False)
+
+
+def _shardings(arrays: Sequence[object]) -> list[NamedSharding]:
+    """Those of the arrays that are on a mesh."""
+    return [sharding for sharding in map(mesh_sharding, arrays) if sharding is not None]

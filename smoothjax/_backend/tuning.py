@@ -1,17 +1,23 @@
-"""All that is tuned for a backend, in one record."""
+"""All that is tuned for a kind of device, in one record for each.
+
+`tuning_for` picks the record, and takes out what the call cannot have. A new backend needs only a
+record of its own.
+"""
 
 import dataclasses
-import functools
-from pathlib import Path
 
 import jax
-import jaxlib.version
-import numpy as np
 
-Options = tuple[tuple[str, str | int | bool], ...]  # For XLA, in a form that can be hashed.
-# Whether this is a release on which the tests have shown oneDNN to be right, and maxima to keep a
-# NaN. Each new one must pass `tests/backend` and `tests/guards` before it is listed.
-_TESTED = (jax.__version__, jaxlib.version.__version__) in {("0.12.1", "0.12.1")}
+from smoothjax._passes.cpu.options import (
+    NO_YNNPACK,
+    ONEDNN,
+    ONLY_ONEDNN,
+    WIDE_VECTORS,
+    Options,
+    has_matrix_units,
+    known_options,
+)
+from smoothjax._passes.cpu.releases import IS_TESTED
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,16 +35,15 @@ class Tuning:
         inputs: The most entries of a data set's inputs that are on the device at once.
         memory: The bytes of memory of one device, if the backend reports them.
         options: The options for XLA, where no `jit` of the caller's encloses the call.
-        folds: Whether a BatchNorm goes into its convolution, so that the backend can fuse the ReLU
-            too. That drops a NaN, so it is done only where none can arise.
-        fused_options: Further options, for such a model.
-        fused_activation: Takes the place of `activation` for such a model.
+        folds: Whether a BatchNorm goes into its convolution, so that the ReLU can join it too.
+            That drops a NaN, so it is done only where none can arise.
+        folding_options: Further options, for a model that is folded.
+        folded_activation: Takes the place of `activation` for such a model.
         has_ynnpack: Whether XLA uses that library, unless an option says otherwise.
         matrix_options: Further options, for a model whose products in bfloat16 stand alone.
         splits_products: Whether products are taken in full float32, so that `W (x + e)` may be
             computed as `W x + W e`.
-        channels_last: Whether convolutions are rewritten to have their channels last. On a CPU, XLA
-            does that only outside loops, and runs any other layout ten times as slowly.
+        channels_last: Whether convolutions are rewritten to have their channels last.
     """
 
     rows: int
@@ -50,8 +55,8 @@ class Tuning:
     memory: int | None = None
     options: Options = ()
     folds: bool = False
-    fused_options: Options = ()
-    fused_activation: int = 0
+    folding_options: Options = ()
+    folded_activation: int = 0
     has_ynnpack: bool = False
     matrix_options: Options = ()
     splits_products: bool = False
@@ -60,21 +65,24 @@ class Tuning:
     @property
     def may_drop_nan(self) -> bool:
         """Whether maxima and minima may lose a NaN, as YNNPACK's do before JAX 0.12."""
-        return not _TESTED and NO_YNNPACK not in self.options
+        return not IS_TESTED and NO_YNNPACK not in self.options
 
     @property
     def fuses_wrongly(self) -> bool:
         """Whether two steps in bfloat16 and a reduction may be compiled into garbage."""
         return self.has_ynnpack and NO_YNNPACK not in self.options
 
+    @property
+    def has_eigen(self) -> bool:
+        """Whether `options` leave the convolutions to Eigen."""
+        return NO_YNNPACK in self.options
 
-# Leaves only products to YNNPACK, whose convolutions take up to twice as long as Eigen's and whose
-# reductions can drop a NaN.
-NO_YNNPACK = ("xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT")
-_ONEDNN = ("xla_cpu_experimental_onednn_custom_call", True)
-# Matrix units multiply in bfloat16: Intel's AMX five times as fast, and AVX-512 BF16 up to twice.
-# Only oneDNN uses them.
-_HAS_UNITS = (_CPUS := Path("/proc/cpuinfo")).exists() and "_bf16" in _CPUS.read_text()
+    @property
+    def is_held_back(self) -> bool:
+        """Whether this is a CPU with a release of JAX that lacks the fastest paths."""
+        return self.has_ynnpack and not IS_TESTED
+
+
 # A CPU is fastest while the arrays stay in its cache.
 CPU = Tuning(
     rows=1024,
@@ -82,26 +90,26 @@ CPU = Tuning(
     activation=2**20,
     beside_large_weights=2**28,
     inputs=2**24,
-    options=(
-        NO_YNNPACK,
-        # Draws noise faster on processors that have AVX-512.
-        ("xla_cpu_prefer_vector_width", 512),
-    ),
-    # oneDNN's convolutions are faster still, but its ReLU turns a NaN into 0.
-    folds=_TESTED,
-    fused_options=(_ONEDNN,) * _TESTED,
-    fused_activation=2**21,
+    options=(NO_YNNPACK, WIDE_VECTORS),
+    folds=IS_TESTED,
+    folding_options=(ONEDNN,) if IS_TESTED else (),
+    folded_activation=2**21,
     has_ynnpack=True,
-    matrix_options=(_ONEDNN, (NO_YNNPACK[0], "")) * (_TESTED and _HAS_UNITS),
+    matrix_options=ONLY_ONEDNN if IS_TESTED and has_matrix_units() else (),
     splits_products=True,
     channels_last=True,
 )
 # An accelerator needs enough work to hide the launch of each kernel. On an H200, ResNet-20 was
 # fastest at these sizes. Folding is faster still, but its votes have not been checked there.
 ACCELERATOR = Tuning(
-    rows=2**15, noise=2**28, activation=2**28, beside_large_weights=2**28, inputs=2**28,
-    rounds_rows=True, fused_activation=2**28,
-)  # fmt: skip
+    rows=2**15,
+    noise=2**28,
+    activation=2**28,
+    beside_large_weights=2**28,
+    inputs=2**28,
+    rounds_rows=True,
+    folded_activation=2**28,
+)
 
 
 def tuning_for(device: jax.Device | None = None, *, traced: bool = False) -> Tuning:
@@ -117,26 +125,14 @@ def tuning_for(device: jax.Device | None = None, *, traced: bool = False) -> Tun
             tuning, options=(), folds=False, matrix_options=(), splits_products=False
         )
     return dataclasses.replace(
-        tuning, options=known(tuning.options), fused_options=known(tuning.fused_options)
+        tuning,
+        options=known_options(tuning.options),
+        folding_options=known_options(tuning.folding_options),
     )
 
 
 def _describe(device: jax.Device | None) -> tuple[str, int | None]:
+    """The device's platform, and its bytes of memory if it reports them."""
+    platform = device.platform if device else jax.default_backend()
     stats = (device or jax.local_devices()[0]).memory_stats() or {}
-    return device.platform if device else jax.default_backend(), stats.get("bytes_limit")
-
-
-@functools.cache
-def known(options: Options) -> Options:
-    """Leaves out the options that this release of XLA has dropped."""
-
-    def compiles(options: Options) -> bool:
-        try:
-            jax.jit(lambda x: x, compiler_options=dict(options)).lower(np.float32(0)).compile()
-        except (jax.errors.JaxRuntimeError, ValueError):
-            return False
-        return True
-
-    if not options or compiles(options):
-        return options
-    return tuple(option for option in options if compiles((option,)))
+    return platform, stats.get("bytes_limit")

@@ -11,7 +11,8 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from smoothjax._program.primitives import Kind
+from smoothjax._program.parameters import permutes_first
+from smoothjax._program.primitives import IDENTITIES, Kind
 from smoothjax._program.program import Body, Load, Program, Step
 from smoothjax._program.signature import Operand, Variable
 
@@ -41,10 +42,20 @@ def is_independent(program: Program) -> bool:
 
     If they do not, the rows may still be independent.
     """
-    proof, rows = _Proof(), program.rows
-    inputs = proof.body(program.body, [{Place(0, 1, rows, 1) if rows > 1 else None}])
-    met = all(p and p.axis == 0 and p.stride == p.unit for needs in inputs for p in needs)
-    return (met or rows == 1) and not (proof.failed or program.has_state)
+    if program.has_state:
+        return False
+    rows = program.rows
+    proof = _Proof()
+    if rows == 1:  # No other row can matter, but the output must still be a function of this one.
+        proof.body(program.body, [{None}])
+        return not proof.failed
+    inputs = proof.body(program.body, [{Place(axis=0, stride=1, size=rows, unit=1)}])
+    return not proof.failed and all(_inputs_meet(need) for needs in inputs for need in needs)
+
+
+def _inputs_meet(need: Place | None) -> bool:
+    """An input has row `r` at index `r` of its first axis, and is not shared."""
+    return need is not None and need.axis == 0 and need.stride == need.unit
 
 
 class _Proof:
@@ -52,70 +63,86 @@ class _Proof:
 
     failed = False
 
+    def require(self, condition: bool) -> None:
+        if not condition:
+            self.failed = True
+
     def body(self, body: Body, results: Sequence[Needs]) -> list[Needs]:
-        asked: dict[int, Needs] = collections.defaultdict(set)
+        """What is asked of the body's inputs."""
+        asked: dict[int, Needs] = collections.defaultdict(set)  # By each variable's index.
 
         def ask(operands: Iterable[Operand], each: Iterable[Needs]) -> None:
             for operand, needs in zip(operands, each, strict=True):
                 if isinstance(operand, Variable):
                     asked[operand.index] |= needs
                 else:
-                    self.failed |= any(needs)
+                    self._require_shared(needs)
 
         ask(body.results, results)
         for step in reversed(body.steps):
             if isinstance(step, Load):
-                self.failed |= any(asked[step.output.index])
-            elif any(outputs := [asked[x.index] for x in step.outputs]):
+                self._require_shared(asked[step.output.index])
+                continue
+            outputs = [asked[output.index] for output in step.outputs]
+            if any(outputs):
                 ask(step.operands, self._step(step, outputs))
-        return [asked[x.index] for x in body.inputs]
+        return [asked[variable.index] for variable in body.inputs]
+
+    def _require_shared(self, needs: Needs) -> None:
+        """A weight or a literal is shared, and has the rows nowhere."""
+        self.require(needs <= {None})
 
     def _step(self, step: Step, outputs: list[Needs]) -> list[Needs]:
+        """What is asked of the step's operands."""
         if step.bodies:
             rules = {Kind.SCAN: self._scan, Kind.WHILE: self._while, Kind.COND: self._cond}
             return rules[step.kind](step, outputs)
-        if step.kind is Kind.IDENTITY:
+        if step.kind in IDENTITIES:
             return outputs
         operands: list[Needs] = [set() for _ in step.operands]
         for number, needs in enumerate(outputs):
             for place in needs:
                 found = _sources(step, number, place) if step.is_plain else None
-                self.failed |= found is None
+                self.require(found is not None)
                 for operand, need in found or ():
                     operands[operand].add(need)
         return operands
 
     def _cond(self, step: Step, outputs: list[Needs]) -> list[Needs]:
+        """Every row must take the same branch, so the index is shared."""
         return [{None}, *_union(*(self.body(branch, outputs) for branch in step.bodies))]
 
     def _while(self, step: Step, outputs: list[Needs]) -> list[Needs]:
-        """Every row must make the same number of turns."""
-        params = step.params
-        self.failed |= step.tests_each_lane
-        test, own = self.body(step.bodies[0], [{None}]), params["cond_nconsts"]
-        carried = slice(params["body_nconsts"], None)
-        return test[:own] + self._loop(step.bodies[1], carried, _union(outputs, test[own:]), [])
+        """Every row must make the same number of turns, so the result of the test is shared."""
+        self.require(not step.tests_each_lane)
+        test, body = step.bodies
+        test_constants, body_constants = map(len, step.split_constants(step.operands))
+        tested = self.body(test, [{None}])
+        carry = _union(outputs, tested[test_constants:])
+        return tested[:test_constants] + self._loop(body, slice(body_constants, None), carry, [])
 
     def _scan(self, step: Step, outputs: list[Needs]) -> list[Needs]:
-        carried, body = step.carried, step.bodies[0]
-        count = carried.stop - carried.start
-        stacked = [
-            {p and p.on(p.axis - 1) for p in ys if not p or p.axis} for ys in outputs[count:]
-        ]
-        operands = self._loop(body, carried, outputs[:count], stacked)
-        for number in range(carried.stop, len(operands)):
-            operands[number] = {p and p.on(p.axis + 1) for p in operands[number]}
-        for number in range(count, len(outputs)):
-            if places := {p for p in outputs[number] if p and not p.axis}:
+        """What is scanned or stacked has an axis for the turns, which the body does not see."""
+        carried = step.carried
+        carry_count = carried.stop - carried.start
+        stacked = [_shifted(needs - _along_turns(needs), by=-1) for needs in outputs[carry_count:]]
+        operands = self._loop(step.bodies[0], carried, outputs[:carry_count], stacked)
+        operands[carried.stop :] = [_shifted(needs, by=1) for needs in operands[carried.stop :]]
+        for number in range(carry_count, len(outputs)):
+            places = _along_turns(outputs[number])
+            if places:
                 operands = _union(operands, self._map(step, number, places))
         return operands
 
-    def _map(self, step: Step, output: int, places: Iterable[Place]) -> list[Needs]:
+    def _map(self, step: Step, output: int, places: Needs) -> list[Needs]:
         """Handles a scan over the rows themselves, in which no turn may depend on another."""
-        results: list[Needs] = [{None} if n == output else set() for n in range(len(step.outputs))]
-        used, carried = self.body(step.bodies[0], results), step.carried
-        self.failed |= any(used[carried])
-        return used[: carried.stop] + [set(places if x else ()) for x in used[carried.stop :]]
+        results: list[Needs] = [set() for _ in step.outputs]
+        results[output] = {None}  # Whatever the output uses at all is then asked to be shared.
+        used = self.body(step.bodies[0], results)
+        self.require(not any(used[step.carried]))
+        # Each slice that it uses must instead belong to the rows of its own turn.
+        scanned = [set(places) if needs else set() for needs in used[step.carried.stop :]]
+        return used[: step.carried.stop] + scanned
 
     def _loop(
         self, body: Body, carried: slice, carry: list[Needs], others: list[Needs]
@@ -133,29 +160,52 @@ def _union(*lists: Sequence[Needs]) -> list[Needs]:
     return [set().union(*each) for each in zip(*lists, strict=True)]
 
 
+def _along_turns(needs: Needs) -> Needs:
+    """The places on the first axis, along which a scan stacks its turns."""
+    return {place for place in needs if place is not None and place.axis == 0}
+
+
+def _shifted(needs: Needs, by: int) -> Needs:
+    """The same needs, of a value that has `by` more axes in front."""
+    return {None if place is None else place.on(place.axis + by) for place in needs}
+
+
 def _sources(
     step: Step, output: int, place: Place | None
 ) -> Iterable[tuple[int, Place | None]] | None:
     """What one need of an output asks of the numbered operands. None if nothing would do."""
     if place is None:
         return [(number, None) for number in range(len(step.operands))]
+    if step.kind is Kind.RESHAPE and permutes_first(step):
+        return None
     if step.kind in (Kind.RESHAPE, Kind.SQUEEZE):
-        permutes = step.kind is Kind.RESHAPE and step.params["dimensions"] is not None
         digits = list(_digits(place, step.output_types[0].shape, step.operand_types[0].shape))
-        whole = math.prod(digit.size for digit in digits) == place.size
-        return [(0, digit) for digit in digits] if whole and not permutes else None
-    axes = step.sources(output, place.axis, place.stride * place.size)
+        if math.prod(digit.size for digit in digits) != place.size:  # Some part was not found.
+            return None
+        return [(0, digit) for digit in digits]
+    axes = step.sources(output, place.axis, period=place.stride * place.size)
     return None if axes is None else enumerate(map(place.on, axes))
 
 
 def _digits(place: Place, shape: Sequence[int], before: Sequence[int]) -> Iterator[Place]:
-    """The parts of a place that lay neatly within one axis before a reshape."""
-    first = place.stride * math.prod(shape[place.axis + 1 :])  # All are steps of the flat index.
-    last = first * place.size
+    """The parts of a place that lay neatly within one axis before a reshape.
+
+    A reshape keeps the flat index. A place and an axis are each a range of its digits, from the
+    step between two neighbours up to the period after which they repeat. For example, reshaping
+    `[2, 3, 5]` to `[6, 5]` gives the first axis the range from 5 to 30. It came from the ranges
+    from 5 to 15 and from 15 to 30.
+    """
+    place_step = place.stride * math.prod(shape[place.axis + 1 :])
+    place_period = place_step * place.size
     for axis, size in enumerate(before):
-        step = math.prod(before[axis + 1 :])
-        low, high = max(first, step), min(last, step * size)
-        if low < high and not (
-            low % first or low % step or high % low or last % high or step * size % high
-        ):
-            yield Place(axis, low // step, high // low, place.unit * (low // first))
+        axis_step = math.prod(before[axis + 1 :])
+        axis_period = axis_step * size
+        low = max(place_step, axis_step)
+        high = min(place_period, axis_period)
+        if low >= high:
+            continue
+        starts_neatly = low % place_step == 0 and low % axis_step == 0
+        ends_neatly = place_period % high == 0 and axis_period % high == 0
+        if starts_neatly and ends_neatly and high % low == 0:
+            unit = place.unit * (low // place_step)
+            yield Place(axis, stride=low // axis_step, size=high // low, unit=unit)

@@ -1,19 +1,24 @@
-"""Looking for a NaN in the weights, since a fused ReLU may turn it into 0 on the way out.
+"""Looking for a NaN in the weights, since a ReLU may turn it into 0 on the way out.
 
 oneDNN's ReLU does that, and by default so does cuDNN's. A model with NaN weights would then seem
 constant, and be certified at the largest radius.
+
+So all that does not depend on the rows is computed once, and each such value is looked at where it
+meets the rows. That also finds a NaN that no weight holds, such as the root of a negative variance.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from smoothjax._program.interpreter import Interpreter, Values, any_true, fetch, may_hold_nan
-from smoothjax._program.primitives import PRODUCTS, Kind
+from smoothjax._program.interpreter import Values, compute_values, fetch, is_known
+from smoothjax._program.primitives import PRODUCTS, Kind, is_float_array
 from smoothjax._program.program import Body, Program, Step
 from smoothjax._program.signature import Operand, Variable
+
+Flag = jax.Array | np.bool_  # A scalar, which is traced if the weights are.
 
 # These only pass values on, so a NaN that is written in the model's code, as in
 # `jnp.where(valid, x, jnp.nan)`, reaches just the rows that it is meant for.
@@ -21,59 +26,89 @@ _PASSING = {Kind.MERGE, Kind.CONCATENATE, Kind.SCAN, Kind.WHILE}
 
 
 def weights_are_sound(program: Program) -> jax.Array:
-    """False if a NaN is combined with the rows, or if they may be multiplied by an infinity.
+    """False if a NaN is combined with the rows, or if they may be multiplied by an infinity."""
+    return ~_any_true(_Search(program).flaws(program.body, {}))
 
-    Values are taken as each step gets them, so the root of a negative variance is found too.
-    """
-    varying, weighted = program.varying(), program.weighted()
 
-    def is_weight(operand: Operand) -> bool:
-        return operand in weighted if isinstance(operand, Variable) else np.ndim(operand) > 0
+class _Search:
+    """Goes through a program's bodies, with the values that do not depend on the rows."""
 
-    def flaws(body: Body, given: Values) -> Iterator[jax.Array | np.bool_]:
-        values = Interpreter().values(program, given, body=body, without=varying)
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._varying = program.varying()
+        self._weighted = program.weighted()
 
-        def known(operand: Operand) -> bool:
-            return not isinstance(operand, Variable) or operand in values
-
-        for x in body.results:
-            if known(x) and is_weight(x):
-                yield _is_flawed(fetch(values, x), None)
+    def flaws(self, body: Body, given: Values) -> Iterator[Flag]:
+        """For each value that may meet the rows, whether it is flawed."""
+        values = compute_values(self._program, given, body=body, without=self._varying)
+        for result in body.results:
+            if is_known(values, result) and self._is_weight(result):
+                yield _is_flawed(fetch(values, result), None)
         for step in body.operations:
-            if step.kind is Kind.REPORT or (step.is_plain and varying.isdisjoint(step.outputs)):
-                continue
-            yield from (_is_flawed(array, step) for array in step.sealed_arrays)
-            for x in step.operands[step.carried] if step.bodies else step.operands:
-                if known(x) and (is_weight(x) or step.kind not in _PASSING):
-                    yield _is_flawed(fetch(values, x), step)
-            operands = [fetch(values, x) if known(x) else None for x in step.operands]
-            for inner, arguments in zip(step.bodies, step.arguments(operands), strict=True):
-                yield flawed_inside(step, inner, arguments)
+            prepares_weights = step.is_plain and self._varying.isdisjoint(step.outputs)
+            if step.kind is not Kind.REPORT and not prepares_weights:
+                yield from self._flaws_of_step(step, values)
 
-    def flawed_inside(step: Step, body: Body, arguments: Sequence[jax.Array | None]) -> jax.Array:
-        pairs = list(zip(body.inputs, arguments, strict=True))
-        first = step.carried.stop if step.kind is Kind.SCAN else len(pairs)
-        fixed, scanned = (
-            {name: x for name, x in part if x is not None and name not in varying}
-            for part in (pairs[:first], pairs[first:])
-        )
+    def _flaws_of_step(self, step: Step, values: Values) -> Iterator[Flag]:
+        for array in step.sealed_arrays:
+            yield _is_flawed(array, step)
+        # Other operands of control flow are looked at where its bodies use them. A carry changes
+        # from turn to turn, so it is looked at as it enters.
+        for operand in step.operands[step.carried] if step.bodies else step.operands:
+            may_be_meant = step.kind in _PASSING and not self._is_weight(operand)
+            if is_known(values, operand) and not may_be_meant:
+                yield _is_flawed(fetch(values, operand), step)
+
+        operands = [
+            fetch(values, operand) if is_known(values, operand) else None
+            for operand in step.operands
+        ]
+        for body, arguments in zip(step.bodies, step.arguments(operands), strict=True):
+            yield self._is_flawed_inside(step, body, arguments)
+
+    def _is_flawed_inside(
+        self, step: Step, body: Body, arguments: Sequence[jax.Array | None]
+    ) -> jax.Array:
+        """Searches a body. That of a scan is searched with each slice of its stacked weights."""
+        first_scanned = step.carried.stop if step.kind is Kind.SCAN else len(arguments)
+        fixed: Values = {}
+        scanned: Values = {}
+        for position, (name, value) in enumerate(zip(body.inputs, arguments, strict=True)):
+            if value is None or name in self._varying:
+                continue
+            if position < first_scanned:
+                fixed[name] = value
+            else:
+                scanned[name] = value
 
         def turn(slices: list[jax.Array]) -> jax.Array:
-            return any_true(flaws(body, fixed | dict(zip(scanned, slices, strict=True))))
+            return _any_true(self.flaws(body, fixed | dict(zip(scanned, slices, strict=True))))
 
-        return jax.vmap(turn)(list(scanned.values())).any() if scanned else turn([])
+        if not scanned:
+            return turn([])
+        return jax.vmap(turn)(list(scanned.values())).any()
 
-    return ~any_true(flaws(program.body, {}))
+    def _is_weight(self, operand: Operand) -> bool:
+        """Whether it comes from a weight. A literal scalar is instead part of the model's code."""
+        if isinstance(operand, Variable):
+            return operand in self._weighted
+        return np.ndim(operand) > 0
 
 
-def _is_flawed(value: jax.Array | np.ndarray, step: Step | None) -> jax.Array | np.bool_:
+def _is_flawed(value: jax.Array | np.ndarray, user: Step | None) -> Flag:
     """Minus infinity is a mask except in a product, and an unknown step may hold a product."""
-    value = value[...] if isinstance(value, jax.Ref) else value
-    if not may_hold_nan(value):
+    if isinstance(value, jax.Ref):
+        value = value[...]
+    if not is_float_array(jax.typeof(value)):
         return np.False_
-    numpy = jnp if isinstance(value, jax.Array) else np
-    if step is not None and step.kind in PRODUCTS:
+    numpy = jnp if isinstance(value, jax.Array) else np  # A literal adds nothing to the trace.
+    if user is not None and user.kind in PRODUCTS:
         return ~numpy.isfinite(value).all()
-    if step is not None and not step.is_plain and np.ndim(value) > 0:
+    if user is not None and not user.is_plain and np.ndim(value) > 0:
         return (numpy.isnan(value) | (value == np.inf)).any()
     return numpy.isnan(value).any()
+
+
+def _any_true(flags: Iterable[Flag]) -> jax.Array:
+    """Like `any`, for scalars that may be traced."""
+    return jnp.stack([False, *(flag for flag in flags if flag is not np.False_)]).any()

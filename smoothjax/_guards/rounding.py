@@ -1,4 +1,9 @@
-"""Comparing two runs of a model on the same rows, which may differ by rounding."""
+"""Comparing two runs of a model on the same rows, which may differ by rounding.
+
+A row's outputs change in their last bits with the size of its batch. To tell that from a model that
+mixes its rows, a difference is measured as a *gap*: a share of the typical size of the outputs.
+`rounding_of` says which gaps the model's precision can explain.
+"""
 
 from typing import NamedTuple
 
@@ -30,38 +35,47 @@ class Rounding(NamedTuple):
 def rounding_of(program: Program) -> Rounding:
     """What to expect of a model. An accelerator rounds the operands of float32 products."""
     networks = [foreign(step) for step in program.body.walk() if step.calls_out]
-    bits = {network and network.float_bits for network in networks}
+    # None stands for a callback whose precision cannot be seen.
+    bits = {None if network is None else network.float_bits for network in networks}
     if not program.is_precise or 16 in bits:
-        return Rounding(jnp.float32(2**-5), jnp.float32(2**-2), jnp.bool_(False))
-    fine = jax.lax.platform_dependent(cpu=lambda: None not in bits, default=lambda: False)
-    return Rounding(jnp.float32(2**-13), jnp.where(fine, 2**-8, jnp.float32(2**-3)), fine)
+        return Rounding(least=jnp.float32(2**-5), most=jnp.float32(2**-2), is_fine=jnp.bool_(False))
+    is_fine = jax.lax.platform_dependent(cpu=lambda: None not in bits, default=lambda: False)
+    most = jnp.where(is_fine, 2**-8, jnp.float32(2**-3))
+    return Rounding(least=jnp.float32(2**-13), most=most, is_fine=is_fine)
 
 
-def gap(a: jax.Array, b: jax.Array, size: jax.Array | None = None) -> jax.Array:
+def gap(first: jax.Array, second: jax.Array, size: jax.Array | None = None) -> jax.Array:
     """For each row, the largest difference of two outputs as a share of `size`.
 
-    By default that is the `typical_size` of `a`. An output of over four times that size rounds in
-    proportion to its own. A NaN equals a NaN, and is infinitely far from a number.
+    By default that is the `typical_size` of the first. An output of over four times that size
+    rounds in proportion to its own. A NaN equals a NaN, and is infinitely far from a number.
     """
-    size = typical_size(a) if size is None else size
-    a, b = jnp.broadcast_arrays(as_float(a), as_float(b))
-    least = jnp.broadcast_to(size, a.shape).astype(a.dtype)
-    share = jnp.abs(a - b) / jnp.maximum(jnp.maximum(jnp.abs(a), jnp.abs(b)) / 4, least)
-    same = (a == b) | (jnp.isnan(a) & jnp.isnan(b))
+    if size is None:
+        size = typical_size(first)
+    first, second = jnp.broadcast_arrays(as_float(first), as_float(second))
+    typical = jnp.broadcast_to(size, first.shape).astype(first.dtype)
+    own = jnp.maximum(jnp.abs(first), jnp.abs(second))
+    share = jnp.abs(first - second) / jnp.maximum(own / 4, typical)
+    # Equal infinities and equal zeros give a share of NaN too, so equality is tested apart.
+    same = (first == second) | (jnp.isnan(first) & jnp.isnan(second))
     share = jnp.where(same, 0, jnp.where(jnp.isnan(share), jnp.inf, share))
-    return share.reshape(len(a), -1).max(1).astype(jnp.float32)
+    return share.reshape(len(first), -1).max(1).astype(jnp.float32)
 
 
 def typical_size(outputs: jax.Array) -> jax.Array:
     """The size of a row's two highest logits. A small difference of large terms rounds alike."""
-    highest, _ = jax.lax.top_k(rows := _logits(outputs), min(2, rows.shape[2]))
-    return _median(jnp.where(jnp.isfinite(highest), jnp.abs(highest), 0).max(2).mean(1))
+    logits = _logits(outputs)
+    highest, _ = jax.lax.top_k(logits, min(2, logits.shape[2]))
+    sizes = jnp.where(jnp.isfinite(highest), jnp.abs(highest), 0).max(2)
+    return _median(sizes.mean(1))
 
 
 def typical_lead(outputs: jax.Array) -> jax.Array:
     """How far a row's highest logit is above its mean, which no common offset changes."""
-    real = jnp.isfinite(rows := _logits(outputs))
-    return _median(jnp.where(real.any(2), rows.max(2) - rows.mean(2, where=real), 0).mean(1))
+    logits = _logits(outputs)
+    is_real = jnp.isfinite(logits)
+    leads = jnp.where(is_real.any(2), logits.max(2) - logits.mean(2, where=is_real), 0)
+    return _median(leads.mean(1))
 
 
 def own_sizes(outputs: jax.Array) -> jax.Array:
@@ -82,4 +96,5 @@ def _sampled(outputs: jax.Array) -> jax.Array:
 
 
 def _median(values: jax.Array) -> jax.Array:
+    """The lower median along the first axis, so that one wild row of two does not count."""
     return jnp.sort(values, 0)[(len(values) - 1) // 2]

@@ -136,7 +136,7 @@ class _Dense(nnx.Module):
         self.dtype = jnp.dtype(dtype or "float32")
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        # A product that stands alone may run on a CPU's matrix units. See `_backend/fusion.py`.
+        # Alone, a product may run on a CPU's matrix units. See `_passes/cpu/matrix_units.py`.
         y = _stored(self.kernel[...].T.astype(self.dtype) @ x.astype(self.dtype))
         return y.astype(jnp.float32) + self.bias[...][:, None]
 

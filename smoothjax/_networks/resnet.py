@@ -1,25 +1,37 @@
-"""Residual networks (He et al., 2016), with the blocks and the padding of torchvision."""
+"""Residual networks (He et al., 2016), with the blocks and the padding of torchvision.
+
+A stem is followed by groups of blocks. Each group after the first halves the image and doubles the
+channels. The attribute that holds them is `stages`, since checkpoints store that name.
+"""
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from smoothjax._backend.folding import FOR_EIGEN
 from smoothjax._networks.network import Network, Normalize, as_matrix, check_shape, dense
 from smoothjax._validation import Numbers
 
-# Depth: (blocks in each stage, whether they are bottlenecks).
-IMAGENET_LAYOUTS = {
-    18: ((2, 2, 2, 2), False),
-    34: ((3, 4, 6, 3), False),
-    50: ((3, 4, 6, 3), True),
-    101: ((3, 4, 23, 3), True),
-    152: ((3, 8, 36, 3), True),
+_HE_NORMAL = as_matrix(nnx.initializers.variance_scaling(2, "fan_in", "normal"))
+
+
+class Blocks(NamedTuple):
+    """How many blocks each group has, and whether they are bottlenecks of three layers."""
+
+    lengths: tuple[int, ...]
+    bottleneck: bool
+
+
+IMAGENET_LAYOUTS = {  # By depth.
+    18: Blocks((2, 2, 2, 2), bottleneck=False),
+    34: Blocks((3, 4, 6, 3), bottleneck=False),
+    50: Blocks((3, 4, 6, 3), bottleneck=True),
+    101: Blocks((3, 4, 23, 3), bottleneck=True),
+    152: Blocks((3, 8, 36, 3), bottleneck=True),
 }
 
 
@@ -52,17 +64,22 @@ class ResNet(Network):
         self.imagenet = depth in IMAGENET_LAYOUTS
         if not self.imagenet and (depth < 8 or depth % 6 != 2):
             raise ValueError(f"`depth` must be 18, 34, 50, 101, 152 or 6 n + 2, not {depth}.")
-        stages, bottleneck = IMAGENET_LAYOUTS.get(depth, ((depth // 6,) * 3, False))
-        base, kernel, stride = (64, 7, 2) if self.imagenet else (16, 3, 1)
         self.normalize = Normalize(mean, std, (channels,))
-        self.stem = _Layer(channels, base, kernel, stride, dtype, rngs)
+        if self.imagenet:
+            layout = IMAGENET_LAYOUTS[depth]
+            self.stem = _Layer(channels, 64, size=7, stride=2, dtype=dtype, rngs=rngs)
+        else:
+            layout = Blocks((depth // 6,) * 3, bottleneck=False)
+            self.stem = _Layer(channels, 16, size=3, stride=1, dtype=dtype, rngs=rngs)
+
         self.stages: nnx.List = nnx.List()
-        features = base
-        for stage, length in enumerate(stages):
-            width, blocks = base * 2**stage, []
-            widths = (width, width, 4 * width) if bottleneck else (width, width)
+        features = self.stem.conv.out_features
+        for group, length in enumerate(layout.lengths):
+            width = self.stem.conv.out_features * 2**group
+            widths = (width, width, 4 * width) if layout.bottleneck else (width, width)
+            blocks = []
             for position in range(length):
-                stride = 2 if stage and not position else 1
+                stride = 2 if group > 0 and position == 0 else 1
                 blocks.append(_Block((features, *widths), stride, dtype, rngs))
                 features = widths[-1]
             self.stages.append(nnx.List(blocks))
@@ -75,7 +92,9 @@ class ResNet(Network):
             x = nnx.max_pool(x, (3, 3), (2, 2), padding=((1, 1), (1, 1)))
         for block in itertools.chain(*self.stages):
             x = block(x)
-        if x.dtype == jnp.bfloat16:  # On a CPU, XLA would fuse the mean with the layers, wrongly.
+        if x.dtype == jnp.bfloat16:
+            # On a CPU, JAX 0.10.2 and 0.12.1 would fuse the mean with the layers into garbage. See
+            # `_passes/cpu/bfloat16.py`, which does not run when a user calls the network directly.
             x = jax.lax.optimization_barrier(x)
         return self.head(x.mean((1, 2)))
 
@@ -92,42 +111,21 @@ class _Layer(nnx.Module):
         dtype: DTypeLike | None,
         rngs: nnx.Rngs,
     ) -> None:
-        narrow = outputs <= 16 and stride == 1
-        # Explicit padding: at stride 2, Flax's "SAME" is one pixel off PyTorch's.
         self.conv = nnx.Conv(
-            inputs, outputs, (size, size), stride,
-            padding=size // 2, use_bias=False, kernel_init=_HE_NORMAL, dtype=dtype, rngs=rngs,
-            conv_general_dilated=_narrow_convolution if narrow else jax.lax.conv_general_dilated,
-        )  # fmt: skip
+            inputs,
+            outputs,
+            (size, size),
+            stride,
+            padding=size // 2,  # At stride 2, Flax's "SAME" is one pixel off PyTorch's.
+            use_bias=False,
+            kernel_init=_HE_NORMAL,
+            dtype=dtype,
+            rngs=rngs,
+        )
         self.norm = nnx.BatchNorm(outputs, momentum=0.9, dtype=dtype, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.norm(self.conv(x))
-
-
-_HE_NORMAL = as_matrix(nnx.initializers.variance_scaling(2, "fan_in", "normal"))
-
-
-def _narrow_convolution(
-    x: jax.Array, kernel: jax.Array, strides: Any, padding: Any, **options: Any
-) -> jax.Array:
-    """A convolution of stride 1. On a CPU, two neighbouring pixels are computed from one patch.
-
-    With few output channels, gathering the patches costs more than multiplying them.
-    """
-
-    def plain(x: jax.Array, kernel: jax.Array) -> jax.Array:
-        return jax.lax.conv_general_dilated(x, kernel, strides, padding, **options)
-
-    def paired(x: jax.Array, kernel: jax.Array) -> jax.Array:
-        both = [jnp.pad(kernel, ((0, 0), (j, 1 - j), (0, 0), (0, 0))) for j in (0, 1)]
-        y = jax.lax.conv_general_dilated(x, jnp.concatenate(both, -1), (1, 2), padding, **options)
-        return y.reshape(*x.shape[:3], kernel.shape[-1])
-
-    if x.shape[2] % 2:
-        return plain(x, kernel)
-    with jax.named_scope(FOR_EIGEN):
-        return jax.lax.platform_dependent(x, kernel, cpu=paired, default=plain)
 
 
 class _Block(nnx.Module):
@@ -136,12 +134,14 @@ class _Block(nnx.Module):
     def __init__(
         self, widths: Sequence[int], stride: int, dtype: DTypeLike | None, rngs: nnx.Rngs
     ) -> None:
-        basic = len(widths) == 3
-        shapes = ((3, stride), (3, 1)) if basic else ((1, 1), (3, stride), (1, 1))
-        self.layers = nnx.List(
-            _Layer(*pair, *shape, dtype, rngs)
-            for pair, shape in zip(itertools.pairwise(widths), shapes, strict=True)
-        )
+        if len(widths) == 3:
+            sizes = [3, 3]
+            strides = [stride, 1]
+        else:  # As in torchvision, a bottleneck has its stride in the middle.
+            sizes = [1, 3, 1]
+            strides = [1, stride, 1]
+        shapes = zip(widths[:-1], widths[1:], sizes, strides, strict=True)
+        self.layers = nnx.List(_Layer(*shape, dtype, rngs) for shape in shapes)
         projects = stride != 1 or widths[0] != widths[-1]
         self.shortcut = _Layer(widths[0], widths[-1], 1, stride, dtype, rngs) if projects else None
 

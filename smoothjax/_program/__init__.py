@@ -1,1 +1,14 @@
-"""Tracing a model into a program, and running that. Only this package knows JAX's primitives."""
+"""Tracing a model into a program, and reading, rewriting and running that.
+
+Only this package knows JAX's primitives and their parameters, so a new release of JAX has one
+place in which to break things.
+
+| To | See |
+| --- | --- |
+| Trace a model | `tracing`, which uses `modules`, `bundled`, `caches` and `building` |
+| Read a program | `program`, the kinds in `primitives`, `parameters` and `axes` |
+| Tell two apart | `signature` within a process, and `fingerprint` in a log |
+| See into sealed steps | `exported` and `foreign` |
+| Write a pass | `rewriting` |
+| Run a program | `interpreter` |
+"""

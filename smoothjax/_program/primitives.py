@@ -1,15 +1,20 @@
-"""The one table of JAX's primitives. Whatever it does not list is `Kind.UNKNOWN`."""
+"""The one table of JAX's primitives, and what can be read from one equation of a jaxpr.
+
+The table gives each primitive a `Kind` and a rule for its axes. Whatever it does not list is
+`Kind.UNKNOWN`, which takes the safe path in every analysis. So if a release of JAX renames a
+primitive, models that use it get slower and a test fails, but no certificate becomes false.
+"""
 
 import enum
 import functools
-import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax.extend import core
 
-from smoothjax._program import axes
+from smoothjax._program import axes, exported
 from smoothjax._program.caches import afresh
 
 Equation = core.JaxprEqn
@@ -44,7 +49,8 @@ class Kind(enum.IntEnum):
     SLICE = enum.auto()
     CONCATENATE = enum.auto()
     MERGE = enum.auto()  # Each entry of its output is a copy from one of its operands.
-    IDENTITY = enum.auto()  # Each output is its own operand.
+    BARRIER = enum.auto()  # The compiler joins nothing across it.
+    TRANSFER = enum.auto()  # It moves its operands to other devices or memory.
     PLACEMENT = enum.auto()  # It only says which devices should hold its operand.
     RANDOM = enum.auto()  # A function of a random key.
     READ = enum.auto()  # Of a `jax.Ref`.
@@ -61,15 +67,16 @@ class Kind(enum.IntEnum):
 
 
 PRODUCTS = {Kind.DOT, Kind.CONVOLUTION}
-# Every fusion of oneDNN's has a product or one of these in it.
+# Whatever XLA hands to oneDNN has a product or one of these in it.
 REDUCTIONS = {Kind.AXIS_SUM, Kind.AXIS_MAX, Kind.WINDOW_SUM, Kind.WINDOW_MAX, Kind.REDUCTION}
+IDENTITIES = {Kind.BARRIER, Kind.TRANSFER}  # Each output is its own operand.
 CALLBACKS = {Kind.CALLBACK, Kind.REPORT}  # These run Python code, if only to print.
 OPAQUE = {Kind.SHARD_MAP, Kind.UNKNOWN}  # No analysis follows a value through these.
 WRITES = {"swap", "addupdate"}  # To a `jax.Ref`. Their kind is unknown.
 
-# A kind, the rule for its axes, and its primitives. Each is looked up in JAX at import, where a
-# rename fails. Those with a `?` are private or not in every release, so they go by their names,
-# and a rename makes them unknown.
+# A kind, the rule for its axes, and its primitives. A primitive is known by JAX's own object, such
+# as `jax.lax.add_p`, so a user's that borrows the name stays unknown. Those with a `?` are private
+# or not in every release, and can only go by their names.
 _ROWS: list[tuple[Kind, axes.Rule, str]] = [
     (Kind.ADD, axes.elementwise, "add"),
     (Kind.SUBTRACT, axes.elementwise, "sub"),
@@ -131,7 +138,8 @@ _ROWS: list[tuple[Kind, axes.Rule, str]] = [
     (Kind.OTHER, axes.nowhere, "select_and_scatter_add threefry2x32 platform_index?"),
     (Kind.RANDOM, axes.nowhere, "random_seed random_split random_fold_in random_bits"),
     (Kind.RANDOM, axes.nowhere, "random_wrap? random_unwrap?"),
-    (Kind.IDENTITY, axes.nowhere, "optimization_barrier device_put"),
+    (Kind.BARRIER, axes.nowhere, "optimization_barrier"),
+    (Kind.TRANSFER, axes.nowhere, "device_put"),
     (Kind.PLACEMENT, axes.elementwise, "sharding_constraint reshard?"),
     (Kind.READ, axes.nowhere, "get"),
     (Kind.CALL, axes.nowhere, "jit remat closed_call custom_jvp_call custom_vjp_call"),
@@ -142,31 +150,51 @@ _ROWS: list[tuple[Kind, axes.Rule, str]] = [
     (Kind.CALLBACK, axes.nowhere, "pure_callback? io_callback? buffer_callback? debug_callback?"),
     (Kind.SHARD_MAP, axes.nowhere, "shard_map?"),
 ]
-_PUBLIC = vars(jax.lax) | vars(jax.lax.linalg) | vars(core.primitives)
-_TABLE: dict[core.Primitive | str, tuple[Kind, axes.Rule]] = {
-    name[:-1] if name.endswith("?") else _PUBLIC[f"{name}_p"]: (kind, rule)
-    for kind, rule, names in _ROWS
-    for name in names.split()
-}
 
 
-def _entry(primitive: core.Primitive) -> tuple[Kind, axes.Rule]:
-    return _TABLE.get(primitive) or _TABLE.get(primitive.name, (Kind.UNKNOWN, axes.nowhere))
+class _Entry(NamedTuple):
+    kind: Kind
+    rule: axes.Rule
+
+
+def _build_table() -> tuple[dict[core.Primitive | str, _Entry], list[str]]:
+    """The entry of each primitive, and the public names that this release of JAX lacks."""
+    public = vars(jax.lax) | vars(jax.lax.linalg) | vars(core.primitives)
+    table: dict[core.Primitive | str, _Entry] = {}
+    missing = []
+    for kind, rule, names in _ROWS:
+        for name in names.split():
+            if name.endswith("?"):
+                table[name.removesuffix("?")] = _Entry(kind, rule)
+            elif f"{name}_p" in public:
+                table[public[f"{name}_p"]] = _Entry(kind, rule)
+            else:
+                missing.append(name)
+    return table, missing
+
+
+_TABLE, MISSING = _build_table()  # A test requires that none is missing.
+_UNLISTED = _Entry(Kind.UNKNOWN, axes.nowhere)
+
+
+def _entry(primitive: core.Primitive) -> _Entry:
+    return _TABLE.get(primitive) or _TABLE.get(primitive.name, _UNLISTED)
 
 
 def kind_of(equation: Equation) -> Kind:
-    kind = _entry(equation.primitive)[0]
+    kind = _entry(equation.primitive).kind
     if kind is Kind.CALLBACK and not equation.outvars:
         return Kind.REPORT
-    if kind is Kind.RANDOM:  # Under `vmap`, the other generators use only the first key.
-        dtypes = {array_type(x.aval).dtype.name for x in (*equation.invars, *equation.outvars)}
-        if any(name.startswith("key") and name != "key<fry>" for name in dtypes):
+    if kind is Kind.RANDOM:
+        names = {dtype.name for dtype in _dtypes(equation)}
+        # Under `vmap`, generators other than Threefry use only the first key.
+        if any(name.startswith("key") and name != "key<fry>" for name in names):
             return Kind.UNKNOWN
     return kind
 
 
 def rule_of(equation: Equation) -> axes.Rule:
-    return _entry(equation.primitive)[1]
+    return _entry(equation.primitive).rule
 
 
 def enclosed(equation: Equation) -> Iterator[Equation]:
@@ -184,17 +212,35 @@ def array_type(aval: object) -> jax.core.ShapedArray:
     return getattr(aval, "inner_aval", jax.core.ShapedArray((0,), bool))
 
 
+def is_float_array(aval: object) -> bool:
+    """Whether it is the type of an array of real or complex floats, and not of a `jax.Ref`."""
+    return isinstance(aval, jax.core.ShapedArray) and jax.dtypes.issubdtype(aval.dtype, np.inexact)
+
+
+def _dtypes(equation: Equation) -> list[np.dtype]:
+    """Those of its operands and its outputs."""
+    return [array_type(atom.aval).dtype for atom in (*equation.invars, *equation.outvars)]
+
+
 def is_precise(equation: Equation) -> bool:
     """Whether it is known to round no more than float32 does, apart from what it encloses."""
     kind = kind_of(equation)
-    if kind in PRODUCTS:
-        asked, presets = equation.params["precision"], jax.lax.DotAlgorithmPreset
-        full = (None, presets.DEFAULT, presets.F32_F32_F32, presets.F64_F64_F64, *jax.lax.Precision)
-        if any(x not in full for x in (asked if type(asked) is tuple else [asked])):
-            return False
-    dtypes = (array_type(x.aval).dtype for x in (*equation.invars, *equation.outvars))
-    narrow = any(x.itemsize < 4 and jax.dtypes.issubdtype(x, np.floating) for x in dtypes)
-    return not narrow and kind not in (Kind.ROUND_MANTISSA, Kind.UNKNOWN)
+    if kind in (Kind.ROUND_MANTISSA, Kind.UNKNOWN):
+        return False
+    if kind in PRODUCTS and _rounds_its_operands(equation):
+        return False
+    floats = (dtype for dtype in _dtypes(equation) if jax.dtypes.issubdtype(dtype, np.floating))
+    return all(dtype.itemsize >= 4 for dtype in floats)
+
+
+def _rounds_its_operands(product: Equation) -> bool:
+    """With `precision="BF16_BF16_F32"`, a product rounds although all its types say float32."""
+    presets = jax.lax.DotAlgorithmPreset
+    full = (None, presets.DEFAULT, presets.F32_F32_F32, presets.F64_F64_F64, *jax.lax.Precision)
+    asked = product.params["precision"]
+    # A `DotAlgorithm` is a named tuple, and is one choice. A plain tuple has one for each operand.
+    choices = asked if type(asked) is tuple else [asked]
+    return any(choice not in full for choice in choices)
 
 
 def wrapped(equation: Equation) -> Code | None:
@@ -202,14 +248,16 @@ def wrapped(equation: Equation) -> Code | None:
 
     Sampling takes no derivatives, so the rules for them are of no use.
     """
-    primitive, params = equation.primitive, equation.params
+    primitive = equation.primitive
+    params = equation.params
     if kind_of(equation) is Kind.CALL:
         return params["jaxpr" if "jaxpr" in params else "call_jaxpr"]
     if primitive.name != "call_hi_primitive":  # What `jax_remat3` and its kin make of a wrapper.
         return None
-    avals = [x.aval for x in (*equation.invars, *equation.outvars)]
+    avals = [atom.aval for atom in (*equation.invars, *equation.outvars)]
     if not all(isinstance(aval, jax.core.ShapedArray) for aval in avals):
         return None
+    # Such a wrapper holds a Python function, which is traced only now.
     lowered = jax.make_jaxpr(functools.partial(primitive.to_lojax, **params))
     with afresh():
         return lowered(*avals[: len(equation.invars)])
@@ -217,52 +265,24 @@ def wrapped(equation: Equation) -> Code | None:
 
 def sealed_arrays(equation: Equation) -> Iterator[jax.Array | np.ndarray]:
     """The arrays that are part of an equation or of the code that it holds, not its operands."""
-    for each in (equation, *enclosed(equation)):
-        for value in jax.tree.leaves(each.params):
-            if isinstance(value, jax.export.Exported):
-                yield from _exported_floats(value)
-            elif isinstance(value, jax.Array | np.ndarray) and value.ndim:
-                yield value
-            elif isinstance(value, core.ClosedJaxpr):
-                yield from (x for x in value.consts if not isinstance(x, jax.Ref))
+    for value in _all_parameters(equation):
+        if isinstance(value, jax.export.Exported):
+            yield from exported.suspect_floats(value)
+        elif isinstance(value, jax.Array | np.ndarray) and value.ndim:
+            yield value
+        elif isinstance(value, core.ClosedJaxpr):
+            yield from (array for array in value.consts if not isinstance(array, jax.Ref))
 
 
 def seals_bfloat16(equation: Equation) -> bool:
     """Whether the code that an equation holds computes in bfloat16."""
-    inner = list(enclosed(equation))
-    values = jax.tree.leaves([each.params for each in (equation, *inner)])
-    return any(
-        isinstance(value, jax.export.Exported) and "bf16>" in value.mlir_module()
-        for value in values
-    ) or any(array_type(x.aval).dtype == jax.numpy.bfloat16 for e in inner for x in e.outvars)
+    for value in _all_parameters(equation):
+        if isinstance(value, jax.export.Exported) and exported.mentions_bfloat16(value):
+            return True
+    outputs = (output for inner in enclosed(equation) for output in inner.outvars)
+    return any(array_type(output.aval).dtype == jax.numpy.bfloat16 for output in outputs)
 
 
-def _exported_floats(exported: jax.export.Exported) -> Iterator[np.ndarray]:
-    """Of each array of floats in the code, the entries that are written in hexadecimal.
-
-    Those are all of a large array, and at least every NaN and infinity of a small one. An array
-    that is only an upper limit may hold infinity. A kernel's minus infinity is given as NaN.
-    """
-    pattern = r"(%\w+) = [^\n]*?dense<([^>]*)> : tensor<(?:\d+x)+(bf16|f\d+\w*)>"
-    for function in exported.mlir_module().split("func.func"):
-        for name, entries, kind in re.findall(pattern, function):
-            order = 1 if entries.startswith('"') else -1  # Lists have the highest byte first.
-            data = b"".join(bytes.fromhex(x)[::order] for x in re.findall(r"0x(\w+)", entries))
-            dtype = re.sub(r"(\d)e", r"\1_e", kind.lower().replace("f", "float", 1), count=1)
-            values = np.frombuffer(data, jax.numpy.dtype(dtype)).astype(np.float64)
-            users = _users(name, function) if np.isinf(values).any() else set()
-            if users & {"dot_general", "convolution"}:
-                values = np.array([np.nan])
-            yield values[values != np.inf] if users == {"minimum"} else values
-
-
-def _users(name: str, function: str) -> set[str]:
-    """The operations of an exported function that take a value, perhaps after it is rearranged."""
-    found = set[str]()
-    for line in re.findall(rf"^ *\S.*[ (]{name}\b.*$", function, re.MULTILINE):
-        used = re.match(r"\s*(%\w+) = stablehlo\.(\w+)", line)
-        moves = used and re.fullmatch(
-            r"\w*(broadcast_in_dim|reshape|convert|transpose|slice)", used[2]
-        )
-        found |= _users(used[1], function) if used and moves else {used[2] if used else "other"}
-    return found
+def _all_parameters(equation: Equation) -> list[object]:
+    """The values of its own parameters, and of those of all that it encloses."""
+    return jax.tree.leaves([each.params for each in (equation, *enclosed(equation))])

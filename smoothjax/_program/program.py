@@ -3,11 +3,14 @@
 A function that is a static argument of `jax.jit` keeps the weights that it had when first seen.
 A `Program` is traced anew on each call instead. Its arrays are arguments, and its operations
 compare by value, so that new weights are always used and the compiled code is reused.
+
+A program has a `Body`, which is a list of steps. A `Load` names a weight, and a `Step` is one
+primitive. Only the steps of control flow have bodies of their own. Any other code that a step
+holds, such as that of a `shard_map`, is *sealed*: it can be searched, but not followed or changed.
 """
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
@@ -19,7 +22,7 @@ from jax.extend import source_info_util
 from smoothjax._program import primitives
 from smoothjax._program.axes import Site, Sources
 from smoothjax._program.primitives import CALLBACKS, OPAQUE, Equation, Kind, array_type, kind_of
-from smoothjax._program.signature import Operand, Variable, parts
+from smoothjax._program.signature import Operand, Signature, Variable, describe_operands, parts
 from smoothjax._pytree import Pytree, static_field
 
 T = TypeVar("T")
@@ -47,7 +50,7 @@ class Step:
         equation: JAX's own record of it, which only this package reads.
     """
 
-    signature: Hashable
+    signature: Signature
     names: Names
     bodies: tuple["Body", ...]
     equation: Equation = dataclasses.field(compare=False)
@@ -65,13 +68,19 @@ class Step:
 
     @functools.cached_property
     def _enclosed(self) -> list[Equation]:
-        if self.bodies:  # Their wrappers have been taken apart.
-            steps = (step for body in self.bodies for step in body.operations)
-            return [each for step in steps for each in (step.equation, *step._enclosed)]
-        return list(primitives.enclosed(self.equation))
+        if not self.bodies:
+            return list(primitives.enclosed(self.equation))
+        # The bodies have had their wrappers opened, and may have been rewritten.
+        return [
+            equation
+            for body in self.bodies
+            for step in body.operations
+            for equation in (step.equation, *step._enclosed)
+        ]
 
     @property
     def params(self) -> Mapping[str, Any]:
+        """For this package alone. Others use `parameters`."""
         return self.equation.params
 
     @functools.cached_property
@@ -84,29 +93,19 @@ class Step:
 
     @property
     def sealed_types(self) -> list[ShapedArray]:
-        """The types of what it computes in code that has not been unpacked into `bodies`."""
+        """The types of what it computes in sealed code."""
         equations = [] if self.bodies else self._enclosed
         return [array_type(var.aval) for equation in equations for var in equation.outvars]
 
     @property
     def sealed_arrays(self) -> list[jax.Array | np.ndarray]:
-        """The arrays in such code, as the weights that an exported function has captured."""
+        """The arrays in sealed code, such as the weights that an exported function has captured."""
         return [] if self.bodies else list(primitives.sealed_arrays(self.equation))
 
     @property
     def hides_bfloat16(self) -> bool:
-        """Whether it computes in that type where an interpreter cannot follow it."""
+        """Whether it computes in that type where no pass can reach."""
         return self.kind in OPAQUE and primitives.seals_bfloat16(self.equation)
-
-    @property
-    def placement(self) -> jax.sharding.Sharding:
-        """Where a step of the kind `PLACEMENT` wants its operand."""
-        return self.params["sharding" if "sharding" in self.params else "dst_sharding"]
-
-    @property
-    def is_barrier(self) -> bool:
-        """Whether the compiler joins nothing across it."""
-        return self.equation.primitive is jax.lax.optimization_barrier_p
 
     @property
     def calls_out(self) -> bool:
@@ -126,8 +125,8 @@ class Step:
     @functools.cached_property
     def is_float32(self) -> bool:
         """Whether it takes and gives only float32, and is known to round no further."""
-        types = *self.operand_types, *self.output_types
-        return all(x.dtype == np.float32 for x in types) and self.is_precise
+        types = (*self.operand_types, *self.output_types)
+        return all(array.dtype == np.float32 for array in types) and self.is_precise
 
     @property
     def carried(self) -> slice:
@@ -137,31 +136,42 @@ class Step:
             return slice(params["cond_nconsts"] + params["body_nconsts"], len(self.operands))
         if self.kind is not Kind.SCAN:
             return slice(0, 0)
-        # JAX's releases disagree on how to say this, but what is scanned has one more axis.
+        # JAX's releases disagree on how to say this. But a scan takes constants, the carry and what
+        # is scanned, and returns the carry and what is stacked. Only the last of each has one more
+        # axis outside the body than inside.
         inner, _ = parts(params["jaxpr"])
-        stop = _equal_ranks(self.equation.invars, inner.invars)
-        return slice(stop - _equal_ranks(self.equation.outvars, inner.outvars), stop)
+        stop = _count_equal_ranks(self.equation.invars, inner.invars)
+        count = _count_equal_ranks(self.equation.outvars, inner.outvars)
+        return slice(stop - count, stop)
 
     @property
     def tests_each_lane(self) -> bool:
         """Whether `vmap` has given a `while` a test for each of the values that it maps over."""
         return bool(self.params["cond_jaxpr"].out_avals[0].shape)
 
+    def split_constants(self, values: Sequence[T]) -> tuple[Sequence[T], Sequence[T]]:
+        """Given values for a `while`'s operands, those of its test's constants and its body's."""
+        middle = self.params["cond_nconsts"]
+        return values[:middle], values[middle : self.carried.start]
+
     def arguments(self, values: Sequence[T]) -> list[Sequence[T]]:
         """Given a value for each operand, returns the values for the inputs of each body."""
         if self.kind is Kind.WHILE:
-            own = self.params["cond_nconsts"]
-            return [[*values[:own], *values[self.carried]], values[own:]]
-        return [values[1:] if self.kind is Kind.COND else values for _ in self.bodies]
+            carry = values[self.carried]
+            return [[*constants, *carry] for constants in self.split_constants(values)]
+        if self.kind is Kind.COND:  # Its first operand chooses the branch.
+            values = values[1:]
+        return [values for _ in self.bodies]
 
     def among(self, variables: set[Variable]) -> list[bool]:
         """Whether each operand is one of the variables."""
-        return [isinstance(x, Variable) and x in variables for x in self.operands]
+        return [isinstance(operand, Variable) and operand in variables for operand in self.operands]
 
     def sources(self, output: int, axis: int, period: int) -> Sources:
         """The axis of each operand that an axis of an output comes from. See `axes`."""
-        shapes, shape = [x.shape for x in self.operand_types], self.output_types[output].shape
-        return primitives.rule_of(self.equation)(Site(self.params, shapes, shape, axis, period))
+        shapes = [operand.shape for operand in self.operand_types]
+        site = Site(self.params, shapes, self.output_types[output].shape, axis, period)
+        return primitives.rule_of(self.equation)(site)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -171,7 +181,13 @@ class Body:
     inputs: tuple[Variable, ...]
     steps: tuple[Step | Load, ...]
     results: tuple[Operand, ...] = dataclasses.field(compare=False)
-    result_signature: Hashable
+    result_signature: Hashable  # Stands for `results` in comparisons, since a literal is an array.
+
+    @classmethod
+    def of(
+        cls, inputs: Sequence[Variable], steps: Iterable[Step | Load], results: Sequence[Operand]
+    ) -> Self:
+        return cls(tuple(inputs), tuple(steps), tuple(results), describe_operands(results))
 
     @functools.cached_property
     def operations(self) -> list[Step]:
@@ -186,7 +202,8 @@ class Body:
                 yield step.output
             else:
                 yield from step.outputs
-                yield from (x for body in step.bodies for x in body.variables())
+                for body in step.bodies:
+                    yield from body.variables()
 
     def walk(self) -> Iterator[Step]:
         """Every operation, those of nested bodies too."""
@@ -225,10 +242,12 @@ class Program(Pytree):
     @property
     def may_join_lanes(self) -> bool:
         """Whether `vmap` may let its lanes meet. It keeps a plain write to a `jax.Ref` apart."""
-        steps = (
-            s for s in self.body.walk() if not (s.is_plain or s.kind in (Kind.SCAN, Kind.WHILE))
-        )
-        return any(step.equation.primitive.name not in primitives.WRITES for step in steps)
+        for step in self.body.walk():
+            if step.is_plain or step.kind in (Kind.SCAN, Kind.WHILE):  # The walk enters a loop.
+                continue
+            if step.equation.primitive.name not in primitives.WRITES:
+                return True
+        return False
 
     @property
     def is_precise(self) -> bool:
@@ -237,43 +256,49 @@ class Program(Pytree):
     @functools.cached_property
     def has_state(self) -> bool:
         """Whether a step may pass a value on other than through its outputs, as by a `jax.Ref`."""
-        others = (s for s in self.body.walk() if s.kind not in (Kind.READ, Kind.REPORT, *NESTED))
-        return any(step.equation.effects for step in others)
+        harmless = (Kind.READ, Kind.REPORT, *NESTED)  # The walk enters what is nested.
+        return any(step.equation.effects for step in self.body.walk() if step.kind not in harmless)
 
     def varying(self) -> set[Variable]:
         """The variables that may depend on the rows, on their context, or on more than weights."""
-        return set(self._varying)
+        return set(self._varying)  # A copy, which the caller may change.
 
     @functools.cached_property
     def _varying(self) -> set[Variable]:
-        seeds, has_state = set(self.body.inputs), self.has_state
+        seeds = set(self.body.inputs)
         for step in self.body.walk():
-            if step.kinds & CALLBACKS or (has_state and step.equation.effects):
+            if step.kinds & CALLBACKS or (self.has_state and step.equation.effects):
                 seeds.update(step.outputs)
         return self._following(seeds)
 
     def weighted(self) -> set[Variable]:
         """The variables that may depend on a weight."""
-        bodies = self.body, *(body for step in self.body.walk() for body in step.bodies)
-        return self._following({x.output for b in bodies for x in b.steps if isinstance(x, Load)})
+        bodies = [self.body, *(body for step in self.body.walk() for body in step.bodies)]
+        loads = (step for body in bodies for step in body.steps if isinstance(step, Load))
+        return self._following({load.output for load in loads})
 
     def _following(self, found: set[Variable]) -> set[Variable]:
+        """Adds every variable that may depend on those found, in one walk."""
         for step in self.body.walk():
-            reached = step.among(found)
-            if not step.bodies:
-                found.update(step.outputs if any(reached) else ())
-                continue
-            inner = (x for body in step.bodies for x in body.variables())
-            if any(reached) or not found.isdisjoint((*step.outputs, *inner)):
+            if step.bodies:
+                _follow_into_bodies(step, found)
+            elif any(step.among(found)):
                 found.update(step.outputs)
-                reached[step.carried] = [True] * len(reached[step.carried])
-            for body, flags in zip(step.bodies, step.arguments(reached), strict=True):
-                found.update(itertools.compress(body.inputs, flags))
         return found
 
-    def with_steps(self, steps: Iterable[Step | Load]) -> Self:
-        return dataclasses.replace(self, body=dataclasses.replace(self.body, steps=tuple(steps)))
+
+def _follow_into_bodies(step: Step, found: set[Variable]) -> None:
+    """Adds the outputs of control flow and the inputs of its bodies, before the walk enters it."""
+    reached = step.among(found)
+    inside = (variable for body in step.bodies for variable in body.variables())
+    if any(reached) or not found.isdisjoint((*step.outputs, *inside)):
+        # Anything in a loop may reach any part of its carry by the next turn.
+        found.update(step.outputs)
+        reached[step.carried] = [True] * len(reached[step.carried])
+    for body, flags in zip(step.bodies, step.arguments(reached), strict=True):
+        found.update(name for name, flag in zip(body.inputs, flags, strict=True) if flag)
 
 
-def _equal_ranks(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-    return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
+def _count_equal_ranks(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+    pairs = zip(outer, inner, strict=True)
+    return sum(outside.aval.ndim == inside.aval.ndim for outside, inside in pairs)

@@ -1,4 +1,9 @@
-"""Descriptions of traced operations that are equal exactly when they compute the same."""
+"""Descriptions of traced operations that are equal exactly when they compute the same.
+
+JAX's own records compare by identity, so two traces of one model would never share compiled code.
+A `Signature` holds only values. Where it cannot tell whether two operations are the same, it says
+that they differ, which costs a compilation and never a wrong result.
+"""
 
 import dataclasses
 import enum
@@ -6,6 +11,7 @@ import functools
 import hashlib
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from types import NoneType
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -20,34 +26,51 @@ _CONSTANTS = int, float, complex, str, bytes, np.dtype, np.generic, np.ndarray, 
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Variable:
-    """The name of a value in a program. Tracing numbers them in order of appearance."""
+    """The name of a value in a program. They are numbered in order of appearance."""
 
     index: int
 
     def __hash__(self) -> int:
-        return self.index
+        return self.index  # Every call hashes a whole program, and the default is slower.
 
 
 Operand = Variable | np.ndarray | float  # A variable, or a literal.
 
 
+class Signature(NamedTuple):
+    """All that decides what one operation computes, apart from the bodies of control flow."""
+
+    name: str  # A fingerprint digests this, since the primitive itself has no lasting form.
+    primitive: Hashable
+    operands: tuple[Hashable, ...]
+    parameters: tuple[Hashable, ...]
+    output_types: tuple[Hashable, ...]
+    callback: Hashable = None
+
+
 def signature(
     equation: Equation, operands: Sequence[Operand], omit: Collection[str] = ()
-) -> Hashable:
+) -> Signature:
     """Describes one operation, apart from the omitted parameters."""
-    kind, params = kind_of(equation), equation.params
+    kind = kind_of(equation)
+    params = equation.params
     if kind is Kind.CALL:  # Its other parameters are names and rules for derivatives.
         params = {key: value for key, value in params.items() if isinstance(value, Code)}
     if kind in MAY_DRAW:
         params = {**params, "partitionable": partitionable(equation)}
-    # An unknown primitive may consult any of its parameters when it is compiled.
-    may_differ = kind is Kind.UNKNOWN and not all(map(_is_constant, params.values()))
-    return (
-        equation.primitive.name,
-        object() if may_differ else equation.primitive,
-        tuple(map(describe_operand, operands)),
-        tuple((key, _describe_parameter(params[key])) for key in sorted(params) if key not in omit),
-        tuple(_describe_type(var.aval) for var in equation.outvars),
+
+    primitive: Hashable = equation.primitive
+    if kind is Kind.UNKNOWN and not all(map(_is_constant, params.values())):
+        # It may consult a parameter when it is compiled, so it equals no other operation.
+        primitive = object()
+    return Signature(
+        name=equation.primitive.name,
+        primitive=primitive,
+        operands=describe_operands(operands),
+        parameters=tuple(
+            (key, _describe_parameter(params[key])) for key in sorted(params) if key not in omit
+        ),
+        output_types=tuple(_describe_type(output.aval) for output in equation.outvars),
     )
 
 
@@ -57,9 +80,12 @@ def partitionable(equation: Equation) -> bool:
         return jax.threefry_partitionable.value
 
 
-def describe_operand(operand: Operand) -> Hashable:
-    """Describes a literal by its value. A variable is its own description."""
-    return operand if isinstance(operand, Variable) else describe_array(operand)
+def describe_operands(operands: Sequence[Operand]) -> tuple[Hashable, ...]:
+    """Describes each literal by its value. A variable is its own description."""
+    return tuple(
+        operand if isinstance(operand, Variable) else describe_array(operand)
+        for operand in operands
+    )
 
 
 def describe_array(value: object) -> Hashable:
@@ -70,17 +96,22 @@ def describe_array(value: object) -> Hashable:
 
 def parts(code: Code) -> tuple[core.Jaxpr, Sequence[jax.Array | np.ndarray]]:
     """The operations of a jaxpr, closed or not, and the arrays that it captured."""
-    return (code.jaxpr, code.consts) if isinstance(code, core.ClosedJaxpr) else (code, ())
+    if isinstance(code, core.ClosedJaxpr):
+        return code.jaxpr, code.consts
+    return code, ()
 
 
-def read(known: Mapping[core.Var, Operand], atom: core.Var | core.Literal) -> Operand:
-    """What stands for a variable of JAX's, or the value of a literal."""
-    return atom.val if isinstance(atom, core.Literal) else known[atom]
+def read(
+    known: Mapping[core.Var, Operand], atoms: Sequence[core.Var | core.Literal]
+) -> tuple[Operand, ...]:
+    """What stands for each variable of JAX's, and the value of each literal."""
+    return tuple(atom.val if isinstance(atom, core.Literal) else known[atom] for atom in atoms)
 
 
 def _is_constant(value: object) -> bool:
     """Whether a parameter is known not to change, or is described by all that it holds."""
-    if type(value).__module__.partition(".")[0] in ("jax", "jaxlib"):  # One of JAX's own records.
+    package = type(value).__module__.partition(".")[0]
+    if package in ("jax", "jaxlib"):  # JAX's own records are frozen, but a function may capture.
         return not callable(value)
     if isinstance(value, tuple | list | frozenset):
         return all(map(_is_constant, value))
@@ -98,18 +129,23 @@ _name_of = functools.cache(str)  # NumPy is slow to name a type.
 
 
 def _describe_parameter(value: object) -> Hashable:
-    """Bodies that are not unpacked, as of `reduce`, are described with any arrays they hold."""
     if isinstance(value, tuple | list):
         return tuple(map(_describe_parameter, value))
     if isinstance(value, np.ndarray | jax.Array):
         return describe_array(value)
-    if not isinstance(value, Code):
-        return value
-    jaxpr, consts = parts(value)
-    defined = [*jaxpr.constvars, *jaxpr.invars, *(v for eqn in jaxpr.eqns for v in eqn.outvars)]
+    if isinstance(value, Code):
+        return _describe_code(value)
+    return value
+
+
+def _describe_code(code: Code) -> Hashable:
+    """Describes code that is not unpacked, as that of `reduce`, with any arrays that it holds."""
+    jaxpr, captured = parts(code)
+    computed = (output for equation in jaxpr.eqns for output in equation.outvars)
+    defined = [*jaxpr.constvars, *jaxpr.invars, *computed]
     known = {var: Variable(index) for index, var in enumerate(defined)}
     return (
-        tuple(map(describe_array, consts)),
-        tuple(signature(eqn, [read(known, atom) for atom in eqn.invars]) for eqn in jaxpr.eqns),
-        tuple(describe_operand(read(known, atom)) for atom in jaxpr.outvars),
+        tuple(map(describe_array, captured)),
+        tuple(signature(equation, read(known, equation.invars)) for equation in jaxpr.eqns),
+        describe_operands(read(known, jaxpr.outvars)),
     )

@@ -60,9 +60,7 @@ class Job(Pytree, Generic[Answer]):
         noisy = self.noisy_rows(batch)
         if not self.sharing.start:
             return noisy
-        split = split_affine(
-            self.voter.programs[0], noisy.batch.inputs, self.compilation.interpreter
-        )
+        split = split_affine(self.voter.programs[0], noisy.batch.inputs, self.compilation)
         return noisy if split is None else noisy.through(split)
 
     def faults(self, batch: Batch, good_model: jax.Array | bool = True) -> jax.Array:

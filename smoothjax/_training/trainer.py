@@ -12,13 +12,13 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.tree_util import PyTreeDef
 
 from smoothjax._backend.differentiable import sheltered
-from smoothjax._backend.fusion import isolates_itself, suits_matrix_units
 from smoothjax._backend.memory import memory_shortage
 from smoothjax._backend.tuning import Tuning, tuning_for
 from smoothjax._data.labelled import Examples, Minibatch, scaled
 from smoothjax._devices.layout import Layout, choose_mesh, home_device
 from smoothjax._devices.placing import keep_split, off_mesh
 from smoothjax._noise.base import Noise
+from smoothjax._passes.cpu.matrix_units import isolates_itself, suits_matrix_units
 from smoothjax._program.modules import Model, evaluation_copy
 from smoothjax._program.program import Program
 from smoothjax._program.tracing import call_model, trace_model

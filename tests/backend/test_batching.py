@@ -11,6 +11,7 @@ from flax import nnx
 import smoothjax as sj
 from smoothjax._backend import tuning
 from smoothjax._certification.certify import certification
+from smoothjax._passes.cpu.matrix_units import isolate_products
 from smoothjax._planning import steps as planning
 from smoothjax._planning.asking import make_batch
 from tests.helpers import KEY, threshold
@@ -122,7 +123,7 @@ def biased(bias):
 
 
 @pytest.mark.parametrize(
-    "model, fused",
+    "model, folds",
     [
         (lambda x: convolution((x - 0.5) / 0.2, KERNEL), True),
         (lambda x: convolution(x, KERNEL / jnp.sqrt(KERNEL)), True),
@@ -152,19 +153,19 @@ def biased(bias):
         (lambda x: convolution(jax.pure_callback(np.sqrt, x, x), KERNEL), False),
     ],
 )
-def test_convolutions_are_fused_only_where_onednn_is_right(monkeypatch, model, fused):
+def test_convolutions_are_folded_only_where_onednn_is_right(monkeypatch, model, folds):
     options = (("xla_cpu_experimental_onednn_custom_call", True),)
-    tuned = dataclasses.replace(tuning.CPU, folds=True, fused_options=options)
+    tuned = dataclasses.replace(tuning.CPU, folds=True, folding_options=options)
     monkeypatch.setattr(tuning, "CPU", tuned)
     job = make_job(model, (4, 4, 2))
-    assert job.compilation.folds == fused and (options[0] in job.compilation.options) == (
-        fused or job.compilation.interpreter.isolates
+    assert job.compilation.folds == folds and (options[0] in job.compilation.options) == (
+        folds or isolate_products in job.compilation.passes
     )
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not tuning.CPU.fused_options, reason="oneDNN is not used on this release")
-def test_a_fused_resnet_computes_what_a_plain_one_does():
+@pytest.mark.skipif(not tuning.CPU.folding_options, reason="oneDNN is not used on this release")
+def test_a_folded_resnet_computes_what_a_plain_one_does():
     model = sj.models.ResNet(8, 3, rngs=nnx.Rngs(1))
     x, rng = jax.random.normal(KEY, (2, 4, 4, 3)) / 10, np.random.default_rng(0)
     for _, node in nnx.iter_graph(model):
@@ -186,9 +187,14 @@ def test_an_accelerator_shares_code_between_short_calls_and_folds_only_if_told(
         question = certification(NOISE, samples, 10, 0.001, "one_vs_rest", None)
         batch = make_batch(KEY, np.zeros((1, 4, 4, 2), np.float32), None, NOISE, False)
         return planning.make_job(
-            question, lambda x: convolution(x, KERNEL), batch, NOISE,
-            batch_size=None, share_noise=False, mesh=None,
-        )  # fmt: skip
+            question,
+            lambda x: convolution(x, KERNEL),
+            batch,
+            NOISE,
+            batch_size=None,
+            share_noise=False,
+            mesh=None,
+        )
 
     assert [job(n).voter.rows for n in (600, 1000, 1024, 1025)] == [1024, 1024, 1024, 2048]
     assert not job(100).compilation.folds

@@ -13,10 +13,11 @@ import pytest
 from flax import nnx
 
 import smoothjax as sj
-from smoothjax._backend.fusion import isolates_itself, suits_matrix_units
+from smoothjax._backend.compilation import Compilation
 from smoothjax._backend.tuning import CPU
+from smoothjax._passes.cpu.convolutions import put_channels_last
+from smoothjax._passes.cpu.matrix_units import isolate_products, isolates_itself, suits_matrix_units
 from smoothjax._planning import steps as planning
-from smoothjax._program.interpreter import Interpreter
 from smoothjax._program.tracing import trace_model
 
 EYE, alone = np.eye(4, dtype="bfloat16"), jax.lax.optimization_barrier
@@ -25,7 +26,7 @@ EYE, alone = np.eye(4, dtype="bfloat16"), jax.lax.optimization_barrier
 def on_matrix_units(model, x):
     """The outputs, and what oneDNN was given."""
     program, options = trace_model(model, x, len(x)), dict(CPU.options + CPU.matrix_options)
-    run = jax.jit(Interpreter(channels_last=True, isolates=True), compiler_options=options)
+    run = jax.jit(Compilation((put_channels_last, isolate_products)).run, compiler_options=options)
     compiled = run.lower(program, x).compile()
     assert suits_matrix_units(program)
     assert not re.search(r'"ops":\["', compiled.as_text())
@@ -84,9 +85,14 @@ def test_any_convolution_is_exact(seed):
 
     def model(x):
         y = jax.lax.conv_general_dilated(
-            x, kernel.astype(x.dtype), strides, padding, dilations[0] if seed % 3 == 0 else None,
-            dilations[1], feature_group_count=int(groups),
-        )  # fmt: skip
+            x,
+            kernel.astype(x.dtype),
+            strides,
+            padding,
+            dilations[0] if seed % 3 == 0 else None,
+            dilations[1],
+            feature_group_count=int(groups),
+        )
         return jax.nn.relu(y + 1).reshape(4, -1)
 
     np.testing.assert_array_equal(on_matrix_units(model, x)[0], jax.jit(model)(np.float32(x)))
@@ -119,5 +125,5 @@ def test_certify_isolates_whatever_it_gives_them(monkeypatch):
 
     found = sj.certify(jax.random.key(0), model, x, sj.Gaussian(0.1), num_samples=200)
     assert found.prediction.tolist() == [1, sj.ABSTAIN]
-    assert jobs[0].compilation.interpreter.isolates == bool(CPU.matrix_options)
+    assert (isolate_products in jobs[0].compilation.passes) == bool(CPU.matrix_options)
     assert set(CPU.matrix_options) <= set(jobs[0].compilation.options)

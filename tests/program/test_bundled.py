@@ -12,7 +12,7 @@ from flax import nnx
 import smoothjax as sj
 from smoothjax._networks import mlp as _mlp
 from smoothjax._program.bundled import for_tracing
-from smoothjax._program.interpreter import Interpreter
+from smoothjax._program.interpreter import run_program
 from smoothjax._program.tracing import trace_model
 
 X = np.array([[1.0, -2.0], [0.5, 3.0]], np.float32)
@@ -23,7 +23,7 @@ def network():
 
 
 def outputs(model):
-    return Interpreter()(trace_model(for_tracing(model), X, len(X)), X)
+    return run_program(trace_model(for_tracing(model), X, len(X)), X)
 
 
 def test_it_is_traced_once_and_uses_its_present_weights_and_settings():
@@ -31,7 +31,7 @@ def test_it_is_traced_once_and_uses_its_present_weights_and_settings():
     model.layers[1].bias[...] += 5
     second = trace_model(for_tracing(model), X, len(X))
     assert first.body.operations[-1].equation is second.body.operations[-1].equation
-    found = Interpreter()(second, X)
+    found = run_program(second, X)
     np.testing.assert_allclose(found, model(X), rtol=1e-6)
     model.layers[1].bias, model.layers[1].use_bias = None, False
     np.testing.assert_allclose(outputs(model), found - 5, atol=1e-5)

@@ -13,7 +13,7 @@ from flax import linen, nnx
 
 import smoothjax as sj
 from smoothjax._program.fingerprint import fingerprints
-from smoothjax._program.interpreter import Interpreter
+from smoothjax._program.interpreter import run_program
 from smoothjax._program.tracing import trace_model
 from tests.helpers import KEY, assert_same, column, compilations, threshold
 
@@ -135,7 +135,7 @@ def test_fixed_random_features_are_those_that_the_model_draws(partitionable):
         with jax.threefry_partitionable(partitionable):
             return jax.random.normal(jax.random.key(0), (1, 50)) + 0 * x
 
-    np.testing.assert_allclose(jax.jit(Interpreter())(trace_model(model, X, 2), X), model(X), 1e-5)
+    np.testing.assert_allclose(jax.jit(run_program)(trace_model(model, X, 2), X), model(X), 1e-5)
 
 
 def test_a_loop_that_ends_at_another_turn_in_each_row():

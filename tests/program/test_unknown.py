@@ -13,11 +13,14 @@ from jax.interpreters import mlir
 import smoothjax as sj
 from smoothjax._backend.affine import split_affine
 from smoothjax._backend.batching import entries_per_row
-from smoothjax._backend.folding import fold
-from smoothjax._backend.fusion import suits_fusion
+from smoothjax._backend.compilation import Compilation
 from smoothjax._guards.independence import is_independent
 from smoothjax._guards.nans import weights_are_sound
-from smoothjax._program.interpreter import Interpreter
+from smoothjax._passes.cpu.extremes import keep_nan
+from smoothjax._passes.cpu.onednn import suits_onednn
+from smoothjax._passes.folding import fold
+from smoothjax._program import primitives
+from smoothjax._program.interpreter import run_program
 from smoothjax._program.primitives import Kind
 from smoothjax._program.tracing import trace_model
 from tests.helpers import KEY, ROOT, column
@@ -73,6 +76,19 @@ SAME, DENSE = unknown(lambda x: x), unknown(dense)
 def test_it_is_not_proved_plain_or_precise(hide):
     program = trace(lambda x: hide(x) @ W)
     assert not (is_independent(program) or program.is_plain or program.is_precise)
+
+
+def test_every_listed_primitive_is_in_this_release():
+    assert primitives.MISSING == []
+
+
+def test_a_renamed_primitive_becomes_unknown(monkeypatch):
+    for space in jax.lax, jax.extend.core.primitives:
+        monkeypatch.delattr(space, "tanh_p", raising=False)
+    table, missing = primitives._build_table()
+    monkeypatch.setattr(primitives, "_TABLE", table)
+    assert missing == ["tanh"]
+    assert is_independent(trace(jnp.sin)) and not is_independent(trace(jnp.tanh))
 
 
 def test_what_jax_keeps_private_is_recognised():
@@ -183,7 +199,7 @@ def test_what_it_may_have_written_varies():
 
 
 def cut(model):
-    split = split_affine(trace(model), X, Interpreter())
+    split = split_affine(trace(model), X, Compilation())
     return split and split.cut.kind
 
 
@@ -199,7 +215,7 @@ def test_only_plain_products_are_split():
 
 
 @pytest.mark.parametrize(
-    ("layers", "fused", "folded"),
+    ("layers", "on_onednn", "folded"),
     [
         (lambda x: convolve(x) * 2.0, True, True),
         (lambda x: SAME(convolve(x)) * 2.0, False, False),
@@ -212,15 +228,16 @@ def test_only_plain_products_are_split():
         ),
     ],
 )
-def test_only_plain_convolutions_are_fused_or_folded(layers, fused, folded):
+def test_only_plain_convolutions_go_to_onednn_or_are_folded(layers, on_onednn, folded):
     program = trace(lambda x: layers(x).sum((1, 2)), IMAGES)
-    assert suits_fusion(program) == fused and (fold(program).body != program.body) == folded
+    assert suits_onednn(program) == on_onednn
+    assert (fold(program).body != program.body) == folded
 
 
 def test_a_nan_that_it_may_drop_is_put_back():
     program, x = trace(unknown(fused_relu)), np.float32([[np.nan, 1]] * 4)
-    assert not np.isnan(jax.jit(Interpreter())(program, x)).any()
-    mended = jax.jit(Interpreter(mend_extremes=True))
+    assert not np.isnan(jax.jit(run_program)(program, x)).any()
+    mended = jax.jit(Compilation((keep_nan,)).run)
     assert np.isnan(mended(program, x)[:, 0]).all() and (mended(program, X) == X).all()
 
 
@@ -240,7 +257,7 @@ def test_the_unlisted_primitives_of_jax_reuse_their_compiled_code(build):
 
 def test_its_compiled_code_is_reused_only_if_its_parameters_cannot_change():
     scale = unknown(lambda x, by: x * (by() if callable(by) else by))
-    box, run = [1.0], jax.jit(Interpreter())
+    box, run = [1.0], jax.jit(run_program)
     bodies = [trace(functools.partial(scale, by=by)).body for by in (2.0, 2.0, 3.0)]
     assert bodies[0] == bodies[1] != bodies[2]
     model = functools.partial(scale, by=lambda: box[0])
@@ -264,10 +281,10 @@ def test_the_coming_wrappers_are_seen_through(setting, request):
     jax.config.update(setting, True)
     program, spoiled = network(KERNEL, W), network(np.nan * KERNEL, -W)
     assert program.body == spoiled.body  # So new weights compile nothing.
-    assert is_independent(program) and suits_fusion(program) and fold(program).body != program.body
-    assert split_affine(program, IMAGES, Interpreter()).cut.kind is Kind.MULTIPLY
+    assert is_independent(program) and suits_onednn(program) and fold(program).body != program.body
+    assert split_affine(program, IMAGES, Compilation()).cut.kind is Kind.MULTIPLY
     assert entries_per_row(program) == entries_per_row(usual)
-    sound, run = jax.jit(weights_are_sound), jax.jit(Interpreter(mend_extremes=True))
+    sound, run = jax.jit(weights_are_sound), jax.jit(Compilation((keep_nan,)).run)
     assert sound(program) and not sound(spoiled)
     assert (run(program, IMAGES) == 36 * W.sum(0)).all() and np.isnan(run(spoiled, IMAGES)).all()
 
@@ -289,8 +306,30 @@ def test_no_other_package_knows_the_primitives():
             if isinstance(node, ast.Attribute):
                 assert node.attr not in ("primitive", "equation", "eqns"), (path, node.lineno)
                 assert not node.attr.endswith("_p"), (path, node.lineno)
+                assert ast.unparse(node) != "step.params", (path, node.lineno)
             if isinstance(node, ast.Constant):
                 assert node.value not in names, (path, node.lineno)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("dense<", "elements<"),
+        ("stablehlo.constant", "stablehlo.literal"),
+        ("0x7FC00000", "nan"),
+        ("tensor<", "array<"),
+        ("f32>", "float32>"),
+        ("func.func", "function"),
+    ],
+)
+def test_exported_code_that_is_written_otherwise_is_refused(monkeypatch, old, new):
+    model = exported(lambda x: dense(x, np.float32([[np.nan, 2], [3, 4]])), X)
+    usual = jax.export.Exported.mlir_module
+    monkeypatch.setattr(
+        jax.export.Exported, "mlir_module", lambda self: usual(self).replace(old, new)
+    )
+    with pytest.raises(ValueError, match="cannot be checked for NaN"):
+        weights_are_sound(trace(model))
 
 
 def test_an_exported_infinity_is_a_flaw_unless_it_is_a_limit():

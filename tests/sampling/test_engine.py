@@ -11,8 +11,8 @@ from flax import nnx
 
 import smoothjax as sj
 from smoothjax._backend.affine import split_affine
+from smoothjax._backend.compilation import Compilation
 from smoothjax._planning.asking import ask
-from smoothjax._program.interpreter import Interpreter
 from smoothjax._program.tracing import trace_model
 from smoothjax._sampling.keys import Phase, input_keys, phase_keys, random_bits
 from smoothjax._sampling.question import Question, Stretches
@@ -169,7 +169,7 @@ def test_sharing_the_first_layer_keeps_the_votes(kind):
     )
     x = jax.random.uniform(KEY, (5, 8, 8, 1))
     assert (
-        split_affine(trace_model(model, x, 8), x, Interpreter()).cut.output_types[0].shape[1] < 64
+        split_affine(trace_model(model, x, 8), x, Compilation()).cut.output_types[0].shape[1] < 64
     )
     shared = sj.sample_counts(KEY, model, x, NOISE, num_samples=2000, share_noise=True)
     separate = sj.sample_counts(jnp.stack([KEY] * 5), model, x, NOISE, num_samples=2000)
@@ -186,7 +186,7 @@ def test_sharing_the_first_layer_keeps_the_votes(kind):
     ],
 )
 def test_what_is_not_affine_is_not_split(model):
-    assert split_affine(trace_model(model, X, 8), X, Interpreter()) is None
+    assert split_affine(trace_model(model, X, 8), X, Compilation()) is None
 
 
 SQUARE = jax.random.normal(KEY, (16, 16)) / 4

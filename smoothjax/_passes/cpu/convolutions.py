@@ -1,0 +1,94 @@
+"""Two passes that give convolutions the forms that a CPU runs fastest.
+
+JAX 0.10.2 and 0.12.1 both gain from each. Their tests are in `tests/backend/test_passes.py`.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from smoothjax._program.parameters import Axes, ConvolutionStep
+from smoothjax._program.primitives import Kind
+from smoothjax._program.program import Program, Step
+from smoothjax._program.rewriting import Editor, Value, rewrite
+
+_NARROW = 16  # The most channels of a convolution whose pixels are paired.
+
+
+def put_channels_last(program: Program) -> Program:
+    """The same function, with each convolution's channels last, between transposes.
+
+    XLA does that itself, but only outside loops, and the engine is a loop. It runs any other layout
+    ten times as slowly. See `test_a_loop_keeps_the_channels_first` in `test_workarounds.py`.
+    """
+
+    def rule(editor: Editor, step: Step) -> list[Value]:
+        if step.kind is not Kind.CONVOLUTION or has_channels_last(step):
+            return editor.keep(step)
+        return editor.call(functools.partial(_with_channels_last, step), *editor.operands(step))
+
+    return rewrite(program, rule)
+
+
+def has_channels_last(step: Step) -> bool:
+    return ConvolutionStep.of(step).axes == Axes.channels_last(step.output_types[0].ndim)
+
+
+def _with_channels_last(step: Step, images: jax.Array, kernel: jax.Array) -> jax.Array:
+    convolution = ConvolutionStep.of(step)
+    old = convolution.axes
+    new = Axes.channels_last(images.ndim)
+    convolve = dataclasses.replace(convolution, axes=new)
+    output = convolve(
+        _moved(images, old.images, new.images), _moved(kernel, old.kernel, new.kernel)
+    )
+    return _moved(output, new.output, old.output)
+
+
+def _moved(array: jax.Array, old: Sequence[int], new: Sequence[int]) -> jax.Array:
+    """Moves axis `old[i]` to `new[i]`."""
+    return jax.lax.transpose(array, [old[new.index(axis)] for axis in range(array.ndim)])
+
+
+def pair_pixels(program: Program) -> Program:
+    """The same function, with narrow convolutions that compute two pixels from each patch.
+
+    With few channels, Eigen spends longer gathering the patches than multiplying them. This saves
+    7% of the processor time of a ResNet-8, and leaves every bit as it was. It is for Eigen alone:
+    YNNPACK and oneDNN get slower.
+    """
+
+    def rule(editor: Editor, step: Step) -> list[Value]:
+        if step.kind is not Kind.CONVOLUTION or not _is_narrow(step):
+            return editor.keep(step)
+        return editor.call(functools.partial(_paired, step), *editor.operands(step))
+
+    return rewrite(program, rule)
+
+
+def _is_narrow(step: Step) -> bool:
+    """Whether it is like the first layers of a ResNet for CIFAR, on images of an even width."""
+    convolution = ConvolutionStep.of(step)
+    images, kernel = step.operand_types
+    return (
+        has_channels_last(step)
+        and convolution.strides == (1, 1)
+        and convolution.padding == ((1, 1), (1, 1))
+        and not (convolution.is_dilated or convolution.groups_channels or convolution.groups_rows)
+        and kernel.shape[:2] == (3, 3)
+        and max(kernel.shape[2:]) <= _NARROW
+        and images.shape[2] % 2 == 0
+        and jnp.issubdtype(images.dtype, jnp.floating)
+    )
+
+
+def _paired(step: Step, images: jax.Array, kernel: jax.Array) -> jax.Array:
+    """A kernel one column wider gives the channels of a left pixel, and then those of a right."""
+    left = jnp.pad(kernel, ((0, 0), (0, 1), (0, 0), (0, 0)))
+    right = jnp.pad(kernel, ((0, 0), (1, 0), (0, 0), (0, 0)))
+    convolve = dataclasses.replace(ConvolutionStep.of(step), strides=(1, 2))
+    pairs = convolve(images, jnp.concatenate([left, right], axis=-1))
+    return pairs.reshape(step.output_types[0].shape)

@@ -1,0 +1,159 @@
+"""The parameters of JAX's primitives, in plain words, for the packages that must not read them.
+
+Each function takes a step of one kind. If JAX renames a parameter, only this package changes.
+"""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+from jax.sharding import NamedSharding
+from jax.typing import DTypeLike
+
+from smoothjax._program.primitives import Kind
+from smoothjax._program.program import Step
+
+Padding = tuple[tuple[int, int], ...]  # Before and after each axis.
+
+
+class Axes(NamedTuple):
+    """Where a convolution's arrays have their axes.
+
+    Attributes:
+        images: The batch, the channels and then the spatial axes of its first operand.
+        kernel: The output channels, the input channels and then the spatial axes of its second.
+        output: As for `images`.
+    """
+
+    images: tuple[int, ...]
+    kernel: tuple[int, ...]
+    output: tuple[int, ...]
+
+    @classmethod
+    def channels_last(cls, rank: int) -> Self:
+        """Images `[batch, ..., channels]`, and a kernel `[..., inputs, outputs]`."""
+        images = (0, rank - 1, *range(1, rank - 1))
+        kernel = (rank - 1, rank - 2, *range(rank - 2))
+        return cls(images, kernel, images)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ConvolutionStep:
+    """The settings of a convolution. Call it to convolve, perhaps after `dataclasses.replace`.
+
+    Attributes:
+        sum_type: The type of the output, or None for that of the operands.
+    """
+
+    axes: Axes
+    strides: tuple[int, ...]
+    sum_type: DTypeLike | None
+    step: Step
+
+    @classmethod
+    def of(cls, step: Step) -> Self:
+        return cls(
+            axes=Axes(*step.params["dimension_numbers"]),
+            strides=tuple(step.params["window_strides"]),
+            sum_type=step.params["preferred_element_type"],
+            step=step,
+        )
+
+    @property
+    def padding(self) -> Padding:
+        return tuple(map(tuple, self._params["padding"]))
+
+    @property
+    def is_dilated(self) -> bool:
+        return any(n != 1 for n in (*self._params["lhs_dilation"], *self._params["rhs_dilation"]))
+
+    @property
+    def groups_channels(self) -> bool:
+        return self._params["feature_group_count"] > 1
+
+    @property
+    def groups_rows(self) -> bool:
+        return self._params["batch_group_count"] > 1
+
+    @property
+    def _params(self) -> Mapping[str, Any]:
+        return self.step.params
+
+    def __call__(self, images: jax.Array, kernel: jax.Array) -> jax.Array:
+        changes = {
+            "dimension_numbers": jax.lax.ConvDimensionNumbers(*self.axes),
+            "window_strides": self.strides,
+            "preferred_element_type": self.sum_type,
+        }
+        return self.step.equation.primitive.bind(
+            images, kernel, **without_mesh(self.step) | changes
+        )
+
+
+class Window(NamedTuple):
+    """The window of a pooling, with an entry for each axis of its operand."""
+
+    sizes: tuple[int, ...]
+    padding: Padding
+    is_dilated: bool
+
+
+def window_of(step: Step) -> Window:
+    params = step.params
+    dilations = (*params["base_dilation"], *params["window_dilation"])
+    return Window(params["window_dimensions"], params["padding"], any(n != 1 for n in dilations))
+
+
+def terms_of(step: Step) -> int:
+    """How many entries an `AXIS_SUM` or a `WINDOW_SUM` adds up for each entry of its output."""
+    if step.kind is Kind.WINDOW_SUM:
+        return math.prod(window_of(step).sizes)
+    shape = step.operand_types[0].shape
+    return math.prod(shape[axis] for axis in step.params["axes"])
+
+
+def is_dense_layer(step: Step) -> bool:
+    """Whether a `DOT` is `x @ matrix`."""
+    left, right = step.operand_types
+    summed, paired = step.params["dimension_numbers"]
+    return summed == ((left.ndim - 1,), (0,)) and paired == ((), ()) and right.ndim == 2
+
+
+def permutes_first(step: Step) -> bool:
+    """Whether a `RESHAPE` transposes its operand before it reshapes it."""
+    return step.params["dimensions"] is not None
+
+
+def squeezed_axes(step: Step) -> Sequence[int]:
+    """The axes that a `SQUEEZE` removes."""
+    return step.params["dimensions"]
+
+
+def mesh_of(step: Step) -> Any:
+    """The mesh of a `SHARD_MAP`, which may be abstract."""
+    return step.params["mesh"]
+
+
+def placement_of(step: Step) -> jax.sharding.Sharding:
+    """Where a `PLACEMENT` wants its operand."""
+    return step.params["sharding" if "sharding" in step.params else "dst_sharding"]
+
+
+def without_mesh(step: Step) -> dict[str, object]:
+    """The parameters of any step, without the mesh that it was traced on.
+
+    The engine leaves shardings to the compiler, so those that were part of types are dropped.
+    """
+
+    def unplaced(value: object) -> object:
+        return None if isinstance(value, NamedSharding) else value
+
+    params = dict(step.params)
+    if step.kind is Kind.SHARD_MAP:
+        mesh = jax.sharding.get_abstract_mesh()
+        return params if mesh.empty else {**params, "mesh": mesh}
+    if step.kind is Kind.TRANSFER:
+        return {**params, "devices": tuple(map(unplaced, params["devices"]))}
+    return {key: unplaced(value) for key, value in params.items()}
