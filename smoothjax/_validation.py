@@ -1,4 +1,8 @@
-"""Argument checks. They raise on concrete values and let traced ones through."""
+"""The checks of arguments that many public functions share.
+
+Shapes and types are always checked. Values are checked where they are concrete, and pass where
+they are traced, so each check is safe under `jit`, `vmap` and `grad`.
+"""
 
 import importlib
 import numbers
@@ -23,10 +27,13 @@ Context = Any  # A pytree of arrays, each with a row for each input, or None.
 
 def warn(message: str) -> None:
     """Warns at the line of the caller's code that called the library."""
-    frames = traceback.walk_stack(sys._getframe())
-    packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames)
-    outside = (n for n, name in enumerate(packages, 1) if name not in _LIBRARIES)
-    warnings.warn(message, stacklevel=next(outside, 1))
+    level = 1
+    for depth, (frame, _) in enumerate(traceback.walk_stack(sys._getframe()), start=1):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in _LIBRARIES:
+            level = depth
+            break
+    warnings.warn(message, stacklevel=level)
 
 
 def is_traced(*values: Any) -> bool:
@@ -55,10 +62,13 @@ def as_float(value: Any) -> jax.Array:
 
 def from_tensor(value: Any) -> Any:
     """A PyTorch tensor, of any type and on any device, as a NumPy array. Other values pass."""
-    if not issubclass(type(value), getattr(sys.modules.get("torch"), "Tensor", ())):
+    # PyTorch is never imported here. Whoever has a tensor has imported it already.
+    tensor_type = getattr(sys.modules.get("torch"), "Tensor", ())
+    if not issubclass(type(value), tensor_type):
         return value
-    narrow = str(value.dtype).startswith(("torch.bfloat", "torch.float8"))  # NumPy lacks these.
-    return (value.float() if narrow else value).numpy(force=True)
+    if str(value.dtype).startswith(("torch.bfloat", "torch.float8")):  # NumPy lacks these.
+        value = value.float()
+    return value.numpy(force=True)
 
 
 def check_positive(name: str, value: Any, *, or_zero: bool = False) -> None:
@@ -68,8 +78,10 @@ def check_positive(name: str, value: Any, *, or_zero: bool = False) -> None:
     array = np.asarray(value)
     if array.dtype.kind not in "iufV":  # V is how NumPy sees bfloat16.
         raise TypeError(f"`{name}` must be a number or an array of numbers, not {value!r}.")
-    array, limits = array.astype(float), np.finfo(np.float32)
-    if not np.all((array >= (0 if or_zero else limits.tiny)) & (array <= limits.max)):
+    array = array.astype(float)
+    limits = np.finfo(np.float32)
+    least = 0 if or_zero else limits.tiny
+    if not np.all((array >= least) & (array <= limits.max)):  # NaN fails both.
         sign = "zero or positive" if or_zero else "positive"
         raise ValueError(f"`{name}` must be {sign} and finite, but is {value}.")
 
@@ -91,12 +103,15 @@ def check_radius(radius: ArrayLike) -> jax.Array | np.ndarray:
     check_positive("radius", radius, or_zero=True)
     if np.ndim(radius):
         raise ValueError("`radius` must be a scalar. For several, use `jax.vmap`.")
-    return (jnp if is_traced(radius) else np).asarray(radius, np.float32)
+    if is_traced(radius):
+        return jnp.asarray(radius, np.float32)
+    return np.asarray(radius, np.float32)
 
 
 def check_inputs(inputs: Any, *, integers: bool = False) -> jax.Array:
     """Requires a batch of floats, or perhaps of `integers`, and widens it to 32 bits at least."""
-    check_one_array(inputs := from_tensor(inputs))
+    inputs = from_tensor(inputs)
+    check_one_array(inputs)
     check_no_wrapping("`inputs`", inputs)
     array = inputs if isinstance(inputs, jax.Array) else jnp.asarray(inputs)
     check_batch(array, integers=integers)
@@ -108,7 +123,8 @@ def check_no_wrapping(name: str, values: Any) -> None:
     if isinstance(values, jax.Array) or not str(getattr(values, "dtype", "")).endswith("int64"):
         return
     array = np.asarray(values)
-    if len(lost := array[array != array.astype(input_type(array.dtype))]):
+    lost = array[array != array.astype(input_type(array.dtype))]
+    if len(lost):
         raise ValueError(
             f"{name} holds {lost[0]}, which does not fit 32 bits. Number such values from 0, or "
             "turn on `jax_enable_x64`."
@@ -128,7 +144,8 @@ def check_one_array(inputs: Any) -> None:
     several = isinstance(inputs, Mapping)
     if isinstance(inputs, tuple):
         arrays = [part for part in inputs if hasattr(part, "dtype")]
-        several = len({(part.shape, part.dtype.kind == "f") for part in arrays}) > 1
+        forms = {(part.shape, part.dtype.kind == "f") for part in arrays}
+        several = len(forms) > 1
     if several:
         raise TypeError(
             f"`inputs` must be one array, not a {type(inputs).__name__} of arrays. Pass the array "
@@ -180,9 +197,14 @@ def check_batch(inputs: np.ndarray | jax.Array, *, integers: bool = False) -> No
         raise ValueError("`inputs` needs a leading batch axis. For one input, pass `x[None]`.")
 
 
+def _concrete_on_host(labels: Any) -> Any:
+    """Under `jit`, JAX would trace what is done to a concrete array too. NumPy does not."""
+    return labels if is_traced(labels) else np.asarray(from_tensor(labels))
+
+
 def check_labels(labels: Any, num_inputs: int, num_classes: int | None = None) -> None:
     """Requires one class index for each input."""
-    array = labels if is_traced(labels) else np.asarray(from_tensor(labels))
+    array = _concrete_on_host(labels)
     if array.shape != (num_inputs,):
         raise ValueError(
             f"`labels` must hold one class index for each of the {num_inputs} inputs, "
@@ -224,18 +246,22 @@ def top_labels(labels: Any, num_classes: int) -> Any:
 
 def as_labels(labels: Any) -> jax.Array | np.ndarray:
     """In int32. Concrete labels stay so under `jit`, where they can then still be checked."""
-    return (jnp if is_traced(labels) else np).asarray(from_tensor(labels)).astype(np.int32)
+    if is_traced(labels):
+        return jnp.asarray(labels).astype(np.int32)
+    return _concrete_on_host(labels).astype(np.int32)
 
 
 def check_masks(labels: Any, shape: tuple[int, ...], num_classes: int) -> None:
     """Requires a class index, or -1, for each pixel of this shape."""
-    array = labels if is_traced(labels) else np.asarray(from_tensor(labels))
+    array = _concrete_on_host(labels)
     if array.shape != shape or not jnp.issubdtype(array.dtype, jnp.integer):
         raise ValueError(
             f"`labels` must hold an integer for each pixel, shaped {shape}, but are {array.dtype} "
             f"of shape {array.shape}."
         )
-    if not is_traced(array) and array.size and not -1 <= array.min() <= array.max() < num_classes:
+    if is_traced(array) or not array.size:
+        return
+    if array.min() < -1 or array.max() >= num_classes:
         raise ValueError(
             f"`labels` must be from 0 to {num_classes - 1}, or -1 for a pixel that is to be left "
             f"out, but run from {array.min()} to {array.max()}."

@@ -1,4 +1,8 @@
-"""What `smoothjax train` makes of its data before it trains."""
+"""What `smoothjax train` makes of its data before it trains.
+
+The data are read either for a new network, which takes its shape and classes from them, or for a
+loaded one, which dictates both. Weights and held-out inputs are added afterwards.
+"""
 
 import dataclasses
 from pathlib import Path
@@ -11,8 +15,8 @@ from smoothjax._cli import options, sources
 from smoothjax._cli.sources import (
     Inputs,
     Source,
+    channels_last,
     is_channels_first,
-    move_channels,
     note_channels_first,
 )
 from smoothjax._data.classes import SORTED, Classes, count_logits
@@ -47,13 +51,10 @@ class TrainingData:
 def read_examples(source: Source, architecture: str | None, noise: Noise) -> TrainingData:
     """Reads `--data` for a bundled `architecture` or `AUTO`, or with None for one's own network."""
     if sources.is_factory(source.name):
-        if architecture is not None:
-            raise ValueError("--data module:factory needs a network of your own, with --model.")
-        source.taking("a function of yours")
-        data = options.call_factory("--data", source.name, "a data set")
-        sources.check_units(source, data, noise, None)
-        return TrainingData(data, None)
-    named = source.options.get("classes", SORTED)
+        return _from_factory(source, architecture, noise)
+    given_classes = source.options.get("classes")
+    if given_classes == SORTED:
+        given_classes = None
     if source.has_subfolders:  # Any order is right, since the checkpoint keeps the names.
         source = source.with_classes(SORTED)
     inputs, labels = sources.load_data(source, "train", noise)
@@ -62,24 +63,45 @@ def read_examples(source: Source, architecture: str | None, noise: Noise) -> Tra
     if architecture is None:
         note_channels_first(source, inputs)
     elif architecture != "mlp" and is_channels_first(inputs):
-        inputs = move_channels(source, inputs, 1, 3)
+        inputs = channels_last(source, inputs)
+    _check_trainable(source, inputs, labels, noise)
+
+    intake = measured(inputs)
+    classes = intake.classes
+    num_logits = int(labels.max()) + 1
+    if given_classes is not None:
+        classes = given_classes
+        num_logits = count_logits(given_classes)
+    elif source.name in NAMED_CLASSES:
+        classes = NAMED_CLASSES[source.name]
+    elif isinstance(classes, tuple):  # Empty folders at the end get no logit.
+        classes = classes[:num_logits]
+    if architecture is not None:
+        check_not_ids(labels, num_logits, given_classes or ())
+    return TrainingData(
+        inputs,
+        labels,
+        intake=dataclasses.replace(intake, classes=classes),
+        num_logits=num_logits,
+        architecture=architecture or "",
+    )
+
+
+def _from_factory(source: Source, architecture: str | None, noise: Noise) -> TrainingData:
+    if architecture is not None:
+        raise ValueError("--data module:factory needs a network of your own, with --model.")
+    source.taking("a function of yours")
+    data = options.call_factory("--data", source.name, "a data set")
+    sources.check_units(source, data, noise, None)
+    return TrainingData(data, None)
+
+
+def _check_trainable(source: Source, inputs: Inputs, labels: np.ndarray, noise: Noise) -> None:
     if not isinstance(inputs, Images):
         check_batch(inputs, integers=noise.accepts_integer_inputs)
     check_labels(labels, len(inputs))
     if len(np.unique(labels)) < 2:
         raise ValueError(f"--data {source} must have inputs of at least two classes.")
-    intake, num_logits = measured(inputs), int(labels.max()) + 1
-    if named != SORTED:
-        intake, num_logits = dataclasses.replace(intake, classes=named), count_logits(named)
-    elif source.name in NAMED_CLASSES:
-        intake = dataclasses.replace(intake, classes=NAMED_CLASSES[source.name])
-    elif isinstance(intake.classes, tuple):  # Empty folders at the end get no logit.
-        intake = dataclasses.replace(intake, classes=intake.classes[:num_logits])
-    if architecture is not None:
-        check_not_ids(labels, num_logits, () if named == SORTED else named)
-    return TrainingData(
-        inputs, labels, intake=intake, num_logits=num_logits, architecture=architecture or ""
-    )
 
 
 def examples_for(network: Any, source: Source, noise: Noise) -> TrainingData:
@@ -118,7 +140,8 @@ def hold_out(data: TrainingData, count: int) -> TrainingData:
     if count >= len(data.labels):
         raise ValueError(f"--hold-out must be below the {len(data.labels):,} inputs of --data.")
     order = np.random.default_rng(0).permutation(len(data.labels))
-    held, kept = np.sort(order[:count]), np.sort(order[count:])
+    held = np.sort(order[:count])
+    kept = np.sort(order[count:])
     return dataclasses.replace(
         data,
         inputs=_rows(data.inputs, kept),
@@ -130,9 +153,10 @@ def hold_out(data: TrainingData, count: int) -> TrainingData:
 
 def check_not_ids(labels: np.ndarray, num_logits: int, named: Classes) -> None:
     """Refuses a huge last layer, most of whose classes have no name and under two inputs."""
-    repeated = np.count_nonzero(np.unique(labels, return_counts=True)[1] > 1)
-    real = max(int(repeated), len(set(named.values()) if isinstance(named, dict) else named))
-    if num_logits > max(_MANY_CLASSES, 2 * real):
+    _, counts = np.unique(labels, return_counts=True)
+    num_repeated = int(np.count_nonzero(counts > 1))
+    num_named = len(set(named.values() if isinstance(named, dict) else named))
+    if num_logits > max(_MANY_CLASSES, 2 * max(num_repeated, num_named)):
         raise ValueError(
             f"The labels look like ID numbers: they ask for {num_logits:,} classes, of which most "
             f"have under two inputs. The limit for such labels is {_MANY_CLASSES:,} classes. "

@@ -1,4 +1,8 @@
-"""The options that several commands share, and what they turn into."""
+"""The options that several commands share, and what they turn into.
+
+A command gets its options as keywords. `take_source` and `take_noise_options` each remove their own
+from those, and the rest go on to a function of the library under the same names.
+"""
 
 import csv
 import dataclasses
@@ -13,7 +17,7 @@ from typing import Any
 import click
 import numpy as np
 
-from smoothjax._cli.sources import FOLDER_OPTIONS, NAMES, TABLE_OPTIONS, Source
+from smoothjax._cli.sources import FOLDER_OPTIONS, NAMES, TABLE_OPTIONS, Source, flag_of
 from smoothjax._noise.ablation import Ablation
 from smoothjax._noise.bands import Bands
 from smoothjax._noise.base import Noise, families
@@ -34,6 +38,7 @@ LOG = _Path(exists=True, dir_okay=False)
 COUNT = click.IntRange(min=1)
 BOUND = click.Choice(["one_vs_rest", "runner_up"])
 
+# The options that set a field of some noise families, each with what chooses such a family.
 _NOISE_FIELDS = {
     "levels": "--noise quantized-gaussian",
     "fill": "--keep or --band",
@@ -50,112 +55,160 @@ def numbers(text: str) -> list[float]:
 
 
 def _titles(text: str) -> list[str]:
+    """Parses `mass,age`. A title that holds a comma goes in quotes."""
     return [title.strip() for title in next(csv.reader([text]), [])]
 
 
+_DATA_OPTIONS = [
+    click.option(
+        "--data",
+        required=True,
+        help=f"{NAMES}, an .npz file, a .csv or .parquet table, a folder of images, or "
+        "module:factory for a function of yours that returns a data set.",
+    ),
+    click.option("--data-dir", help="A folder with the files of the named data set."),
+    click.option(
+        "--classes",
+        type=read_classes,
+        metavar="CLASSES",
+        help="The model's classes, in the order of its logits: ant,bee or 0..119, a file with "
+        "a name on each line, a .json list or map, or `sorted` for the data's own, as text.",
+    ),
+    click.option("--label-file", type=FILE, help="A table of a folder's files and labels."),
+    click.option(
+        "--label-column",
+        metavar="COLUMN",
+        help="A table's column of labels: its title, or its number from 1.",
+    ),
+    click.option("--file-column", metavar="COLUMN", help="The names in a --label-file."),
+    click.option("--columns", type=_titles, metavar="COLUMNS", help="A table's features."),
+    click.option("--ignore", type=_titles, metavar="COLUMNS", help="Columns to leave out."),
+    click.option(
+        "--header/--no-header",
+        default=None,
+        help="Whether a table's first row holds titles, if the table does not show it.",
+    ),
+    click.option("--decimal", type=click.Choice([".", ","]), help="A table's decimal mark."),
+    click.option(
+        "--as-is",
+        is_flag=True,
+        help="Accept inputs of any scale or size. Sigma and the radii are in their units.",
+    ),
+    click.option("--resize", type=COUNT, help="Scale the shorter side of a folder's images."),
+    click.option("--crop", type=COUNT, help="Cut out a central square."),
+    click.option("--image-size", type=COUNT, help="Scale and crop images to this square."),
+    click.option("--channels", type=int, help="Read a folder as grey (1) or as RGB (3)."),
+    click.option("--background", metavar="COLOUR", help="The colour of transparent pixels."),
+    click.option(
+        "--upright/--no-upright",
+        default=None,
+        help="Turn photos by their EXIF data. It is on, except with --resize or --crop.",
+    ),
+]
+_NOISE_OPTIONS = [
+    click.option(
+        "--sigma",
+        "--scale",
+        type=numbers,
+        metavar="NUMBER",
+        help="The scale of the noise. With commas, one for each channel or column.",
+    ),
+    click.option(
+        "--noise",
+        "family",
+        metavar="FAMILY",
+        help="gaussian (the default), laplace, uniform, quantized-gaussian or module:Class.",
+    ),
+    click.option("--levels", type=COUNT, help="The grid of quantized-gaussian, if not 256."),
+    click.option("--keep", type=float, help="Hide features, but keep this share on average."),
+    click.option("--band", type=COUNT, help="Certify patches, with bands of so many columns."),
+    click.option("--fill", type=float, help="The value of hidden features, if not 0."),
+    click.option("--channel-axis", type=int, help="For --keep, the channel axis of one input."),
+]
+_OTHER_OPTIONS = [
+    click.option(
+        "--dtype",
+        type=click.Choice(["float32", "bfloat16"]),
+        help="The type that a bundled network multiplies in. A certificate is for that model.",
+    ),
+    click.option(
+        "--seed",
+        type=click.IntRange(0, 2**32 - 1),
+        default=0,
+        help="Of all that is random. Training and certifying draw different noise from it.",
+    ),
+    click.option("--quiet", is_flag=True, help="Show no progress bar."),
+]
+
+
 def shared_options(command: Callable) -> Callable:
-    """The data, the noise, the type of the arithmetic and the seed."""
-    options = [
-        click.option(
-            "--data", required=True,
-            help=f"{NAMES}, an .npz file, a .csv or .parquet table, a folder of images, or "
-            "module:factory for a function of yours that returns a data set.",
-        ),
-        click.option("--data-dir", help="A folder with the files of the named data set."),
-        click.option(
-            "--classes", type=read_classes, metavar="CLASSES",
-            help="The model's classes, in the order of its logits: ant,bee or 0..119, a file with "
-            "a name on each line, a .json list or map, or `sorted` for the data's own, as text.",
-        ),
-        click.option("--label-file", type=FILE, help="A table of a folder's files and labels."),
-        click.option(
-            "--label-column", metavar="COLUMN",
-            help="A table's column of labels: its title, or its number from 1.",
-        ),
-        click.option("--file-column", metavar="COLUMN", help="The names in a --label-file."),
-        click.option("--columns", type=_titles, metavar="COLUMNS", help="A table's features."),
-        click.option("--ignore", type=_titles, metavar="COLUMNS", help="Columns to leave out."),
-        click.option(
-            "--header/--no-header", default=None,
-            help="Whether a table's first row holds titles, if the table does not show it.",
-        ),
-        click.option("--decimal", type=click.Choice([".", ","]), help="A table's decimal mark."),
-        click.option(
-            "--as-is", is_flag=True,
-            help="Accept inputs of any scale or size. Sigma and the radii are in their units.",
-        ),
-        click.option("--resize", type=COUNT, help="Scale the shorter side of a folder's images."),
-        click.option("--crop", type=COUNT, help="Cut out a central square."),
-        click.option("--image-size", type=COUNT, help="Scale and crop images to this square."),
-        click.option("--channels", type=int, help="Read a folder as grey (1) or as RGB (3)."),
-        click.option("--background", metavar="COLOUR", help="The colour of transparent pixels."),
-        click.option(
-            "--upright/--no-upright", default=None,
-            help="Turn photos by their EXIF data. It is on, except with --resize or --crop.",
-        ),
-        click.option(
-            "--sigma", "--scale", type=numbers, metavar="NUMBER",
-            help="The scale of the noise. With commas, one for each channel or column.",
-        ),
-        click.option(
-            "--noise", "family", metavar="FAMILY",
-            help="gaussian (the default), laplace, uniform, quantized-gaussian or module:Class.",
-        ),
-        click.option("--levels", type=COUNT, help="The grid of quantized-gaussian, if not 256."),
-        click.option("--keep", type=float, help="Hide features, but keep this share on average."),
-        click.option("--band", type=COUNT, help="Certify patches, with bands of so many columns."),
-        click.option("--fill", type=float, help="The value of hidden features, if not 0."),
-        click.option("--channel-axis", type=int, help="For --keep, the channel axis of one input."),
-        click.option(
-            "--dtype", type=click.Choice(["float32", "bfloat16"]),
-            help="The type that a bundled network multiplies in. A certificate is for that model.",
-        ),
-        click.option(
-            "--seed", type=click.IntRange(0, 2**32 - 1), default=0,
-            help="Of all that is random. Training and certifying draw different noise from it.",
-        ),
-        click.option("--quiet", is_flag=True, help="Show no progress bar."),
-    ]  # fmt: skip
-    return functools.reduce(lambda inner, option: option(inner), reversed(options), command)
+    """Gives a command the data, the noise, the type of the arithmetic and the seed."""
+    # Decorators apply from the bottom up, so this keeps their order in `--help`.
+    for option in reversed([*_DATA_OPTIONS, *_NOISE_OPTIONS, *_OTHER_OPTIONS]):
+        command = option(command)
+    return command
 
 
 def take_source(options: dict[str, Any]) -> Source:
     """Removes the options that describe the data from a command's."""
-    names = dict.fromkeys([*FOLDER_OPTIONS, *TABLE_OPTIONS, "data_dir"])
-    given = {name: value for name in names if (value := options.pop(name)) is not None}
-    axis_given = options["channel_axis"] is not None
-    return Source(os.path.expanduser(options.pop("data")), given, options.pop("as_is"), axis_given)
+    return Source(
+        name=os.path.expanduser(options.pop("data")),
+        options=_take(options, [*FOLDER_OPTIONS, *TABLE_OPTIONS, "data_dir"]),
+        as_is=options.pop("as_is"),
+        axis_given=options["channel_axis"] is not None,
+    )
 
 
 def take_noise_options(options: dict[str, Any]) -> dict[str, Any]:
-    """Likewise for those of `make_noise`. It returns those that are set."""
-    names = ("sigma", "family", "keep", "band", *_NOISE_FIELDS)
-    return {name: value for name in names if (value := options.pop(name)) is not None}
+    """Likewise for those of `make_noise`."""
+    return _take(options, ["sigma", "family", "keep", "band", *_NOISE_FIELDS])
+
+
+def _take(options: dict[str, Any], names: list[str]) -> dict[str, Any]:
+    """Removes the named options, and returns those of them that are set."""
+    taken = {name: options.pop(name) for name in dict.fromkeys(names)}
+    return {name: value for name, value in taken.items() if value is not None}
 
 
 def make_noise(given: dict[str, Any], stored: Noise | None = None) -> Noise:
     """The noise that the options ask for. What they leave out comes from `stored`."""
-    kind = _family(given["family"]) if "family" in given else type(stored) if stored else Gaussian
-    scale: Any = np.squeeze(given["sigma"]) if "sigma" in given else None
+    kind, scale = _kind_and_scale(given, stored)
+    if scale is None:
+        # A share of kept features, or the width of a band, is no scale for another family.
+        if stored is None or (stored.norm == 0 and kind is not type(stored)):
+            raise ValueError(
+                "--sigma is needed, unless a checkpoint supplies it. To certify weights from "
+                "`smoothjax train --model`, pass them as --checkpoint."
+            )
+        scale = stored.scale_as_given
+
+    _, *other_fields = [field.name for field in dataclasses.fields(kind) if field.init]
+    values = {name: getattr(stored, name) for name in other_fields if hasattr(stored, name)}
+    for name in given.keys() & _NOISE_FIELDS.keys():
+        if name not in other_fields:
+            raise ValueError(f"{flag_of(name)} needs {_NOISE_FIELDS[name]}.")
+        values[name] = given[name]
+    return kind(scale, **values)
+
+
+def _kind_and_scale(given: dict[str, Any], stored: Noise | None) -> tuple[Any, Any]:
+    """The family, and its first argument if an option gives that."""
+    if "family" in given:
+        kind = _family(given["family"])
+    else:
+        kind = Gaussian if stored is None else type(stored)
+    scale = np.squeeze(given["sigma"]) if "sigma" in given else None
+
+    # These two families have an option of their own in place of --sigma.
     for name, family in {"keep": Ablation, "band": Bands}.items():
         if name in given:
             if scale is not None or ("family" in given and kind is not family):
                 raise ValueError(f"--{name} chooses the noise. Pass no --sigma or other noise too.")
-            kind, scale = family, given[name]
+            kind = family
+            scale = given[name]
         elif kind is family and (scale is not None or type(stored) is not family):
             raise ValueError(f"{family.__name__} takes --{name}. For another noise, name --noise.")
-    if scale is None and (stored is None or (not stored.norm and kind is not type(stored))):
-        raise ValueError(
-            "--sigma is needed, unless a checkpoint supplies it. To certify weights from "
-            "`smoothjax train --model`, pass them as --checkpoint."
-        )
-    fields = [field.name for field in dataclasses.fields(kind) if field.init]
-    values = {name: getattr(stored, name) for name in fields[1:] if hasattr(stored, name)}
-    for name in given.keys() & _NOISE_FIELDS.keys():
-        if name not in fields:
-            raise ValueError(f"--{name.replace('_', '-')} needs {_NOISE_FIELDS[name]}.")
-        values[name] = given[name]
-    return kind(stored.scale_as_given if stored and scale is None else scale, **values)
+    return kind, scale
 
 
 def checkpoint_path(name: str) -> Path:
@@ -188,7 +241,8 @@ def call_factory(option: str, spec: str, product: str) -> Any:
 
 def call_model_factory(spec: str) -> Any:
     """Calls the factory of `--model`, which must return a model."""
-    if not callable(model := call_factory("--model", spec, "a model")):
+    model = call_factory("--model", spec, "a model")
+    if not callable(model):
         raise ValueError(
             f"--model {spec} returned a {type(model).__name__}. It must build the network, load "
             "any weights into it, and return the network."
@@ -205,7 +259,8 @@ def _family(name: str) -> type:
     if ":" in name:
         found = _import_object("--noise", name)
     else:
-        found = {k.lower(): v for k, v in families().items()}.get(name.replace("-", "").lower())
+        known = {title.lower(): family for title, family in families().items()}
+        found = known.get(name.replace("-", "").lower())
     if not (isinstance(found, type) and issubclass(found, Noise)):
         raise ValueError(
             f"--noise {name} is no noise family. Use gaussian, laplace, uniform, "

@@ -1,4 +1,9 @@
-"""What `--data` names, read and arranged for the model."""
+"""What `--data` names, read and arranged for the model.
+
+`load_data` passes a named data set, a folder, a table or an `.npz` file to its reader, and notes on
+the terminal what it found. `arrange_for` then moves the channels to where a network of ours has
+them.
+"""
 
 import dataclasses
 import itertools
@@ -40,7 +45,8 @@ _DOWNLOADED: dict[str, Callable[..., datasets.Dataset]] = {
     "mnist": datasets.mnist,
     "cifar10": datasets.cifar10,
 }
-NAMES = ", ".join(["digits", *_DOWNLOADED])
+_NAMED = ("digits", *_DOWNLOADED)
+NAMES = ", ".join(_NAMED)
 FOLDER_OPTIONS = (
     *("classes", "label_file", "label_column", "file_column", "header"),
     *("image_size", "resize", "crop", "channels", "background", "upright"),
@@ -71,7 +77,7 @@ class Source:
     @property
     def has_subfolders(self) -> bool:
         """Whether its labels are the names of subfolders."""
-        folder = self.name not in NAMES.split(", ") and Path(self.name).is_dir()
+        folder = self.name not in _NAMED and Path(self.name).is_dir()
         return folder and "label_file" not in self.options
 
     def with_classes(self, classes: Classes | str) -> "Source":
@@ -80,9 +86,15 @@ class Source:
 
     def taking(self, kind: str, *names: str) -> dict[str, Any]:
         """The options. One that would be ignored is refused."""
-        if others := [f"--{name.replace('_', '-')}" for name in self.options if name not in names]:
+        others = [flag_of(name) for name in self.options if name not in names]
+        if others:
             raise ValueError(f"{self} is {kind}, so {', '.join(others)} would have no effect.")
         return self.options
+
+
+def flag_of(name: str) -> str:
+    """How an option of Python is written on the command line."""
+    return "--" + name.replace("_", "-")
 
 
 def is_factory(name: str) -> bool:
@@ -101,7 +113,7 @@ def load_data(
         model: It may know its classes, and how its inputs are read.
     """
     path = Path(source.name)
-    if source.name in NAMES.split(", "):
+    if source.name in _NAMED:
         return _read_named(source, split, intake_of(model).classes)
     if not path.exists():
         raise ValueError(f"--data {source} is no file or folder, and none of {NAMES}.")
@@ -120,35 +132,47 @@ def load_data(
 
 def check_units(source: Source, inputs: object, noise: Noise, model: object) -> None:
     """Refuses images far outside [0, 1], unless the user or the model vouches for their units."""
-    if source.as_is or not noise.norm or intake_of(model).low:
+    if source.as_is or intake_of(model).low:
+        return
+    if noise.norm == 0:  # A radius that counts features has no unit.
         return
     sample = sample_of(inputs) if isinstance(inputs, np.ndarray) else _first_inputs(inputs)
-    if sample.dtype.kind != "f" or sample.ndim < 2 or not (problem := off_scale(sample)):
+    if sample.dtype.kind != "f" or sample.ndim < 2:
         return
-    shape, bytes_ = sample.shape[1:], sample.min() >= 0 and sample.max() <= 255
-    if len(shape) == 1:
-        images = bytes_ and shape[0] >= _FLAT_IMAGE and sample.max() == 255
-    else:
-        images = len(shape) == 3 or (len(shape) == 2 and (bytes_ or shape[0] == shape[1]))
-    if images:
+    problem = off_scale(sample)
+    if problem and _seem_images(sample):
         raise ValueError(
             f"{source} seems to hold images, but {problem} If sigma and the radii are meant in "
             "these units, pass --as-is."
         )
 
 
+def _seem_images(sample: np.ndarray) -> bool:
+    """The fewer axes the inputs have, the more their values must look like pixels."""
+    could_be_bytes = sample.min() >= 0 and sample.max() <= 255
+    match sample.shape[1:]:
+        case (size,):
+            return bool(could_be_bytes and size >= _FLAT_IMAGE and sample.max() == 255)
+        case (height, width):
+            return bool(could_be_bytes or height == width)
+    return sample.ndim == 4
+
+
 def _first_inputs(data: Any) -> np.ndarray:
     """Of what a factory returned. A loader cannot be read twice, and so only its `dataset` is."""
-    data = getattr(data, "dataset", None) if is_loader(data) else data
+    if is_loader(data):
+        data = getattr(data, "dataset", None)
     if is_loader(data) or not has_items(data, labelled=False):
         return np.zeros(0)
-    items = [data[index] for index in range(min(len(data), _ITEMS))]
-    parts = [
-        item[0] if isinstance(item, tuple | list) else named_field(item, INPUT_NAMES, "An item")
-        for item in items
-        if isinstance(item, tuple | list | Mapping)
-    ]
-    arrays = list(map(to_numpy, parts)) or [np.zeros(0)]
+    arrays = []
+    for index in range(min(len(data), _ITEMS)):
+        item = data[index]
+        if isinstance(item, tuple | list):
+            arrays.append(to_numpy(item[0]))
+        elif isinstance(item, Mapping):
+            arrays.append(to_numpy(named_field(item, INPUT_NAMES, "An item")))
+    if not arrays:
+        return np.zeros(0)
     return np.stack([array for array in arrays if array.shape == arrays[0].shape])
 
 
@@ -161,7 +185,8 @@ def _read_named(source: Source, split: str, stored: Classes | None) -> tuple[Inp
         folder = source.taking("a named data set", "classes", "data_dir").get("data_dir")
         data = _DOWNLOADED[source.name](folder=folder)
         note(source, "8-bit pixels are scaled to [0, 1]")
-    (inputs, labels), names = getattr(data, split), data.class_names
+    inputs, labels = getattr(data, split)
+    names = data.class_names
     classes = source.options.get("classes", stored)
     if classes in (None, SORTED) or all(whole_number(name) is not None for name in classes):
         return inputs, _relabel(source, labels, stored)
@@ -192,26 +217,39 @@ def _read_table(source: Source, noise: Noise, model: object) -> tuple[Inputs, np
 
 def _say_labels(data: datasets.ImageFolder | datasets.TableFile) -> str:
     present = set(data.labels.tolist())
-    pairs = (pair for pair in class_pairs(data.classes or ()) if pair[1] in present)
-    first = ", ".join(f"{label} is {name!r}" for name, label in itertools.islice(pairs, 3))
-    return f", in {len(present):,} classes" + f" ({first})" * bool(first)
+    named = (
+        f"{label} is {name!r}"
+        for name, label in class_pairs(data.classes or ())
+        if label in present
+    )
+    first = ", ".join(itertools.islice(named, 3))
+    count = f", in {len(present):,} classes"
+    return f"{count} ({first})" if first else count
 
 
 def _relabel(source: Source, labels: np.ndarray, stored: Classes | None) -> np.ndarray:
     """An array's labels are used as they are, unless the classes are named by other numbers."""
     classes = source.options.get("classes")
-    if classes is None and stored and (misplaced := misplaced_number(stored)):
-        raise ValueError(
-            f"The labels of {source} are in doubt: the model calls its label {misplaced[1]} "
-            f"{misplaced[0]!r}. If they are the model's labels, pass --classes "
-            f"0..{count_logits(stored) - 1}. If they are those names, pass --classes {SORTED}."
-        )
+    if classes is None and stored:
+        _check_numbered_alike(source, stored)
     if classes is None or labels.ndim != 1:
         return labels
+    if classes == SORTED and stored:
+        classes = stored
     values, places = np.unique(labels, return_inverse=True)
     cells = {f"label {value}": str(value) for value in values}
-    classes = stored if classes == SORTED and stored else classes
     return label_cells(cells, classes, None, Path(source.name)).labels[places]
+
+
+def _check_numbered_alike(source: Source, stored: Classes) -> None:
+    misplaced = misplaced_number(stored)
+    if misplaced:
+        name, label = misplaced
+        raise ValueError(
+            f"The labels of {source} are in doubt: the model calls its label {label} {name!r}. If "
+            f"they are the model's labels, pass --classes 0..{count_logits(stored) - 1}. If they "
+            f"are those names, pass --classes {SORTED}."
+        )
 
 
 def note(source: object, text: str) -> None:
@@ -235,25 +273,34 @@ def arrange_for(network: Any, source: Source, inputs: Inputs) -> Inputs:
     if isinstance(network, Cascade):
         return arrange_for(network.models[0], source, inputs)
     shape = inputs.shape[1:]
-    settings: dict[str, Any] = dict(getattr(network, "settings", intake_of(network).images))
     if len(shape) != 3:
         return inputs
-    first, last = (shape[2], *shape[:2]), (*shape[1:], shape[0])
-    if "input_shape" not in settings:
-        fits = shape[0] == settings.get("channels", 3) != shape[2]
-        return move_channels(source, inputs, 1, 3) if fits else inputs
+    settings: dict[str, Any] = dict(getattr(network, "settings", intake_of(network).images))
+    if "input_shape" not in settings:  # It takes images of any size, with their channels last.
+        channels = settings.get("channels", 3)
+        if shape[0] == channels and shape[2] != channels:
+            return channels_last(source, inputs)
+        return inputs
+
     wanted = settings["input_shape"]
     if np.size(wanted) == 1:
         note_channels_first(source, inputs)
     # An MLP flattens its inputs, so the place of a single channel is nothing to it.
     if shape == wanted or (isinstance(network, MLP) and 1 in (shape[0], shape[2])):
         return inputs
-    if wanted in (first, last):
-        return move_channels(source, inputs, *((1, 3) if wanted == last else (3, 1)))
+    if wanted == (*shape[1:], shape[0]):
+        return channels_last(source, inputs)
+    if wanted == (shape[2], *shape[:2]):
+        return _move_channels(source, inputs, old=3, new=1)
     return inputs
 
 
-def move_channels(source: Source, inputs: Inputs, old: int, new: int) -> Inputs:
+def channels_last(source: Source, inputs: Inputs) -> Inputs:
+    """For images whose channels come first."""
+    return _move_channels(source, inputs, old=1, new=3)
+
+
+def _move_channels(source: Source, inputs: Inputs, *, old: int, new: int) -> Inputs:
     """Moves an axis, and says so. Images that are read on demand stay so."""
     shape = np.moveaxis(np.broadcast_to(0, inputs.shape), old, new).shape
     order = "first" if old == 1 else "last"

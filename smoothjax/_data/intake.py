@@ -14,7 +14,7 @@ import numpy as np
 from flax import nnx
 
 from smoothjax._data.classes import Classes, candidate_labels, some_names, whole_number
-from smoothjax._data.loaders import is_loader
+from smoothjax._data.loaders import MappedLoader, is_loader
 from smoothjax._data.titles import are_numbered, frame_titles, places_of
 from smoothjax._devices.hosts import to_numpy
 from smoothjax._validation import from_tensor, is_traced
@@ -159,6 +159,8 @@ def in_model_order(model: object, inputs: Any) -> Any:
     """
     wanted = columns_of(model)
     given = columns_of(inputs)
+    if wanted and is_loader(inputs):  # Its batches may be tables.
+        return MappedLoader(inputs, lambda batch: in_model_order(model, batch))
     if not wanted or not given or wanted == given:
         return inputs
     places = [places_of(title, given) for title in wanted]

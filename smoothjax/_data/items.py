@@ -1,4 +1,8 @@
-"""Data sets that give one item at a time, as those of PyTorch and Grain do."""
+"""Data sets that give one item at a time, as those of PyTorch and Grain do.
+
+`Items` shows such a data set as an array that is read on demand, so that nothing else needs to know
+the difference. Labels, wherever they come from, become integers here too.
+"""
 
 import zlib
 from collections.abc import Mapping
@@ -31,9 +35,14 @@ def has_items(inputs: object, labelled: bool) -> TypeGuard[DataSet]:
     return hasattr(inputs, "__len__") and hasattr(inputs, "__getitem__")
 
 
+def descends_from(value: object, class_name: str) -> bool:
+    """Like `isinstance`, for a class of a library that we do not import."""
+    return any(kind.__name__ == class_name for kind in type(value).__mro__)
+
+
 def grain_steps(data: object) -> set[str]:
     """The names of the transformations that made a map-style data set of Grain's."""
-    if not any(kind.__name__ == "MapDataset" for kind in type(data).__mro__):
+    if not descends_from(data, "MapDataset"):
         return set()
     return {type(data).__name__}.union(*map(grain_steps, getattr(data, "parents", ())))
 
@@ -58,24 +67,18 @@ class Items:
         integers: bool,
         training: bool = False,
     ) -> None:
-        if not len(source):
-            raise ValueError("`inputs` is an empty data set.")
-        if len(source) > MAX_COUNT:
-            raise ValueError(
-                f"`inputs` has over {MAX_COUNT:,} items. If it repeats for ever, leave out its "
-                "`.repeat()`: `fit` repeats the data itself, and an input is certified once."
-            )
-        if "FilterMapDataset" in grain_steps(source):
-            raise ValueError(
-                "`inputs` is filtered, so some of its indices have no item. Pass `list(inputs)`, "
-                "or the batches of `inputs.to_iter_dataset().batch(128)`."
-            )
-        self._source, self.labelled, self._checksums = source, labels is not None, dict[int, int]()
-        self._integers, self._training = integers, training
+        _check_indexable(source)
+        self._source = source
+        self._integers = integers
+        self._training = training
+        self._checksums: dict[int, int] = {}
+        self.labelled = labels is not None
         self.labels = np.zeros(len(source), np.int64) if labels is None else labels
         self.classes = None if self.labelled else getattr(source, "classes", None)
+
         example = self._read(first)
-        self.shape, self.dtype = (len(source), *example.shape), example.dtype
+        self.shape = (len(source), *example.shape)
+        self.dtype = example.dtype
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -83,7 +86,8 @@ class Items:
     def __getitem__(self, indices: np.ndarray) -> np.ndarray:
         rows = [self._read(index) for index in indices.tolist()]
         for index, row in zip(indices, rows, strict=True):
-            if row.dtype != self.dtype and {row.dtype.kind, self.dtype.kind} & {"i", "u"}:
+            has_integers = row.dtype.kind in "iu" or self.dtype.kind in "iu"
+            if has_integers and row.dtype != self.dtype:
                 raise TypeError(
                     f"`inputs[{index}]` is {row.dtype}, but the first input is {self.dtype}. "
                     "Integer inputs must all have one type."
@@ -136,6 +140,22 @@ class Items:
         return item, None
 
 
+def _check_indexable(source: DataSet) -> None:
+    """Requires a finite number of indices, each with an item."""
+    if not len(source):
+        raise ValueError("`inputs` is an empty data set.")
+    if len(source) > MAX_COUNT:
+        raise ValueError(
+            f"`inputs` has over {MAX_COUNT:,} items. If it repeats for ever, leave out its "
+            "`.repeat()`: `fit` repeats the data itself, and an input is certified once."
+        )
+    if "FilterMapDataset" in grain_steps(source):
+        raise ValueError(
+            "`inputs` is filtered, so some of its indices have no item. Pass `list(inputs)`, "
+            "or the batches of `inputs.to_iter_dataset().batch(128)`."
+        )
+
+
 def named_field(item: Mapping[str, object], names: tuple[str, ...], name: str) -> object:
     """The one entry of a dict that has any of these names."""
     found = [key for key in names if key in item]
@@ -167,10 +187,12 @@ def host_labels(given: object) -> np.ndarray:
     if labels.dtype.kind == "O":  # As from a column of pandas.
         labels = np.array(labels.tolist())
     if is_allowed(labels.dtype, integers=False):
+        # A narrow tensor of PyTorch's has been widened by now, so its own type is asked for.
         kind = str(getattr(given, "dtype", labels.dtype)).removeprefix("torch.")
-        labels, exact = labels.astype(float), _EXACT.get(kind, 2**24)
+        exact = _EXACT.get(kind, 2**24)
+        labels = labels.astype(float)
         if np.any(labels.round() != labels):
-            return labels
+            return labels  # They may be soft labels.
         if np.any(abs(labels) >= exact):
             raise ValueError(
                 f"Labels of {exact:,} or more may have been rounded, since they are {kind}. Keep "

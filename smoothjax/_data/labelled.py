@@ -1,4 +1,9 @@
-"""Labelled data whose rows can be read in any order, for training and for certification alike."""
+"""Labelled data whose rows can be read in any order, for training and for certification alike.
+
+`Examples` joins the inputs, in any of their forms, with the arrays that have a row for each. Shapes
+and types are checked at once. Values are checked when the model's logits are known, and those of
+inputs on a disk only as they are read.
+"""
 
 import dataclasses
 from collections.abc import Iterable
@@ -90,56 +95,60 @@ class Examples:
             first: The item of a data set that is read for its shape.
         """
         check_one_array(inputs)
-        with jax.set_mesh(None):
-            y = None if labels is None else host_labels(labels)
-            if y is not None and y.dtype.kind in "OSU":
-                raise TypeError(f"`labels` must be integers, not {y.dtype}. Number the classes.")
-            if has_items(inputs, labelled=y is not None):
-                inputs = Items(inputs, y, first, integers=integers, training=training)
-                y = inputs.labels
-            elif y is None:
+        with jax.set_mesh(None):  # A caller's mesh must not shard what is gathered here.
+            given = None if labels is None else _numeric_labels(labels)
+            if has_items(inputs, labelled=given is not None):
+                inputs = Items(inputs, given, first, integers=integers, training=training)
+                given = inputs.labels
+            elif given is None:
                 raise TypeError(
                     "`labels` can be None only for a data set or a loader that holds them. Pass "
                     "the labels, or unpack what `image_folder` returns: `*folder`."
                 )
             elif not _is_on_demand(inputs):
                 inputs = to_numpy(inputs)
-            if inputs.dtype != np.uint8 or not inputs.shape:
+
+            are_pixels = inputs.dtype == np.uint8 and bool(inputs.shape)
+            if not are_pixels:
                 check_batch(inputs, integers=integers)
-            context = check_context(context, len(inputs))
-            context = jax.tree.map(lambda a: (off_mesh if is_key(a) else to_numpy)(a), context)
-            return cls(inputs, y, context, _checked_weights(sample_weights, len(inputs)))
+            context = jax.tree.map(_on_host, check_context(context, len(inputs)))
+            return cls(inputs, given, context, _checked_weights(sample_weights, len(inputs)))
 
     def __len__(self) -> int:
         return len(self.inputs)
 
     def with_class_indices(self, num_classes: int | None = None) -> Self:
         """The same, with one index in place of each one-hot label."""
-        check_labels(labels := from_one_hot(self.labels, "`labels`"), len(self), num_classes)
+        labels = from_one_hot(self.labels, "`labels`")
+        check_labels(labels, len(self), num_classes)
         return dataclasses.replace(self, labels=labels)
 
     def checked(self, logits: Shape) -> Self:
         """With the labels that a row of logits calls for. Inputs on a disk are not looked at."""
-        x = self.inputs
-        if isinstance(x, np.ndarray):
-            check_no_wrapping("`inputs`", x)
-            if x.size and not np.isfinite([x.min(), x.max()]).all():
-                raise ValueError("`inputs` holds NaN or infinity. Fill in or drop those rows.")
+        if isinstance(self.inputs, np.ndarray):
+            _check_values(self.inputs)
         if len(logits) > 1:
-            check_pixel_labels(self.labels, x.shape, logits)
+            check_pixel_labels(self.labels, self.inputs.shape, logits)
             return self
+        (num_classes,) = logits
         if is_soft(self.labels) and self.labels.shape[1] > 1:
-            check_labels(top_labels(self.labels, logits[0]), len(self))
+            check_labels(top_labels(self.labels, num_classes), len(self))
             return dataclasses.replace(self, labels=self.labels.astype(np.float32, copy=False))
-        return self.with_class_indices(logits[0])
+        return self.with_class_indices(num_classes)
 
     def take(self, rows: np.ndarray, logits: Shape | None = None) -> Minibatch:
         """Copies some rows. With `logits`, those from a disk get the checks of `checked`."""
-        inputs = rows_at(self.inputs, rows)
-        others = jax.tree.map(lambda a: a[rows], (self.labels, self.context, self.sample_weights))
+        inputs = rows_at(self.inputs, rows)  # First, since reading an item fills in its label.
+        labels = self.labels[rows]
         if logits is not None and not isinstance(self.inputs, np.ndarray):
-            Examples(inputs, others[0]).checked(logits)
-        return Minibatch._make([inputs, *others, rows.astype(np.int32)])
+            Examples(inputs, labels).checked(logits)
+        return Minibatch(
+            inputs=inputs,
+            labels=labels,
+            context=jax.tree.map(lambda array: array[rows], self.context),
+            sample_weights=None if self.sample_weights is None else self.sample_weights[rows],
+            positions=rows.astype(np.int32),
+        )
 
 
 def check_pixel_labels(labels: np.ndarray | jax.Array, inputs: Shape, logits: Shape) -> None:
@@ -148,8 +157,10 @@ def check_pixel_labels(labels: np.ndarray | jax.Array, inputs: Shape, logits: Sh
     Where the labels fit either way, channels first in the inputs mean classes first too.
     """
     pixels = labels.shape[1:]
-    channels_first = inputs[2:] == pixels != inputs[1:-1]
-    if pixels == logits[1:] and (pixels != logits[:-1] or channels_first):
+    fits_classes_first = pixels == logits[1:]
+    fits_classes_last = pixels == logits[:-1]
+    channels_first = pixels == inputs[2:] and pixels != inputs[1:-1]
+    if fits_classes_first and (channels_first or not fits_classes_last):
         raise ValueError(
             f"The logits of one input have shape {logits}, which has the classes first for labels "
             f"of shape {pixels}. They must be last: return `jnp.moveaxis(logits, 1, -1)`. If they "
@@ -168,14 +179,35 @@ def rows_at(array: Readable, indices: np.ndarray) -> np.ndarray:
 
 def scaled(inputs: AnyArray, integers: bool) -> AnyArray:
     """Brings 8-bit pixels to [0, 1], unless the noise takes `integers` as they are."""
-    pixels = inputs.dtype == np.uint8 and not integers
-    return inputs.astype(np.float32) / np.float32(255) if pixels else inputs
+    if inputs.dtype != np.uint8 or integers:
+        return inputs
+    return inputs.astype(np.float32) / np.float32(255)
+
+
+def _numeric_labels(labels: object) -> np.ndarray:
+    array = host_labels(labels)
+    if array.dtype.kind in "OSU":
+        raise TypeError(f"`labels` must be integers, not {array.dtype}. Number the classes.")
+    return array
+
+
+def _on_host(array: Any) -> Any:
+    """NumPy has no type for random keys, so those only leave their mesh."""
+    return off_mesh(array) if is_key(array) else to_numpy(array)
+
+
+def _check_values(inputs: np.ndarray) -> None:
+    check_no_wrapping("`inputs`", inputs)
+    # The two ends show any NaN or infinity, and need no second array of this size.
+    if inputs.size and not np.isfinite([inputs.min(), inputs.max()]).all():
+        raise ValueError("`inputs` holds NaN or infinity. Fill in or drop those rows.")
 
 
 def _is_on_demand(inputs: object) -> bool:
     """Whether it is an array that is read piece by piece, such as a folder of images."""
-    lazy = isinstance(getattr(inputs, "dtype", None), np.dtype) and hasattr(inputs, "__getitem__")
-    return lazy and not (hasattr(inputs, "__dlpack__") or hasattr(inputs, "iloc"))
+    if hasattr(inputs, "__dlpack__") or hasattr(inputs, "iloc"):  # A tensor, or pandas' Series.
+        return False
+    return isinstance(getattr(inputs, "dtype", None), np.dtype) and hasattr(inputs, "__getitem__")
 
 
 def _checked_weights(weights: ArrayLike | None, num_inputs: int) -> np.ndarray | None:

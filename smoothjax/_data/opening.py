@@ -1,4 +1,8 @@
-"""Choosing the examples to certify, from any kind of data."""
+"""Choosing the examples to certify, from any kind of data.
+
+Certifying reads an input several times, and in any order. Arrays and data sets allow that as they
+are. A loader does not, so it is read once, and its chosen inputs are kept in a temporary file.
+"""
 
 import dataclasses
 import tempfile
@@ -26,12 +30,15 @@ def choose_examples(
     integers: bool,
 ) -> tuple[Examples, np.ndarray]:
     """The examples, with class indices as labels and with pixels scaled, and the chosen indices."""
-    every, wanted = check_count("every", every), _checked_indices(indices, every)
+    every = check_count("every", every)
+    wanted = _checked_indices(indices, every)
     if is_loader(inputs):
         refuse_beside_loader(labels=labels, context=context)
         examples = _collect(inputs, every, wanted, integers)
     else:
-        first = 0  # An empty or an endless data set gets its error from `Examples`.
+        # An item is read for its shape, and only a chosen one may be. An empty or an endless data
+        # set gets its error from `Examples`.
+        first = 0
         if has_items(inputs, labelled=labels is not None) and 0 < len(inputs) <= MAX_COUNT:
             first = int(next(iter(_choose(len(inputs), every, wanted)), 0))
         examples = Examples.of(inputs, labels, context, integers=integers, first=first)
@@ -43,8 +50,10 @@ class _Scaled:
     """Inputs that are read in any order, and in the units of the noise."""
 
     def __init__(self, source: Readable, integers: bool) -> None:
-        self._source, self._integers = source, integers
-        self.shape, self.dtype = source.shape, scaled(np.zeros(0, source.dtype), integers).dtype
+        self._source = source
+        self._integers = integers
+        self.shape = source.shape
+        self.dtype = scaled(np.zeros(0, source.dtype), integers).dtype
         self.classes = getattr(source, "classes", None)
 
     def __len__(self) -> int:
@@ -59,11 +68,14 @@ class _Kept:
 
     def __init__(self, like: Readable, loader: object) -> None:
         self.classes = getattr(getattr(loader, "dataset", None), "classes", None)
-        self._file, self._offsets = tempfile.TemporaryFile(), dict[int, int]()  # noqa: SIM115
+        self.shape = (0, *like.shape[1:])
+        self.dtype = like.dtype
+        self._offsets: dict[int, int] = {}
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        self.shape, self.dtype = (0, *like.shape[1:]), like.dtype
 
     def extend(self, inputs: Readable, chosen: np.ndarray) -> None:
+        """Counts all the rows of a batch, and stores the chosen ones."""
         for row, values in zip(chosen.tolist(), inputs[chosen], strict=True):
             self._offsets[len(self) + row] = self._file.tell()
             self._file.write(values.astype(self.dtype, casting="safe").tobytes())
@@ -81,7 +93,8 @@ class _Kept:
                     "Choose it too, or pass the loader's data set."
                 )
             self._file.seek(self._offsets[index])
-            self._file.readinto(rows[row : row + 1].reshape(-1).view(np.uint8).data)
+            row_bytes = rows[row : row + 1].reshape(-1).view(np.uint8)
+            self._file.readinto(row_bytes.data)
         return rows
 
 
@@ -94,28 +107,29 @@ def _collect(
             "`inputs` has no length, so it may never end. Say which of its inputs to certify, as "
             "with `indices=range(1000)`."
         )
-    kept, others, size = None, [], 0
-    for batch, index in read_batches(loader, integers):
-        numbers = size + np.arange(len(batch))
-        if index is not None and not np.array_equal(index, numbers):
+    kept = None
+    labels = []
+    contexts = []
+    for batch, positions in read_batches(loader, integers):
+        if kept is None:
+            kept = _Kept(batch.inputs, loader)
+        numbers = len(kept) + np.arange(len(batch))
+        if positions is not None and not np.array_equal(positions, numbers):
             raise ValueError(
                 f'"index" must count from 0 in the order of the batches, but the one that starts '
-                f"at input {size} has {index!s:.40}. Turn off the loader's shuffling."
+                f"at input {len(kept)} has {positions!s:.40}. Turn off the loader's shuffling."
             )
-        chosen = np.flatnonzero(
-            numbers % every == 0 if wanted is None else np.isin(numbers, wanted)
-        )
-        kept = kept or _Kept(batch.inputs, loader)
-        kept.extend(batch.inputs, chosen)
-        small = batch.with_class_indices().labels, batch.context
-        others.append(jax.tree.map(lambda array: to_numpy(array).copy(), small))
-        size += len(batch)
-        if wanted is not None and size > wanted.max(initial=-1):
+        is_chosen = numbers % every == 0 if wanted is None else np.isin(numbers, wanted)
+        kept.extend(batch.inputs, np.flatnonzero(is_chosen))
+        # These are copied, since the loader may write its next batch to the same memory.
+        labels.append(batch.with_class_indices().labels.copy())
+        contexts.append(jax.tree.map(lambda array: to_numpy(array).copy(), batch.context))
+        if wanted is not None and len(kept) > wanted.max(initial=-1):
             break
     if kept is None:
         raise ValueError("`inputs` gave no batch. An iterator can be read only once.")
-    labels, context = jax.tree.map(lambda *parts: np.concatenate(parts), *others)
-    return Examples(kept, labels, context)
+    context = jax.tree.map(lambda *parts: np.concatenate(parts), *contexts)
+    return Examples(kept, np.concatenate(labels), context)
 
 
 def _checked_indices(indices: Numbers | None, every: int) -> np.ndarray | None:

@@ -13,7 +13,8 @@ CellTest = Callable[[str], bool]
 
 _CANDIDATES = "\t;|, "  # Of equals the first wins, since the later ones are usual inside cells.
 _NUMBER = re.compile(
-    r"[-+\N{MINUS SIGN}]?(\d+([.,]\d+|\s\d{3})*\.?|\.\d+)(e[-+\N{MINUS SIGN}]?\d+)?|true|false",
+    r"[-+\N{MINUS SIGN}]?(\d+([.,]\d+|\s\d{3})*\.?|\.\d+)(e[-+\N{MINUS SIGN}]?\d+)?"
+    r"|-?inf|true|false",
     re.IGNORECASE,
 )
 

@@ -25,7 +25,8 @@ HEADER_ADVICE = (
     "it holds data."
 )
 _TOP_ROWS = 200  # The header and the usual form of a row must show within so many.
-_COMMENT_MARK = re.compile(r"#+(?: +|(?=[^\W\d])(?!N/A))")  # NumPy puts one before its header.
+# NumPy puts one before its header. A spreadsheet's `#N/A` or `#DIV/0!` is a cell instead.
+_COMMENT_MARK = re.compile(r"#+(?: +|(?=[^\W\d])(?!N/A|[A-Z/0]+[!?]))")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,4 +1,8 @@
-"""Reading and checking logs, ours or published. A misread radius would be a false certificate."""
+"""Reading and checking logs, ours or published. A misread radius would be a false certificate.
+
+`Cells` parses the columns. Here they become a `Run`, and are compared with each other and with the
+settings. Last, each radius is computed again from its counts, and lowered if it was larger.
+"""
 
 import dataclasses
 import math
@@ -43,11 +47,12 @@ def read_run(path: PathLike, *, name: str | None = None, sigma: float | None = N
         sigma: The standard deviation of the Gaussian noise, for a log without settings. It is used
             by `Run.top_probability`, and by `report` to group runs.
     """
-    run = read_rows(path := Path(path).expanduser())
+    path = Path(path).expanduser()
+    run = read_rows(path)
     total = run._settings.num_rows if run._settings else None
-    if not len(run) and total != 0:
+    if not len(run) and total != 0:  # A shard may rightly have none.
         raise ValueError(f"{path} has no rows yet.")
-    if len(run) < (total or 0):
+    if total is not None and len(run) < total:
         warn(f"{path} holds only {len(run):,} of its {total:,} inputs.")
     noise = Gaussian(sigma) if sigma is not None and not run.settings else run.noise
     return dataclasses.replace(run, name=name or run_name(path), noise=noise)
@@ -55,7 +60,8 @@ def read_run(path: PathLike, *, name: str | None = None, sigma: float | None = N
 
 def read_rows(path: Path) -> Run:
     """The rows of a log, however few, named by its path."""
-    text, settings = read_text(path), read_settings(path)
+    text = read_text(path)
+    settings = read_settings(path)
     noise = _stored_noise(path, Settings.of(settings)) if settings else None
     run, overstated = parse_log(text, path, settings, noise)
     if overstated:
@@ -71,7 +77,8 @@ def run_name(path: Path) -> str:
 def _stored_noise(path: Path, settings: Settings) -> Noise | None:
     """The noise of a log, unless its family is not imported or now gives other radii."""
     try:
-        if (noise := rebuild_noise(settings.noise)) is None:
+        noise = rebuild_noise(settings.noise)
+        if noise is None:
             return None
         most = task_for(noise, settings).most()
     except Exception as error:  # A user's family may raise anything.
@@ -91,35 +98,65 @@ def parse_log(
     text: str, path: Path, settings: Mapping[str, Any], noise: Noise | None
 ) -> tuple[Run, str | None]:
     """The checked rows, and a sentence on the radii that had to be lowered, if there are any."""
-    from smoothjax._runs.cells import Cells
+    from smoothjax._runs.cells import Cells  # It imports pandas.
 
     cells = Cells(text, path)
-    found: dict[str, Any] = {
-        c.attribute: cells.read(c.name) for c in COLUMNS if c.name in cells.texts
+    values: dict[str, Any] = {
+        column.attribute: cells.read(column.name)
+        for column in COLUMNS
+        if column.name in cells.texts
     }
-    size, correct = len(cells.texts), found.pop("correct", None)
-    norms, stops = (found.pop(name, np.zeros(0, object)) for name in ("norm", "_stop"))
-    found = {"index": np.arange(size), "time": np.full(size, np.nan), **found}
-    # Before version 4, only their unequal numbers of samples show that rows stopped early.
-    varied = "count" in found and len(set(found.get("num_samples", ())) - {0}) > 1
-    stop = [*stops, "unknown" if varied else "none"][0]
-    run = Run(name=str(path), noise=noise, settings=settings, _stop=stop, **found)
+    values.setdefault("index", np.arange(len(cells.texts)))
+    values.setdefault("time", np.full(len(cells.texts), np.nan))
+    # A run keeps none of these three for each row.
+    correct = values.pop("correct", None)
+    norms = values.pop("norm", np.zeros(0, object))
+    stops = values.pop("_stop", np.zeros(0, object))
+
+    stop = _stopping_rule(stops, values)
+    run = Run(name=str(path), noise=noise, settings=settings, _stop=stop, **values)
     cells.require("stop", stops == run._stop_text, f"`{run._stop_text}`, like the rest of the run")
-    cell = [*norms, "l2"][0]
-    cell = norm_cell(run._task.noise.norm, run._task.name) if run._task else cell
-    cells.require("norm", norms == cell, f"{cell}, like the rest of the run")
-    name, _, task = cell.partition(" ")
-    run = dataclasses.replace(run, norm=noise.norm if noise else NORMS[name], task=task or None)
+    run = _with_norm(cells, run, norms)
     _check_columns(cells, run, correct)
     if run.candidate is not None:
         _check_votes(cells, run)
     elif run.count is not None and not run.task and run.num_samples is not None:
         run = _from_version_1(run)
+
     provable = noise is not None and run._look_samples is not None
-    if run._settings:  # Rounding cannot double a radius.
-        within = run.radius <= (most := run._settings.ceiling) * (2 if provable else 1.001)
-        cells.require("radius", within, f"within the run's ceiling, {most:.4g}")
-    return _lower_to_proof(cells, run) if provable else (run, None)
+    _check_ceiling(cells, run, provable)
+    if not provable:
+        return run, None
+    return _lower_to_proof(cells, run)
+
+
+def _stopping_rule(stops: np.ndarray, values: Mapping[str, Any]) -> str:
+    """Before version 4, only their unequal numbers of samples show that rows stopped early."""
+    if len(stops):
+        return stops[0]
+    sample_sizes = set(values.get("num_samples", ())) - {0}
+    return "unknown" if "count" in values and len(sample_sizes) > 1 else "none"
+
+
+def _with_norm(cells: "Cells", run: Run, norms: np.ndarray) -> Run:
+    """Takes the norm and the task from the settings, or else from the first row."""
+    if run._task:
+        expected = norm_cell(run._task.noise.norm, run._task.name)
+    else:
+        expected = norms[0] if len(norms) else "l2"
+    cells.require("norm", norms == expected, f"{expected}, like the rest of the run")
+    name, _, task = expected.partition(" ")
+    norm = run.noise.norm if run.noise else NORMS[name]
+    return dataclasses.replace(run, norm=norm, task=task or None)
+
+
+def _check_ceiling(cells: "Cells", run: Run, provable: bool) -> None:
+    """A radius that was rounded up can be lowered again, but rounding cannot double one."""
+    if not run._settings:
+        return
+    ceiling = run._settings.ceiling
+    allowed = ceiling * (2 if provable else 1.001)
+    cells.require("radius", run.radius <= allowed, f"within the run's ceiling, {ceiling:.4g}")
 
 
 def _from_version_1(run: Run) -> Run:
@@ -141,8 +178,8 @@ def _from_version_1(run: Run) -> Run:
 
 def _check_columns(cells: "Cells", run: Run, correct: np.ndarray | None) -> None:
     """Checks the columns that every log has, and the numbers of samples if there are settings."""
-    first = np.isin(np.arange(len(run)), np.unique(run.index, return_index=True)[1])
-    cells.require("idx", first, "a unique index")
+    _, first_rows = np.unique(run.index, return_index=True)
+    cells.require("idx", np.isin(np.arange(len(run)), first_rows), "a unique index")
     hits = run.label == run.prediction
     # Some scripts log a running total.
     if correct is not None and not np.array_equal(correct, np.cumsum(hits)):
@@ -160,15 +197,18 @@ def _check_votes(cells: "Cells", run: Run) -> None:
     assert run._votes is not None and run.candidate is not None
 
     def fits(votes: dict[int, int], candidate: int, *counts: int) -> bool:
-        rival = max((count for c, count in votes.items() if c != candidate), default=0)
+        rival = max((count for label, count in votes.items() if label != candidate), default=0)
         return not votes or (votes.get(candidate, 0), rival, sum(votes.values())) == counts
 
-    last, best = last_look(run), best_look(run)
+    last = last_look(run)
+    best = best_look(run)
     fitting = np.array(list(map(fits, run._votes, run.candidate, *last)))
     cells.require("votes", fitting, "what the row's counts say")
+
     name = "label" if task_named(run.task).predicts_label else "candidate"
     chosen = (run.prediction == ABSTAIN) | (run.prediction == getattr(run, name))
     cells.require("predict", chosen, f"the `{name}` or -1")
+
     later = LookCounts(*np.subtract(last, best))  # Each of these samples added at most one vote.
     earlier = (later.top >= 0) & (later.rival >= 0) & (later.top + later.rival <= later.samples)
     expected = "consistent with the row's counts and its other `look_` cells"
@@ -183,24 +223,25 @@ def _lower_to_proof(cells: "Cells", run: Run) -> tuple[Run, str | None]:
     """
     known = best_look(run).samples > 0
     counts = LookCounts(*np.where(known, best_look(run), last_look(run)))
-    proven, loose = (proved(run, counts, slack) for slack in (0, _SLACK))
+    proven = proved(run, counts)
+    loose = proved(run, counts, _SLACK)
     # Where a family's radius levels off, the slack adds less than one unit of the last digit.
     most = np.maximum(loose.radius, proven.radius * (1 + 1e-5))
-    over = (run.radius > most) | (
-        (run.prediction != loose.prediction) & (run.prediction != ABSTAIN)
-    )
-    over &= known | _look_rounded(run.radius[~known])
+    other_class = (run.prediction != loose.prediction) & (run.prediction != ABSTAIN)
+    over = (run.radius > most) | other_class
+    over &= known | _seem_rounded(run.radius[~known])
     if not over.any():
         return run, None
     radius = np.where(over, proven.radius, run.radius)
     prediction = np.where(over, proven.prediction, run.prediction)
-    return dataclasses.replace(run, radius=radius, prediction=prediction), (
+    message = (
         f"{cells.path} has {over.sum():,} radii above what their counts prove, the first on line "
         f"{cells.texts.index[over.argmax()]}. A spreadsheet may have rounded them."
     )
+    return dataclasses.replace(run, radius=radius, prediction=prediction), message
 
 
-def _look_rounded(radii: np.ndarray) -> bool:
+def _seem_rounded(radii: np.ndarray) -> bool:
     """Whether over a fifth of the radii have only four digits. Unrounded, 1 in 100 would."""
     distinct = np.unique(radii[radii > 0])
     return sum(float(f"{radius:.4g}") == radius for radius in distinct) > len(distinct) / 5

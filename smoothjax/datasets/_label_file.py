@@ -21,7 +21,7 @@ from smoothjax._files.separators import is_number
 from smoothjax._files.sheets import Hints, Sheet, read_sheet
 from smoothjax._validation import warn
 from smoothjax.datasets._images import is_image
-from smoothjax.datasets._labels import LABEL_OPTION, without_exponent
+from smoothjax.datasets._labels import LABEL_OPTION, plain_cell
 from smoothjax.datasets._text import text_of
 
 _BOXES = "predictionstring"  # ImageNet's title for a class, followed by the corners of boxes.
@@ -45,12 +45,12 @@ class _ImageNames:
             within = file.relative_to(folder)
             paths = (within.as_posix(), within.with_suffix("").as_posix())
             for name in (*paths, file.name, file.stem):
-                bearers[name].add(file)
+                bearers[plain_cell(name)].add(file)
         self._images = {name: min(files) for name, files in bearers.items() if len(files) == 1}
 
     def find(self, cell: str) -> Path | None:
         """The image that the longest end of this path names, if any."""
-        parts = PurePosixPath(without_exponent(cell).replace("\\", "/")).parts
+        parts = PurePosixPath(plain_cell(cell).replace("\\", "/")).parts
         for start in range(len(parts)):
             tail = "/".join(parts[start:])
             if tail in self._images:

@@ -6,6 +6,7 @@ the names sorted as text. That last reading is refused wherever it may well not 
 
 import collections
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -32,6 +33,7 @@ from smoothjax._files.sheets import MISSING
 LABEL_OPTION = "`label_column=` or `--label-column`"
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 _SUMMARIES = {"total", "totals", "grand total", "sum", "mean", "average"}
+_DAMAGE = re.compile("[\x00-\x1f\N{REPLACEMENT CHARACTER}]")
 _FRACTION = re.compile(r"[+-]?\d*[.,]\d+(e[+-]?\d+)?", re.IGNORECASE)
 
 
@@ -73,7 +75,7 @@ def label_cells(
     """
     by_text = _is_sorted(classes)
     known = None if by_text else _given_or_stored(classes, stored)
-    spelled = {cell: without_exponent(cell) for cell in set(cells.values())}
+    spelled = {cell: plain_cell(cell) for cell in set(cells.values())}
     cells = {place: spelled[cell] for place, cell in cells.items()}
     name_of_each = list(cells.values())
     numbers = {name: whole_number(name) for name in dict.fromkeys(name_of_each)}
@@ -102,10 +104,15 @@ def _given_or_stored(classes: ClassesLike | None, stored: Classes | None) -> Cla
     return stored if classes is None else check_classes(classes)
 
 
-def without_exponent(cell: str) -> str:
-    """`np.savetxt` writes the label 2 as `2.000000000000000000e+00`, which is no name to keep."""
+def plain_cell(cell: str) -> str:
+    """A name without what only its writer added: an exponent, or accents as separate characters.
+
+    `np.savetxt` writes 2 as `2.000000000000000000e+00`, and macOS takes accents apart.
+    """
     number = whole_number(cell)
-    return str(number) if number is not None and "e" in cell.lower() else cell
+    if number is not None and "e" in cell.lower():
+        return str(number)
+    return unicodedata.normalize("NFC", cell)
 
 
 def _is_sorted(classes: ClassesLike | None) -> bool:
@@ -185,6 +192,8 @@ def _check_cells(
             continue
         if name.casefold() in MISSING:
             problem = "is missing. Fill it in, or remove the row"
+        elif _DAMAGE.search(name):
+            problem = "holds a line break or a control character. Remove that"
         elif _FRACTION.fullmatch(name):
             problem = "is no whole number. Name the column that holds the classes"
         elif name == last and counts[name] == 1 and is_summary(name):

@@ -1,4 +1,7 @@
-"""A user's own arrays, as the command line takes them: an `.npz` file."""
+"""A user's own arrays, as the command line takes them: an `.npz` file.
+
+The inputs and the labels are found by their names. No pickled array is ever read.
+"""
 
 import contextlib
 import zipfile
@@ -26,15 +29,16 @@ def read_npz(
     with _reading(path):
         file = np.load(path, allow_pickle=False)
     with file:
-        keys = _choose_keys(path, file.files, split)
+        inputs_key, labels_key = _choose_keys(path, file.files, split)
         with _reading(path):
-            inputs, labels = (np.asarray(file[key]) for key in keys)
+            inputs = np.asarray(file[inputs_key])
+            labels = np.asarray(file[labels_key])
     if not inputs.ndim or inputs.shape[:1] != labels.shape[:1]:
         raise ValueError(
-            f"{path} must have a label for each input, but `{keys[0]}` has shape {inputs.shape} "
-            f"and `{keys[1]}` has shape {labels.shape}."
+            f"{path} must have a label for each input, but `{inputs_key}` has shape {inputs.shape} "
+            f"and `{labels_key}` has shape {labels.shape}."
         )
-    labels = _class_indices(labels, f"`{keys[1]}` in {path}")
+    labels = _class_indices(labels, f"`{labels_key}` in {path}")
     if inputs.dtype == np.uint8 and not integers:
         return Images(inputs.__getitem__, inputs.shape), labels
     return inputs, labels
@@ -54,19 +58,23 @@ def _choose_keys(path: Path, keys: list[str], split: str) -> tuple[str, str]:
         return "inputs", "labels"
     if keys == ["arr_0", "arr_1"]:  # From `np.savez(path, x, y)`.
         return "arr_0", "arr_1"
-    for forms in ([f"{{}}_{split}", f"{split}_{{}}"], ["{}"]):
-        inputs, labels = (
-            [key for key in keys if key.lower() in {f.format(n) for f in forms for n in names}]
-            for names in (INPUT_NAMES, LABEL_NAMES)
-        )
-        if len(inputs) == len(labels) == 1:
-            return inputs[0], labels[0]
-        if inputs or labels:
-            break
+    inputs = _keys_of_split(keys, INPUT_NAMES, split)
+    labels = _keys_of_split(keys, LABEL_NAMES, split)
+    if not inputs and not labels:
+        inputs = [key for key in keys if key.lower() in INPUT_NAMES]
+        labels = [key for key in keys if key.lower() in LABEL_NAMES]
+    if len(inputs) == len(labels) == 1:
+        return inputs[0], labels[0]
     raise ValueError(
         f"{path} must hold one array of inputs and one of labels, named like `inputs` and `labels` "
         f"or `x_{split}` and `y_{split}`, but holds {keys[:9]}."
     )
+
+
+def _keys_of_split(keys: list[str], names: tuple[str, ...], split: str) -> list[str]:
+    """Those such as `x_test` and `test_images`."""
+    wanted = {f"{name}_{split}" for name in names} | {f"{split}_{name}" for name in names}
+    return [key for key in keys if key.lower() in wanted]
 
 
 def _class_indices(labels: np.ndarray, name: str) -> np.ndarray:

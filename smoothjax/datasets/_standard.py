@@ -1,4 +1,8 @@
-"""The named data sets, from a folder or from a checksummed download."""
+"""The named data sets, from a folder or from a checksummed download.
+
+MNIST and Fashion-MNIST come as IDX files, and CIFAR-10 as records of bytes. A split whose files are
+absent keeps its error until it is asked for, so certifying needs no training files.
+"""
 
 import gzip
 import math
@@ -22,7 +26,7 @@ _IDX_FILES = (
 )
 _CIFAR_ARCHIVE = "cifar-10-binary.tar.gz"
 _CIFAR_FILES = (*(f"data_batch_{number}.bin" for number in range(1, 6)), "test_batch.bin")
-_CIFAR_RECORD = 1 + 3 * 32 * 32
+_CIFAR_RECORD = 1 + 3 * 32 * 32  # Bytes: a label, and an image with its channels first.
 
 
 class _Source(NamedTuple):
@@ -92,7 +96,8 @@ class Dataset:
     ) -> None:
         if isinstance(train, OSError) and isinstance(test, OSError):
             raise test
-        self._splits, self.class_names = {"train": train, "test": test}, class_names
+        self._splits = {"train": train, "test": test}
+        self.class_names = class_names
 
     @property
     def train(self) -> Split:
@@ -105,12 +110,17 @@ class Dataset:
         return self._split("test")
 
     def _split(self, name: str) -> Split:
-        if isinstance(split := self._splits[name], OSError):
+        split = self._splits[name]
+        if isinstance(split, OSError):
             raise split
         return split
 
     def __repr__(self) -> str:
-        shapes = (f"{k}={v.inputs.shape}" for k, v in self._splits.items() if isinstance(v, Split))
+        shapes = [
+            f"{name}={split.inputs.shape}"
+            for name, split in self._splits.items()
+            if isinstance(split, Split)
+        ]
         return f"Dataset({', '.join(shapes)}, {len(self.class_names)} classes)"
 
 
@@ -125,9 +135,11 @@ def digits() -> Dataset:
         Dataset(train=(1437, 8, 8, 1), test=(360, 8, 8, 1), 10 classes)
     """
     data = import_extra("sklearn.datasets", "examples").load_digits()
-    inputs, labels = (data.images[..., None] / 16).astype(np.float32), data.target.astype(np.int32)
+    inputs = (data.images[..., None] / 16).astype(np.float32)
+    labels = data.target.astype(np.int32)
     held_out = np.arange(len(labels)) % 5 == 0
-    train, test = (Split(inputs[part], labels[part]) for part in (~held_out, held_out))
+    train = Split(inputs[~held_out], labels[~held_out])
+    test = Split(inputs[held_out], labels[held_out])
     return Dataset(train=train, test=test, class_names=_DIGIT_NAMES)
 
 
@@ -158,14 +170,17 @@ def cifar10(*, folder: PathLike | None = None) -> Dataset:
         folder: A folder with the binary version, as its archive or unpacked. Without it, the
             archive is downloaded, as for `mnist`. The Python version is a pickle, and is not read.
     """
-    batches = _cifar_batches(place := _locate("cifar10", folder, (_CIFAR_ARCHIVE,)))
+    place = _locate("cifar10", folder, (_CIFAR_ARCHIVE,))
+    batches = _cifar_batches(place)
 
     def read(names: Sequence[str]) -> Split | OSError:
-        if absent := [name for name in names if name not in batches]:
+        absent = [name for name in names if name not in batches]
+        if absent:
             return FileNotFoundError(f"{place} has no {absent[0]}.")
         return _cifar_split(b"".join(batches[name] for name in names))
 
-    train, test = read(_CIFAR_FILES[:-1]), read(_CIFAR_FILES[-1:])
+    train = read(_CIFAR_FILES[:-1])
+    test = read(_CIFAR_FILES[-1:])
     return Dataset(train=train, test=test, class_names=_CIFAR_NAMES)
 
 
@@ -173,10 +188,10 @@ def _locate(name: str, folder: PathLike | None, files: Sequence[str]) -> Path:
     """The caller's folder, or the cache with these files downloaded."""
     if folder is not None:
         return Path(folder).expanduser()
-    pooch, source = import_extra("pooch", "examples"), _SOURCES[name]
-    cache = (
-        Path(os.environ.get("SMOOTHJAX_DATA") or pooch.os_cache("smoothjax")).expanduser() / name
-    )
+    pooch = import_extra("pooch", "examples")
+    source = _SOURCES[name]
+    root = os.environ.get("SMOOTHJAX_DATA") or pooch.os_cache("smoothjax")
+    cache = Path(root).expanduser() / name
     for file in files:
         checksum = source.checksums[source.files.index(file)]
         try:
@@ -215,6 +230,7 @@ def _read_idx(packed: Path) -> np.ndarray:
         data = gzip.decompress(data) if path == packed else data
     except (EOFError, OSError, zlib.error) as error:
         raise ValueError(f"{path} is damaged: {error}") from error
+    # The header is two zeros, an 8 for bytes, the rank, and then four bytes for each axis.
     rank = data[3] if len(data) >= 8 and data.startswith(b"\0\0\x08") else 0
     shape = [int.from_bytes(data[4 * axis : 4 * axis + 4]) for axis in range(1, rank + 1)]
     if not rank or len(data) != 4 + 4 * rank + math.prod(shape):
@@ -224,9 +240,11 @@ def _read_idx(packed: Path) -> np.ndarray:
 
 def _cifar_batches(folder: Path) -> dict[str, bytes]:
     for place in (folder, folder / "cifar-10-batches-bin"):
-        if found := [name for name in _CIFAR_FILES if (place / name).exists()]:
+        found = [name for name in _CIFAR_FILES if (place / name).exists()]
+        if found:
             return {name: (place / name).read_bytes() for name in found}
-    if not (path := folder / _CIFAR_ARCHIVE).exists():
+    path = folder / _CIFAR_ARCHIVE
+    if not path.exists():
         raise FileNotFoundError(
             f"{folder} holds neither {_CIFAR_ARCHIVE} nor {_CIFAR_FILES[-1]}. The binary version "
             "of CIFAR-10 is needed: the Python version is a pickle, which is unsafe to read."

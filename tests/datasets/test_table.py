@@ -58,6 +58,7 @@ def test_the_usual_forms(read, text, encoding):
         (CLEAN.replace("-0.25", '"0,25"'), "line 3: the column 'mass' holds '0,25'"),
         (CLEAN.replace("-0.25", "0,25"), "line 3: there are more cells"),
         (CLEAN.replace("ant", "NA"), "line 3: the label 'NA' is missing"),
+        (CLEAN.replace("ant", "owl\0"), "line 3: .* control character"),
         (CLEAN.replace("ant", "Owl"), "'Owl' and 'owl'"),
         (CLEAN + "1207.25,Total,12\n", "line 5: .* summary"),
         ("a,kind\n1,0.5\n", "no whole number"),
@@ -106,6 +107,10 @@ def test_a_heading_is_left_out_with_a_warning(read, heading):
         np.testing.assert_array_equal(read(heading + CLEAN).inputs, X)
 
 
+def test_an_accent_is_the_same_in_one_character_or_two(read):
+    assert read("a,kind\n1,\u00e9t\u00e9\n2,e\u0301te\u0301\n3,owl\n").labels.tolist() == [1, 1, 0]
+
+
 def test_a_cell_may_have_several_lines(read):
     text = 'mass,kind,note\n1,owl,"seen twice,\nat night"\n?,ant,\n'
     assert read(text.replace("?", "2"), ignore=["note"]).inputs.tolist() == [[1], [2]]
@@ -131,6 +136,7 @@ def test_columns_have_numbers_with_and_without_a_header(read, label_column):
         ("0,1,2\n1.5,2.5,0\n", 3, "line 1: .* `--no-header`"),
         ("400,410,kind\n1.5,2.5,owl\n1.5,2.5,owl\n", 3, "line 1: .* `--no-header`"),
         ("7,1.5,0\n3,2.5,1\n", 3, r"seems to name the rows.*`ignore=\[1\]`"),
+        ("#DIV/0!,1,0\n1.5,2.5,1\n", 3, "line 1: .*#DIV/0!"),
         ("?,?,owl\n1.5,2.5,owl\n", 3, "line 1: the column 'column 1' holds '.'"),
         ("1.5,2.5\n1.5,2.5,0\n1.5,2.5,1\n", 3, "line 1: the label '' is missing"),
         ("1.5,0\n2,5,1\n3.5,1\n", 2, "line 2: there are more cells"),
