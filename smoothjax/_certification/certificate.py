@@ -1,4 +1,8 @@
-"""The result of certification."""
+"""The result of certification.
+
+Beside each radius, a `Certificate` keeps the score and the noise that it came from. From those, the
+noise family can give the radius in another norm, or test a perturbation against the whole region.
+"""
 
 import dataclasses
 import math
@@ -59,14 +63,17 @@ class Certificate(Pytree):
         if norm == self.norm:
             return self.radius
         check_norm(norm)
-        radius = self._each(lambda noise, z: noise.radius_in(z, norm, self._shape))
+        radius = self._each(lambda noise, score: noise.radius_in(score, norm, self._shape))
         radius = jnp.where(self.prediction == ABSTAIN, 0, radius)
         if not is_traced(self.radius):
             return radius
-        # Only `radius` carries the gradient of the votes.
-        one = jnp.float32(1)
-        ratio = self._each(lambda n, _: n.radius_in(one, norm, self._shape) / n.radius(one))
-        return with_gradient_of(radius, self.radius * ratio)
+
+        def ratio(noise: Noise, _: jax.Array) -> jax.Array:
+            one = jnp.float32(1)
+            return noise.radius_in(one, norm, self._shape) / noise.radius(one)
+
+        # Only `self.radius` carries the gradient of the votes, and the two are in proportion.
+        return with_gradient_of(radius, self.radius * self._each(ratio))
 
     def covers(self, delta: ArrayLike) -> jax.Array:
         """Whether each input's prediction is certified to survive the perturbation `delta`.
@@ -76,15 +83,17 @@ class Certificate(Pytree):
         Args:
             delta: A perturbation of each input, shaped like the inputs.
         """
-        delta, expected = as_float(delta), (*self.prediction.shape, *self._shape)
+        delta = as_float(delta)
+        expected = (*self.prediction.shape, *self._shape)
         if delta.shape != expected:
             raise ValueError(
                 f"`delta` must be shaped like the inputs, {expected}, not {delta.shape}."
             )
-        covered = self._each(lambda noise, z, delta: noise.covers(z, delta), delta)
+        covered = self._each(lambda noise, score, delta: noise.covers(score, delta), delta)
         return covered & (self.prediction != ABSTAIN)
 
     def _each(self, function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
+        """Calls `function(noise, score, *arrays)` for each input. `vmap` may have added axes."""
         for _ in self.prediction.shape:
             function = jax.vmap(function)
         return function(self._noise, self._score, *arrays)
@@ -98,6 +107,7 @@ class Certificate(Pytree):
         return preview_html(*self._preview()) if self._displayable() else None
 
     def _displayable(self) -> bool:
+        """As a pytree, it may also hold tracers, shapes, or whatever `jax.tree.map` has made."""
         shapes = {getattr(leaf, "shape", None) for leaf in (self.prediction, self.radius)}
         concrete = isinstance(self.radius, jax.Array | np.ndarray) and not is_traced(self)
         return concrete and len(shapes) == 1 and self.radius.ndim == 1
@@ -110,10 +120,10 @@ class Certificate(Pytree):
         title = f"Certificate of {counted(len(radius), 'input')}, {abstained:,} abstained"
         norm = "l-infinity" if self.norm == math.inf else f"l{self.norm}"
 
-        def row(i: int) -> list[object]:
-            why = Reason(reason[i]).name.lower().replace("_", " ")
-            answer = f"abstain ({why})" if prediction[i] == ABSTAIN else prediction[i]
-            return [i, answer, format_radius(radius[i]), count[i], used[i]]
+        def row(index: int) -> list[object]:
+            why = Reason(reason[index]).name.lower().replace("_", " ")
+            answer = f"abstain ({why})" if prediction[index] == ABSTAIN else prediction[index]
+            return [index, answer, format_radius(radius[index]), count[index], used[index]]
 
         columns = ["input", "prediction", f"{norm} radius", "votes", "samples"]
         return title, columns, len(radius), row
@@ -122,6 +132,7 @@ class Certificate(Pytree):
 def make_certificate(
     noise: Noise,
     shape: Shape,
+    *,
     candidate: jax.Array,
     score: jax.Array,
     count: jax.Array,
@@ -131,8 +142,13 @@ def make_certificate(
     faults: jax.Array,
 ) -> Certificate:
     """Certifies each candidate whose score is positive."""
-    radius, region = noise.radius(score), noise.for_certificate()
+    radius = noise.radius(score)
     certified = (score > 0) & (radius > 0)
+
+    def for_each_input(leaf: jax.Array) -> jax.Array:
+        """With a row for each input in every leaf, a certificate can be sliced as a pytree."""
+        return jnp.broadcast_to(leaf, (len(score), *jnp.shape(leaf)))
+
     return Certificate(
         prediction=jnp.where(certified, candidate, ABSTAIN),
         radius=jnp.where(certified, radius, 0),
@@ -142,7 +158,7 @@ def make_certificate(
         reason=explain(certified, votes, faults),
         norm=noise.norm,
         _score=score,
-        _noise=jax.tree.map(lambda x: jnp.broadcast_to(x, (len(score), *jnp.shape(x))), region),
+        _noise=jax.tree.map(for_each_input, noise.for_certificate()),
         _shape=shape,
     )
 
@@ -176,5 +192,9 @@ def _certified_accuracy(
     prediction: jax.Array, radius: jax.Array, labels: ArrayLike, radii: jax.Array
 ) -> jax.Array:
     correct = (prediction == jnp.broadcast_to(labels, prediction.shape)) & (prediction != ABSTAIN)
-    shares = jax.vmap(lambda r: (correct & (radius >= r)).mean(-1), out_axes=-1)(radii.ravel())
+
+    def share_at(least: jax.Array) -> jax.Array:
+        return (correct & (radius >= least)).mean(-1)
+
+    shares = jax.vmap(share_at, out_axes=-1)(radii.ravel())
     return shares.reshape(prediction.shape[:-1] + radii.shape)

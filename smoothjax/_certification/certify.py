@@ -1,4 +1,10 @@
-"""Certification by Monte Carlo."""
+"""Certification by Monte Carlo.
+
+`certify` asks the engine a question whose first stretch of samples selects a class. Each later
+stretch ends in a look, which bounds that class's probability from all the votes since the
+selection, and asks any rule for stopping whether to go on. The answer is the best bound of any
+look. Without a rule there is just one look, and the radius then has a gradient.
+"""
 
 import dataclasses
 from typing import Literal, NamedTuple
@@ -96,9 +102,17 @@ def certify(
     """
     question = certification(noise, num_samples, num_selection_samples, alpha, bound, stop)
     return ask(
-        question, key, model, inputs, noise, context=context,
-        batch_size=batch_size, share_noise=share_noise, mesh=mesh, progress=progress,
-    )  # fmt: skip
+        question,
+        key,
+        model,
+        inputs,
+        noise,
+        context=context,
+        batch_size=batch_size,
+        share_noise=share_noise,
+        mesh=mesh,
+        progress=progress,
+    )
 
 
 def certification(
@@ -124,9 +138,11 @@ def certification(
         jax.eval_shape(lambda z: noise.score_from_bounds(z, z), np.zeros(1, np.float32))
     if isinstance(stop, StopAtRadii) and not is_traced(stop, noise):
         largest = float(np.max(stop.radii))
-        if reason := describe_shortfall(largest, num_samples, noise, alpha * shares[-1], runner_up):
+        reason = describe_shortfall(largest, num_samples, noise, alpha * shares[-1], runner_up)
+        if reason:
             warn(reason)
     stretches = Stretches.of(Phase.ESTIMATE, looks, num_selection_samples)
+    # The selection ends in no look, so its level is only a filler.
     levels = alpha * np.array([shares[0], *shares], np.float32)
     return _Certification(stretches, Votes(), levels, stop, runner_up)
 
@@ -135,11 +151,20 @@ class _Notes(NamedTuple):
     """What is known of each input besides its votes."""
 
     candidate: Counts
-    used: Counts
+    used: Counts  # The estimation samples so far.
     score: jax.Array | np.ndarray  # The best of all looks so far, and 0 at least.
     best_look: Counts  # The votes, the rival's votes and the samples behind that score.
     selection: Counts  # The votes of the selection samples.
     label: Counts  # One more than the true class, or 0 if that is not known.
+
+
+class _Evidence(NamedTuple):
+    """What one bound is computed from."""
+
+    top: jax.Array
+    total: jax.Array
+    rival: jax.Array
+    level: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -152,51 +177,92 @@ class _Certification(Question[Certificate]):
 
     def notes(self, size: int, totals: tuple[int, ...]) -> _Notes:
         zeros = np.zeros(size, np.int32)
-        look, votes = np.zeros((size, 3), np.int32), np.zeros((size, *totals), np.int32)
-        return _Notes(zeros, zeros, zeros.astype(np.float32), look, votes, zeros)
+        return _Notes(
+            candidate=zeros,
+            used=zeros,
+            score=np.zeros(size, np.float32),
+            best_look=np.zeros((size, 3), np.int32),
+            selection=np.zeros((size, *totals), np.int32),
+            label=zeros,
+        )
 
     def look(
         self, noise: Noise, findings: Findings, stretch: jax.Array
     ) -> tuple[Findings, jax.Array]:
-        (votes, notes), selects = findings, stretch == 0
+        votes, notes = findings
+        selects = stretch == 0
         looks = jnp.asarray(self.stretches.ends - self.stretches.selection).astype(jnp.int32)
-        used, level = (jnp.take(x, stretch, mode="clip") for x in (looks, jnp.asarray(self.levels)))
+        used = jnp.take(looks, stretch, mode="clip")
+        level = jnp.take(jnp.asarray(self.levels), stretch, mode="clip")
         top, rival = top_and_rival(votes, notes.candidate)
-        cases = [(top, used, rival, level)]
-        if self.stop is not None:  # What all the samples might certify, in the same computation.
-            total, seen = looks[-1], jnp.maximum(used, 1)[None]
-            misses, rivals = hopeful_misses(jnp.stack([used - top, rival]), seen, total)
-            cases.append((total - misses, total, jnp.minimum(rivals, misses), self.levels[-1]))
-        tops, totals, rivals, levels = (
-            jnp.stack(jnp.broadcast_arrays(*column)) for column in zip(*cases, strict=True)
+        now = _Evidence(top, used, rival, level)
+
+        if self.stop is None:
+            (score,) = self._scores(noise, [now], selects)
+            best = jnp.maximum(notes.score, score)
+            goes_on = jnp.ones_like(selects)
+        else:
+            score, hoped_for = self._scores(noise, [now, self._hopeful(now, looks[-1])], selects)
+            best = jnp.maximum(notes.score, score)
+            radius = noise.radius(best)
+            # An input that is certified as another class than its label gains nothing from more.
+            is_other_class = (notes.label > 0) & (notes.label != notes.candidate + 1)
+            is_wrong = (best > 0) & (radius > 0) & is_other_class
+            continues = self.stop._continues(radius, noise.radius(hoped_for))
+            goes_on = selects | (continues & ~is_wrong)
+
+        leader = votes[:, :-1].argmax(1).astype(jnp.int32)
+        this_look = jnp.stack([top, rival, used], axis=1)
+        notes = _Notes(
+            candidate=jnp.where(selects, leader, notes.candidate),
+            used=used,
+            score=best,
+            best_look=jnp.where((score >= notes.score)[:, None], this_look, notes.best_look),
+            selection=jnp.where(selects[:, None], votes, notes.selection),
+            label=notes.label,
         )
-        z = score_from_counts(tops, totals, rivals if self.runner_up else None, noise, levels)
-        z = jnp.where((z > 0) & ~selects[None], z, 0).astype(jnp.float32)
-        best, goes_on = jnp.maximum(notes.score, z[0]), jnp.ones_like(selects)
-        if self.stop is not None:
-            radius, other = noise.radius(best), notes.label != notes.candidate + 1
-            wrong = (best > 0) & (radius > 0) & (notes.label > 0) & other
-            goes_on = selects | (self.stop._continues(radius, noise.radius(z[1])) & ~wrong)
-        candidate = jnp.where(selects, votes[:, :-1].argmax(1).astype(jnp.int32), notes.candidate)
-        selection = jnp.where(selects[:, None], votes, notes.selection)
         # The votes that chose the class must not count towards its bound.
-        votes = jnp.where(selects[:, None], 0, votes)
-        look = jnp.stack([top, rival, used], axis=1)
-        look = jnp.where((z[0] >= notes.score)[:, None], look, notes.best_look)
-        return Findings(votes, _Notes(candidate, used, best, look, selection, notes.label)), goes_on
+        return Findings(jnp.where(selects[:, None], 0, votes), notes), goes_on
+
+    def _hopeful(self, now: _Evidence, total: jax.Array) -> _Evidence:
+        """What all the samples would show, if those to come went well."""
+        seen = jnp.maximum(now.total, 1)[None]
+        misses, rivals = hopeful_misses(jnp.stack([now.total - now.top, now.rival]), seen, total)
+        last_level = jnp.asarray(self.levels[-1])
+        return _Evidence(total - misses, total, jnp.minimum(rivals, misses), last_level)
+
+    def _scores(self, noise: Noise, cases: list[_Evidence], selects: jax.Array) -> jax.Array:
+        """The score of each case, or 0 if it certifies nothing, as `[cases, inputs]`.
+
+        The cases are stacked, so that the long computation of the bound is compiled once.
+        """
+        stacked = jax.tree.map(lambda *parts: jnp.stack(jnp.broadcast_arrays(*parts)), *cases)
+        rival = stacked.rival if self.runner_up else None
+        scores = score_from_counts(stacked.top, stacked.total, rival, noise, stacked.level)
+        return jnp.where((scores > 0) & ~selects[None], scores, 0).astype(jnp.float32)
 
     def answer(
         self, noise: Noise, shape: Shape, findings: Findings, faults: jax.Array
     ) -> Certificate:
-        votes, (candidate, used, score, *_) = findings
-        top, rival = top_and_rival(votes, candidate)
-        return make_certificate(noise, shape, candidate, score, top, rival, used, votes, faults)
+        votes, notes = findings
+        top, rival = top_and_rival(votes, notes.candidate)
+        return make_certificate(
+            noise,
+            shape,
+            candidate=notes.candidate,
+            score=notes.score,
+            count=top,
+            runner_up_count=rival,
+            num_samples=notes.used,
+            votes=votes,
+            faults=faults,
+        )
 
     def slopes(self, noise: Noise, findings: Findings, cotangent: Certificate) -> jax.Array:
         """Each sample's slope is the radius, less what it would be had that sample voted right.
 
-        The second term does not depend on the sample, and a score has the mean 0. So taking it off
-        adds no bias, and leaves a slope only for the samples that missed.
+        The second term does not depend on the sample, and the gradient of a log density has the
+        mean 0. So taking it off adds no bias, and leaves a slope only for the samples that missed.
         """
         if self.stop is not None or self.runner_up:
             raise TypeError(
@@ -208,22 +274,40 @@ class _Certification(Question[Certificate]):
 
 @jax.jit
 def _missed_gains(noise: Noise, findings: Findings, level: jax.Array) -> jax.Array:
-    (votes, notes), columns = findings, jnp.arange(findings.totals.shape[1])[None]
-    top, leader = top_and_rival(votes, notes.candidate)[0], votes[:, :-1].argmax(1)
+    """Minus the radius that a sample has cost, by its vote, as `[inputs, 2, classes + 1]`.
+
+    The second axis is for a selection sample and for an estimation sample.
+    """
+    votes, notes = findings
+    columns = jnp.arange(votes.shape[1])[None]
+    top, _ = top_and_rival(votes, notes.candidate)
     counts = jnp.stack([top, jnp.minimum(top + 1, notes.used), votes[:, :-1].max(1)])
-    z = score_from_counts(counts, notes.used[None], None, noise, level)
-    radius, one_more, leaders = (jnp.where(x > 0, noise.radius(jnp.maximum(x, 0)), 0) for x in z)
-    estimation = jnp.where(columns == notes.candidate[:, None], 0, (radius - one_more)[:, None])
+    scores = score_from_counts(counts, notes.used[None], None, noise, level)
+    radius, with_one_more, of_leader = (
+        jnp.where(score > 0, noise.radius(jnp.maximum(score, 0)), 0) for score in scores
+    )
+    is_candidate = columns == notes.candidate[:, None]
+    estimation = jnp.where(is_candidate, 0, (radius - with_one_more)[:, None])
     # Only the leader of the estimation can have a radius. If another class was selected, one more
     # selection sample for the leader may have changed that.
-    chosen, own = jnp.take_along_axis(notes.selection, leader[:, None], 1), leader[:, None]
-    needed = notes.selection + (columns < own).astype(jnp.int32)  # Ties go to the lower class.
-    needed = jnp.where((columns == own) | (columns == columns.size - 1), 0, needed)
-    first, second = jnp.split(jax.lax.top_k(needed, 2)[0], 2, axis=1)
+    decides = _would_select(notes.selection, votes[:, :-1].argmax(1)[:, None])
+    selection = jnp.where(decides, -of_leader[:, None], 0)
+    return jnp.stack([selection, estimation], axis=1)
+
+
+def _would_select(selection: jax.Array, leader: jax.Array) -> jax.Array:
+    """Whether moving one selection vote from a column to the leader would newly select it."""
+    columns = jnp.arange(selection.shape[1])[None]
+    leader_votes = jnp.take_along_axis(selection, leader, 1)
+    # The votes with which the leader would beat each class. Ties go to the lower class.
+    needed = selection + (columns < leader).astype(jnp.int32)
+    is_no_rival = (columns == leader) | (columns == columns.size - 1)
+    needed = jnp.where(is_no_rival, 0, needed)
+    largest_two, _ = jax.lax.top_k(needed, 2)
+    most, second_most = jnp.split(largest_two, 2, axis=1)
     # The sample's own class loses its vote, which matters if that class alone needs the most.
-    most = jnp.where((needed == first) & (first > second), first - 1, first)
-    decides = (chosen < first) & (chosen + 1 >= most) & (columns != own)
-    return jnp.stack([jnp.where(decides, -leaders[:, None], 0), estimation], axis=1)
+    needed_after = jnp.where((needed == most) & (most > second_most), most - 1, most)
+    return (leader_votes < most) & (leader_votes + 1 >= needed_after) & (columns != leader)
 
 
 def continued(
@@ -235,7 +319,8 @@ def continued(
     another class than its label gets no more samples.
     """
     used = votes.sum(1)
-    begun, notes = used > 0, question.notes(len(votes), votes.shape[1:])
+    begun = used > 0
+    notes = question.notes(len(votes), votes.shape[1:])
     position = np.where(begun, used + question.stretches.selection, 0)
     notes = notes._replace(candidate=candidate, label=labels + 1)
     return Start(begun, position, Findings._make([votes, notes]))

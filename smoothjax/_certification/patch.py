@@ -1,4 +1,8 @@
-"""Exact certificates against square patches."""
+"""Exact certificates against square patches.
+
+The engine runs one sample for each place of the band, so nothing is random. The patch size then
+follows from the lead of the winning class, by counting alone.
+"""
 
 import dataclasses
 
@@ -8,6 +12,7 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from smoothjax._certification.certificate import ABSTAIN, explain
+from smoothjax._data.intake import in_model_order
 from smoothjax._noise.bands import Bands, bands_at
 from smoothjax._noise.base import Noise, Shape
 from smoothjax._planning.asking import ask
@@ -73,11 +78,21 @@ def certify_patch(
         >>> print(cert.prediction, cert.patch_size)
         [1] [12]
     """
-    bands, inputs = Bands(band, fill=fill, axis=axis), check_inputs(inputs, integers=True)
+    bands = Bands(band, fill=fill, axis=axis)
+    inputs = check_inputs(in_model_order(model, inputs), integers=True)
+    question = patch_question(bands, inputs.shape[1:])
+    unused_key = jax.random.key(0)
     return ask(
-        patch_question(bands, inputs.shape[1:]), jax.random.key(0), model, inputs, bands,
-        context=context, batch_size=batch_size, mesh=mesh, progress=progress,
-    )  # fmt: skip
+        question,
+        unused_key,
+        model,
+        inputs,
+        bands,
+        context=context,
+        batch_size=batch_size,
+        mesh=mesh,
+        progress=progress,
+    )
 
 
 def patch_question(bands: Bands, shape: Shape) -> Question[PatchCertificate]:
@@ -88,6 +103,8 @@ def patch_question(bands: Bands, shape: Shape) -> Question[PatchCertificate]:
 
 @dataclasses.dataclass(frozen=True)
 class _Patches(Question[PatchCertificate]):
+    """Sample `j` is the band at place `j`."""
+
     def draw(self, noise: Noise, keys: jax.Array, samples: jax.Array, shape: Shape) -> jax.Array:
         assert isinstance(noise, Bands)
         return bands_at(noise, shape, samples)
@@ -96,10 +113,13 @@ class _Patches(Question[PatchCertificate]):
         self, noise: Noise, shape: Shape, findings: Findings, faults: jax.Array
     ) -> PatchCertificate:
         assert isinstance(noise, Bands)
-        prediction, size = largest_patch(findings.totals, noise.band)
-        counts, reason = findings.totals[:, :-1], explain(prediction >= 0, findings.totals, faults)
+        votes = findings.totals
+        prediction, size = largest_patch(votes, noise.band)
         return PatchCertificate(
-            prediction=prediction, patch_size=size, counts=counts, reason=reason
+            prediction=prediction,
+            patch_size=size,
+            counts=votes[:, :-1],
+            reason=explain(prediction >= 0, votes, faults),
         )
 
 
@@ -107,7 +127,9 @@ class _Patches(Question[PatchCertificate]):
 def largest_patch(votes: jax.Array, band: int) -> tuple[jax.Array, jax.Array]:
     """The prediction and its patch size, from votes whose last column is that of NaN."""
     columns = jnp.arange(votes.shape[1], dtype=jnp.int32)[None]
-    top, winner = votes.max(1), votes.argmax(1).astype(jnp.int32)
+    top = votes.max(1)
+    winner = votes.argmax(1).astype(jnp.int32)
+    # A lower class wins a tie, so it counts as one vote stronger.
     wins_ties = (columns < winner[:, None]).astype(votes.dtype)
     rival = jnp.where(columns == winner[:, None], 0, votes + wins_ties).max(1)
     # Each band that the patch meets can take a vote from the winner, and give it to the rival.

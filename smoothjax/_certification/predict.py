@@ -1,4 +1,8 @@
-"""Votes and predictions without a radius."""
+"""Votes and predictions without a radius.
+
+Both functions ask the engine for one stretch of votes. `sample_counts` returns them as they are.
+`predict` tests whether the class with the most votes is ahead of its strongest rival.
+"""
 
 import dataclasses
 
@@ -43,17 +47,28 @@ def predict(
         probable class. Rows with a NaN count as votes for an extra class, and if that one is not
         clearly behind, the result is `ABSTAIN`.
     """
-    num_samples, level = check_count("num_samples", num_samples), check_alpha(alpha, 0.5) / 2
+    num_samples = check_count("num_samples", num_samples)
+    level = check_alpha(alpha, 0.5) / 2  # The test has two sides.
     check_enough_samples(num_samples, level)
     question = _Prediction(Stretches.of(Phase.PREDICT, [num_samples]), Votes(), level)
     return ask(
-        question, key, model, inputs, noise, context=context,
-        batch_size=batch_size, share_noise=share_noise, mesh=mesh, progress=progress,
-    )  # fmt: skip
+        question,
+        key,
+        model,
+        inputs,
+        noise,
+        context=context,
+        batch_size=batch_size,
+        share_noise=share_noise,
+        mesh=mesh,
+        progress=progress,
+    )
 
 
 @dataclasses.dataclass(frozen=True)
 class _Prediction(Question[jax.Array]):
+    """Of the votes for the two leaders, is the first one's share provably above a half?"""
+
     level: float
 
     def answer(
@@ -61,7 +76,8 @@ class _Prediction(Question[jax.Array]):
     ) -> jax.Array:
         candidate = findings.totals[:, :-1].argmax(1).astype(jnp.int32)
         top, rival = top_and_rival(findings.totals, candidate)
-        return jnp.where(lower_score(top, top + rival, self.level) > 0, candidate, ABSTAIN)
+        is_ahead = lower_score(top, top + rival, self.level) > 0
+        return jnp.where(is_ahead, candidate, ABSTAIN)
 
 
 def sample_counts(
@@ -86,6 +102,14 @@ def sample_counts(
     num_samples = check_count("num_samples", num_samples)
     question = Counting(Stretches.of(Phase.ESTIMATE, [num_samples]), Votes())
     return ask(
-        question, key, model, inputs, noise, context=context,
-        batch_size=batch_size, share_noise=share_noise, mesh=mesh, progress=progress,
-    )  # fmt: skip
+        question,
+        key,
+        model,
+        inputs,
+        noise,
+        context=context,
+        batch_size=batch_size,
+        share_noise=share_noise,
+        mesh=mesh,
+        progress=progress,
+    )

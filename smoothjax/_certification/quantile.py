@@ -1,4 +1,9 @@
-"""Certified bounds on the quantiles of a real-valued model."""
+"""Certified bounds on the quantiles of a real-valued model.
+
+Within a radius, the quantile Phi(z) stays between the quantiles Phi(z +- radius / sigma) at the
+input itself. The engine keeps every output, and the binomial bound says which of them, in sorted
+order, lie beyond those two with confidence.
+"""
 
 import dataclasses
 import math
@@ -13,6 +18,7 @@ from smoothjax._backend.memory import memory_shortage
 from smoothjax._bounds.binomial import check_alpha, largest_failing_count, lower_score
 from smoothjax._bounds.elementary import divide
 from smoothjax._bounds.shift import Interval
+from smoothjax._data.intake import in_model_order
 from smoothjax._devices.layout import home_device
 from smoothjax._noise.base import Noise, Shape
 from smoothjax._noise.gaussian import check_gaussian
@@ -92,15 +98,24 @@ def certify_quantile(
     check_radius(radius)
     if not 0 < quantile < 1:
         raise ValueError(f"`quantile` must be strictly between 0 and 1, not {quantile}.")
-    num_samples, level = check_count("num_samples", num_samples), check_alpha(alpha, 0.5) / 2
-    stretches, z = Stretches.of(Phase.QUANTILE, [num_samples]), NormalDist().inv_cdf(quantile)
-    inputs = check_inputs(inputs)
+    num_samples = check_count("num_samples", num_samples)
+    level = check_alpha(alpha, 0.5) / 2  # For each side of the interval.
+    stretches = Stretches.of(Phase.QUANTILE, [num_samples])
+    inputs = check_inputs(in_model_order(fn, inputs))
     tally = _Sorted(num_samples, len(inputs), home_device(inputs, mesh), is_enclosed())
-    question = _Quantile(stretches, tally, as_float(radius), z, level)
+    question = _Quantile(stretches, tally, as_float(radius), NormalDist().inv_cdf(quantile), level)
     return ask(
-        question, key, fn, inputs, noise, context=context,
-        batch_size=batch_size, share_noise=share_noise, mesh=mesh, progress=progress,
-    )  # fmt: skip
+        question,
+        key,
+        fn,
+        inputs,
+        noise,
+        context=context,
+        batch_size=batch_size,
+        share_noise=share_noise,
+        mesh=mesh,
+        progress=progress,
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,7 +129,8 @@ class _Sorted(Outputs):
     def layout(self, output: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         one = super().layout(output)
         needed = 3 * self.num_inputs * one.size * one.dtype.itemsize
-        if shortage := memory_shortage(needed, self.device):
+        shortage = memory_shortage(needed, self.device)
+        if shortage:
             message = (
                 f"`certify_quantile` {shortage}: it keeps and sorts {self.num_inputs:,} inputs x "
                 f"{self.num_samples:,} samples x {math.prod(one.shape[1:]):,} outputs. Pass fewer "
@@ -128,25 +144,36 @@ class _Sorted(Outputs):
 
 @dataclasses.dataclass(frozen=True)
 class _Quantile(Question[Interval]):
-    """The quantile is Phi(z)."""
+    """The quantile is Phi(score)."""
 
     radius: jax.Array
-    z: float
+    score: float
     level: float
 
     def answer(self, noise: Noise, shape: Shape, findings: Findings, faults: jax.Array) -> Interval:
-        values, total = findings.totals, findings.totals.shape[1]
-        valid = ((faults == 0) & (self.radius >= 0)).reshape(-1, *[1] * (values.ndim - 2))
+        values = findings.totals  # [inputs, samples, ...outputs]
+        is_valid = (faults == 0) & (self.radius >= 0)
+        is_valid = is_valid.reshape(-1, *[1] * (values.ndim - 2))
         shift = divide(self.radius, noise.checked_scale.min())
+        # A lower bound on the values is minus an upper bound on their negatives.
+        lower = -jnp.where(is_valid, self._upper_bound(-values, shift - self.score), jnp.inf)
+        upper = jnp.where(is_valid, self._upper_bound(values, shift + self.score), jnp.inf)
+        return Interval(lower, upper)
 
-        def upper(values: jax.Array, z: jax.Array) -> jax.Array:
-            """The least order statistic that is, with confidence, above the quantile Phi(z)."""
-            short = largest_failing_count(lambda k: lower_score(k, total, self.level) >= z, total)
-            ordered = jnp.sort(jnp.where(jnp.isnan(values), jnp.inf, values), axis=1, stable=False)
-            bound = jnp.take(ordered, short, axis=1, mode="clip")
-            # From here on, an integer output may have been rounded to the nearest float32.
-            rounded = (jnp.abs(bound) >= 2**24) & jnp.isfinite(bound) & (bound.dtype == jnp.float32)
-            bound = jnp.where(rounded, jnp.nextafter(bound, jnp.full_like(bound, jnp.inf)), bound)
-            return jnp.where(valid & (short < total), bound, jnp.inf)
+    def _upper_bound(self, values: jax.Array, score: jax.Array) -> jax.Array:
+        """The least order statistic that is, with confidence, above the quantile Phi(score)."""
+        total = values.shape[1]
 
-        return Interval(-upper(-values, shift - self.z), upper(values, shift + self.z))
+        def is_enough(count: jax.Array) -> jax.Array:
+            return lower_score(count, total, self.level) >= score
+
+        # Counted from 0, this is the place of the first order statistic that is enough.
+        place = largest_failing_count(is_enough, total)
+        ordered = jnp.sort(jnp.where(jnp.isnan(values), jnp.inf, values), axis=1, stable=False)
+        bound = jnp.take(ordered, place, axis=1, mode="clip")
+        if bound.dtype == jnp.float32:
+            # From this size on, an integer output may have been rounded to the nearest float32.
+            is_rounded = (jnp.abs(bound) >= 2**24) & jnp.isfinite(bound)
+            next_up = jnp.nextafter(bound, jnp.full_like(bound, jnp.inf))
+            bound = jnp.where(is_rounded, next_up, bound)
+        return jnp.where(place < total, bound, jnp.inf)

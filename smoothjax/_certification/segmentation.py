@@ -1,8 +1,15 @@
-"""A class or an abstention for each pixel, all of which hold together."""
+"""A class or an abstention for each pixel, all of which hold together.
+
+As in `certify`, one stretch of samples selects and a second one counts, here for each pixel. Each
+pixel is then a test of whether its class is probable enough for the radius. Holm's procedure finds
+the number of votes above which the tests pass, with one level for the whole input.
+"""
 
 import dataclasses
 import math
-from typing import Literal
+import operator
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +21,7 @@ from smoothjax._bounds.binomial import check_alpha, check_enough_samples, larges
 from smoothjax._bounds.elementary import divide
 from smoothjax._certification.certificate import ABSTAIN, explain
 from smoothjax._certification.statistics import describe_shortfall, score_from_counts
+from smoothjax._data.intake import in_model_order
 from smoothjax._derivatives import without_gradient
 from smoothjax._noise.ablation import MOST_CHANNELS
 from smoothjax._noise.base import Noise, Shape, check_noise
@@ -22,6 +30,7 @@ from smoothjax._planning.steps import check_accepted
 from smoothjax._program.modules import Model
 from smoothjax._pytree import Pytree, static_field
 from smoothjax._sampling.keys import Phase, as_key
+from smoothjax._sampling.noisy_rows import Batch
 from smoothjax._sampling.question import Findings, Question, Reason, Stretches, first_reason
 from smoothjax._sampling.tally import PixelVotes
 from smoothjax._validation import (
@@ -59,7 +68,7 @@ class Segmentation(Pytree):
         Args:
             labels: The true class of each pixel, or -1 for one that is to be left out.
         """
-        both, true, _ = self._tallies(labels)
+        both, true, _ = self._pixels_by_class(labels)
         return both.sum() / true.sum()
 
     def mean_iou(self, labels: ArrayLike) -> jax.Array:
@@ -68,20 +77,23 @@ class Segmentation(Pytree):
         An abstention misses its true class and claims no other. Classes that are neither true nor
         predicted anywhere are left out. `labels` are as for `pixel_accuracy`.
         """
-        both, true, predicted = self._tallies(labels)
+        both, true, predicted = self._pixels_by_class(labels)
         return jnp.nanmean(both / (true + predicted - both))
 
-    def _tallies(self, labels: ArrayLike) -> jax.Array:
+    def _pixels_by_class(self, labels: ArrayLike) -> jax.Array:
         """For each class, its pixels that are predicted and true, true, and predicted."""
         check_masks(labels, self.prediction.shape, self.num_classes)
-        truth, none = jnp.ravel(as_labels(labels)), self.num_classes
+        truth = jnp.ravel(as_labels(labels))
         guess = jnp.where(truth < 0, ABSTAIN, self.prediction.ravel())
-        columns = jnp.where(guess == truth, truth, ABSTAIN), truth, guess
-        counts = [jnp.bincount(jnp.where(c < 0, none, c), length=none + 1) for c in columns]
-        tallies = jnp.stack(counts)[:, :none].astype(jnp.float32)
-        return without_gradient(
-            tallies, self._zeros, "Pixels have no gradient. Use `noisy_logits`."
-        )
+        both = jnp.where(guess == truth, truth, ABSTAIN)
+
+        def count(classes: jax.Array) -> jax.Array:
+            # `bincount` would count -1 as class 0, so it gets a bin of its own, which is dropped.
+            bins = jnp.where(classes < 0, self.num_classes, classes)
+            return jnp.bincount(bins, length=self.num_classes + 1)[:-1]
+
+        counts = jnp.stack([count(both), count(truth), count(guess)]).astype(jnp.float32)
+        return without_gradient(counts, self._zeros, "Pixels have no gradient. Use `noisy_logits`.")
 
 
 def certify_segmentation(
@@ -132,22 +144,41 @@ def certify_segmentation(
     stretches = Stretches.of(Phase.ESTIMATE, [samples], selection)
     if class_axis not in (None, 1, -1):
         raise ValueError(f"`class_axis` must be 1, -1 or None, not {class_axis!r}.")
-    batch = make_batch(key, inputs, context, noise, share_noise=False)
+    batch = make_batch(key, in_model_order(model, inputs), context, noise, share_noise=False)
     tally = _Masks(class_axis, batch.inputs.shape[1:])
     question = _Pixels(stretches, tally, check_radius(radius), check_alpha(alpha))
     noise.check_input_shape(batch.inputs.shape[1:])
     check_accepted(batch.inputs, noise)
-    size, parts = max(_GROUP // max(math.prod(batch.inputs.shape[1:]), 1), 1), []
-    for first in range(0, max(len(batch.inputs), 1), size):
-        part = batch
-        if size < len(batch.inputs):
-            part = jax.tree.map(lambda x, first=first: x[first : first + size], batch)
-        found = ask(
-            question, as_key(part.keys), model, part.inputs, noise, context=part.context,
-            batch_size=batch_size, share_noise=False, mesh=mesh, progress=progress,
-        )  # fmt: skip
-        parts.append(found)
-    return jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *parts) if parts[1:] else parts[0]
+
+    results = [
+        ask(
+            question,
+            as_key(group.keys),
+            model,
+            group.inputs,
+            noise,
+            context=group.context,
+            batch_size=batch_size,
+            share_noise=False,
+            mesh=mesh,
+            progress=progress,
+        )
+        for group in _groups(batch)
+    ]
+    if len(results) == 1:
+        return results[0]
+    return jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *results)
+
+
+def _groups(batch: Batch) -> Iterator[Batch]:
+    """The inputs a few at a time, since each needs a count for every pixel and class."""
+    entries = max(math.prod(batch.inputs.shape[1:]), 1)
+    size = max(_GROUP // entries, 1)
+    if len(batch.inputs) <= size:
+        yield batch
+        return
+    for first in range(0, len(batch.inputs), size):
+        yield jax.tree.map(operator.itemgetter(slice(first, first + size)), batch)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -178,16 +209,42 @@ class _Masks(PixelVotes):
 
 def _seems_classes_first(logits: Shape, given: Shape) -> bool:
     """By which axes are the input's pixels, whole or shrunk alike. Failing that, by the fewer."""
-    rank = len(logits) - 1
-    ends = [given[:rank], given[-rank:]] if len(given) >= rank else []
-    ends = [end for end in ends if min(end) > MOST_CHANNELS] or ends
+    num_pixel_axes = len(logits) - 1
+    # The input's pixels are its first axes or its last, depending on where its channels are.
+    candidates = []
+    if len(given) >= num_pixel_axes:
+        candidates = [given[:num_pixel_axes], given[-num_pixel_axes:]]
+    without_channels = [sizes for sizes in candidates if min(sizes) > MOST_CHANNELS]
+    if without_channels:
+        candidates = without_channels
 
     def are_pixels(sizes: Shape) -> bool:
-        factors = (np.divide(end, sizes) for end in ends)
-        return any((f == 1).all() or (rank > 1 and np.ptp(f) < 0.1 * f.min()) for f in factors)
+        for candidate in candidates:
+            factors = np.divide(candidate, sizes)
+            is_shrunk_alike = num_pixel_axes > 1 and np.ptp(factors) < 0.1 * factors.min()
+            if (factors == 1).all() or is_shrunk_alike:
+                return True
+        return False
 
-    first, last = are_pixels(logits[1:]), are_pixels(logits[:-1])
-    return first if first != last else logits[0] < logits[-1] and (first or rank > 1)
+    fits_first = are_pixels(logits[1:])
+    fits_last = are_pixels(logits[:-1])
+    if fits_first != fits_last:
+        return fits_first
+    return logits[0] < logits[-1] and (fits_first or num_pixel_axes > 1)
+
+
+class _Holm(NamedTuple):
+    """A turn of Holm's procedure.
+
+    Attributes:
+        left_before: The pixels that had not passed before this turn.
+        left: Those that have still not passed.
+        most_that_fail: A pixel passes if it has more votes than this.
+    """
+
+    left_before: jax.Array
+    left: jax.Array
+    most_that_fail: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -204,7 +261,8 @@ class _Pixels(Question[Segmentation]):
         check_enough_samples(samples, level)
         if is_traced(self.radius, noise):
             return
-        if reason := describe_shortfall(float(self.radius), samples, noise, level):
+        reason = describe_shortfall(float(self.radius), samples, noise, level)
+        if reason:
             raise ValueError(f"All {pixels:,} pixels would abstain. {reason}")
 
     def notes(self, size: int, totals: tuple[int, ...]) -> np.ndarray:
@@ -213,11 +271,13 @@ class _Pixels(Question[Segmentation]):
     def look(
         self, noise: Noise, findings: Findings, stretch: jax.Array
     ) -> tuple[Findings, jax.Array]:
-        (votes, chosen), selects = findings, stretch == 0
-        where = selects.reshape(-1, *[1] * (chosen.ndim - 1))
-        chosen = jnp.where(where, votes[..., :-1].argmax(-1).astype(jnp.int32), chosen)
+        votes, chosen = findings
+        selects = stretch == 0
+        pixel_selects = selects.reshape(-1, *[1] * (chosen.ndim - 1))
+        chosen = jnp.where(pixel_selects, votes[..., :-1].argmax(-1).astype(jnp.int32), chosen)
         # The votes that chose a class must not count towards its test.
-        return Findings(jnp.where(where[..., None], 0, votes), chosen), jnp.ones_like(selects)
+        votes = jnp.where(pixel_selects[..., None], 0, votes)
+        return Findings(votes, chosen), jnp.ones_like(selects)
 
     def answer(
         self, noise: Noise, shape: Shape, findings: Findings, faults: jax.Array
@@ -230,9 +290,12 @@ class _Pixels(Question[Segmentation]):
         faults = first_reason(faults, (~(jnp.asarray(self.radius) >= 0), Reason.BAD_ARGUMENT))
         reason = explain(passes.any(pixels), votes.max(pixels), faults)
         return Segmentation(
-            prediction=prediction, count=count, reason=reason, num_classes=votes.shape[-1] - 1,
+            prediction=prediction,
+            count=count,
+            reason=reason,
+            num_classes=votes.shape[-1] - 1,
             _zeros=jnp.zeros(len(count), jnp.float32),
-        )  # fmt: skip
+        )
 
     def _most_that_fail(self, count: jax.Array, noise: Noise) -> jax.Array:
         """Holm's procedure for one input: pixels pass if they have more votes than the result.
@@ -242,21 +305,19 @@ class _Pixels(Question[Segmentation]):
         """
         total = jnp.asarray(self.stretches.ends[-1] - self.stretches.selection).astype(jnp.int32)
 
-        def turn(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-            _, left, _ = carry
-            level = divide(jnp.float32(self.alpha), left.astype(jnp.float32))
+        def turn(holm: _Holm) -> _Holm:
+            level = divide(jnp.float32(self.alpha), holm.left.astype(jnp.float32))
 
             def proves(votes: jax.Array) -> jax.Array:
-                z = score_from_counts(votes, total, None, noise, level)
-                reached = noise.radius(jnp.maximum(z, 0))
-                return (z > 0) & (reached > 0) & (reached >= self.radius) & (self.radius >= 0)
+                score = score_from_counts(votes, total, None, noise, level)
+                reached = noise.radius(jnp.maximum(score, 0))
+                return (score > 0) & (reached > 0) & (reached >= self.radius) & (self.radius >= 0)
 
             most = largest_failing_count(proves, total)
-            return left, (count <= most).sum(dtype=jnp.int32), most
+            return _Holm(holm.left, (count <= most).sum(dtype=jnp.int32), most)
 
-        def goes_on(carry: tuple[jax.Array, ...]) -> jax.Array:
-            before, left, _ = carry
-            return (left > 0) & (left < before)
+        def goes_on(holm: _Holm) -> jax.Array:
+            return (holm.left > 0) & (holm.left < holm.left_before)
 
-        start: tuple[jax.Array, ...] = jnp.int32(count.size + 1), jnp.int32(count.size), total
-        return jax.lax.while_loop(goes_on, turn, start)[2]
+        start = _Holm(jnp.int32(count.size + 1), jnp.int32(count.size), total)
+        return jax.lax.while_loop(goes_on, turn, start).most_that_fail

@@ -1,4 +1,9 @@
-"""Conformal sets that keep their coverage under attack."""
+"""Conformal sets that keep their coverage under attack.
+
+A class's *conformity* is its log-softmax on one noisy copy of the input. Calibration finds a
+threshold that few true labels fall below, and a set holds the classes that reach it. A calibration
+also keeps a few *witnesses*, inputs with their logits, by which it can tell another model.
+"""
 
 import dataclasses
 import functools
@@ -14,6 +19,7 @@ from jax.typing import ArrayLike
 
 from smoothjax._bounds.binomial import MARGIN
 from smoothjax._bounds.elementary import divide, normal_cdf
+from smoothjax._data.intake import in_model_order
 from smoothjax._guards.rounding import gap
 from smoothjax._guards.rows import Rows
 from smoothjax._noise.base import Noise, Shape
@@ -34,7 +40,7 @@ from smoothjax._validation import (
     is_traced,
 )
 
-# The threshold is lowered by this, relative to its size and 1. A score that ties with it must not
+# The threshold is lowered by this, relative to its size and 1. A class that ties with it must not
 # drop out of its set because another program rounded it differently.
 _TIES = 2.0**-14
 _WITNESSES = 32  # The inputs by which a calibration knows its model.
@@ -81,7 +87,7 @@ def calibrate_sets(
 ) -> Calibration:
     """Finds the threshold for sets that hold the label under attack (Zargarbashi et al., 2025).
 
-    It scores one noisy copy of each input, and takes the split-conformal threshold for a higher
+    It runs one noisy copy of each input, and takes the split-conformal threshold for a higher
     coverage: the one that the shift bound brings down to `coverage` at `radius`. Too few inputs for
     that give an error with the number needed. Other arguments are those of `certify`.
 
@@ -109,24 +115,33 @@ def calibrate_sets(
     check_gaussian(noise, "conformal sets")
     if not 0 < coverage < 1:
         raise ValueError(f"`coverage` must be strictly between 0 and 1, not {coverage}.")
-    inputs, radius = check_inputs(inputs), check_radius(radius)
+    inputs = check_inputs(in_model_order(model, inputs))
+    radius = check_radius(radius)
     check_labels(labels, len(inputs))
-    z = NormalDist().inv_cdf(coverage)
+    score = NormalDist().inv_cdf(coverage)
     if not is_traced(radius, noise):
         with jax.ensure_compile_time_eval():
-            _check_enough(len(inputs), float(_miss_rate(z, radius, noise)), coverage, radius)
+            _check_enough(len(inputs), float(_miss_rate(score, radius, noise)), coverage, radius)
+
     sample = functools.partial(ask, noise=noise, batch_size=batch_size, mesh=mesh)
-    question = _Threshold(
-        Stretches.of(Phase.CALIBRATE, [1]), _Logits(1), as_labels(labels), radius, z
-    )
+    one_sample = Stretches.of(Phase.CALIBRATE, [1])
+    question = _Threshold(one_sample, _Logits(1), as_labels(labels), radius, score)
     threshold = sample(question, key, model, inputs, context=context, progress=progress)
+
     spaced = np.linspace(0, len(inputs) - 1, _WITNESSES).astype(np.int32)
-    kept = jax.tree.map(jnp.asarray, Rows(inputs, check_context(context, len(inputs))).at(spaced))
+    rows = Rows(inputs, check_context(context, len(inputs)))
+    kept = jax.tree.map(jnp.asarray, rows.at(spaced))
     logits = _witnessed(sample, model, kept)
     return Calibration(
-        threshold=threshold, noise=noise, radius=radius, coverage=float(coverage),
-        num_classes=logits.shape[1], _inputs=kept.inputs, _context=kept.context, _logits=logits,
-    )  # fmt: skip
+        threshold=threshold,
+        noise=noise,
+        radius=radius,
+        coverage=float(coverage),
+        num_classes=logits.shape[1],
+        _inputs=kept.inputs,
+        _context=kept.context,
+        _logits=logits,
+    )
 
 
 def predict_sets(
@@ -147,17 +162,19 @@ def predict_sets(
 
     Guarantee:
         That of `calibrate_sets`, while an attacker can neither read the key nor try inputs under
-        it. Each call also runs 32 of the calibration inputs. If the scores of two have moved by
-        over 1.6%, the model is refused, or under a JAX transformation gets every class. So does a
-        row with a NaN, or an input that is not finite. A set may also be empty.
+        it. Each call also runs 32 of the calibration inputs. If the log-softmax of two has moved
+        by over 1.6%, the model is refused, or under a JAX transformation gets every class. So does
+        a row with a NaN, or an input that is not finite. A set may also be empty.
     """
     if not isinstance(calibration, Calibration):
         raise TypeError(f"`calibration` must come from `calibrate_sets`, not {calibration!r:.80}.")
-    inputs, noise = check_inputs(inputs), calibration.noise
-    sample = functools.partial(ask, noise=noise, batch_size=batch_size, mesh=mesh)
-    stretches, keys = Stretches.of(Phase.SETS, [1]), bound_to(input_keys(key, len(inputs)), inputs)
-    question = _Sets(stretches, _Logits(1), calibration.threshold, calibration.num_classes)
+    inputs = check_inputs(in_model_order(model, inputs))
+    sample = functools.partial(ask, noise=calibration.noise, batch_size=batch_size, mesh=mesh)
+    keys = bound_to(input_keys(key, len(inputs)), inputs)
+    one_sample = Stretches.of(Phase.SETS, [1])
+    question = _Sets(one_sample, _Logits(1), calibration.threshold, calibration.num_classes)
     sets = sample(question, as_key(keys), model, inputs, context=context, progress=progress)
+
     logits = _witnessed(sample, model, Rows(calibration._inputs, calibration._context))
     changed = _differ(calibration._logits, logits)
     if not is_traced(changed) and changed:
@@ -170,23 +187,30 @@ def predict_sets(
 
 def _witnessed(sample: Callable[..., jax.Array], model: Model, rows: Rows) -> jax.Array:
     """The logits on a noisy copy of each row. The noise is always the same."""
-    question, key = _Witnesses(Stretches.of(Phase.PROBE, [1]), _Logits(1)), jax.random.key(0)
+    question = _Witnesses(Stretches.of(Phase.PROBE, [1]), _Logits(1))
+    key = jax.random.key(0)
     return sample(question, key, model, rows.inputs, context=rows.context, progress=False)
 
 
 @jax.jit
 def _differ(before: jax.Array, now: jax.Array) -> jax.Array:
-    return (gap(*map(jax.nn.log_softmax, (before, now))) > _ANOTHER_DEVICE).sum() > 1
+    """Whether more than one witness has moved further than rounding explains."""
+    gaps = gap(jax.nn.log_softmax(before), jax.nn.log_softmax(now))
+    return (gaps > _ANOTHER_DEVICE).sum() > 1
 
 
 @dataclasses.dataclass(frozen=True)
 class _Logits(Outputs):
+    """Outputs that are kept whole, and must be a classifier's."""
+
     def check(self, shape: tuple[int, ...], rows: int) -> None:
         Votes().check(shape, rows)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Witnesses(Question[jax.Array]):
+    """The logits of each input's one copy."""
+
     def answer(
         self, noise: Noise, shape: Shape, findings: Findings, faults: jax.Array
     ) -> jax.Array:
@@ -195,11 +219,11 @@ class _Witnesses(Question[jax.Array]):
 
 @dataclasses.dataclass(frozen=True)
 class _Threshold(Question[jax.Array]):
-    """The coverage is Phi(z)."""
+    """The threshold on the conformity, for the coverage Phi(score)."""
 
     labels: jax.Array | np.ndarray
     radius: ArrayLike
-    z: float
+    score: float
 
     def check_output(self, shape: tuple[int, ...], noise: Noise) -> None:
         check_labels(self.labels, len(self.labels), shape[0])
@@ -207,19 +231,23 @@ class _Threshold(Question[jax.Array]):
     def answer(
         self, noise: Noise, shape: Shape, findings: Findings, faults: jax.Array
     ) -> jax.Array:
-        scores, known = _scores(findings, faults)
-        is_label = jax.nn.one_hot(self.labels, scores.shape[1], dtype=bool)
-        own = jnp.where(is_label & known, scores, -jnp.inf).max(1)
-        # A new score is below the j-th smallest of n with probability at most j / (n + 1).
-        rank = (len(own) + 1) * _miss_rate(self.z, self.radius, noise)
-        rank = jnp.where((rank >= 1) & (jnp.asarray(self.radius) >= 0), rank, 0).astype(jnp.int32)
-        ordered = jnp.sort(jnp.concatenate([jnp.full(1, -jnp.inf, own.dtype), own]))
+        conformity, is_known = _conformity(findings, faults)
+        is_label = jax.nn.one_hot(self.labels, conformity.shape[1], dtype=bool)
+        of_labels = jnp.where(is_label & is_known, conformity, -jnp.inf).max(1)
+        # A new value is below the j-th smallest of n with probability at most j / (n + 1).
+        rank = (len(of_labels) + 1) * _miss_rate(self.score, self.radius, noise)
+        is_possible = (rank >= 1) & (jnp.asarray(self.radius) >= 0)
+        rank = jnp.where(is_possible, rank, 0).astype(jnp.int32)
+        # At rank 0 stands a threshold that lets every class in.
+        ordered = jnp.sort(jnp.concatenate([jnp.full(1, -jnp.inf, of_labels.dtype), of_labels]))
         threshold = jnp.take(ordered, rank, mode="clip")
         return threshold - _TIES * (1 + jnp.abs(threshold))
 
 
 @dataclasses.dataclass(frozen=True)
 class _Sets(Question[jax.Array]):
+    """A class is left out only if it is known to fall below the threshold."""
+
     threshold: jax.Array
     num_classes: int = static_field()
 
@@ -233,23 +261,23 @@ class _Sets(Question[jax.Array]):
     def answer(
         self, noise: Noise, shape: Shape, findings: Findings, faults: jax.Array
     ) -> jax.Array:
-        scores, known = _scores(findings, faults)
-        return ~(known & (scores < jnp.asarray(self.threshold, scores.dtype)))
+        conformity, is_known = _conformity(findings, faults)
+        return ~(is_known & (conformity < jnp.asarray(self.threshold, conformity.dtype)))
 
 
-def _scores(findings: Findings, faults: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _conformity(findings: Findings, faults: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The log-softmax of each input's copy, and a column that says where it means something."""
     logits = findings.totals[:, 0]
-    scores = jax.nn.log_softmax(logits)
-    void = (jnp.isnan(logits) | jnp.isnan(scores)).any(1)
-    return scores, ((faults == 0) & ~void)[:, None]
+    conformity = jax.nn.log_softmax(logits)
+    has_nan = (jnp.isnan(logits) | jnp.isnan(conformity)).any(1)
+    return conformity, ((faults == 0) & ~has_nan)[:, None]
 
 
 @jax.jit
-def _miss_rate(z: float, radius: ArrayLike, noise: Noise) -> jax.Array:
+def _miss_rate(score: float, radius: ArrayLike, noise: Noise) -> jax.Array:
     """The share of clean labels that the sets may miss. Rounds down."""
-    score = jnp.float32(z) + divide(radius, noise.checked_scale.min()) + MARGIN
-    return normal_cdf(-score.astype(jnp.float32)) * (1 - 1e-6)
+    shifted = jnp.float32(score) + divide(radius, noise.checked_scale.min()) + MARGIN
+    return normal_cdf(-shifted.astype(jnp.float32)) * (1 - 1e-6)
 
 
 def _check_enough(size: int, miss_rate: float, coverage: float, radius: ArrayLike) -> None:

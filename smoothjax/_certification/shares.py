@@ -1,7 +1,13 @@
-"""The smoothed classifier's class probabilities, with their gradients."""
+"""The smoothed classifier's class probabilities, with their gradients.
+
+Shares of votes come from the engine, whose gradient needs none of the model's. With a temperature,
+the gradient goes through the model instead. That runs in a plain `scan` here, since the engine's
+traced form of a model drops its rules for derivatives.
+"""
 
 import dataclasses
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -57,13 +63,24 @@ def vote_shares(
         >>> print(f"{value:.1f} {slope[0, 0]:.1f}")
         0.5 0.4
     """
-    num_samples = check_count("num_samples", num_samples, minimum=1 + (temperature is None))
     if temperature is None:
+        # The gradient measures each sample against the others, so there must be two.
+        num_samples = check_count("num_samples", num_samples, minimum=2)
+        question = _Shares(Stretches.of(Phase.SHARES, [num_samples]), Votes())
         return ask(
-            _Shares(Stretches.of(Phase.SHARES, [num_samples]), Votes()), key, model, inputs, noise,
-            context=context, batch_size=batch_size, share_noise=share_noise, mesh=mesh,
+            question,
+            key,
+            model,
+            inputs,
+            noise,
+            context=context,
+            batch_size=batch_size,
+            share_noise=share_noise,
+            mesh=mesh,
             progress=False,
-        )  # fmt: skip
+        )
+
+    num_samples = check_count("num_samples", num_samples)
     check_mesh(mesh)
     check_positive("temperature", temperature)
     batch = make_batch(key, admitted(model, inputs), context, noise, share_noise)
@@ -78,6 +95,8 @@ def vote_shares(
 
 @dataclasses.dataclass(frozen=True)
 class _Shares(Question[jax.Array]):
+    """The votes over the number of samples, or NaN for an input with a fault."""
+
     def answer(
         self, noise: Noise, shape: Shape, findings: Findings, faults: jax.Array
     ) -> jax.Array:
@@ -86,13 +105,28 @@ class _Shares(Question[jax.Array]):
 
     def slopes(self, noise: Noise, findings: Findings, cotangent: jax.Array) -> jax.Array:
         """Each sample is measured against the mean of the others, which adds no bias."""
-        values = jnp.pad(cotangent, [(0, 0), (0, 1)])
+        values = jnp.pad(cotangent, [(0, 0), (0, 1)])  # A vote for no class is worth nothing.
         mean = (values * (findings.totals.astype(jnp.float32) / self._total)).sum(1, keepdims=True)
-        return jnp.stack([jnp.zeros_like(values), (values - mean) / (self._total - 1)], axis=1)
+        selection = jnp.zeros_like(values)  # There are no such samples.
+        return jnp.stack([selection, (values - mean) / (self._total - 1)], axis=1)
 
     @property
     def _total(self) -> jax.Array:
         return jnp.asarray(self.stretches.ends)[-1].astype(jnp.float32)
+
+
+class _Progress(NamedTuple):
+    """How far the loop has come. It takes all the samples of one input, then those of the next.
+
+    Attributes:
+        slot: The input that the next call starts with.
+        sample: Its first sample that has not run.
+        sums: The sum of the softmax so far, as `[inputs, classes]`.
+    """
+
+    slot: jax.Array
+    sample: jax.Array
+    sums: jax.Array
 
 
 def _mean_softmax(
@@ -104,39 +138,53 @@ def _mean_softmax(
     batch_size: int | None,
     mesh: Mesh | None,
 ) -> jax.Array:
-    """A plain loop, since the engine's traced form drops a model's own rules for derivatives."""
-    size, *rest = batch.inputs.shape
-    shape, devices = tuple(rest), mesh.size if mesh else 1
-    tuning = tuning_for(home_device(batch.inputs, mesh), traced=True)
-    fitting = min(max(tuning.noise // 4 // max(math.prod(shape), 1), 4), tuning.rows)
-    rows = fitting if batch_size is None else check_count("batch_size", batch_size)
-    rows = devices * max(min(rows, math.ceil(size * num_samples / devices)), 1)
+    size = len(batch.inputs)
+    shape = batch.inputs.shape[1:]
+    rows = _rows_in_call(batch, num_samples, batch_size, mesh)
     traced = trace_model(evaluation_copy(model), batch.inputs, rows, batch.context, Votes().check)
-    classes = traced.output.shape[1]
-    flat, keys = batch.inputs.reshape(size, math.prod(shape)), phase_keys(batch.keys, Phase.SHARES)
-    spread = Layout(mesh).with_automatic_axes().mesh
+    zeros = jnp.zeros((size, traced.output.shape[1]), jnp.float32)
+    if not size:
+        return zeros
+    flat = batch.inputs.reshape(size, math.prod(shape))
+    keys = phase_keys(batch.keys, Phase.SHARES)
+    automatic = Layout(mesh).with_automatic_axes().mesh
 
-    @jax.checkpoint  # The backward pass draws the rows again.
-    def part(slot: jax.Array, position: jax.Array) -> jax.Array:
-        positions = position + jnp.arange(rows, dtype=jnp.uint32)
-        if spread is not None:
-            sharding = NamedSharding(spread, PartitionSpec(spread.axis_names))
+    @jax.checkpoint  # The backward pass draws the rows again, so the memory stays flat.
+    def sums_of_call(first_slot: jax.Array, first_sample: jax.Array) -> jax.Array:
+        positions = first_sample + jnp.arange(rows, dtype=jnp.uint32)
+        if automatic is not None:  # All that follows is then split between the devices too.
+            sharding = NamedSharding(automatic, PartitionSpec(automatic.axis_names))
             positions = jax.lax.with_sharding_constraint(positions, sharding)
-        slots, samples = slot + positions // num_samples, positions % num_samples
+        slots = first_slot + positions // num_samples
+        samples = positions % num_samples
+        # Spare rows of the last call repeat the last input, and `segment_sum` drops them.
         clean, context, words = jax.tree.map(
-            lambda x: x[jnp.minimum(slots, size - 1)], (flat, batch.context, keys)
+            lambda array: array[jnp.minimum(slots, size - 1)], (flat, batch.context, keys)
         )
         drawn = keyed_noise(noise, words, samples, shape)
         noisy = noise.for_flat_inputs(shape).add_to_inputs(clean, drawn).reshape(rows, *shape)
         logits = as_float(run_frozen(model, noisy, context))
         return jax.ops.segment_sum(jax.nn.softmax(logits / temperature), slots, size)
 
-    def add(carry: tuple, _: None) -> tuple[tuple, None]:
-        slot, position, total = carry
-        total, position = total + part(slot, position).astype(total.dtype), position + rows
-        return (slot + position // num_samples, position % num_samples, total), None
+    def add_call(progress: _Progress, _: None) -> tuple[_Progress, None]:
+        sums = progress.sums + sums_of_call(progress.slot, progress.sample).astype(jnp.float32)
+        end = progress.sample + rows
+        return _Progress(progress.slot + end // num_samples, end % num_samples, sums), None
 
-    start = jnp.uint32(0), jnp.uint32(0), jnp.zeros((size, classes), jnp.float32)
-    if not size:
-        return start[2]
-    return jax.lax.scan(add, start, length=math.ceil(size * num_samples / rows))[0][2] / num_samples
+    start = _Progress(jnp.uint32(0), jnp.uint32(0), zeros)
+    finished, _ = jax.lax.scan(add_call, start, length=math.ceil(size * num_samples / rows))
+    return finished.sums / num_samples
+
+
+def _rows_in_call(batch: Batch, num_samples: int, batch_size: int | None, mesh: Mesh | None) -> int:
+    """The rows of one model call, on all devices together."""
+    if batch_size is None:
+        tuning = tuning_for(home_device(batch.inputs, mesh), traced=True)
+        entries = max(math.prod(batch.inputs.shape[1:]), 1)
+        # A quarter of the engine's batch, since a backward pass keeps every activation.
+        most = min(max(tuning.noise // 4 // entries, 4), tuning.rows)
+    else:
+        most = check_count("batch_size", batch_size)
+    devices = mesh.size if mesh else 1
+    needed = math.ceil(len(batch.inputs) * num_samples / devices)
+    return devices * max(min(most, needed), 1)

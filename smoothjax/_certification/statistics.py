@@ -1,4 +1,9 @@
-"""From counts to radii, and back."""
+"""From counts to radii, and back.
+
+The binomial bound turns votes into a score, z = Phi^-1(p), and the noise family turns that into a
+radius. The way back is a search over the number of samples, through those same functions, so that
+the two directions agree to the last bit.
+"""
 
 import math
 from statistics import NormalDist
@@ -63,25 +68,27 @@ def radius_from_counts(
         rival = _as_votes("runner_up_count", runner_up_count, num_samples)
         if is_real(top) != is_real(rival):
             raise TypeError("`count` and `runner_up_count` must both be integers, or both floats.")
-    counts = (count, 0 if runner_up_count is None else runner_up_count, num_samples)
-    slack = 1e-6 * is_real(top)  # Shares that were rounded may sum to a little over 1.
-    if not is_traced(counts):
-        votes, others, samples = (np.asarray(part, float) for part in counts)
-        if np.any(votes + others > samples * (1 + slack)):
+
+    slack = 1e-6 if is_real(top) else 0.0  # Shares that were rounded may sum to a little over 1.
+    if not is_traced(count, runner_up_count, num_samples):
+        voted = np.asarray(count, float)
+        if runner_up_count is not None:
+            voted = voted + np.asarray(runner_up_count, float)
+        if np.any(voted > np.asarray(num_samples, float) * (1 + slack)):
             raise ValueError("`count`, with any `runner_up_count`, must not exceed `num_samples`.")
-    if slack:
+    if is_real(top):
         most = total.astype(top.dtype)
         top = _within(top, most, slack * most)
-        rival = None if rival is None else _within(rival, most - top, slack * most)
+        if rival is not None:
+            rival = _within(rival, most - top, slack * most)
     return unchecked_radius(top, total, rival, noise, alpha)
 
 
 def _within(count: jax.Array, most: jax.Array, slack: jax.Array) -> jax.Array:
     """Lowers a count that is over the most by no more than the slack. Its gradient stays."""
     count, most, slack = jnp.broadcast_arrays(count, most, slack)
-    return with_gradient_of(
-        jnp.where(count <= most + slack, jnp.minimum(count, most), count), count
-    )
+    lowered = jnp.where(count <= most + slack, jnp.minimum(count, most), count)
+    return with_gradient_of(lowered, count)
 
 
 @jax.jit
@@ -94,8 +101,8 @@ def unchecked_radius(
     slack: float = 0.0,
 ) -> jax.Array:
     """`radius_from_counts` without its checks. `slack` is added to the score."""
-    z = score_from_counts(top, total, rival, noise, alpha) + slack
-    return noise.radius(jnp.maximum(z, 0))
+    score = score_from_counts(top, total, rival, noise, alpha) + slack
+    return noise.radius(jnp.maximum(score, 0))
 
 
 def score_from_counts(
@@ -105,9 +112,12 @@ def score_from_counts(
     if rival is None:
         return noise.score_from_bounds(lower_score(top, total, alpha))
     top, total, rival = jnp.broadcast_arrays(top, total, rival)
-    total = total.astype(top.dtype) if is_real(top) else total
-    z_top, z_rest = lower_score(jnp.stack([top, total - rival]), total, alpha * 0.5)
-    return jnp.where(rival <= total - top, noise.score_from_bounds(z_top, z_rest), jnp.nan)
+    if is_real(top):
+        total = total.astype(top.dtype)
+    # An upper bound on the rival is a lower bound on all the rest. Each bound gets half of alpha.
+    top_score, rest_score = lower_score(jnp.stack([top, total - rival]), total, alpha * 0.5)
+    is_possible = rival <= total - top
+    return jnp.where(is_possible, noise.score_from_bounds(top_score, rest_score), jnp.nan)
 
 
 def samples_needed(radius: ArrayLike, noise: Noise, *, alpha: float = 0.001) -> jax.Array:
@@ -134,8 +144,8 @@ def samples_needed(radius: ArrayLike, noise: Noise, *, alpha: float = 0.001) -> 
 
 @jax.jit
 def _samples_needed(radius: jax.Array, noise: Noise, alpha: float) -> jax.Array:
-    def enough(n: jax.Array) -> jax.Array:
-        reached = unchecked_radius(n, n, None, noise, alpha)
+    def enough(count: jax.Array) -> jax.Array:
+        reached = unchecked_radius(count, count, None, noise, alpha)
         return (reached >= radius) & (reached > 0)
 
     too_few = largest_failing_count(enough, jnp.full(radius.shape, MAX_COUNT, jnp.int32))
@@ -144,10 +154,11 @@ def _samples_needed(radius: jax.Array, noise: Noise, alpha: float) -> jax.Array:
 
 def ceiling(num_samples: int, noise: Noise, alpha: float, runner_up: bool = False) -> float:
     """The radius of unanimous votes, for messages and plots. It certifies nothing."""
-    tail = -math.expm1(math.log(alpha / 2 if runner_up else alpha) / num_samples)
-    z = max(-NormalDist().inv_cdf(tail) - MARGIN, 0)
+    level = alpha / 2 if runner_up else alpha
+    tail = -math.expm1(math.log(level) / num_samples)  # The bound on p is level^(1 / num_samples).
+    score = max(-NormalDist().inv_cdf(tail) - MARGIN, 0)
     with jax.ensure_compile_time_eval():
-        return float(noise.radius(noise.score_from_bounds(jnp.float32(z))))
+        return float(noise.radius(noise.score_from_bounds(jnp.float32(score))))
 
 
 def describe_shortfall(
@@ -178,7 +189,8 @@ def _as_votes(name: str, value: ArrayLike, num_samples: ArrayLike) -> jax.Array:
             "most 16,777,216 samples."
         )
     check_positive(name, value, or_zero=True)
-    return jnp.where(jnp.max(jnp.asarray(num_samples)) > 2**24, jnp.nan, array.astype(np.float32))
+    is_too_many = jnp.max(jnp.asarray(num_samples)) > 2**24  # A traced number could not raise.
+    return jnp.where(is_too_many, jnp.nan, array.astype(np.float32))
 
 
 def as_counts(name: str, value: ArrayLike) -> jax.Array:

@@ -40,18 +40,20 @@ class StopAtRadii(Pytree):
 
     def __post_init__(self) -> None:
         check_positive("radii", self.radii, or_zero=True)
-        xp = jnp if is_traced(self.radii) else np
-        radii = xp.array(self.radii, np.float32).ravel()
+        numpy = jnp if is_traced(self.radii) else np  # Concrete radii stay so under `jit`.
+        radii = numpy.array(self.radii, np.float32).ravel()
         if not radii.size:
             raise ValueError("`radii` must hold at least one radius.")
-        if is_traced(radii) or radii.all():
-            radii = xp.pad(radii, (1, 0))
+        if is_traced(radii) or radii.all():  # Radius 0 is missing, or may be.
+            radii = numpy.pad(radii, (1, 0))
         object.__setattr__(self, "radii", radii)
 
     def _continues(self, radius: jax.Array, reach: jax.Array) -> jax.Array:
-        radii, radius, reach = self.radii[None], radius[:, None], reach[:, None]
-        certified = (radius >= radii) & (radius > 0)
-        return jnp.any(~certified & (reach >= radii) & (reach > 0), axis=1)
+        """Whether each input goes on, from its radius so far and the one that it may reach."""
+        radii = self.radii[None]
+        is_certified = (radius[:, None] >= radii) & (radius[:, None] > 0)
+        is_in_reach = (reach[:, None] >= radii) & (reach[:, None] > 0)
+        return jnp.any(~is_certified & is_in_reach, axis=1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,10 +76,12 @@ class StopWithin(Pytree):
             object.__setattr__(self, "tolerance", np.asarray(self.tolerance, np.float32)[()])
 
     def _continues(self, radius: jax.Array, reach: jax.Array) -> jax.Array:
+        """Whether each input goes on, from its radius so far and the one that it may reach."""
         return reach - radius > _AIM * self.tolerance
 
 
 Stop = StopAtRadii | StopWithin
+"""A rule for stopping early: the type of the argument `stop`. It also works with `isinstance`."""
 
 
 def plan_looks(num_samples: int, stop: Stop | None) -> tuple[list[int], list[float]]:
@@ -92,13 +96,15 @@ def plan_looks(num_samples: int, stop: Stop | None) -> tuple[list[int], list[flo
 
 def looks_up_to(num_samples: int, stops: bool) -> tuple[list[int], list[float]]:
     """The same for every rule. Stored radii are checked by this plan, so it must not change."""
-    early, look = [], _FIRST_LOOK
-    while stops and look * 1.2 < num_samples:
+    early = []
+    look = _FIRST_LOOK
+    while stops and look * 1.2 < num_samples:  # A look just before the last would save little.
         early.append(look)
         look = 4 * round(look * _GROWTH / 4)
     if not early:
         return [num_samples], [1.0]
-    return [*early, num_samples], [(1 - _LAST_SHARE) / len(early)] * len(early) + [_LAST_SHARE]
+    early_shares = [(1 - _LAST_SHARE) / len(early)] * len(early)
+    return [*early, num_samples], [*early_shares, _LAST_SHARE]
 
 
 def hopeful_misses(misses: jax.Array, seen: jax.Array, total: jax.Array) -> jax.Array:
@@ -106,9 +112,9 @@ def hopeful_misses(misses: jax.Array, seen: jax.Array, total: jax.Array) -> jax.
 
     The samples to come miss at the lower end of Wilson's (1927) interval.
     """
-    k, n = misses.astype(jnp.float32), seen.astype(jnp.float32)
-    spread = _OPTIMISM * jnp.sqrt(k * (n - k) / n + _OPTIMISM**2 / 4)
-    rate = jnp.maximum(k + _OPTIMISM**2 / 2 - spread, 0) / (n + _OPTIMISM**2)
-    return misses + jnp.minimum(
-        (rate * (total.astype(jnp.float32) - n)).astype(jnp.int32), total - seen
-    )
+    missed = misses.astype(jnp.float32)
+    drawn = seen.astype(jnp.float32)
+    spread = _OPTIMISM * jnp.sqrt(missed * (drawn - missed) / drawn + _OPTIMISM**2 / 4)
+    rate = jnp.maximum(missed + _OPTIMISM**2 / 2 - spread, 0) / (drawn + _OPTIMISM**2)
+    to_come = (rate * (total.astype(jnp.float32) - drawn)).astype(jnp.int32)
+    return misses + jnp.minimum(to_come, total - seen)

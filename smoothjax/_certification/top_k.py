@@ -1,4 +1,8 @@
-"""The radius within which a label stays among the `k` most probable classes."""
+"""The radius within which a label stays among the `k` most probable classes.
+
+The label's probability is bounded from below, and those of its `k` strongest rivals from above. A
+bisection then finds the longest shift after which the label still leads the weakest of them.
+"""
 
 import dataclasses
 import functools
@@ -13,6 +17,7 @@ from smoothjax._bounds.binomial import check_alpha, lower_score
 from smoothjax._bounds.elementary import divide, normal_cdf, normal_score
 from smoothjax._certification.certificate import Certificate, make_certificate
 from smoothjax._certification.statistics import as_counts
+from smoothjax._data.intake import in_model_order
 from smoothjax._noise.base import Noise, Shape
 from smoothjax._noise.gaussian import check_gaussian
 from smoothjax._planning.asking import ask
@@ -31,6 +36,9 @@ from smoothjax._validation import (
 )
 
 _FURTHEST = 10.0  # No bound on a probability has a larger score.
+# The bisection's steps halve from the first on. With no more than these, each sum of them is exact.
+_FIRST_STEP = 8.0
+_NUM_STEPS = 23
 
 
 def certify_top_k(
@@ -75,14 +83,23 @@ def certify_top_k(
         >>> print(cert.prediction, cert.radius > 0.5)
         [1] [ True]
     """
-    level, inputs = top_k_level(noise, k, alpha), check_inputs(inputs)
+    level = top_k_level(noise, k, alpha)
+    inputs = check_inputs(in_model_order(model, inputs))
     check_labels(labels, len(inputs))
     stretches = Stretches.of(Phase.ESTIMATE, [check_count("num_samples", num_samples)])
     question = _TopK(stretches, Votes(), as_labels(labels), level, int(k))
     return ask(
-        question, key, model, inputs, noise, context=context,
-        batch_size=batch_size, share_noise=share_noise, mesh=mesh, progress=progress,
-    )  # fmt: skip
+        question,
+        key,
+        model,
+        inputs,
+        noise,
+        context=context,
+        batch_size=batch_size,
+        share_noise=share_noise,
+        mesh=mesh,
+        progress=progress,
+    )
 
 
 def top_k_radius(
@@ -118,7 +135,8 @@ def top_k_radius(
         >>> print(f"{sj.top_k_radius(counts, labels, sj.Gaussian(1.0), k=2)[0]:.2f}")
         0.77
     """
-    level, votes = top_k_level(noise, k, alpha), as_counts("counts", counts)
+    level = top_k_level(noise, k, alpha)
+    votes = as_counts("counts", counts)
     if votes.ndim != 2:
         raise ValueError(f"`counts` must be shaped [inputs, classes], not {votes.shape}.")
     check_k(k, votes.shape[1])
@@ -130,7 +148,8 @@ def top_k_radius(
                 f"The inputs have from {voted.min()} to {voted.max()} votes, so some samples may "
                 "have voted for no class. Pass `num_samples`: leaving those out would overstate."
             )
-        num_samples = voted if num_samples is None else num_samples
+        if num_samples is None:
+            num_samples = voted
         if np.any(voted > np.asarray(num_samples)):
             raise ValueError("The `counts` of an input must not exceed `num_samples`.")
     total = votes.sum(1) if num_samples is None else as_counts("num_samples", num_samples)
@@ -171,26 +190,32 @@ def top_k_score(own: jax.Array, rivals: jax.Array, total: jax.Array, level: floa
         rivals: The `k` largest other counts, in any order, as `[inputs, k]`.
     """
     total = jnp.broadcast_to(total, own.shape)[:, None]
-    z = lower_score(jnp.hstack([own[:, None], total - jnp.sort(rivals, 1)]), total, level)
-    z_own, z_rivals = jnp.split(jnp.clip(z, -_FURTHEST, _FURTHEST), [1], axis=1)
-    sums = jnp.cumsum(normal_cdf(-z_rivals), 1)
-    z_sums = jnp.minimum(jnp.where(sums < 1, normal_score(sums), jnp.inf), -z_own)
-    sizes = jnp.arange(1, rivals.shape[1] + 1, dtype=jnp.float32)[None]
+    # An upper bound on a rival is a lower bound on all the rest. The weakest rival comes first.
+    scores = lower_score(jnp.hstack([own[:, None], total - jnp.sort(rivals, 1)]), total, level)
+    own_score, rest_scores = jnp.split(jnp.clip(scores, -_FURTHEST, _FURTHEST), [1], axis=1)
+    sums = jnp.cumsum(normal_cdf(-rest_scores), 1)
+    # Together, the rivals have no more than the label leaves.
+    sum_scores = jnp.minimum(jnp.where(sums < 1, normal_score(sums), jnp.inf), -own_score)
+    group_sizes = jnp.arange(1, rivals.shape[1] + 1, dtype=jnp.float32)[None]
 
-    def try_step(_: int, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        shift, step = carry
-        mean = normal_score(divide(normal_cdf(z_sums + shift + step), sizes))
+    def try_step(_: int, search: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        shift, step = search
+        shifted_sums = sum_scores + shift + step
+        mean_scores = normal_score(divide(normal_cdf(shifted_sums), group_sizes))
         # For one rival, going through a probability near 1 would lose digits.
-        leads = z_own - (shift + step) > jnp.where(sizes > 1, mean, z_sums + shift + step)
-        return jnp.where(leads.any(1, keepdims=True), shift + step, shift), step / 2
+        weakest = jnp.where(group_sizes > 1, mean_scores, shifted_sums)
+        still_leads = (own_score - (shift + step) > weakest).any(1, keepdims=True)
+        return jnp.where(still_leads, shift + step, shift), step / 2
 
-    start = jnp.zeros_like(z_own), jnp.float32(8)
-    shift = jax.lax.fori_loop(0, 23, try_step, start)[0][:, 0]  # Each sum of steps is exact.
-    return jnp.where(jnp.isnan(z).any(1), jnp.nan, jnp.where(own > 0, shift, 0))
+    start = (jnp.zeros_like(own_score), jnp.float32(_FIRST_STEP))
+    shift, _ = jax.lax.fori_loop(0, _NUM_STEPS, try_step, start)
+    return jnp.where(jnp.isnan(scores).any(1), jnp.nan, jnp.where(own > 0, shift[:, 0], 0))
 
 
 @dataclasses.dataclass(frozen=True)
 class _TopK(Question[Certificate]):
+    """The class is given, so no samples select one."""
+
     labels: jax.Array | np.ndarray
     level: float
     k: int = static_field()
@@ -205,17 +230,24 @@ class _TopK(Question[Certificate]):
         own, rivals = _split(findings.totals, self.labels, self.k)
         total = jnp.broadcast_to(jnp.asarray(self.stretches.ends)[-1].astype(jnp.int32), own.shape)
         score = top_k_score(own, rivals, total, self.level)
-        score, labels = jnp.where(score > 0, score, 0), jnp.asarray(self.labels)
-        faults = first_reason(faults, (own < 0, Reason.BAD_ARGUMENT))
-        counts = own, rivals[:, 0], total, findings.totals
-        return make_certificate(noise, shape, labels, score, *counts, faults)
+        return make_certificate(
+            noise,
+            shape,
+            candidate=jnp.asarray(self.labels),
+            score=jnp.where(score > 0, score, 0),  # A NaN becomes 0 too.
+            count=own,
+            runner_up_count=rivals[:, 0],
+            num_samples=total,
+            votes=findings.totals,
+            faults=first_reason(faults, (own < 0, Reason.BAD_ARGUMENT)),
+        )
 
 
 @functools.partial(jax.jit, static_argnums=5)
 def _radius(
     votes: jax.Array, labels: jax.Array, total: jax.Array, noise: Noise, level: float, k: int
 ) -> jax.Array:
-    void = total - votes.sum(1, dtype=jnp.int32)
+    void = total - votes.sum(1, dtype=jnp.int32)  # The samples that voted for no class.
     # Float32 cannot overflow here. It finds the sums that int32 has wrapped round.
     possible = (votes >= 0).all(1) & (void >= 0) & (votes.astype(jnp.float32).sum(1) <= 2.0**31)
     own, rivals = _split(jnp.hstack([votes, void[:, None]]), labels, k)
@@ -224,5 +256,7 @@ def _radius(
 
 def _split(votes: jax.Array, labels: ArrayLike, k: int) -> tuple[jax.Array, jax.Array]:
     """The label's votes, or -1 if it is no class, and the `k` largest others, those of NaN too."""
-    chosen = jnp.pad(jax.nn.one_hot(labels, votes.shape[1] - 1, dtype=bool), [(0, 0), (0, 1)])
-    return jnp.where(chosen, votes, -1).max(1), jax.lax.top_k(jnp.where(chosen, 0, votes), k)[0]
+    is_label = jax.nn.one_hot(labels, votes.shape[1] - 1, dtype=bool)
+    is_label = jnp.pad(is_label, [(0, 0), (0, 1)])  # No label names the column of NaN.
+    rivals, _ = jax.lax.top_k(jnp.where(is_label, 0, votes), k)
+    return jnp.where(is_label, votes, -1).max(1), rivals

@@ -155,9 +155,13 @@ def test_a_temperature_reaches_the_weights_by_their_own_rules():
     def share(bias):
         rounded = bias + jax.lax.stop_gradient(jnp.round(bias) - bias)
         return sj.vote_shares(
-            KEY, lambda x: threshold(x + rounded), column(0.0, 0.0), sj.Gaussian(1.0),
-            num_samples=20_000, temperature=0.1,
-        )[:, 1].mean()  # fmt: skip
+            KEY,
+            lambda x: threshold(x + rounded),
+            column(0.0, 0.0),
+            sj.Gaussian(1.0),
+            num_samples=20_000,
+            temperature=0.1,
+        )[:, 1].mean()
 
     assert jax.jit(jax.grad(share))(1.2) == pytest.approx(stats.norm.pdf(1), abs=0.015)
 
@@ -199,14 +203,16 @@ REFUSED = {
     "keep": (lambda keep: radius_of(noise=sj.Ablation(keep)), "log_density"),
     "twice": (jax.grad(radius_of), "none of its own"),
     "keep in training": (
-        lambda k: sj.noisy_logits(KEY, threshold, ONE, sj.Ablation(k), num_samples=2).sum(), "jump"
+        lambda k: sj.noisy_logits(KEY, threshold, ONE, sj.Ablation(k), num_samples=2).sum(),
+        "jump",
     ),
     "quantile": (
         lambda x: sj.certify_quantile(KEY, jnp.sin, x * ONE, G, radius=0.1).lower.sum(),
         "vote_shares",
     ),
     "top k": (
-        lambda x: sj.certify_top_k(KEY, threshold, x * ONE, ZERO, G, k=1).radius[0], "vote_shares"
+        lambda x: sj.certify_top_k(KEY, threshold, x * ONE, ZERO, G, k=1).radius[0],
+        "vote_shares",
     ),
     "pixels": (
         lambda x: sj.certify_segmentation(
@@ -215,9 +221,10 @@ REFUSED = {
         "noisy_logits",
     ),
     "accuracy": (
-        lambda x: sj.certified_accuracy(sj.certify(KEY, threshold, x * ONE, G), ZERO, 0), "radius"
+        lambda x: sj.certified_accuracy(sj.certify(KEY, threshold, x * ONE, G), ZERO, 0),
+        "radius",
     ),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", REFUSED)

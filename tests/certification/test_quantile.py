@@ -63,9 +63,13 @@ def test_bad_options_are_refused(options):
 def test_an_interval_holds_integers_that_float32_cannot():
     values = np.int32([1_700_000_050, -1_700_000_050, 2**24 + 1, 2**31 - 1, 77])
     band = sj.certify_quantile(
-        KEY, lambda x: jnp.tile(values, (len(x), 1)), jnp.ones((1, 1)), sj.Gaussian(0.5),
-        radius=0.1, num_samples=100,
-    )  # fmt: skip
+        KEY,
+        lambda x: jnp.tile(values, (len(x), 1)),
+        jnp.ones((1, 1)),
+        sj.Gaussian(0.5),
+        radius=0.1,
+        num_samples=100,
+    )
     lower, upper = np.float64(band)[:, 0]
     assert np.all((lower <= values) & (values <= upper) & (upper - lower <= 3e-7 * np.abs(values)))
 
