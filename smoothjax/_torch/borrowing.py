@@ -1,4 +1,8 @@
-"""Using the caller's module, and giving it back as it was."""
+"""Using the caller's module, and giving it back as it was.
+
+A module may be too large to copy, so it is borrowed. Each context manager here changes one thing
+about it or about PyTorch for the length of a call, and then undoes that.
+"""
 
 import contextlib
 import threading
@@ -15,7 +19,8 @@ def evaluating(module: torch.nn.Module) -> Iterator[None]:
     """Puts the module in evaluation mode, and afterwards restores the mode of each layer."""
     with _LOCK:
         # A frozen TorchScript module has no mode.
-        modes = [(x, x.training) for x in module.modules() if hasattr(x, "training")]
+        layers = [layer for layer in module.modules() if hasattr(layer, "training")]
+        modes = [(layer, layer.training) for layer in layers]
         if not any(training for _, training in modes):
             yield
             return
@@ -31,7 +36,10 @@ def _set_modes(modes: list[tuple[torch.nn.Module, bool]]) -> None:
     for layer, training in modes:
         if layer.training != training:
             with contextlib.suppress(NotImplementedError):  # `torch.export` has fixed the mode.
-                layer.train() if training else layer.eval()
+                if training:
+                    layer.train()
+                else:
+                    layer.eval()
     for layer, training in modes:
         if layer.training != training:  # It has two parents, or it ignores those calls.
             layer.training = training
@@ -40,9 +48,11 @@ def _set_modes(modes: list[tuple[torch.nn.Module, bool]]) -> None:
 @contextlib.contextmanager
 def copied_buffers(module: torch.nn.Module) -> Iterator[None]:
     """Lets the module write to copies of its buffers, which are then dropped."""
+    # TorchScript's table of buffers is no dict, so it is read through `items`.
     held = [(layer._buffers, dict(layer._buffers.items())) for layer in module.modules()]
-    originals = {id(x): x for _, saved in held for x in saved.values() if x is not None}
-    copies = {address: x.clone() for address, x in originals.items()}
+    # Layers that share a buffer must share its copy.
+    originals = {id(buffer): buffer for _, saved in held for buffer in saved.values()}
+    copies = {key: buffer.clone() for key, buffer in originals.items() if buffer is not None}
     try:
         for buffers, saved in held:
             for name, buffer in saved.items():
@@ -50,7 +60,8 @@ def copied_buffers(module: torch.nn.Module) -> Iterator[None]:
         yield
     finally:
         for buffers, saved in held:
-            for name in dict(buffers.items()).keys() - saved.keys():
+            added = dict(buffers.items()).keys() - saved.keys()
+            for name in added:
                 del buffers[name]
             for name, buffer in saved.items():
                 buffers[name] = buffer

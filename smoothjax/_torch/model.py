@@ -1,4 +1,9 @@
-"""A PyTorch module as a function that JAX can trace and differentiate."""
+"""A PyTorch module as a function that JAX can trace and differentiate.
+
+While JAX traces a call, `trial.py` runs the module on two rows to learn the shape of its output.
+The traced code then holds a callback, the `Runner`, and a second one for the gradient. This file
+does not import PyTorch, so `import smoothjax` works without it.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -62,33 +67,43 @@ class TorchModel:
     _call: Callable[..., Any] | None
 
     def __call__(self, inputs: ArrayLike, context: Context = None) -> jax.Array:
-        from smoothjax._torch.trial import plan
+        from smoothjax._torch.trial import plan  # It imports PyTorch.
 
-        x, context = jnp.asarray(inputs), jax.tree.map(jnp.asarray, context)
-        if not x.ndim or (self._channels_last and x.ndim != 4):
+        batch = jnp.asarray(inputs)
+        context = jax.tree.map(jnp.asarray, context)
+        if not batch.ndim or (self._channels_last and batch.ndim != 4):
             axes = "[batch, height, width, channels]" if self._channels_last else "[batch, ...]"
             raise ForeignError(
                 f"With `channels_last={self._channels_last}` the inputs must be {axes}, "
-                f"but they have shape {x.shape}."
+                f"but they have shape {batch.shape}."
             )
-        x = as_float(x) if jnp.issubdtype(x.dtype, jnp.floating) else x
-        runner, shape = plan(self._module, self._call, self._channels_last, x, context)
-        result = jax.ShapeDtypeStruct((len(x), *shape), jnp.promote_types(x.dtype, jnp.float32))
-        if not len(x):
+        if jnp.issubdtype(batch.dtype, jnp.floating):
+            batch = as_float(batch)
+        runner, row_shape = plan(self._module, self._call, self._channels_last, batch, context)
+        dtype = jnp.promote_types(batch.dtype, jnp.float32)
+        result = jax.ShapeDtypeStruct((len(batch), *row_shape), dtype)
+        if not len(batch):
             return jnp.zeros_like(result)
 
         @jax.custom_vjp
-        def run(x: jax.Array, context: Context) -> jax.Array:
-            return _callback(runner, result)(x, context)
+        def run(batch: jax.Array, context: Context) -> jax.Array:
+            return _callback(runner, result)(batch, context)
+
+        def forward(batch: jax.Array, context: Context) -> tuple:
+            return run(batch, context), (batch, context)
 
         def backward(saved: tuple[jax.Array, Context], cotangent: jax.Array) -> tuple:
-            return _callback(runner, saved[0])(*saved, cotangent), None
+            batch, context = saved
+            return _callback(runner, batch)(batch, context, cotangent), None
 
-        run.defvjp(lambda *arguments: (run(*arguments), arguments), backward)
-        outputs = run(x, context)
+        run.defvjp(forward, backward)
+        outputs = run(batch, context)
+        if is_traced(outputs):
+            return outputs
         # JAX would return at once, while the module is still borrowed.
-        return outputs if is_traced(outputs) else outputs.block_until_ready()
+        return outputs.block_until_ready()
 
 
 def _callback(runner: Callable, result: jax.Array | jax.ShapeDtypeStruct) -> Callable:
+    """Calls the runner to fill an array like `result`. Under `vmap` it is called in a loop."""
     return buffer_callback(runner, result, vmap_method="sequential")

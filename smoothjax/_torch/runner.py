@@ -1,4 +1,8 @@
-"""The callback in which PyTorch runs a module on XLA's buffers."""
+"""The callback in which PyTorch runs a module on XLA's buffers.
+
+DLPack turns each buffer into a tensor without a copy. The module gets its own copy of the batch, in
+its type and order of axes, and its output is written into the buffer of the result.
+"""
 
 import contextlib
 import dataclasses
@@ -65,27 +69,35 @@ class Runner(Foreign):
             _on_stream(execution, result),
             copied_buffers(self.module) if self.writes_buffers else contextlib.nullcontext(),
         ):
-            target, x, context = jax.tree.map(torch.from_dlpack, (result, inputs, context))
+            target, batch, context = jax.tree.map(torch.from_dlpack, (result, inputs, context))
             if cotangent is None:
-                values = self.forward(x, context)
+                values = self.forward(batch, context)
             else:
-                values = self.backward(x, context, torch.from_dlpack(cotangent))
+                values = self.backward(batch, context, torch.from_dlpack(cotangent))
             target.copy_(_shaped(values, target.shape))
 
-    def forward(self, x: torch.Tensor, context: Context) -> torch.Tensor:
+    def forward(self, batch: torch.Tensor, context: Context) -> torch.Tensor:
         """The module's output. The batch and the result are in the caller's order of axes."""
-        arguments = [self._copy(x.movedim(3, 1) if self.channels_last else x, self.memory_format)]
+        if self.channels_last:
+            batch = batch.movedim(3, 1)
+        arguments = [self._copy(batch, self.memory_format)]
         if context is not None:
             arguments.append(jax.tree.map(self._copy, context))
-        output = _tensor_in(
-            self.module(*arguments) if self.call is None else self.call(self.module, *arguments)
-        )
-        return output.movedim(1, 3) if self.channels_last and output.ndim == 4 else output
+        if self.call is None:
+            output = _tensor_in(self.module(*arguments))
+        else:
+            output = _tensor_in(self.call(self.module, *arguments))
+        if self.channels_last and output.ndim == 4:  # Images, as from a denoiser.
+            return output.movedim(1, 3)
+        return output
 
-    def backward(self, x: torch.Tensor, context: Context, cotangent: torch.Tensor) -> torch.Tensor:
+    def backward(
+        self, batch: torch.Tensor, context: Context, cotangent: torch.Tensor
+    ) -> torch.Tensor:
         """Runs the module again, so that nothing is kept between callbacks. No `.grad` is set."""
-        output = _shaped(self.forward(x.requires_grad_(), context), cotangent.shape)
-        return torch.autograd.grad(output, x, cotangent.to(output, copy=True))[0]
+        output = _shaped(self.forward(batch.requires_grad_(), context), cotangent.shape)
+        (gradient,) = torch.autograd.grad(output, batch, cotangent.to(output, copy=True))
+        return gradient
 
     def fingerprint(self) -> bytes:
         """Hashes the weights without their names, which wrappers such as `torch.compile` change."""
@@ -105,15 +117,20 @@ class Runner(Foreign):
         self, tensor: torch.Tensor, memory_format: torch.memory_format = torch.contiguous_format
     ) -> torch.Tensor:
         """The module may change or keep what it is given, so it never gets XLA's own memory."""
-        usual = torch.int64 if tensor.dtype == torch.int32 else tensor.dtype
-        dtype = self.dtype if tensor.is_floating_point() else usual
+        dtype = tensor.dtype
+        if tensor.is_floating_point():
+            dtype = self.dtype
+        elif dtype == torch.int32:  # JAX's usual integers become PyTorch's.
+            dtype = torch.int64
         return tensor.to(self.device, dtype, copy=True, memory_format=memory_format)
 
 
 def constants(layer: torch.nn.Module) -> list[object]:
     """`torch.jit.freeze` turns weights into constants of the code, and removes the mode."""
-    frozen = isinstance(layer, torch.jit.ScriptModule) and not hasattr(layer, "training")
-    return list(layer.code_with_constants[1].const_mapping.values()) if frozen else []
+    if isinstance(layer, torch.jit.ScriptModule) and not hasattr(layer, "training"):
+        _, found = layer.code_with_constants
+        return list(found.const_mapping.values())
+    return []
 
 
 @contextlib.contextmanager

@@ -1,4 +1,9 @@
-"""A trial on two rows, which finds out what JAX must know of a module before it compiles."""
+"""A trial on two rows, which finds out what JAX must know of a module before it compiles.
+
+That is the shape of its output, the order in memory that it accepts, whether it writes to its
+buffers, how large its activations are, and how narrow its floats. The batch size and the audit
+depend on the last two. Mistakes show here, with PyTorch's own error, and not inside a callback.
+"""
 
 import contextlib
 import dataclasses
@@ -8,7 +13,7 @@ import re
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import torch
@@ -23,35 +28,56 @@ _DYNAMIC = re.compile(r"quantized::\w+_dynamic\(|aten::quantized_(lstm|gru)")
 _UNSEEN_GROWTH = 16  # TorchScript hides its activations. We assume this multiple of the input size.
 
 
+class Planned(NamedTuple):
+    """How to run a module, and the shape of one row of its output."""
+
+    runner: Runner
+    row_shape: tuple[int, ...]
+
+
 def plan(
     module: torch.nn.Module,
     call: Callable[..., Any] | None,
     channels_last: bool,
-    x: jax.Array,
+    batch: jax.Array,
     context: Context,
-) -> tuple[Runner, tuple[int, ...]]:
-    """How to run the module on such a batch, and the shape of one row of its output."""
+) -> Planned:
+    """Tries the module on rows like those of the batch."""
     _check_quantisation(module)
     tensors = [*module.parameters(), *module.buffers()] or _frozen_weights(module)
     device = _shared_device(tensors[0].device if tensors else None)
-    real = (weight.dtype for weight in module.parameters() if weight.is_floating_point())
-    runner = Runner(module, call, channels_last, str(device), next(real, torch.float32))
+    float_types = (weight.dtype for weight in module.parameters() if weight.is_floating_point())
+    runner = Runner(module, call, channels_last, str(device), next(float_types, torch.float32))
+
     # Convolutions follow their input's format and are faster with the channels last in memory, but
-    # `view` may then fail. A context is first filled with zeros, which are valid indices, and then
-    # with ones, which a length or a mask may need.
-    formats = [torch.channels_last] * (x.ndim == 4) + [torch.contiguous_format]
-    for fill, memory_format in itertools.product([0] if context is None else [0, 1], formats):
+    # `view` may then fail.
+    formats = [torch.contiguous_format]
+    if batch.ndim == 4:
+        formats.insert(0, torch.channels_last)
+    # A context is first filled with zeros, which are valid indices, and then with ones, which a
+    # length or a mask may need.
+    fills = [0] if context is None else [0, 1]
+    for fill, memory_format in itertools.product(fills, formats):
+        candidate = dataclasses.replace(runner, memory_format=memory_format)
         try:
-            return _try(dataclasses.replace(runner, memory_format=memory_format), x, context, fill)
+            return _try(candidate, batch, context, fill)
         except ForeignError:
             raise
         except Exception as error:
             failure = error
-    shape = (_ROWS, x.shape[3], *x.shape[1:3]) if channels_last else (_ROWS, *x.shape[1:])
-    message = f"The PyTorch module failed on a batch of shape {shape}."
-    if x.ndim == 4 and shape[1] > 4 >= min(shape[2:]):
-        message += f" Should `from_torch` have `channels_last={not channels_last}`?"
+    message = _describe_failure(batch.shape[1:], channels_last)
     raise ForeignError(f"{message} {type(failure).__name__}: {failure}") from failure
+
+
+def _describe_failure(row_shape: tuple[int, ...], channels_last: bool) -> str:
+    if channels_last:
+        height, width, channels = row_shape
+        row_shape = (channels, height, width)
+    message = f"The PyTorch module failed on a batch of shape {(_ROWS, *row_shape)}."
+    # Many channels and a very short side are what an image looks like with its axes mixed up.
+    if len(row_shape) == 3 and row_shape[0] > 4 >= min(row_shape[1:]):
+        message += f" Should `from_torch` have `channels_last={not channels_last}`?"
+    return message
 
 
 def _frozen_weights(module: torch.nn.Module) -> list[torch.Tensor]:
@@ -76,22 +102,26 @@ def _check_quantisation(module: torch.nn.Module) -> None:
             )
 
 
-def _try(
-    runner: Runner, x: jax.Array, context: Context, fill: int
-) -> tuple[Runner, tuple[int, ...]]:
+def _try(runner: Runner, batch: jax.Array, context: Context, fill: int) -> Planned:
+    """Runs the module on rows that hold only `fill`, and completes the runner from what it does."""
+
     def rows_like(array: jax.Array) -> torch.Tensor:
         shape = (_ROWS, *array.shape[1:]) if array.ndim else ()
         return torch.full(shape, fill, dtype=getattr(torch, array.dtype.name))
 
-    module, arguments = runner.module, jax.tree.map(rows_like, (x, context))
+    def first_row(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor[:1] if tensor.ndim else tensor
+
+    module = runner.module
+    arguments = jax.tree.map(rows_like, (batch, context))
     with evaluating(module), settled(runner.device, gradients=False), _uncompiled():
         originals = list(module.buffers())
         with copied_buffers(module):
             before = _versions(module)
             with _Meter(module) as meter:
                 output = runner.forward(*arguments)
-            if len(x) == 1:  # BatchNorm without running statistics takes no single row.
-                runner.forward(*jax.tree.map(lambda t: t[:1] if t.ndim else t, arguments))
+            if len(batch) == 1:  # BatchNorm without running statistics takes no single row.
+                runner.forward(*jax.tree.map(first_row, arguments))
             # BatchNorm's kernels write without counting a version.
             writes = _versions(module) != before or not all(map(_same, originals, module.buffers()))
     if output.shape[:1] != (_ROWS,):
@@ -99,25 +129,31 @@ def _try(
             f"The PyTorch module must return a row for each row of the batch, but for {_ROWS} rows "
             f"it returns shape {tuple(output.shape)}."
         )
+
     scripted = any(isinstance(layer, torch.jit.ScriptModule) for layer in module.modules())
-    return dataclasses.replace(
+    activation = meter.largest // _ROWS
+    if scripted:
+        activation = max(activation, _UNSEEN_GROWTH * math.prod(batch.shape[1:]))
+    runner = dataclasses.replace(
         runner,
         writes_buffers=writes,
         float_bits=_float_bits(runner, meter, scripted),
-        activation=max(meter.largest // _ROWS, scripted * _UNSEEN_GROWTH * math.prod(x.shape[1:])),
+        activation=activation,
         largest_weight=max((weight.numel() for weight in module.parameters()), default=0),
-    ), tuple(output.shape[1:])
+    )
+    return Planned(runner, tuple(output.shape[1:]))
 
 
 def _float_bits(runner: Runner, meter: "_Meter", scripted: bool) -> int | None:
     """TorchScript and subclasses of tensors hide their types, and a setting may narrow products."""
     if min(meter.bits, torch.finfo(runner.dtype).bits) < 32:
         return 16
-    settings = torch.backends.mkldnn.matmul, torch.backends.mkldnn.conv, torch.backends.mkldnn.rnn
-    rounds = runner.device != "cpu" or any(
-        x.fp32_precision not in ("none", "ieee") for x in settings
-    )
-    return None if scripted or rounds or meter.hidden else 32
+    onednn = torch.backends.mkldnn
+    precisions = {setting.fp32_precision for setting in (onednn.matmul, onednn.conv, onednn.rnn)}
+    may_round = runner.device != "cpu" or not precisions <= {"none", "ieee"}
+    if scripted or may_round or meter.hidden:
+        return None
+    return 32
 
 
 class _Meter(torch.overrides.TorchFunctionMode):
@@ -132,20 +168,29 @@ class _Meter(torch.overrides.TorchFunctionMode):
     def __init__(self, module: torch.nn.Module) -> None:
         super().__init__()
         tensors = [*module.parameters(), *module.buffers()]
-        self.weights = weakref.WeakValueDictionary({id(x): x for x in tensors})
-        self.largest, self.bits, self.hidden = 0, 32, False
+        # An entry goes when its tensor does, since another tensor may then get the same id.
+        self.weights = weakref.WeakValueDictionary({id(tensor): tensor for tensor in tensors})
+        self.largest = 0
+        self.bits = 32
+        self.hidden = False
 
     def __torch_function__(
         self, function: Callable, types: object, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
-        result = function(*args, **kwargs or {})
-        for x in _tensors([args, result]):
-            self.bits = min(self.bits, 8 * x.element_size()) if x.is_floating_point() else self.bits
-            self.hidden |= type(x) not in (torch.Tensor, torch.nn.Parameter)
-        if all(id(x) in self.weights for x in _tensors([*args, *(kwargs or {}).values()])):
-            self.weights.update({id(x): x for x in _tensors([result])})
+        kwargs = kwargs or {}
+        result = function(*args, **kwargs)
+        for tensor in _tensors([args, result]):
+            if tensor.is_floating_point():
+                self.bits = min(self.bits, 8 * tensor.element_size())
+            if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+                self.hidden = True
+
+        outputs = list(_tensors([result]))
+        operands = _tensors([*args, *kwargs.values()])
+        if all(id(tensor) in self.weights for tensor in operands):
+            self.weights.update({id(tensor): tensor for tensor in outputs})
         else:
-            self.largest = max([self.largest, *(x.numel() for x in _tensors([result]))])
+            self.largest = max([self.largest, *(tensor.numel() for tensor in outputs)])
         return result
 
 
@@ -159,10 +204,11 @@ def _tensors(values: Iterable[object]) -> Iterator[torch.Tensor]:
 
 def _versions(module: torch.nn.Module) -> list[tuple[int, int]]:
     """Changes when a buffer is replaced or written to, even with the values that it had."""
-    return [(id(x), 0 if x.is_inference() else x._version) for x in module.buffers()]
+    return [(id(each), 0 if each.is_inference() else each._version) for each in module.buffers()]
 
 
 def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """`torch.equal` takes no sparse tensors, so only their versions are compared."""
     return first.layout != torch.strided or torch.equal(first, second)
 
 
