@@ -19,7 +19,7 @@ from smoothjax._certification.segmentation import Segmentation, certify_segmenta
 from smoothjax._certification.sets import Calibration, calibrate_sets, predict_sets
 from smoothjax._certification.shares import vote_shares
 from smoothjax._certification.statistics import radius_from_counts, samples_needed
-from smoothjax._certification.stopping import StopAtRadii, StopWithin
+from smoothjax._certification.stopping import Stop, StopAtRadii, StopWithin
 from smoothjax._certification.top_k import certify_top_k, top_k_radius
 from smoothjax._explore.explore import explore
 from smoothjax._hub.classifier import from_transformers
@@ -40,6 +40,7 @@ from smoothjax._sampling.question import Reason
 from smoothjax._torch.model import from_torch
 from smoothjax._training.adversarial import catrs_loss, smoothmix_loss
 from smoothjax._training.attack import attack, boundary_shift
+from smoothjax._training.augment import crop_and_flip
 from smoothjax._training.fit import fit
 from smoothjax._training.losses import (
     consistency_loss,
@@ -48,8 +49,9 @@ from smoothjax._training.losses import (
     soft_radius,
     soft_radius_loss,
 )
-from smoothjax._training.noisy import crop_and_flip, noisy_logits
+from smoothjax._training.noisy import noisy_logits
 from smoothjax._training.parts import TrainState
+from smoothjax._training.protocols import TrainStep
 from smoothjax._training.recipe import Recipe
 from smoothjax._training.target import Target
 from smoothjax._version import __version__
@@ -72,10 +74,12 @@ __all__ = [
     "Recipe",
     "Run",
     "Segmentation",
+    "Stop",
     "StopAtRadii",
     "StopWithin",
     "Target",
     "TrainState",
+    "TrainStep",
     "Uniform",
     "__version__",
     "attack",

@@ -29,9 +29,9 @@ from smoothjax._noise.base import Noise
 from smoothjax._program.foreign import is_torch_module
 from smoothjax._training.adversarial import catrs_loss, smoothmix_loss
 from smoothjax._training.attack import attack
+from smoothjax._training.augment import crop_and_flip
 from smoothjax._training.fit import fit
 from smoothjax._training.losses import consistency_loss, gaussian_loss, macer_loss, soft_radius_loss
-from smoothjax._training.noisy import crop_and_flip
 from smoothjax._training.state import stored_version
 from smoothjax._training.target import Target
 from smoothjax._validation import Numbers

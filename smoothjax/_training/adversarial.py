@@ -1,4 +1,8 @@
-"""Losses that search for adversarial inputs, and so take the model instead of its logits."""
+"""Losses that search for adversarial inputs, and so take the model instead of its logits.
+
+Each follows its paper and its authors' code. The search runs a copy of the model in evaluation
+mode, and only the passes that the loss is taken on run in training mode.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +13,9 @@ from smoothjax._data.intake import admitted
 from smoothjax._noise.base import Noise
 from smoothjax._program.modules import Model
 from smoothjax._sampling.keys import as_key, fold_in, input_keys
-from smoothjax._training.attack import attack, length_of, unit_vectors
+from smoothjax._training.attack import attack, into_ball, unit_vectors
 from smoothjax._training.losses import checked
-from smoothjax._training.noisy import Noised, frozen_logits, logits_of, noisy_copies
+from smoothjax._training.noisy import Noised, logits_of, noisy_copies
 from smoothjax._validation import Context, check_count, check_inputs, check_positive
 
 
@@ -59,25 +63,40 @@ def smoothmix_loss(
 
     def walk(steps: int) -> jax.Array:
         return attack(
-            key, model, start, labels, noise, radius=steps * step_size, step_size=step_size,
-            num_steps=steps, num_samples=num_samples, clip=clip, context=context,
-        )  # fmt: skip
+            key,
+            model,
+            start,
+            labels,
+            noise,
+            radius=steps * step_size,  # So the ball never holds it back.
+            step_size=step_size,
+            num_steps=steps,
+            num_samples=num_samples,
+            clip=clip,
+            context=context,
+        )
 
-    def log_softmax(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        logits = Noised.of(key, model, x, noise, num_samples, context).logits(x)
+    def log_softmax_at(points: jax.Array) -> tuple[jax.Array, jax.Array]:
+        logits = Noised.of(key, model, points, noise, num_samples, context).logits(points)
         logits, is_label = checked(logits, labels, 1, "smoothmix_loss")
         return jax.nn.log_softmax(logits), is_label
 
     far = walk(check_count("num_steps", num_steps))
-    near = start + strength * (walk(1) - start) if one_step else start
-    share = _uniform(key, len(start), 1) / 2
-    log_p, is_label = log_softmax(near)
-    log_mixed, _ = log_softmax(near + share.reshape(-1, *[1] * (start.ndim - 1)) * (far - near))
-    mean = jnp.exp(log_p).mean(1)
-    mixture = (1 - share) * mean + share / mean.shape[1]
-    right = mean.argmax(1) == is_label[:, 0].argmax(1)
-    mixing = jnp.where(right, _divergence(mixture, log_mixed).mean(1), 0)
-    return -log_p.sum(-1, where=is_label).mean(1) + strength * weight * mixing
+    near = start
+    if one_step:
+        near = start + strength * (walk(1) - start)
+    share = _uniform(key, len(start), 1) / 2  # Of the way from `near` to `far`.
+    log_p, is_label = log_softmax_at(near)
+    between = near + share.reshape(-1, *[1] * (start.ndim - 1)) * (far - near)
+    log_between, _ = log_softmax_at(between)
+
+    mean_softmax = jnp.exp(log_p).mean(1)
+    num_classes = mean_softmax.shape[1]
+    mixture = (1 - share) * mean_softmax + share / num_classes
+    is_right = mean_softmax.argmax(1) == is_label[:, 0].argmax(1)
+    mixing = jnp.where(is_right, _divergence(mixture, log_between).mean(1), 0)
+    cross_entropy = -log_p.sum(-1, where=is_label).mean(1)
+    return cross_entropy + strength * weight * mixing
 
 
 def catrs_loss(
@@ -121,48 +140,57 @@ def catrs_loss(
     start = check_inputs(admitted(model, inputs))
     copies = noisy_copies(key, start, noise, num_samples)
     logits, is_label = checked(logits_of(model, copies, context), labels, 1, "catrs_loss")
-    guide = logits if teacher is None else frozen_logits(teacher, copies, context)
-    soft = jax.lax.stop_gradient(jax.nn.softmax(guide.astype(logits.dtype)).mean(1))
-    worst = _worst_noise(model, start, copies, soft, radius, num_steps, context)
+
+    guide = logits if teacher is None else logits_of(teacher, copies, context, frozen=True)
+    soft_labels = jax.lax.stop_gradient(jax.nn.softmax(guide.astype(logits.dtype)).mean(1))
+    worst = _worst_copies(model, start, copies, soft_labels, radius, num_steps, context)
     log_worst = jax.nn.log_softmax(logits_of(model, worst, context).astype(logits.dtype))
 
-    right = (logits.argmax(-1) == is_label.argmax(-1)).mean(1, keepdims=True)
-    kept = jnp.maximum((_uniform(key, len(start), num_samples) < right).sum(1), 1)
+    share_right = (logits.argmax(-1) == is_label.argmax(-1)).mean(1, keepdims=True)
+    binomial = (_uniform(key, len(start), num_samples) < share_right).sum(1)
+    num_kept = jnp.maximum(binomial, 1)
     entropies = jnp.sort(-jax.nn.log_softmax(logits).sum(-1, where=is_label), 1)
-    easiest = jnp.where(np.arange(num_samples)[None] < kept[:, None], entropies, 0).mean(1)
-    return easiest + weight * jnp.where(kept == num_samples, _divergence(soft, log_worst).max(1), 0)
+    is_kept = np.arange(num_samples)[None] < num_kept[:, None]
+    easiest = jnp.where(is_kept, entropies, 0).mean(1)
+    hardest = jnp.where(num_kept == num_samples, _divergence(soft_labels, log_worst).max(1), 0)
+    return easiest + weight * hardest
 
 
-def _worst_noise(
+def _worst_copies(
     model: Model,
     inputs: jax.Array,
     copies: jax.Array,
-    soft: jax.Array,
+    soft_labels: jax.Array,
     radius: float,
     num_steps: int,
     context: Context,
 ) -> jax.Array:
     """Copies near the given ones, on which the model is furthest from the soft labels."""
-    steps = check_count("num_steps", num_steps)
+    num_steps = check_count("num_steps", num_steps)
     inputs, copies = jax.lax.stop_gradient((inputs, copies))
+    # Each copy's noise is a row, and moves on its own.
     first = (copies - inputs[:, None]).reshape(copies.shape[0] * copies.shape[1], -1)
-    mean, spread = first.mean(1, keepdims=True), first.std(1, keepdims=True)
+    first_mean = first.mean(1, keepdims=True)
+    first_spread = first.std(1, keepdims=True)
 
-    def place(offsets: jax.Array) -> jax.Array:
+    def copies_with(offsets: jax.Array) -> jax.Array:
         return inputs[:, None] + offsets.reshape(copies.shape)
 
-    def distance(offsets: jax.Array) -> jax.Array:
-        logits = frozen_logits(model, place(offsets), context).astype(soft.dtype)
-        return _divergence(soft, jax.nn.log_softmax(logits)).sum()
+    def total_divergence(offsets: jax.Array) -> jax.Array:
+        logits = logits_of(model, copies_with(offsets), context, frozen=True)
+        log_q = jax.nn.log_softmax(logits.astype(soft_labels.dtype))
+        return _divergence(soft_labels, log_q).sum()
 
     offsets = first
-    for _ in range(steps):
-        delta = offsets - first + 2 * radius / steps * unit_vectors(jax.grad(distance)(offsets))
-        length = length_of(delta)
-        offsets = first + delta * jnp.where(length > radius, radius / length, 1)
-        centred, now = offsets - offsets.mean(1, keepdims=True), offsets.std(1, keepdims=True)
-        offsets = mean + centred * spread / jnp.where(now > 0, now, 1)
-    return jax.lax.stop_gradient(place(offsets))
+    stride = 2 * radius / num_steps
+    for _ in range(num_steps):
+        delta = offsets - first + stride * unit_vectors(jax.grad(total_divergence)(offsets))
+        offsets = first + into_ball(delta, radius)
+        # The moved noise keeps the mean and the spread that it was drawn with.
+        centred = offsets - offsets.mean(1, keepdims=True)
+        spread = offsets.std(1, keepdims=True)
+        offsets = first_mean + centred * first_spread / jnp.where(spread > 0, spread, 1)
+    return jax.lax.stop_gradient(copies_with(offsets))
 
 
 def _divergence(p: jax.Array, log_q: jax.Array) -> jax.Array:

@@ -1,4 +1,10 @@
-"""Moving inputs towards the decision boundary of the smoothed classifier."""
+"""Moving inputs towards the decision boundary of the smoothed classifier.
+
+`attack` takes many steps of projected gradient ascent, to fool the classifier. `boundary_shift`
+takes one step of a length that it estimates, which is cheap enough for every step of training.
+"""
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +17,10 @@ from smoothjax._training.losses import checked, leads
 from smoothjax._training.noisy import Noised
 from smoothjax._validation import Context, as_float, check_count, check_inputs, check_positive
 
-_SHARE, _HEAD_START = 0.6, 0.8  # Chosen on Fashion-MNIST's validation images, at sigma = 0.5.
+# `boundary_shift` moves an input by this share of its soft radius, and by this many standard
+# deviations more. Both were chosen on Fashion-MNIST's validation images, at sigma = 0.5.
+_SHARE = 0.6
+_HEAD_START = 0.8
 _WIDEST_SPREAD = 16.0  # Of the label's lead. Beyond it, each softmax is 0 or 1 and has no gradient.
 
 
@@ -54,28 +63,39 @@ def attack(
     """
     start = jax.lax.stop_gradient(check_inputs(admitted(model, inputs)))
     noised = Noised.of(key, model, start, noise, num_samples, context).frozen()
-    reach, steps = _per_input("radius", radius, start), check_count("num_steps", num_steps)
-    stride = 2 * reach / steps if step_size is None else _per_input("step_size", step_size, start)
+    reach = _per_input("radius", radius, start)
+    num_steps = check_count("num_steps", num_steps)
+    if step_size is None:
+        stride = 2 * reach / num_steps
+    else:
+        stride = _per_input("step_size", step_size, start)
 
     def odds_against(delta: jax.Array) -> jax.Array:
-        """Rises and falls with minus the label's probability, but does not saturate."""
-        logits, is_label = checked(noised.logits(start + delta), labels, 1, "attack")
-        spread = jax.lax.stop_gradient(leads(logits, is_label)).std(1)[:, None, None]
-        log_p = jax.nn.log_softmax(logits / jnp.maximum(spread / _WIDEST_SPREAD, 1))
-        rest, own = (jax.nn.logsumexp(log_p, (1, 2), where=mask) for mask in (~is_label, is_label))
-        return jnp.sum(rest - own)
+        return _log_odds_against(noised.logits(start + delta), labels)
 
     delta = jnp.zeros_like(start)
-    for _ in range(steps):
+    # A Python loop, since on a CPU the gradient of a convolution is many times slower in a `scan`.
+    for _ in range(num_steps):
         delta = delta + stride * unit_vectors(jax.grad(odds_against)(delta))
-        length = length_of(delta)
-        delta = jax.lax.stop_gradient(delta * jnp.where(length > reach, reach / length, 1))
+        delta = jax.lax.stop_gradient(into_ball(delta, reach))
         if clip is not None:  # An input that starts outside the range is not pulled into it.
-            low, high = jnp.minimum(clip[0] - start, 0), jnp.maximum(clip[1] - start, 0)
-            delta = jnp.clip(delta, low, high)
+            low, high = clip
+            delta = jnp.clip(delta, jnp.minimum(low - start, 0), jnp.maximum(high - start, 0))
+
     # Rounding the sum may overshoot and leave the ball. Without the barrier, XLA cancels `start`.
     moved = jax.lax.optimization_barrier(start + delta)
-    return jnp.where(jnp.abs(moved - start) > jnp.abs(delta), jnp.nextafter(moved, start), moved)
+    overshoots = jnp.abs(moved - start) > jnp.abs(delta)
+    return jnp.where(overshoots, jnp.nextafter(moved, start), moved)
+
+
+def _log_odds_against(logits: jax.Array, labels: ArrayLike) -> jax.Array:
+    """Rises and falls with minus the label's probability, but does not saturate."""
+    logits, is_label = checked(logits, labels, 1, "attack")
+    spread = jax.lax.stop_gradient(leads(logits, is_label)).std(1)[:, None, None]
+    log_p = jax.nn.log_softmax(logits / jnp.maximum(spread / _WIDEST_SPREAD, 1))
+    log_others = jax.nn.logsumexp(log_p, (1, 2), where=~is_label)
+    log_label = jax.nn.logsumexp(log_p, (1, 2), where=is_label)
+    return jnp.sum(log_others - log_label)
 
 
 def boundary_shift(
@@ -108,9 +128,21 @@ def boundary_shift(
     """
     check_positive("max_shift", max_shift, or_zero=True)
     start = jax.lax.stop_gradient(check_inputs(admitted(model, inputs)))
-    z, outwards = locate_boundary(key, model, start, labels, noise, context, num_samples)
-    distance = jnp.clip(_SHARE * z + _HEAD_START, 0, max_shift)
-    return jax.lax.stop_gradient(start - distance * outwards)
+    boundary = locate_boundary(key, model, start, labels, noise, context, num_samples)
+    distance = jnp.clip(_SHARE * boundary.distance + _HEAD_START, 0, max_shift)
+    return jax.lax.stop_gradient(start - distance * boundary.outwards)
+
+
+class Boundary(NamedTuple):
+    """To first order, the boundary is at `start - distance * outwards`.
+
+    Attributes:
+        distance: Each input's soft radius in standard deviations, with the axes of the inputs.
+        outwards: A step away from the boundary, one standard deviation of the noise long.
+    """
+
+    distance: jax.Array
+    outwards: jax.Array
 
 
 def locate_boundary(
@@ -121,33 +153,41 @@ def locate_boundary(
     noise: Noise,
     context: Context,
     num_samples: int,
-) -> tuple[jax.Array, jax.Array]:
-    """Each input's soft radius `z`, and a step `outwards` of one standard deviation of the noise.
-
-    To first order, the boundary is at `start - z * outwards`.
-    """
+) -> Boundary:
+    """Estimates where each input's boundary is, from the label's lead and its gradient."""
     noised = Noised.of(key, model, start, noise, num_samples, context).frozen()
 
-    def total_lead(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        lead = leads(*checked(noised.logits(x), labels, 1, "boundary_shift")).mean(1)
+    def total_lead(inputs: jax.Array) -> tuple[jax.Array, jax.Array]:
+        logits, is_label = checked(noised.logits(inputs), labels, 1, "boundary_shift")
+        lead = leads(logits, is_label).mean(1)
         return lead.sum(), lead
 
     gradient, lead = jax.grad(total_lead, has_aux=True)(start)
+    # In units of the noise, the length of the gradient is the lead's standard deviation.
     slope = noise.stretch(gradient)
     direction = unit_vectors(slope)
     spread = jnp.sum(slope * direction, range(1, start.ndim), keepdims=True)
-    return lead.reshape(spread.shape) / jnp.where(spread > 0, spread, 1), noise.stretch(direction)
+    distance = lead.reshape(spread.shape) / jnp.where(spread > 0, spread, 1)
+    return Boundary(distance, noise.stretch(direction))
 
 
 def _per_input(name: str, value: ArrayLike, inputs: jax.Array) -> jax.Array:
+    """A length for all inputs or for each, shaped to broadcast against them."""
     check_positive(name, value, or_zero=True)
-    if (array := as_float(value)).shape not in ((), inputs.shape[:1]):
+    array = as_float(value)
+    if array.shape not in ((), inputs.shape[:1]):
         raise ValueError(f"`{name}` must be a scalar or one for each input, not {array.shape}.")
     return array.reshape(-1, *[1] * (inputs.ndim - 1))
 
 
-def length_of(x: jax.Array) -> jax.Array:
-    return jnp.sqrt(jnp.square(x).sum(range(1, x.ndim), keepdims=True))
+def into_ball(deltas: jax.Array, radius: ArrayLike) -> jax.Array:
+    """Shortens each row that is longer than the radius."""
+    lengths = _lengths(deltas)
+    return deltas * jnp.where(lengths > radius, radius / lengths, 1)
+
+
+def _lengths(rows: jax.Array) -> jax.Array:
+    return jnp.sqrt(jnp.square(rows).sum(range(1, rows.ndim), keepdims=True))
 
 
 def unit_vectors(gradient: jax.Array) -> jax.Array:
@@ -155,4 +195,4 @@ def unit_vectors(gradient: jax.Array) -> jax.Array:
     gradient = jax.lax.stop_gradient(gradient)
     largest = jnp.abs(gradient).max(range(1, gradient.ndim), keepdims=True)
     gradient = gradient / jnp.where(largest > 0, largest, 1)
-    return gradient / jnp.maximum(length_of(gradient), 1)
+    return gradient / jnp.maximum(_lengths(gradient), 1)

@@ -1,4 +1,8 @@
-"""Turns every kind of training data into epochs of batches."""
+"""Turns every kind of training data into epochs of batches.
+
+Data that can be read in any order gets a `ShuffledFeed`, and an iterable of batches a `LoaderFeed`.
+Both can start at any epoch, so that a training resumes with the batches it would have had.
+"""
 
 import dataclasses
 import itertools
@@ -50,10 +54,13 @@ class ShuffledFeed:
         if len(data) < devices:
             raise ValueError(f"`inputs` must have at least {devices} rows, not {len(data)}.")
         if size is None:
-            size = devices * math.ceil(min(max(len(data) // 32, 16), 128) / devices)
+            suited = min(max(len(data) // 32, 16), 128)  # A small data set needs steps too.
+            size = devices * math.ceil(suited / devices)
         if check_count("batch_size", size) % devices:
             raise ValueError(f"`batch_size` must be a multiple of the mesh's {devices} devices.")
-        self.known, self.num_inputs, self._seed = data, len(data), seed
+        self.known = data
+        self.num_inputs = len(data)
+        self._seed = seed
         self.size = min(int(size), len(data) - len(data) % devices)
         self.steps = len(data) // self.size
         self.settings = {"steps_per_epoch": None, "num_inputs": None}
@@ -74,18 +81,23 @@ class LoaderFeed:
     def __init__(
         self, loader: Iterable[object], steps: int | None, num_inputs: int | None, integers: bool
     ) -> None:
-        if steps is None and (steps := count_batches(loader)) is None:
+        if steps is None:
+            steps = count_batches(loader)
+        if steps is None:
             raise TypeError("`inputs` has no length, so pass `steps_per_epoch`.")
         self.steps = check_count("steps_per_epoch", steps)
         self.num_inputs = None if num_inputs is None else check_count("num_inputs", num_inputs)
         self.settings = {"steps_per_epoch": self.steps, "num_inputs": self.num_inputs}
         loaded = read_batches(_repeated(loader), integers)
-        self.known, _ = first = next(loaded)
-        self.size, self._loaded = len(self.known), itertools.chain([first], loaded)
+        first = next(loaded)
+        self.known, _ = first
+        self.size = len(self.known)
+        self._loaded = itertools.chain([first], loaded)  # An iterator cannot give it again.
 
     def batches(self, epochs: range, logits: Shape) -> Iterator[Minibatch]:
         """Those of earlier epochs are read and passed over."""
-        start, stop = epochs.start * self.steps, epochs.stop * self.steps
+        start = epochs.start * self.steps
+        stop = epochs.stop * self.steps
         for examples, index in itertools.islice(self._loaded, start, stop):
             batch = examples.checked(logits).take(np.arange(len(examples)))
             yield batch._replace(positions=self._positions(index, len(examples)))
@@ -108,25 +120,31 @@ class LoaderFeed:
 
 def describe_examples(data: Examples) -> dict[str, str | None]:
     """Digests, read in pieces. State files store them, so what they cover must never change."""
-    x, labels, context = data.inputs, data.labels, jax.tree.leaves(data.context)
-    pieces = np.array_split(np.arange(len(x)), len(x) // 1024 + 1)
-    if isinstance(x, Items):  # Reading all could take hours. Random inputs get no digest.
-        rows = np.unique(np.linspace(0, len(x) - 1, _WITNESSES).astype(int))
-        first, again = digest([x[rows]]), digest([x[rows]])
-        inputs = f"{x.shape} {first if first == again else 'random'}"
-        labels = labels if x.labelled else labels[rows]
+    inputs = data.inputs
+    labels = data.labels
+    pieces = np.array_split(np.arange(len(inputs)), len(inputs) // 1024 + 1)
+    if isinstance(inputs, Items):  # Reading all could take hours.
+        rows = np.unique(np.linspace(0, len(inputs) - 1, _WITNESSES).astype(int))
+        first = digest([inputs[rows]])
+        is_random = digest([inputs[rows]]) != first  # As with a transform that crops at random.
+        inputs_digest = f"{inputs.shape} {'random' if is_random else first}"
+        if not inputs.labelled:
+            labels = labels[rows]
     else:
-        inputs = digest(x[rows] for rows in pieces)
-    parts = (to_numpy(array)[rows] for array in context for rows in pieces)
+        inputs_digest = digest(inputs[rows] for rows in pieces)
+
+    context = jax.tree.leaves(data.context)
+    context_pieces = (to_numpy(array)[rows] for array in context for rows in pieces)
     return {
-        "inputs": inputs,
+        "inputs": inputs_digest,
         "labels": digest([labels.astype(np.float32 if is_soft(labels) else np.int64)]),
-        "context": digest(parts) if context else None,
+        "context": digest(context_pieces) if context else None,
         "sample_weights": None if data.sample_weights is None else digest([data.sample_weights]),
     }
 
 
 def _repeated(loader: Iterable[object]) -> Iterator[object]:
+    """The loader's batches for ever. `itertools.cycle` would keep them all, in one order."""
     while True:
         empty = True
         for batch in loader:

@@ -1,4 +1,8 @@
-"""A training loop around the step of a `Recipe`."""
+"""A training loop around the step of a `Recipe`.
+
+`fit` checks all that it can before the first step: the data, the model, the memory, the held-out
+inputs and any stored state. Then each epoch runs its steps, stores the state and reports.
+"""
 
 import contextlib
 import dataclasses
@@ -122,15 +126,14 @@ def fit(
             f"`model` must be a Flax NNX module, not {type(model).__name__}. For any other, write "
             "a loop with `Recipe`, or a step with `noisy_logits` and `soft_radius_loss`."
         )
-    recipe = dataclasses.replace(noise if isinstance(noise, Recipe) else Recipe(noise), **fields)
-    epochs, integers = check_count("epochs", epochs), recipe.noise.accepts_integer_inputs
+    recipe = _recipe(noise, fields)
+    epochs = check_count("epochs", epochs)
     with jax.set_mesh(None):
         seed = to_numpy(one_seed(key))
-        noise, target = jax.tree.map(off_mesh, (recipe.noise, recipe.target_radius))
-        recipe = dataclasses.replace(recipe, noise=noise, target_radius=target)
     layout = Layout.around(nnx.state(model), mesh)
 
     feed: Feed
+    integers = recipe.noise.accepts_integer_inputs
     if is_loader(inputs):
         refuse_beside_loader(
             labels=labels, context=context, sample_weights=sample_weights, batch_size=batch_size
@@ -142,37 +145,41 @@ def fit(
         inputs = in_model_order(model, inputs)
         data = training_examples(inputs, labels, context, sample_weights, integers=integers)
         feed = ShuffledFeed(data, seed, batch_size, mesh.size if mesh else 1)
-    recipe, together = _with_steps(recipe, epochs, feed.steps), spans_processes(layout.mesh)
+    recipe = _with_steps(recipe, epochs, feed.steps)
+
+    # The settings hold digests of all the data, so they are worked out only if they are needed.
+    settings: dict[str, object] = {}
+    together = spans_processes(layout.mesh)
     if together:
         state_path = broadcast(None if state_path is None else str(state_path))
-    settings = _describe(recipe, seed, epochs, feed) if together or state_path is not None else {}
-    if together:
+        settings = _describe(recipe, seed, epochs, feed)
         texts = {name: repr(value) for name, value in settings.items()}
         check_same_everywhere(layout.mesh, model=nnx.state(model), **texts)
+    elif state_path is not None:
+        settings = _describe(recipe, seed, epochs, feed)
+
     check_fits(_least_memory(feed, recipe, layout), layout.mesh)
     layout, traced = try_model(model, feed.known, recipe.noise, layout)
-    logits = traced.output.shape[1:]
-    feed.known = feed.known.checked(logits)
+    logits_shape = traced.output.shape[1:]
+    feed.known = feed.known.checked(logits_shape)
     held_out = None
     if validation is not None:
-        if isinstance(validation, tuple) and validation:
-            validation = (in_model_order(model, validation[0]), *validation[1:])
-        held_out = HeldOut(validation, validation_samples, recipe, seed, mesh)
-        held_out.check(model, layout, feed.known.context, logits)
+        held_out = HeldOut(validation, model, validation_samples, recipe, seed, mesh)
+        held_out.check(model, layout, feed.known.context, logits_shape)
 
     trainer = Trainer(model, traced, recipe, seed, layout, feed.num_inputs, wrt)
-    first, file = 0, None
     with contextlib.ExitStack() as stack:
+        file = None
+        epochs_done = 0
         if state_path is not None:
-            with jax.set_mesh(None):
-                settings["frozen weights"] = digest(trainer.frozen) if trainer.frozen else None
-            step = trainer.step_digest(feed.known.take(np.arange(feed.size)))
-            file = StateFile(state_path, epochs, settings, trainer.state, step, together)
-            first, trainer.state = stack.enter_context(file).restore()
-        done, total = first * feed.steps, epochs * feed.steps
-        bar = stack.enter_context(progress_bar(progress, "step", total, done))
-        batches = feed.batches(range(first, epochs), logits)
-        for epoch in range(first, epochs):
+            file = _state_file(state_path, epochs, settings, trainer, feed, together)
+            epochs_done, trainer.state = stack.enter_context(file).restore()
+        bar = stack.enter_context(
+            progress_bar(progress, "step", epochs * feed.steps, epochs_done * feed.steps)
+        )
+        remaining = range(epochs_done, epochs)
+        batches = feed.batches(remaining, logits_shape)
+        for epoch in remaining:
             summary = _run_epoch(trainer, batches, epoch, feed.steps, bar.update)
             if file is not None:
                 file.save(epoch + 1, trainer.state)
@@ -182,6 +189,34 @@ def fit(
             if on_epoch is not None:
                 on_epoch(trainer.model(), summary)
     return trainer.model()
+
+
+def _recipe(noise: Noise | Recipe, fields: RecipeFields) -> Recipe:
+    """The recipe with the caller's fields. Its numbers are on no mesh, so any step can use them."""
+    given = noise if isinstance(noise, Recipe) else Recipe(noise)
+    recipe = dataclasses.replace(given, **fields)
+    with jax.set_mesh(None):
+        return dataclasses.replace(
+            recipe,
+            noise=jax.tree.map(off_mesh, recipe.noise),
+            target_radius=jax.tree.map(off_mesh, recipe.target_radius),
+        )
+
+
+def _state_file(
+    path: PathLike,
+    epochs: int,
+    settings: dict[str, object],
+    trainer: Trainer,
+    feed: Feed,
+    together: bool,
+) -> StateFile:
+    """The file of this training, which is told all that a resuming call must match."""
+    with jax.set_mesh(None):
+        frozen_digest = digest(trainer.frozen) if trainer.frozen else None
+    step_digest = trainer.step_digest(feed.known.take(np.arange(feed.size)))
+    settings = settings | {"frozen weights": frozen_digest}
+    return StateFile(path, epochs, settings, trainer.state, step_digest, together)
 
 
 def _run_epoch(
@@ -206,7 +241,8 @@ def _run_epoch(
         behind = metrics
         tick()
     add(behind)
-    return {"epoch": epoch + 1} | {name: total / steps for name, total in totals.items()}
+    means = {name: total / steps for name, total in totals.items()}
+    return {"epoch": epoch + 1} | means
 
 
 def _with_steps(recipe: Recipe, epochs: int, steps: int) -> Recipe:
@@ -225,7 +261,6 @@ def _with_steps(recipe: Recipe, epochs: int, steps: int) -> Recipe:
 
 def _describe(recipe: Recipe, seed: np.ndarray, epochs: int, feed: Feed) -> dict[str, object]:
     """What a resuming call, or another process, must match. Functions are compared elsewhere."""
-    numbers = {name: getattr(recipe, name) for name in ("average", "learning_rate")}
     return {
         "epochs": epochs,
         "batch_size": feed.size,
@@ -233,7 +268,8 @@ def _describe(recipe: Recipe, seed: np.ndarray, epochs: int, feed: Feed) -> dict
         "noise": describe(recipe.noise),
         "key": digest([seed]),
         "target_radius": describe(recipe._target),
-        **{name: None if value is None else float(value) for name, value in numbers.items()},
+        "average": None if recipe.average is None else float(recipe.average),
+        "learning_rate": None if recipe.learning_rate is None else float(recipe.learning_rate),
         **feed.settings,
         **describe_examples(feed.known),
     }
@@ -241,6 +277,9 @@ def _describe(recipe: Recipe, seed: np.ndarray, epochs: int, feed: Feed) -> dict
 
 def _least_memory(feed: Feed, recipe: Recipe, layout: Layout) -> int:
     """The bytes of a batch's noisy copies and of a target's memory, known before any is made."""
+    devices = layout.mesh.size if layout.mesh else 1
     copies = feed.size * recipe.num_samples * math.prod(feed.known.inputs.shape[1:])
-    remembered = 2 * (feed.num_inputs or 0) if recipe._target else 0
-    return 4 * (copies // (layout.mesh.size if layout.mesh else 1) + remembered)
+    entries = copies // devices
+    if recipe._target is not None and feed.num_inputs is not None:
+        entries += 2 * feed.num_inputs  # Each device holds the whole memory.
+    return entries * np.dtype(np.float32).itemsize

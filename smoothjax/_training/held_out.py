@@ -1,4 +1,8 @@
-"""Certified accuracy on held-out data, while a model trains."""
+"""Certified accuracy on held-out data, while a model trains.
+
+The engine counts the votes for each input's label, in a phase of its own, and the usual bound turns
+them into radii. The inputs are read in chunks, so they may stay on a disk.
+"""
 
 import contextlib
 import dataclasses
@@ -12,6 +16,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from smoothjax._bounds.binomial import lower_score
+from smoothjax._data.intake import in_model_order
 from smoothjax._data.labelled import DataLike, scaled
 from smoothjax._data.loaders import is_loader
 from smoothjax._devices.hosts import to_numpy
@@ -36,7 +41,13 @@ class HeldOut:
     """Bounds the probability of each input's label. It is known, so no samples choose a class."""
 
     def __init__(
-        self, data: DataLike, num_samples: int, recipe: Recipe, seed: np.ndarray, mesh: Mesh | None
+        self,
+        data: DataLike,
+        model: Model,
+        num_samples: int,
+        recipe: Recipe,
+        seed: np.ndarray,
+        mesh: Mesh | None,
     ) -> None:
         wrong_tuple = isinstance(data, tuple) and len(data) not in (2, 3)
         if isinstance(data, list) or is_loader(data) or wrong_tuple:
@@ -44,14 +55,18 @@ class HeldOut:
                 "`validation` must be a tuple (inputs, labels) or (inputs, labels, context), or a "
                 "data set of items."
             )
-        parts = data if isinstance(data, tuple) else (data, None)
+        self._noise = recipe.noise
+        self._target = recipe._target
+        self._integers = recipe.noise.accepts_integer_inputs
+        self._seed = seed
+        self._mesh = mesh
+        inputs, *others = data if isinstance(data, tuple) else (data, None)
         with _blamed():
-            self._data = training_examples(*parts, integers=recipe.noise.accepts_integer_inputs)
+            inputs = in_model_order(model, inputs)
+            self._data = training_examples(inputs, *others, integers=self._integers)
         if not len(self._data):
             raise ValueError("`validation` holds no inputs.")
         self._num_samples = check_count("validation_samples", num_samples)
-        self._noise, self._target, self._mesh = recipe.noise, recipe._target, mesh
-        self._seed, self._integers = seed, recipe.noise.accepts_integer_inputs
 
     def check(self, model: nnx.Module, layout: Layout, context: Context, logits: Shape) -> None:
         """Finds now what would otherwise end the training after its first epoch."""
@@ -61,19 +76,23 @@ class HeldOut:
                 "`certify_segmentation` or `certify_patch` in `on_epoch` instead."
             )
         with _blamed():
-            own, theirs = (str(jax.tree.structure(x)) for x in (self._data.context, context))
+            own = str(jax.tree.structure(self._data.context))
+            theirs = str(jax.tree.structure(context))
             if own != theirs:
                 raise ValueError(f"The context is {own}, but that of the training is {theirs}.")
             # Some networks take images of another size than they were trained on.
-            _, traced = try_model(model, self._data, self._noise, layout)
-            if (found := traced.output.shape[1:]) != logits:
+            found = try_model(model, self._data, self._noise, layout).program.output.shape[1:]
+            if found != logits:
                 raise ValueError(f"The logits have shape {found}, but {logits} in training.")
             data = self._data.checked(logits)
         self._data = dataclasses.replace(data, labels=top_labels(data.labels, logits[0]))
         self._logits = logits
         if self._target is not None:
-            low = np.asarray(self._target.radius)[0]
-            if (most := self._radii(np.full(len(self._data), self._num_samples))[0]) < low:
+            low, _ = np.asarray(self._target.radius)
+            # With a count for each input, this compiles what the epochs will need.
+            unanimous = np.full(len(self._data), self._num_samples)
+            most = self._radii(unanimous)[0]
+            if most < low:
                 raise ValueError(
                     f"{self._num_samples:,} samples certify at most {most:.3g}, which is below the "
                     f"target of {low:g}. Raise `validation_samples`."
@@ -81,29 +100,35 @@ class HeldOut:
 
     def metrics(self, model: Model) -> dict[str, float]:
         """The figures of one epoch. All epochs use the same noise, to be comparable."""
-        count = math.prod(self._data.inputs.shape) // _CHUNK + 1
-        parts = np.array_split(np.arange(len(self._data)), min(count, len(self._data)))
-        radius = self._radii(np.concatenate([self._votes(model, rows) for rows in parts]))
+        num_chunks = min(math.prod(self._data.inputs.shape) // _CHUNK + 1, len(self._data))
+        chunks = np.array_split(np.arange(len(self._data)), num_chunks)
+        radius = self._radii(np.concatenate([self._votes(model, rows) for rows in chunks]))
         found = {"validation_accuracy": radius > 0, "validation_radius": radius}
         if self._target is not None:
             low, high = np.asarray(self._target.radius)
-            found["validation_target"] = (
-                np.clip((radius - low) / (high - low), 0, 1)
-                if high > low
-                else (radius > 0) & (radius >= low)
-            )
+            if high > low:  # The share of the range at which each input is certified.
+                found["validation_target"] = np.clip((radius - low) / (high - low), 0, 1)
+            else:
+                found["validation_target"] = (radius > 0) & (radius >= low)
         return {name: float(np.mean(values)) for name, values in found.items()}
 
     def _votes(self, model: Model, rows: np.ndarray) -> np.ndarray:
+        """The votes for the label of each of these inputs."""
         batch = self._data.take(rows, self._logits)
         with jax.set_mesh(None):
             keys = as_key(fold_in(self._seed, rows.astype(np.uint32)))
         votes = ask(
             Counting(Stretches.of(Phase.VALIDATE, [self._num_samples]), Votes()),
-            keys, model, scaled(batch.inputs, self._integers), self._noise,
-            context=batch.context, batch_size=None, share_noise=False, mesh=self._mesh,
+            keys,
+            model,
+            scaled(batch.inputs, self._integers),
+            self._noise,
+            context=batch.context,
+            batch_size=None,
+            share_noise=False,
+            mesh=self._mesh,
             progress=False,
-        )  # fmt: skip
+        )
         return to_numpy(votes)[np.arange(len(rows)), batch.labels]
 
     def _radii(self, votes: np.ndarray) -> np.ndarray:
@@ -113,6 +138,7 @@ class HeldOut:
 
 @contextlib.contextmanager
 def _blamed() -> Iterator[None]:
+    """Says that an error is about the held-out data, since the training data get the same ones."""
     try:
         yield
     except (TypeError, ValueError) as error:

@@ -5,6 +5,7 @@ then their mean over that row, and a term about the radius takes the most probab
 """
 
 import math
+from typing import NamedTuple
 
 import chex
 import jax
@@ -64,17 +65,20 @@ def soft_radius(
         [ 1.  -0.5]
     """
     noise = _as_noise(sigma)
-    z = _margin(*checked(logits, labels, 2, "soft_radius"))[0]
-    sign, z = jnp.where(z < 0, -1, 1), jnp.where(z < 0, -z, z)
-    radius = noise.radius(z)
+    logits, is_label = checked(logits, labels, 2, "soft_radius")
+    signed_score = _estimate(logits, is_label).score
+    sign = jnp.where(signed_score < 0, -1, 1)
+    score = jnp.where(signed_score < 0, -signed_score, signed_score)
+    radius = noise.radius(score)
     if noise.norm == 1:  # The lead's tail may be the noise's own, which is no Gaussian's.
-        deviation = noise.checked_scale.min() * noise.deviation_in_scales
-        radius = jnp.minimum(z * deviation, noise.radius(jnp.float32(_LARGEST_SCORE)))
-        z = score_for(radius, noise)
+        radius = jnp.minimum(score * _deviation(noise), noise.radius(jnp.float32(_LARGEST_SCORE)))
+        score = score_for(radius, noise)
     if num_samples is not None:
-        if (total := check_count("num_samples", num_samples)) > 2**24:
+        total = check_count("num_samples", num_samples)
+        if total > 2**24:  # Beyond this, float32 does not hold every count.
             raise ValueError(f"`num_samples` must be at most {2**24:,} here.")
-        bound = lower_score(total - total * ndtr(-z), total, check_alpha(alpha))
+        expected_votes = total - total * ndtr(-score)
+        bound = lower_score(expected_votes, total, check_alpha(alpha))
         radius = noise.radius(jnp.maximum(noise.score_from_bounds(bound), 0))
     return sign * radius
 
@@ -119,15 +123,18 @@ def soft_radius_loss(
     noise = _as_noise(sigma)
     logits, is_label = checked(logits, labels, 2, "soft_radius_loss")
     check_positive("power", power)
-    most: ArrayLike = 2.0
+    most_deviations: ArrayLike = 2.0
     if max_handicap is not None:
         check_positive("max_handicap", max_handicap, or_zero=True)
-        most = as_float(max_handicap) / (noise.checked_scale.min() * noise.deviation_in_scales)
-    z, spread = _margin(logits, is_label)
-    handicap = jax.lax.stop_gradient(jnp.clip(z - _NO_HANDICAP, 0, most)) * spread
+        most_deviations = as_float(max_handicap) / _deviation(noise)
+
+    estimate = _estimate(logits, is_label)
+    deviations = jnp.clip(estimate.score - _NO_HANDICAP, 0, most_deviations)
+    # The gradient reaches the spread but not the score, or the handicap would undo each gain.
+    handicap = jax.lax.stop_gradient(deviations) * estimate.spread
     log_p = jax.nn.log_softmax(jnp.where(is_label, logits - handicap[:, None, None], logits))
     error = _at_labels(-jnp.expm1(power * log_p) / power, labels, is_label)
-    return error.mean(1) + consistency_weight * _divergence(jax.nn.log_softmax(logits))
+    return error.mean(1) + consistency_weight * _disagreement(jax.nn.log_softmax(logits))
 
 
 def gaussian_loss(logits: ArrayLike, labels: ArrayLike) -> jax.Array:
@@ -151,8 +158,8 @@ def consistency_loss(
     log_p = jax.nn.log_softmax(logits)
     log_mean = _log_mean(log_p)
     entropy = -jnp.sum(jnp.exp(log_mean) * log_mean, -1)
-    fit = -_at_labels(log_p, labels, is_label).mean(1)
-    return fit + weight * _divergence(log_p) + entropy_weight * entropy
+    cross_entropy = -_at_labels(log_p, labels, is_label).mean(1)
+    return cross_entropy + weight * _disagreement(log_p) + entropy_weight * entropy
 
 
 def macer_loss(
@@ -178,14 +185,25 @@ def macer_loss(
     if noise.norm != 2:
         raise ValueError(f"`macer_loss` needs Gaussian noise. For {noise}, use another loss.")
     logits, is_label = checked(logits, labels, 2, "macer_loss")
-    own = is_label[:, 0]
-    log_votes = _log_mean(jax.nn.log_softmax(beta * logits))
-    others = jnp.where(own, -jnp.inf, log_votes)
-    top, second = log_votes.sum(-1, where=own), others.max(-1)
-    gap = _score(top, jax.nn.logsumexp(others, -1)) - _score(second, jnp.log1p(-_tail(second)))
-    hinge = jnp.where(top > second, jnp.maximum(gamma - gap, 0), 0)
-    fit = -_at_labels(_log_mean(jax.nn.log_softmax(logits))[:, None], labels, is_label[:, :1])[:, 0]
-    return fit + weight * noise.radius(hinge) / 2
+
+    is_own = is_label[:, 0]
+    log_shares = _log_mean(jax.nn.log_softmax(beta * logits))
+    log_others = jnp.where(is_own, -jnp.inf, log_shares)
+    log_own = log_shares.sum(-1, where=is_own)
+    log_rival = log_others.max(-1)
+    own_score = _score(log_own, jax.nn.logsumexp(log_others, -1))
+    rival_score = _score(log_rival, jnp.log1p(-_tail(log_rival)))
+    gap = own_score - rival_score
+    hinge = jnp.where(log_own > log_rival, jnp.maximum(gamma - gap, 0), 0)
+
+    log_mean = _log_mean(jax.nn.log_softmax(logits))[:, None]
+    cross_entropy = -_at_labels(log_mean, labels, is_label[:, :1])[:, 0]
+    return cross_entropy + weight * noise.radius(hinge) / 2
+
+
+def _deviation(noise: Noise) -> jax.Array:
+    """The standard deviation of the noise, in the feature where it is least."""
+    return noise.checked_scale.min() * noise.deviation_in_scales
 
 
 def _as_noise(sigma: ArrayLike | Noise) -> Noise:
@@ -199,6 +217,10 @@ def checked(
     """The logits in float32 or wider, and a mask of the labels, both `[batch, samples, classes]`.
 
     The logits of a traced label that is out of range become NaN.
+
+    Args:
+        fewest: The samples of each input that are needed.
+        caller: The public function to name in an error.
     """
     array = as_float(logits)
     if array.ndim != 3 or array.shape[2] < 2:
@@ -211,8 +233,11 @@ def checked(
             f"`{caller}` needs at least {fewest} samples of each input, but `logits` has "
             f"{array.shape[1]}. Raise `num_samples`."
         )
-    check_labels(labels := top_labels(labels, array.shape[2]), len(array), array.shape[2])
-    is_label = jax.nn.one_hot(jnp.asarray(labels), array.shape[2], dtype=bool)[:, None]
+    num_classes = array.shape[2]
+    labels = top_labels(labels, num_classes)
+    check_labels(labels, len(array), num_classes)
+    is_label = jax.nn.one_hot(jnp.asarray(labels), num_classes, dtype=bool)[:, None]
+    # A label that is no class marks every logit, so that its NaN reaches any loss.
     known = is_label.any(-1, keepdims=True)
     return array + jnp.where(known, 0, jnp.nan), jnp.broadcast_to(is_label | ~known, array.shape)
 
@@ -223,18 +248,28 @@ def leads(logits: jax.Array, is_label: jax.Array) -> jax.Array:
     return logits.sum(-1, where=is_label) - jnp.where(is_label, -jnp.inf, logits).max(-1)
 
 
-def _margin(logits: jax.Array, is_label: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The mean of each input's leads in standard deviations, and that standard deviation.
+class _Estimate(NamedTuple):
+    """What the leads of an input's copies say about it.
 
-    The leads are scaled to 1 first, so that their squares neither overflow nor vanish.
+    Attributes:
+        score: Their mean over their standard deviation. For a Gaussian lead, that is Phi^-1(p).
+        spread: That standard deviation.
     """
+
+    score: jax.Array
+    spread: jax.Array
+
+
+def _estimate(logits: jax.Array, is_label: jax.Array) -> _Estimate:
     lead = leads(logits, is_label)
+    # The leads are scaled to 1 first, so that their squares neither overflow nor vanish.
     size = jax.lax.stop_gradient(jnp.abs(lead).max(1))
     size = jnp.where(size > 1e-30, size, 1)
     lead = lead / size[:, None]
-    mean, variance = lead.mean(1), lead.var(1, ddof=1)
-    spread = jnp.sqrt(jnp.maximum(variance, (mean / _LARGEST_SCORE) ** 2) + 1e-12)
-    return mean / spread, spread * size
+    mean = lead.mean(1)
+    variance = jnp.maximum(lead.var(1, ddof=1), (mean / _LARGEST_SCORE) ** 2)
+    spread = jnp.sqrt(variance + 1e-12)  # The root has no gradient at 0.
+    return _Estimate(mean / spread, spread * size)
 
 
 def _at_labels(values: jax.Array, labels: ArrayLike, is_label: jax.Array) -> jax.Array:
@@ -243,20 +278,24 @@ def _at_labels(values: jax.Array, labels: ArrayLike, is_label: jax.Array) -> jax
     if not is_soft(labels):
         return values.sum(-1, where=is_label)
     shares = jnp.broadcast_to(as_float(labels)[:, None], values.shape)
+    # A class without a share may have an infinite value, and 0 times that is NaN.
     return (shares * jnp.where(shares > 0, values, 0)).sum(-1)
 
 
 def _log_mean(log_p: jax.Array) -> jax.Array:
+    """The logarithm of the mean softmax of each input's copies."""
     chex.assert_rank(log_p, 3)
     return jax.nn.logsumexp(log_p, 1) - math.log(log_p.shape[1])
 
 
-def _divergence(log_p: jax.Array) -> jax.Array:
+def _disagreement(log_p: jax.Array) -> jax.Array:
+    """The mean KL divergence from an input's mean softmax to that of each copy."""
     log_mean = _log_mean(log_p)
     return jnp.sum(jnp.exp(log_mean) * (log_mean - log_p.mean(1)), -1)
 
 
 def _tail(log_p: jax.Array) -> jax.Array:
+    """A probability of at most a half, kept from 0, where `ndtri` is infinite."""
     return jnp.clip(jnp.exp(log_p), _SMALLEST_TAIL, 0.5)
 
 

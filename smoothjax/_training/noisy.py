@@ -1,4 +1,9 @@
-"""Random copies of inputs, noisy or moved, and a model's logits on them, with gradients."""
+"""A model's logits on noisy copies of its inputs, with gradients.
+
+Unlike the engine, which streams samples through a loop, this draws all the copies at once and calls
+the model on one flat batch. The noise depends only on the key and on the input's place in the
+batch. So an attack and the loss after it see the same noise if they share a key.
+"""
 
 import functools
 import math
@@ -31,7 +36,7 @@ def noisy_logits(
 ) -> jax.Array:
     """The logits of `num_samples` noisy copies of each input: `[batch, samples, classes]`.
 
-    The model is called once, on one flat batch, in whatever mode it is in, so BatchNorm and
+    The model runs once, on one flat batch, in whatever mode it is in, so BatchNorm and
     Dropout work as in any training step. Gradients reach the weights, the inputs and the scale of
     the noise. The same key gives the noise that `attack` and `boundary_shift` use, and never the
     noise of `certify`. A segmentation model gives `[batch, samples, ...pixels, classes]`.
@@ -49,49 +54,15 @@ def noisy_logits(
     return Noised.of(key, model, batch, noise, num_samples, context).logits(batch)
 
 
-def crop_and_flip(
-    key: jax.Array, images: ArrayLike, *, padding: int = 4, flip: bool = True, share: float = 1.0
-) -> jax.Array:
-    """Moves each image by a few pixels and mirrors half of them. Pass it as `augment`.
-
-    Args:
-        key: One key. Each image gets its own move.
-        images: Shaped `[batch, height, width, channels]`.
-        padding: The longest move along each axis. The pixels at the edge fill the gap, since a
-            black border is something that test images never have.
-        flip: Whether to mirror left and right. Turn it off for digits and text.
-        share: The share of the images that are changed. A small one suits centred images.
-    """
-    batch, most = jnp.asarray(images), check_count("padding", padding, minimum=0)
-    if batch.ndim != 4 or (batch.shape[1] in (1, 3) and batch.shape[3] > 4):
-        raise ValueError(
-            f"`images` must be shaped [batch, height, width, channels], not {batch.shape}. For "
-            "channels first, use `jnp.moveaxis` before and after."
-        )
-    _, height, width, channels = batch.shape
-
-    def change(key: jax.Array, image: jax.Array) -> jax.Array:
-        crop_key, flip_key = jax.random.split(key)
-        start = functools.partial(jax.random.randint, shape=(), minval=0, maxval=2 * most + 1)
-        down, right, _ = jax.vmap(start)(jax.random.split(crop_key, 3)) - most
-        rows = jnp.clip(jnp.arange(height) + down, 0, height - 1)
-        columns = jnp.clip(jnp.arange(width) + right, 0, width - 1)
-        columns = jnp.where(flip & jax.random.bernoulli(flip_key), columns[::-1], columns)
-        # One gather is several times as fast as padding, slicing and reversing.
-        pixels = image.reshape(height * width, channels).at[rows[:, None] * width + columns[None]]
-        return pixels.get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-    if not 0 <= share <= 1:
-        raise ValueError(f"`share` must be from 0 to 1, not {share}.")
-    changed = jax.vmap(change)(jax.random.split(key, len(batch)), batch)
-    if share == 1:
-        return changed
-    chosen = jax.random.bernoulli(jax.random.fold_in(key, len(batch)), share, (len(batch), 1, 1, 1))
-    return jnp.where(chosen, changed, batch)
-
-
 class Noised(NamedTuple):
-    """A model with the noise of one key, which is drawn after any pooling that it starts with."""
+    """A model with the noise of one key, which is drawn after any pooling that it starts with.
+
+    Attributes:
+        side: The side of the squares that the model pools first, or 1.
+        rest: The model after that pooling.
+        drawn: The noise, as `[batch, samples, ...]` in the shape of a pooled input.
+        is_frozen: Whether the model runs as a copy in evaluation mode.
+    """
 
     side: int
     rest: Model
@@ -112,10 +83,11 @@ class Noised(NamedTuple):
     ) -> Self:
         check_noise(noise)
         noise.check_input_shape(inputs.shape[1:])
-        keys, size = input_keys(key, len(inputs)), check_count("num_samples", num_samples)
-        side, rest = split_pooling(model, noise, inputs.shape[1:])
-        drawn = _draw(keys, noise, size, pooled_shape(inputs.shape, side)[1:])
-        return cls(side, rest, noise, drawn, context)
+        keys = input_keys(key, len(inputs))
+        num_samples = check_count("num_samples", num_samples)
+        pooled = split_pooling(model, noise, inputs.shape[1:])
+        drawn = _draw(keys, noise, num_samples, pooled_shape(inputs.shape, pooled.side)[1:])
+        return cls(pooled.side, pooled.rest, noise, drawn, context)
 
     def frozen(self) -> Self:
         """The same in evaluation mode."""
@@ -142,12 +114,15 @@ def noisy_copies(
     check_noise(noise)
     batch = check_inputs(inputs, integers=noise.accepts_integer_inputs)
     noised = Noised.of(key, model, batch, noise, num_samples, None)
-    side, drawn = noised.side, noised.drawn
-    if side > 1:  # Other noise fills in the detail that pooling drops.
+    drawn = noised.drawn
+    if noised.side > 1:
+        # That noise is for pooled images. Other noise fills in the detail that pooling drops, and
+        # its own pooled part is swapped out. Pooling, transposed, spreads a value over a square.
         keys = fold_in(input_keys(key, len(batch)), np.uint32(1))
         detail = _draw(keys, noise, num_samples, batch.shape[1:])
-        coarse, spread = jax.vjp(jax.vmap(functools.partial(pool, side=side)), detail)
-        drawn = detail + spread(drawn - coarse)[0]
+        coarse, spread = jax.vjp(jax.vmap(functools.partial(pool, side=noised.side)), detail)
+        (correction,) = spread(drawn - coarse)
+        drawn = detail + correction
     return noise.add_to_inputs(batch[:, None], drawn)
 
 
@@ -163,20 +138,22 @@ def _draw(keys: jax.Array, noise: Noise, num_samples: int, shape: Shape) -> jax.
 def logits_of(
     model: Model, copies: jax.Array, context: Context, *, frozen: bool = False
 ) -> jax.Array:
-    """Calls the model on `[batch, samples, ...]`, with context that is `[batch, ...]`."""
-    rows = math.prod(copies.shape[:2])
+    """Calls the model on `[batch, samples, ...]`, with context that is `[batch, ...]`.
+
+    Args:
+        frozen: Whether to run a copy in evaluation mode. Under a `jax.grad` that began after the
+            model was made, Flax lets only such a new copy draw from its `Rngs`.
+    """
+    batch_and_samples = copies.shape[:2]
+    num_rows = math.prod(batch_and_samples)
 
     def for_each_copy(array: jax.Array) -> jax.Array:
-        repeated = jnp.broadcast_to(array[:, None], (*copies.shape[:2], *array.shape[1:]))
-        return repeated.reshape(rows, *array.shape[1:])
+        repeated = jnp.broadcast_to(array[:, None], (*batch_and_samples, *array.shape[1:]))
+        return repeated.reshape(num_rows, *array.shape[1:])
 
     context = jax.tree.map(for_each_copy, check_context(context, len(copies)))
+    rows = copies.reshape(num_rows, *copies.shape[2:])
     run = run_frozen if frozen else run_as_it_is
-    logits = run(model, copies.reshape(rows, *copies.shape[2:]), context)
-    AnyVotes().check(jnp.shape(logits), rows)
-    return logits.reshape(*copies.shape[:2], *logits.shape[1:])
-
-
-def frozen_logits(model: Model, copies: jax.Array, context: Context) -> jax.Array:
-    """In evaluation mode. Under `jax.grad`, Flax lets only such a new copy draw from its `Rngs`."""
-    return logits_of(model, copies, context, frozen=True)
+    logits = run(model, rows, context)
+    AnyVotes().check(jnp.shape(logits), num_rows)
+    return logits.reshape(*batch_and_samples, *logits.shape[1:])

@@ -1,7 +1,11 @@
-"""A model in training, taken apart into what is trained, what moves and what is frozen."""
+"""A model in training, taken apart into what is trained, what moves and what is frozen.
+
+A step is a pure function of arrays, so an NNX module is split before training and merged again
+inside each step. Any other model is a pytree, all of which is trained.
+"""
 
 import dataclasses
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -52,31 +56,46 @@ class TrainState(Pytree):
         return dataclasses.replace(self, **changes)
 
 
-def take_apart(
-    model: Model, wrt: nnx.filterlib.Filter
-) -> tuple[nnx.GraphDef | None, Arrays, Arrays, Arrays]:
-    """The structure in training mode, and the trained, the other and the frozen arrays."""
+class Parts(NamedTuple):
+    """A model as the fields of a `TrainState` that have these names."""
+
+    graph: nnx.GraphDef | None
+    weights: Arrays
+    rest: Arrays
+    frozen: Arrays
+
+
+def take_apart(model: Model, wrt: nnx.filterlib.Filter) -> Parts:
+    """The parts of a copy of the model in training mode."""
     if not isinstance(model, nnx.Module):
-        if not callable(model) or not all(map(_is_float, jax.tree.leaves(model) or [None])):
-            raise TypeError(
-                "`model` must be a Flax NNX module, or a callable pytree of floating-point arrays "
-                "such as `jax.tree_util.Partial(net.apply, variables)`."
-            )
-        if wrt is not nnx.Param:
-            raise TypeError("`wrt` needs an NNX module. For any other model, use `optax.freeze`.")
-        if any(
-            "'batch_stats'" in jax.tree_util.keystr(p) for p, _ in jax.tree.leaves_with_path(model)
-        ):
-            raise TypeError(
-                "`model` holds Linen's `batch_stats`, which would be trained as weights. To keep "
-                "them fixed, capture them in the function, and pass only the `params` to `Partial`."
-            )
-        return None, model, None, None
+        _check_plain_model(model, wrt)
+        return Parts(graph=None, weights=model, rest=None, frozen=None)
     model = nnx.clone(model)
     model.train()
-    paths = _freeze(model, wrt)
-    frozen, weights, rest = nnx.state(model, lambda path, _: path in paths, nnx.Param, ...)
-    return nnx.graphdef(model), weights, rest, frozen
+    return _split(model, frozen_paths=_freeze(model, wrt))
+
+
+def _split(model: nnx.Module, frozen_paths: set[tuple]) -> Parts:
+    frozen, weights, rest = nnx.state(model, lambda path, _: path in frozen_paths, nnx.Param, ...)
+    return Parts(nnx.graphdef(model), weights, rest, frozen)
+
+
+def _check_plain_model(model: Model, wrt: nnx.filterlib.Filter) -> None:
+    """Requires a model that is no NNX module to be a callable pytree of weights."""
+    leaves = jax.tree.leaves(model)
+    if not callable(model) or not leaves or not all(map(_is_float, leaves)):
+        raise TypeError(
+            "`model` must be a Flax NNX module, or a callable pytree of floating-point arrays "
+            "such as `jax.tree_util.Partial(net.apply, variables)`."
+        )
+    if wrt is not nnx.Param:
+        raise TypeError("`wrt` needs an NNX module. For any other model, use `optax.freeze`.")
+    paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(model)]
+    if any("'batch_stats'" in path for path in paths):
+        raise TypeError(
+            "`model` holds Linen's `batch_stats`, which would be trained as weights. To keep "
+            "them fixed, capture them in the function, and pass only the `params` to `Partial`."
+        )
 
 
 def put_together(state: TrainState) -> Model:
@@ -91,7 +110,7 @@ def finished(state: TrainState) -> Model:
     leaves, layout = jax.tree.flatten((state.weights, state.rest))
     if state.average is not None:
         means = iter(state.average)
-        leaves = [next(means).astype(x.dtype) if _is_float(x) else x for x in leaves]
+        leaves = [next(means).astype(leaf.dtype) if _is_float(leaf) else leaf for leaf in leaves]
     weights, rest = jax.tree.unflatten(layout, map(jnp.copy, leaves))
     model = put_together(state.replace(weights=weights, rest=rest))
     if isinstance(model, nnx.Module):
@@ -103,8 +122,8 @@ def rest_of(model: Model, state: TrainState) -> Arrays:
     """What `state.rest` has become in a model that `put_together` made."""
     if not isinstance(model, nnx.Module):
         return None
-    frozen = {path for path, _ in nnx.to_flat_state(state.frozen)}
-    return nnx.state(model, lambda path, _: path in frozen, nnx.Param, ...)[2]
+    frozen_paths = {path for path, _ in nnx.to_flat_state(state.frozen)}
+    return _split(model, frozen_paths).rest
 
 
 def averaged(weights: Arrays, rest: Arrays) -> list[jax.Array]:
@@ -121,12 +140,17 @@ def _freeze(model: nnx.Module, wrt: nnx.filterlib.Filter) -> set[tuple]:
     """Puts the layers that `wrt` leaves out in evaluation mode. Returns the frozen paths."""
     if wrt is nnx.Param:
         return set()
-    selects, variables = nnx.filterlib.to_predicate(wrt), nnx.to_flat_state(nnx.state(model))
-    chosen = {  # Statistics go with the parameters that are, or would be, in their place.
-        id(v)
-        for path, v in variables
-        if selects(path, nnx.Param(v.get_value()) if isinstance(v, nnx.BatchStat) else v)
-    }
+    selects = nnx.filterlib.to_predicate(wrt)
+    variables = nnx.to_flat_state(nnx.state(model))
+
+    def is_chosen(path: tuple, variable: nnx.Variable) -> bool:
+        # Statistics go with the parameters that are, or would be, in their place.
+        if isinstance(variable, nnx.BatchStat):
+            return selects(path, nnx.Param(variable.get_value()))
+        return selects(path, variable)
+
+    # Variables go by identity, since layers may share one under several paths.
+    chosen = {id(variable) for path, variable in variables if is_chosen(path, variable)}
     parameters = {id(variable) for _, variable in variables if isinstance(variable, nnx.Param)}
     if not chosen & parameters:
         names = ", ".join(sorted({str(path[0]) for path, _ in variables}))
@@ -134,12 +158,14 @@ def _freeze(model: nnx.Module, wrt: nnx.filterlib.Filter) -> set[tuple]:
             f"`wrt` selects no `nnx.Param` of the model, whose parts are {names}. Pass a filter "
             'such as `nnx.PathContains("head")`.'
         )
+
     frozen = parameters - chosen
     for _, module in nnx.iter_graph(model):
-        if isinstance(module, nnx.Module):
-            nodes = (node for _, node in nnx.iter_graph(module))
-            held = {id(node) for node in nodes if isinstance(node, nnx.Param | nnx.BatchStat)}
-            if held and not held & chosen:
-                module.eval()
-                frozen |= held
+        if not isinstance(module, nnx.Module):
+            continue
+        nodes = (node for _, node in nnx.iter_graph(module))
+        held = {id(node) for node in nodes if isinstance(node, nnx.Param | nnx.BatchStat)}
+        if held and not held & chosen:
+            module.eval()
+            frozen |= held
     return {path for path, variable in variables if id(variable) in frozen}

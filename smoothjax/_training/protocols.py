@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from smoothjax._data.labelled import check_pixel_labels
 from smoothjax._noise.base import Noise
 from smoothjax._program.modules import Model, evaluation_copy
-from smoothjax._training.noisy import Noised, frozen_logits, logits_of, noisy_copies
+from smoothjax._training.noisy import Noised, logits_of, noisy_copies
 from smoothjax._validation import Context, as_float, is_soft, top_labels
 
 Function = Callable[..., Any]  # A loss or an attack, in any of its forms.
@@ -26,17 +26,26 @@ _FIVE = "(key, model, inputs, labels, noise)"
 
 @dataclasses.dataclass(frozen=True)
 class TrainStep:
-    """What a loss or an attack is given.
+    """What a loss or an attack of your own is given: one batch, and how far training has come.
 
     Attributes:
         key: The same for the attack and the loss, so that they see the same noise.
         model: In training mode.
         inputs: For the loss, as the attack or the target has moved them.
         labels: Classes, or rows of probabilities if they were given so.
+        noise: The noise of the recipe.
+        context: The batch's data that gets no noise, or None.
         num_samples: The noisy copies of each input.
         strength: Rises from 0 to 1 during the warm-up.
         progress: The share of the training that is done after this step.
         index: Each input's position in the data set, or None if a loader does not say.
+
+    Examples:
+        This loss asks the copies to agree more as the training goes on. Pass it as `loss`.
+
+        >>> def growing(step: sj.TrainStep) -> jax.Array:
+        ...     return sj.consistency_loss(step.logits(), step.labels, weight=10 * step.progress)
+        >>> recipe = sj.Recipe(sj.Gaussian(0.5), loss=growing, num_samples=2)
     """
 
     key: jax.Array
@@ -67,7 +76,7 @@ class TrainStep:
         return noised.logits(self.inputs)
 
 
-class Scored(NamedTuple):
+class Assessment(NamedTuple):
     """The loss of each input, figures about the batch, and the logits if they were seen."""
 
     losses: jax.Array
@@ -78,61 +87,84 @@ class Scored(NamedTuple):
 def as_attack(function: Function) -> Callable[[TrainStep], jax.Array]:
     """From a function of a step, or of `(key, model, inputs, labels, noise)`."""
     required = _count_required("attack", function)
+    if required == 1:
+        return function
     if required in (2, 3):
         raise TypeError(f"`attack` must take one step, or {_FIVE}, but takes {required} arguments.")
-    return function if required == 1 else functools.partial(_unpacked, "attack", function)
+    return functools.partial(_unpacked, "attack", function)
 
 
-def as_loss(function: Function) -> Callable[[TrainStep], Scored]:
+def as_loss(function: Function) -> Callable[[TrainStep], Assessment]:
     """From either form of an attack, or from a function of `(logits, labels)` and perhaps noise."""
     required = _count_required("loss", function)
+    if required in (0, 2, 3):  # A wrapper that takes `*args` requires none.
+        return functools.partial(_assess_logits, function, takes_noise=required == 3)
+    return functools.partial(_assess_step, function, takes_five=required > 1)
 
-    def of_logits(step: TrainStep) -> Scored:
-        logits = step.logits()
-        options = {} if required == 3 else _taken(function, sigma=step.noise)
-        noise = [step.noise] if required == 3 else []
-        losses, own = _by_input(lambda *both: function(*both, *noise, **options), logits, step)
-        return Scored(losses, {"accuracy": _accuracy(logits, step.labels)} | own, logits)
 
-    def of_step(step: TrainStep) -> Scored:
-        if required > 1 and step._moved_copies is not None:
-            raise TypeError(
-                f"`attack` moves the noisy copies, which a loss of {_FIVE} would not see. Write "
-                "the loss as a function of one step, or of `(logits, labels)`."
-            )
-        trial = dataclasses.replace(step, model=evaluation_copy(step.model), num_samples=1)
-        metrics = {"accuracy": _accuracy(trial.logits(), step.labels)}
-        call = functools.partial(_unpacked, "loss", function, strength=step.strength)
-        losses, own = _with_metrics((function if required == 1 else call)(step))
-        return Scored(losses, metrics | own)
+def _assess_logits(function: Function, step: TrainStep, *, takes_noise: bool) -> Assessment:
+    """For a loss of `(logits, labels)`, or of `(logits, labels, noise)`."""
 
-    return of_logits if required in (0, 2, 3) else of_step
+    def loss(logits: jax.Array, labels: jax.Array) -> Any:
+        if takes_noise:
+            return function(logits, labels, step.noise)
+        return function(logits, labels, **_taken(function, sigma=step.noise))
+
+    logits = step.logits()
+    losses, figures = _by_input(loss, logits, step)
+    return Assessment(losses, {"accuracy": _accuracy(logits, step.labels)} | figures, logits)
+
+
+def _assess_step(function: Function, step: TrainStep, *, takes_five: bool) -> Assessment:
+    """For a loss that runs the model itself."""
+    if takes_five and step._moved_copies is not None:
+        raise TypeError(
+            f"`attack` moves the noisy copies, which a loss of {_FIVE} would not see. Write "
+            "the loss as a function of one step, or of `(logits, labels)`."
+        )
+    # Its logits are hidden, so the accuracy needs a pass of its own, which changes no state.
+    trial = dataclasses.replace(step, model=evaluation_copy(step.model), num_samples=1)
+    accuracy = _accuracy(trial.logits(), step.labels)
+    if takes_five:
+        result = _unpacked("loss", function, step, strength=step.strength)
+    else:
+        result = function(step)
+    losses, figures = _with_metrics(result)
+    return Assessment(losses, {"accuracy": accuracy} | figures)
 
 
 def distillation(teacher: Model, step: TrainStep, logits: jax.Array | None) -> jax.Array:
     """For each input, the KL divergence from the teacher's softmax to the model's, copy by copy."""
-    logits = step.logits() if logits is None else logits
+    if logits is None:
+        logits = step.logits()
     # A callback has no gradient, so none may be asked of it.
-    taught = frozen_logits(teacher, jax.lax.stop_gradient(step.copies()), step.context)
+    copies = jax.lax.stop_gradient(step.copies())
+    taught = logits_of(teacher, copies, step.context, frozen=True)
     if taught.shape != logits.shape:
         raise ValueError(
             f"`teacher` gives each input logits of shape {taught.shape[2:]}, but the model "
             f"{logits.shape[2:]}."
         )
-    log_p, log_q = (jax.nn.log_softmax(as_float(x)) for x in (taught, logits))
-    terms = jnp.exp(log_p) * jnp.where(jnp.isneginf(log_p), 0, log_p - log_q)
+    log_teacher = jax.nn.log_softmax(as_float(taught))
+    log_student = jax.nn.log_softmax(as_float(logits))
+    # A class that the teacher rules out adds nothing, where 0 times infinity would be NaN.
+    terms = jnp.exp(log_teacher) * jnp.where(
+        jnp.isneginf(log_teacher), 0, log_teacher - log_student
+    )
     return terms.sum(-1).mean(range(1, terms.ndim - 1))
 
 
 def _with_metrics(result: Any) -> tuple[jax.Array, Metrics]:
     """A loss may return a dict of figures after its values. The mean of each is kept."""
-    losses, own = result if isinstance(result, tuple) else (result, {})
-    if not isinstance(own, dict) or own.keys() & {"loss", "epoch"}:
+    if not isinstance(result, tuple):
+        return result, {}
+    losses, figures = result
+    if not isinstance(figures, dict) or figures.keys() & {"loss", "epoch"}:
         raise TypeError(
             "`loss` must return its values, or those and a dict of figures that are not named "
             '"loss" or "epoch".'
         )
-    return losses, {name: as_float(value).mean() for name, value in own.items()}
+    return losses, {name: as_float(value).mean() for name, value in figures.items()}
 
 
 def _count_required(name: str, function: Function) -> int:
@@ -140,14 +172,16 @@ def _count_required(name: str, function: Function) -> int:
     if not callable(function):
         raise TypeError(f"`{name}` must be a function, not {function!r}.")
     parameters = inspect.signature(function).parameters.values()
-    return sum(p.kind <= p.POSITIONAL_OR_KEYWORD and p.default is p.empty for p in parameters)
+    positional = [each for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    return len([each for each in positional if each.default is each.empty])
 
 
 def _unpacked(name: str, function: Function, step: TrainStep, **more: object) -> Any:
     """Calls the shorthand of five arguments, with those of its keywords that the step knows."""
-    five = step.key, step.model, step.inputs, step.labels, step.noise
+    five = (step.key, step.model, step.inputs, step.labels, step.noise)
     options = _taken(function, num_samples=step.num_samples, **more)
-    options |= {} if step.context is None else {"context": step.context}
+    if step.context is not None:
+        options["context"] = step.context
     try:
         inspect.signature(function).bind(*five, **options)
     except TypeError as error:
@@ -161,7 +195,8 @@ def _unpacked(name: str, function: Function, step: TrainStep, **more: object) ->
 
 def _taken(function: Function, **known: object) -> dict[str, object]:
     """The keywords that the function takes, unless the caller has bound them."""
-    free = inspect.signature(function).parameters.keys() - getattr(function, "keywords", {}).keys()
+    bound = getattr(function, "keywords", {})  # Those of a `functools.partial`.
+    free = inspect.signature(function).parameters.keys() - bound.keys()
     return {name: value for name, value in known.items() if name in free}
 
 
@@ -169,11 +204,13 @@ def _by_input(loss: Function, logits: jax.Array, step: TrainStep) -> tuple[jax.A
     """In segmentation, each pixel counts as an input of the loss, unless its label is -1."""
     if logits.ndim == 3:
         return _with_metrics(loss(logits, step.labels))
-    size, samples, *_, classes = logits.shape
-    check_pixel_labels(labels := step.labels, step.inputs.shape, logits.shape[2:])
-    logits, labels = jnp.moveaxis(logits, 1, -2).reshape(-1, samples, classes), labels.ravel()
-    losses, own = _with_metrics(loss(logits, jnp.maximum(labels, 0)))
-    return jnp.where(labels >= 0, losses, 0).reshape(size, -1).mean(1), own
+    num_inputs, num_samples, *_, num_classes = logits.shape
+    check_pixel_labels(step.labels, step.inputs.shape, logits.shape[2:])
+    pixel_logits = jnp.moveaxis(logits, 1, -2).reshape(-1, num_samples, num_classes)
+    pixel_labels = step.labels.ravel()
+    losses, figures = _with_metrics(loss(pixel_logits, jnp.maximum(pixel_labels, 0)))
+    losses = jnp.where(pixel_labels >= 0, losses, 0)
+    return losses.reshape(num_inputs, -1).mean(1), figures
 
 
 def by_pixel(labels: jax.Array) -> bool:
@@ -182,6 +219,7 @@ def by_pixel(labels: jax.Array) -> bool:
 
 
 def _accuracy(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    """The share of the copies that are right, over the inputs or pixels that have a label."""
     labels = top_labels(labels, logits.shape[-1])
     right = (logits.argmax(-1) == labels[:, None]).mean(1, dtype=jnp.float32)
     return right.sum() / jnp.maximum((labels >= 0).sum(dtype=jnp.float32), 1)

@@ -1,4 +1,8 @@
-"""How a model is trained, as a value with `init` and a pure `step`."""
+"""How a model is trained, as a value with `init` and a pure `step`.
+
+A step augments the batch, lets the attack or the target move it, takes the gradient of the loss,
+and updates the weights and their running average. `fit` is a loop around it.
+"""
 
 import dataclasses
 import functools
@@ -20,8 +24,8 @@ from smoothjax._program.modules import Model
 from smoothjax._pytree import Pytree, static_field
 from smoothjax._sampling.keys import as_key, fold_in, one_seed
 from smoothjax._training.attack import boundary_shift
+from smoothjax._training.augment import crop_and_flip
 from smoothjax._training.losses import soft_radius_loss
-from smoothjax._training.noisy import crop_and_flip
 from smoothjax._training.parts import (
     Arrays,
     TrainState,
@@ -58,6 +62,8 @@ _DEFAULT_LOSS = functools.partial(
     soft_radius_loss, max_handicap=0, consistency_weight=0.7, power=0.8
 )
 _TARGET_LOSS = functools.partial(_DEFAULT_LOSS, power=0.5)
+_ADAMW_PEAK = 0.004
+_MUON_PEAK = 0.015
 
 
 class RecipeFields(TypedDict, total=False):
@@ -92,10 +98,8 @@ class Recipe(Pytree):
             between which to maximise the area under its curve, or a `Target`, as which it is kept.
             Each input's remembered soft radius then decides how far it moves and how much it
             weighs.
-        loss: A function of one step that gives a value for each input, or those and a dict of
-            figures to report. The step has the attributes `key`, `model`, `inputs`, `labels`,
-            `noise`, `context`, `num_samples`, `strength`, `progress` and `index`, and the methods
-            `copies()` and `logits()`. A function of `(logits, labels)`, `(logits, labels, noise)`
+        loss: A function of one `TrainStep` that gives a value for each input, or those and a
+            dict of figures to report. A function of `(logits, labels)`, `(logits, labels, noise)`
             or `(key, model, inputs, labels, noise)` will do too, whatever those are named. By
             default, `soft_radius_loss` with the settings that suit shifted inputs:
             `max_handicap=0`, `consistency_weight=0.7` and `power=0.8`, or 0.5 with a target.
@@ -194,11 +198,18 @@ class Recipe(Pytree):
 
     @property
     def _optimizer(self) -> optax.GradientTransformationExtraArgs:
-        muon, steps = isinstance(self.optimizer, str), self._steps
-        peak = self.learning_rate or (0.015 if muon else 0.004)
-        schedule = optax.warmup_cosine_decay_schedule(peak / 10, peak, steps // 20, steps)
-        given = optax.contrib.muon(schedule, weight_decay=0.03) if muon else self.optimizer
-        return optax.with_extra_args_support(given or optax.adamw(schedule, weight_decay=0.05))
+        if self.optimizer is None:
+            optimizer = optax.adamw(self._schedule(_ADAMW_PEAK), weight_decay=0.05)
+        elif isinstance(self.optimizer, str):
+            optimizer = optax.contrib.muon(self._schedule(_MUON_PEAK), weight_decay=0.03)
+        else:
+            optimizer = self.optimizer
+        return optax.with_extra_args_support(optimizer)
+
+    def _schedule(self, default_peak: float) -> optax.Schedule:
+        """Rises from a tenth of the peak over a twentieth of the steps, then falls to 0."""
+        peak = default_peak if self.learning_rate is None else self.learning_rate
+        return optax.warmup_cosine_decay_schedule(peak / 10, peak, self._steps // 20, self._steps)
 
     def init(
         self,
@@ -243,9 +254,9 @@ class Recipe(Pytree):
         Returns:
             The next state, and the batch's mean `loss` and `accuracy` on noisy copies.
         """
-        words = fold_in(fold_in(one_seed(key), state.step), np.arange(2, dtype=np.uint32))
-        key, augment_key = as_key(words)
-        labels, integers = jnp.asarray(labels), self.noise.accepts_integer_inputs
+        step_seed = fold_in(one_seed(key), state.step)
+        noise_key, augment_key = as_key(fold_in(step_seed, np.arange(2, dtype=np.uint32)))
+        labels = jnp.asarray(labels)
         if by_pixel(labels) and (self._target is not None or self.augment is not None):
             raise ValueError(
                 "With a label for each pixel, there is no `target_radius`, and no `augment`, which "
@@ -253,109 +264,163 @@ class Recipe(Pytree):
                 "batches."
             )
         model = put_together(state)
-        x = scaled(jnp.asarray(in_model_order(model, inputs)), integers)
-        x = x if self.augment is None else _augmented(self.augment, augment_key, x, context)
-        done = state.step.astype(jnp.float32) + 1
-        x = check_inputs(x, integers=integers)
-        strength = jnp.minimum(done / max(self.warmup * self._steps, 1), 1)
+        inputs = self._prepared(augment_key, in_model_order(model, inputs), context)
+        steps_done = state.step.astype(jnp.float32) + 1
         step = TrainStep(
-            key, model, x, labels, self.noise, context, self.num_samples, strength,
-            done / self._steps, None if index is None else jnp.asarray(index),
-        )  # fmt: skip
+            key=noise_key,
+            model=model,
+            inputs=inputs,
+            labels=labels,
+            noise=self.noise,
+            context=context,
+            num_samples=self.num_samples,
+            strength=jnp.minimum(steps_done / max(self.warmup * self._steps, 1), 1),
+            progress=steps_done / self._steps,
+            index=None if index is None else jnp.asarray(index),
+        )
         factors = None if sample_weights is None else as_float(sample_weights)
         if self._target is None:
             return self._descend(state, self._attacked(step), factors)
-        x, own, memory = self._target.step(
-            key, state.memory, step.model, step.inputs, labels, self.noise,
-            index=index, progress=step.progress, warmup=self.warmup, context=context,
-        )  # fmt: skip
-        state, factors = state.replace(memory=memory), own if factors is None else own * factors
-        return self._descend(state, dataclasses.replace(step, inputs=x), factors)
+
+        moved, target_weights, memory = self._target.step(
+            step.key,
+            state.memory,
+            step.model,
+            step.inputs,
+            step.labels,
+            step.noise,
+            index=step.index,
+            progress=step.progress,
+            warmup=self.warmup,
+            context=step.context,
+        )
+        factors = target_weights if factors is None else target_weights * factors
+        step = dataclasses.replace(step, inputs=moved)
+        return self._descend(state.replace(memory=memory), step, factors)
+
+    def _prepared(self, key: jax.Array, inputs: ArrayLike, context: Context) -> jax.Array:
+        """The batch as the model takes it, after any augmentation."""
+        integers = self.noise.accepts_integer_inputs
+        batch = scaled(jnp.asarray(inputs), integers)
+        if self.augment is not None:
+            _check_augment(self.augment, batch, context)
+            batch = self.augment(key, batch)
+        return check_inputs(batch, integers=integers)
 
     def _start(self, model: Model, num_inputs: int | None, wrt: nnx.filterlib.Filter) -> TrainState:
         """`init`, but with the model's own frozen arrays, which must then not be donated."""
-        memory, target = None, self._target
-        if target is not None and num_inputs is not None:
-            memory = target.init(num_inputs)
-        elif target is not None and (is_traced(target.rate) or target.rate < 1):
+        memory = self._empty_memory(num_inputs)
+        parts = take_apart(model, wrt)
+        state = TrainState(
+            weights=parts.weights,
+            rest=parts.rest,
+            moments=self._optimizer.init(parts.weights),
+            average=None if self.average is None else averaged(parts.weights, parts.rest),
+            memory=memory,
+            frozen=None,
+            step=jnp.zeros((), jnp.uint32),
+            graph=parts.graph,
+        )
+        # A donated array may appear only once, and must not be the caller's.
+        return jax.tree.map(jnp.copy, state).replace(frozen=parts.frozen)
+
+    def _empty_memory(self, num_inputs: int | None) -> jax.Array | None:
+        target = self._target
+        if target is None:
+            return None
+        if num_inputs is not None:
+            return target.init(num_inputs)
+        if is_traced(target.rate) or target.rate < 1:
             raise ValueError(
                 "`target_radius` remembers a radius for each input, so it needs `num_inputs`, and "
                 "an `index` with each batch. `Target(radius, rate=1)` remembers nothing."
             )
-        graph, weights, rest, frozen = take_apart(model, wrt)
-        state = TrainState(
-            weights=weights,
-            rest=rest,
-            moments=self._optimizer.init(weights),
-            average=None if self.average is None else averaged(weights, rest),
-            memory=memory,
-            frozen=None,
-            step=jnp.zeros((), jnp.uint32),
-            graph=graph,
-        )
-        return jax.tree.map(jnp.copy, state).replace(frozen=frozen)
+        return None
+
+    def _attack_for(self, labels: jax.Array) -> Function | None:
+        """`attack`, with `"auto"` decided."""
+        if not isinstance(self.attack, str):
+            return self.attack
+        has_small_steps = bool(self.noise.norm)  # Hidden features have no direction to move in.
+        if self.loss is None and has_small_steps and not by_pixel(labels):
+            return _DEFAULT_ATTACK
+        return None
 
     def _attacked(self, step: TrainStep) -> TrainStep:
-        attack = self.attack
-        if isinstance(attack, str):
-            moves = self.loss is None and self.noise.norm and not by_pixel(step.labels)
-            attack = _DEFAULT_ATTACK if moves else None
+        """The step with its inputs, or its copies, moved as far as the warm-up allows."""
+        attack = self._attack_for(step.labels)
         if attack is None:
             return step
-        moved, shape = as_attack(attack)(step), step.inputs.shape
-        if jnp.shape(moved) == shape:
-            return dataclasses.replace(
-                step, inputs=step.inputs + step.strength * (moved - step.inputs)
-            )
-        if jnp.shape(moved) != (copies := step.copies()).shape:
-            raise ValueError(
-                f"`attack` must return the moved inputs, of shape {shape}, or the moved copies, of "
-                f"shape {copies.shape}, not {jnp.shape(moved)}."
-            )
-        return dataclasses.replace(step, _moved_copies=copies + step.strength * (moved - copies))
+        moved = as_attack(attack)(step)
+
+        def part_way(start: jax.Array) -> jax.Array:
+            return start + step.strength * (moved - start)
+
+        if jnp.shape(moved) == step.inputs.shape:
+            return dataclasses.replace(step, inputs=part_way(step.inputs))
+        copies = step.copies()
+        if jnp.shape(moved) == copies.shape:
+            return dataclasses.replace(step, _moved_copies=part_way(copies))
+        raise ValueError(
+            f"`attack` must return the moved inputs, of shape {step.inputs.shape}, or the moved "
+            f"copies, of shape {copies.shape}, not {jnp.shape(moved)}."
+        )
 
     def _descend(
         self, state: TrainState, step: TrainStep, factors: jax.Array | None
     ) -> tuple[TrainState, Metrics]:
         """Updates the weights by the gradient of the loss, each input's times its factor."""
-        score = as_loss(self.loss or (_DEFAULT_LOSS if self._target is None else _TARGET_LOSS))
 
         def objective(weights: Arrays) -> tuple[jax.Array, tuple[Arrays, Metrics]]:
+            # Flax lets BatchNorm update only a module that was made under this `jax.grad`.
             model = put_together(state.replace(weights=weights))
-            losses, metrics, logits = score(now := dataclasses.replace(step, model=model))
-            if self.teacher is not None:
-                gap = distillation(self.teacher, now, logits)
-                losses = losses + self.teacher_weight * gap
-                metrics = metrics | {"distillation": gap.mean()}
-            if factors is not None and losses.shape != factors.shape:
-                raise ValueError(
-                    f"To be weighed, `loss` must give a value for each input, not {losses.shape}."
-                )
-            loss = (losses if factors is None else losses * factors).mean()
-            return loss, (rest_of(model, state), {"loss": loss.astype(jnp.float32), **metrics})
+            loss, metrics = self._mean_loss(dataclasses.replace(step, model=model), factors)
+            return loss, (rest_of(model, state), metrics)
 
         gradients, (rest, metrics) = jax.grad(objective, has_aux=True)(state.weights)
         update = self._optimizer.update
         if any(leaf.dtype == jnp.bfloat16 for leaf in jax.tree.leaves(gradients)):
             update = functools.partial(run_function, update)  # It may take norms, as clipping does.
         updates, moments = update(gradients, state.moments, state.weights)
-        weights, average = optax.apply_updates(state.weights, updates), state.average
-        if self.average is not None and average is not None:
-            # With this share, the average holds nothing of the weights from before the first step.
-            decay = float(np.log(self.average))
-            share = jnp.expm1(decay) / jnp.expm1(decay * (state.step.astype(jnp.float32) + 1))
-            pairs = zip(average, averaged(weights, rest), strict=True)
-            # A constant may be infinite, as in an attention mask.
-            average = [jnp.where(new == old, old, old + share * (new - old)) for old, new in pairs]
-        changes = {"weights": weights, "rest": rest, "moments": moments, "average": average}
-        return state.replace(**changes, step=state.step + 1), metrics
+        weights = optax.apply_updates(state.weights, updates)
+        state = state.replace(weights=weights, rest=rest, moments=moments)
+        return state.replace(average=self._next_average(state), step=state.step + 1), metrics
+
+    def _mean_loss(self, step: TrainStep, factors: jax.Array | None) -> tuple[jax.Array, Metrics]:
+        """The loss of the batch, with the teacher's term, and the figures to report."""
+        default = _DEFAULT_LOSS if self._target is None else _TARGET_LOSS
+        losses, metrics, logits = as_loss(default if self.loss is None else self.loss)(step)
+        if self.teacher is not None:
+            divergence = distillation(self.teacher, step, logits)
+            losses = losses + self.teacher_weight * divergence
+            metrics = metrics | {"distillation": divergence.mean()}
+        if factors is not None:
+            if losses.shape != factors.shape:
+                raise ValueError(
+                    f"To be weighed, `loss` must give a value for each input, not {losses.shape}."
+                )
+            losses = losses * factors
+        loss = losses.mean()
+        return loss, {"loss": loss.astype(jnp.float32), **metrics}
+
+    def _next_average(self, state: TrainState) -> list[jax.Array] | None:
+        """The running average, once it has taken in the state's weights and statistics."""
+        if self.average is None or state.average is None:
+            return state.average
+        # With this share, the average holds nothing of the weights from before the first step.
+        log_decay = float(np.log(self.average))
+        share = jnp.expm1(log_decay) / jnp.expm1(log_decay * (state.step.astype(jnp.float32) + 1))
+        pairs = zip(state.average, averaged(state.weights, state.rest), strict=True)
+        # A constant may be infinite, as in an attention mask, and its difference would be NaN.
+        return [jnp.where(new == old, old, old + share * (new - old)) for old, new in pairs]
 
 
-def _augmented(augment: Augment, key: jax.Array, inputs: jax.Array, context: Context) -> jax.Array:
-    is_map = any(np.shape(leaf)[1:3] == inputs.shape[1:3] for leaf in jax.tree.leaves(context))
-    if is_map and getattr(augment, "func", augment) is crop_and_flip:
+def _check_augment(augment: Augment, inputs: jax.Array, context: Context) -> None:
+    pixels = inputs.shape[1:3]
+    has_pixels = any(np.shape(leaf)[1:3] == pixels for leaf in jax.tree.leaves(context))
+    unwrapped = getattr(augment, "func", augment)  # It may be a `functools.partial`.
+    if has_pixels and unwrapped is crop_and_flip:
         raise ValueError(
             "`crop_and_flip` would move the images but not their `context`, which has an entry for "
             "each pixel. Augment both in an iterable of batches."
         )
-    return augment(key, inputs)

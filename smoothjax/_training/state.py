@@ -1,4 +1,9 @@
-"""The file from which an interrupted `fit` resumes."""
+"""The file from which an interrupted `fit` resumes.
+
+It holds the leaves of the training state, each named by its place in the list, and no structure.
+The resuming call builds its own first state, and takes the stored leaves in place of those. The
+header holds the settings and digests by which it knows that it is the same call.
+"""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -33,7 +38,10 @@ _FORMAT = Format("smoothjax training state", 3, {"epochs_done": int, "versions":
 
 def stored_version(path: Path) -> int | None:
     """The format version of a state file, if there is one."""
-    return _FORMAT.parse(read_tensors(path)[1], path)["format_version"] if path.exists() else None
+    if not path.exists():
+        return None
+    _, header = read_tensors(path)
+    return _FORMAT.parse(header, path)["format_version"]
 
 
 class StateFile(contextlib.ExitStack):
@@ -53,22 +61,29 @@ class StateFile(contextlib.ExitStack):
         together: bool,
     ) -> None:
         super().__init__()
-        self._path, self._settings = Path(path).expanduser(), dict(settings)
-        self._epochs, self._initial, self._together = epochs, initial, together
-        # Another release may initialise and compile the same call differently.
+        self._path = Path(path).expanduser()
+        self._epochs = epochs
+        self._settings = dict(settings)
+        self._initial = initial
+        self._together = together
+        leaves = {str(place): leaf for place, leaf in enumerate(initial)}
         with jax.set_mesh(None):
-            self._traced = {
+            # Another release may initialise and compile the same call differently, so these are
+            # compared only while the versions are the same.
+            self._of_release = {
                 "first weights": digest(initial),
                 "loss, attack or optimizer": step_digest,
             }
-            self._keys = {str(i): to_numpy(leaf) for i, leaf in enumerate(initial) if is_key(leaf)}
-        self._wanted = {
-            str(i): self._keys.get(str(i), jax.typeof(x)) for i, x in enumerate(initial)
-        }
+            self._first_keys = {
+                name: to_numpy(leaf) for name, leaf in leaves.items() if is_key(leaf)
+            }
+        # What each stored tensor must be like. A random key is stored as its words.
+        self._wanted = {name: jax.typeof(leaf) for name, leaf in leaves.items()} | self._first_keys
 
     def restore(self) -> tuple[int, list[jax.Array]]:
         """The epochs that are done, and the state after them, placed like the initial one."""
-        epochs_done, tensors = self._on_first(self._lock_and_read) or (0, {})
+        found = self._on_first(self._lock_and_read)
+        epochs_done, tensors = (0, {}) if found is None else found
         if self._together:
             kinds = {name: tensor.dtype.name for name, tensor in tensors.items()}
             epochs_done, kinds = broadcast((epochs_done, kinds))
@@ -76,19 +91,23 @@ class StateFile(contextlib.ExitStack):
                 blank = np.zeros(self._wanted[name].shape, kind)
                 tensors[name] = broadcast_array(tensors.get(name, blank))
         # The initial state is let go, since it is as large as the one in training.
-        initial, self._initial = self._initial, []
+        initial = self._initial
+        self._initial = []
         if not epochs_done:
             return 0, initial
-        return epochs_done, [put_like(old, tensors[str(i)]) for i, old in enumerate(initial)]
+        return epochs_done, [
+            put_like(leaf, tensors[str(place)]) for place, leaf in enumerate(initial)
+        ]
 
     def save(self, epochs_done: int, state: list[jax.Array]) -> None:
         with jax.set_mesh(None):
             tensors = {str(place): to_numpy(array) for place, array in enumerate(state)}
-        for name, first in self._keys.items():
-            if np.array_equal(tensors[name], first):  # The model may hold the caller's secret key.
+        # The model may hold the caller's secret key, so a key that has not changed is left out.
+        for name, first in self._first_keys.items():
+            if np.array_equal(tensors[name], first):
                 del tensors[name]
         content = {"epochs_done": epochs_done, "versions": versions()}
-        content |= self._settings | self._traced
+        content |= self._settings | self._of_release
         if self._together or jax.process_index() == 0:
             self._on_first(lambda: write_tensors(self._path, tensors, _FORMAT, content))
 
@@ -98,9 +117,10 @@ class StateFile(contextlib.ExitStack):
                 self.enter_context(locked(self._path))
         except OSError:
             # A finished training writes nothing, so its folder may be read-only.
-            if (found := self._read())[0] < self._epochs:
+            epochs_done, tensors = self._read()
+            if epochs_done < self._epochs:
                 raise
-            return found
+            return epochs_done, tensors
         return self._read()
 
     def _read(self) -> tuple[int, dict[str, np.ndarray]]:
@@ -108,17 +128,22 @@ class StateFile(contextlib.ExitStack):
             return 0, {}
         tensors, header = read_tensors(self._path)
         stored = _FORMAT.parse(header, self._path)
-        wanted = self._settings | (self._traced if stored["versions"] == versions() else {})
-        if changes := differences(stored, wanted, wanted):
+        wanted = dict(self._settings)
+        if stored["versions"] == versions():
+            wanted |= self._of_release
+        changes = differences(stored, wanted, wanted)
+        if changes:
             raise ValueError(
                 f"{self._path} cannot be resumed, because these differ: {changes}. "
                 "Repeat the first call, or choose another path."
             )
-        tensors = self._keys | tensors
+        tensors = self._first_keys | tensors  # `save` has left out those that never changed.
         check_tensors(tensors, self._wanted, self._path)
-        done, epochs = stored["epochs_done"], self._epochs
-        if not 0 < done <= epochs:
-            raise ValueError(f"{self._path} is damaged: `epochs_done` is {done}, of {epochs}.")
+        done = stored["epochs_done"]
+        if not 0 < done <= self._epochs:
+            raise ValueError(
+                f"{self._path} is damaged: `epochs_done` is {done}, of {self._epochs}."
+            )
         return done, tensors
 
     def _on_first(self, action: Callable[[], Result]) -> Result | None:

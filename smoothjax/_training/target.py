@@ -1,4 +1,8 @@
-"""Training for a chosen radius, guided by a remembered soft radius of each input."""
+"""Training for a chosen radius, guided by a remembered soft radius of each input.
+
+Each step takes a rough reading of every input's distance from the boundary, and adds it to a
+running mean. That mean decides how far the input is moved, and how much its loss weighs.
+"""
 
 import dataclasses
 
@@ -24,6 +28,8 @@ from smoothjax._validation import (
 
 _LARGEST_READING = 6.0  # A flat spot of the model gives a huge one, which would linger for epochs.
 _SHARES = ("rate", "reach", "floor", "delay")
+_NUMBERS = (*_SHARES, "slack", "width", "head_start", "max_shift")
+_DIVISORS = ("rate", "reach", "width")  # These may not be 0.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,9 +42,10 @@ class Target(Pytree):
     because an input's radius will still change. `distance` moves an input to just beyond the
     boundary, where its noisy copies give the most gradient, but never further than `high`.
 
-    Both take an input's *score*: its soft radius in standard deviations of the noise. A *reading*
-    is an estimate of the score from one step's noise. Its error is about 1, so `step` keeps a
-    running mean of each input's readings, in an array that is called the memory.
+    Both take an input's *score*, `z = Phi^-1(p)` for the probability `p` of its label. The soft
+    radius, in standard deviations of the noise, estimates it. A *reading* is that estimate from one
+    step's noise. Its error is about 1, so `step` keeps a running mean of each input's readings, in
+    an array that is called the memory.
 
     `fit(target_radius=r)` is short for `fit(target_radius=Target(r))`. All the numbers may be
     traced, so new ones compile nothing.
@@ -76,21 +83,16 @@ class Target(Pytree):
 
     def __post_init__(self) -> None:
         check_count("num_samples", self.num_samples)
-        check_positive("target_radius", self.radius, or_zero=True)
-        xp = jnp if is_traced(self.radius) else np
-        ends = xp.asarray(self.radius, np.float32)
-        if ends.shape not in ((), (2,)) or (xp is np and ends.shape and ends[0] > ends[1]):
-            raise ValueError(
-                "`target_radius` must be a radius, or a pair (low, high) in that order, not "
-                f"{self.radius}."
-            )
-        object.__setattr__(self, "radius", xp.broadcast_to(ends, (2,)))
-        for name in (*_SHARES, "slack", "width", "head_start", "max_shift"):
-            if not is_traced(value := getattr(self, name)):
-                check_positive(name, value, or_zero=name not in ("rate", "reach", "width"))
-                if name in _SHARES and value > 1:
-                    raise ValueError(f"`{name}` is a share, from 0 to 1, not {value}.")
-                object.__setattr__(self, name, np.float32(value))
+        object.__setattr__(self, "radius", _as_pair(self.radius))
+        for name in _NUMBERS:
+            value = getattr(self, name)
+            if is_traced(value):
+                continue
+            check_positive(name, value, or_zero=name not in _DIVISORS)
+            if name in _SHARES and value > 1:
+                raise ValueError(f"`{name}` is a share, from 0 to 1, not {value}.")
+            # With one type for all, a new value compiles nothing.
+            object.__setattr__(self, name, np.float32(value))
 
     def _scores(self, noise: Noise) -> jax.Array:
         """The scores at which the noise certifies `low` and `high`."""
@@ -98,14 +100,16 @@ class Target(Pytree):
 
     def weight(self, score: ArrayLike, noise: Noise) -> jax.Array:
         """How much inputs of these scores weigh, from `floor` to 1."""
-        (low, high), z = self._scores(noise), jnp.asarray(score)
-        above = jax.nn.sigmoid((z - low * self.reach + self.slack) / self.width)
-        beyond = jax.nn.sigmoid((z - high / self.reach - self.slack) / self.width)
+        low, high = self._scores(noise)
+        score = jnp.asarray(score)
+        above = jax.nn.sigmoid((score - low * self.reach + self.slack) / self.width)
+        beyond = jax.nn.sigmoid((score - high / self.reach - self.slack) / self.width)
         return self.floor + (1 - self.floor) * (above - beyond)
 
     def distance(self, score: ArrayLike, noise: Noise) -> jax.Array:
         """How far inputs of these scores move, in standard deviations of the noise."""
-        longest = jnp.minimum(self._scores(noise)[1], self.max_shift)
+        _, high = self._scores(noise)
+        longest = jnp.minimum(high, self.max_shift)
         return jnp.clip(jnp.asarray(score) + self.head_start, 0, longest)
 
     def init(self, num_inputs: int) -> jax.Array:
@@ -122,7 +126,9 @@ class Target(Pytree):
         reading = jnp.clip(reading, -_LARGEST_READING, _LARGEST_READING).astype(jnp.float32)
         old = memory.at[index].get(mode="fill", fill_value=np.nan)
         new = old + self.rate * (jnp.stack([reading, jnp.ones_like(reading)], -1) - old)
-        return new[:, 0] / new[:, 1], memory.at[index].set(new)
+        weighted_readings = new[:, 0]
+        total_weight = new[:, 1]
+        return weighted_readings / total_weight, memory.at[index].set(new)
 
     def step(
         self,
@@ -157,10 +163,8 @@ class Target(Pytree):
             weights is 1.
         """
         start = jax.lax.stop_gradient(check_inputs(in_model_order(model, inputs)))
-        reading, outwards = locate_boundary(
-            key, model, start, labels, noise, context, self.num_samples
-        )
-        score = jax.lax.stop_gradient(reading.reshape(len(start)))
+        boundary = locate_boundary(key, model, start, labels, noise, context, self.num_samples)
+        score = jax.lax.stop_gradient(boundary.distance.reshape(len(start)))
         if memory is not None:
             if index is None or jnp.shape(index) != score.shape:
                 raise ValueError(
@@ -168,14 +172,30 @@ class Target(Pytree):
                     "data set, so that its radius can be remembered."
                 )
             score, memory = self.remember(memory, index, score)
-        distance = ramp(progress, 0, warmup) * self.distance(score, noise)
-        moved = start - distance.reshape(reading.shape) * outwards
-        weight = jnp.maximum(self.weight(score, noise), 1e-20)
-        share = ramp(progress, self.delay, 0.6 * self.delay)
-        weight = 1 + share * (weight / weight.mean() - 1)
+
+        distance = _ramp(progress, 0, warmup) * self.distance(score, noise)
+        moved = start - distance.reshape(boundary.distance.shape) * boundary.outwards
+
+        weight = jnp.maximum(self.weight(score, noise), 1e-20)  # With no floor, all may be 0.
+        influence = _ramp(progress, self.delay, 0.6 * self.delay)
+        weight = 1 + influence * (weight / weight.mean() - 1)
         return jax.lax.stop_gradient(moved), jax.lax.stop_gradient(weight), memory
 
 
-def ramp(progress: ArrayLike, start: ArrayLike, length: ArrayLike) -> jax.Array:
+def _as_pair(radius: Numbers) -> jax.Array | np.ndarray:
+    """`(low, high)` from that or from one radius. A concrete one stays so under `jit`."""
+    check_positive("target_radius", radius, or_zero=True)
+    is_concrete = not is_traced(radius)
+    numpy = np if is_concrete else jnp
+    ends = numpy.asarray(radius, np.float32)
+    is_reversed = is_concrete and ends.shape == (2,) and ends[0] > ends[1]
+    if ends.shape not in ((), (2,)) or is_reversed:
+        raise ValueError(
+            f"`target_radius` must be a radius, or a pair (low, high) in that order, not {radius}."
+        )
+    return numpy.broadcast_to(ends, (2,))
+
+
+def _ramp(progress: ArrayLike, start: ArrayLike, length: ArrayLike) -> jax.Array:
     """Rises in a line from 0 at `start` to 1 at `start + length`."""
     return jnp.clip(jnp.subtract(progress, start) / jnp.maximum(length, 1e-12), 0, 1)

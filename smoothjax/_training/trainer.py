@@ -1,9 +1,14 @@
-"""A model in training: its state on the devices, and the compiled step that advances it."""
+"""A model in training: its state on the devices, and the compiled step that advances it.
+
+`try_model` first traces the model on a few rows, which finds mistakes early and settles how the
+devices share the work. A `Trainer` then compiles `Recipe.step` once, with XLA's options for the
+device, and calls it on flat lists of arrays.
+"""
 
 import dataclasses
 import functools
 import hashlib
-from typing import Generic, TypeVar, cast
+from typing import Generic, NamedTuple, TypeVar, cast
 
 import jax
 import numpy as np
@@ -34,41 +39,50 @@ Leaves = list[jax.Array]
 _EMBEDDED = "jax_embedded_constants_max_bytes"  # A program's text leaves out larger arrays.
 
 
-def try_model(
-    model: nnx.Module, data: Examples, noise: Noise, layout: Layout
-) -> tuple[Layout, Program]:
-    """Returns the layout that the model works in, and the model as it was traced there.
+class Tried(NamedTuple):
+    """The layout that a model works in, and the model as it was traced there."""
+
+    layout: Layout
+    program: Program
+
+
+def try_model(model: nnx.Module, data: Examples, noise: Noise, layout: Layout) -> Tried:
+    """Traces the model on two rows for each device.
 
     Explicit axes become automatic, unless the model names them, as `jax.sharding.reshard` does.
     """
     graph, state = nnx.split(model)
     rows = 2 * (layout.mesh.size if layout.mesh else 1)
-    batch, integers = data.take(np.zeros(rows, int)), noise.accepts_integer_inputs
+    batch = data.take(np.zeros(rows, int))
+    integers = noise.accepts_integer_inputs
     inputs = check_inputs(scaled(batch.inputs, integers), integers=integers)
 
-    def trace(layout: Layout) -> tuple[Model, Program]:
+    def placed(layout: Layout) -> Model:
+        return evaluation_copy(nnx.merge(graph, layout.put(state), copy=True))
+
+    def trace(layout: Layout) -> Program:
         with layout.context():
-            placed = evaluation_copy(nnx.merge(graph, layout.put(state), copy=True))
-            program = trace_model(placed, inputs, rows, batch.context, AnyVotes().check)
-        return placed, program
+            return trace_model(placed(layout), inputs, rows, batch.context, AnyVotes().check)
 
     automatic = layout.with_automatic_axes()
     try:
-        return automatic, trace(automatic)[1]
+        return Tried(automatic, trace(automatic))
     except TypeError:
         if layout == automatic:
             raise
-    placed, program = trace(layout)
+    program = trace(layout)
     with layout.context():
-        logits = jax.eval_shape(functools.partial(call_model, placed), inputs, batch.context)
+        call = functools.partial(call_model, placed(layout))
+        logits = jax.eval_shape(call, inputs, batch.context)
     # Explicit axes must agree, so the labels are split as the model splits its logits.
-    axes = tuple(jax.tree.leaves(tuple(logits.sharding.spec)[:1]))
-    return dataclasses.replace(layout, axes=axes), program
+    batch_axes = tuple(jax.tree.leaves(tuple(logits.sharding.spec)[:1]))
+    return Tried(dataclasses.replace(layout, axes=batch_axes), program)
 
 
 def check_fits(needed: int, mesh: object) -> None:
     """Refuses a training that needs more bytes on each device than one has."""
-    if shortage := memory_shortage(needed, home_device(None, mesh)):
+    shortage = memory_shortage(needed, home_device(None, mesh))
+    if shortage:
         raise ValueError(
             f"A step of this training {shortage}. Lower `num_samples`, `batch_size` or any "
             "`num_inputs`, or use smaller inputs or a smaller model."
@@ -97,27 +111,32 @@ class Trainer(Generic[Module]):
         graph, arrays = nnx.split(model)
         with jax.set_mesh(None):
             self._home = choose_mesh(arrays, None)
+            tuning = tuning_for(home_device(None, layout.mesh))
         placed = nnx.merge(graph, layout.put(arrays), copy=True)
         with layout.context():
             state = layout.put(recipe._start(placed, num_inputs, wrt))
-        # The fields of a state are in this order: those that change, the frozen, and the step.
+
+        # The leaves of a state are in this order: those that change, the frozen, and the step.
         leaves, self._structure = jax.tree.flatten(state)
         self.frozen = jax.tree.leaves(state.frozen)
         self.state = leaves[: -1 - len(self.frozen)]
-        with jax.set_mesh(None):
-            self._tuning = tuning_for(home_device(None, layout.mesh))
-        self._step = functools.partial(_flat_step, recipe, self._structure, self._tuning)
-        self._layout, self._seed = layout, layout.put(seed)
-        self._matrix_units = (
-            suits_matrix_units(traced) and isolates_itself(traced) and recipe.teacher is None
-        )
+
+        self._layout = layout
+        self._seed = layout.put(seed)
+        self._step = functools.partial(_flat_step, recipe, self._structure, tuning)
+        self._options = dict(tuning.options)
+        # No interpreter puts barriers into a step, so the model must bring its own. A teacher's
+        # operations have not been looked at.
+        if suits_matrix_units(traced) and isolates_itself(traced) and recipe.teacher is None:
+            self._options.update(tuning.matrix_options)
         self._compiled: jax.stages.Wrapped | None = None
 
     def step(self, number: int, batch: Minibatch) -> Metrics:
         """Takes a step, and returns its metrics without waiting for them."""
         arguments = self._arguments(number, self._layout.put_rows(batch))
         with self._layout.context():
-            self._compiled = self._compiled or self._compile(arguments)
+            if self._compiled is None:
+                self._compiled = self._compile(arguments)
             self.state, metrics = self._compiled(*arguments)
         return metrics
 
@@ -149,6 +168,7 @@ class Trainer(Generic[Module]):
             jax.config.update(_EMBEDDED, limit)
 
     def _lower(self, batch: Minibatch) -> jax.stages.Lowered:
+        """Lowers the step for no device in particular, or on the mesh if the model needs that."""
         step = jax.jit(self._step, keep_unused=True)
         try:
             with jax.set_mesh(None):
@@ -164,30 +184,44 @@ class Trainer(Generic[Module]):
 
     def _compile(self, arguments: tuple) -> jax.stages.Wrapped:
         """Each training has its own, so it sees whatever its functions capture now."""
-        mesh, shardings = self._layout.mesh, None
-        tuning = self._tuning
-        options = dict(tuning.options + tuning.matrix_options * self._matrix_units)
+        mesh = self._layout.mesh
+        shardings = None
         if mesh is not None:  # Left to itself, the compiler may gather weights that were split.
-            shardings = [leaf.sharding for leaf in self.state], NamedSharding(mesh, PartitionSpec())
+            replicated = NamedSharding(mesh, PartitionSpec())
+            shardings = ([leaf.sharding for leaf in self.state], replicated)
         step = jax.jit(
-            self._step, compiler_options=options, donate_argnums=0, out_shardings=shardings
+            self._step, compiler_options=self._options, donate_argnums=0, out_shardings=shardings
         )
         if not jax.config.values["jax_disable_jit"]:
-            use = step.lower(*arguments).compile().memory_analysis()
-            check_fits(use.argument_size_in_bytes + use.temp_size_in_bytes if use else 0, mesh)
+            # JAX keeps what is compiled here, so the first call does not compile again.
+            memory = step.lower(*arguments).compile().memory_analysis()
+            if memory is not None:
+                check_fits(memory.argument_size_in_bytes + memory.temp_size_in_bytes, mesh)
         return step
 
 
 def _flat_step(
-    recipe: Recipe, structure: PyTreeDef, tuning: Tuning, leaves: Leaves, frozen: Leaves,
-    seed: jax.Array, number: jax.Array, batch: Minibatch,
-) -> tuple[Leaves, Metrics]:  # fmt: skip
+    recipe: Recipe,
+    structure: PyTreeDef,
+    tuning: Tuning,
+    leaves: Leaves,
+    frozen: Leaves,
+    seed: jax.Array,
+    number: jax.Array,
+    batch: Minibatch,
+) -> tuple[Leaves, Metrics]:
+    """`Recipe.step` on the leaves of a state. It returns those that change."""
+    state = jax.tree.unflatten(structure, [*leaves, *frozen, number])
     with sheltered(tuning):
         state, metrics = recipe.step(
-            as_key(seed), jax.tree.unflatten(structure, [*leaves, *frozen, number]), batch.inputs,
-            batch.labels, index=batch.positions, sample_weights=batch.sample_weights,
+            as_key(seed),
+            state,
+            batch.inputs,
+            batch.labels,
+            index=batch.positions,
+            sample_weights=batch.sample_weights,
             context=batch.context,
-        )  # fmt: skip
+        )
     return jax.tree.leaves(state)[: len(leaves)], metrics
 
 

@@ -81,9 +81,15 @@ def test_every_step_has_new_noise_and_the_attack_warms_up():
             return super().__call__(x)
 
     fit(
-        Spy(2, 2, rngs=nnx.Rngs(0)), x=0 * X, noise=sj.Gaussian(0.01), epochs=2, batch_size=16,
-        attack=lambda key, model, x, y, noise: x + 8, warmup=0.5, augment=lambda key, x: x + 1,
-    )  # fmt: skip
+        Spy(2, 2, rngs=nnx.Rngs(0)),
+        x=0 * X,
+        noise=sj.Gaussian(0.01),
+        epochs=2,
+        batch_size=16,
+        attack=lambda key, model, x, y, noise: x + 8,
+        warmup=0.5,
+        augment=lambda key, x: x + 1,
+    )
     jax.effects_barrier()
     np.testing.assert_allclose(np.mean(seen, (1, 2)), [3, 5, 7, 9, 9, 9, 9, 9], atol=0.01)
     assert len({batch.tobytes() for batch in seen}) == 8

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import smoothjax as sj
-from smoothjax._training.protocols import TrainStep, as_attack, as_loss
+from smoothjax._training.protocols import as_attack, as_loss
 from tests.helpers import KEY, assert_same, threshold
 from tests.training.helpers import NOISE, linear, weights
 
 X, Y = np.float32([[0.4], [0.6], [0.9]]), np.array([0, 1, 0])
-STEP = TrainStep(
+STEP = sj.TrainStep(
     KEY, threshold, X, Y, NOISE, None, num_samples=3, strength=0.5, progress=0.05, index=None
 )
 

@@ -165,10 +165,13 @@ def test_frozen_weights_are_arguments_of_the_program():
 def test_validation_gives_the_known_certified_accuracy():
     x, rows = np.float32([[9, 0], [-9, 0], [9, 0], [0.25, 0]]), []
     fit(
-        linear(((-1.0, 1.0), (0.0, 0.0))), epochs=1, optimizer=optax.sgd(0.0),
-        target_radius=(0.4, 0.5), validation=(x, [1, 0, 0, 1]),
+        linear(((-1.0, 1.0), (0.0, 0.0))),
+        epochs=1,
+        optimizer=optax.sgd(0.0),
+        target_radius=(0.4, 0.5),
+        validation=(x, [1, 0, 0, 1]),
         on_epoch=lambda _, metrics: rows.append(metrics),
-    )  # fmt: skip
+    )
     radii = 0.25 * exact_score(np.array([2000, 2000, 2000 * special.ndtr(1)]), 2000, 0.001)
     assert (rows[0]["validation_accuracy"], rows[0]["validation_target"]) == (0.75, 0.5)
     assert rows[0]["validation_radius"] == pytest.approx(radii.sum() / 4, abs=0.006)
