@@ -93,8 +93,7 @@ def train(
 
     intake = measured(inputs)
     if not began_unchecked(state_path):
-        columns = intake.columns or getattr(inputs, "columns", ())
-        check_magnitudes(network, data.inputs, noise, columns)
+        check_magnitudes(network, data.inputs, noise, intake.columns)
 
     given: dict[str, Any] = {"state_path": state_path, **fields}
     if epochs is not None:

@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 from smoothjax._cascades.margins import choose_margins
 from smoothjax._cascades.routing import Routed
 from smoothjax._cascades.rule import Judgement, Rule, check_stage, lead_of
-from smoothjax._data.intake import Intake, admitted, intake_of
+from smoothjax._data.intake import Intake, admitted, check_same_columns, intake_of
 from smoothjax._noise.base import Noise, Shape, check_noise
 from smoothjax._planning.asking import ask
 from smoothjax._pooling import MayPool, Pooled, pool, split_model, split_pooling
@@ -182,6 +182,7 @@ def _checked_margins(margins: Numbers, num_stages: int) -> jax.Array | np.ndarra
 
 def _common_intake(stages: Sequence[Model]) -> Intake | None:
     """That of the first stage that has one, with the classes of any stage that names them."""
+    check_same_columns(stages, "The stages")
     intakes = [intake for intake in map(intake_of, stages) if intake != Intake()]
     named = [intake for intake in intakes if intake.classes is not None]
     names = sorted({repr(intake.classes) for intake in named})

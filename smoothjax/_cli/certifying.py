@@ -295,7 +295,7 @@ def _with_earlier_classes(source: Source, network: object, out: Path) -> Source:
 def _accept_any_inputs(network: Any) -> None:
     """For --as-is: the network forgets the scale and size of the inputs that it was trained on."""
     intake = intake_of(network)
-    if intake.low or intake.shape:
+    if intake.low or intake.shape or intake.columns:
         network.intake = dataclasses.replace(intake, columns=(), shape=(), low=(), high=())
 
 

@@ -7,7 +7,8 @@ batch. For a data set, `in_model_order` comes first and `check_data` follows.
 
 import dataclasses
 import math
-from typing import Any, TypedDict
+from collections.abc import Sequence
+from typing import Any, TypedDict, TypeVar
 
 import jax
 import numpy as np
@@ -15,9 +16,11 @@ from flax import nnx
 
 from smoothjax._data.classes import Classes, candidate_labels, some_names, whole_number
 from smoothjax._data.loaders import MappedLoader, is_loader
-from smoothjax._data.titles import are_numbered, frame_titles, places_of
+from smoothjax._data.titles import are_numbered, frame_titles, places_of, plain_title
 from smoothjax._devices.hosts import to_numpy
 from smoothjax._validation import from_tensor, is_traced
+
+Module = TypeVar("Module", bound=nnx.Module)
 
 GEOMETRY = ("resize", "crop", "image_size")
 BILINEAR = 2  # This and the next are values of `resample`.
@@ -152,11 +155,7 @@ def admitted(model: object, inputs: Any) -> Any:
 
 
 def in_model_order(model: object, inputs: Any) -> Any:
-    """The columns of a table that the model knows by name, in its order. Other inputs pass.
-
-    Args:
-        model: Or the table that a model is being trained on.
-    """
+    """The columns of a table that the model knows by name, in its order. Other inputs pass."""
     wanted = columns_of(model)
     given = columns_of(inputs)
     if wanted and is_loader(inputs):  # Its batches may be tables.
@@ -196,13 +195,29 @@ def _take_columns(table: Any, positions: list[int], titles: tuple[str, ...]) -> 
     return table.select([names[position] for position in positions])
 
 
-def learn_columns(model: Any, inputs: object) -> None:
-    """Gives a model that knows no columns those of the table that it was trained on."""
+def knowing_columns(model: Module, inputs: object) -> Module:
+    """The model, or a copy that has learned the columns of the table that it will be trained on."""
     columns = _distinct_columns(inputs)
     intake = intake_of(model)
-    if columns and not intake.columns:
-        # A range that the model knows is that of all entries, and none of a column.
-        model.intake = dataclasses.replace(intake, columns=columns, low=(), high=())
+    name_is_taken = not isinstance(getattr(model, "intake", None), Intake | None)  # By a layer.
+    if not columns or intake.columns or name_is_taken:
+        return model
+    copy: Any = nnx.clone(model)
+    # A range that the model knows is that of all entries, and none of a column.
+    copy.intake = dataclasses.replace(intake, columns=columns, low=(), high=())
+    return copy
+
+
+def check_same_columns(models: Sequence[object], who: str) -> None:
+    """For models that get the very same rows. `who` names them, to start an error."""
+    known = [columns for columns in map(columns_of, models) if not are_numbered(columns)]
+    for columns in known[1:]:
+        if list(map(plain_title, columns)) != list(map(plain_title, known[0])):
+            raise ValueError(
+                f"{who} get the same rows, but take the columns {known[0]!s:.200} and "
+                f"{columns!s:.200}. Train them on one order. If only the titles differ, set "
+                "`intake = None` on one of them."
+            )
 
 
 def _distinct_columns(inputs: object) -> tuple[str, ...]:

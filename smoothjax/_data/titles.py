@@ -17,7 +17,7 @@ def numbered_title(position: int) -> str:
 
 
 def are_numbered(titles: Sequence[str]) -> bool:
-    """Whether these are only the places of the columns in a file without a header."""
+    """Whether these are only the places of the columns in a file without a header, or none."""
     return all(map(_NUMBERED.fullmatch, titles))
 
 

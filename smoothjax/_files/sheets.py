@@ -38,6 +38,7 @@ class Sheet:
         cells: Strings without spaces at their ends, shaped `[rows, columns]`.
         lines: The line of the file on which each row starts, counted from 1.
         width: The number of columns that a row may fill. `cells` has more if one overflows.
+        notes: What the user must be told of the lines that are left out.
     """
 
     path: PathLike
@@ -46,16 +47,29 @@ class Sheet:
     cells: np.ndarray
     lines: np.ndarray
     width: int
+    notes: tuple[str, ...] = ()
 
     def without(self, unwanted: np.ndarray, reason: str) -> Self:
-        """Leaves out the rows of a mask, and tells the user so."""
-        if not unwanted.any():
+        """Leaves out the rows of a mask, and notes that."""
+        lines = self.lines[unwanted]
+        if not len(lines):
             return self
-        _tell(self.path, self.lines[unwanted], self.cells[unwanted][0], reason)
-        return dataclasses.replace(self, cells=self.cells[~unwanted], lines=self.lines[~unwanted])
+        first = _shown(self.cells[unwanted][0])
+        note = f"{self.path}, line {lines[0]}: {first} is left out as {reason}."
+        if len(lines) > 1:
+            note += f" That makes {len(lines):,} such lines, up to line {lines[-1]}."
+        return dataclasses.replace(
+            self,
+            cells=self.cells[~unwanted],
+            lines=self.lines[~unwanted],
+            notes=(*self.notes, note),
+        )
 
-    def even(self) -> Self:
-        """Refuses a row with too many cells, since its others may be in the wrong columns."""
+    def accepted(self) -> Self:
+        """Ends the reading, and gives the notes as warnings.
+
+        A row with too many cells is refused, since its others may be in the wrong columns.
+        """
         overflows = (self.cells[:, self.width :] != "").any(axis=1)
         if overflows.any():
             limit = "most rows have" if self.titles is None else "the header has titles"
@@ -64,6 +78,8 @@ class Sheet:
                 f"cells than {limit}. Put a cell that holds {self.separator!r} in quotes, and give "
                 "every column a title."
             )
+        for note in self.notes:
+            warn(note)
         titles = None if self.titles is None else self.titles[: self.width]
         return dataclasses.replace(self, titles=titles, cells=self.cells[:, : self.width])
 
@@ -86,7 +102,7 @@ class Hints(NamedTuple):
 
 
 def read_sheet(text: str, path: PathLike, hints: Hints) -> Sheet:
-    """Splits a file's text into a header and rows. Call `even` before using the cells."""
+    """Splits a file's text into a header and rows. Call `accepted` before using the cells."""
     lines = _split_lines(text)
     commented = _remove_comment_marks(lines)
     separator = find_separator(lines[:_TOP_ROWS], hints.is_value)
@@ -397,10 +413,3 @@ def _extent(row: np.ndarray) -> int:
 
 def _shown(row: np.ndarray) -> str:
     return f"{row[: _extent(row)].tolist()!s:.120}"
-
-
-def _tell(path: PathLike, lines: np.ndarray, first_row: np.ndarray, reason: str) -> None:
-    message = f"{path}, line {lines[0]}: {_shown(first_row)} is left out as {reason}."
-    if len(lines) > 1:
-        message += f" That makes {len(lines):,} such lines, up to line {lines[-1]}."
-    warn(message)

@@ -57,7 +57,7 @@ class Cells:
             )
         titles = self._renamed([_plain(title) for title in written[: sheet.width]])
         usable = self._usable(titles)
-        sheet = sheet.without(_find_totals(sheet, titles), "a summary below the rows").even()
+        sheet = sheet.without(_find_totals(sheet, titles), "a summary below the rows").accepted()
 
         table = pd.DataFrame(sheet.cells, index=sheet.lines, columns=titles, dtype=object)
         self.texts = _with_plain_abstentions(table[usable])

@@ -16,7 +16,7 @@ from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from smoothjax._data.intake import in_model_order
+from smoothjax._data.intake import check_same_columns, in_model_order, knowing_columns
 from smoothjax._data.labelled import DataLike, Minibatch
 from smoothjax._data.loaders import is_loader, refuse_beside_loader
 from smoothjax._devices.hosts import (
@@ -130,6 +130,9 @@ def fit(
     epochs = check_count("epochs", epochs)
     with jax.set_mesh(None):
         seed = to_numpy(one_seed(key))
+    inputs = in_model_order(model, inputs)
+    model = knowing_columns(model, inputs)
+    check_same_columns([model, recipe.teacher], "The model and its teacher")
     layout = Layout.around(nnx.state(model), mesh)
 
     feed: Feed
@@ -142,7 +145,6 @@ def fit(
     elif steps_per_epoch is not None or num_inputs is not None:
         raise ValueError("`steps_per_epoch` and `num_inputs` are only for an iterable of batches.")
     else:
-        inputs = in_model_order(model, inputs)
         data = training_examples(inputs, labels, context, sample_weights, integers=integers)
         feed = ShuffledFeed(data, seed, batch_size, mesh.size if mesh else 1)
     recipe = _with_steps(recipe, epochs, feed.steps)

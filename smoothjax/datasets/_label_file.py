@@ -115,7 +115,7 @@ def _read_rows(
         is_value=is_value,
         header=header,
     )
-    return read_sheet(text_of(path), path, hints).even()
+    return read_sheet(text_of(path), path, hints).accepted()
 
 
 def _usual_label(titles: Sequence[str]) -> int | None:

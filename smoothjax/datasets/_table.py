@@ -181,7 +181,7 @@ def _read_csv(file: Path, label_column: ColumnKey | None, header: bool | None) -
     hints = Hints(
         is_title=lambda cell: plain_title(cell) in wanted, titles_given=by_title, header=header
     )
-    sheet = read_sheet(text_of(file), file, hints).even()
+    sheet = read_sheet(text_of(file), file, hints).accepted()
     if sheet.width < 2:
         raise ValueError(f"{file} is no table: it needs two columns or more.")
 

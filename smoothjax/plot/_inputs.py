@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from smoothjax._backend.differentiable import run_frozen
 from smoothjax._certification.certificate import ABSTAIN, Certificate
 from smoothjax._certification.predict import sample_counts
+from smoothjax._data.intake import in_model_order
 from smoothjax._noise.base import Noise
 from smoothjax._program.modules import Model
 from smoothjax._training.noisy import noisy_copies
@@ -42,7 +43,7 @@ def decision_regions(
         noise: If given, the regions are the smoothed classifier's, from `num_samples` votes.
         num_samples: The votes at each point of the grid.
     """
-    points = _planar(inputs)
+    points = _planar(in_model_order(model, inputs))
     ax = labelled_axes(ax, "feature 0", "feature 1")
     grid = _grid_around(points)
     flat = jnp.asarray(grid.reshape(-1, 2))
