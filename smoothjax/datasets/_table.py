@@ -189,7 +189,7 @@ def _read_csv(file: Path, label_column: ColumnKey | None, header: bool | None) -
     written = sheet.titles or [""] * len(cells)
     untitled = [position for position, title in enumerate(written) if not title]
     skipped = {position for position in untitled if not any(cells[position])}
-    doubtful = set()
+    doubtful: set[int] = set()
     if sheet.titles is not None:
         for position in set(untitled) - skipped:
             is_index = not any(written[:position]) and not _has_fractions(cells[position])
@@ -222,8 +222,8 @@ def _read_parquet(file: Path) -> _Columns:
         raise ValueError(f"{file} cannot be read as Parquet: {error}") from error
     titles = list(map(str, frame.columns))
     cells = [_stored_cells(column) for _, column in frame.items()]
-    skipped = set()
-    doubtful = set()
+    skipped: set[int] = set()
+    doubtful: set[int] = set()
     for level, name in enumerate(frame.index.names):
         if name is None or str(name) in titles:
             continue

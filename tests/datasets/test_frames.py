@@ -49,7 +49,7 @@ def sets(model, inputs):
 
 def segmented(model, inputs):
     per_pixel = nnx.Sequential(model, lambda logits: logits[:, None])
-    return sj.certify_segmentation(KEY, per_pixel, inputs, NOISE, radius=0.1, **FEW)
+    return sj.certify_segmentation(KEY, per_pixel, inputs, NOISE, radius=0.1, class_axis=-1, **FEW)
 
 
 def stepped(model, inputs):
