@@ -21,8 +21,11 @@ from smoothjax._certification.shares import vote_shares
 from smoothjax._certification.statistics import radius_from_counts, samples_needed
 from smoothjax._certification.stopping import Stop, StopAtRadii, StopWithin
 from smoothjax._certification.top_k import certify_top_k, top_k_radius
+from smoothjax._estimates.estimating import estimate
+from smoothjax._estimates.result import Estimate
 from smoothjax._explore.explore import explore
 from smoothjax._hub.classifier import from_transformers
+from smoothjax._logs import merge_runs, read_run
 from smoothjax._noise.ablation import Ablation
 from smoothjax._noise.bands import Bands
 from smoothjax._noise.base import Noise
@@ -33,8 +36,6 @@ from smoothjax._noise.quantized import QuantizedGaussian
 from smoothjax._noise.uniform import Uniform
 from smoothjax._reports.report import report, upper_envelope
 from smoothjax._runs.dataset import certify_dataset
-from smoothjax._runs.merging import merge_runs
-from smoothjax._runs.reading import read_run
 from smoothjax._runs.run import Run
 from smoothjax._sampling.question import Reason
 from smoothjax._torch.model import from_torch
@@ -64,6 +65,7 @@ __all__ = [
     "Cascade",
     "Certificate",
     "CorrelatedGaussian",
+    "Estimate",
     "Gaussian",
     "Interval",
     "Laplace",
@@ -97,6 +99,7 @@ __all__ = [
     "consistency_loss",
     "crop_and_flip",
     "datasets",
+    "estimate",
     "explore",
     "fit",
     "from_torch",

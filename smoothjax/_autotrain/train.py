@@ -41,6 +41,7 @@ def train(
     sample_weights: ArrayLike | None = None,
     validation: DataLike | None = None,
     validation_samples: int = 2000,
+    validation_budget: int | None = None,
     mesh: Mesh | None = None,
     state_path: PathLike | None = None,
     on_epoch: Callable[[nnx.Module, dict[str, float]], None] | None = None,
@@ -67,6 +68,7 @@ def train(
         sample_weights: A factor for each input's loss.
         validation: Held-out data to certify after each epoch, such as `(inputs, labels)`.
         validation_samples: The noisy copies of each held-out input.
+        validation_budget: As for `fit`, to validate with `estimate`.
         mesh: Devices to split each batch between.
         state_path: A file that holds the state after each epoch. The same call resumes from it.
         on_epoch: Called after each epoch with the model and its metrics, as in `fit`.
@@ -114,6 +116,7 @@ def train(
         sample_weights=sample_weights,
         validation=validation,
         validation_samples=validation_samples,
+        validation_budget=validation_budget,
         mesh=mesh,
         on_epoch=on_epoch,
         progress=progress,

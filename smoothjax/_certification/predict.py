@@ -1,19 +1,21 @@
 """Votes and predictions without a radius.
 
-Both functions ask the engine for one stretch of votes. `sample_counts` returns them as they are.
-`predict` tests whether the class with the most votes is ahead of its strongest rival.
+A prediction tests whether the class with the most votes is really ahead of the second. With early
+stopping, that test is made at each look, with a share of alpha.
 """
 
 import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from smoothjax._bounds.binomial import check_alpha, check_enough_samples, lower_score
 from smoothjax._certification.certificate import ABSTAIN
 from smoothjax._certification.certify import top_and_rival
+from smoothjax._certification.stopping import looks_up_to
 from smoothjax._noise.base import Noise, Shape
 from smoothjax._planning.asking import ask
 from smoothjax._program.modules import Model
@@ -32,6 +34,7 @@ def predict(
     context: Context = None,
     num_samples: int = 1000,
     alpha: float = 0.001,
+    stop_early: bool = False,
     batch_size: int | None = None,
     share_noise: bool = False,
     mesh: Mesh | None = None,
@@ -40,19 +43,26 @@ def predict(
     """The class of the smoothed classifier for each input, or `ABSTAIN` (Cohen et al., 2019).
 
     It returns the class with the most votes if a two-sided binomial test tells it from the second
-    (Hung and Fithian, 2019). The arguments are those of `certify`.
+    (Hung and Fithian, 2019). Arguments that are not listed here are those of `certify`.
 
     Guarantee:
         For each input, with probability at least `1 - alpha`, the result is `ABSTAIN` or the most
         probable class. Rows with a NaN count as votes for an extra class, and if that one is not
-        clearly behind, the result is `ABSTAIN`.
+        clearly behind, the result is `ABSTAIN`. All of this holds with `stop_early` too.
+
+    Args:
+        stop_early: Ends an input as soon as its class is clear, which often takes 32 samples.
+            `num_samples` is then the upper limit. The early tests use half of `alpha`, so an input
+            that is very close to a tie abstains a little more often.
     """
     num_samples = check_count("num_samples", num_samples)
-    level = check_alpha(alpha, 0.5) / 2  # The test has two sides.
-    check_enough_samples(num_samples, level)
-    question = _Prediction(Stretches.of(Phase.PREDICT, [num_samples]), Votes(), level)
+    looks, shares = looks_up_to(num_samples, stops=bool(stop_early))
+    sides = 2  # Either of the two leading classes might seem to be ahead by chance.
+    alpha = check_alpha(alpha, min(shares) / sides)
+    check_enough_samples(num_samples, alpha * shares[-1] / sides)
+    levels = alpha * np.array(shares, np.float32) / sides
     return ask(
-        question,
+        _Prediction(Stretches.of(Phase.PREDICT, looks), Votes(), levels),
         key,
         model,
         inputs,
@@ -67,17 +77,34 @@ def predict(
 
 @dataclasses.dataclass(frozen=True)
 class _Prediction(Question[jax.Array]):
-    """Of the votes for the two leaders, is the first one's share provably above a half?"""
+    """Each stretch ends in a test, at its entry of `levels`. The notes are its last verdict."""
 
-    level: float
+    levels: jax.Array | np.ndarray
+
+    def samples_at_once(self) -> int:
+        # A larger batch would be filled with samples that a clear input never needs.
+        return int(self.stretches.ends[0])
+
+    def notes(self, size: int, totals: tuple[int, ...]) -> np.ndarray:
+        return np.zeros(size, bool)
+
+    def look(
+        self, noise: Noise, findings: Findings, stretch: jax.Array
+    ) -> tuple[Findings, jax.Array]:
+        top, rival = top_and_rival(findings.totals, _leader(findings.totals))
+        level = jnp.take(jnp.asarray(self.levels), stretch, mode="clip")
+        is_clear = lower_score(top, top + rival, level) > 0
+        return findings._replace(notes=is_clear), ~is_clear
 
     def answer(
         self, noise: Noise, shape: Shape, findings: Findings, faults: jax.Array
     ) -> jax.Array:
-        candidate = findings.totals[:, :-1].argmax(1).astype(jnp.int32)
-        top, rival = top_and_rival(findings.totals, candidate)
-        is_ahead = lower_score(top, top + rival, self.level) > 0
-        return jnp.where(is_ahead, candidate, ABSTAIN)
+        return jnp.where(findings.notes, _leader(findings.totals), ABSTAIN)
+
+
+def _leader(votes: jax.Array) -> jax.Array:
+    """The class with the most votes. The last column is of rows that voted for none."""
+    return votes[:, :-1].argmax(1).astype(jnp.int32)
 
 
 def sample_counts(

@@ -14,7 +14,7 @@ import click
 
 from smoothjax._backend.memory import OutOfMemory
 from smoothjax._cli import compiled
-from smoothjax._cli.certifying import certify_command
+from smoothjax._cli.certifying import certify_command, estimate_command
 from smoothjax._cli.check import check_command
 from smoothjax._cli.demo import demo_command
 from smoothjax._cli.logs import merge_command, report_command
@@ -30,6 +30,7 @@ _INTERRUPTED = 130  # The status that a shell gives a command which Ctrl-C ended
         demo_command,
         train_command,
         certify_command,
+        estimate_command,
         merge_command,
         report_command,
         check_command,
@@ -57,7 +58,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         except click.ClickException as error:
             _fail(error.format_message(), error.exit_code)
         except click.Abort:
-            _fail("Interrupted. The same `train` or `certify` command resumes.", _INTERRUPTED)
+            _fail(
+                "Interrupted. The same `train`, `certify` or `estimate` command resumes.",
+                _INTERRUPTED,
+            )
         except (*_MISTAKES, OutOfMemory) as error:
             _fail(error, 1)
 

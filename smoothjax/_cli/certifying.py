@@ -1,98 +1,30 @@
-"""`smoothjax certify`.
+"""`smoothjax certify` and `smoothjax estimate`, which run a model on a test set."""
 
-It opens the model and its noise, reads the data in the form that the model takes, and calls
-`certify_dataset`. Options that the two share by name are passed on as they are.
-"""
-
-import dataclasses
-import os
-import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import click
-import jax
 import numpy as np
 
-from smoothjax import models
-from smoothjax._cascades.cascade import Cascade
 from smoothjax._certification.stopping import Stop, StopAtRadii, StopWithin
 from smoothjax._cli import options, sources
-from smoothjax._cli.options import COUNT, FILE
-from smoothjax._cli.sources import Source, arrange_for, is_channels_first, note_channels_first
-from smoothjax._data.classes import SORTED
-from smoothjax._data.intake import intake_of
-from smoothjax._files.formats import read_tensors
-from smoothjax._hub.classifier import Classifier, from_transformers
-from smoothjax._hub.repository import is_hub_name
-from smoothjax._noise.base import Noise
-from smoothjax._program.foreign import is_torch_module
+from smoothjax._cli.options import COUNT
+from smoothjax._cli.preparing import prepare, sampling_options
+from smoothjax._estimates.estimating import estimate
+from smoothjax._logs import Logged
 from smoothjax._reports.report import report
 from smoothjax._runs.dataset import certify_dataset
-from smoothjax._runs.inputs import check_shard
+from smoothjax._runs.forecast import DEFAULT_BUDGET
 from smoothjax._runs.run import Run
-from smoothjax._runs.settings import settings_path
-from smoothjax._torch.model import from_torch
-from smoothjax.datasets._folder import classes_with_litter
-from smoothjax.models._shipped import SHIPPED
-
-_WHAT_MODEL_TAKES = (
-    f"--model takes {', '.join(SHIPPED)}, a checkpoint of `smoothjax train`, an image classifier "
-    "of Transformers by its name or folder, or module:factory. For any other model, write a "
-    "function `make` in net.py that builds it and loads its weights, and pass --model net:make."
-)
-# `weights/net.pt` could be a name on Hugging Face, but with such an ending it is meant as a file.
-_FILE_ENDINGS = (".bin", ".ckpt", ".onnx", ".pt", ".pth", ".py", ".safetensors")
-
-
-class _Opened(NamedTuple):
-    model: Any
-    noise: Noise
-
-
-def _shard(text: str) -> tuple[int, int]:
-    parts = re.fullmatch(r"(\d+)/(\d+)", text.strip())
-    if parts is None:
-        raise ValueError(f"{text!r} is not K/COUNT, such as 0/8 for the first of eight shards.")
-    return check_shard((int(parts[1]), int(parts[2])))
 
 
 @click.command()
-@click.option(
-    "--model",
-    required=True,
-    help=f"{', '.join(SHIPPED)}, a checkpoint, an image classifier of Transformers such as "
-    "microsoft/resnet-50 or its folder, or module:factory for a function that returns a model.",
-)
-@click.option(
-    "--then",
-    multiple=True,
-    metavar="MODEL",
-    help="The next stage of a cascade, for the rows that are still in doubt. It may be repeated.",
-)
-@click.option(
-    "--margins",
-    type=options.numbers,
-    metavar="LEADS",
-    help="For each stage but the last, the lead of its top logit at which it answers.",
-)
-@click.option("--average", is_flag=True, help="Each stage averages its logits with the earlier.")
-@click.option("--revision", help="The branch, tag or commit of a model on Hugging Face.")
-@click.option("--checkpoint", type=FILE, help="Weights from `smoothjax train --model`.")
-@options.shared_options
-@click.option("--out", type=FILE, required=True, help="The log. The same command resumes it.")
-@click.option("--every", type=COUNT, default=1, help="Certify every k-th input.")
-@click.option("--shard", type=_shard, metavar="K/COUNT", help="Certify one part, with K from 0.")
+@sampling_options
 @click.option(
     "--reuse",
     type=options.LOG,
     help="An earlier log. Only new inputs and new samples are run.",
 )
-@click.option("--num-samples", type=COUNT, default=100_000, help="Noisy copies of each input.")
-@click.option(
-    "--num-selection-samples", type=COUNT, default=100, help="Copies that choose its class."
-)
-@click.option("--alpha", default=0.001, help="The probability of a wrong certificate.")
 @click.option(
     "--bound",
     type=options.BOUND,
@@ -104,58 +36,41 @@ def _shard(text: str) -> tuple[int, int]:
 )
 @click.option("--stop-within", type=float, help="Stop once the radius is about this close.")
 @click.option("--top-k", type=COUNT, help="Certify that the label stays among so many classes.")
-@click.option("--batch-size", type=COUNT, help="The most rows in one model call.")
-@click.option("--share-noise", is_flag=True, help="Faster, but failures become correlated.")
-@click.option("--all-devices", is_flag=True, help="Split the samples between all devices.")
-def certify_command(
-    model: str,
-    then: tuple[str, ...],
-    margins: list[float] | None,
-    average: bool,
-    dtype: str | None,
-    revision: str | None,
-    checkpoint: Path | None,
-    seed: int,
-    quiet: bool,
-    out: Path,
-    stop_at: list[float] | None,
-    stop_within: float | None,
-    all_devices: bool,
-    **passed_on: Any,
-) -> None:
+def certify_command(stop_at: list[float] | None, stop_within: float | None, **given: Any) -> None:
     """Certify a test set, and write a log. After an interruption, the same command resumes."""
     stop = _stopping_rule(stop_at, stop_within)
-    reuse = passed_on["reuse"]
-    if reuse and Path(reuse).resolve() == out.resolve():
+    out = given["out"]
+    if given["reuse"] and Path(given["reuse"]).resolve() == out.resolve():
         raise click.UsageError("--out must differ from --reuse: the earlier log is left as it is.")
-    if len(then) != len(margins or ()) or (average and not then):
-        raise click.UsageError("A cascade needs --then, and as many --margins as later stages.")
-    source = options.take_source(passed_on)
-    noise_options = options.take_noise_options(passed_on)
+    run = certify_dataset(**prepare(**given), stop=stop)
+    _show_table(run)
+    _note_details(run, out)
 
-    first, noise = _open_model(
-        model, noise_options, dtype=dtype, revision=revision, checkpoint=checkpoint
-    )
-    later = [_open_model(name, noise_options, dtype=dtype, noise=noise).model for name in then]
-    knows_layout = not sources.is_factory(model) or isinstance(first, Classifier)
-    inputs, labels = _read_data(source, first, noise, knows_layout=knows_layout, out=out)
-    if source.as_is:
-        _accept_any_inputs(first)
-    stages = _as_jax_models([first, *later], inputs, labels)
 
-    run = certify_dataset(
-        jax.random.key(seed),
-        Cascade(stages, margins, average=average) if margins else stages[0],
-        inputs,
-        labels,
-        noise,
-        path=out,
-        stop=stop,
-        mesh=jax.sharding.Mesh(jax.devices(), "devices") if all_devices else None,
-        progress=not quiet,
-        **passed_on,
+@click.command()
+@sampling_options
+@click.option(
+    "--budget", type=COUNT, default=DEFAULT_BUDGET, help="Samples for each input, on average."
+)
+@click.option(
+    "--radii",
+    type=options.numbers,
+    metavar="RADII",
+    help="Those to measure best. By default, every half sigma.",
+)
+def estimate_command(**given: Any) -> None:
+    """Estimate the table that `certify` would give, from about a hundredth of its samples.
+
+    The same command resumes, and with a larger --budget it keeps every sample of the log.
+    """
+    found = estimate(**prepare(**given))
+    _show_table(found)
+    taken = found.num_samples.sum() / max(len(found), 1)
+    sources.note(
+        str(given["out"]),
+        f"it is an estimate under {found.noise}, from {taken:,.0f} samples for each input on "
+        "average. It certifies no input",
     )
-    _show_result(run, noise, out)
 
 
 def _stopping_rule(stop_at: list[float] | None, stop_within: float | None) -> Stop | None:
@@ -168,154 +83,16 @@ def _stopping_rule(stop_at: list[float] | None, stop_within: float | None) -> St
     return None
 
 
-def _open_model(
-    name: str,
-    noise_options: dict[str, Any],
-    *,
-    dtype: str | None,
-    revision: str | None = None,
-    checkpoint: Path | None = None,
-    noise: Noise | None = None,
-) -> _Opened:
-    """The model that --model or --then names. A later stage is given the first one's `noise`."""
-    name = os.path.expanduser(name)
-    path = options.checkpoint_path(name)
-    is_factory = sources.is_factory(name)
-    on_hub = "/" in name and is_hub_name(name) and path.suffix not in _FILE_ENDINGS
-    is_transformers = on_hub or path.is_dir()
-    if checkpoint is not None and not is_factory:
-        raise click.UsageError("--checkpoint needs --model module:factory.")
-    if revision is not None and not on_hub:
-        raise click.UsageError("--revision needs the name of a model on Hugging Face as --model.")
-    if dtype is not None and (is_transformers or is_factory):
-        raise click.UsageError(f"--dtype is for checkpoints of the bundled networks, not {name}.")
-
-    if is_transformers:
-        noise = noise or options.make_noise(noise_options)  # A mistake shows before the download.
-        return _Opened(from_transformers(name, revision=revision), noise)
-    if is_factory and checkpoint is None:
-        noise = noise or options.make_noise(noise_options)
-        return _Opened(options.call_model_factory(name), noise)
-
-    if checkpoint is None:
-        blank = None
-        stored_noise = _noise_of_bundled(name, path)
+def _show_table(found: Logged) -> None:
+    if "shard" in found.settings:
+        click.echo(f"This shard has {len(found):,} rows. `smoothjax merge` joins it to the others.")
     else:
-        path = checkpoint
-        blank = _blank_network(name)
-        stored_noise = models.load(path, model=blank).noise
-    noise = noise or options.make_noise(noise_options, stored_noise)
-    # The options build on the stored noise. Loading again with the result warns if the two differ.
-    return _Opened(models.load(path, noise=noise, model=blank, dtype=dtype).model, noise)
-
-
-def _noise_of_bundled(name: str, path: Path) -> Noise | None:
-    """The noise in a checkpoint of a bundled network. Any other file gets advice."""
-    if not path.exists():
-        raise ValueError(f"There is no file {name}. {_WHAT_MODEL_TAKES}")
-    try:
-        return models.load(path).noise
-    except ValueError:
-        _check_is_checkpoint(path)
-        raise
-
-
-def _check_is_checkpoint(path: Path) -> None:
-    """Says what to do with a script, or with weights that another library wrote."""
-    try:
-        _, our_header = read_tensors(path)
-    except ValueError as error:
-        raise ValueError(
-            f"{path} is damaged, or is no smoothjax checkpoint. {_WHAT_MODEL_TAKES}"
-        ) from error
-    if not our_header:
-        raise ValueError(f"{path} is not a smoothjax checkpoint. {_WHAT_MODEL_TAKES}")
-
-
-def _blank_network(factory: str) -> Any:
-    """The user's network, into which --checkpoint is loaded."""
-    network = options.call_model_factory(factory)
-    if is_torch_module(network):
-        raise ValueError(
-            "--checkpoint is for Flax weights from `smoothjax train`. Load PyTorch weights inside "
-            f"{factory}, and leave out --checkpoint."
-        )
-    return network
-
-
-def _read_data(
-    source: Source, network: Any, noise: Noise, *, knows_layout: bool, out: Path
-) -> tuple[Any, np.ndarray | None]:
-    """The inputs and labels. A user's data set has None for the labels, which its items hold.
-
-    Args:
-        knows_layout: Whether we know where the network wants its channels. A user's own network
-            gets the inputs as they are.
-    """
-    if sources.is_factory(source.name):
-        source.taking("a function of yours")
-        data_set = options.call_factory("--data", source.name, "a data set")
-        sources.check_units(source, data_set, noise, network)
-        return data_set, None
-
-    if source.has_subfolders and intake_of(network).classes is None:
-        source = _with_earlier_classes(source, network if knows_layout else None, out)
-    inputs, labels = sources.load_data(source, "test", noise, network)
-    if knows_layout:
-        return arrange_for(network, source, inputs), labels
-    note_channels_first(source, inputs)
-    return inputs, labels
-
-
-def _with_earlier_classes(source: Source, network: object, out: Path) -> Source:
-    """Labels subfolders for a model that does not know its classes, such as one of release 0.1.0.
-
-    That release sorted the names of subfolders as text, and took a stray one for a class. A log
-    that was begun with those labels must go on with them.
-    """
-    if "classes" in source.options:
-        return source
-    with_strays = None
-    settings = getattr(network, "settings", None)
-    if settings:
-        with_strays = classes_with_litter(Path(source.name), dict(settings)["num_classes"])
-
-    if settings_path(out).exists():
-        sources.note(out, "it is resumed with the subfolders labelled in their order as text")
-        return source.with_classes(with_strays or SORTED)
-    if with_strays:
-        raise ValueError(
-            f"The labels of {source} are in doubt: the model may have a logit for a stray folder, "
-            f"as release 0.1.0 gave it. If so, pass --classes '{','.join(with_strays)}'. If the "
-            "folder lacks a class instead, list the model's classes there."
-        )
-    return source
-
-
-def _accept_any_inputs(network: Any) -> None:
-    """For --as-is: the network forgets the scale and size of the inputs that it was trained on."""
-    intake = intake_of(network)
-    if intake.low or intake.shape or intake.columns:
-        network.intake = dataclasses.replace(intake, columns=(), shape=(), low=(), high=())
-
-
-def _as_jax_models(stages: list[Any], inputs: Any, labels: np.ndarray | None) -> list[Any]:
-    """Wraps PyTorch's modules. A user's data set is taken to suit them as it is."""
-    are_our_images = labels is not None and len(inputs.shape) == 4
-    channels_last = are_our_images and not is_channels_first(inputs)
-    return [
-        from_torch(stage, channels_last=channels_last) if is_torch_module(stage) else stage
-        for stage in stages
-    ]
-
-
-def _show_result(run: Run, noise: Noise, out: Path) -> None:
-    if "shard" in run.settings:
-        click.echo(f"This shard has {len(run):,} rows. `smoothjax merge` joins it to the others.")
-    else:
-        click.echo(report(run), nl=False)
+        click.echo(report(found), nl=False)
         options.explain_table()
-    sources.note(str(out), f"it is certified under {noise}")
+
+
+def _note_details(run: Run, out: Path) -> None:
+    sources.note(str(out), f"it is certified under {run.noise}")
     if run.stage_shares:
         shares = ", ".join(f"{share:.1%}" for share in run.stage_shares)
         sources.note(str(out), f"the stages ran on {shares} of the samples")

@@ -15,13 +15,12 @@ import numpy as np
 
 from smoothjax._cli import options
 from smoothjax._files.atomic import write_atomically
+from smoothjax._logs import Logged, merge_runs, read_run
 from smoothjax._reports.ceilings import Ceiling
 from smoothjax._reports.grouping import Runs
 from smoothjax._reports.report import report
 from smoothjax._reports.sigmas import with_sigma
 from smoothjax._reports.tables import FORMATS, Report, TableFormat
-from smoothjax._runs.merging import merge_runs
-from smoothjax._runs.reading import read_run
 from smoothjax._runs.run import Run
 from smoothjax._validation import import_extra
 from smoothjax.plot._curves import draw_accuracy, draw_probability
@@ -87,7 +86,7 @@ def report_command(
     intervals: bool,
     plot: Path | None,
 ) -> None:
-    """Print the table for one or more logs, ours or published."""
+    """Print the table for one or more logs: runs, estimates or published ones."""
     if names and len(names) != len(logs):
         raise click.UsageError(f"Give --name once for each of the {len(logs)} logs, or not at all.")
     if plot is not None and plot.suffix.lower() not in (".png", ".pdf", ".svg"):
@@ -99,10 +98,13 @@ def report_command(
     methods = names if group else ()
     listed = _read_logs(logs, () if group else names, sigmas)
     if alpha is not None or bound is not None:
-        listed = [run.reanalyze(alpha=alpha, bound=bound) for run in listed]
+        listed = [_reanalyzed(run, alpha, bound) for run in listed]
     if group:  # All of a log's radii bear on its sigma, not only those that are selected below.
         labels = methods or [run.name for run in listed]
-        listed = list(map(with_sigma, listed, labels))
+        listed = [
+            with_sigma(run, label) if isinstance(run, Run) else run
+            for run, label in zip(listed, labels, strict=True)
+        ]
     listed = _select(listed, common, every)
     runs = _by_method(listed, methods) if methods else listed
 
@@ -127,7 +129,7 @@ def report_command(
 @click.argument("logs", nargs=-1, required=True, type=options.LOG)
 @click.option("--out", type=options.FILE, required=True, help="The merged log.")
 def merge_command(logs: tuple[str, ...], out: Path) -> None:
-    """Join the logs of `certify --shard` into that of the unsplit run."""
+    """Join the logs of `certify --shard` or `estimate --shard` into that of the unsplit call."""
     # A pattern such as `shard*` also matches the settings beside each log.
     settings = {f"{log}.json" for log in logs}
     shards = [log for log in logs if log not in settings]
@@ -136,7 +138,7 @@ def merge_command(logs: tuple[str, ...], out: Path) -> None:
 
 def _read_logs(
     logs: tuple[str, ...], names: tuple[str, ...], sigmas: list[float] | None
-) -> list[Run]:
+) -> list[Logged]:
     file_names = {Path(log).name for log in logs}
     if not names and len(file_names) < len(logs):
         names = logs  # Only their folders tell them apart.
@@ -150,7 +152,13 @@ def _read_logs(
     return runs
 
 
-def _select(runs: list[Run], common: bool, every: int) -> list[Run]:
+def _reanalyzed(run: Logged, alpha: float | None, bound: Any) -> Run:
+    if not isinstance(run, Run):
+        raise ValueError(f"{run.name} is an estimate, so --alpha and --bound cannot change it.")
+    return run.reanalyze(alpha=alpha, bound=bound)
+
+
+def _select(runs: list[Logged], common: bool, every: int) -> list[Logged]:
     shared = functools.reduce(np.intersect1d, (run.index for run in runs)) if common else None
     selected = []
     for run in runs:
@@ -162,16 +170,16 @@ def _select(runs: list[Run], common: bool, every: int) -> list[Run]:
     return selected
 
 
-def _by_method(runs: list[Run], methods: tuple[str, ...]) -> Runs:
-    grouped: dict[str, list[Run]] = {}
+def _by_method(runs: list[Logged], methods: tuple[str, ...]) -> Runs:
+    grouped: dict[str, list[Logged]] = {}
     for method, run in zip(methods, runs, strict=True):
         grouped.setdefault(method, []).append(run)
     return grouped
 
 
-def _explain(table: Report, first: Run, *, has_baseline: bool) -> None:
+def _explain(table: Report, first: Logged, *, has_baseline: bool) -> None:
     options.explain_table()
-    if first.task or first.norm == 0:
+    if isinstance(first, Run) and (first.task or first.norm == 0):
         click.echo(f"r is the {first._unit}.", err=True)
     if table._table.has_blanks:
         click.echo(

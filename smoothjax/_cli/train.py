@@ -92,6 +92,9 @@ _LOSSES: dict[str, Callable | None] = {
 @click.option(
     "--validation-samples", type=COUNT, default=2000, help="Copies of each held-out input."
 )
+@click.option(
+    "--validation-budget", type=COUNT, help="Estimate their figures from about so many copies each."
+)
 @click.option("--steps-per-epoch", type=COUNT, help="For a data loader that has no length.")
 @click.option("--num-inputs", type=COUNT, help="The size of a loader's data set, for a target.")
 def train_command(
@@ -284,10 +287,14 @@ def _filter(parts: tuple[str, ...], network: nnx.Module) -> nnx.filterlib.Filter
 
 
 def _show_validation(metrics: dict[str, float]) -> None:
-    accuracy = f"{metrics['validation_accuracy']:.1%} at radius 0"
+    def shown(name: str, style: str) -> str:
+        error = metrics.get(f"{name}_error")
+        return format(metrics[name], style) + ("" if error is None else f" ± {error:{style}}")
+
+    accuracy = f"{shown('validation_accuracy', '.1%')} at radius 0"
     if "validation_target" in metrics:
-        accuracy += f" and {metrics['validation_target']:.1%} at the target"
+        accuracy += f" and {shown('validation_target', '.1%')} at the target"
     tqdm.write(
         f"Epoch {metrics['epoch']}: certified accuracy {accuracy}, "
-        f"average radius {metrics['validation_radius']:.3f}."
+        f"average radius {shown('validation_radius', '.3f')}."
     )

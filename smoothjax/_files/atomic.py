@@ -6,6 +6,7 @@ leaves the old file or the new one. `locks.py` says what a lease is.
 
 import contextlib
 import glob
+import io
 import os
 import secrets
 import shutil
@@ -62,6 +63,17 @@ def write_atomically(path: PathLike, data: bytes) -> None:
             os.replace(partial, real)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def append_safely(file: io.FileIO, data: bytes) -> None:
+    """Adds to a log, and returns once the data is on the disk."""
+    check_leases()
+    comfort = "The finished rows are safe. Fix the problem, and repeat the call to resume."
+    with writing(Path(file.name), comfort):
+        while data:  # A file without a buffer may take only a part.
+            written = file.write(data)
+            data = data[written:]
+        os.fsync(file.fileno())
 
 
 def clear_partials(path: Path) -> None:

@@ -6,6 +6,7 @@ A figure that a run did not measure is NaN, which tables leave blank and plots l
 import numpy as np
 
 from smoothjax._reports.grouping import Entry, all_results
+from smoothjax._reports.pairing import Side, side_of, standard_errors
 from smoothjax._reports.results import Result
 from smoothjax._validation import Numbers, check_positive
 
@@ -54,6 +55,25 @@ def best_accuracy(entries: list[Entry], radii: np.ndarray) -> np.ndarray:
     return np.where(best == -np.inf, np.nan, best)
 
 
+def accuracy_errors(entry: Entry, radii: np.ndarray) -> np.ndarray:
+    """The standard error of the seeds' mean accuracy at each radius, as a share."""
+    return standard_errors(side(entry, "", radii))[1:] / 100
+
+
+def errors_of_best(entries: list[Entry], radii: np.ndarray) -> np.ndarray:
+    """The standard error of whichever entry gives `best_accuracy` at each radius."""
+    own_bests = np.array([best_accuracy([entry], radii) for entry in entries])
+    errors = np.array([accuracy_errors(entry, radii) for entry in entries])
+    return errors[np.nan_to_num(own_bests, nan=-np.inf).argmax(0), np.arange(len(radii))]
+
+
+def side(entry: Entry, name: str, radii: np.ndarray | None) -> Side:
+    """The entry's contributions to the columns of a table, averaged over its seeds."""
+    contributions = [table_contributions(result, radii) for result in entry.results]
+    unseen = [_unseen_variances(result, radii) for result in entry.results]
+    return side_of(name, entry.results, contributions, unseen)
+
+
 def table_contributions(result: Result, radii: np.ndarray | None) -> np.ndarray:
     """A row for each input, whose means are the ACR and then the shares in percent.
 
@@ -67,12 +87,26 @@ def table_contributions(result: Result, radii: np.ndarray | None) -> np.ndarray:
     return np.column_stack([radius, 100 * shares])
 
 
+def _unseen_variances(result: Result, radii: np.ndarray | None) -> np.ndarray:
+    """`Result.unseen_variances`, for the columns and in the units of `table_contributions`."""
+    if radii is None:
+        return np.concatenate([result.unseen_variances(np.zeros(0)), 0 * PROBABILITIES])
+    of_radius, *of_shares = result.unseen_variances(radii)
+    return np.array([of_radius, *(100**2 * variance for variance in of_shares)])
+
+
 def stopping_radii(entries: list[Entry]) -> np.ndarray | None:
     """All radii at which any of the runs stopped, or None if each measured its whole curve."""
     lists = [r.stopped_at for r in all_results(entries) if r.stopped_at is not None]
     if not lists:
         return None
     return np.unique([radius for radii in lists for radius in radii])
+
+
+def estimated_radii(entries: list[Entry]) -> np.ndarray | None:
+    """All radii that any estimate measured best, or None if there is no estimate."""
+    lists = [result.best_radii for result in all_results(entries) if result.is_estimate]
+    return np.unique(np.concatenate(lists)) if lists else None
 
 
 def _confident(result: Result, levels: np.ndarray) -> np.ndarray:

@@ -8,15 +8,18 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from smoothjax._estimates.result import Estimate
+from smoothjax._logs import Logged
 from smoothjax._reports.ceilings import Ceiling, common_ceiling
+from smoothjax._reports.estimated import EstimateResult
 from smoothjax._reports.pairing import check_same_data
-from smoothjax._reports.results import Result, as_result
+from smoothjax._reports.results import Result, run_result
 from smoothjax._reports.seeds import check_comparable_seeds, check_distinct_seeds
 from smoothjax._reports.sigmas import split_name, without_seed
 from smoothjax._runs.run import Run
 from smoothjax._validation import warn
 
-Runs = Run | Iterable[Run] | Mapping[str, Run | Iterable[Run]]
+Runs = Logged | Iterable[Logged] | Mapping[str, Logged | Iterable[Logged]]
 
 
 class Entry(NamedTuple):
@@ -28,6 +31,10 @@ class Entry(NamedTuple):
     method: str
     sigma: float | None
     results: list[Result]
+
+    @property
+    def is_estimate(self) -> bool:
+        return any(result.is_estimate for result in self.results)
 
 
 class _Given(NamedTuple):
@@ -137,27 +144,37 @@ def _read_runs(runs: Runs, group: bool) -> list[_Given]:
             given += _read_labelled(str(label), value, group)
     else:
         for run in runs if isinstance(runs, Iterable) else [runs]:
-            given.append(_Given(as_result(run, None, needs_sigma=group), None))
+            given.append(_Given(_as_result(run, None, needs_sigma=group), None))
     if not given:
         raise TypeError("`runs` is empty. Pass results of `certify_dataset` or `read_run`.")
     return given
 
 
-def _read_labelled(label: str, value: Run | Iterable[Run], group: bool) -> list[_Given]:
+def _read_labelled(label: str, value: Logged | Iterable[Logged], group: bool) -> list[_Given]:
     """An item of a dictionary, which names one run or lists the runs of a method."""
     if not isinstance(value, Iterable):
-        result = as_result(value, label, needs_sigma=group)
+        result = _as_result(value, label, needs_sigma=group)
         return [_Given(dataclasses.replace(result, name=label), None)]
 
     given = []
     for run in value:
-        result = as_result(run, label, needs_sigma=group)
+        result = _as_result(run, label, needs_sigma=group)
         if not group:
             raise TypeError("`runs` holds a list of runs for a method, which needs `group=True`.")
         if result.name == "run" and result.sigma is not None:  # A run without a log has no name.
             result = dataclasses.replace(result, name=f"{label}-{result.sigma:g}")
         given.append(_Given(result, label))
     return given
+
+
+def _as_result(run: object, label: str | None, *, needs_sigma: bool) -> Result:
+    if isinstance(run, Estimate):
+        return EstimateResult.of(run)
+    if isinstance(run, Run):
+        return run_result(run, label, needs_sigma=needs_sigma)
+    raise TypeError(
+        "`runs` must be one or more results of `certify_dataset`, `estimate` or `read_run`."
+    )
 
 
 def _method_and_sigma(given: _Given) -> tuple[str, float]:

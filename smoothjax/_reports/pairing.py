@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from smoothjax._estimates.weighing import Figures
 from smoothjax._reports.results import Result
 from smoothjax._validation import warn
 
@@ -108,6 +109,7 @@ class Side(NamedTuple):
     Attributes:
         indices: The data set indices of those inputs.
         contributions: Their mean over the seeds, as `[inputs, figures]`.
+        unseen_variance: Of that mean, beyond what the contributions show.
         seed_variance: Of each figure from seed to seed, beyond what the choice of inputs explains.
         most_inputs: The inputs of the largest run.
     """
@@ -115,13 +117,19 @@ class Side(NamedTuple):
     name: str
     indices: np.ndarray
     contributions: np.ndarray
+    unseen_variance: np.ndarray
     seed_variance: np.ndarray
     num_seeds: int
     most_inputs: int
 
 
-def side_of(name: str, seeds: list[Result], contributions: list[np.ndarray]) -> Side:
-    """Averages the seeds, whose contributions are each shaped `[inputs, figures]`."""
+def side_of(
+    name: str, seeds: list[Result], contributions: list[np.ndarray], unseen: list[np.ndarray]
+) -> Side:
+    """Averages the seeds, whose contributions are each shaped `[inputs, figures]`.
+
+    `unseen` has the `unseen_variances` of each seed.
+    """
     index = common_indices(seeds)
     table = np.array(
         [own[positions_of(seed, index)] for seed, own in zip(seeds, contributions, strict=True)]
@@ -136,7 +144,9 @@ def side_of(name: str, seeds: list[Result], contributions: list[np.ndarray]) -> 
         between_seeds = table.mean(axis=1).var(axis=0, ddof=1)
         residual = (table - mean).var(axis=1, ddof=1).sum(axis=0) / (num_seeds - 1)
         seed_variance = np.maximum(between_seeds - residual / num_inputs, 0)
-    return Side(name, index, mean, seed_variance, num_seeds, max(map(len, seeds)))
+    # Estimates with one key have the same coins, so their errors need not average out.
+    unseen_variance = np.mean(unseen, axis=0)
+    return Side(name, index, mean, unseen_variance, seed_variance, num_seeds, max(map(len, seeds)))
 
 
 def paired_difference(own: Side, base: Side) -> tuple[np.ndarray, np.ndarray]:
@@ -154,9 +164,15 @@ def paired_difference(own: Side, base: Side) -> tuple[np.ndarray, np.ndarray]:
             "the figures in the table."
         )
     gaps = own.contributions[own_rows] - base.contributions[base_rows]
-    from_inputs = gaps.var(axis=0, ddof=1) / len(shared)
+    unseen = own.unseen_variance + base.unseen_variance
+    from_inputs = (gaps.var(axis=0, ddof=1) + unseen) / len(shared)
     from_training = _training_variance(own, base) + _training_variance(base, own)
     return gaps.mean(axis=0), np.sqrt(from_inputs + from_training)
+
+
+def standard_errors(side: Side) -> np.ndarray:
+    """Of each figure of one side, from the choice of inputs and from where they stopped."""
+    return Figures(side.contributions, side.unseen_variance).errors
 
 
 def _training_variance(side: Side, other: Side) -> np.ndarray:

@@ -14,9 +14,18 @@ from smoothjax._display import format_radius
 from smoothjax._reports import figures, grouping
 from smoothjax._reports.ceilings import Ceiling, warn_of_unequal_ceilings
 from smoothjax._reports.grouping import Entry, Runs, all_results, by_method, by_sigma, comparable
-from smoothjax._reports.pairing import Side, paired_difference, side_of
+from smoothjax._reports.pairing import Side, paired_difference, standard_errors
 from smoothjax._reports.results import Result
-from smoothjax._reports.tables import ENVELOPE, Cell, Report, Row, Table, TableFormat, render
+from smoothjax._reports.tables import (
+    ENVELOPE,
+    ESTIMATE_MARK,
+    Cell,
+    Report,
+    Row,
+    Table,
+    TableFormat,
+    render,
+)
 from smoothjax._validation import Numbers, warn
 
 _NORMAL_INPUTS = 30  # With fewer, the normal approximation for the ACR's interval is too poor.
@@ -43,13 +52,16 @@ def report(
     ceiling, which is the most that its samples can certify. It warns if the runs are of different
     data sets or cover different inputs, or have too few samples for a radius.
 
+    An `Estimate` is marked as one, and always has its standard errors below it. A radius that too
+    few of its inputs reached is blank, and a warning names the budget that it needs.
+
     The result is a string. A notebook shows it as a table, and its `to_frame()` gives a DataFrame.
 
     Args:
-        runs: A run, several, or a dictionary that names them. With `group`, the dictionary may
+        runs: A run or an estimate, several, or a dictionary that names them. With `group`, it may
             hold a list of runs for each method.
-        radii: The radii of the columns. By default, those of `StopAtRadii` if a run used it, or
-            else round steps up to the largest radius.
+        radii: The radii of the columns. By default, those of `StopAtRadii` or of the estimates,
+            or else round steps up to the largest radius.
         show: `"accuracy"` for certified accuracy by radius. `"top_probability"` for the share of
             inputs that are correct with at least a given share of the votes. If any run has no
             votes, as in a published log, all Gaussian runs instead use the lower bound that their
@@ -94,7 +106,9 @@ def report(
     blocks = [_rows(block, columns, baseline) for block in by_sigma(entries)]
     if envelope and group:
         rows = [_envelope_row(own, columns, method) for method, own in by_method(entries).items()]
-        blocks.append(sorted(rows, key=lambda row: row.method != baseline))
+        blocks.append(
+            sorted(rows, key=lambda row: row.method.removesuffix(ESTIMATE_MARK) != baseline)
+        )
     elif envelope:
         blocks[0].append(_envelope_row(entries, columns, method=""))
     if group:
@@ -176,8 +190,13 @@ def _default_radii(entries: list[Entry]) -> np.ndarray:
     if stopped_at is not None and len(stopped_at):
         return np.union1d([0], stopped_at)
 
+    estimated_at = figures.estimated_radii(entries)
+    if estimated_at is not None and len(estimated_at) <= _MOST_RADII + 2:
+        return estimated_at
+
     results = all_results(entries)
-    largest = max(result.earned_radius().max(initial=0) for result in results)
+    # An estimate's weighted contributions may be far above any radius.
+    largest = max(min(r.earned_radius().max(initial=0), r.largest_radius) for r in results)
     if largest == 0:
         return np.zeros(1)
     unit = 10.0 ** math.floor(math.log10(largest / _MOST_RADII))
@@ -200,10 +219,12 @@ def _warn_of_shortfalls(entries: list[Entry], radii: np.ndarray) -> None:
         if not len(expected):
             continue
         for entry in block:
-            result = entry.results[0]  # Seeds have the same settings.
-            reason = result.shortfall(float(expected.max()))
-            if reason:
-                warn(f"{result.name}: {reason}")
+            # Runs that are seeds have the same settings, but estimates may reach different radii.
+            reasons = ((result.name, result.shortfall(expected)) for result in entry.results)
+            for name, reason in reasons:
+                if reason:
+                    warn(f"{name}: {reason}")
+                    break
 
 
 def _rows(block: list[Entry], columns: _Columns, baseline: str | None) -> list[Row]:
@@ -225,11 +246,15 @@ def _rows(block: list[Entry], columns: _Columns, baseline: str | None) -> list[R
 
 def _row(entry: Entry, columns: _Columns, base_side: Side | None) -> Row:
     ranked = _ranked_cells(entry.results, columns)
+    if entry.is_estimate:
+        ranked = list(map(_with_own_error, ranked, standard_errors(_side(entry, columns))))
     if base_side is not None:
         differences, errors = paired_difference(_side(entry, columns), base_side)
         ranked = list(map(_with_difference, ranked, differences, errors))
     task = entry.results[0].task
     suffix = f" ({task})" if task else ""
+    if entry.is_estimate:
+        suffix += ESTIMATE_MARK
     return Row(
         name=_name(entry) + suffix,
         cells=_unranked_cells(entry.results, columns) + ranked,
@@ -243,7 +268,11 @@ def _envelope_row(entries: list[Entry], columns: _Columns, method: str) -> Row:
     blanks = [Cell("")] * (len(columns.unranked) + 1)  # An envelope has no ACR either.
     shares = figures.best_accuracy(entries, columns.radii)
     cells = [_cell(100 * share, _PERCENT_DIGITS) for share in shares]
-    return Row(ENVELOPE, blanks + cells, method)
+    if not any(entry.is_estimate for entry in entries):
+        return Row(ENVELOPE, blanks + cells, method)
+    errors = figures.errors_of_best(entries, columns.radii)
+    cells = list(map(_with_own_error, cells, 100 * errors))
+    return Row(ENVELOPE + ESTIMATE_MARK, blanks + cells, method + ESTIMATE_MARK)
 
 
 def _name(entry: Entry) -> str:
@@ -253,8 +282,7 @@ def _name(entry: Entry) -> str:
 
 
 def _side(entry: Entry, columns: _Columns) -> Side:
-    contributions = [figures.table_contributions(r, columns.radii) for r in entry.results]
-    return side_of(_name(entry), entry.results, contributions)
+    return figures.side(entry, _name(entry), columns.radii)
 
 
 def _unranked_cells(seeds: list[Result], columns: _Columns) -> list[Cell]:
@@ -280,7 +308,8 @@ def _ranked_cells(seeds: list[Result], columns: _Columns) -> list[Cell]:
     digits = _radius_digits(averages.mean())
     average_cell = _mean_cell(averages, digits)
     share_cells = [_mean_cell(share, _PERCENT_DIGITS) for share in shares]
-    if len(seeds) > 1 or not columns.has_intervals:
+    # An estimate shows its standard errors instead.
+    if len(seeds) > 1 or not columns.has_intervals or seeds[0].is_estimate:
         return [average_cell, *share_cells]
 
     (result,) = seeds
@@ -309,7 +338,7 @@ def _radius_digits(radius: float) -> int:
 
 
 def _cell(value: float, digits: int) -> Cell:
-    return Cell("" if math.isnan(value) else f"{value:.{digits}f}")
+    return Cell("" if math.isnan(value) else f"{value:z.{digits}f}")
 
 
 def _mean_cell(by_seed: np.ndarray, digits: int) -> Cell:
@@ -326,15 +355,26 @@ def _with_interval(cell: Cell, low: float, high: float) -> Cell:
     return cell._replace(low=f"{low:.{cell.digits}f}", high=f"{high:.{cell.digits}f}")
 
 
+def _with_own_error(cell: Cell, error: float) -> Cell:
+    if not cell.value or math.isnan(error):
+        return cell
+    return cell._replace(own_error=_error_text(error, float(cell.value), cell.digits))
+
+
 def _with_difference(cell: Cell, difference: float, error: float) -> Cell:
     if math.isnan(difference):
         return cell
-    # An error that is more than float64's own rounding is never shown as 0.
-    is_real = error > 1e-12 * abs(difference)
-    shown_error = max(error, 10.0**-cell.digits) if is_real else 0
     return cell._replace(
-        difference=f"{difference:+z.{cell.digits}f}", error=f"{shown_error:.{cell.digits}f}"
+        difference=f"{difference:+z.{cell.digits}f}",
+        error=_error_text(error, difference, cell.digits),
     )
+
+
+def _error_text(error: float, figure: float, digits: int) -> str:
+    """An error that is more than float64's own rounding is never shown as 0."""
+    is_real = error > 1e-12 * abs(figure)
+    shown = max(error, 10.0**-digits) if is_real else 0
+    return f"{shown:.{digits}f}"
 
 
 def _mark_best(rows: list[Row], num_unranked: int) -> list[Row]:

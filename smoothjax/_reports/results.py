@@ -2,13 +2,13 @@
 
 Every figure in a table is a mean over the inputs. A `Result` gives each input's contribution to
 each figure, says which figures were measured, and describes the experiment. To report something
-other than a `Run`, subclass `Result`, and let `as_result` make it.
+other than a `Run`, subclass `Result` as `estimated.py` does, and let `grouping.py` make it.
 """
 
 import abc
 import dataclasses
 from statistics import NormalDist
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from smoothjax._certification import statistics
 from smoothjax._certification.certificate import ABSTAIN
 from smoothjax._certification.stopping import looks_up_to
 from smoothjax._noise.ablation import Ablation
+from smoothjax._noise.base import Noise
 from smoothjax._noise.gaussian import Gaussian
 from smoothjax._reports.sigmas import known_sigma, published_ceiling, with_sigma
 from smoothjax._runs.run import Run
@@ -43,6 +44,7 @@ class Result(abc.ABC):
         largest_radius: The largest radius that it does show, of a right or a wrong answer.
         stopped_at: After `StopAtRadii`, the only radii that were measured. Otherwise None.
         has_votes: Whether `confident` goes by shares of the votes, and not by lower bounds.
+        is_estimate: Whether its figures are estimated. They are then marked, and show their errors.
     """
 
     name: str
@@ -60,6 +62,7 @@ class Result(abc.ABC):
     largest_radius: float
     stopped_at: list[float] | None
     has_votes: bool
+    is_estimate: ClassVar[bool] = False
 
     def __len__(self) -> int:
         return len(self.index)
@@ -82,7 +85,19 @@ class Result(abc.ABC):
     def confident(self, levels: np.ndarray) -> np.ndarray:
         """To the share that is correct with at least each probability, as `[inputs, levels]`."""
 
+    def unseen_variances(self, radii: np.ndarray) -> np.ndarray:
+        """The variance of a contribution beyond what those at hand show.
+
+        The first entry is for the average radius, and the others for the accuracy at each radius.
+        """
+        return np.zeros(1 + len(radii))
+
     # Which figures were measured. The share of abstentions was if radius 0 was.
+
+    @property
+    def best_radii(self) -> list[float]:
+        """The radii that an estimate measured best."""
+        return []
 
     @property
     def measures_average(self) -> bool:
@@ -107,8 +122,8 @@ class Result(abc.ABC):
         """Raises, and names the cure, unless all of these radii up to the ceiling were measured."""
 
     @abc.abstractmethod
-    def shortfall(self, radius: float) -> str | None:
-        """Says what it would take to reach this radius, if the settings cannot."""
+    def shortfall(self, radii: np.ndarray) -> str | None:
+        """Says what it would take to reach all of these radii, if the settings cannot."""
 
     # What else depends on the kind of result.
 
@@ -169,9 +184,9 @@ class RunResult(Result):
     def require_radii(self, radii: np.ndarray) -> None:
         self.run._require("the certified accuracy at other radii", radii[radii <= self.ceiling])
 
-    def shortfall(self, radius: float) -> str | None:
+    def shortfall(self, radii: np.ndarray) -> str | None:
         task = self.run._task
-        return None if task is None else task.shortfall(radius)
+        return None if task is None else task.shortfall(float(radii.max()))
 
     def accuracy_interval(self, radii: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self.run._interval(radii, 0.95)
@@ -199,16 +214,13 @@ class RunResult(Result):
         return dataclasses.replace(self, run=run, has_votes=False)
 
 
-def as_result(run: object, label: str | None, *, needs_sigma: bool) -> Result:
-    """What a caller passed, as a `Result` with the name that it came with.
+def run_result(run: Run, label: str | None, *, needs_sigma: bool) -> RunResult:
+    """A run as a `Result`, with the name that it came with.
 
     Args:
-        run: A `Run`. Anything else is refused.
         label: The caller's name for it, if there is one. Either name may state its sigma.
         needs_sigma: Whether to raise if the sigma of a published log is not known.
     """
-    if not isinstance(run, Run):
-        raise TypeError("`runs` must be one or more results of `certify_dataset` or `read_run`.")
     label = run.name if label is None else label
     if needs_sigma:
         run = with_sigma(run, label)
@@ -225,7 +237,7 @@ def as_result(run: object, label: str | None, *, needs_sigma: bool) -> Result:
         norm=run.norm,
         unit=run._unit,
         task=run.task,
-        claim=_claim(run),
+        claim=claim_of(run.task, run.noise),
         exact=task_named(run.task).exact,
         # The last digit of a logged radius may be above that of a ceiling computed in another way.
         ceiling=max(_ceiling(run, sigma), largest_radius),
@@ -235,10 +247,10 @@ def as_result(run: object, label: str | None, *, needs_sigma: bool) -> Result:
     )
 
 
-def _claim(run: Run) -> str:
-    if run.task:
-        return run.task
-    if isinstance(run.noise, Ablation) and run.noise.channel_axis is None:
+def claim_of(task: str | None, noise: Noise | None) -> str:
+    if task:
+        return task
+    if isinstance(noise, Ablation) and noise.channel_axis is None:
         return "entries of any channel"
     return "top-1"
 

@@ -66,6 +66,11 @@ def known_sigma(run: Run, label: str) -> float | None:
     scale = _stated_scale(run)
     if scale is None:
         return _confirmed_sigma(run, label)
+    return single_sigma(scale)
+
+
+def single_sigma(scale: np.ndarray) -> float | None:
+    """The scale of some noise, if it is the same for every feature."""
     values = np.unique(scale)
     if len(values) != 1:
         return None

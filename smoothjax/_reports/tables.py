@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 TableFormat = Literal["text", "markdown", "csv", "latex", "booktabs"]
 FORMATS = get_args(TableFormat)
 ENVELOPE = "upper envelope"  # The name of its row.
+ESTIMATE_MARK = " (estimate)"  # It follows the name of every row or curve that is one.
 
 _LATEX_ESCAPES = {
     "\\": r"\textbackslash{}",
@@ -32,6 +33,7 @@ _LATEX_ESCAPES = {
 }
 _CSV_SUFFIXES = {
     "value": "",
+    "own_error": " error of estimate",
     "spread": " standard deviation",
     "low": " low",
     "high": " high",
@@ -41,7 +43,12 @@ _CSV_SUFFIXES = {
 
 
 class Cell(NamedTuple):
-    """A figure as it is printed, with its interval, its difference and its spread over seeds."""
+    """A figure as it is printed, with its interval, its difference and its spread over seeds.
+
+    Attributes:
+        error: The standard error of the difference.
+        own_error: That of the figure itself, if it is an estimate.
+    """
 
     value: str
     low: str = ""
@@ -49,6 +56,7 @@ class Cell(NamedTuple):
     difference: str = ""
     error: str = ""
     spread: str = ""
+    own_error: str = ""
     best: bool = False
 
     @property
@@ -77,8 +85,9 @@ class Table(NamedTuple):
     @property
     def has_blanks(self) -> bool:
         """Whether some run lacks a figure. An envelope always lacks some, and does not count."""
-        rows = [row for block in self.blocks for row in block if row.name != ENVELOPE]
-        return any(not cell.value for row in rows for cell in row.cells)
+        rows = [row for block in self.blocks for row in block if not row.name.startswith(ENVELOPE)]
+        first_figure = self.titles.index("ACR")  # An estimate always lacks the abstentions.
+        return any(not cell.value for row in rows for cell in row.cells[first_figure:])
 
 
 class _Markup(NamedTuple):
@@ -175,6 +184,7 @@ def _note_lines(row: Row, table: Table, markup: _Markup) -> list[list[str]]:
     """The lines under a row's figures, for those of the notes that any of its cells has."""
     versus = f"vs {_printable(table.baseline)} (s.e.)"
     notes = {
+        "standard error": [cell.own_error for cell in row.cells],
         "s.d. of runs": [cell.spread for cell in row.cells],
         "95% interval": [_interval(cell, markup) for cell in row.cells],
         versus: [_difference(cell, markup) for cell in row.cells],

@@ -172,7 +172,8 @@ def _fill(
     missing = log.missing()
     total = len(log.indices)
     stops = bool(log.rows.settings["stop"])
-    forecast = Forecast(len(missing), int(job.question.stretches.ends[-1]), stops)
+    estimable = setup.task.name is None and setup.task.options.bound == "one_vs_rest"
+    forecast = Forecast(len(missing), int(job.question.stretches.ends[-1]), stops, estimable)
     judged_at = rows_to_judge(labels[log.indices])
     samples = 0
     passed_on = np.zeros(len(job.voter.programs) - 1, np.int64)

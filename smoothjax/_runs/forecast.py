@@ -7,6 +7,7 @@ from tqdm import tqdm
 from smoothjax._sampling.stream import Update
 
 LONG_SECONDS = 300  # A longer run says how long it will take.
+DEFAULT_BUDGET = 1000  # Of `estimate`, in samples for each input.
 _WARM_UP = 3  # The first slices compile, or are short.
 _TIMED = 10  # The slices after those, which show the pace.
 
@@ -14,7 +15,10 @@ _TIMED = 10  # The slices after those, which show the pace.
 class Forecast:
     """Watches the first slices of a run, and then speaks once."""
 
-    def __init__(self, num_inputs: int, samples_each: int, stops: bool) -> None:
+    def __init__(self, num_inputs: int, samples_each: int, stops: bool, estimable: bool) -> None:
+        """`estimable` says whether `estimate` can give the same figures."""
+        self._estimate_samples = num_inputs * DEFAULT_BUDGET
+        self._suggests_estimate = estimable and samples_each > 2 * DEFAULT_BUDGET
         self._samples = num_inputs * samples_each
         self._stops = stops
         self._slices = 0
@@ -40,9 +44,17 @@ class Forecast:
         else:
             cost = f"{self._samples:,} samples take about {duration}."
             remedies = f"stop early (--stop-within or --stop-at, or `stop`), {fewer}"
-        return f"{cost} To shorten that, {remedies}. An interrupted log resumes."
+        sentences = [cost, f"To shorten that, {remedies}.", "An interrupted log resumes."]
+        if self._suggests_estimate:
+            sentences.append(
+                "If you need only the table, and no certificate for each input, `estimate` gives "
+                f"it with error bars in about {_duration(self._estimate_samples / pace)}."
+            )
+        return " ".join(sentences)
 
 
 def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} seconds"
     minutes = seconds / 60
     return f"{minutes:.0f} minutes" if minutes < 120 else f"{minutes / 60:,.1f} hours"

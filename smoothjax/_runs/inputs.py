@@ -20,6 +20,7 @@ from smoothjax._sampling.noisy_rows import Batch
 from smoothjax._validation import Context, Numbers, check_inputs, input_type, warn
 
 _DIGEST_BLOCK = 2**24  # Entries of the inputs. Stored fingerprints depend on it.
+NEAR_CHANCE = "Accuracy is"  # How the warning starts.
 _ENOUGH = 100  # Inputs after which accuracy near chance is reported.
 _LOPSIDED = 0.1  # How far the largest class's share of them may exceed that in the whole run.
 
@@ -160,7 +161,7 @@ def warn_near_chance(labels: np.ndarray, answers: np.ndarray, num_logits: int) -
     accuracy = np.mean(answers == labels)
     if accuracy < chance + margin:
         warn(
-            f"Accuracy is {accuracy:.0%} on the first {size} inputs, where chance is "
+            f"{NEAR_CHANCE} {accuracy:.0%} on the first {size} inputs, where chance is "
             f"{chance:.1%}. The usual causes: the pixel scale ([0, 1] or [0, 255]), channels first "
             "or last, normalisation that is missing from the model, the label order, weights that "
             "were not loaded, or a model not trained with noise.",

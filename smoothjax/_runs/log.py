@@ -9,7 +9,6 @@ import contextlib
 import dataclasses
 import io
 import json
-import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +17,11 @@ import jax
 import numpy as np
 
 from smoothjax._devices.hosts import broadcast, on_first_process
-from smoothjax._files.atomic import check_leases, clear_partials, write_atomically, writing
+from smoothjax._files.atomic import (
+    append_safely,
+    clear_partials,
+    write_atomically,
+)
 from smoothjax._files.formats import Format
 from smoothjax._files.locks import locked
 from smoothjax._runs.begun import begun_path
@@ -30,7 +33,6 @@ from smoothjax._validation import warn
 
 _WAITING_FORMAT = Format("smoothjax waiting rows", 1, {"settings": dict, "rows": list})
 _HEADERS = tuple(header(version).encode() for version in (1, 2, 4))  # Version 3 added no column.
-_SAFE = "The finished rows are safe. Fix the problem, and repeat the call to resume."
 _REUSE = "To keep its rows, choose another path and pass this one as `reuse` or --reuse."
 
 
@@ -64,7 +66,7 @@ class Log:
         waiting = _without(waiting, ready)
         if self.file is not None:
             # The log comes first, so that a row leaves the waiting ones only once it is safe.
-            _append_lines(self.file, ready)
+            append_safely(self.file, "".join(lines(ready)).encode())
             _write_waiting(Path(self.file.name), waiting)
         self.rows = joined([self.rows, ready])
         self.waiting = waiting
@@ -74,16 +76,6 @@ class Log:
         rest = self.indices[len(self.rows) :]
         at_hand = np.concatenate([self.waiting.index, self.reused.index])
         return rest[~np.isin(rest, at_hand)]
-
-
-def _append_lines(file: io.FileIO, rows: Run) -> None:
-    data = "".join(lines(rows)).encode()
-    check_leases()
-    with writing(Path(file.name), _SAFE):
-        while data:  # A file without a buffer may take only a part.
-            written = file.write(data)
-            data = data[written:]
-        os.fsync(file.fileno())
 
 
 def _write_waiting(log: Path, waiting: Run) -> None:

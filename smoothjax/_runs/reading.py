@@ -15,7 +15,6 @@ import numpy as np
 from smoothjax._bounds.binomial import MARGIN
 from smoothjax._certification.certificate import ABSTAIN
 from smoothjax._certification.stopping import looks_up_to
-from smoothjax._files.atomic import PathLike
 from smoothjax._files.formats import read_text
 from smoothjax._noise.base import Noise, rebuild_noise
 from smoothjax._noise.gaussian import Gaussian
@@ -33,21 +32,8 @@ if TYPE_CHECKING:
 _SLACK = MARGIN / 2
 
 
-def read_run(path: PathLike, *, name: str | None = None, sigma: float | None = None) -> Run:
-    """Opens a log from `certify_dataset`, or one in the format of Cohen et al. (2019).
-
-    If the log has vote counts and settings, each radius is checked against its counts. A radius
-    that is too large is lowered, with a warning. That can happen after a spreadsheet rounded it.
-
-    Args:
-        path: A table with the columns `label`, `predict` and `radius`, and usually `idx`, `correct`
-            and `time`, in any order and under any usual title. Tabs, commas or semicolons separate
-            them.
-        name: What tables and plots call the run. By default, the name of the file.
-        sigma: The standard deviation of the Gaussian noise, for a log without settings. It is used
-            by `Run.top_probability`, and by `report` to group runs.
-    """
-    path = Path(path).expanduser()
+def read_certified(path: Path, sigma: float | None) -> Run:
+    """A log of `certify_dataset`, or a published one. `sigma` is as for `read_run`."""
     run = read_rows(path)
     total = run._settings.num_rows if run._settings else None
     if not len(run) and total != 0:  # A shard may rightly have none.
@@ -55,7 +41,7 @@ def read_run(path: PathLike, *, name: str | None = None, sigma: float | None = N
     if total is not None and len(run) < total:
         warn(f"{path} holds only {len(run):,} of its {total:,} inputs.")
     noise = Gaussian(sigma) if sigma is not None and not run.settings else run.noise
-    return dataclasses.replace(run, name=name or run_name(path), noise=noise)
+    return dataclasses.replace(run, name=run_name(path), noise=noise)
 
 
 def read_rows(path: Path) -> Run:

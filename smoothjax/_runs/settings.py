@@ -134,12 +134,12 @@ class Settings(Options):
 
 
 # The type of each setting that has no default. JSON may hold a float as an integer.
-_REQUIRED: dict[str, Any] = {
+REQUIRED_SETTINGS: dict[str, Any] = {
     field.name: numbers.Real if field.type is float else field.type
     for field in dataclasses.fields(Settings)
     if field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
 }
-RUN_FORMAT = Format("smoothjax run", 4, _REQUIRED)
+RUN_FORMAT = Format("smoothjax run", 4, REQUIRED_SETTINGS)
 
 
 def settings_path(log: Path) -> Path:
@@ -147,12 +147,12 @@ def settings_path(log: Path) -> Path:
     return log.with_name(log.name + ".json")
 
 
-def read_settings(log: Path) -> dict[str, Any]:
+def read_settings(log: Path, kind: Format = RUN_FORMAT) -> dict[str, Any]:
     """The settings of a log, or nothing if it has none."""
     path = settings_path(log)
     if not path.exists():
         return {}
-    stored = RUN_FORMAT.parse(path.read_bytes(), path)
+    stored = kind.parse(path.read_bytes(), path)
     settings = Settings.of(stored)
     for name, is_valid in _validity(settings).items():
         if not is_valid:
@@ -163,8 +163,11 @@ def read_settings(log: Path) -> dict[str, Any]:
 
 
 def write_settings(log: Path, settings: Settings) -> None:
+    write_stamped(log, RUN_FORMAT.stamp(settings.stored()))
+
+
+def write_stamped(log: Path, stamped: Mapping[str, Any]) -> None:
     """Writes JSON with one setting on each line. Indenting would give each logit a line too."""
-    stamped = RUN_FORMAT.stamp(settings.stored())
     entries = ",\n".join(f'  "{name}": {json.dumps(value)}' for name, value in stamped.items())
     write_atomically(settings_path(log), f"{{\n{entries}\n}}\n".encode())
 

@@ -35,6 +35,7 @@ class Phase(enum.IntEnum):
     VALIDATE = 8
     AUDIT = 9
     SHARES = 10
+    COIN = 11
 
 
 def seed_words(key: jax.Array) -> jax.Array:

@@ -68,7 +68,8 @@ def stream(
     read: Callable[[np.ndarray], Batch],
     start: Callable[[np.ndarray], Sampled],
     numbers: np.ndarray,
-    width: int | None,
+    width: int | None = None,
+    fewest_at_work: int = 1,
 ) -> Iterator[Update]:
     """Samples what the job's question asks of the numbered inputs, roughly in order.
 
@@ -76,11 +77,19 @@ def stream(
         read: Given some of the numbers, returns those inputs as NumPy arrays.
         start: Given some of the numbers, returns how far those inputs have come already.
         width: The most inputs that are at work together. By default, enough to fill each batch.
+        fewest_at_work: The least that this default may be, if there is room for so many.
     """
     if not len(numbers):
         return
-    feeder = _Feeder(job, read, start, numbers, width)
-    driver = Driver(feeder.job, feeder.first_slots())
+    most = _most_inputs(job, read(numbers[:1]))
+    if width is None:
+        width = min(max(_default_width(job), fewest_at_work), most)
+    else:
+        width = min(width, len(numbers))
+    job = dataclasses.replace(job, width=width)
+    refill_size = min(max(2 * width, _FEWEST_WAITING), most)
+    feeder = _Feeder(job, read, start, numbers, refill_size)
+    driver = Driver(job, feeder.first_slots())
     held_by_slice = collections.deque[np.ndarray]()
     while feeder.has_inputs:
         while driver.is_ready:
@@ -115,15 +124,14 @@ class _Feeder:
         read: Callable[[np.ndarray], Batch],
         start: Callable[[np.ndarray], Sampled],
         numbers: np.ndarray,
-        width: int | None,
+        refill_size: int,
     ) -> None:
-        most = _most_inputs(job, read(numbers[:1]))
-        width = min(_default_width(job), most) if width is None else min(width, len(numbers))
-        self.job = dataclasses.replace(job, width=width)
+        assert job.width is not None
+        self._job = job
         self._read = read
         self._start = start
-        self._refill_size = min(max(2 * width, _FEWEST_WAITING), most)
-        self.held = np.full(width + self._refill_size, _EMPTY)
+        self._refill_size = refill_size
+        self.held = np.full(job.width + refill_size, _EMPTY)
         self.waiting = numbers
         self._positions: dict[int, int] = {}
         self._seconds: dict[int, float] = {}
@@ -186,7 +194,7 @@ class _Feeder:
         _, start, record, seconds = self._start(numbers)
         self._positions.update(zip(numbers.tolist(), start.position.tolist(), strict=True))
         self._seconds.update(zip(numbers.tolist(), seconds.tolist(), strict=True))
-        blank = first_state(self.job, size, len(numbers))
+        blank = first_state(self._job, size, len(numbers))
         state = blank._replace(record=record, **start._asdict())
         return jax.tree.map(padded, Slots(self._read(numbers), state))
 

@@ -62,6 +62,7 @@ def fit(
     batch_size: int | None = None,
     validation: DataLike | None = None,
     validation_samples: int = 2000,
+    validation_budget: int | None = None,
     steps_per_epoch: int | None = None,
     num_inputs: int | None = None,
     mesh: Mesh | None = None,
@@ -102,6 +103,9 @@ def fit(
         validation: Held-out data to certify after each epoch: `(inputs, labels)`, `(inputs, labels,
             context)`, or a data set whose items hold their labels.
         validation_samples: The noisy copies of each held-out input.
+        validation_budget: Validates with `estimate`, from about this many samples for each input.
+            `validation_samples` can then be as large as in the final run, and each figure gets
+            its standard error, such as `validation_radius_error`.
         steps_per_epoch: For an iterable, the batches in an epoch. By default, its length.
         num_inputs: For an iterable whose batches hold an `"index"`, the size of the data set. A
             target needs it to remember the inputs.
@@ -166,7 +170,9 @@ def fit(
     feed.known = feed.known.checked(logits_shape)
     held_out = None
     if validation is not None:
-        held_out = HeldOut(validation, model, validation_samples, recipe, seed, mesh)
+        held_out = HeldOut(
+            validation, model, validation_samples, validation_budget, recipe, seed, mesh
+        )
         held_out.check(model, layout, feed.known.context, logits_shape)
 
     trainer = Trainer(model, traced, recipe, seed, layout, feed.num_inputs, wrt)

@@ -1,12 +1,14 @@
 """Certified accuracy on held-out data, while a model trains.
 
 The engine counts the votes for each input's label, in a phase of its own, and the usual bound turns
-them into radii. The inputs are read in chunks, so they may stay on a disk.
+them into radii. The inputs are read in chunks, so they may stay on a disk. With a budget,
+`estimate` gives the same figures from fewer samples, and their standard errors.
 """
 
 import contextlib
 import dataclasses
 import math
+import warnings
 from collections.abc import Iterator
 
 import jax
@@ -21,11 +23,14 @@ from smoothjax._data.labelled import DataLike, scaled
 from smoothjax._data.loaders import is_loader
 from smoothjax._devices.hosts import to_numpy
 from smoothjax._devices.layout import Layout
+from smoothjax._estimates.estimating import estimate
+from smoothjax._estimates.result import Estimate
 from smoothjax._noise.bands import Bands
 from smoothjax._noise.base import Noise, Shape
 from smoothjax._planning.asking import ask
 from smoothjax._program.modules import Model
-from smoothjax._sampling.keys import Phase, as_key, fold_in
+from smoothjax._runs.inputs import NEAR_CHANCE
+from smoothjax._sampling.keys import Phase, as_key, fold_in, phase_keys
 from smoothjax._sampling.question import Counting, Stretches
 from smoothjax._sampling.tally import Votes
 from smoothjax._training.feed import training_examples
@@ -34,6 +39,7 @@ from smoothjax._training.trainer import try_model
 from smoothjax._validation import Context, check_count, top_labels
 
 _ALPHA = 0.001
+_SELECTION = 20  # Samples, for an estimate. Few are enough, since the figures are only compared.
 _CHUNK = 2**24  # The most entries of the inputs that are read at once.
 
 
@@ -45,6 +51,7 @@ class HeldOut:
         data: DataLike,
         model: Model,
         num_samples: int,
+        budget: int | None,
         recipe: Recipe,
         seed: np.ndarray,
         mesh: Mesh | None,
@@ -67,6 +74,11 @@ class HeldOut:
         if not len(self._data):
             raise ValueError("`validation` holds no inputs.")
         self._num_samples = check_count("validation_samples", num_samples)
+        self._budget = budget
+        if budget is not None:
+            check_count("validation_budget", budget, minimum=_SELECTION + 1)
+        # Labels that come with the items are known only once those are read.
+        self._items = inputs if others[0] is None else None
 
     def check(self, model: nnx.Module, layout: Layout, context: Context, logits: Shape) -> None:
         """Finds now what would otherwise end the training after its first epoch."""
@@ -100,6 +112,8 @@ class HeldOut:
 
     def metrics(self, model: Model) -> dict[str, float]:
         """The figures of one epoch. All epochs use the same noise, to be comparable."""
+        if self._budget is not None:
+            return self._estimated_metrics(model, self._budget)
         num_chunks = min(math.prod(self._data.inputs.shape) // _CHUNK + 1, len(self._data))
         chunks = np.array_split(np.arange(len(self._data)), num_chunks)
         radius = self._radii(np.concatenate([self._votes(model, rows) for rows in chunks]))
@@ -111,6 +125,49 @@ class HeldOut:
             else:
                 found["validation_target"] = (radius > 0) & (radius >= low)
         return {name: float(np.mean(values)) for name, values in found.items()}
+
+    def _estimated_metrics(self, model: Model, budget: int) -> dict[str, float]:
+        """The same figures, each with its standard error."""
+        low, high = (0, 0) if self._target is None else np.asarray(self._target.radius).tolist()
+        found = self._estimate(model, budget, radii=np.linspace(low, high, 3))
+        weigher = found._weigher
+        figures = {
+            "validation_accuracy": weigher.accuracies(np.zeros(1)).figures,
+            "validation_radius": weigher.radius(),
+        }
+        if high > low:
+            figures["validation_target"] = weigher.share_of_range(low, high)
+        elif self._target is not None:
+            figures["validation_target"] = weigher.accuracies(np.array([low])).figures
+        metrics = {}
+        for name, figure in figures.items():
+            metrics[name] = float(figure.values[0])
+            metrics[f"{name}_error"] = float(figure.errors[0])
+        return metrics
+
+    def _estimate(self, model: Model, budget: int, radii: np.ndarray) -> Estimate:
+        data = self._data
+        inputs, labels = (data.inputs, data.labels) if self._items is None else (self._items, None)
+        with jax.set_mesh(None):
+            # A model that was chosen by these figures must not meet their noise again in `certify`.
+            key = as_key(phase_keys(jnp.asarray(self._seed), Phase.VALIDATE))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", NEAR_CHANCE)  # An early epoch may well be.
+            return estimate(
+                key,
+                model,
+                inputs,
+                labels,
+                self._noise,
+                num_samples=self._num_samples,
+                budget=budget,
+                radii=None if self._target is None else radii,
+                context=data.context,
+                num_selection_samples=_SELECTION,
+                alpha=_ALPHA,
+                mesh=self._mesh,
+                progress=False,
+            )
 
     def _votes(self, model: Model, rows: np.ndarray) -> np.ndarray:
         """The votes for the label of each of these inputs."""

@@ -14,7 +14,7 @@ from smoothjax._reports import figures, grouping
 from smoothjax._reports.ceilings import Ceiling
 from smoothjax._reports.grouping import Entry, Runs, all_results, by_method, by_sigma, comparable
 from smoothjax._reports.results import Result
-from smoothjax._reports.tables import ENVELOPE
+from smoothjax._reports.tables import ENVELOPE, ESTIMATE_MARK
 from smoothjax.plot._panels import CEILING_LABEL, NewFigure, Panels
 from smoothjax.plot._style import Axes
 
@@ -35,7 +35,8 @@ def certified_accuracy(
     """Certified accuracy by radius, up to the ceiling that each run's samples allow.
 
     After `StopAtRadii`, a run has points at those radii and no curve. With `group`, the seeds of a
-    method give their mean, in a band of one standard deviation either way.
+    method give their mean, in a band of one standard deviation either way. An `Estimate` is marked
+    as one. Its curve joins the radii that it measured best, in a band of one standard error.
 
     Args:
         runs: A run, several, or a dictionary that names them, as for `report`.
@@ -84,7 +85,10 @@ def draw_accuracy(
         for entry in block:
             drawn = _radii_to_draw([entry], axis)
             by_seed = np.array([figures.accuracy_at(seed, drawn.radii) for seed in entry.results])
-            panels.plot(panel, entry.method, drawn.radii, by_seed, as_points=drawn.as_points)
+            errors = figures.accuracy_errors(entry, drawn.radii) if entry.is_estimate else None
+            panels.plot(
+                panel, entry.method, drawn.radii, by_seed, as_points=drawn.as_points, errors=errors
+            )
         if envelope and not group:
             _draw_envelope_band(panel, block, axis)
         _mark_ceilings(panel, all_results(block))
@@ -122,16 +126,20 @@ class _Drawn(NamedTuple):
 
 def _radii_to_draw(entries: list[Entry], axis: np.ndarray) -> _Drawn:
     stopped_at = figures.stopping_radii(entries)
-    if stopped_at is None:
-        return _Drawn(axis, as_points=False)
-    return _Drawn(stopped_at[stopped_at <= axis[-1]], as_points=True)
+    if stopped_at is not None:
+        return _Drawn(stopped_at[stopped_at <= axis[-1]], as_points=True)
+    estimated_at = figures.estimated_radii(entries)
+    if estimated_at is not None:  # Between these, an estimate is too jagged to be of use.
+        return _Drawn(estimated_at[estimated_at <= axis[-1]], as_points=False)
+    return _Drawn(axis, as_points=False)
 
 
 def _draw_envelope_band(panel: Axes, entries: list[Entry], axis: np.ndarray) -> None:
     """One envelope, as a broad grey line behind the curves."""
     drawn = _radii_to_draw(entries, axis)
     look = _ENVELOPE_POINTS if drawn.as_points else _ENVELOPE_BAND
-    panel.plot(drawn.radii, figures.best_accuracy(entries, drawn.radii), label=ENVELOPE, **look)
+    label = ENVELOPE + ESTIMATE_MARK if any(entry.is_estimate for entry in entries) else ENVELOPE
+    panel.plot(drawn.radii, figures.best_accuracy(entries, drawn.radii), label=label, **look)
 
 
 def _draw_envelopes(panels: Panels, entries: list[Entry]) -> None:
@@ -141,7 +149,12 @@ def _draw_envelopes(panels: Panels, entries: list[Entry]) -> None:
     for method, own in by_method(entries).items():
         drawn = _radii_to_draw(own, axis)
         best = figures.best_accuracy(own, drawn.radii)
-        panels.plot(panel, method, drawn.radii, best[None], as_points=drawn.as_points)
+        errors = None
+        if any(entry.is_estimate for entry in own):
+            errors = figures.errors_of_best(own, drawn.radii)
+        panels.plot(
+            panel, method, drawn.radii, best[None], as_points=drawn.as_points, errors=errors
+        )
 
 
 def _radius_label(results: list[Result]) -> str:

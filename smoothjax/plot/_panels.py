@@ -8,6 +8,7 @@ import numpy as np
 
 import smoothjax.plot._style as style
 from smoothjax._reports.grouping import Entry, by_method, by_sigma
+from smoothjax._reports.tables import ESTIMATE_MARK
 from smoothjax._validation import warn
 from smoothjax.plot._style import Axes, Figure
 
@@ -42,6 +43,7 @@ class Panels:
         self._owns_figure = ax is None
         self._method_numbers = {method: number for number, method in enumerate(by_method(entries))}
         self._lines: dict[int, Any] = {}  # One of each style, for the legend.
+        self._estimated: set[int] = set()  # The styles that an estimate has been drawn in.
         self._highest = 0.0
 
         if self._grouped:
@@ -64,8 +66,12 @@ class Panels:
         by_seed: np.ndarray,
         *,
         as_points: bool = False,
+        errors: np.ndarray | None = None,
     ) -> None:
-        """Draws the mean of figures shaped `[seeds, x]`, and their spread. NaN is left out."""
+        """Draws the mean of figures shaped `[seeds, x]`, and their spread. NaN is left out.
+
+        An estimate has `errors`. They widen the spread, and mark it as an estimate.
+        """
         mean = by_seed.mean(axis=0)
         if np.isnan(mean).all():
             warn(
@@ -79,11 +85,17 @@ class Panels:
         if as_points:
             marker = _MARKERS[number % len(_MARKERS)]
             look |= {"linestyle": "", "marker": marker, "clip_on": False}
-        (self._lines[number],) = panel.plot(x, mean, label=style.literal(method), **look)
+        if errors is not None:
+            self._estimated.add(number)
+            look |= {"marker": ".", "clip_on": False}
+        mark = ESTIMATE_MARK if number in self._estimated else ""
+        (self._lines[number],) = panel.plot(x, mean, label=style.literal(method + mark), **look)
 
+        spread = by_seed.std(axis=0, ddof=1) if len(by_seed) > 1 else None
+        if errors is not None:
+            spread = errors if spread is None else np.hypot(spread, errors)
         top = mean
-        if len(by_seed) > 1:
-            spread = by_seed.std(axis=0, ddof=1)
+        if spread is not None:
             bottom = mean - spread
             top = mean + spread
             if as_points:

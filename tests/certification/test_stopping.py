@@ -7,7 +7,15 @@ from hypothesis import strategies as st
 
 import smoothjax as sj
 from smoothjax._certification.stopping import plan_looks
-from tests.helpers import KEY, assert_rate_at_most, column, compilations, exact_score, threshold
+from tests.helpers import (
+    KEY,
+    Counted,
+    assert_rate_at_most,
+    column,
+    compilations,
+    exact_score,
+    threshold,
+)
 
 NOISE = sj.Gaussian(1.0)
 
@@ -87,3 +95,21 @@ def test_a_radius_above_the_ceiling_says_what_it_needs():
 def test_bad_rules_are_refused(rule, value):
     with pytest.raises(ValueError, match=r"`radii`|`tolerance`"):
         rule(value)
+
+
+def test_predict_answers_a_clear_input_from_32_samples():
+    model = Counted()
+    found = sj.predict(KEY, model, column(2), sj.Gaussian(0.5), stop_early=True)
+    assert found.tolist() == [1] and model.take_rows() == 32
+    # This one has 58% of the votes, which only the later looks can tell from a tie.
+    found = sj.predict(KEY, model, column(0.1), sj.Gaussian(0.5), stop_early=True)
+    assert found.tolist() == [1] and 100 < model.take_rows() <= 1024
+
+
+@pytest.mark.optimised
+def test_predict_keeps_its_guarantee_when_it_stops_early():
+    """At a tie, any answer may be the wrong one. Testing each look at alpha would give 25%."""
+    ties = np.zeros((4000, 1), np.float32)
+    found = sj.predict(KEY, threshold, ties, sj.Gaussian(1.0), alpha=0.1, stop_early=True)
+    assert (found != sj.ABSTAIN).any()
+    assert_rate_at_most(found != sj.ABSTAIN, 0.1)

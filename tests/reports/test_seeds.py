@@ -44,7 +44,7 @@ def test_the_standard_error_is_that_of_repeating_the_whole_study(counts, between
         def method(count, hard=hard):
             own = 5 + hard + rng.normal(0, 0.2, 40)
             noise = rng.normal(0, between_seeds, (count, 1)) + rng.normal(0, 0.3, (count, 40))
-            return side_of("a", [run] * count, list((own + noise)[..., None]))
+            return side_of("a", [run] * count, list((own + noise)[..., None]), [np.zeros(1)])
 
         found.append(np.ravel(paired_difference(*map(method, counts))))
     differences, errors = np.transpose(found)

@@ -1,7 +1,6 @@
 """Data sets of items, and labels that do not fit the model."""
 
 import contextlib
-import types
 
 import numpy as np
 import pytest
@@ -73,11 +72,6 @@ def test_a_bad_data_set_touches_no_file(tmp_path, inputs, message):
     assert not list(tmp_path.iterdir())
 
 
-class Rows(types.SimpleNamespace):
-    def __len__(self):
-        return len(self.label)
-
-
 SORTED, RARE = np.repeat(np.arange(10), 200), (np.arange(2000) % 100 == 0).astype(int)
 
 
@@ -97,7 +91,7 @@ def test_the_order_of_the_classes_does_not_decide_the_warning(labels, answers, w
     assert rows <= len(labels) / 2
     label, prediction = labels[:rows], answers[:rows]
     with pytest.warns(UserWarning, match="chance") if warns else contextlib.nullcontext():
-        warn_near_chance(Rows(label=label, prediction=prediction, correct=label == prediction), 10)
+        warn_near_chance(label, prediction, 10)
 
 
 def test_a_constant_model_is_noticed_on_sorted_data():

@@ -1,5 +1,6 @@
 """A run that stopped early gives only the figures that it measured."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -114,4 +115,6 @@ def test_a_long_run_says_how_long_it_will_take(monkeypatch, capsys):
     monkeypatch.setattr("smoothjax._runs.forecast.LONG_SECONDS", 0)
     monkeypatch.setattr("smoothjax._sampling.driver.SLICE_SECONDS", 0)
     sj.certify_dataset(KEY, threshold, np.ones((5, 1)), [1] * 5, sj.Gaussian(0.5), num_samples=9900)
-    assert "50,000 samples take about 0 minutes. To shorten that, stop" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert re.search(r"50,000 samples take about \d+ seconds. To shorten that, stop", said)
+    assert re.search(r"`estimate` gives it with error bars in about \d+ seconds", said)

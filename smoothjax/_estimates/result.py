@@ -1,0 +1,177 @@
+"""The result of `estimate`. It keeps the trails, and weighs them for whichever figure is asked."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from smoothjax._display import counted, preview_html, preview_text
+from smoothjax._estimates.plan import FULL_EFFORT, Plan
+from smoothjax._estimates.trails import Trails
+from smoothjax._estimates.weighing import FEWEST_INPUTS, Accuracies, Weigher
+from smoothjax._estimates.yardstick import Yardstick
+from smoothjax._noise.base import Noise
+from smoothjax._runs.settings import Settings
+from smoothjax._runs.tasks import task_for
+from smoothjax._validation import Numbers, check_positive, warn
+
+_SAFETY = 2.5  # A suggested budget aims at this many times the inputs that a radius needs.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class Estimate:
+    """The figures that a full run of `certify_dataset` would give, each with its standard error.
+
+    It is no certificate, and holds no radius for any one input. `report` and the plots take it
+    beside runs.
+
+    Attributes:
+        name: What tables and plots call it.
+        noise: The noise.
+        settings: Everything stored with the log, such as the `budget`, and the `radii` that it
+            measures best.
+    """
+
+    name: str
+    noise: Noise
+    settings: Mapping[str, Any]
+    _trails: Trails  # They may be longer than the effort in the settings needs.
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    @property
+    def index(self) -> np.ndarray:
+        """Each input's position in the data set."""
+        return self._trails.indices
+
+    @property
+    def label(self) -> np.ndarray:
+        """Each input's true class."""
+        return self._trails.label
+
+    @property
+    def time(self) -> np.ndarray:
+        """The seconds spent on each input."""
+        return self._trails.time
+
+    @property
+    def num_samples(self) -> np.ndarray:
+        """The samples that each input took, its selection samples included."""
+        ends = self._settings.num_selection_samples + self._weigher.looks
+        return np.concatenate([[0], ends])[self._weigher.trails.lengths]
+
+    def accuracy(self, radii: Numbers) -> tuple[np.ndarray, np.ndarray]:
+        """The certified accuracy at each radius, and its standard error.
+
+        Both are NaN at a radius that too few inputs went far enough to measure, and a warning then
+        names the budget that it needs. The values are left unbiased, so they may rise a little
+        with the radius, or fall just outside 0 to 1.
+
+        Examples:
+            >>> x = jnp.linspace(0.01, 2, 200)[:, None]  # Each is that far from the boundary.
+            >>> model, labels = lambda x: jnp.hstack([x, -x]), jnp.zeros(200, int)
+            >>> key, noise = jax.random.key(0), sj.Gaussian(1.0)
+            >>> found = sj.estimate(key, model, x, labels, noise, progress=False)
+            >>> value, error = found.accuracy(1.0)
+            >>> print(abs(value - 0.5) < 2 * error)
+            True
+        """
+        check_positive("radii", radii, or_zero=True)
+        flat = np.ravel(radii).astype(float)
+        reason = self._shortfall(flat)
+        if reason:
+            warn(f"{self.name}: {reason}")
+        figures, _, is_measured = self._accuracies(flat)
+
+        def shaped(values: np.ndarray) -> np.ndarray:
+            # For one radius, `[()]` gives a number in place of an array without axes.
+            return np.where(is_measured, values, np.nan).reshape(np.shape(radii))[()]
+
+        return shaped(figures.values), shaped(figures.errors)
+
+    def average_radius(self) -> tuple[float, float]:
+        """The mean certified radius, and its standard error. A wrong answer counts as 0."""
+        figures = self._weigher.radius()
+        return float(figures.values[0]), float(figures.errors[0])
+
+    def select(self, indices: Numbers) -> "Estimate":
+        """The estimate on the inputs with these data set indices, to compare like with like.
+
+        They must be chosen without looking at `num_samples` or `time`, which depend on the coins.
+        """
+        missing = np.setdiff1d(indices, self.index)
+        if len(missing):
+            raise ValueError(f"{self.name!r} lacks {len(missing)} of the indices: {missing[:5]}.")
+        return dataclasses.replace(self, _trails=self._trails.take(np.isin(self.index, indices)))
+
+    @functools.cached_property
+    def _settings(self) -> Settings:
+        return Settings.of(self.settings)
+
+    @functools.cached_property
+    def _weigher(self) -> Weigher:
+        effort = self.settings["effort"]
+        yardstick = Yardstick(task_for(self.noise, self._settings))
+        return Weigher(self._trails.cut_to(effort), effort, yardstick)
+
+    @functools.cached_property
+    def _latest_accuracies(self) -> dict[bytes, Accuracies]:
+        return {}
+
+    def _accuracies(self, radii: np.ndarray) -> Accuracies:
+        """Tables and plots ask for the same radii several times, so the last answer is kept."""
+        latest = self._latest_accuracies
+        if radii.tobytes() not in latest:
+            latest.clear()
+            latest[radii.tobytes()] = self._weigher.accuracies(radii)
+        return latest[radii.tobytes()]
+
+    def _shortfall(self, radii: np.ndarray) -> str | None:
+        """Says what it would take to measure all of these radii, if this estimate does not."""
+        _, deciding_looks, is_measured = self._accuracies(radii)
+        if not is_measured.all():
+            listed = ", ".join(f"{radius:g}" for radius in radii[~is_measured])
+            budget = self._budget_to_reach(int(deciding_looks[~is_measured].max()))
+            return (
+                f"Too few inputs took enough samples to measure the accuracy at radius {listed}. "
+                f"That needs a budget of about {budget:,}. With the same log, a larger budget "
+                "draws only the samples that it adds."
+            )
+        return self._weigher.yardstick.task.shortfall(float(radii.max(initial=0)))
+
+    def _budget_to_reach(self, look: int) -> int:
+        """One with which enough inputs are likely to reach a look. It is at least twice ours."""
+        plan = Plan.of(self._weigher.yardstick, self.settings["radii"])
+        prospects = plan.prospects(self._trails.first_misses)
+        wanted_share = _SAFETY * FEWEST_INPUTS / len(self)
+        effort = self.settings["effort"]
+        while effort < FULL_EFFORT and prospects.reaching(effort)[look - 1] < wanted_share:
+            effort = math.ceil(1.1 * effort)
+        budget = max(prospects.cost(effort), 2 * self.settings["budget"])
+        unit = 10 ** (math.floor(math.log10(budget)) - 1)  # Two digits are enough.
+        return unit * math.ceil(budget / unit)
+
+    def __repr__(self) -> str:
+        return preview_text(*self._preview())
+
+    def _repr_html_(self) -> str:
+        return preview_html(*self._preview())
+
+    def _preview(self) -> tuple[str, list[str], int, Any]:
+        average, error = self.average_radius()
+        title = (
+            f"Estimate {self.name!r}, which is no certificate: {counted(len(self), 'input')}, "
+            f"average radius {average:.3f} ± {error:.3f}"
+        )
+        radii = np.array(self.settings["radii"])
+        figures, _, is_measured = self._accuracies(radii)
+
+        def row(place: int) -> list[str]:
+            share = f"{100 * figures.values[place]:z.1f} ± {100 * figures.errors[place]:.1f}"
+            return [f"{radii[place]:g}", share if is_measured[place] else ""]
+
+        return title, [f"l{self.noise.norm:g} radius", "certified accuracy, %"], len(radii), row
