@@ -20,7 +20,8 @@ from smoothjax._validation import as_float
 
 def check_magnitudes(model: Model, inputs: Readable, noise: Noise, columns: Sequence[str]) -> None:
     """Names the first feature that is too large for the noise, by `columns` if there are any."""
-    # The one hides features, and the other refuses inputs off its grid, which training may use.
+    # Noise that hides features has no such limit. `QuantizedGaussian` also refuses inputs off its
+    # grid, and those are fine to train on.
     if not noise.norm or isinstance(noise, QuantizedGaussian):
         return
     shape = inputs.shape[1:]
@@ -40,7 +41,7 @@ def check_magnitudes(model: Model, inputs: Readable, noise: Noise, columns: Sequ
     place = bisect.bisect_left(range(extremes.size - 1), True, key=is_refused_up_to)
     if len(shape) != 1:
         name = f"The entry at {tuple(map(int, np.unravel_index(place, shape)))}"
-    elif len(columns):
+    elif columns:
         name = f"The column {columns[place]!r}"
     else:
         name = f"Column {place}"
