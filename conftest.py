@@ -2,6 +2,7 @@
 
 import gc
 import os
+import warnings
 
 os.environ.setdefault("MPLBACKEND", "Agg")
 
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import pytest
 
 import smoothjax as sj
+from smoothjax._passes.cpu.releases import tell_of_slower_path
 
 gc.set_threshold(100_000, 50, 50)  # Tracing makes many objects, and JAX's caches keep them.
 jax.config.update("jax_num_cpu_devices", 8)
@@ -26,6 +28,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    with warnings.catch_warnings(action="ignore"):
+        tell_of_slower_path()  # It is said once, and must not fall to whichever test comes first.
     if jax.__version_info__ < (0, 11) and not config.getoption("as_shipped"):
         # Compiling in parts costs a fifth more work, and the other cores are busy with tests.
         flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"

@@ -93,7 +93,7 @@ class ResNet(Network):
         for block in itertools.chain(*self.stages):
             x = block(x)
         if x.dtype == jnp.bfloat16:
-            # On a CPU, JAX 0.10.2 and 0.12.1 would fuse the mean with the layers into garbage. See
+            # On a CPU, JAX 0.12.1 would fuse the mean with the layers into garbage. See
             # `_passes/cpu/bfloat16.py`, which does not run when a user calls the network directly.
             x = jax.lax.optimization_barrier(x)
         return self.head(x.mean((1, 2)))

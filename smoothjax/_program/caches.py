@@ -15,7 +15,7 @@ import jax
 _CONTEXT = jax.make_user_context()
 _MOST_BYTES = 2**28  # Entries are dropped when their traces may hold this much.
 _TRACE_BYTES = 2**21  # What a trace counts for, apart from its weights.
-_held = 0
+_held = 0  # The bytes that have been counted since entries were last dropped.
 
 
 class _Occasion:
@@ -44,16 +44,19 @@ def tidy(weight_bytes: int) -> None:
     """
     global _held
     _held += _TRACE_BYTES + weight_bytes
-    if _held >= _MOST_BYTES:
-        _held = 0
-        for cache in _caches():
-            for reference, context, *_ in cache.cache_keys():
-                used_up = type(context) is tuple and _Occasion in map(type, context)
-                if used_up and (function := reference()) is not None:
-                    cache.evict_weakref(function)
+    if _held < _MOST_BYTES:
+        return
+    _held = 0
+    for cache in _caches():
+        # A key starts with a weak reference to the traced function, and JAX's settings at the time.
+        for reference, settings, *_ in cache.cache_keys():
+            is_used_up = type(settings) is tuple and _Occasion in map(type, settings)
+            function = reference()
+            if is_used_up and function is not None:
+                cache.evict_weakref(function)
 
 
 @functools.cache
 def _caches() -> list[Any]:
     """JAX has no public list of them. Were their class renamed, only memory would be lost."""
-    return [x for x in gc.get_objects() if type(x).__name__ == "WeakrefLRUCache"]
+    return [each for each in gc.get_objects() if type(each).__name__ == "WeakrefLRUCache"]

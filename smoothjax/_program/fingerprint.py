@@ -1,4 +1,8 @@
-"""Digests of a model that are the same in every process, by which a log knows its model."""
+"""Digests of a model that are the same in every process, by which a log knows its model.
+
+They are taken from the program's weights and signatures. Whatever has no lasting form, such as a
+Python function, is left out. `_runs/behaviour.py` makes up for that by running the model.
+"""
 
 import enum
 import hashlib
@@ -16,7 +20,9 @@ def fingerprints(program: Program) -> dict[str, str]:
     Logs of every release store the first, so what it covers must never change: weights that are
     captured inside control flow count among the operations.
     """
-    weights, operations = hashlib.sha256(), hashlib.sha256()
+    weights = hashlib.sha256()
+    operations = hashlib.sha256()
+    outermost = {step for step in program.body.steps if isinstance(step, Load)}
 
     def visit(value: object) -> None:
         if isinstance(value, tuple):
@@ -26,7 +32,8 @@ def fingerprints(program: Program) -> dict[str, str]:
             visit((value.steps, value.result_signature))
         elif isinstance(value, Step):
             visit((value.signature, value.bodies))
-            if network := foreign(value):
+            network = foreign(value)
+            if network is not None:
                 weights.update(network.fingerprint())
         elif isinstance(value, Load):
             digest = weights if value in outermost else operations
@@ -34,6 +41,5 @@ def fingerprints(program: Program) -> dict[str, str]:
         elif isinstance(value, str | bytes | int | float | np.dtype | enum.Enum | Variable):
             operations.update(repr(value).encode())
 
-    outermost = {step for step in program.body.steps if isinstance(step, Load)}
     visit(program.body)
     return {"weights": weights.hexdigest()[:16], "operations": operations.hexdigest()[:16]}

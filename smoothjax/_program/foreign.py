@@ -1,4 +1,9 @@
-"""Python code that a model calls: a network that another framework runs, or any other callback."""
+"""Python code that a model calls: a network that another framework runs, or any other callback.
+
+JAX cannot see behind a callback. A `Foreign` one tells us what we need to know of its network. Any
+other is compared with recent callbacks by its code and all that it has captured, so that a model
+which makes a new `lambda` on each call still reuses its compiled code.
+"""
 
 import abc
 import collections
@@ -70,7 +75,8 @@ def recognise(function: object) -> Callback:
     for earlier in tuple(_RECENT):
         if _alike(earlier.function, function, _DEEPEST):
             return earlier
-    _RECENT.append(callback := Callback(function))
+    callback = Callback(function)
+    _RECENT.append(callback)
     return callback
 
 
@@ -78,28 +84,24 @@ def _alike(first: Any, second: Any, depth: int) -> bool:
     """Whether either may be used for the other. What can be mutated must be the same object."""
     if first is second:
         return True
-    if type(first) is not type(second) or not depth:
+    if type(first) is not type(second) or depth == 0:
         return False
     if isinstance(first, _VALUES):
         return first == second and repr(first) == repr(second)  # Minus zero equals zero.
-    if isinstance(first, tuple) and not hasattr(first, "__dict__"):
+    if isinstance(first, tuple) and not hasattr(first, "__dict__"):  # Attributes could change.
         pairs = zip(first, second, strict=False)
         return len(first) == len(second) and all(_alike(*pair, depth - 1) for pair in pairs)
-    contents = _contents(first), _contents(second)
-    return None not in contents and _alike(*contents, depth)
+    first_contents = _contents(first)
+    second_contents = _contents(second)
+    if first_contents is None or second_contents is None:
+        return False
+    return _alike(first_contents, second_contents, depth)
 
 
 def _contents(value: Any) -> tuple | None:
-    """All that a function or a frozen record consists of."""
+    """All that a function or a frozen record consists of. None for any other value."""
     if isinstance(value, types.FunctionType):
-        try:
-            cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        except ValueError:  # A variable has no value yet.
-            return None
-        if str(value.__module__).startswith("jax."):  # Its wrappers never change their dicts.
-            cells = [_items(cell) if isinstance(cell, dict) else cell for cell in cells]
-        defaults = value.__defaults__, _items(value.__kwdefaults__ or {}), _items(vars(value))
-        return value.__code__, value.__globals__, *defaults, *cells
+        return _function_contents(value)
     if isinstance(value, types.MethodType):
         return value.__func__, value.__self__
     if isinstance(value, functools.partial):
@@ -108,6 +110,23 @@ def _contents(value: Any) -> tuple | None:
         fields = tuple(getattr(value, field.name) for field in dataclasses.fields(value))
         return fields, _items(getattr(value, "__dict__", {}))  # With what it has cached.
     return None
+
+
+def _function_contents(function: types.FunctionType) -> tuple | None:
+    try:
+        captured = [cell.cell_contents for cell in function.__closure__ or ()]
+    except ValueError:  # A variable has no value yet.
+        return None
+    if str(function.__module__).startswith("jax."):  # Its wrappers never change their dicts.
+        captured = [_items(value) if isinstance(value, dict) else value for value in captured]
+    return (
+        function.__code__,
+        function.__globals__,
+        function.__defaults__,
+        _items(function.__kwdefaults__ or {}),
+        _items(vars(function)),
+        *captured,
+    )
 
 
 def _items(mapping: Mapping) -> tuple:

@@ -1,4 +1,9 @@
-"""Calling the caller's model in evaluation mode, without changing any of the caller's objects."""
+"""Calling the caller's model in evaluation mode, without changing any of the caller's objects.
+
+NNX modules that are the model, or leaves of it, are simply copied. Those that it reaches in another
+way, as through a closure, cannot be replaced. They are found by following Python's references, so
+that they can be put right if Flax leaves them empty.
+"""
 
 import contextlib
 import gc
@@ -77,7 +82,7 @@ def _call_guarded(model: Model, arguments: Sequence[object]) -> Any:
     try:
         return model(*arguments)
     except errors.TraceContextError:
-        if all(map(vars, nodes)):
+        if all(map(vars, nodes)):  # None was emptied, so the error has another cause.
             raise
     finally:
         for node, content in zip(nodes, contents, strict=True):
@@ -101,10 +106,11 @@ def _fill(node: object, content: dict[str, object]) -> None:
 
 def _reachable_nodes(model: Model) -> Iterator[nnx.Pytree]:
     """The NNX objects that the model holds, captures or names, however indirectly."""
-    seen, pending = dict[int, object](), list[object]([model])
+    seen: dict[int, object] = {}  # It holds each value, so that no other can get the same id.
+    pending: list[object] = [model]
     while pending:
         value = pending.pop()
-        if id(value) in seen or not gc.is_tracked(value):
+        if id(value) in seen or not gc.is_tracked(value):  # An untracked value holds no module.
             continue
         seen[id(value)] = value
         if issubclass(type(value), nnx.Pytree):
@@ -113,10 +119,11 @@ def _reachable_nodes(model: Model) -> Iterator[nnx.Pytree]:
 
 
 def _neighbours(value: Any) -> list[object]:
+    """The values that this one refers to, if a user's module could be among them."""
     kind = type(value)  # `isinstance` would run the code of proxies and lazy modules.
     if kind is types.FunctionType:
-        own = not is_library(value.__globals__.get("__name__"))
-        named = _named(value.__code__, value.__globals__) if own else []
+        is_users = not is_library(value.__globals__.get("__name__"))
+        named = _named(value.__code__, value.__globals__) if is_users else []
         return [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value), *named]
     if issubclass(kind, type):
         return [] if is_library(value.__module__) else [*vars(value).values(), *value.__bases__]
@@ -128,19 +135,25 @@ def _neighbours(value: Any) -> list[object]:
 
 def _named(code: types.CodeType, scope: dict[str, object]) -> list[object]:
     """The globals that some code names, and those of Python modules, as in `zoo.net`."""
-
-    def names_in(code: types.CodeType) -> set[str]:
-        inner = (part for part in code.co_consts if isinstance(part, types.CodeType))
-        return set(code.co_names).union(*map(names_in, inner))
-
-    names, found, scopes = names_in(code), list[object](), [scope]
-    scopes.append({name: sys.modules[name] for name in names & sys.modules.keys()})  # Its imports.
-    for scope in scopes:
-        found += (values := [scope[name] for name in names if name in scope])
-        modules = (x for x in values if type(x) is types.ModuleType and not is_library(x.__name__))
-        scopes += [vars(x) for x in modules if not any(vars(x) is known for known in scopes)]
+    names = _names_in(code)
+    imported = {name: sys.modules[name] for name in names & sys.modules.keys()}
+    scopes = [scope, imported]
+    found: list[object] = []
+    for scope in scopes:  # The list grows while it is read.
+        for value in [scope[name] for name in names if name in scope]:
+            found.append(value)
+            is_users_file = type(value) is types.ModuleType and not is_library(value.__name__)
+            if is_users_file and not any(vars(value) is known for known in scopes):
+                scopes.append(vars(value))
     return found
 
 
+def _names_in(code: types.CodeType) -> set[str]:
+    """The globals and attributes that it names, with those of its inner functions."""
+    inner = (part for part in code.co_consts if isinstance(part, types.CodeType))
+    return set(code.co_names).union(*map(_names_in, inner))
+
+
 def is_library(module: object) -> bool:
+    """Whether a Python module of this name belongs to a package that holds no user's code."""
     return str(module).partition(".")[0] in _LIBRARIES

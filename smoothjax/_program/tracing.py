@@ -1,5 +1,10 @@
-"""From the caller's model to a `Program`: tracing, and errors that name the cause."""
+"""From the caller's model to a `Program`: tracing, and errors that name the cause.
 
+A model that fails to trace is tried in the ways that its author may have meant, such as on the
+whole of `inputs` as one input. If one of those works, the error says so.
+"""
+
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -32,15 +37,17 @@ def trace_model(
 
     def trace(model: Model, shape: tuple[int, ...]) -> Program:
         batch = jax.ShapeDtypeStruct((rows, *shape), inputs.dtype)
-        program = _trace(model, batch, jax.tree.map(lambda x: _rows_like(x, rows), context))
+        rows_of_context = jax.tree.map(lambda array: _rows_like(array, rows), context)
+        program = _trace(model, batch, rows_of_context)
         check(program.output.shape, rows)
         return program
 
     def works(model: Model, shape: tuple[int, ...]) -> bool:
         try:
-            return bool(trace(model, shape))
+            trace(model, shape)
         except (TypeError, ValueError):
             return False
+        return True
 
     try:
         return trace(model, inputs.shape[1:])
@@ -71,7 +78,7 @@ def _rows_like(array: Shaped, rows: int) -> jax.ShapeDtypeStruct:
 
 def _trace(model: Model, rows: jax.ShapeDtypeStruct, context: Context) -> Program:
     try:
-        trace = jax.make_jaxpr(lambda *both: call_model(model, *both), return_shape=True)
+        trace = jax.make_jaxpr(functools.partial(call_model, model), return_shape=True)
         with afresh():
             closed, output = trace(rows, context)
     except errors.TraceContextError as error:
@@ -99,11 +106,13 @@ def _trace(model: Model, rows: jax.ShapeDtypeStruct, context: Context) -> Progra
     if not isinstance(output, jax.ShapeDtypeStruct) or output.dtype.kind == "c":
         raise TypeError(f"`model` must return one array of real numbers, but returns {output}.")
     program = flatten(closed, jax.ShapeDtypeStruct(output.shape, output.dtype))
-    tidy(sum(x.nbytes for x in program.weights if not isinstance(x, jax.core.Tracer)))
+    concrete = (weight for weight in program.weights if not isinstance(weight, jax.core.Tracer))
+    tidy(sum(weight.nbytes for weight in concrete))
     return program
 
 
 def _advice(reason: str, context: Context) -> str:
+    """The likeliest cure, judged by the first line of the model's own error."""
     if "positional argument" in reason:
         return "The model is called with a second argument only if `context=` is passed."
     if "shape" in reason:

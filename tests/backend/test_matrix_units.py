@@ -60,7 +60,8 @@ def test_a_network_computes_the_same_and_keeps_a_nan(name):
         "ResNet": functools.partial(sj.models.ResNet, 8, 5),
         "ViT": functools.partial(sj.models.ViT, 5, **sizes),
     }
-    (model := build[name](dtype="bfloat16", rngs=nnx.Rngs(0))).eval()
+    model = build[name](dtype="bfloat16", rngs=nnx.Rngs(0))
+    model.eval()
     x = np.random.default_rng(0).standard_normal((32, 16, 16, 3), np.float32)
     x[3, 5, 5, 0] = np.nan
     (found, given), plain = on_matrix_units(model, x), nnx.jit(lambda m, x: m(x))(model, x)

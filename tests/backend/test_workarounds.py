@@ -26,6 +26,7 @@ from smoothjax._program.tracing import trace_model
 RANDOM = np.random.default_rng(0)
 IMAGES = RANDOM.standard_normal((4, 32, 32, 32), np.float32)
 KERNEL = RANDOM.standard_normal((3, 3, 32, 32), np.float32) / 17  # Outputs of about size 1.
+IS_OLD = jax.__version_info__ < (0, 12)
 needs_onednn = pytest.mark.skipif(not IS_TESTED, reason="oneDNN is not used on this release")
 
 
@@ -45,7 +46,7 @@ def test_maxima_drop_a_nan():
         return relu(x).mean((1, 2))
 
     nans = np.full_like(IMAGES, np.nan)
-    assert np.isnan(outputs(model, nans)).all() == (jax.__version_info__ >= (0, 12))
+    assert np.isnan(outputs(model, nans)).any() != IS_OLD
     assert np.isnan(outputs(model, nans, keep_nan)).all()
     assert np.isnan(outputs(model, nans, options=CPU.options)).all()
 
@@ -59,7 +60,7 @@ def test_bfloat16_is_fused_into_garbage():
         return np.allclose(found, IMAGES.max((1, 2)) + 1, rtol=0.01)
 
     half = jnp.asarray(IMAGES, jnp.bfloat16)
-    assert not is_right(outputs(model, half))
+    assert is_right(outputs(model, half)) == IS_OLD
     assert is_right(outputs(model, half, store_bfloat16))
     assert is_right(outputs(model, half, options=CPU.options))
 
@@ -79,7 +80,7 @@ def test_a_resnet_in_bfloat16_needs_its_own_barrier(monkeypatch):
     expected = logits(**dict(CPU.options))
     assert is_right(logits())
     monkeypatch.setattr(jax.lax, "optimization_barrier", lambda x: x)
-    assert not is_right(logits())
+    assert is_right(logits()) == IS_OLD
 
 
 def test_a_loop_keeps_the_channels_first():
@@ -123,3 +124,27 @@ def test_onednn_takes_any_vector_for_a_bias():
     found = outputs(model, IMAGES, options=CPU.options + CPU.folding_options)
     assert np.abs(found - outputs(model, IMAGES, options=CPU.options)).max() > 1
     assert not suits_onednn(trace_model(model, IMAGES, len(IMAGES)))
+
+
+@needs_onednn
+def test_onednn_applies_a_silu_for_every_user():
+    def model(x):
+        features = convolve(x)
+        return jax.nn.silu(features) + features
+
+    found = outputs(model, IMAGES, options=CPU.options + CPU.folding_options)
+    assert np.abs(found - outputs(model, IMAGES, options=CPU.options)).max() > 1
+    assert not suits_onednn(trace_model(model, IMAGES, len(IMAGES)))
+
+
+@pytest.mark.skipif(not CPU.matrix_options, reason="oneDNN gets no bfloat16 here")
+def test_onednn_rounds_a_float32_bias():
+    bias = np.full(32, 257, np.float32)  # It needs nine bits, and bfloat16 has eight.
+
+    def model(x):
+        return convolve(x).astype("float32") + bias
+
+    zeros = jnp.zeros(IMAGES.shape, jnp.bfloat16)
+    options = CPU.options + CPU.matrix_options
+    assert (outputs(model, zeros, options=options) == 256).all()
+    assert (outputs(model, zeros, isolate_products, options=options) == 257).all()

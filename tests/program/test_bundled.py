@@ -27,7 +27,8 @@ def outputs(model):
 
 
 def test_it_is_traced_once_and_uses_its_present_weights_and_settings():
-    first = trace_model(for_tracing(model := network()), X, len(X))
+    model = network()
+    first = trace_model(for_tracing(model), X, len(X))
     model.layers[1].bias[...] += 5
     second = trace_model(for_tracing(model), X, len(X))
     assert first.body.operations[-1].equation is second.body.operations[-1].equation

@@ -298,7 +298,8 @@ def test_no_other_package_knows_the_primitives():
         "custom_jvp_call",
     }
     for path in (ROOT / "smoothjax").rglob("*.py"):
-        if path.parent.name == "_program":
+        # `_derivatives` defines a primitive of its own, and reads none of JAX's.
+        if path.parent.name == "_program" or path.name == "_derivatives.py":
             continue
         text = path.read_text()
         assert "jax.extend" not in text and "import extend" not in text, path

@@ -179,7 +179,8 @@ def test_a_module_in_training_mode_behind_nnx_jit_is_evaluated():
 
 
 def test_a_module_is_left_whole_when_the_model_fails():
-    before = contents(net := Jitted())
+    net = Jitted()
+    before = contents(net)
     with pytest.raises(TypeError, match="cannot trace"):
         votes(lambda x: np.asarray(net(x)))
     with pytest.raises(TypeError, match="pass the NNX module itself"):  # Flax cannot run this.

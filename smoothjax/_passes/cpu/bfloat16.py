@@ -1,9 +1,9 @@
 """A pass that keeps XLA from fusing steps in bfloat16, by storing each value.
 
 Without options, XLA gives YNNPACK a reduction together with the steps that lead to it. If two of
-those are in bfloat16, as in `relu(relu(x) + 1).max()`, the result is garbage. JAX 0.10.2 and 0.12.1
-both have this fault. See `test_bfloat16_is_fused_into_garbage` in
-`tests/backend/test_workarounds.py`.
+those are in bfloat16, as in `relu(relu(x) + 1).max()`, the result is garbage. JAX 0.12.1 has this
+fault. No test shows it on 0.10.2, but what sets it off is not fully known, so every release gets
+the barriers. See `test_bfloat16_is_fused_into_garbage` in `tests/backend/test_workarounds.py`.
 """
 
 import jax

@@ -58,7 +58,7 @@ def pair_pixels(program: Program) -> Program:
 
     With few channels, Eigen spends longer gathering the patches than multiplying them. This saves
     7% of the processor time of a ResNet-8, and leaves every bit as it was. It is for Eigen alone:
-    YNNPACK and oneDNN get slower.
+    YNNPACK gains nothing, and oneDNN could no longer take the bias and the ReLU with it.
     """
 
     def rule(editor: Editor, step: Step) -> list[Value]:

@@ -10,9 +10,8 @@ JAX 0.12.1 that is right only for some models:
 - It rounds a float32 bias to a bfloat16 product's type.
 
 So only one family is let through: float32 networks with their channels last, made of convolutions,
-dense layers, scales and shifts for each channel, shortcuts, slices, ReLU and pooling. See
-`test_onednn_drops_a_nan` and `test_onednn_takes_any_vector_for_a_bias` in
-`tests/backend/test_workarounds.py`.
+dense layers, scales and shifts for each channel, shortcuts, slices, ReLU and pooling. The tests
+of oneDNN in `tests/backend/test_workarounds.py` show each fault.
 """
 
 from smoothjax._passes.overflow import ARITHMETIC, varies_by_channel_alone
