@@ -10,7 +10,7 @@ import gc
 import inspect
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -137,10 +137,10 @@ def _named(code: types.CodeType, scope: dict[str, object]) -> list[object]:
     """The globals that some code names, and those of Python modules, as in `zoo.net`."""
     names = _names_in(code)
     imported = {name: sys.modules[name] for name in names & sys.modules.keys()}
-    scopes = [scope, imported]
+    scopes: list[Mapping[str, object]] = [scope, imported]
     found: list[object] = []
-    for scope in scopes:  # The list grows while it is read.
-        for value in [scope[name] for name in names if name in scope]:
+    for searched in scopes:  # The list grows while it is read.
+        for value in [searched[name] for name in names if name in searched]:
             found.append(value)
             is_users_file = type(value) is types.ModuleType and not is_library(value.__name__)
             if is_users_file and not any(vars(value) is known for known in scopes):
