@@ -1,5 +1,6 @@
 """PyTorch twins of the benchmarked networks. The ResNets name their tensors as torchvision does."""
 
+import itertools
 from collections import OrderedDict
 
 import torch
@@ -92,3 +93,22 @@ class Ensemble(nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         x = nn.functional.avg_pool2d(x, 2).to(self.dtype)
         return self.small(x) + (self.deep(x) + self.deep(x.flip(3))) / 2
+
+
+class BandNet(nn.Module):
+    """`sj.models.BandNet`, for 28x28 grey images."""
+
+    def __init__(self, settings: dict, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.band = settings["band"]
+        self.dtype = dtype
+        num_bands = 2 * 28 // self.band - 1
+        widths = [num_bands * settings["features"], *settings["hidden"], settings["num_classes"]]
+        layers: list[nn.Module] = [nn.Linear(28 * self.band, settings["features"]), nn.Flatten()]
+        for inputs, outputs in itertools.pairwise(widths):
+            layers += [nn.SiLU(), nn.Linear(inputs, outputs)]
+        self.layers = nn.Sequential(*layers).to(dtype)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        bands = x.flatten(1).to(self.dtype).unfold(1, 28 * self.band, 14 * self.band)
+        return self.layers(bands)

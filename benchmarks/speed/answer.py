@@ -1,11 +1,13 @@
-"""The time to an answer for a strong model on CIFAR-10, beside a compiled PyTorch loop.
+"""The time to the table of a whole test set, beside a compiled PyTorch loop.
 
-The model is the ensemble of the two networks in `cifar10-0.5`. Its true figures are kept in a log.
+The loop would take hours or days for 10,000 images at n = 100,000. So its rate is measured on one
+image, before and after each estimate. Our times are whole calls, with their compilation.
 """
 
 import argparse
 import time
-from pathlib import Path
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,75 +16,103 @@ import torch
 import smoothjax as sj
 from benchmarks import timing, torch_models
 from benchmarks.speed import torch_rivals
-from benchmarks.training.shipped import KEY, without_stopping
 
-NOISE, SAMPLES, EVERY = sj.Gaussian(0.5), 100_000, 20
-RADII = 0.25 * np.arange(8)
-QUESTIONS = {
-    "The ACR, each radius to 0.05 sigma": sj.StopWithin(0.05 * NOISE.sigma),
-    "The ACR, each radius to 0.1 sigma": sj.StopWithin(0.1 * NOISE.sigma),
-    "A table in steps of 0.25": sj.StopAtRadii(RADII),
-}
+KEY = jax.random.key(0)
+NOISE = sj.Gaussian(0.5)
+FULL_SAMPLES = 100_100  # For each image, with its selection samples.
+PEER_SECONDS = 3
 
 
-def best_peer(ensemble: sj.Cascade, seconds: float) -> timing.Contender:
-    """The compiled loop, in the type and at the batch size that suit it best."""
-    peers = {}
+class Case(NamedTuple):
+    """Our models of one data set, and the twin in PyTorch of the first, in a given type."""
+
+    models: dict[str, Any]
+    twin: Callable[[torch.dtype], torch.nn.Module]
+    test: sj.datasets.Split
+
+
+def fashion_mnist(options: argparse.Namespace) -> Case:
+    model = sj.models.pretrained("fashion-mnist-0.5", dtype=options.dtype).model
+    return Case(
+        {"Fashion-MNIST, one network": model},
+        lambda dtype: torch_models.BandNet(dict(model.settings), dtype),
+        sj.datasets.fashion_mnist(folder=options.data_dir).test,
+    )
+
+
+def cifar10(options: argparse.Namespace) -> Case:
+    cascade = sj.models.pretrained("cifar10-0.5", dtype=options.dtype).model
+    # With an infinite margin, every row goes through both networks, as it does in the twin.
+    ensemble = sj.Cascade(cascade.models, [np.inf], average=True)
+    settings = [dict(model.settings) for model in cascade.models]
+    return Case(
+        {"CIFAR-10, two networks on every row": ensemble, "CIFAR-10, as a cascade": cascade},
+        lambda dtype: torch_models.Ensemble(settings, dtype),
+        sj.datasets.cifar10(folder=options.cifar10_dir).test,
+    )
+
+
+def best_peer(case: Case) -> Callable[[], float]:
+    """A function that measures the compiled loop's rate, in the type and batch that suit it."""
+    height, width, channels = case.test.inputs.shape[1:]
+    found = []
     for dtype in (torch.float32, torch.bfloat16):
-        twin = torch_models.Ensemble([dict(model.settings) for model in ensemble.models], dtype)
         for batch in (256, 1024):
-            torch.compiler.reset()
-            peer = torch_rivals.plain_loop(twin, (3, 32, 32), batch, compiled=True)
-            n = int(seconds * max(timing.rate(peer, 2048) for _ in range(3)))
-            peers[timing.rate(peer, n)] = peer, f"{dtype}, batches of {batch}"
-    peer, name = peers[max(peers)]
-    print(f"PyTorch is fastest with {name}.")
-    peer(2048)
-    return peer
+            loop = torch_rivals.plain_loop(
+                case.twin(dtype), (channels, height, width), batch, compiled=True
+            )
+            rough_rate = max(timing.rate(loop, 2048) for _ in range(3))
+            found.append((timing.rate(loop, int(rough_rate)), f"{dtype}, batches of {batch}", loop))
+    rate, name, loop = max(found, key=lambda each: each[0])
+    print(f"PyTorch is fastest with {name}.", flush=True)
+    return lambda: timing.rate(loop, int(PEER_SECONDS * rate))
+
+
+def measure(name: str, model: Any, case: Case, peer: Callable[[], float], budget: int) -> list[str]:
+    rate_before = peer()
+    start = time.perf_counter()
+    found = sj.estimate(KEY, model, *case.test, NOISE, budget=budget, progress=False)
+    table = sj.report({name: found})
+    seconds = time.perf_counter() - start
+    peer_seconds = len(found) * FULL_SAMPLES / np.mean([rate_before, peer()])
+    print(table, flush=True)
+    sooner = peer_seconds / seconds
+    fewer = FULL_SAMPLES / found.num_samples.mean()
+    figures = [f"{seconds:.0f}", f"{peer_seconds / 3600:.1f}", f"{sooner:.0f}", f"{fewer:.0f}"]
+    return [
+        name,
+        "{:.3f} ± {:.3f}".format(*found.average_radius()),
+        *figures,
+        f"{sooner / fewer:.2f}",
+    ]
 
 
 def main() -> None:
+    cases = {"fashion-mnist": fashion_mnist, "cifar10": cifar10}
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", nargs="+", choices=cases, default=list(cases))
+    parser.add_argument("--data-dir", help="a folder with Fashion-MNIST; by default it is fetched")
     parser.add_argument("--cifar10-dir", help="a folder with CIFAR-10; by default it is fetched")
-    parser.add_argument("--results", type=Path, default=Path("results"), help="for the log")
-    parser.add_argument("--dtype", default="bfloat16", help="of our networks")
+    parser.add_argument("--dtype", help="of our networks, such as bfloat16")
+    parser.add_argument("--budget", type=int, default=1000)
     options = parser.parse_args()
-    options.results.mkdir(exist_ok=True)
-    test = sj.datasets.cifar10(folder=options.cifar10_dir).test
-    cascade = sj.models.pretrained("cifar10-0.5", dtype=options.dtype).model
-    ensemble = sj.Cascade(cascade.models, [np.inf], average=True)
-    log = options.results / f"ensemble-{options.dtype}.tsv"
-    true = without_stopping(ensemble, test, NOISE, EVERY, log)
-    acr, table = true.average_radius(), 100 * true.certified_accuracy(RADII)
-    print(f"The ensemble has an ACR of {acr:.4f}, and a table of {table.round(1)}.", flush=True)
-
-    def on_four_images(n: int) -> int:
-        sizes = {"num_samples": n // 4, "share_noise": True}
-        jax.block_until_ready(sj.certify(KEY, ensemble, test.inputs[:4], NOISE, **sizes))
-        return n + 400
-
-    on_four_images(SAMPLES)
-    each = {"peer": best_peer(ensemble, 1), "ensemble": on_four_images}
-    rows, before = [], timing.interleave(each, SAMPLES, 1)
-    for question, stop in QUESTIONS.items():
-        start = time.perf_counter()
-        run = sj.certify_dataset(
-            KEY, cascade, *test, NOISE, every=EVERY, stop=stop, share_noise=True, progress=False
-        )
-        seconds, after = time.perf_counter() - start, timing.interleave(each, SAMPLES, 1)
-        peer, ours = (np.mean([before[name], after[name]]) for name in each)
-        planned, before = len(run) * (SAMPLES + 100), after
-        gains = [planned / peer / seconds, ours / peer, planned / np.sum(run.num_samples + 100)]
-        if isinstance(stop, sj.StopWithin):
-            lost = f"{1 - run.average_radius() / acr:.1%}"
-        else:
-            lost = f"{100 * run.certified_accuracy(RADII) - table} points"
-        gains.append(gains[0] / gains[1] / gains[2])
-        times = f"{seconds:.0f}", f"{planned / peer:.0f}"
-        rows.append([question, lost, *times, *(f"{gain:.1f}" for gain in gains)])
-        print(f"{question}: {run.stage_shares[1]:.1%} of the rows were passed on.", flush=True)
+    torch._dynamo.config.recompile_limit = 32  # Each type and batch size is compiled once.
+    rows = []
+    for data in options.data:
+        case = cases[data](options)
+        peer = best_peer(case)
+        for name, model in case.models.items():
+            rows.append(measure(name, model, case, peer, options.budget))
     timing.print_hardware()
-    header = ["Question", "Lost", "Seconds", "In PyTorch", "Sooner", "Rows", "Stopping", "Cascade"]
+    header = [
+        "Model",
+        "ACR",
+        "Seconds",
+        "Hours in PyTorch",
+        "Sooner",
+        "Fewer samples",
+        "Each sample",
+    ]
     timing.print_table(header, rows)
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 
 import smoothjax as sj
@@ -219,7 +220,7 @@ def test_a_table_marks_an_estimate_and_pairs_it_with_a_run(full):
     table = sj.report({"ours": found, "full": full}, baseline="full", radii=RADII, intervals=False)
     row = table.to_frame().loc["ours (estimate)"]
     values, errors = figures(found)
-    assert "standard error" in table and np.isnan(row["abstain"])
+    assert "standard error" in table and pd.isna(row["abstain"])
     assert row["ACR"] == pytest.approx(values[0], abs=5e-4)
     assert row["r=0.6 error of estimate"] == pytest.approx(100 * errors[3], abs=0.05)
     # The same inputs with the same noise: only the stopping is left in the paired error.
