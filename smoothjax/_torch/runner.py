@@ -84,9 +84,9 @@ class Runner(Foreign):
         if context is not None:
             arguments.append(jax.tree.map(self._copy, context))
         if self.call is None:
-            output = _tensor_in(self.module(*arguments))
+            output = tensor_in(self.module(*arguments))
         else:
-            output = _tensor_in(self.call(self.module, *arguments))
+            output = tensor_in(self.call(self.module, *arguments))
         if self.channels_last and output.ndim == 4:  # Images, as from a denoiser.
             return output.movedim(1, 3)
         return output
@@ -154,14 +154,14 @@ def _on_stream(execution: ExecutionContext, buffer: Buffer) -> Iterator[None]:
         default.wait_stream(stream)
 
 
-def _tensor_in(output: Any) -> torch.Tensor:
+def tensor_in(output: Any) -> torch.Tensor:
     """Finds the result among a module's outputs. It never guesses between several."""
     for name in ("logits", "sample"):
         found = output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
         if torch.is_tensor(found):
-            return _tensor_in(found)
+            return tensor_in(found)
     if isinstance(output, tuple | list) and len(output) == 1:
-        return _tensor_in(output[0])
+        return tensor_in(output[0])
     if torch.is_tensor(output) and not output.is_complex():
         return output
     names = f" of {list(output)}" if isinstance(output, Mapping) else ""
