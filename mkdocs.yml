@@ -15,6 +15,7 @@ nav:
       - gradients.md
       - exploring.md
       - evaluating.md
+      - estimating.md
       - runs.md
       - comparing.md
       - scaling.md
