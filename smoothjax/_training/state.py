@@ -66,6 +66,7 @@ class StateFile(contextlib.ExitStack):
         self._settings = dict(settings)
         self._initial = initial
         self._together = together
+        self._began_with = versions()["smoothjax"]
         leaves = {str(place): leaf for place, leaf in enumerate(initial)}
         with jax.set_mesh(None):
             # Another release may initialise and compile the same call differently, so these are
@@ -107,6 +108,7 @@ class StateFile(contextlib.ExitStack):
             if np.array_equal(tensors[name], first):
                 del tensors[name]
         content = {"epochs_done": epochs_done, "versions": versions()}
+        content["began_with"] = self._began_with  # `train` goes on with that release's choices.
         content |= self._settings | self._of_release
         if self._together or jax.process_index() == 0:
             self._on_first(lambda: write_tensors(self._path, tensors, _FORMAT, content))
@@ -128,6 +130,7 @@ class StateFile(contextlib.ExitStack):
             return 0, {}
         tensors, header = read_tensors(self._path)
         stored = _FORMAT.parse(header, self._path)
+        self._began_with = stored.get("began_with") or stored["versions"].get("smoothjax", "")
         wanted = dict(self._settings)
         if stored["versions"] == versions():
             wanted |= self._of_release
