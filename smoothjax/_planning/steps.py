@@ -21,7 +21,8 @@ from smoothjax._noise.base import Noise, is_added, is_built_in
 from smoothjax._noise.correlated import CorrelatedGaussian
 from smoothjax._planning.screening import after_trial
 from smoothjax._pooling import pooled_shape, pooled_size, split_pooling
-from smoothjax._program.modules import Model, evaluation_copy
+from smoothjax._program.bundled import for_tracing
+from smoothjax._program.modules import Model
 from smoothjax._program.program import Program
 from smoothjax._program.tracing import trace_model
 from smoothjax._sampling.job import Job, Sharing
@@ -135,7 +136,7 @@ def _trace(request: _Request, model: Model, batch_size: int | None) -> _Traced:
     """Traces a model at the caller's batch size, or else at one that suits it and the device."""
     trace = functools.partial(
         trace_model,
-        evaluation_copy(model),
+        for_tracing(model),
         request.seen,
         context=request.batch.context,
         check=request.question.tally.check,

@@ -11,6 +11,7 @@ from flax import nnx
 
 import smoothjax as sj
 from smoothjax._networks import mlp as _mlp
+from smoothjax._program import bundled
 from smoothjax._program.bundled import for_tracing
 from smoothjax._program.interpreter import run_program
 from smoothjax._program.tracing import trace_model
@@ -105,3 +106,10 @@ def test_variables_and_notes_of_any_type_are_allowed():
     np.testing.assert_allclose(outputs(model), before, rtol=1e-6)
     box[0] = -1.0
     np.testing.assert_allclose(outputs(model), -before, rtol=1e-6)
+
+
+def test_the_entry_points_use_the_kept_trace():
+    model = network()
+    with mock.patch.object(bundled, "_apply", wraps=bundled._apply) as kept:
+        jax.eval_shape(lambda x: sj.predict(jax.random.key(0), model, x, sj.Gaussian(0.5)), X)
+    assert kept.called
