@@ -7,6 +7,7 @@ Called as a function, it runs every stage on every row, so that it can be differ
 import copy
 import dataclasses
 from collections.abc import Sequence
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ from jax.typing import ArrayLike
 
 from smoothjax._cascades.margins import choose_margins
 from smoothjax._cascades.routing import Routed
-from smoothjax._cascades.rule import Judgement, Rule, check_stage, lead_of
+from smoothjax._cascades.rule import Rule, check_stage, lead_of
 from smoothjax._data.intake import Intake, admitted, check_same_columns, intake_of
 from smoothjax._noise.base import Noise, Shape, check_noise
 from smoothjax._planning.asking import ask
@@ -78,11 +79,12 @@ class Cascade(Pytree, Composite, MayPool):
         self.intake = _common_intake(self.models)
 
     def __call__(self, x: jax.Array, context: Context = None) -> jax.Array:
-        *earlier, last = self._judgements(x, context)
-        logits = last.logits
-        for judgement in reversed(earlier):  # So the first stage that is sure has the last word.
-            logits = jnp.where(judgement.is_sure[:, None], judgement.logits, logits)
-        return logits
+        # The margins are read last. A log's fingerprint takes the arrays in the order of their use.
+        *earlier, answer = self._logits_by_stage(x, context)
+        for number in reversed(range(len(earlier))):  # So the first that is sure has the last word.
+            is_sure = self._rule.is_sure(number, earlier[number])
+            answer = jnp.where(is_sure[:, None], earlier[number], answer)
+        return answer
 
     @classmethod
     def calibrate(
@@ -136,25 +138,24 @@ class Cascade(Pytree, Composite, MayPool):
 
     @property
     def _rule(self) -> Rule:
-        return Rule(jnp.asarray(self.margins, jnp.float32), self.average)
+        return Rule(cast(jax.Array, self.margins), self.average)
 
-    def _judgements(self, x: jax.Array, context: Context) -> list[Judgement]:
-        """What every stage says of every row."""
-        judgements: list[Judgement] = []
-        before = None
+    def _logits_by_stage(self, x: jax.Array, context: Context) -> list[jax.Array]:
+        """What each stage would answer with, on every row."""
+        by_stage: list[jax.Array] = []
         for number, stage in enumerate(self.models):
             own = call_model(stage, x, context)
+            before = by_stage[-1] if by_stage else None
             check_stage(jnp.shape(own), jnp.shape(own if before is None else before))
-            judgements.append(self._rule.judge(number, own, before))
-            before = judgements[-1].logits
-        return judgements
+            by_stage.append(self._rule.logits(number, own, before))
+        return by_stage
 
     def _parts(self) -> Sequence[Model] | None:
         # A subclass with a `__call__` of its own is a model like any other.
         return self.models if type(self).__call__ is Cascade.__call__ else None
 
     def _voter(self, parts: Sequence[DirectVoter]) -> Routed:
-        return Routed.of(parts, self._rule)
+        return Routed.of(parts, Rule(jnp.asarray(self.margins, jnp.float32), self.average))
 
     def _split_pooling(self, shape: Shape) -> Pooled | None:
         """Only if all stages pool alike, since they must all see the same noisy copy."""
@@ -200,7 +201,7 @@ def _votes_and_leads(cascade: Cascade, x: jax.Array, context: Context = None) ->
     """Each stage's class and lead, as `[rows, stages, 2]`."""
     pairs = [
         jnp.stack([logits.argmax(1).astype(jnp.float32), lead_of(logits)], axis=-1)
-        for logits, _ in cascade._judgements(x, context)
+        for logits in cascade._logits_by_stage(x, context)
     ]
     return jnp.stack(pairs, axis=1)
 

@@ -151,7 +151,8 @@ class Routed(Voter):
         own, record = self.stages[number].evaluate(booth, state.stages[number], tickets, only_votes)
         state = state._replace(stages=_replaced(state.stages, number, record))
 
-        logits, is_sure = self.rule.judge(number, own, before)
+        logits = self.rule.logits(number, own, before)
+        is_sure = self.rule.is_sure(number, logits)
         if not is_last:
             doubtful = tickets._replace(counts=tickets.counts & ~is_sure)
             queue = state.queues[number].push(Waiting(doubtful, logits))

@@ -1,20 +1,12 @@
 """The one definition of a cascade: what a stage answers with, and whether it is sure."""
 
 import dataclasses
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+import numpy as np
 
 from smoothjax._pytree import Pytree, static_field
-
-
-class Judgement(NamedTuple):
-    """A stage's logits on some rows, and whether it answers each of them."""
-
-    logits: jax.Array
-    is_sure: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,18 +18,21 @@ class Rule(Pytree):
         average: Whether a stage uses the mean of its own logits and those of the stages before.
     """
 
-    margins: ArrayLike
+    margins: jax.Array | np.ndarray
     average: bool = static_field()
 
-    def judge(self, stage: int, own: jax.Array, before: jax.Array | None) -> Judgement:
-        """From a stage's own logits, and the `logits` of the judgement before."""
-        logits = own.astype(jnp.float32)
+    def logits(self, stage: int, own: jax.Array, before: jax.Array | None) -> jax.Array:
+        """What a stage would answer with, from its own logits and what the one before would."""
+        own = own.astype(jnp.float32)
         if self.average and before is not None:
-            logits = (stage * before + logits) / (stage + 1)
-        margins = jnp.asarray(self.margins)
-        if stage == len(margins):
-            return Judgement(logits, jnp.ones(len(logits), bool))
-        return Judgement(logits, lead_of(logits) >= margins[stage])
+            return (stage * before + own) / (stage + 1)
+        return own
+
+    def is_sure(self, stage: int, logits: jax.Array) -> jax.Array:
+        """Whether a stage answers each row. The last one always does."""
+        if stage == len(self.margins):
+            return jnp.ones(len(logits), bool)
+        return lead_of(logits) >= jnp.asarray(self.margins)[stage]
 
 
 def lead_of(logits: jax.Array) -> jax.Array:
