@@ -3,8 +3,8 @@
 A plain call has two faults that the engine is free of:
 
 - JAX keeps the trace of an inner `jit`, `checkpoint` or loop, with the weights it captured then.
-- Without options, XLA on a CPU fuses operations in bfloat16 with a reduction into garbage. JAX
-  0.12.1 does, and 0.10.2 is not trusted either. `tests/training/test_safe_calls.py` shows it.
+- Without options, XLA on a CPU fuses operations in bfloat16 with a reduction into garbage. See
+  `_passes/cpu/bfloat16.py`.
 
 So each call first records what the model does now. If neither fault can touch it, as is usual, the
 model is then simply called. Otherwise the recording is replayed, with barriers where they are
@@ -13,6 +13,7 @@ needed. Either way its rules for derivatives apply, and its state changes once.
 
 import contextlib
 import contextvars
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -21,13 +22,16 @@ from flax import nnx
 
 from smoothjax._backend.tuning import Tuning, tuning_for
 from smoothjax._devices.layout import home_device
+from smoothjax._passes.cpu.bfloat16_gradients import bind_between_barriers, uses_bfloat16
 from smoothjax._program.caches import afresh, tidy
 from smoothjax._program.modules import Model, _fill, _reachable_nodes, evaluation_copy
-from smoothjax._program.replay import Recording
+from smoothjax._program.replay import Operation, Recording
 from smoothjax._program.tracing import call_model
 from smoothjax._validation import Context
 
 _IS_SHELTERED = contextvars.ContextVar("is_sheltered", default=False)
+# A thread that found another's stand-ins in a module would later put those back, for good.
+_LENDING = threading.RLock()
 
 
 def run_frozen(model: Model, rows: jax.Array, context: Context = None) -> Any:
@@ -52,6 +56,7 @@ def run_function(
         return function(*arguments)
 
     def with_changes(*arguments: Any) -> tuple[Any, nnx.State]:
+        """The same as a pure function, which also returns the variables that it has changed."""
         with _stand_ins(modules):
             before = {path: jax.tree.leaves(value) for path, value in _flat_state(modules)}
             result = function(*arguments)
@@ -68,10 +73,11 @@ def run_function(
         # It needs values, as an `if` or NumPy does. So it runs one operation at a time, or raises.
         with afresh():
             return function(*arguments)
-    barriers = recording.uses_bfloat16 and _fuses_wrongly(arguments)
+    barriers = uses_bfloat16(recording) and _fuses_wrongly(arguments)
     if not barriers and recording.is_what_a_call_does(with_changes, *arguments):
         return function(*arguments)
-    result, changes = recording.replay(*arguments, barriers=barriers)
+    bind = bind_between_barriers if barriers else Operation.bind
+    result, changes = recording.replay(*arguments, bind=bind)
     if changes:
         nnx.update(list(modules), changes)
     return result
@@ -105,8 +111,8 @@ def _stand_ins(modules: Sequence[nnx.Pytree]) -> Iterator[None]:
     Flax lets a module change only under the trace in which it was made. A closure cannot be handed
     a copy, so the copy moves into the object that the closure holds.
     """
-    copies = nnx.clone(list(modules))
-    with contextlib.ExitStack() as stack:
+    with _LENDING, contextlib.ExitStack() as stack:
+        copies = nnx.clone(list(modules))
         for module, copy in zip(modules, copies, strict=True):
             stack.callback(_fill, module, dict(vars(module)))
             _fill(module, vars(copy))

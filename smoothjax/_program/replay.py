@@ -3,7 +3,7 @@
 A `Program` serves sampling, which takes no derivatives, so it drops those rules. Here each
 operation of JAX's trace is bound again under the caller's transformations. Code that an operation
 holds, such as a loop's body or a rule for a derivative, is replayed in the same way. So none of it
-comes from JAX's caches of traces, and none of it escapes the barriers.
+comes from JAX's caches of traces, and a workaround can reach each operation in it.
 """
 
 import dataclasses
@@ -14,6 +14,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import core, source_info_util
 
 from smoothjax._derivatives import instantiated
@@ -38,11 +39,47 @@ Arrays = Sequence[Any]
 
 _JAX_FOLDER = Path(jax.__file__).parent
 _CONTROL_FLOW = {Kind.SCAN, Kind.WHILE, Kind.COND}
-_HIDDEN_BFLOAT16 = (
-    "The model computes in bfloat16 inside `shard_map`, an exported function or other code that "
-    "cannot be looked into. On a CPU, XLA may compile that into garbage here. Compute that part in "
-    "float32, or take it out of its wrapper."
-)
+
+
+@dataclasses.dataclass(frozen=True)
+class Operation:
+    """One of JAX's equations, with what code outside this package may ask about it."""
+
+    equation: Equation
+
+    def bind(self, operands: Arrays) -> Arrays:
+        """Its results on these operands, under the current transformations."""
+        primitive = self.equation.primitive
+        with self.equation.ctx.manager:
+            results = primitive.bind(*operands, **primitive.get_bind_params(self.equation.params))
+        return list(results) if primitive.multiple_results else [results]
+
+    @property
+    def dtypes(self) -> list[np.dtype]:
+        """Those of its operands and its results."""
+        atoms = [*self.equation.invars, *self.equation.outvars]
+        return [array_type(atom.aval).dtype for atom in atoms]
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return array_type(self.equation.outvars[0].aval).shape
+
+    @property
+    def is_broadcast(self) -> bool:
+        return rule_of(self.equation) is axes.broadcast
+
+    @property
+    def is_elementwise(self) -> bool:
+        return rule_of(self.equation) is axes.elementwise
+
+    @property
+    def hides_bfloat16(self) -> bool:
+        """Whether it computes in that type where a replay cannot follow it."""
+        return kind_of(self.equation) in OPAQUE and seals_bfloat16(self.equation)
+
+
+# Gives an operation's results from its operands, as `Operation.bind` does.
+Binder = Callable[[Operation, Arrays], Arrays]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,42 +103,35 @@ class Recording:
         tidy(sum(getattr(array, "nbytes", 0) for array in held))
         return cls(code, jax.tree.structure(result))
 
-    @property
-    def uses_bfloat16(self) -> bool:
-        for equation in self._equations():
-            atoms = [*equation.invars, *equation.outvars]
-            if any(_is_bfloat16(atom.aval) for atom in atoms) or _hides_bfloat16(equation):
-                return True
-        return False
-
     def is_what_a_call_does(self, function: Callable[..., Any], *arguments: Any) -> bool:
         """Whether a plain call is sure to take none of the user's old code from JAX's caches."""
-        if not all(map(_is_trusted, self._equations())):
+        if not all(_is_trusted(operation.equation) for operation in self.operations()):
             return False
         # A `jit` with `inline=True` leaves no operation of its own, so only a comparison finds it.
         # The wrapper is new, so JAX has no trace of it.
         usual = jax.make_jaxpr(functools.partial(function))(*arguments)
         return _description(usual) == _description(self.code)
 
-    def replay(self, *arguments: Any, barriers: bool) -> Any:
-        """The function's result. With `barriers`, XLA fuses no two operations in bfloat16."""
-        results = _Replay(barriers).code(self.code, *jax.tree.leaves(arguments))
+    def replay(self, *arguments: Any, bind: Binder) -> Any:
+        """The function's result. `bind` gets each operation that is no wrapper, loop or branch."""
+        results = _Replay(bind).code(self.code, *jax.tree.leaves(arguments))
         return jax.tree.unflatten(self.structure, results)
 
-    def _equations(self) -> Iterator[Equation]:
+    def operations(self) -> Iterator[Operation]:
+        """All of them, those in nested code too."""
         for equation in self.code.eqns:
-            yield equation
-            yield from enclosed(equation)
+            yield Operation(equation)
+            yield from map(Operation, enclosed(equation))
 
 
 @dataclasses.dataclass(frozen=True)
 class _Replay:
     """The interpreter of a `Recording`."""
 
-    barriers: bool
+    bind: Binder
 
     def function(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return Recording.of(function, *arguments).replay(*arguments, barriers=self.barriers)
+        return Recording.of(function, *arguments).replay(*arguments, bind=self.bind)
 
     def code(self, code: Code, *arguments: Any) -> Arrays:
         jaxpr, constants = parts(code)
@@ -124,14 +154,16 @@ class _Replay:
         if kind is Kind.CALL:
             return self._wrapper(equation)(*operands)
         if kind in _CONTROL_FLOW:
-            return _bind(self._with_replayed_bodies(equation), *operands)
-        return _isolated(equation, operands) if self.barriers else _bind(equation, *operands)
+            return Operation(self._with_replayed_bodies(equation)).bind(operands)
+        return self.bind(Operation(equation), operands)
 
     def _wrapper(self, equation: Equation) -> Callable[..., Arrays]:
         """A function that does what a wrapper does, both forwards and backwards."""
         code = wrapped(equation)
         assert code is not None
-        original = functools.partial(_bind, equation)
+
+        def original(*operands: Any) -> Arrays:
+            return Operation(equation).bind(operands)
 
         def body(*operands: Any) -> Arrays:
             return self.code(code, *operands)
@@ -149,6 +181,8 @@ class _Replay:
     def _with_forward_rule(
         self, body: Callable[..., Arrays], original: Callable[..., Arrays]
     ) -> Callable[..., Arrays]:
+        """`body`, with the rule of the `original`. That is traced anew when it is needed."""
+
         def rule(operands: Arrays, tangents: Arrays) -> Any:
             return self.function(functools.partial(jax.jvp, original), operands, tangents)
 
@@ -159,6 +193,8 @@ class _Replay:
     def _with_backward_rule(
         self, body: Callable[..., Arrays], original: Callable[..., Arrays]
     ) -> Callable[..., Arrays]:
+        """The same for a `jax.custom_vjp`. Its two passes are replayed one by one."""
+
         def forward(*operands: Any) -> Any:
             values = jax.custom_derivatives.custom_vjp_primal_tree_values(operands)
             # The original refuses a gradient in what it has captured, so only those are asked for
@@ -172,7 +208,9 @@ class _Replay:
                 return jax.vjp(of_wanted, wanted)
 
             results, pullback = self.function(pull_back, wanted, values)
-            return results, (pullback, (None,) * len(operands))
+            # Only arrays can be saved, so the number of operands is kept in the structure.
+            blanks = (None,) * len(operands)
+            return results, (pullback, blanks)
 
         def backward(saved: Any, cotangents: Arrays) -> Any:
             pullback, blanks = saved
@@ -194,50 +232,6 @@ class _Replay:
 
         params = {name: replayed(value) for name, value in equation.params.items()}
         return equation.replace(params=params)
-
-
-def _bind(equation: Equation, *operands: Any) -> Arrays:
-    primitive = equation.primitive
-    with equation.ctx.manager:
-        results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
-    return list(results) if primitive.multiple_results else [results]
-
-
-def _isolated(equation: Equation, operands: Arrays) -> Arrays:
-    """Binds an operation between barriers.
-
-    A gradient passes each barrier too, so the backward pass of the operation also stands alone.
-    """
-    if _hides_bfloat16(equation):
-        raise ValueError(_HIDDEN_BFLOAT16)
-    # The gradient of a broadcast is a sum. On its own, XLA adds that up in bfloat16, which stops
-    # growing after a few hundred terms. So a broadcast is made in float32, which changes no value.
-    if equation.primitive is jax.lax.broadcast_in_dim_p:
-        return [_in_float32(lambda x: _bind(equation, x)[0], *operands)]
-    if rule_of(equation) is axes.elementwise:
-        shape = array_type(equation.outvars[0].aval).shape
-        operands = [_widened(operand, shape) for operand in operands]
-    results = _bind(equation, *map(_stored, operands))
-    return [_stored(result) for result in results]
-
-
-def _widened(operand: Any, shape: tuple[int, ...]) -> Any:
-    """Makes the broadcast explicit that an elementwise operation would make of a traced operand."""
-    kind = jax.typeof(operand)
-    if isinstance(operand, jax.core.Tracer) and _is_bfloat16(kind) and kind.shape != shape:
-        return _in_float32(functools.partial(jnp.broadcast_to, shape=shape), operand)
-    return operand
-
-
-def _in_float32(broadcast: Callable[[Any], jax.Array], operand: Any) -> jax.Array:
-    if not _is_bfloat16(jax.typeof(operand)):
-        return broadcast(operand)
-    wide = jnp.asarray(_stored(operand)).astype(jnp.float32)
-    return _stored(broadcast(wide).astype(jnp.bfloat16))
-
-
-def _stored(value: Any) -> Any:
-    return jax.lax.optimization_barrier(value) if _is_bfloat16(jax.typeof(value)) else value
 
 
 def _is_trusted(equation: Equation) -> bool:
@@ -262,11 +256,3 @@ def _description(code: core.ClosedJaxpr) -> Hashable:
         id(x) if isinstance(x, jax.Array | jax.Ref) else describe_array(x) for x in program.weights
     ]
     return program.body, tuple(arrays)
-
-
-def _is_bfloat16(aval: object) -> bool:
-    return isinstance(aval, jax.core.ShapedArray) and aval.dtype == jnp.bfloat16
-
-
-def _hides_bfloat16(equation: Equation) -> bool:
-    return kind_of(equation) in OPAQUE and seals_bfloat16(equation)

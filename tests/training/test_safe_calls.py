@@ -11,7 +11,8 @@ from flax import nnx
 from jax.nn import relu
 
 import smoothjax as sj
-from tests.helpers import KEY
+from smoothjax._data.intake import Intake
+from tests.helpers import KEY, assert_same
 
 NOISE = sj.Gaussian(0.5)
 POINT = np.float32([[1, 0]])
@@ -111,14 +112,6 @@ def in_bfloat16(function):
     return lambda x: function(x.astype("bfloat16")).astype("float32")
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="The fault is the CPU's.")
-@pytest.mark.skipif(jax.__version__ != "0.12.1", reason="It has been seen in that release.")
-def test_xla_alone_compiles_bfloat16_into_garbage():
-    """This is the fault that the barriers work round."""
-    found = jax.jit(in_bfloat16(pooled))(np.tile(IMAGES, (8, 1, 1, 1)))
-    assert not np.allclose(found[:2], pooled(IMAGES), atol=0.1)
-
-
 @pytest.mark.parametrize("wrapper", ["jit", "checkpoint", "rule"])
 def test_bfloat16_gives_the_shares_of_float32(wrapper):
     def shares(model):
@@ -196,3 +189,35 @@ def test_a_model_that_needs_values_still_runs_from_python():
 
     found = sj.noisy_logits(KEY, model, POINT, NOISE, num_samples=4)
     np.testing.assert_array_equal(found, ROUTES["noisy_logits"](lambda x: x))
+
+
+@pytest.mark.parametrize("wrapper", [nnx.jit, nnx.remat], ids=["jit", "remat"])
+def test_statistics_change_once_behind_a_wrapper_of_flax(wrapper):
+    norm = nnx.BatchNorm(2, momentum=0.5, rngs=nnx.Rngs(0))
+    call = wrapper(lambda norm, x: norm(x))
+    sj.noisy_logits(KEY, lambda x: call(norm, x), POINT, NOISE, num_samples=4)
+    copies = ROUTES["noisy_logits"](lambda x: x)
+    # The mean starts at 0, and one update takes it half of the way to that of the batch.
+    np.testing.assert_allclose(norm.mean[...], copies.mean((0, 1)) / 2, atol=1e-6)
+
+
+TABLE_ROUTES = {
+    "vote_shares": lambda model, x: sj.vote_shares(
+        KEY, model, x, NOISE, num_samples=4, temperature=1.0
+    ),
+    "attack": lambda model, x: sj.attack(KEY, model, x, LABEL, NOISE, radius=0.5, num_steps=1),
+    "noisy_logits": lambda model, x: sj.noisy_logits(KEY, model, x, NOISE, num_samples=4),
+    "top_k": lambda model, x: sj.certify_top_k(KEY, model, x, LABEL, NOISE, k=1, num_samples=99),
+    "fit": lambda model, x: nnx.state(
+        sj.fit(KEY, model, x, LABEL, NOISE, epochs=1, loss=sj.gaussian_loss, progress=False)
+    ),
+}
+
+
+@pytest.mark.parametrize("route", TABLE_ROUTES)
+def test_the_columns_of_a_table_are_matched_by_name(route):
+    pandas = pytest.importorskip("pandas")
+    model = linear()
+    model.intake = Intake(columns=("near", "far"))
+    swapped = pandas.DataFrame({"far": POINT[:, 1], "near": POINT[:, 0]})
+    assert_same(TABLE_ROUTES[route](model, swapped), TABLE_ROUTES[route](model, POINT))
