@@ -79,6 +79,8 @@ def split_affine(
     The value must be no larger than the input, since it is kept for every input. The program must
     take no context. Neither part is folded, since the cut may lie inside what would be joined.
     """
+    if compilation.has_gauges:  # Their places were proved right only for the whole program.
+        return None
     rows = jax.ShapeDtypeStruct((program.rows, *inputs.shape[1:]), inputs.dtype)
     varying = program.varying()
     steps = [step for step in program.body.operations if not _prepares_weights(step, varying)]

@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from smoothjax._backend.tuning import Tuning
@@ -20,7 +21,7 @@ from smoothjax._passes.cpu.onednn import suits_onednn
 from smoothjax._passes.cpu.options import Options
 from smoothjax._passes.cpu.releases import tell_of_slower_path
 from smoothjax._passes.folding import fold
-from smoothjax._passes.overflow import stays_finite
+from smoothjax._passes.overflow import add_gauges, what_stays_finite
 from smoothjax._program.interpreter import run_program
 from smoothjax._program.program import Program
 from smoothjax._program.rewriting import Pass
@@ -35,14 +36,18 @@ class Compilation:
         passes: Those that every run gets, in order. They are compared, so each must be a function
             of a module or a frozen record.
         folds: Whether `fold` comes before them. It changes the rounding, and the others do not.
+        has_gauges: Whether `add_gauges` comes first of all, as a deep model needs to be folded.
     """
 
     passes: tuple[Pass, ...] = ()
     options: Options = ()
     folds: bool = False
+    has_gauges: bool = False
 
     def rewritten(self, program: Program) -> Program:
         """The program after all the passes."""
+        if self.has_gauges:
+            program = add_gauges(program)
         if self.folds:
             program = fold(program)
         for one_pass in self.passes:
@@ -51,7 +56,17 @@ class Compilation:
 
     def run(self, program: Program, rows: jax.Array, context: Context = None) -> jax.Array:
         """The program's output, under the current trace."""
-        return run_program(self.rewritten(program), rows, context)
+        outputs = run_program(self.rewritten(program), rows, context)
+        if not self.has_gauges:
+            return outputs
+        # Only a gauge gives a NaN here. It says that folding is not proved safe for that row.
+        is_void = jnp.isnan(outputs)
+
+        def with_those_unfolded() -> jax.Array:
+            careful = Compilation((*self.passes, isolate_products))
+            return jnp.where(is_void, careful.run(program, rows, context), outputs)
+
+        return jax.lax.cond(is_void.any(), with_those_unfolded, lambda: outputs)
 
 
 def choose_compilation(
@@ -69,7 +84,13 @@ def choose_compilation(
     if tuning.is_held_back and _would_gain_from_a_tested_release(programs, tuning):
         tell_of_slower_path()
 
-    folds = alone and tuning.folds and _may_fold(programs, largest_input)
+    folds = False
+    has_gauges = False
+    if alone and tuning.folds and largest_input is not None and all(map(suits_onednn, programs)):
+        # After folding, the ReLU joins its convolution and drops a NaN. So none may go unseen.
+        found = jax.device_get([what_stays_finite(each, largest_input) for each in programs])
+        folds = all(each.with_gauges for each in found)
+        has_gauges = folds and not all(each.as_it_is for each in found)
     matrix_units = alone and bool(tuning.matrix_options) and all(map(suits_matrix_units, programs))
     options = tuning.options
     if folds:
@@ -89,14 +110,7 @@ def choose_compilation(
         passes.append(isolate_products)
     if tuning.may_drop_nan:  # Last, so that it sees every maximum.
         passes.append(keep_nan)
-    return Compilation(tuple(passes), options, folds)
-
-
-def _may_fold(programs: Sequence[Program], largest_input: np.float32 | None) -> bool:
-    """After folding, the ReLU joins its convolution and drops a NaN. So none may arise."""
-    if largest_input is None:
-        return False
-    return all(suits_onednn(each) and stays_finite(each, largest_input) for each in programs)
+    return Compilation(tuple(passes), options, folds, has_gauges)
 
 
 def _would_gain_from_a_tested_release(programs: Sequence[Program], tuning: Tuning) -> bool:

@@ -36,7 +36,7 @@ class Tuning:
         memory: The bytes of memory of one device, if the backend reports them.
         options: The options for XLA, where no `jit` of the caller's encloses the call.
         folds: Whether a BatchNorm goes into its convolution, so that the ReLU can join it too.
-            That drops a NaN, so it is done only where none can arise.
+            That drops a NaN, so it is done only where none can go unseen.
         folding_options: Further options, for a model that is folded.
         folded_activation: Takes the place of `activation` for such a model.
         has_ynnpack: Whether XLA uses that library, unless an option says otherwise.
@@ -100,7 +100,7 @@ CPU = Tuning(
     channels_last=True,
 )
 # An accelerator needs enough work to hide the launch of each kernel. On an H200, ResNet-20 was
-# fastest at these sizes. Folding is faster still, but its votes have not been checked there.
+# fastest at these sizes.
 ACCELERATOR = Tuning(
     rows=2**15,
     noise=2**28,
@@ -108,6 +108,7 @@ ACCELERATOR = Tuning(
     beside_large_weights=2**28,
     inputs=2**28,
     rounds_rows=True,
+    folds=True,
     folded_activation=2**28,
 )
 

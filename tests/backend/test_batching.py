@@ -131,7 +131,8 @@ def biased(bias):
         (lambda x: convolution(x, KERNEL * np.nan), False),
         (lambda x: convolution(x, KERNEL * 1e36), False),
         (repeated(6), True),
-        (repeated(14), False),
+        (repeated(14), True),  # With a gauge after nine layers.
+        (repeated(18), False),
         (biased(lambda x: KERNEL[0, 0, 0]), True),
         (biased(lambda x: x), True),
         (biased(lambda x: jax.nn.silu(convolve(x, KERNEL))), False),
@@ -180,9 +181,7 @@ def test_a_folded_resnet_computes_what_a_plain_one_does():
     np.testing.assert_allclose(medians(x), jax.jit(medians)(x), rtol=1e-4, atol=1e-5)
 
 
-def test_an_accelerator_shares_code_between_short_calls_and_folds_only_if_told(
-    accelerator, monkeypatch
-):
+def test_an_accelerator_shares_code_between_short_calls_and_folds_without_options(accelerator):
     def job(samples):
         question = certification(NOISE, samples, 10, 0.001, "one_vs_rest", None)
         batch = make_batch(KEY, np.zeros((1, 4, 4, 2), np.float32), None, NOISE, False)
@@ -197,6 +196,4 @@ def test_an_accelerator_shares_code_between_short_calls_and_folds_only_if_told(
         )
 
     assert [job(n).voter.rows for n in (600, 1000, 1024, 1025)] == [1024, 1024, 1024, 2048]
-    assert not job(100).compilation.folds
-    monkeypatch.setattr(tuning, "ACCELERATOR", dataclasses.replace(tuning.ACCELERATOR, folds=True))
     assert job(100).compilation.folds and not job(100).compilation.options

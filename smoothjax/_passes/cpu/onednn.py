@@ -27,7 +27,7 @@ from smoothjax._program.program import Program, Step
 
 
 def suits_onednn(program: Program) -> bool:
-    """Whether the operations are safe on oneDNN. `stays_finite` then checks the weights."""
+    """Whether the operations are safe on oneDNN. `what_stays_finite` then checks the weights."""
     varying = program.varying()
     steps = program.body.operations
     on_rows = [step for step in steps if not varying.isdisjoint(step.outputs)]
