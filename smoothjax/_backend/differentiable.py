@@ -3,11 +3,10 @@
 A plain call has two faults that the engine is free of:
 
 - JAX keeps the trace of an inner `jit`, `checkpoint` or loop, with the weights it captured then.
-- Without options, XLA on a CPU fuses operations in bfloat16 with a reduction into garbage. See
-  `_passes/cpu/bfloat16.py`.
+- XLA on a CPU gets bfloat16 wrong, forwards and backwards. See `_passes/cpu/bfloat16_gradients.py`.
 
 So each call first records what the model does now. If neither fault can touch it, as is usual, the
-model is then simply called. Otherwise the recording is replayed, with barriers where they are
+model is then simply called. Otherwise the recording is replayed, with any workaround that is
 needed. Either way its rules for derivatives apply, and its state changes once.
 """
 
@@ -15,21 +14,40 @@ import contextlib
 import contextvars
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from smoothjax._backend.tuning import Tuning, tuning_for
 from smoothjax._devices.layout import home_device
-from smoothjax._passes.cpu.bfloat16_gradients import bind_between_barriers, uses_bfloat16
+from smoothjax._passes.cpu.bfloat16_gradients import (
+    bind_between_barriers,
+    bind_with_wide_sums,
+    uses_bfloat16,
+)
 from smoothjax._program.caches import afresh, tidy
 from smoothjax._program.modules import Model, _fill, _reachable_nodes, evaluation_copy
-from smoothjax._program.replay import Operation, Recording
+from smoothjax._program.program import Program
+from smoothjax._program.replay import Binder, Operation, Recording
 from smoothjax._program.tracing import call_model
 from smoothjax._validation import Context
 
-_IS_SHELTERED = contextvars.ContextVar("is_sheltered", default=False)
+
+class _Shelter(NamedTuple):
+    """A `jit` of ours that encloses the call, and traces all of it anew.
+
+    Attributes:
+        tuning: It is compiled with these options.
+        needs_replay: Whether bfloat16 may need a workaround all the same.
+    """
+
+    tuning: Tuning
+    needs_replay: bool
+
+
+_SHELTER = contextvars.ContextVar[_Shelter | None]("shelter", default=None)
 # A thread that found another's stand-ins in a module would later put those back, for good.
 _LENDING = threading.RLock()
 
@@ -52,7 +70,8 @@ def run_function(
     function: Callable[..., Any], *arguments: Any, modules: Sequence[nnx.Pytree] = ()
 ) -> Any:
     """The result of a function of pytrees of arrays, which may change the state of `modules`."""
-    if _IS_SHELTERED.get():
+    shelter = _SHELTER.get()
+    if shelter is not None and not shelter.needs_replay:
         return function(*arguments)
 
     def with_changes(*arguments: Any) -> tuple[Any, nnx.State]:
@@ -73,35 +92,46 @@ def run_function(
         # It needs values, as an `if` or NumPy does. So it runs one operation at a time, or raises.
         with afresh():
             return function(*arguments)
-    barriers = uses_bfloat16(recording) and _fuses_wrongly(arguments)
-    if not barriers and recording.is_what_a_call_does(with_changes, *arguments):
+    workaround = _workaround(arguments) if uses_bfloat16(recording) else None
+    if workaround is None and recording.is_what_a_call_does(with_changes, *arguments):
         return function(*arguments)
-    bind = bind_between_barriers if barriers else Operation.bind
-    result, changes = recording.replay(*arguments, bind=bind)
+    result, changes = recording.replay(*arguments, bind=workaround or Operation.bind)
     if changes:
         nnx.update(list(modules), changes)
     return result
 
 
 @contextlib.contextmanager
-def sheltered(tuning: Tuning) -> Iterator[None]:
+def sheltered(tuning: Tuning, program: Program) -> Iterator[None]:
     """Encloses the whole body of a `jit` of ours, which is compiled with the tuning's options.
 
-    All of it is traced anew, the backward pass too. If the options also make bfloat16 safe, then
-    models need no recording.
+    All of it is traced anew, the backward pass too. So models are simply called, unless the
+    `program` of the one that is differentiated needs a workaround, or there are no options.
     """
-    token = _IS_SHELTERED.set(not tuning.fuses_wrongly)
+    types = (kind for step in program.body.walk() for kind in step.output_types)
+    has_bfloat16 = any(kind.dtype == jnp.bfloat16 for kind in types)
+    needs_replay = tuning.fuses_wrongly or (tuning.has_ynnpack and has_bfloat16)
+    token = _SHELTER.set(_Shelter(tuning, needs_replay))
     try:
         with afresh():
             yield
     finally:
-        _IS_SHELTERED.reset(token)
+        _SHELTER.reset(token)
         tidy(weight_bytes=0)  # The weights are arguments.
 
 
-def _fuses_wrongly(arguments: Any) -> bool:
-    device = home_device(jax.tree.leaves(arguments)[0], None)
-    return tuning_for(device, traced=True).fuses_wrongly
+def _workaround(arguments: Any) -> Binder | None:
+    """What bfloat16 needs where these arguments are, under the options that will apply."""
+    shelter = _SHELTER.get()
+    if shelter is None:
+        tuning = tuning_for(home_device(jax.tree.leaves(arguments)[0], None), traced=True)
+    else:
+        tuning = shelter.tuning
+    if tuning.fuses_wrongly:
+        return bind_between_barriers
+    if tuning.has_ynnpack:  # It is a CPU.
+        return bind_with_wide_sums
+    return None
 
 
 @contextlib.contextmanager

@@ -123,7 +123,7 @@ class Trainer(Generic[Module]):
 
         self._layout = layout
         self._seed = layout.put(seed)
-        self._step = functools.partial(_flat_step, recipe, self._structure, tuning)
+        self._step = functools.partial(_flat_step, recipe, self._structure, tuning, traced)
         self._options = dict(tuning.options)
         # No interpreter puts barriers into a step, so the model must bring its own. A teacher's
         # operations have not been looked at.
@@ -204,6 +204,7 @@ def _flat_step(
     recipe: Recipe,
     structure: PyTreeDef,
     tuning: Tuning,
+    traced: Program,
     leaves: Leaves,
     frozen: Leaves,
     seed: jax.Array,
@@ -212,7 +213,7 @@ def _flat_step(
 ) -> tuple[Leaves, Metrics]:
     """`Recipe.step` on the leaves of a state. It returns those that change."""
     state = jax.tree.unflatten(structure, [*leaves, *frozen, number])
-    with sheltered(tuning):
+    with sheltered(tuning, traced):
         state, metrics = recipe.step(
             as_key(seed),
             state,

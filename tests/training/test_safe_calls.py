@@ -151,6 +151,20 @@ def test_bfloat16_gives_the_gradients_and_statistics_of_float32():
         np.testing.assert_allclose(half, full, atol=0.1 * abs(full).max() + 1e-3)
 
 
+def test_fit_adds_up_the_gradient_of_a_bias_in_float32():
+    """Each pixel gives the bias the same term. A sum in bfloat16 would stop at 256 of them."""
+
+    def bias_after_a_step(dtype):
+        layer = nnx.Linear(32, 2, dtype=dtype, kernel_init=nnx.initializers.zeros, rngs=nnx.Rngs(0))
+        net = nnx.Sequential(layer, lambda x: x.mean((1, 2)))
+        options = {"loss": sj.gaussian_loss, "optimizer": optax.sgd(1.0), "num_samples": 16}
+        net = sj.fit(KEY, net, IMAGES, np.array([0, 0]), NOISE, epochs=1, progress=False, **options)
+        return net.layers[0].bias[...]
+
+    # Both classes start at a half, and the gradient of the cross-entropy is that less the label.
+    np.testing.assert_allclose(bias_after_a_step(jnp.bfloat16), [0.5, -0.5], atol=0.01)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_model_keeps_its_own_rules_for_derivatives(dtype):
     rounded = jax.custom_jvp(lambda x: jnp.round(x))

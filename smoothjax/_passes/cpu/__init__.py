@@ -10,7 +10,7 @@ under a caller's `jit` there are none, and passes must make the default safe.
 | `options` | YNNPACK's convolutions are slow | 0.10.2, 0.12.1 |
 | `extremes` | YNNPACK's maxima drop a NaN | 0.10.2 |
 | `bfloat16` | YNNPACK computes garbage from bfloat16 | 0.12.1 |
-| `bfloat16_gradients` | The same, where a gradient passes through the model | 0.12.1 |
+| `bfloat16_gradients` | The same under a gradient, whose sums also stop growing | 0.10.2, 0.12.1 |
 | `convolutions` | Some layouts and widths are slow | 0.10.2, 0.12.1 |
 | `onednn` | oneDNN is right only for some float32 networks | 0.12.1 |
 | `matrix_units` | oneDNN drops a NaN after a product in bfloat16 | 0.12.1 |

@@ -1,9 +1,13 @@
-"""The barriers of `bfloat16.py`, for code that may still be differentiated.
+"""Two workarounds for bfloat16 in code that may still be differentiated.
 
-That file rewrites a program, which runs only forwards. Here each operation of a replay is bound
-between barriers. A gradient passes each barrier too, so the backward pass of the operation also
-stands alone. JAX 0.12.1 needs this. `tests/training/test_safe_calls.py` compares the
+Each is a way to bind the operations of a replay. `tests/training/test_safe_calls.py` compares the
 gradients with those of float32.
+
+- The gradient of a broadcast, as of a bias, is a sum. XLA adds that up in bfloat16, which stops
+  growing after a few hundred terms. So a broadcast is made in float32, which changes no value.
+  JAX 0.10.2 and 0.12.1 need this.
+- Without options, JAX 0.12.1 also needs the barriers of `bfloat16.py`. A gradient passes each
+  barrier too, so the backward pass of an operation stands alone as well.
 """
 
 import functools
@@ -32,28 +36,38 @@ def bind_between_barriers(operation: Operation, operands: Arrays) -> Arrays:
             "call. On a CPU, XLA may compile that wrongly where a gradient can pass. Use float32 "
             "for that part, or take it out of its wrapper."
         )
-    # The gradient of a broadcast is a sum. On its own, XLA adds that up in bfloat16, which stops
-    # growing after a few hundred terms. So a broadcast is made in float32, which changes no value.
-    if operation.is_broadcast:
-        return [_in_float32(lambda operand: operation.bind([operand])[0], *operands)]
+    return _bind_widened(operation, operands, _stored)
+
+
+def bind_with_wide_sums(operation: Operation, operands: Arrays) -> Arrays:
+    """The operation's results, such that the sums in its gradient are taken in float32."""
+    return _bind_widened(operation, operands, keep=lambda value: value)
+
+
+def _bind_widened(operation: Operation, operands: Arrays, keep: Callable[[Any], Any]) -> Arrays:
+    """Makes each broadcast in float32, and passes each value through `keep`."""
+
+    def in_float32(broadcast: Callable[[jax.Array], jax.Array], operand: Any) -> jax.Array:
+        wide = jnp.asarray(keep(operand)).astype(jnp.float32)
+        return keep(broadcast(wide).astype(jnp.bfloat16))
+
+    def widened(operand: Any) -> Any:
+        """An elementwise operation would broadcast a smaller operand by itself."""
+        shape = operation.output_shape
+        if _may_have_gradient(operand) and operand.shape != shape:
+            return in_float32(functools.partial(jnp.broadcast_to, shape=shape), operand)
+        return operand
+
+    if operation.is_broadcast and _may_have_gradient(operands[0]):
+        return [in_float32(lambda wide: operation.bind([wide])[0], operands[0])]
     if operation.is_elementwise:
-        operands = [_widened(operand, operation.output_shape) for operand in operands]
-    results = operation.bind([_stored(operand) for operand in operands])
-    return [_stored(result) for result in results]
+        operands = [widened(operand) for operand in operands]
+    results = operation.bind([keep(operand) for operand in operands])
+    return [keep(result) for result in results]
 
 
-def _widened(operand: Any, shape: tuple[int, ...]) -> Any:
-    """Makes the broadcast explicit that an elementwise operation would make of a traced operand."""
-    if isinstance(operand, jax.core.Tracer) and _is_bfloat16(operand) and operand.shape != shape:
-        return _in_float32(functools.partial(jnp.broadcast_to, shape=shape), operand)
-    return operand
-
-
-def _in_float32(broadcast: Callable[[Any], jax.Array], operand: Any) -> jax.Array:
-    if not _is_bfloat16(operand):
-        return broadcast(operand)
-    wide = jnp.asarray(_stored(operand)).astype(jnp.float32)
-    return _stored(broadcast(wide).astype(jnp.bfloat16))
+def _may_have_gradient(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer) and _is_bfloat16(value)
 
 
 def _stored(value: Any) -> Any:
