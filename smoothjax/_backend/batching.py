@@ -17,7 +17,7 @@ from jax.core import ShapedArray
 from smoothjax._backend.tuning import Tuning
 from smoothjax._passes.cpu.onednn import suits_onednn
 from smoothjax._program.foreign import foreign
-from smoothjax._program.program import Body, Program, Step
+from smoothjax._program.program import Body, Program, Step, remembered
 from smoothjax._program.signature import Variable
 
 _FEWEST_ROWS = 4  # Unless memory is short.
@@ -52,6 +52,7 @@ def trace_default_batch(
     return program if rows == program.rows else trace(rows)
 
 
+@remembered
 def entries_per_row(program: Program) -> float:
     """A rough measure of the model's work: the entries of all that it computes from one row."""
     return sum(_sizes(program.body, program.varying())) / program.rows
@@ -71,21 +72,30 @@ def _guess_for(kind: Hashable, limit: int) -> _Guess:
 
 def _fitting_rows(program: Program, tuning: Tuning, features: int) -> int:
     """The most rows that the device's caches and its memory allow."""
-    varying = program.varying()
     folds = tuning.folds and suits_onednn(program)
     usual = tuning.folded_activation if folds else tuning.activation
     # Each call reads all the weights again, which only a larger batch can repay.
     beside_weights = min(_PER_WEIGHT * _largest_weight(program), tuning.beside_large_weights)
-    entries_of_a_row = max(_sizes(program.body, varying), default=1) / program.rows
+    entries_of_a_row = _largest_activation(program) / program.rows
     rows = max(usual, beside_weights) / max(entries_of_a_row, 1e-9)
     rows = max(rows, _FEWEST_ROWS)
 
     if tuning.memory is not None:
         free = tuning.memory - sum(map(_bytes_on_a_device, program.weights))
-        bytes_of_a_row = _peak_bytes(program.body, varying) / program.rows
+        bytes_of_a_row = _peak_bytes_of(program) / program.rows
         bytes_of_a_row += _BYTES_PER_FEATURE * max(features, 1)
         rows = min(rows, _MEMORY_SHARE * free / bytes_of_a_row)
     return _power_of_two(rows)
+
+
+@remembered
+def _largest_activation(program: Program) -> int:
+    return max(_sizes(program.body, program.varying()), default=1)
+
+
+@remembered
+def _peak_bytes_of(program: Program) -> int:
+    return _peak_bytes(program.body, program.varying())
 
 
 def _largest_weight(program: Program) -> int:

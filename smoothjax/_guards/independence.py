@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from smoothjax._program.parameters import permutes_first
 from smoothjax._program.primitives import IDENTITIES, Kind
-from smoothjax._program.program import Body, Load, Program, Step
+from smoothjax._program.program import Body, Load, Program, Step, remembered
 from smoothjax._program.signature import Operand, Variable
 
 
@@ -37,6 +37,7 @@ class Place(NamedTuple):
 Needs = set[Place | None]  # What is asked of one value. None asks that it is shared.
 
 
+@remembered
 def is_independent(program: Program) -> bool:
     """Whether the operations and shapes prove the rows independent, for any weights.
 

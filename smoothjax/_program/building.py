@@ -6,14 +6,16 @@ nested, and turns every captured array into a weight.
 """
 
 import itertools
+import weakref
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax.extend import core
 
 from smoothjax._program.foreign import Callback, recognise
-from smoothjax._program.primitives import Code, Equation, kind_of, wrapped
+from smoothjax._program.primitives import Code, Equation, Kind, kind_of, wrapped
 from smoothjax._program.program import NESTED, Body, Load, Names, Program, Step
 from smoothjax._program.signature import Operand, Variable, parts, read, signature
 from smoothjax._validation import is_enclosed
@@ -21,11 +23,55 @@ from smoothjax._validation import is_enclosed
 Steps = list[Step | Load]
 
 
+# The bodies of traces that are a single call, by the called code and then by its wiring. Only the
+# code of a bundled network is ever met twice: see `bundled`.
+_FLATTENED = weakref.WeakKeyDictionary[Code, dict[tuple[int, ...], Body]]()
+
+
 def flatten(closed: core.ClosedJaxpr, output: jax.ShapeDtypeStruct) -> Program:
     """Turns the result of `jax.make_jaxpr`, with one output, into a `Program`."""
+    call = _single_call(closed)
+    known = {} if call is None else _FLATTENED.setdefault(call.code, {})
+    if call is not None and call.wiring in known:
+        return Program(tuple(closed.consts), known[call.wiring], output)
+
     builder = Builder()
     body = builder.body(closed, outermost=True)
-    return Program(tuple(builder.weights), body, output)
+    program = Program(tuple(builder.weights), body, output)
+    # Code that holds arrays or calls out may mean something else by the next time.
+    holds_arrays = len(program.weights) != len(closed.consts)
+    if call is not None and program.is_plain and not (holds_arrays or program.has_callbacks):
+        known[call.wiring] = body
+    return program
+
+
+class _Call(NamedTuple):
+    """A trace that only passes its inputs and captured arrays to some code.
+
+    Attributes:
+        wiring: The counts of its arrays, and which captured array or input each operand is.
+    """
+
+    code: Code
+    wiring: tuple[int, ...]
+
+
+def _single_call(closed: core.ClosedJaxpr) -> _Call | None:
+    jaxpr, captured = parts(closed)
+    if len(jaxpr.eqns) != 1 or kind_of(jaxpr.eqns[0]) is not Kind.CALL:
+        return None
+    (equation,) = jaxpr.eqns
+    code = wrapped(equation)
+    passes_on = all(isinstance(atom, core.Var) for atom in equation.invars)
+    if code is None or not passes_on or list(equation.outvars) != list(jaxpr.outvars):
+        return None
+    if any(isinstance(array, jax.Ref) or not isinstance(array, jax.Array) for array in captured):
+        return None  # These must be copied.
+    places: dict[object, int] = {
+        var: place for place, var in enumerate([*jaxpr.constvars, *jaxpr.invars])
+    }
+    operands = (places[var] for var in equation.invars)
+    return _Call(code, (len(captured), len(places), *operands))
 
 
 class Builder:

@@ -11,7 +11,8 @@ holds, such as that of a `shard_map`, is *sealed*: it can be searched, but not f
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 import jax
@@ -189,10 +190,22 @@ class Body:
     ) -> Self:
         return cls(tuple(inputs), tuple(steps), tuple(results), describe_operands(results))
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((self.inputs, self.steps, self.result_signature))
+
     @functools.cached_property
     def operations(self) -> list[Step]:
         """Its own steps, without the loads."""
         return [step for step in self.steps if isinstance(step, Step)]
+
+    @functools.cached_property
+    def kinds(self) -> set[Kind]:
+        """Those of its steps, and of all the code that they hold."""
+        return {kind for step in self.operations for kind in step.kinds}
 
     def variables(self) -> Iterator[Variable]:
         """Every variable that it defines, those of nested bodies too."""
@@ -228,7 +241,7 @@ class Program(Pytree):
     @property
     def has_callbacks(self) -> bool:
         """Whether it runs Python code, if only to print."""
-        return any(step.kinds & CALLBACKS for step in self.body.operations)
+        return not self.body.kinds.isdisjoint(CALLBACKS)
 
     @property
     def calls_out(self) -> bool:
@@ -285,6 +298,23 @@ class Program(Pytree):
             elif any(step.among(found)):
                 found.update(step.outputs)
         return found
+
+
+def remembered(analysis: Callable[[Program], T]) -> Callable[[Program], T]:
+    """Runs an analysis just once for equal programs. It may read no weight, nor keep a step.
+
+    Every call plans anew while the device idles, and compiled code keeps its program alive.
+    """
+    found = weakref.WeakKeyDictionary[Body, dict[jax.ShapeDtypeStruct, T]]()
+
+    @functools.wraps(analysis)
+    def look_up(program: Program) -> T:
+        by_output = found.setdefault(program.body, {})
+        if program.output not in by_output:
+            by_output[program.output] = analysis(program)
+        return by_output[program.output]
+
+    return look_up
 
 
 def _follow_into_bodies(step: Step, found: set[Variable]) -> None:

@@ -2,11 +2,14 @@
 
 One long compiled loop could show no progress and would ignore Ctrl-C. So the host runs the loop in
 slices, whose length it fits to the model's pace. It starts each slice before the one before has
-ended, so that the device never waits while the host stores results and refills slots.
+ended, so that the device never waits while the host stores results and refills slots. A call like
+an earlier one starts at that one's pace, and need not find it again from a single model call.
 """
 
 import collections
 import contextlib
+import dataclasses
+import functools
 import time
 from collections.abc import Iterator
 from typing import Generic, NamedTuple
@@ -21,6 +24,8 @@ from smoothjax._backend.memory import explained
 from smoothjax._devices.layout import mover
 from smoothjax._devices.placing import place
 from smoothjax._guards.rows import REFUSAL
+from smoothjax._program.primitives import Kind
+from smoothjax._program.program import Program
 from smoothjax._sampling.engine import Advanced, State, advance
 from smoothjax._sampling.job import Job
 from smoothjax._sampling.noisy_rows import Batch
@@ -73,6 +78,13 @@ class _Timing(NamedTuple):
     seconds: float
 
 
+@dataclasses.dataclass
+class _Pace:
+    """The model calls that a host has last found to run in a second. 0 until it has timed any."""
+
+    calls_per_second: float = 0.0
+
+
 class Driver(Generic[Answer]):
     """Runs slices of a job. Where processes share a mesh, each must make the same calls."""
 
@@ -83,8 +95,12 @@ class Driver(Generic[Answer]):
         self._has_callbacks = any(program.has_callbacks for program in job.voter.programs)
         self._under_way = collections.deque[_Slice]()
         self._timings = collections.deque[_Timing](maxlen=2)
-        self._wish = 1  # The calls that this host wants in the next slice.
-        self._agreed = 1  # Those that all hosts agreed on for the last.
+        self._pace = _pace_for(self._job, self._slots)
+        # The calls that this host wants in the next slice.
+        self._wish = int(np.clip(SLICE_SECONDS * self._pace.calls_per_second, 1, MAX_COUNT))
+        # Those that all hosts agreed on for the last. It decides how many slices a host starts, so
+        # it may not depend on what one host remembers.
+        self._agreed = 1
         self._since = 0.0  # When the device began the oldest slice that is under way.
         self._sound = True
 
@@ -143,7 +159,8 @@ class Driver(Generic[Answer]):
         self._timings.append(timing)
         calls = sum(timing.calls for timing in self._timings)
         seconds = sum(timing.seconds for timing in self._timings)
-        fitting = SLICE_SECONDS * calls / max(seconds, 1e-6)
+        self._pace.calls_per_second = calls / max(seconds, 1e-6)
+        fitting = SLICE_SECONDS * self._pace.calls_per_second
         self._wish = int(np.clip(fitting, 1, min(_GROWTH * self._agreed, MAX_COUNT)))
 
     def _wishes(self) -> jax.Array | np.ndarray:
@@ -158,6 +175,28 @@ class Driver(Generic[Answer]):
     def _running(self) -> Iterator[None]:
         with explained(self._job.voter.rows), self._job.layout.context():
             yield
+
+
+def _pace_for(job: Job, slots: Slots) -> _Pace:
+    """The record that all calls with this compiled code share, if they must be about as fast."""
+    for program in job.voter.programs:
+        if _may_change_its_pace(program):
+            return _Pace()
+    arrays, structure = jax.tree.flatten((job, slots))
+    shapes = tuple(array.shape for array in arrays)
+    # Only a hash is kept, so that this keeps no model alive.
+    return _shared_pace(hash((structure, shapes, slots.batch.inputs.sharding)))
+
+
+def _may_change_its_pace(program: Program) -> bool:
+    """Whether other inputs or weights could make it much slower, and so make Ctrl-C wait."""
+    branches = not program.body.kinds.isdisjoint({Kind.WHILE, Kind.COND})
+    return branches or program.has_callbacks or not program.is_plain
+
+
+@functools.lru_cache(maxsize=256)
+def _shared_pace(code: int) -> _Pace:
+    return _Pace()
 
 
 def _shortest_slice(job: Job) -> int:

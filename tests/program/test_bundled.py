@@ -113,3 +113,20 @@ def test_the_entry_points_use_the_kept_trace():
     with mock.patch.object(bundled, "_apply", wraps=bundled._apply) as kept:
         jax.eval_shape(lambda x: sj.predict(jax.random.key(0), model, x, sj.Gaussian(0.5)), X)
     assert kept.called
+
+
+def test_networks_that_share_their_arrays_differently_are_told_apart():
+    tied, untied = (sj.models.MLP(2, 2, hidden=(2,), rngs=nnx.Rngs(seed)) for seed in (0, 1))
+    tied.layers[1].kernel = tied.layers[0].kernel
+    for model in (tied, untied, tied):
+        np.testing.assert_allclose(outputs(model), model(X), rtol=1e-6)
+
+
+def test_another_precision_or_batch_size_is_another_program():
+    def body(rows):
+        return trace_model(for_tracing(network()), X, rows).body
+
+    usual = body(2)
+    assert body(2) is usual and body(3) != usual
+    with jax.default_matmul_precision("highest"):
+        assert body(2) != usual

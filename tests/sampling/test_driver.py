@@ -106,3 +106,20 @@ def test_running_out_of_memory_names_the_option():
 
     with pytest.raises(jax.errors.JaxRuntimeError, match=r"^[^\n]*4 rows.*`batch_size`.*$"):
         sj.sample_counts(KEY, greedy, column(1), NOISE, num_samples=4)
+
+
+@pytest.mark.parametrize("has_callback", [False, True])
+def test_a_call_starts_at_the_pace_of_the_last_unless_that_may_change(monkeypatch, has_callback):
+    model = watched(lambda _: None) if has_callback else threshold
+    wait, slices = driver.Driver.wait, []
+    monkeypatch.setattr(driver.Driver, "wait", lambda self: slices.append(None) or wait(self))
+    monkeypatch.setattr(driver, "SLICE_SECONDS", 1e6)  # So that only the growth limits a slice.
+    driver._shared_pace.cache_clear()
+
+    def count_slices():
+        slices.clear()
+        sj.sample_counts(KEY, model, column(1), NOISE, num_samples=80, batch_size=4)
+        return len(slices)
+
+    # The 20 model calls first run as 1, 16 and 3.
+    assert [count_slices(), count_slices()] == [3, 3 if has_callback else 1]

@@ -16,10 +16,11 @@ import jax.numpy as jnp
 from smoothjax._passes.cpu.bfloat16 import stored
 from smoothjax._program.parameters import ConvolutionStep
 from smoothjax._program.primitives import PRODUCTS, REDUCTIONS, Kind
-from smoothjax._program.program import NESTED, Program, Step
+from smoothjax._program.program import NESTED, Program, Step, remembered
 from smoothjax._program.rewriting import Editor, Value, rewrite
 
 
+@remembered
 def suits_matrix_units(program: Program) -> bool:
     """Whether it has a product in bfloat16, and none that `isolate_products` could not reach."""
     steps = list(program.body.walk())

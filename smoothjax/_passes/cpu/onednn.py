@@ -23,9 +23,10 @@ from smoothjax._program.parameters import (
     window_of,
 )
 from smoothjax._program.primitives import PRODUCTS, Kind
-from smoothjax._program.program import Program, Step
+from smoothjax._program.program import Program, Step, remembered
 
 
+@remembered
 def suits_onednn(program: Program) -> bool:
     """Whether the operations are safe on oneDNN. `what_stays_finite` then checks the weights."""
     varying = program.varying()
