@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from smoothjax._backend.tuning import Tuning
+from smoothjax._passes.channels import pad_channels
 from smoothjax._passes.cpu.bfloat16 import check_bfloat16_is_reachable, store_bfloat16
 from smoothjax._passes.cpu.convolutions import pair_pixels, put_channels_last
 from smoothjax._passes.cpu.extremes import has_extremes, keep_nan
@@ -106,6 +107,8 @@ def choose_compilation(
         passes.append(store_bfloat16)
     if tuning.channels_last:
         passes.append(put_channels_last)
+    if tuning.pads_channels:
+        passes.append(pad_channels)
     if matrix_units:  # After the transposes, so that its barriers are next to the products.
         passes.append(isolate_products)
     if tuning.may_drop_nan:  # Last, so that it sees every maximum.

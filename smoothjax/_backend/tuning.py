@@ -44,6 +44,7 @@ class Tuning:
         splits_products: Whether products are taken in full float32, so that `W (x + e)` may be
             computed as `W x + W e`.
         channels_last: Whether convolutions are rewritten to have their channels last.
+        pads_channels: Whether a convolution with very few input channels gets more, of zeros.
     """
 
     rows: int
@@ -61,6 +62,7 @@ class Tuning:
     matrix_options: Options = ()
     splits_products: bool = False
     channels_last: bool = False
+    pads_channels: bool = False
 
     @property
     def may_drop_nan(self) -> bool:
@@ -110,6 +112,7 @@ ACCELERATOR = Tuning(
     rounds_rows=True,
     folds=True,
     folded_activation=2**28,
+    pads_channels=True,
 )
 
 

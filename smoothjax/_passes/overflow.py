@@ -74,7 +74,9 @@ def add_gauges(program: Program) -> Program:
     def rule(editor: Editor, step: Step) -> Sequence[Value]:
         outputs = editor.keep(step)
         if not gauged.isdisjoint(step.outputs):
-            verdicts.extend(editor.call(_is_above_the_ceiling, *outputs))
+            value, verdict = editor.call(_read_gauge, *outputs)
+            outputs = [value]
+            verdicts.append(verdict)
         if verdicts and _gives_the_result(step, program):
             return editor.call(_void_where_any, *outputs, *verdicts)
         return outputs
@@ -127,8 +129,11 @@ def _gives_the_result(step: Step, program: Program) -> bool:
     return isinstance(result, Variable) and result in step.outputs
 
 
-def _is_above_the_ceiling(value: jax.Array) -> jax.Array:
-    return jnp.abs(value).reshape(len(value), -1).max(1, initial=0) > CEILING
+def _read_gauge(value: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The same value, and whether each row of it is above the ceiling."""
+    is_above = jnp.abs(value).reshape(len(value), -1).max(1, initial=0) > CEILING
+    # Without the barrier, XLA reads all gauges at the end, and keeps their values until then.
+    return jax.lax.optimization_barrier((value, is_above))
 
 
 def _void_where_any(outputs: jax.Array, *verdicts: jax.Array) -> jax.Array:

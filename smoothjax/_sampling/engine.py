@@ -299,7 +299,11 @@ def _ticket_dealer(job: Job, state: State) -> Callable[[jax.Array], Tickets]:
     def tickets_of(call: jax.Array) -> Tickets:
         rows = own_part + call * job.rows_per_call
         counts = rows < ends[-1]
-        slots = jnp.searchsorted(ends, rows, "right", method="scan_unrolled")
+        # Each step of a binary search is a gather, which a TPU does one entry at a time.
+        search = functools.partial(jnp.searchsorted, ends, rows, "right")
+        slots = jax.lax.platform_dependent(
+            tpu=lambda: search(method="compare_all"), default=lambda: search(method="scan_unrolled")
+        )
         # Beyond the end of the line, the last row repeats.
         slots = jnp.minimum(slots, last_slot.astype(slots.dtype))
         positions = offsets[slots] + jnp.minimum(rows, ends[-1] - 1)

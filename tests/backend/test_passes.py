@@ -12,6 +12,7 @@ import smoothjax as sj
 from smoothjax._backend import tuning
 from smoothjax._backend.compilation import Compilation
 from smoothjax._backend.tuning import CPU
+from smoothjax._passes.channels import pad_channels
 from smoothjax._passes.cpu import releases
 from smoothjax._passes.cpu.convolutions import pair_pixels, put_channels_last
 from smoothjax._passes.cpu.onednn import suits_onednn
@@ -92,6 +93,23 @@ def test_a_convolution_is_the_same_with_its_channels_last(axes):
     run = functools.partial(Compilation((put_channels_last,)).run, trace_model(model, x, len(x)))
     np.testing.assert_allclose(run(x), model(x), rtol=1e-6)
     assert "lhs_spec=(0, 3, 1, 2), rhs_spec=(3, 2, 0, 1)" in str(jax.make_jaxpr(run)(x))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "groups", "channels"), [("float32", 1, 4), ("bfloat16", 1, 8), ("float32", 3, 3)]
+)
+def test_a_stem_is_the_same_with_sixteen_bytes_of_channels(dtype, groups, channels):
+    random = np.random.default_rng(0)
+    # Small whole numbers add up exactly, in any order.
+    x = jax.numpy.asarray(random.integers(-2, 3, (2, 3, 5, 5)), dtype)
+    kernel = jax.numpy.asarray(random.integers(-2, 3, (6, 3 // groups, 3, 3)), dtype)
+
+    def model(x):
+        return jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", feature_group_count=groups)
+
+    padded = pad_channels(trace_model(model, x, len(x)))
+    assert padded.body.operations[-1].operand_types[0].shape[1] == channels
+    np.testing.assert_array_equal(run_program(padded, x), model(x))
 
 
 @pytest.mark.parametrize(
