@@ -91,6 +91,7 @@ def estimate(
     file = log_path(path)
     data = Data.of(
         key,
+        model,
         inputs,
         labels,
         noise,
@@ -136,7 +137,7 @@ def estimate(
         open_journal(
             file, settings, chosen_radii, lambda old: _replay(setup, plan, old)
         ) as journal,
-        open_begun(file, setup.job, settings.stored()) as begun,
+        open_begun(file, setup, settings.stored()) as begun,
     ):
         sampler = _Sampler(setup, journal, begun)
         pilot = journal.settings["pilot"] or sampler.sample_pilot(progress)

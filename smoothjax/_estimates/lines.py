@@ -31,7 +31,7 @@ def trail_lines(trails: Trails) -> str:
 def parse_trails(text: str, path: Path, settings: Settings) -> Trails:
     """The latest trail of each input. A line that no estimate could have written is an error."""
     hints = Hints(is_title=lambda cell: cell in _TITLES, titles_given=True, header=True)
-    sheet = read_sheet(text, path, hints).even()
+    sheet = read_sheet(text, path, hints).accepted()
     if sheet.titles is None or sorted(sheet.titles) != sorted(_TITLES):
         raise ValueError(f"{path} is no estimate's log, whose columns are {', '.join(_TITLES)}.")
     looks = estimate_looks(settings.num_samples)

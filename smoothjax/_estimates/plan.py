@@ -37,6 +37,13 @@ _PRIORITY_UNIT = 2**-20
 _LEAST_DOUBT = 1e-3
 _IMAGINED_TRAILS = 4000  # To work out what an effort will cost.
 
+# A radius is measured if so many inputs are expected at its *deciding look*, or if the doubt that
+# this look would settle is negligible. The look is the first with so many expected misses, for an
+# input that just certifies the radius.
+FEWEST_INPUTS = 5
+_NEGLIGIBLE_DOUBT = 0.005
+_DECIDING_MISSES = 3
+
 
 def estimate_looks(num_samples: int) -> list[int]:
     """The estimation samples at each look. The first, 0, is the look after the selection."""
@@ -104,7 +111,7 @@ class Plan:
         """
         right = first_misses[first_misses >= 0]
         if not len(right):
-            return Prospects(self, np.zeros((1, len(self.looks))), share_right=0)
+            return Prospects(self, np.zeros(1, int), np.zeros((1, len(self.looks))), share_right=0)
         random = np.random.default_rng(0)
         misses = np.resize(right, len(right) * math.ceil(_IMAGINED_TRAILS / len(right)))
         distinct, places = np.unique(misses, return_inverse=True)
@@ -117,7 +124,7 @@ class Plan:
         steps = np.round(np.sqrt(misses[:, None] + later) / ROOT_STEP).astype(int)
         earned = self.table[np.arange(len(self.looks)), np.minimum(steps, self.table.shape[1] - 1)]
         priorities = np.minimum.accumulate(earned, axis=1)
-        return Prospects(self, priorities, share_right=len(right) / len(first_misses))
+        return Prospects(self, misses, priorities, share_right=len(right) / len(first_misses))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,11 +132,13 @@ class Prospects:
     """What an effort is likely to cost and to reach. It depends on no coin.
 
     Attributes:
-        priorities: Of imagined inputs whose label was selected, as `[inputs, looks]`.
+        first_misses: Of imagined inputs whose label was selected.
+        priorities: Theirs, as `[inputs, looks]`.
         share_right: The share of all inputs that are like those.
     """
 
     plan: Plan
+    first_misses: np.ndarray
     priorities: np.ndarray
     share_right: float
 
@@ -140,6 +149,26 @@ class Prospects:
     def cost(self, effort: int) -> float:
         """The samples for each input, on average."""
         return self.plan.selection + self.reaching(effort) @ np.diff(self.plan.looks)
+
+    def measures(
+        self, effort: int, most_misses: np.ndarray, num_inputs: int, fewest: float = FEWEST_INPUTS
+    ) -> np.ndarray:
+        """Whether an effort measures the radii that allow these misses, on so many inputs.
+
+        It goes by the inputs that are expected to go far, and not by those that did. Showing a
+        figure only when the coins have fallen one way would bias it.
+        """
+        looks = self.plan.looks
+        samples = _DECIDING_MISSES * looks[-1] / np.maximum(most_misses + 1, 1)
+        deciding = np.minimum(np.searchsorted(looks, samples), len(looks) - 1)
+        chances = chances_of(self.priorities[:, deciding - 1], effort)
+        expected = num_inputs * self.share_right * chances.mean(0)
+
+        distinct, places = np.unique(self.first_misses, return_inverse=True)
+        outlook = Outlook.of(distinct, 0, self.plan.selection, looks[-1], wide_prior())
+        doubts = outlook.within(most_misses).variance[places]
+        doubt_left = self.share_right * (doubts * (1 - chances)).mean(0)
+        return (expected >= fewest) | (doubt_left <= _NEGLIGIBLE_DOUBT)
 
     def effort_for(self, budget: float) -> int:
         """The largest effort that the budget pays for. It never falls as the budget rises."""

@@ -4,21 +4,28 @@ import dataclasses
 import functools
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from smoothjax._display import counted, preview_html, preview_text
-from smoothjax._estimates.plan import FULL_EFFORT, Plan
+from smoothjax._estimates.plan import FEWEST_INPUTS, Plan, Prospects
 from smoothjax._estimates.trails import Trails
-from smoothjax._estimates.weighing import FEWEST_INPUTS, Accuracies, Weigher
+from smoothjax._estimates.weighing import Figures, Weigher
 from smoothjax._estimates.yardstick import Yardstick
 from smoothjax._noise.base import Noise
 from smoothjax._runs.settings import Settings
 from smoothjax._runs.tasks import task_for
 from smoothjax._validation import Numbers, check_positive, warn
 
-_SAFETY = 2.5  # A suggested budget aims at this many times the inputs that a radius needs.
+_SAFETY = 1.5  # A suggested budget aims at this many times the inputs that a radius needs.
+
+
+class _Accuracies(NamedTuple):
+    """The figures at some radii, and whether each radius is measured well enough to be shown."""
+
+    figures: Figures
+    is_measured: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -85,7 +92,7 @@ class Estimate:
         reason = self._shortfall(flat)
         if reason:
             warn(f"{self.name}: {reason}")
-        figures, _, is_measured = self._accuracies(flat)
+        figures, is_measured = self._accuracies(flat)
 
         def shaped(values: np.ndarray) -> np.ndarray:
             # For one radius, `[()]` gives a number in place of an array without axes.
@@ -119,39 +126,45 @@ class Estimate:
         return Weigher(self._trails.cut_to(effort), effort, yardstick)
 
     @functools.cached_property
-    def _latest_accuracies(self) -> dict[bytes, Accuracies]:
+    def _prospects(self) -> Prospects:
+        plan = Plan.of(self._weigher.yardstick, self.settings["radii"])
+        return plan.prospects(self._trails.first_misses)
+
+    @functools.cached_property
+    def _latest_accuracies(self) -> dict[bytes, _Accuracies]:
         return {}
 
-    def _accuracies(self, radii: np.ndarray) -> Accuracies:
+    def _accuracies(self, radii: np.ndarray) -> _Accuracies:
         """Tables and plots ask for the same radii several times, so the last answer is kept."""
         latest = self._latest_accuracies
         if radii.tobytes() not in latest:
             latest.clear()
-            latest[radii.tobytes()] = self._weigher.accuracies(radii)
+            most_misses = self._weigher.yardstick.most_misses(radii)
+            is_measured = self._prospects.measures(self.settings["effort"], most_misses, len(self))
+            latest[radii.tobytes()] = _Accuracies(self._weigher.accuracies(radii), is_measured)
         return latest[radii.tobytes()]
 
     def _shortfall(self, radii: np.ndarray) -> str | None:
         """Says what it would take to measure all of these radii, if this estimate does not."""
-        _, deciding_looks, is_measured = self._accuracies(radii)
+        is_measured = self._accuracies(radii).is_measured
         if not is_measured.all():
             listed = ", ".join(f"{radius:g}" for radius in radii[~is_measured])
-            budget = self._budget_to_reach(int(deciding_looks[~is_measured].max()))
+            budget = self._budget_to_measure(radii[~is_measured])
             return (
-                f"Too few inputs took enough samples to measure the accuracy at radius {listed}. "
+                f"Too few inputs take enough samples to measure the accuracy at radius {listed}. "
                 f"That needs a budget of about {budget:,}. With the same log, a larger budget "
                 "draws only the samples that it adds."
             )
         return self._weigher.yardstick.task.shortfall(float(radii.max(initial=0)))
 
-    def _budget_to_reach(self, look: int) -> int:
-        """One with which enough inputs are likely to reach a look. It is at least twice ours."""
-        plan = Plan.of(self._weigher.yardstick, self.settings["radii"])
-        prospects = plan.prospects(self._trails.first_misses)
-        wanted_share = _SAFETY * FEWEST_INPUTS / len(self)
+    def _budget_to_measure(self, radii: np.ndarray) -> int:
+        most_misses = self._weigher.yardstick.most_misses(radii)
+        fewest = _SAFETY * FEWEST_INPUTS
         effort = self.settings["effort"]
-        while effort < FULL_EFFORT and prospects.reaching(effort)[look - 1] < wanted_share:
-            effort = math.ceil(1.1 * effort)
-        budget = max(prospects.cost(effort), 2 * self.settings["budget"])
+        # This ends, since an effort at which no input stops leaves no doubt.
+        while not self._prospects.measures(effort, most_misses, len(self), fewest).all():
+            effort = math.ceil(1.2 * effort)
+        budget = self._prospects.cost(effort)
         unit = 10 ** (math.floor(math.log10(budget)) - 1)  # Two digits are enough.
         return unit * math.ceil(budget / unit)
 
@@ -168,7 +181,7 @@ class Estimate:
             f"average radius {average:.3f} ± {error:.3f}"
         )
         radii = np.array(self.settings["radii"])
-        figures, _, is_measured = self._accuracies(radii)
+        figures, is_measured = self._accuracies(radii)
 
         def row(place: int) -> list[str]:
             share = f"{100 * figures.values[place]:z.1f} ± {100 * figures.errors[place]:.1f}"

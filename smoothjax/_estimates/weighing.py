@@ -27,12 +27,6 @@ from smoothjax._estimates.plan import chances_of, estimate_looks
 from smoothjax._estimates.trails import Trails
 from smoothjax._estimates.yardstick import Yardstick
 
-FEWEST_INPUTS = 5  # That must reach the deciding look of a radius, unless the doubt is negligible.
-_NEGLIGIBLE_DOUBT = 0.005  # The mean variance of the guesses that such a look would have settled.
-_DECIDING_MISSES = (
-    3  # That look expects so many misses of an input which just certifies the radius.
-)
-
 
 class Figures(NamedTuple):
     """Some figures of an estimate.
@@ -59,26 +53,6 @@ class Figures(NamedTuple):
         return np.sqrt((self.contributions.var(0, ddof=1) + self.unseen_variance) / size)
 
 
-class Accuracies(NamedTuple):
-    """The certified accuracy at some radii.
-
-    Attributes:
-        deciding_looks: For each radius, the first look that can tell whether it will be certified.
-        is_measured: Whether enough inputs reached that look.
-    """
-
-    figures: Figures
-    deciding_looks: np.ndarray
-    is_measured: np.ndarray
-
-
-class _Weighed(NamedTuple):
-    """`doubt_left` has, for each look, the variance of the guesses that ended there, per input."""
-
-    figures: Figures
-    doubt_left: np.ndarray
-
-
 @dataclasses.dataclass(frozen=True)
 class Weigher:
     """The trails of an estimate, which must have been cut to its effort."""
@@ -91,19 +65,13 @@ class Weigher:
     def looks(self) -> np.ndarray:
         return np.array(estimate_looks(self.yardstick.num_samples))
 
-    def accuracies(self, radii: np.ndarray) -> Accuracies:
+    def accuracies(self, radii: np.ndarray) -> Figures:
+        """The certified accuracy at each radius."""
         most_misses = self.yardstick.most_misses(radii)
-        figures, doubt_left = self._weigh(
+        return self._weigh(
             guess=lambda outlook: outlook.within(most_misses),
             final=lambda misses: misses[:, None] <= most_misses,
         )
-        samples = _DECIDING_MISSES * self.looks[-1] / np.maximum(most_misses + 1, 1)
-        deciding = np.minimum(np.searchsorted(self.looks, samples), len(self.looks) - 1)
-        reached = (self.trails.lengths[:, None] > deciding).sum(0)
-        ended_before = np.arange(len(self.looks))[:, None] < deciding
-        doubt = (doubt_left * ended_before).sum(0)
-        is_measured = (reached >= FEWEST_INPUTS) | (doubt <= _NEGLIGIBLE_DOUBT)
-        return Accuracies(figures, deciding, is_measured)
 
     def radius(self, cap: float = math.inf) -> Figures:
         """The average radius, with every radius cut down to `cap`."""
@@ -115,17 +83,16 @@ class Weigher:
 
     def _mean_of(self, figure: Callable[[np.ndarray], np.ndarray]) -> Figures:
         """The mean of a function of the radius, which must be 0 at radius 0."""
-        weighed = self._weigh(
+        return self._weigh(
             guess=lambda outlook: outlook.mean_of(
                 figure(self.yardstick.rough_radius(outlook.mean))
             ),
             final=lambda misses: figure(self.yardstick.radius(misses))[:, None],
         )
-        return weighed.figures
 
     def _weigh(
         self, guess: Callable[[Outlook], Guess], final: Callable[[np.ndarray], np.ndarray]
-    ) -> _Weighed:
+    ) -> Figures:
         """The telescoping sum, look by look.
 
         Args:
@@ -137,7 +104,6 @@ class Weigher:
         num_figures = final(np.zeros(1, int)).shape[1]
         contributions = np.zeros((size, num_figures))
         expected_squares = np.zeros(num_figures)  # Of the contributions, summed over the inputs.
-        doubt_left = np.zeros((len(self.looks), num_figures))
 
         # An input whose label was not selected contributes 0.
         rows = np.flatnonzero(trails.first_misses >= 0)
@@ -152,7 +118,6 @@ class Weigher:
             # The same sum gives the mean of `Y^2`, and each chance to stop adds a variance to that.
             expected_squares += (weights - next_weights) @ (mean**2 + variance)
             expected_squares += (weights * (weights_if_on - weights)) @ variance
-            doubt_left[look] = variance[~goes_on].sum(0) / max(size, 1)
             rows = rows[goes_on]
             weights = next_weights[goes_on]
 
@@ -160,7 +125,7 @@ class Weigher:
         contributions[rows] += weights[:, None] * truth
         expected_squares += weights @ truth**2
         unseen = (expected_squares - (contributions**2).sum(0)) / max(size, 1)
-        return _Weighed(Figures(contributions, np.maximum(unseen, 0)), doubt_left)
+        return Figures(contributions, np.maximum(unseen, 0))
 
     def _guesses(self, guess: Callable[[Outlook], Guess], look: int, rows: np.ndarray) -> Guess:
         """Those of the inputs in these rows at a look, each under the prior of its own half."""

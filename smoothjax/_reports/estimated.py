@@ -86,5 +86,10 @@ class EstimateResult(Result):
     def procedure(self) -> dict[str, object]:
         return {"noise": self.estimate._settings.noise, "task": None}
 
+    def weighed_on(self, indices: np.ndarray) -> Self:
+        if len(indices) == len(self):
+            return self
+        return self.of(self.estimate.select(indices)).capped(self.ceiling)
+
     def without_votes(self) -> Self:
         return self

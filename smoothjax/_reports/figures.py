@@ -6,7 +6,7 @@ A figure that a run did not measure is NaN, which tables leave blank and plots l
 import numpy as np
 
 from smoothjax._reports.grouping import Entry, all_results
-from smoothjax._reports.pairing import Side, side_of, standard_errors
+from smoothjax._reports.pairing import Side, common_indices, side_of, standard_errors
 from smoothjax._reports.results import Result
 from smoothjax._validation import Numbers, check_positive
 
@@ -67,11 +67,17 @@ def errors_of_best(entries: list[Entry], radii: np.ndarray) -> np.ndarray:
     return errors[np.nan_to_num(own_bests, nan=-np.inf).argmax(0), np.arange(len(radii))]
 
 
-def side(entry: Entry, name: str, radii: np.ndarray | None) -> Side:
-    """The entry's contributions to the columns of a table, averaged over its seeds."""
-    contributions = [table_contributions(result, radii) for result in entry.results]
-    unseen = [_unseen_variances(result, radii) for result in entry.results]
-    return side_of(name, entry.results, contributions, unseen)
+def side(entry: Entry, name: str, radii: np.ndarray | None, beside: Entry | None = None) -> Side:
+    """The entry's contributions to the columns of a table, averaged over its seeds.
+
+    They are for the inputs that all seeds have, those of the entry `beside` too.
+    """
+    shared = common_indices(entry.results if beside is None else entry.results + beside.results)
+    results = [result.weighed_on(shared) for result in entry.results]
+    contributions = [table_contributions(result, radii) for result in results]
+    unseen = [_unseen_variances(result, radii) for result in results]
+    found = side_of(name, results, contributions, unseen)
+    return found._replace(most_inputs=max(map(len, entry.results)))
 
 
 def table_contributions(result: Result, radii: np.ndarray | None) -> np.ndarray:

@@ -14,7 +14,7 @@ from smoothjax._display import format_radius
 from smoothjax._reports import figures, grouping
 from smoothjax._reports.ceilings import Ceiling, warn_of_unequal_ceilings
 from smoothjax._reports.grouping import Entry, Runs, all_results, by_method, by_sigma, comparable
-from smoothjax._reports.pairing import Side, paired_difference, standard_errors
+from smoothjax._reports.pairing import paired_difference, standard_errors
 from smoothjax._reports.results import Result
 from smoothjax._reports.tables import (
     ENVELOPE,
@@ -137,12 +137,17 @@ def upper_envelope(
     can certify. It raises a `ValueError` at a radius that a run skipped under `StopAtRadii`.
 
     Args:
-        runs: As for `report`.
+        runs: As for `report`, but no estimates.
         radii: The radii at which to evaluate the curve.
         group: Returns a dictionary with the envelope of each method, as `report` groups them.
         ceiling: As for `report`.
     """
     entries = comparable(runs, group=group, envelope=True, ceiling=ceiling)
+    if any(entry.is_estimate for entry in entries):
+        raise TypeError(
+            "An envelope of estimates must show its errors, which an array cannot. Use `report` or "
+            "`plot.certified_accuracy` with `envelope=True`."
+        )
     flat = figures.flat_radii(radii)
     for result in all_results(entries):
         result.require_radii(flat)
@@ -240,16 +245,18 @@ def _rows(block: list[Entry], columns: _Columns, baseline: str | None) -> list[R
 
     if base.sigma is not None:  # In a grouped table, the baseline comes first.
         block = sorted(block, key=lambda entry: entry is not base)
-    base_side = _side(base, columns)
-    return [_row(entry, columns, None if entry is base else base_side) for entry in block]
+    return [_row(entry, columns, None if entry is base else base) for entry in block]
 
 
-def _row(entry: Entry, columns: _Columns, base_side: Side | None) -> Row:
+def _row(entry: Entry, columns: _Columns, base: Entry | None) -> Row:
     ranked = _ranked_cells(entry.results, columns)
     if entry.is_estimate:
-        ranked = list(map(_with_own_error, ranked, standard_errors(_side(entry, columns))))
-    if base_side is not None:
-        differences, errors = paired_difference(_side(entry, columns), base_side)
+        errors = standard_errors(figures.side(entry, _name(entry), columns.radii))
+        ranked = list(map(_with_own_error, ranked, errors))
+    if base is not None:
+        own_side = figures.side(entry, _name(entry), columns.radii, beside=base)
+        base_side = figures.side(base, _name(base), columns.radii, beside=entry)
+        differences, errors = paired_difference(own_side, base_side)
         ranked = list(map(_with_difference, ranked, differences, errors))
     task = entry.results[0].task
     suffix = f" ({task})" if task else ""
@@ -279,10 +286,6 @@ def _name(entry: Entry) -> str:
     if len(entry.results) == 1:
         return entry.results[0].name
     return f"{entry.method}-{entry.sigma:g}"
-
-
-def _side(entry: Entry, columns: _Columns) -> Side:
-    return figures.side(entry, _name(entry), columns.radii)
 
 
 def _unranked_cells(seeds: list[Result], columns: _Columns) -> list[Cell]:
@@ -362,7 +365,7 @@ def _with_own_error(cell: Cell, error: float) -> Cell:
 
 
 def _with_difference(cell: Cell, difference: float, error: float) -> Cell:
-    if math.isnan(difference):
+    if not cell.value or math.isnan(difference):
         return cell
     return cell._replace(
         difference=f"{difference:+z.{cell.digits}f}",

@@ -139,6 +139,10 @@ class Result(abc.ABC):
     def without_votes(self) -> Self:
         """The result with lower bounds in place of shares of the votes, if it has such bounds."""
 
+    def weighed_on(self, indices: np.ndarray) -> Self:
+        """A result with at least these inputs, whose errors and blanks are right for just them."""
+        return self
+
     def capped(self, ceiling: float) -> Self:
         """The result with no radius above this one. `earned_radius` must respect `ceiling`."""
         return dataclasses.replace(

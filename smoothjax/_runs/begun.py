@@ -4,10 +4,11 @@ One input of a large model takes minutes, and inputs that share their noise all 
 every little while, the engine's state of the inputs at work goes into a file beside the log. A
 resumed run starts those inputs from there, and ends with the votes that it would have had anyway.
 
-The file only saves time. If it is damaged, or is of another run, its inputs start again.
+The file only saves time. If it is damaged, or is of another run or model, its inputs start again.
 """
 
 import contextlib
+import hashlib
 import json
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -20,13 +21,16 @@ import numpy as np
 from smoothjax._devices.hosts import broadcast, on_first_process
 from smoothjax._files.atomic import clear_partials, write_atomically
 from smoothjax._files.formats import Format
+from smoothjax._runs.behaviour import StoredVotes, replay
 from smoothjax._runs.settings import Settings
+from smoothjax._runs.setup import Setup
 from smoothjax._sampling.job import Job
-from smoothjax._sampling.stream import Sampled, Update, unsampled
+from smoothjax._sampling.stream import Sampled, Update
 from smoothjax._validation import warn
 
 SAVE_SECONDS = 20
-_FORMAT = Format("smoothjax begun inputs", 1, {"settings": dict, "inputs": list})
+_REPLAYED_INPUTS = 2
+_FORMAT = Format("smoothjax begun inputs", 1, {"settings": dict, "inputs": list, "digest": str})
 
 Entry = dict[str, Any]  # One input's arrays as lists, by their paths in a `Sampled`.
 
@@ -70,23 +74,29 @@ class Begun:
         arrays = _by_name(self._latest())
         for place, number in enumerate(arrays["numbers"].tolist()):
             self._entries[number] = {name: array[place].tolist() for name, array in arrays.items()}
-        content = _FORMAT.stamp({"settings": self._settings, "inputs": [*self._entries.values()]})
-        write_atomically(self._path, json.dumps(content).encode())
+        entries = list(self._entries.values())
+        content = {"settings": self._settings, "inputs": entries, "digest": _digest(entries)}
+        write_atomically(self._path, json.dumps(_FORMAT.stamp(content)).encode())
         self._saved_at = time.monotonic()
 
 
 @contextlib.contextmanager
-def open_begun(log: Path | None, job: Job, settings: Mapping[str, Any]) -> Iterator[Begun]:
+def open_begun(log: Path | None, setup: Setup, settings: Mapping[str, Any]) -> Iterator[Begun]:
     """The begun inputs of a log whose lock is held. The file goes when the work is done."""
     if log is None:
         yield Begun(None, settings, [])
         return
     path = begun_path(log)
-    entries = on_first_process(lambda: _read(path, job, settings))
+    entries = on_first_process(lambda: _read(path, settings)) or []
     if jax.process_count() > 1:
         entries = broadcast(entries)
+    # The settings can miss a change behind a callback, which the votes themselves show.
+    differ = replay(setup.job, setup.data, _stored_votes(entries, setup.job))
+    if differ:
+        warn(f"The inputs in {path} start again, because these differ: {differ}.")
+        entries = []
     writes = jax.process_index() == 0
-    begun = Begun(path if writes else None, settings, entries or [])
+    begun = Begun(path if writes else None, settings, entries)
     try:
         yield begun
     except KeyboardInterrupt:
@@ -100,7 +110,7 @@ def begun_path(log: Path) -> Path:
     return log.with_name(log.name + ".begun")
 
 
-def _read(path: Path, job: Job, settings: Mapping[str, Any]) -> list[Entry]:
+def _read(path: Path, settings: Mapping[str, Any]) -> list[Entry]:
     clear_partials(path)
     if not path.exists():
         return []
@@ -108,30 +118,32 @@ def _read(path: Path, job: Job, settings: Mapping[str, Any]) -> list[Entry]:
         content = _FORMAT.parse(path.read_bytes(), path)
         if Settings.of(content["settings"]).changes(Settings.of(settings)):
             return []
-        blank = _by_name(unsampled(job, np.zeros(1, int)))
-        for entry in content["inputs"]:
-            _check(entry, job, blank)
+        # A log's counts can be checked against each other, but an input's best look so far cannot.
+        if content["digest"] == _digest(content["inputs"]):
+            return content["inputs"]
     except (KeyError, TypeError, ValueError):
-        warn(f"{path} is damaged, so the inputs that were begun there start again.")
-        return []
-    return content["inputs"]
+        pass
+    warn(f"{path} is damaged, so the inputs that were begun there start again.")
+    return []
 
 
-def _check(entry: Entry, job: Job, blank: Mapping[str, np.ndarray]) -> None:
-    """Raises unless the entry is a state that the engine could have been in."""
-    for name, array in blank.items():
-        if name.startswith("record") and name not in entry:
-            continue
-        if np.shape(entry[name]) != array.shape[1:] or np.min(entry[name], initial=0) < 0:
-            raise ValueError(name)
-    stretches = job.question.stretches
-    position = entry["start.position"]
-    stretch = np.searchsorted(stretches.ends, position, "right")
-    # The votes of the selection are cleared at its end.
-    cleared = int(stretches.selection) if position >= stretches.selection else 0
-    has_all_votes = sum(entry["start.findings.totals"]) == position - cleared
-    if not has_all_votes or entry["start.stretch"] != stretch or stretch == len(stretches.ends):
-        raise ValueError("position")
+def _digest(entries: list[Entry]) -> str:
+    return hashlib.sha256(json.dumps(entries).encode()).hexdigest()[:16]
+
+
+def _stored_votes(entries: list[Entry], job: Job) -> list[StoredVotes]:
+    """The votes for the chosen class of the inputs that have come furthest."""
+    selection = int(job.question.stretches.selection)
+    furthest_first = sorted(entries, key=lambda entry: -entry["start.position"])
+    stored = []
+    for entry in furthest_first[:_REPLAYED_INPUTS]:
+        samples = entry["start.position"] - selection
+        totals = entry["start.findings.totals"]
+        # A question without a selection has no candidate, and its leader serves instead.
+        chosen = entry.get("start.findings.notes.candidate", int(np.argmax(totals[:-1])))
+        if samples > 0:
+            stored.append(StoredVotes(entry["numbers"], {chosen: totals[chosen]}, False, samples))
+    return stored
 
 
 def _by_name(sampled: Sampled) -> dict[str, np.ndarray]:

@@ -16,7 +16,6 @@ from jax.typing import ArrayLike
 
 from smoothjax._certification.certify import continued
 from smoothjax._certification.stopping import Stop
-from smoothjax._data.intake import in_model_order
 from smoothjax._data.labelled import DataLike
 from smoothjax._devices.hosts import digest
 from smoothjax._display import progress_bar
@@ -108,7 +107,8 @@ def certify_dataset(
     width = None if chunk_size is None else check_count("chunk_size", chunk_size)
     data = Data.of(
         key,
-        in_model_order(model, inputs),
+        model,
+        inputs,
         labels,
         noise,
         context=context,
@@ -150,7 +150,7 @@ def certify_dataset(
 
     with (
         open_log(file, setup.own, earlier.finished, replay) as log,
-        open_begun(file, setup.job, settings.stored()) as begun,
+        open_begun(file, setup, settings.stored()) as begun,
     ):
         shares = _fill(log, setup, earlier, begun, width, progress)
     return dataclasses.replace(log.rows, stage_shares=shares)

@@ -10,11 +10,13 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
+from smoothjax._data.intake import in_model_order
 from smoothjax._data.labelled import DataLike, Readable
 from smoothjax._data.opening import choose_examples
 from smoothjax._devices.hosts import digest, to_numpy
 from smoothjax._noise.base import Noise, check_noise
 from smoothjax._planning.steps import check_accepted
+from smoothjax._program.modules import Model
 from smoothjax._sampling.keys import input_keys, one_seed
 from smoothjax._sampling.noisy_rows import Batch
 from smoothjax._validation import Context, Numbers, check_inputs, input_type, warn
@@ -45,6 +47,7 @@ class Data:
     def of(
         cls,
         key: jax.Array,
+        model: Model,
         inputs: DataLike,
         labels: ArrayLike | None,
         noise: Noise,
@@ -56,6 +59,7 @@ class Data:
     ) -> Self:
         """From the arguments of `certify_dataset`."""
         check_noise(noise)
+        inputs = in_model_order(model, inputs)
         examples, chosen = choose_examples(
             inputs,
             labels,

@@ -132,13 +132,13 @@ class HeldOut:
         found = self._estimate(model, budget, radii=np.linspace(low, high, 3))
         weigher = found._weigher
         figures = {
-            "validation_accuracy": weigher.accuracies(np.zeros(1)).figures,
+            "validation_accuracy": weigher.accuracies(np.zeros(1)),
             "validation_radius": weigher.radius(),
         }
         if high > low:
             figures["validation_target"] = weigher.share_of_range(low, high)
         elif self._target is not None:
-            figures["validation_target"] = weigher.accuracies(np.array([low])).figures
+            figures["validation_target"] = weigher.accuracies(np.array([low]))
         metrics = {}
         for name, figure in figures.items():
             metrics[name] = float(figure.values[0])

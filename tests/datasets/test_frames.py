@@ -75,6 +75,7 @@ CALLS = {
     "sets": sets,
     "segmentation": segmented,
     "step": stepped,
+    "estimate": lambda m, x: sj.estimate(KEY, m, x, LABELS, NOISE, **FEW, **QUIET).accuracy(0),
     "dataset": lambda m, x: sj.certify_dataset(KEY, m, x, LABELS, NOISE, **FEW, **QUIET).prediction,
     "loader": lambda m, x: from_loader(m, x).prediction,
     "noisy_logits": lambda m, x: sj.noisy_logits(KEY, m, x, NOISE, num_samples=2),

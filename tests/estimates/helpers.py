@@ -61,13 +61,13 @@ class Simulation:
             misses=self.misses[rows],
             priorities=self.priorities[rows],
         )
-        effort = self.plan.prospects(trails.first_misses[:1000]).effort_for(budget)
+        prospects = self.plan.prospects(trails.first_misses[:1000])
+        effort = prospects.effort_for(budget)
         weigher = Weigher(trails.cut_to(effort), effort, self.yardstick)
         radius = weigher.radius()
         accuracies = weigher.accuracies(radii)
-        values = np.r_[radius.values, accuracies.figures.values]
-        errors = np.r_[
-            radius.errors, np.where(accuracies.is_measured, accuracies.figures.errors, np.nan)
-        ]
+        is_measured = prospects.measures(effort, self.yardstick.most_misses(radii), size)
+        values = np.r_[radius.values, accuracies.values]
+        errors = np.r_[radius.errors, np.where(is_measured, accuracies.errors, np.nan)]
         samples = SELECTION + weigher.looks[weigher.trails.lengths - 1].mean()
         return values, errors, samples

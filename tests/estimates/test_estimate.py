@@ -1,5 +1,6 @@
 """`estimate` through its public names: against a full run, and with its log."""
 
+import warnings
 from pathlib import Path
 
 import jax
@@ -291,3 +292,18 @@ def test_fit_validates_with_an_estimate_and_its_errors(trained, digits):
     (metrics,) = epochs
     for name, truth in truths.items():
         assert abs(metrics[name] - truth) < 2 * metrics[f"{name}_error"] < 0.06
+
+
+def test_a_difference_on_few_shared_inputs_has_the_errors_of_those_inputs(full):
+    found = estimate()
+    few = full.select(np.arange(0, 300, 5))
+    options = {"baseline": "few", "radii": [0.25, 1.4]}
+    with warnings.catch_warnings(action="ignore"):  # They cover different inputs.
+        whole, part = (
+            sj.report({"ours": each, "few": few}, **options).to_frame().iloc[0]
+            for each in (found, found.select(few.index))
+        )
+    for title in ("ACR difference", "ACR standard error", "r=0.25 standard error"):
+        assert whole[title] == part[title]
+    with pytest.raises(TypeError, match="must show its errors"):
+        sj.upper_envelope([found], [0.5])

@@ -65,21 +65,35 @@ def test_the_mean_over_one_coin_is_exact_whatever_the_others_are():
         assert mean == pytest.approx(simulation.radius[row], abs=1e-4)
 
 
+def coverages(kind, radii=RADII, size=300, repeats=100):
+    """Of each figure that is mostly shown. Each estimate has new inputs and new coins."""
+    random = np.random.default_rng(2)
+    simulation = Simulation(SCORES[kind](random, size * repeats), random)
+    truth = simulation.truth(radii)
+    covered = []
+    for first in range(0, size * repeats, size):
+        values, errors, _ = simulation.estimate(radii, rows=slice(first, first + size))
+        is_covered = np.abs(values - truth) <= 1.96 * errors + 1e-4
+        covered.append(np.where(np.isnan(errors), np.nan, is_covered))
+    is_shown = np.isnan(covered).mean(0) < 0.5
+    assert is_shown[:-1].all()
+    return np.nanmean(np.array(covered)[:, is_shown], axis=0)
+
+
 @pytest.mark.parametrize("kind", SCORES)
 def test_intervals_cover_the_truth(kind):
-    """Each estimate has 300 new inputs, so both the inputs and the coins are random."""
-    random = np.random.default_rng(2)
-    repeats = 100
-    simulation = Simulation(SCORES[kind](random, 300 * repeats), random)
-    truth = simulation.truth(RADII)
-    covered = []
-    for first in range(0, 300 * repeats, 300):
-        values, errors, _ = simulation.estimate(RADII, rows=slice(first, first + 300))
-        is_shown = ~np.isnan(errors)
-        covered.append(np.where(is_shown, np.abs(values - truth) <= 1.96 * errors + 1e-4, np.nan))
-    covered = np.array(covered)
-    assert np.isnan(covered).mean() < 0.2
-    assert np.nanmean(covered) >= 0.92
+    # Of 100 intervals at 95%, fewer than 89 hold in only 4 trials of 1,000.
+    found = coverages(kind)
+    assert found.min() >= 0.89 and found.mean() >= 0.93
+
+
+def test_errors_from_the_contributions_alone_would_not_cover(monkeypatch):
+    """Few inputs go far enough to settle a radius that the plan was not made for."""
+    radii = np.array([2.9])
+    assert coverages("all just below 3", radii)[-1] >= 0.89
+    figures = weighing.Figures
+    monkeypatch.setattr(weighing, "Figures", lambda rows, unseen: figures(rows, 0 * unseen))
+    assert coverages("all just below 3", radii)[-1] < 0.89
 
 
 @pytest.mark.parametrize("budget", [200, 1000, 20_000])

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -45,8 +46,8 @@ def test_inputs_that_share_their_noise_go_on_from_where_they_were(monkeypatch, e
     assert Path("run.tsv").read_text().count("\n") == 1  # No input is finished yet.
     model.take_rows()
     resumed = run("run.tsv", model=model, **SHARED)
-    describing_the_model = 4 * 50
-    assert model.take_rows() <= 0.2 * ALL_SAMPLES + describing_the_model + 50
+    checking_the_model = 4 * 50 + 2 * 1700  # To describe it, and to run two inputs again.
+    assert model.take_rows() <= 0.2 * ALL_SAMPLES + checking_the_model + 50
     assert_equal(resumed, run(model=model, **SHARED))
     assert not Path("run.tsv.begun").exists()
 
@@ -77,7 +78,7 @@ def test_votes_are_used_only_by_the_run_that_began_them(change):
     assert run("run.tsv", **options).time.max() < 1000
 
 
-def test_votes_that_do_not_add_up_are_not_used():
+def test_votes_that_were_changed_are_not_used():
     copy_stored("begun-v1.tsv")
     content = json.loads(Path("run.tsv.begun").read_text())
     content["inputs"][0]["start.findings.totals"][0] += 1
@@ -85,3 +86,23 @@ def test_votes_that_do_not_add_up_are_not_used():
     with pytest.warns(UserWarning, match="damaged"):
         resumed = run("run.tsv", **SHARED)
     assert resumed.count.tolist() == run(**SHARED).count.tolist()
+
+
+def test_votes_are_not_used_once_the_model_behind_a_callback_has_changed(monkeypatch):
+    """The change moves too few of the noisy inputs that describe the model to show there."""
+    boundary = np.zeros(1, np.float32)
+
+    def outside(x):
+        is_above = np.asarray(x) > boundary
+        return np.hstack([~is_above, is_above]).astype(np.float32)
+
+    def model(x):
+        logits = jax.ShapeDtypeStruct((len(x), 2), np.float32)
+        return jax.pure_callback(outside, logits, x, vmap_method="sequential")
+
+    options = {"model": model, "x": np.float32([[1.5]]), "y": [1], "noise": sj.Gaussian(0.5)}
+    options |= {"num_samples": 4096, "batch_size": 200}
+    interrupt(monkeypatch, 3800, **options)
+    boundary[0] = 0.5
+    with pytest.warns(UserWarning, match="start again"):
+        assert run("run.tsv", **options).radius < 1
