@@ -28,7 +28,7 @@ from smoothjax._passes.cpu.bfloat16_gradients import (
     uses_bfloat16,
 )
 from smoothjax._program.caches import afresh, tidy
-from smoothjax._program.modules import Model, _fill, _reachable_nodes, evaluation_copy
+from smoothjax._program.modules import Model, evaluation_copy, fill_node, reachable_nodes
 from smoothjax._program.program import Program
 from smoothjax._program.replay import Binder, Operation, Recording
 from smoothjax._program.tracing import call_model
@@ -60,7 +60,7 @@ def run_frozen(model: Model, rows: jax.Array, context: Context = None) -> Any:
 
 def run_as_it_is(model: Model, rows: jax.Array, context: Context = None) -> Any:
     """The outputs of the model in its present mode. BatchNorm and Dropout update their state."""
-    modules = list(_reachable_nodes(model))
+    modules = list(reachable_nodes(model))
     return run_function(
         lambda *arguments: call_model(model, *arguments), rows, context, modules=modules
     )
@@ -144,8 +144,8 @@ def _stand_ins(modules: Sequence[nnx.Pytree]) -> Iterator[None]:
     with _LENDING, contextlib.ExitStack() as stack:
         copies = nnx.clone(list(modules))
         for module, copy in zip(modules, copies, strict=True):
-            stack.callback(_fill, module, dict(vars(module)))
-            _fill(module, vars(copy))
+            stack.callback(fill_node, module, dict(vars(module)))
+            fill_node(module, vars(copy))
         yield
 
 

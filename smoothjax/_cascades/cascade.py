@@ -79,7 +79,7 @@ class Cascade(Pytree, Composite, MayPool):
         self.intake = _common_intake(self.models)
 
     def __call__(self, x: jax.Array, context: Context = None) -> jax.Array:
-        # The margins are read last. A log's fingerprint takes the arrays in the order of their use.
+        # Keep the margins after all the stages. Stored fingerprints depend on the order of arrays.
         *earlier, answer = self._logits_by_stage(x, context)
         for number in reversed(range(len(earlier))):  # So the first that is sure has the last word.
             is_sure = self._rule.is_sure(number, earlier[number])

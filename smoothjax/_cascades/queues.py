@@ -1,7 +1,8 @@
 """The rows that wait for a later stage of a cascade.
 
 A row can be made again from its ticket, so a queue keeps tickets, and no noisy inputs. XLA needs
-fixed shapes, so it is an array with room to spare, and a length. Rows leave from its end.
+fixed shapes, so it is an array with room to spare, and a length. The last rows in are the first
+out, since their order does not matter.
 """
 
 from typing import NamedTuple, Self
@@ -30,14 +31,14 @@ class Queue(NamedTuple):
         tickets = Tickets(
             slots=jnp.zeros(room, jnp.int32),
             positions=jnp.zeros(room, jnp.uint32),
-            counts=jnp.zeros(room, bool),
+            wanted=jnp.zeros(room, bool),
             places=jnp.zeros(room, jnp.int32),
         )
         return cls(Waiting(tickets, jnp.zeros((room, classes), jnp.float32)), jnp.int32(0))
 
     def push(self, new: Waiting) -> "Queue":
-        """Adds the rows that count. There must be room for them."""
-        chosen = new.tickets.counts
+        """Adds the wanted rows. There must be room for them."""
+        chosen = new.tickets.wanted
         if new.tickets.places is None:  # They now leave the engine's call.
             places = jnp.arange(len(chosen), dtype=jnp.int32)
             new = new._replace(tickets=new.tickets._replace(places=places))
@@ -54,5 +55,5 @@ class Queue(NamedTuple):
         """Takes a batch. If too few rows wait, one of them repeats to fill it up."""
         sources = self.length - 1 - jnp.arange(size, dtype=jnp.int32)
         rows = jax.tree.map(lambda array: array[jnp.maximum(sources, 0)], self.rows)
-        rows = rows._replace(tickets=rows.tickets._replace(counts=sources >= 0))
+        rows = rows._replace(tickets=rows.tickets._replace(wanted=sources >= 0))
         return Queue(self.rows, jnp.maximum(self.length - size, 0)), rows

@@ -60,7 +60,7 @@ class Routed(Voter):
     """A cascade of voters.
 
     Attributes:
-        costs: For each stage, about how many calls of the first one of its own calls takes.
+        costs: About what one call of each stage costs, in calls of the first stage.
     """
 
     stages: tuple[DirectVoter, ...]
@@ -92,8 +92,8 @@ class Routed(Voter):
         return _Record._make([stages, np.zeros((size, len(self.stages) - 1), np.uint32)])
 
     def begin(self, record: _Record) -> _State:
-        # Before each `run`, every queue holds less than its stage's batch. So a queue needs room
-        # for that, and for all that the queues before it and one more `run` can pass on.
+        # Write b_k for the batch of stage k. Before each `run`, the queue of stage k has fewer than
+        # b_k rows. The `run` and the earlier queues can pass it at most b_0 + ... + b_(k-1) more.
         rooms = np.cumsum([stage.rows for stage in self.stages])[1:]
         queues = tuple(Queue.empty(room, classes=self.output.shape[1]) for room in rooms)
         return _State(record.stages, jnp.zeros_like(record.passed_on), queues)
@@ -119,20 +119,20 @@ class Routed(Voter):
         self, number: int, booth: Booth, work: Work, fewest: jax.Array
     ) -> tuple[Work, jax.Array]:
         """Runs a later stage while at least `fewest` rows wait for it. Also counts its calls."""
-        own = number - 1  # The first stage has no queue.
+        queue_index = number - 1  # The first stage has no queue.
 
         def has_enough(carry: tuple[Work, jax.Array]) -> jax.Array:
             work, _ = carry
-            return work.state.queues[own].length >= fewest
+            return work.state.queues[queue_index].length >= fewest
 
         def call(carry: tuple[Work, jax.Array]) -> tuple[Work, jax.Array]:
             work, calls = carry
             state = work.state
-            queue, (tickets, before) = state.queues[own].pop(self.stages[number].rows)
-            ran = tickets.counts.astype(jnp.uint32)
+            queue, (tickets, before) = state.queues[queue_index].pop(self.stages[number].rows)
+            ran = tickets.wanted.astype(jnp.uint32)
             state = state._replace(
-                queues=_replaced(state.queues, own, queue),
-                passed_on=state.passed_on.at[tickets.slots, own].add(ran),
+                queues=_replaced(state.queues, queue_index, queue),
+                passed_on=state.passed_on.at[tickets.slots, queue_index].add(ran),
             )
             work = self._run_stage(number, booth, work._replace(state=state), tickets, before)
             return work, calls + 1
@@ -148,16 +148,17 @@ class Routed(Voter):
         # Where logits choose a route or are averaged, any change in them may change a vote.
         counts_votes = isinstance(booth.noisy.question.tally, Votes)
         only_votes = counts_votes and is_last and not self.rule.average
-        own, record = self.stages[number].evaluate(booth, state.stages[number], tickets, only_votes)
+        stage = self.stages[number]
+        own_logits, record = stage.evaluate(booth, state.stages[number], tickets, only_votes)
         state = state._replace(stages=_replaced(state.stages, number, record))
 
-        logits = self.rule.logits(number, own, before)
+        logits = self.rule.logits(number, own_logits, before)
         is_sure = self.rule.is_sure(number, logits)
         if not is_last:
-            doubtful = tickets._replace(counts=tickets.counts & ~is_sure)
+            doubtful = tickets._replace(wanted=tickets.wanted & ~is_sure)
             queue = state.queues[number].push(Waiting(doubtful, logits))
             state = state._replace(queues=_replaced(state.queues, number, queue))
-        answered = tickets._replace(counts=tickets.counts & is_sure)
+        answered = tickets._replace(wanted=tickets.wanted & is_sure)
         return Work(booth.cast(work.ballots, answered, logits), state)
 
     def end(self, record: _Record, state: _State, layout: Layout) -> _Record:

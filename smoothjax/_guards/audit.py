@@ -7,8 +7,8 @@ outputs differ, the row also runs in a whole batch of its own copies. That gives
     in its real batch  <- the work of other rows ->  among its copies  <- rounding ->  alone
 
 An audited row counts as it is alone. If it differs by more than rounding, it has *moved*. A model
-with a jump, such as a choice between experts, moves a rare row by rounding, so one is no refusal.
-A moved row has *flipped* if its vote changed and no such jump can explain that.
+with a jump, such as a choice between experts, moves a rare row by rounding. So a single moved row
+does not refuse the model. A row has *flipped* if its vote changed and no such jump explains that.
 """
 
 import dataclasses
@@ -24,10 +24,10 @@ from smoothjax._devices.layout import Layout
 from smoothjax._guards.rounding import Rounding, gap, own_sizes, typical_lead, typical_size
 from smoothjax._guards.rows import RowGuard, Rows, copies
 
-_FEWEST_AUDITS = 64  # Of an input, on average. From 4,096 samples on, their root is more.
+_FEWEST_AUDITS = 64  # An input with n samples gets max(64, sqrt(n)) audits, on average.
 # An input with more flipped rows, or more moved ones, gets the model refused.
 _MOST_FLIPPED = 1
-_MOST_MOVED = 8  # Besides a quarter of its audits.
+_MOST_MOVED = 8  # The limit is this plus a quarter of its audits.
 
 
 class Audits(NamedTuple):
@@ -123,7 +123,7 @@ class Auditor:
     rounding: Rounding
 
     @classmethod
-    def of(
+    def run_batch(
         cls,
         guard: RowGuard,
         compilation: Compilation,
@@ -170,15 +170,15 @@ class Auditor:
 
     def _judge(self, place: jax.Array, alone: jax.Array, known_rounding: jax.Array) -> _Verdict:
         """Compares a row in its batch with the same row alone. Both have a batch axis of one."""
-        least, most, is_fine = self.rounding
+        always_rounding, most_rounding, is_float32 = self.rounding
         in_batch = self.outputs[place][None]
         # Gaps are shares of a size. Rounding goes by the size of the outputs. But other rows have
-        # no effect at all on an honest model, so theirs is measured against a finer one.
+        # no effect at all on an honest model, so theirs is measured against a smaller one.
         size = typical_size(self.outputs)
         if self.vote is None:
-            fine_size = own_sizes(self.outputs)
+            strict_size = own_sizes(self.outputs)
         else:
-            fine_size = jnp.clip(typical_lead(self.outputs), size / 4, size)
+            strict_size = jnp.clip(typical_lead(self.outputs), size / 4, size)
 
         def unremarkable() -> _Verdict:
             return _Verdict(jnp.bool_(False), jnp.bool_(False), known_rounding)
@@ -189,19 +189,22 @@ class Auditor:
             among_copies = at_each_place[place][None]
 
             # Twice what the copies show is taken for rounding, unless it is too large to be that.
-            shown = gap(at_each_place, alone, fine_size).max()
-            rounding = jnp.maximum(known_rounding, jnp.where(shown > most, 0, 2 * shown))
-            by_other_rows = gap(in_batch, among_copies, fine_size)[0] > least + rounding
-            moved = by_other_rows | (gap(in_batch, alone, size)[0] > most)
+            shown = gap(at_each_place, alone, strict_size).max()
+            rounding = jnp.maximum(known_rounding, jnp.where(shown > most_rounding, 0, 2 * shown))
+            by_other_rows = gap(in_batch, among_copies, strict_size)[0] > always_rounding + rounding
+            moved = by_other_rows | (gap(in_batch, alone, size)[0] > most_rounding)
 
-            # Outputs that are whole numbers, such as one-hot classes, have a jump at each boundary.
+            # Whole numbers, such as one-hot classes, may jump by rounding alone. So for them, a
+            # difference between places proves nothing.
             may_be_smooth = (alone % 1 != 0).any()
-            by_its_place = may_be_smooth & (gap(at_each_place, among_copies, size) > most).any()
+            by_its_place = (
+                may_be_smooth & (gap(at_each_place, among_copies, size) > most_rounding).any()
+            )
             # In float32, rounding is too fine to cross a jump by chance.
-            flipped = moved & (by_other_rows | by_its_place | is_fine)
+            flipped = moved & (by_other_rows | by_its_place | is_float32)
             if self.vote is not None:
                 flipped &= (self.vote(in_batch) != self.vote(alone)).any()
-            return _Verdict(moved, flipped, jnp.minimum(rounding, most - least))
+            return _Verdict(moved, flipped, jnp.minimum(rounding, most_rounding - always_rounding))
 
-        differs = gap(in_batch, alone, fine_size)[0] > least + known_rounding
+        differs = gap(in_batch, alone, strict_size)[0] > always_rounding + known_rounding
         return jax.lax.cond(differs, explain, unremarkable)

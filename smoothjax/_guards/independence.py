@@ -18,8 +18,9 @@ from smoothjax._program.signature import Operand, Variable
 
 
 class Place(NamedTuple):
-    """Index `i` of the axis belongs to the rows `r` with `r // unit % size == i // stride % size`.
+    """Where a value has the rows. `Place(0, 1, n, 1)` has row `r` of `n` at index `r` of axis 0.
 
+    In general, index `i` belongs to the rows `r` with `r // unit % size == i // stride % size`.
     A value has the rows there if each of its `size` parts is the same function of its own rows.
     After a reshape has split the rows over several axes, there is a place for each digit of `r`.
     A value that has the rows at all of these has them one by one.

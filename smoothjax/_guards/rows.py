@@ -81,7 +81,8 @@ class RowGuard(Pytree):
             return compilation.run(single, *copies(row, single.rows))[0]
 
         if self.single.may_join_lanes:
-            # Under a caller's `vmap`, a callback or a rule of the model's own could join the lanes.
+            # Under a caller's `vmap`, a callback or a rule of the model's own could put several of
+            # the mapped calls into one batch.
             return jax.custom_batching.sequential_vmap(call)(self.single, row)
         return call(self.single, row)
 

@@ -23,14 +23,14 @@ from smoothjax._sampling.tally import Votes
 def after_trial(job: Job, batch: Batch, traced: bool) -> Job:
     """Raises if a guarded model fails. A `traced` job cannot raise, and abstains instead."""
     static = job.layout, job.compilation, job.pooling
-    places = range(len(static))
+    static_argnums = range(len(static))
 
     def tried(guard: RowGuard) -> RowGuard:
         arrays = guard, job.noise, batch
         if traced:
-            passed = compiled(_passes, (), *places)(*static, *jax.lax.stop_gradient(arrays))
+            passed = compiled(_passes, (), *static_argnums)(*static, *jax.lax.stop_gradient(arrays))
             return dataclasses.replace(guard, passed=passed)
-        passes = compiled(_passes, job.compilation.options, *places)
+        passes = compiled(_passes, job.compilation.options, *static_argnums)
         with explained(guard.batched.rows), job.layout.context():
             if not passes(*static, *mover(job.layout, arrays)(arrays)):
                 raise ValueError(REFUSAL)

@@ -154,8 +154,8 @@ def _trace(request: _Request, model: Model, batch_size: int | None) -> _Traced:
 def _most_rows(request: _Request) -> int:
     """The largest useful batch: each device's part of what the inputs take, as a multiple of 4."""
     devices = request.mesh.size if request.mesh else 1
-    fours = request.num_inputs * math.ceil(request.question.samples_at_once() / 4)
-    return 4 * max(math.ceil(fours / devices), 1)
+    groups_of_four = request.num_inputs * math.ceil(request.question.samples_at_once() / 4)
+    return 4 * max(math.ceil(groups_of_four / devices), 1)
 
 
 def _choose_voter(request: _Request, model: Model, parts: list[_Traced]) -> Voter:
@@ -190,4 +190,4 @@ def _choose_sharing(request: _Request, voter: Voter, tuning: Tuning, layout: Lay
     # `W (x + e)` is `W x + W e` only if the noise is simply added, and nothing else goes in.
     is_linear = is_added(request.noise) and request.batch.context is None
     may_split = voter.first.is_proved and tuning.splits_products and layout.manual
-    return Sharing(block=True, start=is_linear and may_split)
+    return Sharing(block=True, affine=is_linear and may_split)

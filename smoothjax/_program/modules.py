@@ -77,7 +77,7 @@ def _call_guarded(model: Model, arguments: Sequence[object]) -> Any:
     Under a JAX transformation the filling fails. Then the modules are put back, and the call is
     made again while they hold the contents of copies in evaluation mode.
     """
-    nodes = list(_reachable_nodes(model))
+    nodes = list(reachable_nodes(model))
     contents = [dict(vars(node)) for node in nodes]
     try:
         return model(*arguments)
@@ -94,17 +94,17 @@ def _call_guarded(model: Model, arguments: Sequence[object]) -> Any:
             copy.eval()
     with contextlib.ExitStack() as stack:
         for node, content, copy in zip(nodes, contents, copies, strict=True):
-            stack.callback(_fill, node, content)
-            _fill(node, vars(copy))
+            stack.callback(fill_node, node, content)
+            fill_node(node, vars(copy))
         return model(*arguments)
 
 
-def _fill(node: object, content: dict[str, object]) -> None:
+def fill_node(node: object, content: dict[str, object]) -> None:
     vars(node).clear()
     vars(node).update(content)
 
 
-def _reachable_nodes(model: Model) -> Iterator[nnx.Pytree]:
+def reachable_nodes(model: Model) -> Iterator[nnx.Pytree]:
     """The NNX objects that the model holds, captures or names, however indirectly."""
     seen: dict[int, object] = {}  # It holds each value, so that no other can get the same id.
     pending: list[object] = [model]

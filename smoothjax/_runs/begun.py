@@ -21,6 +21,7 @@ import numpy as np
 from smoothjax._devices.hosts import broadcast, on_first_process
 from smoothjax._files.atomic import clear_partials, write_atomically
 from smoothjax._files.formats import Format
+from smoothjax._guards.rows import REFUSAL
 from smoothjax._runs.behaviour import StoredVotes, replay
 from smoothjax._runs.settings import Settings
 from smoothjax._runs.setup import Setup
@@ -54,8 +55,10 @@ class Begun:
             entry = self._entries.get(number)
             if entry is None or entry["start.position"] <= fresh.start.position[place]:
                 continue
-            # Another batch size may get another voter, whose record then starts blank.
-            for name in arrays.keys() & entry.keys():
+            # Another batch size may get another voter, which does not vouch for these votes.
+            if arrays.keys() != entry.keys():
+                continue
+            for name in arrays:
                 arrays[name][place] = entry[name]
         return jax.tree.unflatten(jax.tree.structure(fresh), arrays.values())
 
@@ -101,6 +104,10 @@ def open_begun(log: Path | None, setup: Setup, settings: Mapping[str, Any]) -> I
         yield begun
     except KeyboardInterrupt:
         begun.save()
+        raise
+    except ValueError as error:
+        if writes and str(error) == REFUSAL:  # These votes are of a model that mixes its rows.
+            path.unlink(missing_ok=True)
         raise
     if writes:
         path.unlink(missing_ok=True)

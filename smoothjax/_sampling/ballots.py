@@ -22,7 +22,7 @@ class BallotBox(NamedTuple):
 
     Attributes:
         totals: Its part of the totals of each slot.
-        readings: Those of the latest call. They are final for each row that ran ahead.
+        readings: At its place in the latest call, that of each row that ran ahead.
     """
 
     totals: jax.Array
@@ -34,7 +34,7 @@ class Teller:
     """Counts the rows that belong to the stretches that the slots are in.
 
     Attributes:
-        sound: Whether the model's weights are. If not, every row is a vote for no class.
+        sound: Whether the weights passed the check for NaN. If not, no row votes for a class.
         stretch: The stretch of each slot.
         is_open: Whether the slot takes rows now.
     """
@@ -49,7 +49,7 @@ class Teller:
         """Takes the outputs of one batch."""
         readings = self.layout.own(self.question.tally.read(outputs, self.sound))
         ends = self.question.stretches.end_of(self.stretch)
-        ran_ahead = tickets.counts & (tickets.positions >= ends[tickets.slots])
+        ran_ahead = tickets.wanted & (tickets.positions >= ends[tickets.slots])
         return BallotBox(
             totals=self.add(box.totals, tickets, readings),
             readings=put_in_place(box.readings, tickets, readings, ran_ahead),
@@ -63,6 +63,6 @@ class Teller:
         positions = tickets.positions
         inside = (starts[tickets.slots] <= positions) & (positions < ends[tickets.slots])
         # A tally drops the rows whose slot is out of range.
-        slots = jnp.where(tickets.counts & inside, tickets.slots, len(totals))
+        slots = jnp.where(tickets.wanted & inside, tickets.slots, len(totals))
         samples = (positions - stretches.selection).astype(jnp.int32)
         return self.question.tally.add(totals, slots, samples, readings)

@@ -5,7 +5,6 @@ A vote is a step function, so JAX's own gradient would be 0. The rule here gives
 """
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -76,8 +75,11 @@ def _run_whole(job: Job, batch: Batch) -> _Outcome:
         if size:
             advanced = advance(job, batch, state, budget=None, more=False)
             # Traced code cannot raise. A model that mixes its rows loses its votes instead.
-            if_apart = functools.partial(jnp.where, advanced.apart)
-            findings = jax.tree.map(if_apart, advanced.state.findings, findings)
+            findings = jax.tree.map(
+                lambda found, blank: jnp.where(advanced.apart, found, blank),
+                advanced.state.findings,
+                findings,
+            )
             good_model = advanced.sound & advanced.apart
         return _Outcome(job.answer(batch, findings, good_model), findings, good_model)
 

@@ -6,8 +6,8 @@ Each input has a slot, and is in a stretch of its own. The loop repeats a round 
 2. `run` lays those rows end to end, and gives the voter one batch of them after another.
 3. `settle` takes a look at each slot that has come to the end of its stretch.
 
-A round can be paused after any call, and goes on as if it had not been. So the clock never decides
-which rows share a batch that the engine hands out.
+A round can be paused after any call, and goes on later with the same rows. Looks that are due are
+still taken at a pause. So the clock never decides which rows share one of the engine's batches.
 """
 
 import dataclasses
@@ -24,7 +24,7 @@ from smoothjax._sampling.ballots import BallotBox, Teller
 from smoothjax._sampling.job import Job
 from smoothjax._sampling.noisy_rows import Batch, NoisyRows, Tickets
 from smoothjax._sampling.question import Findings
-from smoothjax._sampling.voter import Booth, Record, Work
+from smoothjax._sampling.voter import Booth, Record, Work, where_rows
 
 
 class State(NamedTuple):
@@ -53,7 +53,7 @@ class Advanced(NamedTuple):
 
     Attributes:
         spent: The work that it did, in calls.
-        sound: Whether the model's weights are. If not, every vote was for no class.
+        sound: Whether the weights passed the check for NaN. If not, every vote was for no class.
         apart: False if the voter has found that the model mixes its rows. The loop then ends.
     """
 
@@ -65,7 +65,7 @@ class Advanced(NamedTuple):
 
 def first_state(job: Job, size: int, filled: int) -> State:
     """The state of `size` slots before any sample, on the host. The first `filled` hold inputs."""
-    one = job.question.tally.layout(job.voter.output)
+    one = job.question.tally.totals_type(job.voter.output)
     totals = np.zeros((size, *one.shape), one.dtype)
     arrays = {
         "done": np.arange(size) >= filled,
@@ -76,6 +76,7 @@ def first_state(job: Job, size: int, filled: int) -> State:
         "findings": Findings._make([totals, job.question.notes(size, one.shape)]),
         "record": job.voter.blank_record(size),
     }
+    # `_make` lets NumPy's arrays stand where the annotations ask for JAX's.
     return State._make(arrays[name] for name in State._fields)
 
 
@@ -86,17 +87,17 @@ def advance(
 
     Args:
         budget: It pauses after about this many calls. None means never.
-        more: Whether further inputs are to come. It then pauses as soon as the next round would
-            have room for them.
+        more: Whether further inputs are to come. It then pauses once fewer than `job.width`
+            inputs are unfinished, so that the host can bring in more.
     """
     sound = job.voter.has_sound_weights()
     steps = _Round(job, job.shared_rows(batch), sound)
-    fewest_at_work = jnp.where(more, job.width or 1, 1)
+    fewest_unfinished = jnp.where(more, job.width or 1, 1)
 
     def goes_on(carry: tuple[State, jax.Array]) -> jax.Array:
         state, spent = carry
         under_way = (state.quota > 0).any()
-        has_work = under_way | ((~state.done).sum() >= fewest_at_work)
+        has_work = under_way | ((~state.done).sum() >= fewest_unfinished)
         has_work &= job.voter.keeps_rows_apart(state.record)
         return has_work if budget is None else has_work & (spent < budget)
 
@@ -147,16 +148,16 @@ class _Round:
         at_work = ~state.done
         if job.width is not None:
             at_work &= jnp.cumsum(at_work) <= job.width
-        sure = jnp.where(at_work, stretches.end_of(state.stretch) - state.position, 0)
+        needed = jnp.where(at_work, stretches.end_of(state.stretch) - state.position, 0)
 
         block = state.block
         if job.sharing.block:
-            sure, start = schedule.within_block(
-                sure, state.position, job.voter.rows, job.rows_per_call
+            needed, start = schedule.within_block(
+                needed, state.position, job.voter.rows, job.rows_per_call
             )
             block = jnp.full_like(block, start)
         quota = schedule.plan_round(
-            sure,
+            needed,
             left=stretches.total - state.position,
             urgent=state.position < block,  # Those behind the block must catch up with it.
             rows=job.rows_per_call,
@@ -182,11 +183,11 @@ class _Round:
         box = BallotBox(self._own_totals(state), jnp.zeros_like(readings))
         work = Work(box, job.voter.begin(state.record))
         planned = state.quota.sum(dtype=jnp.uint32)
-        needed = (planned + (job.rows_per_call - 1)) // job.rows_per_call
+        num_calls = (planned + (job.rows_per_call - 1)) // job.rows_per_call
         if job.voter.catch_up_cost:
-            calls = self._call_and_catch_up(call, booth, work, needed, budget)
+            calls = self._call_and_catch_up(call, booth, work, num_calls, budget)
         else:
-            number = needed if budget is None else jnp.minimum(needed, budget)
+            number = num_calls if budget is None else jnp.minimum(num_calls, budget)
             calls = _Calls(jax.lax.fori_loop(jnp.uint32(0), number, call, work), number, number)
 
         box = calls.work.ballots
@@ -196,6 +197,7 @@ class _Round:
             quota=state.quota - taken,
             record=job.voter.end(state.record, calls.work.state, job.layout),
         )
+        # If no call was made, this number wraps round, and none of its tickets is wanted.
         latest = _Latest(tickets_of(calls.made - 1), box.readings)
         return self._with_summed_totals(state, box.totals), latest, calls.spent
 
@@ -217,7 +219,7 @@ class _Round:
             state = state._replace(
                 done=state.done | (due & stops),
                 stretch=stretch,
-                findings=jax.tree.map(functools.partial(_where, due), seen, state.findings),
+                findings=jax.tree.map(functools.partial(where_rows, due), seen, state.findings),
             )
             teller = self._teller(stretch, is_open=due & ~state.done)
             totals = teller.add(self._own_totals(state), latest.tickets, latest.readings)
@@ -230,7 +232,7 @@ class _Round:
         call: Callable[[jax.Array, Work], Work],
         booth: Booth,
         work: Work,
-        needed: jax.Array,
+        num_calls: jax.Array,
         budget: jax.Array | None,
     ) -> _Calls:
         """The calls of a voter that holds rows back.
@@ -242,7 +244,7 @@ class _Round:
 
         def turn(carry: tuple[_Calls, jax.Array]) -> tuple[_Calls, jax.Array]:
             (work, made, spent), _ = carry
-            calls_again = made < needed
+            calls_again = made < num_calls
             if budget is not None:
                 calls_again &= spent < budget
             work = jax.lax.cond(calls_again, call, lambda _, work: work, made, work)
@@ -298,7 +300,7 @@ def _ticket_dealer(job: Job, state: State) -> Callable[[jax.Array], Tickets]:
 
     def tickets_of(call: jax.Array) -> Tickets:
         rows = own_part + call * job.rows_per_call
-        counts = rows < ends[-1]
+        wanted = rows < ends[-1]
         # Each step of a binary search is a gather, which a TPU does one entry at a time.
         search = functools.partial(jnp.searchsorted, ends, rows, "right")
         slots = jax.lax.platform_dependent(
@@ -307,12 +309,6 @@ def _ticket_dealer(job: Job, state: State) -> Callable[[jax.Array], Tickets]:
         # Beyond the end of the line, the last row repeats.
         slots = jnp.minimum(slots, last_slot.astype(slots.dtype))
         positions = offsets[slots] + jnp.minimum(rows, ends[-1] - 1)
-        return Tickets(layout.own(slots), layout.own(positions), counts)
+        return Tickets(layout.own(slots), layout.own(positions), wanted)
 
     return tickets_of
-
-
-def _where(slots: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
-    """`new` for the slots in the mask, and `old` for the others."""
-    mask = jnp.expand_dims(slots, tuple(range(1, new.ndim)))
-    return jnp.where(mask, new, old)

@@ -21,11 +21,11 @@ class Sharing(NamedTuple):
 
     Attributes:
         block: Whether a block of noise is drawn once for all inputs.
-        start: Whether it also passes through the model's affine start just once.
+        affine: Whether it also passes through the model's affine start just once.
     """
 
     block: bool = False
-    start: bool = False
+    affine: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Job(Pytree, Generic[Answer]):
     """The model, the question, and how they run. Its static fields select the compiled code.
 
     Attributes:
-        pooling: The side of the pooling that comes before the noise, and is in no program.
+        pooling: The side of the pooling window, if the model pools before the noise. Else 1.
         width: The most inputs that are at work together. Later slots wait. None means all.
     """
 
@@ -58,7 +58,7 @@ class Job(Pytree, Generic[Answer]):
     def shared_rows(self, batch: Batch) -> NoisyRows:
         """The same, but after the model's affine start, if it has one that is to be shared."""
         noisy = self.noisy_rows(batch)
-        if not self.sharing.start:
+        if not self.sharing.affine:
             return noisy
         split = split_affine(self.voter.programs[0], noisy.batch.inputs, self.compilation)
         return noisy if split is None else noisy.through(split)

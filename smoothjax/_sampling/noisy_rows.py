@@ -39,19 +39,20 @@ class Tickets(NamedTuple):
     Attributes:
         slots: The input that each row is a copy of.
         positions: Which of that input's samples it is.
-        counts: Whether its output is wanted. A row that only fills up the batch repeats a real
+        wanted: Whether its output is to count. A row that only fills up the batch repeats a real
             one, so that the model sees nothing strange.
-        places: Where each row was in the call that the engine made. None if it is still there.
+        places: Where each row was in the call that the engine made. None if it is still there. A
+            voter that moves a row to another place or batch must fill this in.
     """
 
     slots: jax.Array
     positions: jax.Array
-    counts: jax.Array
+    wanted: jax.Array
     places: jax.Array | None = None
 
     @classmethod
     def of(cls, slots: jax.Array, positions: jax.Array) -> Self:
-        """Rows that all count."""
+        """Rows that are all wanted."""
         return cls(slots, positions, jnp.ones(len(slots), bool))
 
 
@@ -64,8 +65,8 @@ class NoisyRows:
         selection_keys: Each input's key for its selection samples.
         later_keys: Its key for all the other samples.
         split: If given, the rows are the values after this affine start of the model.
-        started: The clean inputs after that start.
-        drawn: If given, it supplies noise that was drawn beforehand.
+        clean_after_split: The clean inputs after that start.
+        noise_source: If given, it supplies noise that was drawn beforehand.
     """
 
     noise: Noise
@@ -74,8 +75,8 @@ class NoisyRows:
     selection_keys: jax.Array
     later_keys: jax.Array
     split: AffineSplit | None = None
-    started: jax.Array | None = None
-    drawn: Callable[[Tickets], jax.Array] | None = None
+    clean_after_split: jax.Array | None = None
+    noise_source: Callable[[Tickets], jax.Array] | None = None
 
     @classmethod
     def of(cls, noise: Noise, question: Question, batch: Batch, pooling: int) -> Self:
@@ -95,10 +96,10 @@ class NoisyRows:
 
     def at(self, tickets: Tickets) -> Rows:
         """The noisy rows, with their context."""
-        clean = self.batch.inputs if self.started is None else self.started
+        clean = self.batch.inputs if self.clean_after_split is None else self.clean_after_split
         # Rows stay flat until the model gets them, since XLA is slow along a short last axis.
         flat = clean.reshape(len(clean), math.prod(clean.shape[1:]))
-        drawn = self.draw(tickets) if self.drawn is None else self.drawn(tickets)
+        drawn = (self.noise_source or self.draw)(tickets)
         noisy = self.noise.for_flat_inputs(self.shape).add_to_inputs(flat[tickets.slots], drawn)
         context = jax.tree.map(lambda array: array[tickets.slots], self.batch.context)
         return Rows(noisy.reshape(-1, *clean.shape[1:]), context)
@@ -116,13 +117,15 @@ class NoisyRows:
         # Without the barrier, XLA looks up each row's key again for every feature.
         keys, samples = jax.lax.optimization_barrier((keys, samples))
         drawn = self.question.draw(self.noise, keys, samples, self.shape)
-        if self.split is None or self.started is None:
+        if self.split is None or self.clean_after_split is None:
             return drawn
-        return self.split.linear(drawn.astype(self.started.dtype))
+        return self.split.linear(drawn.astype(self.clean_after_split.dtype))
 
     def through(self, split: AffineSplit) -> Self:
         """The same rows after the model's affine start: `W (x + e) + b` as `(W x + b) + W e`."""
-        return dataclasses.replace(self, split=split, started=split.start(self.batch.inputs))
+        return dataclasses.replace(
+            self, split=split, clean_after_split=split.start(self.batch.inputs)
+        )
 
     def with_block(self, start: jax.Array, size: int) -> Self:
         """The same rows, with the noise of `size` positions drawn now. All keys must be equal."""
@@ -132,16 +135,16 @@ class NoisyRows:
         def from_block(tickets: Tickets) -> jax.Array:
             return jnp.take(block, tickets.positions - start, axis=0, mode="clip")
 
-        def drawn(tickets: Tickets) -> jax.Array:
+        def noise_source(tickets: Tickets) -> jax.Array:
             inside = (start <= tickets.positions) & (tickets.positions - start < size)
             return jax.lax.cond(inside.all(), from_block, self.draw, tickets)
 
-        return dataclasses.replace(self, drawn=drawn)
+        return dataclasses.replace(self, noise_source=noise_source)
 
     def with_noise(self, drawn: jax.Array) -> Self:
         """For just one batch, whose noise the caller has from `draw` already."""
-        return dataclasses.replace(self, drawn=lambda _: drawn)
+        return dataclasses.replace(self, noise_source=lambda _: drawn)
 
     def without_shortcuts(self) -> Self:
         """The same rows for any batch of any model."""
-        return dataclasses.replace(self, split=None, started=None, drawn=None)
+        return dataclasses.replace(self, split=None, clean_after_split=None, noise_source=None)

@@ -66,14 +66,14 @@ def _sum_over_samples(job: Job, batch: Batch, slopes: jax.Array) -> Gradients:
         further, positions = jnp.divmod(progress.position + own_part, stretches.total)
         ranks = progress.rank + further
         slots = slots_by_rank[jnp.minimum(ranks, count - 1)]
-        tickets = Tickets(layout.own(slots), layout.own(positions), counts=ranks < count)
+        tickets = Tickets(layout.own(slots), layout.own(positions), wanted=ranks < count)
 
         # Without the barrier, XLA would draw the noise again for each of its uses.
         drawn = jax.lax.optimization_barrier(noisy.draw(tickets))
         outputs = outputs_of(job.voter, noisy.with_noise(drawn), job.compilation, tickets)
         votes = job.question.tally.read(outputs, jnp.bool_(True))
         after_selection = (tickets.positions >= stretches.selection).astype(jnp.int32)
-        weights = jnp.where(tickets.counts, slopes[tickets.slots, after_selection, votes], 0)
+        weights = jnp.where(tickets.wanted, slopes[tickets.slots, after_selection, votes], 0)
         sums = _add_batch(progress.sums, noisy, tickets.slots, weights, drawn)
 
         further, position = jnp.divmod(progress.position + job.rows_per_call, stretches.total)

@@ -210,7 +210,7 @@ class _Feeder:
 
 
 def _most_inputs(job: Job, one: Batch) -> int:
-    """The most inputs that may be at work. As many again may wait on the device."""
+    """The most inputs that may be at work. The same number may also wait on the device."""
     entries = max(sum(array.size for array in jax.tree.leaves(one)), 1)
     tuning = tuning_for(home_device(one.inputs, job.layout.mesh), traced=True)
     return max(tuning.inputs // entries // 2, 2)

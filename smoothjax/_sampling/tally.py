@@ -24,7 +24,7 @@ class Tally(abc.ABC):
         """Raises `ValueError` unless this is a right shape for the outputs of `rows` rows."""
 
     @abc.abstractmethod
-    def layout(self, output: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    def totals_type(self, output: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         """The shape and type of one input's totals, from those of a model call."""
 
     @abc.abstractmethod
@@ -60,7 +60,7 @@ class Votes(Tally):
                 f"it returns the shape {shape}."
             )
 
-    def layout(self, output: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    def totals_type(self, output: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((*output.shape[1:-1], output.shape[-1] + 1), jnp.int32)
 
     def read(self, outputs: jax.Array, sound: jax.Array) -> jax.Array:
@@ -115,12 +115,12 @@ class Outputs(Tally):
                 f"it returns the shape {shape}."
             )
 
-    def layout(self, output: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    def totals_type(self, output: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         dtype = jnp.float64 if output.dtype == jnp.float64 else jnp.float32
         return jax.ShapeDtypeStruct((self.num_samples, *output.shape[1:]), dtype)
 
     def read(self, outputs: jax.Array, sound: jax.Array) -> jax.Array:
-        dtype = self.layout(jax.ShapeDtypeStruct(outputs.shape, outputs.dtype)).dtype
+        dtype = self.totals_type(jax.ShapeDtypeStruct(outputs.shape, outputs.dtype)).dtype
         return jnp.where(sound, outputs.astype(dtype), jnp.nan)
 
     def add(

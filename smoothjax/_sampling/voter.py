@@ -2,10 +2,11 @@
 
 In each round the engine calls `begin`, then `run` on each batch of tickets, then `end`. The voter
 gets the noisy rows from its `Booth`, and hands the outputs to the booth's `cast`. It never sees the
-totals, so it cannot count a row in the wrong stretch.
+totals.
 
-A voter may hold rows back and cast them later, if it sets `catch_up_cost` and defines `catch_up`.
-Most answer at once, and for those `_voters.direct.DirectVoter` leaves only one method to write.
+A voter may hold rows back and cast them later. It must then set `catch_up_cost`, define `catch_up`,
+and keep each row's `places` in its ticket. Most voters answer at once, and for those
+`_voters.direct.DirectVoter` leaves only one method to write.
 """
 
 import abc
@@ -35,8 +36,8 @@ class Booth:
     Attributes:
         noisy: Makes the rows of any tickets.
         compilation: Runs a program on rows.
-        cast: Adds the outputs of the tickets that count to the ballots. Each row that the voter was
-            given must count in exactly one `cast`.
+        cast: Adds the outputs of the wanted tickets to the ballots. Each wanted row that the voter
+            was given must be wanted in exactly one `cast`.
     """
 
     noisy: NoisyRows
@@ -100,13 +101,15 @@ class Voter(Pytree, abc.ABC):
     def catch_up(self, booth: Booth, work: Work, wholly: jax.Array) -> tuple[Work, jax.Array]:
         """Works on the rows that it holds back. Also returns what that cost, in calls.
 
-        It follows each `run`. Before a look or a pause, it is called once more with `wholly` true,
-        and must then leave no row behind.
+        If `catch_up_cost` is not 0, it follows each `run`. Before a look or a pause, it is then
+        called once more with `wholly` true, and must leave no row behind.
         """
         return work, jnp.uint32(0)
 
     def end(self, record: Record, state: Any, layout: Layout) -> Record:
         """The record after the calls, from the one before and from every replica's state."""
+        if jax.tree.leaves(record):  # Dropping what it has found could lose a refusal.
+            raise NotImplementedError("A voter that keeps a record must define `end`.")
         return record
 
     # Whether its votes may count.
@@ -149,7 +152,7 @@ def outputs_of(
     """The outputs of one batch that casts no vote, as for a gradient or for the check of a log."""
 
     def keep(outputs: jax.Array, tickets: Tickets, new: jax.Array) -> jax.Array:
-        return put_in_place(outputs, tickets, new, tickets.counts)
+        return put_in_place(outputs, tickets, new, tickets.wanted)
 
     voter = voter.unchecked()
     booth = Booth(noisy, compilation, keep)
@@ -161,12 +164,13 @@ def outputs_of(
 
 
 def put_in_place(old: jax.Array, tickets: Tickets, new: jax.Array, chosen: jax.Array) -> jax.Array:
-    """Writes the chosen rows' values at their places in the engine's call.
-
-    A batch that is still in its places replaces everything. Any of its rows that the voter has
-    held back will be written over when they are cast.
-    """
+    """Writes the chosen rows' values at their places in the engine's call."""
     if tickets.places is None:
-        return new
+        return where_rows(chosen, new, old)
     places = jnp.where(chosen, tickets.places, len(old))  # Out of range, and so dropped.
     return old.at[places].set(new, mode="drop")
+
+
+def where_rows(mask: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
+    """`new` where the mask holds along the first axis, and `old` elsewhere."""
+    return jnp.where(jnp.expand_dims(mask, tuple(range(1, new.ndim))), new, old)

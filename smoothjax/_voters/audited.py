@@ -30,12 +30,12 @@ class Audited(Guarded):
     ) -> tuple[jax.Array, Audits]:
         rows = booth.noisy.at(tickets)
         vote = None
-        if only_votes:
+        if only_votes:  # The real votes are compared, even if unsound weights will void them.
             vote = functools.partial(booth.noisy.question.tally.read, sound=jnp.bool_(True))
         # A row that only fills up the batch is no input's.
-        slots = jnp.where(tickets.counts, tickets.slots, len(record.made))
+        slots = jnp.where(tickets.wanted, tickets.slots, len(record.made))
         with jax.named_scope("model"):
-            auditor = Auditor.of(self.guard, booth.compilation, rows, slots, vote)
+            auditor = Auditor.run_batch(self.guard, booth.compilation, rows, slots, vote)
             return auditor.audit(_picked(booth.noisy, tickets), record)
 
     def end(self, record: Audits, state: Audits, layout: Layout) -> Audits:
@@ -56,4 +56,4 @@ def _picked(noisy: NoisyRows, tickets: Tickets) -> jax.Array:
     # The first look that a row counts in has the fewest samples, and so needs the most audits.
     first_look = stretches.end_of(stretches.stretch_of(tickets.positions))
     picked = is_picked(bits, num_samples=first_look - stretches.selection)
-    return picked & tickets.counts & (tickets.positions >= stretches.selection)
+    return picked & tickets.wanted & (tickets.positions >= stretches.selection)

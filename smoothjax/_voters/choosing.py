@@ -18,7 +18,8 @@ def choose_voter(program: Program, trace: Callable[[int], Program]) -> DirectVot
     if program.rows == 1:
         # A single row is always alone, but a model that would mix rows is still a mistake.
         pair = _resized(program, trace, [2])
-        if pair is program or is_independent(pair):
+        takes_no_pair = pair is program
+        if takes_no_pair or is_independent(pair):
             return Proved(program)
         return RowByRow(program, RowGuard(batched=pair, single=program))
     if is_independent(program):

@@ -19,7 +19,11 @@ from smoothjax._sampling.voter import Booth, Record, Voter, Work
 
 @dataclasses.dataclass(frozen=True)
 class DirectVoter(Voter):
-    """One traced model. Its state in a round is its record."""
+    """One traced model.
+
+    Its state in a round is its record. One that keeps a record also defines `blank_record`, and
+    `end` to join what the replicas have found.
+    """
 
     program: Program
 

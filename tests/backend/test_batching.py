@@ -82,10 +82,10 @@ def test_the_weights_take_their_part_of_the_memory(accelerator):
 def test_an_accelerator_gets_none_of_the_shortcuts_of_a_cpu(request):
     model = sj.models.MLP(8, 2, hidden=(4,), rngs=nnx.Rngs(0))
     on_cpu = make_job(model, (8,))
-    assert on_cpu.sharing.start and on_cpu.compilation.options
+    assert on_cpu.sharing.affine and on_cpu.compilation.options
     request.getfixturevalue("accelerator")
     elsewhere = make_job(model, (8,))
-    assert not elsewhere.sharing.start and not elsewhere.compilation.options
+    assert not elsewhere.sharing.affine and not elsewhere.compilation.options
 
 
 def test_an_option_that_xla_has_dropped_is_left_out(monkeypatch):

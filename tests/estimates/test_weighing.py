@@ -88,12 +88,15 @@ def test_intervals_cover_the_truth(kind):
 
 
 def test_errors_from_the_contributions_alone_would_not_cover(monkeypatch):
-    """Few inputs go far enough to settle a radius that the plan was not made for."""
-    radii = np.array([2.9])
-    assert coverages("all just below 3", radii)[-1] >= 0.89
+    """Only a few inputs go far enough to tell a score of 3.4 from one beyond the ceiling."""
+    monkeypatch.setitem(
+        SCORES, "high", lambda random, size: random.choice([3.4, 9], size, p=[0.3, 0.7])
+    )
+    radii = np.array([3.3])
+    assert coverages("high", radii)[-1] >= 0.89
     figures = weighing.Figures
     monkeypatch.setattr(weighing, "Figures", lambda rows, unseen: figures(rows, 0 * unseen))
-    assert coverages("all just below 3", radii)[-1] < 0.89
+    assert coverages("high", radii)[-1] < 0.8
 
 
 @pytest.mark.parametrize("budget", [200, 1000, 20_000])

@@ -106,3 +106,27 @@ def test_votes_are_not_used_once_the_model_behind_a_callback_has_changed(monkeyp
     boundary[0] = 0.5
     with pytest.warns(UserWarning, match="start again"):
         assert run("run.tsv", **options).radius < 1
+
+
+def test_votes_of_a_model_that_was_refused_are_not_kept(monkeypatch):
+    mixes = []
+
+    def outside(x):
+        # The trial's batches hold four distinct rows, so only the audit can find this.
+        is_mixed = mixes and len(np.unique(x, axis=0)) > 8
+        return -np.asarray(x) if is_mixed else np.asarray(x)
+
+    def model(x):
+        return jax.pure_callback(outside, x, x, vmap_method="sequential")
+
+    def begin_to_mix(begun, update):
+        follow(begun, update)
+        assert Path("run.tsv.begun").exists()
+        mixes.append(True)
+
+    follow = Begun.follow
+    monkeypatch.setattr("smoothjax._runs.begun.SAVE_SECONDS", 0)
+    monkeypatch.setattr(Begun, "follow", begin_to_mix)
+    with pytest.raises(ValueError, match="other rows"):
+        run("run.tsv", model=model)
+    assert mixes and not Path("run.tsv.begun").exists()

@@ -17,6 +17,8 @@ from smoothjax._program.tracing import trace_model
 from smoothjax._sampling.keys import Phase, input_keys, phase_keys, random_bits
 from smoothjax._sampling.question import Question, Stretches
 from smoothjax._sampling.tally import Tally
+from smoothjax._voters.composite import Composite
+from smoothjax._voters.direct import Proved
 from tests.helpers import KEY, assert_same, column, threshold
 
 NOISE = sj.Gaussian(0.5)
@@ -106,7 +108,7 @@ class Signs(Tally):
     def check(self, shape, rows):
         assert shape[0] == rows
 
-    def layout(self, output):
+    def totals_type(self, output):
         return jax.ShapeDtypeStruct(output.shape[1:], jnp.int32)
 
     def read(self, outputs, sound):
@@ -215,3 +217,36 @@ def test_sharing_takes_no_other_axis_of_the_same_length_for_the_batch(model):
     count = functools.partial(sj.sample_counts, num_samples=200, batch_size=16)
     shared = count(KEY, model, x, NOISE, share_noise=True)
     assert np.abs(shared - count(jnp.stack([KEY] * 5), model, x, NOISE)).max() <= 1
+
+
+@dataclasses.dataclass(frozen=True)
+class InHalves(Proved):
+    """Casts each batch in two parts, with nonsense in the rows that are not wanted."""
+
+    def run(self, booth, work, tickets):
+        outputs, _ = self.evaluate(booth, work.state, tickets, only_votes=True)
+        ballots = work.ballots
+        for half in (0, 1):
+            wanted = tickets.wanted & (tickets.positions % 2 == half)
+            part = jnp.where(wanted[:, None], outputs, 0)
+            ballots = booth.cast(ballots, tickets._replace(wanted=wanted), part)
+        return work._replace(ballots=ballots)
+
+
+class Halved(Composite):
+    def __call__(self, x):
+        return x
+
+    def _parts(self):
+        return [identity]
+
+    def _voter(self, parts):
+        return InHalves(parts[0].program)
+
+
+def test_another_voter_needs_no_other_loop():
+    """One call spans the selection and the estimation, so most of its rows run ahead."""
+    found, plain = (
+        sj.certify(KEY, model, X[:1], NOISE, num_samples=1000) for model in (Halved(), identity)
+    )
+    assert_same(found, plain)
