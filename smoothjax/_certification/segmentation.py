@@ -255,7 +255,9 @@ class _Pixels(Question[Segmentation]):
     alpha: float
 
     def check_output(self, shape: tuple[int, ...], noise: Noise) -> None:
-        pixels = math.prod(self.tally.layout(jax.ShapeDtypeStruct((1, *shape), bool)).shape[:-1])
+        pixels = math.prod(
+            self.tally.totals_type(jax.ShapeDtypeStruct((1, *shape), bool)).shape[:-1]
+        )
         samples = int(self.stretches.ends[-1] - self.stretches.selection)
         level = check_alpha(self.alpha, 1 / pixels) / pixels
         check_enough_samples(samples, level)
