@@ -128,26 +128,26 @@ class HeldOut:
 
     def _estimated_metrics(self, model: Model, budget: int) -> dict[str, float]:
         """The same figures, each with its standard error."""
-        low, high = (0, 0) if self._target is None else np.asarray(self._target.radius).tolist()
-        found = self._estimate(model, budget, radii=np.linspace(low, high, 3))
-        weigher = found._weigher
+        weigher = self._estimate(model, budget)._weigher
         figures = {
             "validation_accuracy": weigher.accuracies(np.zeros(1)),
             "validation_radius": weigher.radius(),
         }
-        if high > low:
-            figures["validation_target"] = weigher.share_of_range(low, high)
-        elif self._target is not None:
-            figures["validation_target"] = weigher.accuracies(np.array([low]))
+        if self._target is not None:
+            low, high = np.asarray(self._target.radius).tolist()
+            if high > low:
+                figures["validation_target"] = weigher.share_of_range(low, high)
+            else:
+                figures["validation_target"] = weigher.accuracies(np.array([low]))
         metrics = {}
         for name, figure in figures.items():
             metrics[name] = float(figure.values[0])
             metrics[f"{name}_error"] = float(figure.errors[0])
         return metrics
 
-    def _estimate(self, model: Model, budget: int, radii: np.ndarray) -> Estimate:
+    def _estimate(self, model: Model, budget: int) -> Estimate:
         data = self._data
-        inputs, labels = (data.inputs, data.labels) if self._items is None else (self._items, None)
+        has_items = self._items is not None
         with jax.set_mesh(None):
             # A model that was chosen by these figures must not meet their noise again in `certify`.
             key = as_key(phase_keys(jnp.asarray(self._seed), Phase.VALIDATE))
@@ -156,12 +156,12 @@ class HeldOut:
             return estimate(
                 key,
                 model,
-                inputs,
-                labels,
+                self._items if has_items else data.inputs,
+                None if has_items else data.labels,
                 self._noise,
                 num_samples=self._num_samples,
                 budget=budget,
-                radii=None if self._target is None else radii,
+                radii=None if self._target is None else np.asarray(self._target.radius),
                 context=data.context,
                 num_selection_samples=_SELECTION,
                 alpha=_ALPHA,
