@@ -34,6 +34,9 @@ from smoothjax._noise.gaussian import Gaussian
 from smoothjax._noise.laplace import Laplace
 from smoothjax._noise.quantized import QuantizedGaussian
 from smoothjax._noise.uniform import Uniform
+from smoothjax._quantization.comparison import QuantizationReport
+from smoothjax._quantization.quantize import quantize
+from smoothjax._quantization.quantized_model import Quantized
 from smoothjax._reports.report import report, upper_envelope
 from smoothjax._runs.dataset import certify_dataset
 from smoothjax._runs.run import Run
@@ -71,6 +74,8 @@ __all__ = [
     "Laplace",
     "Noise",
     "PatchCertificate",
+    "QuantizationReport",
+    "Quantized",
     "QuantizedGaussian",
     "Reason",
     "Recipe",
@@ -113,6 +118,7 @@ __all__ = [
     "plot",
     "predict",
     "predict_sets",
+    "quantize",
     "radius_from_counts",
     "read_run",
     "report",

@@ -19,7 +19,7 @@ LAYERS = [
     {"_autotrain", "_checkpoints", "_hub"},
     {"_reports"},
     {"_logs", "_training"},
-    {"_estimates"},
+    {"_estimates", "_quantization"},
     {"_runs"},
     {"_cascades"},
     {"_certification"},

@@ -24,6 +24,7 @@ from smoothjax._passes.cpu.releases import tell_of_slower_path
 from smoothjax._passes.folding import fold
 from smoothjax._passes.overflow import add_gauges, what_stays_finite
 from smoothjax._program.interpreter import run_program
+from smoothjax._program.narrowest import convolves_integers
 from smoothjax._program.program import Program
 from smoothjax._program.rewriting import Pass
 from smoothjax._validation import Context
@@ -98,10 +99,13 @@ def choose_compilation(
         options += tuning.folding_options
     if matrix_units:
         options += tuning.matrix_options
+    integers = any(map(convolves_integers, programs))  # Such a program suits neither of those.
+    if integers:
+        options += tuning.integer_options
 
     # The order matters, since each pass sees the steps that those before it have written.
     passes: list[Pass] = []
-    if tuning.has_eigen and not (folds or matrix_units):
+    if tuning.has_eigen and not (folds or matrix_units or integers):
         passes.append(pair_pixels)
     if tuning.fuses_wrongly:  # Early, so that what the others write needs no barriers.
         passes.append(store_bfloat16)

@@ -9,6 +9,7 @@ import dataclasses
 import jax
 
 from smoothjax._passes.cpu.options import (
+    INTEGER_PRODUCTS,
     NO_YNNPACK,
     ONEDNN,
     ONLY_ONEDNN,
@@ -41,6 +42,7 @@ class Tuning:
         folded_activation: Takes the place of `activation` for such a model.
         has_ynnpack: Whether XLA uses that library, unless an option says otherwise.
         matrix_options: Further options, for a model whose products in bfloat16 stand alone.
+        integer_options: Further options, for a model with convolutions in int8.
         splits_products: Whether products are taken in full float32, so that `W (x + e)` may be
             computed as `W x + W e`.
         channels_last: Whether convolutions are rewritten to have their channels last.
@@ -60,6 +62,7 @@ class Tuning:
     folded_activation: int = 0
     has_ynnpack: bool = False
     matrix_options: Options = ()
+    integer_options: Options = ()
     splits_products: bool = False
     channels_last: bool = False
     pads_channels: bool = False
@@ -98,6 +101,7 @@ CPU = Tuning(
     folded_activation=2**21,
     has_ynnpack=True,
     matrix_options=ONLY_ONEDNN if IS_TESTED and has_matrix_units() else (),
+    integer_options=INTEGER_PRODUCTS,
     splits_products=True,
     channels_last=True,
 )
@@ -126,12 +130,18 @@ def tuning_for(device: jax.Device | None = None, *, traced: bool = False) -> Tun
     tuning = dataclasses.replace(CPU if platform == "cpu" else ACCELERATOR, memory=memory)
     if traced or jax.config.values["jax_disable_jit"]:
         return dataclasses.replace(
-            tuning, options=(), folds=False, matrix_options=(), splits_products=False
+            tuning,
+            options=(),
+            folds=False,
+            matrix_options=(),
+            integer_options=(),
+            splits_products=False,
         )
     return dataclasses.replace(
         tuning,
         options=known_options(tuning.options),
         folding_options=known_options(tuning.folding_options),
+        integer_options=known_options(tuning.integer_options),
     )
 
 

@@ -1,7 +1,8 @@
 """`save` and `load`: a network with its weights, its preprocessing and its noise, in one file.
 
 The file is safetensors, with JSON in its header. That describes a bundled network well enough to
-rebuild it. Of any other network only the arrays are kept, since loading never runs a file's code.
+rebuild it, and so it does a quantised model. Of any other network only the arrays are kept, since
+loading never runs a file's code.
 """
 
 import dataclasses
@@ -17,13 +18,12 @@ from smoothjax._cascades.cascade import Cascade
 from smoothjax._checkpoints.rebuilding import (
     check_complete,
     count_outputs,
-    description_of,
     dotted_name,
     is_bundled,
     reading,
     rebuild,
     rebuilds_alike,
-    tensors_of,
+    stored_form,
 )
 from smoothjax._data.classes import Classes, ClassesLike, check_classes, count_logits
 from smoothjax._data.intake import ImageOptions, Intake, in_model_order, intake_of, measured
@@ -39,9 +39,10 @@ from smoothjax._files.formats import (
     write_tensors,
 )
 from smoothjax._noise.base import Noise, check_noise, rebuild_noise
+from smoothjax._quantization.quantized_model import Quantized
 from smoothjax._validation import is_key, warn
 
-_FORMAT = Format("smoothjax checkpoint", 4, {"architecture": str, "settings": dict, "noise": dict})
+_FORMAT = Format("smoothjax checkpoint", 5, {"architecture": str, "settings": dict, "noise": dict})
 # The fields of an `Intake` that are stored, each with the type of its entries if it is a list.
 _INTAKE = {
     "images": None,
@@ -75,24 +76,25 @@ class Checkpoint:
 
 def save(
     path: PathLike,
-    model: nnx.Module | Cascade,
+    model: nnx.Module | Cascade | Quantized,
     noise: Noise,
     *,
     classes: ClassesLike | None = None,
     inputs: ArrayLike | None = None,
 ) -> None:
-    """Writes an NNX network, and the noise it was trained for, as safetensors.
+    """Writes an NNX network or a quantised model, and its noise, as safetensors.
 
     `load` can rebuild a network of `smoothjax.models` from the file alone, also one with a new
     head. For any other network, the file holds only the arrays, and you pass the network to `load`
     as `model`. So it is, with a warning, for one of ours that you changed into something that its
-    constructor cannot build.
+    constructor cannot build. What `quantize` made of any JAX model loads from the file alone.
 
     The file is replaced in one step, so an interruption leaves the old one whole.
 
     Args:
         path: The file to write.
-        model: The network, or a `Cascade` of networks of `smoothjax.models`.
+        model: The network, a `Quantized`, or a `Cascade` of those or of networks of
+            `smoothjax.models`.
         noise: The noise that it was trained for.
         classes: The names of the classes in the order of the logits, or a map from names to labels.
             `smoothjax certify` labels a folder of images by them.
@@ -101,7 +103,7 @@ def save(
             them, it keeps what a loaded `model` already knows.
     """
     check_noise(noise)
-    if type(model) is not Cascade:
+    if type(model) not in (Cascade, Quantized):
         _check_module(model)
     intake = intake_of(model) if inputs is None else measured(in_model_order(model, inputs))
     if classes is not None:
@@ -116,8 +118,9 @@ def save(
     own = not rebuilds_alike(model)
     if own and type(model) is Cascade:
         raise TypeError(
-            "A cascade can be saved only if each stage is a network of `smoothjax.models`, as its "
-            "constructor builds it. Save each by itself, and note the cascade's `margins`."
+            "A cascade can be saved only if each stage is quantised, or is a network of "
+            "`smoothjax.models` as its constructor builds it. Save each by itself, and note the "
+            "cascade's `margins`."
         )
     write_checkpoint(path, model, noise, intake, own=own)
     if own and is_bundled(model):
@@ -137,8 +140,7 @@ def write_checkpoint(
         content = {"architecture": type(model).__name__, "settings": {}, "own": True}
         tensors = {name: to_numpy(leaf) for name, leaf in _named(nnx.state(model)).items()}
     else:
-        content = description_of(model)
-        tensors = tensors_of(model)
+        content, tensors = stored_form(model)
     content["noise"] = describe(noise)
     content["versions"] = versions()
     content["intake"] = {name: getattr(intake, name) for name in _INTAKE if getattr(intake, name)}
@@ -177,6 +179,11 @@ def load(
 
     num_logits = None
     if model is not None:
+        if content["architecture"] == "Quantized" and not content.get("own"):
+            raise ValueError(
+                f"{path} holds a whole quantised model. Open it by itself, with `load(path)` or "
+                f"`--model {path}`."
+            )
         model = _filled(model, tensors, path)
     elif content.get("own"):
         raise ValueError(

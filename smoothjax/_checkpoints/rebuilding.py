@@ -1,7 +1,7 @@
 """From a bundled network to settings and tensors, and back.
 
 A network remembers the arguments of its constructor, but it may have been changed since: given a
-new head, say. So `description_of` reads what it can from the network as it is now, and
+new head, say. So `stored_form` reads what it can from the network as it is now, and
 `rebuilds_alike` then checks that a network built from that description computes the same.
 """
 
@@ -17,6 +17,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from smoothjax._cascades.cascade import Cascade
+from smoothjax._checkpoints.of_quantized import flatten_quantized, rebuild_quantized
 from smoothjax._files.atomic import PathLike
 from smoothjax._files.formats import check_tensors
 from smoothjax._networks.bandnet import BandNet
@@ -27,6 +28,7 @@ from smoothjax._networks.mlp import MLP
 from smoothjax._networks.network import Network, plain_setting, variables
 from smoothjax._networks.resnet import ResNet
 from smoothjax._networks.vit import ViT
+from smoothjax._quantization.quantized_model import Quantized
 
 Description = dict[str, Any]  # An "architecture" and its "settings", as the file has them.
 Tensors = dict[str, Any]
@@ -46,22 +48,20 @@ def is_bundled(model: object) -> bool:
     return type(model) in _ARCHITECTURES.values()
 
 
-def description_of(model: Any) -> Description:
-    """That of a bundled network, or of a cascade of them."""
-    if type(model) is not Cascade:
-        return {"architecture": type(model).__name__, "settings": _present_settings(model)}
-    stages = [description_of(stage) for stage in model.models]
-    return {"architecture": "Cascade", "settings": {"stages": stages, "average": model.average}}
-
-
-def tensors_of(model: Any) -> Tensors:
-    """The arrays that go with `description_of(model)`."""
-    if type(model) is not Cascade:
-        return {name: variable[...] for name, variable in variables(model).items()}
-    tensors = {"margins": model.margins}
-    for number, stage in enumerate(model.models):
-        tensors |= {f"{number}.{name}": tensor for name, tensor in tensors_of(stage).items()}
-    return tensors
+def stored_form(model: Any) -> tuple[Description, Tensors]:
+    """What a file holds of a bundled network, of a quantised model, or of a cascade of them."""
+    if type(model) is Quantized:
+        settings, tensors = flatten_quantized(model)
+    elif type(model) is Cascade:
+        settings = {"stages": [], "average": model.average}
+        tensors = {"margins": model.margins}
+        for number, (description, own) in enumerate(map(stored_form, model.models)):
+            settings["stages"].append(description)
+            tensors |= {f"{number}.{name}": tensor for name, tensor in own.items()}
+    else:
+        settings = _present_settings(model)
+        tensors = {name: variable[...] for name, variable in variables(model).items()}
+    return {"architecture": type(model).__name__, "settings": settings}, tensors
 
 
 def rebuilds_alike(model: Any) -> bool:
@@ -69,9 +69,9 @@ def rebuilds_alike(model: Any) -> bool:
     if type(model) is Cascade:
         return all(map(rebuilds_alike, model.models))
     if not is_bundled(model):
-        return False
+        return type(model) is Quantized
     try:
-        rebuilt = rebuild(description_of(model), tensors_of(model), "the model")
+        rebuilt = rebuild(*stored_form(model), "the model")
         return str(_traced(rebuilt)) == str(_traced(model))
     except _MISFITS:
         return False
@@ -81,6 +81,8 @@ def count_outputs(model: Any) -> int | None:
     """The logits that a bundled network or a cascade now gives. None if it cannot be told."""
     if type(model) is Cascade:
         return count_outputs(model.models[0])
+    if type(model) is Quantized:
+        return model._program.output.shape[-1]
     if not is_bundled(model):
         return None
     try:
@@ -91,14 +93,21 @@ def count_outputs(model: Any) -> int | None:
 
 def rebuild(
     description: Description, tensors: Tensors, path: PathLike, dtype: DTypeLike | None = None
-) -> Network | Cascade:
+) -> Network | Cascade | Quantized:
     """The described model with these weights, in evaluation mode. Errors blame `path`."""
     if description["architecture"] == "Cascade":
         return _rebuild_cascade(description["settings"], tensors, path, dtype)
+    if description["architecture"] == "Quantized":
+        return _rebuild_quantized(description["settings"], tensors, path, dtype)
     architecture = _ARCHITECTURES.get(description["architecture"])
     if architecture is None:
         raise ValueError(
             f"{path} holds a {description['architecture']}. Upgrade smoothjax to read it."
+        )
+    if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
+        raise ValueError(
+            f"`dtype` must be a type of float, not {jnp.dtype(dtype).name}. For int8, pass the "
+            "loaded model to `quantize`."
         )
     settings = dict(description["settings"])
     if architecture is FastNet:
@@ -189,6 +198,19 @@ def _rebuild_cascade(
             for number, stage in enumerate(settings["stages"])
         ]
         return Cascade(stages, tensors["margins"], average=bool(settings["average"]))
+
+
+def _rebuild_quantized(
+    settings: dict[str, Any], tensors: Tensors, path: PathLike, dtype: DTypeLike | None
+) -> Quantized:
+    with reading("settings", path):
+        model = rebuild_quantized(settings, tensors)
+    if dtype is not None and jnp.dtype(dtype).name != model.dtype:
+        raise ValueError(
+            f"{path} holds a model that was quantised to {model.dtype}, which takes no other "
+            "`dtype`. Leave that out, or start from the original."
+        )
+    return model
 
 
 def _under(prefix: str, tensors: Tensors) -> Tensors:

@@ -127,11 +127,6 @@ _NOISE_OPTIONS = [
 ]
 _OTHER_OPTIONS = [
     click.option(
-        "--dtype",
-        type=click.Choice(["float32", "bfloat16"]),
-        help="The type that a bundled network multiplies in. A certificate is for that model.",
-    ),
-    click.option(
         "--seed",
         type=click.IntRange(0, 2**32 - 1),
         default=0,
@@ -142,7 +137,7 @@ _OTHER_OPTIONS = [
 
 
 def shared_options(command: Callable) -> Callable:
-    """Gives a command the data, the noise, the type of the arithmetic and the seed."""
+    """Gives a command the data, the noise and the seed."""
     # Decorators apply from the bottom up, so this keeps their order in `--help`.
     for option in reversed([*_DATA_OPTIONS, *_NOISE_OPTIONS, *_OTHER_OPTIONS]):
         command = option(command)

@@ -19,6 +19,7 @@ from smoothjax import models
 from smoothjax._cascades.cascade import Cascade
 from smoothjax._cli import options, sources
 from smoothjax._cli.options import COUNT, FILE
+from smoothjax._cli.quantizing import quantized_for
 from smoothjax._cli.sources import Source, arrange_for, is_channels_first, note_channels_first
 from smoothjax._data.classes import SORTED
 from smoothjax._data.intake import intake_of
@@ -27,9 +28,12 @@ from smoothjax._hub.classifier import Classifier, from_transformers
 from smoothjax._hub.repository import is_hub_name
 from smoothjax._noise.base import Noise
 from smoothjax._program.foreign import is_torch_module
+from smoothjax._quantization.quantize import DTYPES
+from smoothjax._quantization.quantized_model import Quantized
 from smoothjax._runs.inputs import check_shard
 from smoothjax._runs.settings import settings_path
 from smoothjax._torch.model import from_torch
+from smoothjax._voters.composite import parts_of
 from smoothjax.datasets._folder import classes_with_litter
 from smoothjax.models._shipped import SHIPPED
 
@@ -43,8 +47,11 @@ _FILE_ENDINGS = (".bin", ".ckpt", ".onnx", ".pt", ".pth", ".py", ".safetensors")
 
 
 class _Opened(NamedTuple):
+    """A model and its noise, and whether the model already multiplies in the type of --dtype."""
+
     model: Any
     noise: Noise
+    has_dtype: bool = False
 
 
 def _shard(text: str) -> tuple[int, int]:
@@ -75,6 +82,12 @@ _MODEL_OPTIONS: list[Callable] = [
     ),
     click.option(
         "--average", is_flag=True, help="Each stage averages its logits with the earlier."
+    ),
+    click.option(
+        "--dtype",
+        type=click.Choice(["float32", *DTYPES]),
+        help="The type to multiply in: int8 suits a CPU, and bfloat16 a GPU. That makes another "
+        "model, and the certificates are for it.",
     ),
     click.option("--revision", help="The branch, tag or commit of a model on Hugging Face."),
     click.option("--checkpoint", type=FILE, help="Weights from `smoothjax train --model`."),
@@ -126,18 +139,23 @@ def prepare(
     source = options.take_source(passed_on)
     noise_options = options.take_noise_options(passed_on)
 
-    first, noise = _open_model(
-        model, noise_options, dtype=dtype, revision=revision, checkpoint=checkpoint
-    )
-    later = [_open_model(name, noise_options, dtype=dtype, noise=noise).model for name in then]
+    opened = [
+        _open_model(model, noise_options, dtype=dtype, revision=revision, checkpoint=checkpoint)
+    ]
+    first = opened[0].model
+    noise = opened[0].noise
+    opened += [_open_model(name, noise_options, dtype=dtype, noise=noise) for name in then]
     knows_layout = not sources.is_factory(model) or isinstance(first, Classifier)
     inputs, labels = _read_data(source, first, noise, knows_layout=knows_layout, out=out)
     if source.as_is:
         _accept_any_inputs(first)
-    stages = _as_jax_models([first, *later], inputs, labels)
+    stages = _as_jax_models([each.model for each in opened], inputs, labels)
+    whole = Cascade(stages, margins, average=average) if margins else stages[0]
+    if dtype in DTYPES and not all(each.has_dtype for each in opened):
+        whole = quantized_for(out, whole, inputs, labels, noise, str(dtype))
     return passed_on | {
         "key": jax.random.key(seed),
-        "model": Cascade(stages, margins, average=average) if margins else stages[0],
+        "model": whole,
         "inputs": inputs,
         "labels": labels,
         "noise": noise,
@@ -166,8 +184,6 @@ def _open_model(
         raise click.UsageError("--checkpoint needs --model module:factory.")
     if revision is not None and not on_hub:
         raise click.UsageError("--revision needs the name of a model on Hugging Face as --model.")
-    if dtype is not None and (is_transformers or is_factory):
-        raise click.UsageError(f"--dtype is for checkpoints of the bundled networks, not {name}.")
 
     if is_transformers:
         noise = noise or options.make_noise(noise_options)  # A mistake shows before the download.
@@ -178,22 +194,26 @@ def _open_model(
 
     if checkpoint is None:
         blank = None
-        stored_noise = _noise_of_bundled(name, path)
+        stored = _whole_checkpoint(name, path)
     else:
         path = checkpoint
         blank = _blank_network(name)
-        stored_noise = models.load(path, model=blank).noise
-    noise = noise or options.make_noise(noise_options, stored_noise)
+        stored = models.load(path, model=blank)
+    noise = noise or options.make_noise(noise_options, stored.noise)
+    # A bundled network has a setting for two of the types. A quantised model has one type for good.
+    is_quantized = all(isinstance(part, Quantized) for part in parts_of(stored.model))
+    has_dtype = is_quantized or (blank is None and dtype in ("float32", "bfloat16"))
     # The options build on the stored noise. Loading again with the result warns if the two differ.
-    return _Opened(models.load(path, noise=noise, model=blank, dtype=dtype).model, noise)
+    loaded = models.load(path, noise=noise, model=blank, dtype=dtype if has_dtype else None)
+    return _Opened(loaded.model, noise, has_dtype)
 
 
-def _noise_of_bundled(name: str, path: Path) -> Noise | None:
-    """The noise in a checkpoint of a bundled network. Any other file gets advice."""
+def _whole_checkpoint(name: str, path: Path) -> models.Checkpoint:
+    """One that opens without the user's code. Any other file gets advice."""
     if not path.exists():
         raise ValueError(f"There is no file {name}. {_WHAT_MODEL_TAKES}")
     try:
-        return models.load(path).noise
+        return models.load(path)
     except ValueError:
         _check_is_checkpoint(path)
         raise

@@ -32,6 +32,7 @@ from smoothjax._data.items import INPUT_NAMES, has_items, named_field
 from smoothjax._data.loaders import is_loader
 from smoothjax._devices.hosts import to_numpy
 from smoothjax._noise.base import Noise
+from smoothjax._quantization.quantized_model import Quantized
 from smoothjax.datasets._images import Images
 from smoothjax.datasets._labels import label_cells
 from smoothjax.datasets._npz import read_npz
@@ -276,6 +277,8 @@ def arrange_for(network: Any, source: Source, inputs: Inputs) -> Inputs:
     if len(shape) != 3:
         return inputs
     settings: dict[str, Any] = dict(getattr(network, "settings", intake_of(network).images))
+    if isinstance(network, Quantized):
+        settings = {"input_shape": network.input_shape}
     if "input_shape" not in settings:  # It takes images of any size, with their channels last.
         channels = settings.get("channels", 3)
         if shape[0] == channels and shape[2] != channels:

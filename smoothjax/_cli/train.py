@@ -27,6 +27,7 @@ from smoothjax._files.locks import locked
 from smoothjax._networks.fastnet import FastNet
 from smoothjax._noise.base import Noise
 from smoothjax._program.foreign import is_torch_module
+from smoothjax._quantization.quantized_model import Quantized
 from smoothjax._training.adversarial import catrs_loss, smoothmix_loss
 from smoothjax._training.attack import attack
 from smoothjax._training.augment import crop_and_flip
@@ -35,6 +36,7 @@ from smoothjax._training.losses import consistency_loss, gaussian_loss, macer_lo
 from smoothjax._training.state import stored_version
 from smoothjax._training.target import Target
 from smoothjax._validation import Numbers
+from smoothjax._voters.composite import parts_of
 
 _LOSSES: dict[str, Callable | None] = {
     "default": None,
@@ -83,6 +85,11 @@ _LOSSES: dict[str, Callable | None] = {
 @click.option("--num-samples", type=COUNT, help="Noisy copies of each input, if not 4 or 2.")
 @click.option("--batch-size", type=COUNT, help="Inputs in a step.")
 @click.option("--learning-rate", type=float, help="The peak of the optimiser's schedule.")
+@click.option(
+    "--dtype",
+    type=click.Choice(["float32", "bfloat16"]),
+    help="The type that a bundled network multiplies in.",
+)
 @click.option("--teacher", help="A checkpoint or a shipped model, whose answers are to be learned.")
 @click.option("--random-crop", type=COUNT, metavar="PIXELS", help="Move images up to this far.")
 @click.option("--flip", is_flag=True, help="Mirror half of the images.")
@@ -246,6 +253,8 @@ def _starting_point(name: str, dtype: str | None) -> Checkpoint:
     if not path.is_file():
         raise ValueError(f"--model {name} is no file, no shipped model, and not module:factory.")
     start = load(path, dtype=dtype)
+    if isinstance(parts_of(start.model)[-1], Quantized):
+        raise ValueError(f"{name} is quantised, so it cannot be trained. Train its original.")
     if not isinstance(start.model, Cascade):
         return start
     sources.note(name, "it is a cascade, so its last stage is trained")

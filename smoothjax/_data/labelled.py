@@ -105,7 +105,7 @@ class Examples:
                     "`labels` can be None only for a data set or a loader that holds them. Pass "
                     "the labels, or unpack what `image_folder` returns: `*folder`."
                 )
-            elif not _is_on_demand(inputs):
+            elif not is_on_demand(inputs):
                 inputs = to_numpy(inputs)
 
             are_pixels = inputs.dtype == np.uint8 and bool(inputs.shape)
@@ -203,7 +203,7 @@ def _check_values(inputs: np.ndarray) -> None:
         raise ValueError("`inputs` holds NaN or infinity. Fill in or drop those rows.")
 
 
-def _is_on_demand(inputs: object) -> bool:
+def is_on_demand(inputs: object) -> bool:
     """Whether it is an array that is read piece by piece, such as a folder of images."""
     if hasattr(inputs, "__dlpack__") or hasattr(inputs, "iloc"):  # A tensor, or pandas' Series.
         return False

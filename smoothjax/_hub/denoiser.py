@@ -6,7 +6,6 @@ noise matches sigma, scale the noisy image as that step would, and subtract the 
 
 import contextlib
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -20,18 +19,16 @@ from jax.typing import DTypeLike
 from smoothjax._data.intake import PIXELS
 from smoothjax._files.atomic import PathLike
 from smoothjax._files.formats import read_tensors
-from smoothjax._guards.demands import demand
+from smoothjax._guards.demands import SigmaDemand, demand
 from smoothjax._hub.porting import check_dtype, check_implemented, check_known, fill, renamer
 from smoothjax._hub.repository import Repository, read_config
 from smoothjax._networks.network import check_pixels
 from smoothjax._networks.unet import UNet, UNetConfig
-from smoothjax._noise.base import Noise
 from smoothjax._noise.gaussian import Gaussian
 from smoothjax._validation import check_positive, is_traced
 
 Predictor = Callable[[jax.Array, jax.Array], jax.Array]
 
-_TOLERANCE = 0.02  # Of sigma. Neighbouring timesteps differ by about 1%.
 _SCHEDULER: dict[str, list] = {
     "_class_name": ["DDPMScheduler", "DDIMScheduler"],
     "beta_schedule": ["linear", "scaled_linear", "squaredcos_cap_v2"],
@@ -104,7 +101,7 @@ class Denoiser(nnx.Module):
             )
         check_pixels(noisy)
         if self.sigma is not None:
-            demand(functools.partial(_check_sigma, self.sigma))
+            demand(SigmaDemand(float(self.sigma)))
         centred = 2 * noisy - 1
         channels = noisy.shape[-1]
         timesteps = jnp.full(len(noisy), self.timestep, jnp.int32)
@@ -118,19 +115,6 @@ class Denoiser(nnx.Module):
         noise = noise[..., :channels].astype(centred.dtype)
         denoised = centred - math.sqrt(1 / self._signal - 1) * noise
         return (jnp.clip(denoised, -1, 1) + 1) / 2
-
-
-def _check_sigma(sigma: float, noise: Noise) -> None:
-    if is_traced(noise.scale_as_given):
-        return
-    deviations = np.asarray(noise.scale_as_given, float) * noise.deviation_in_scales
-    typical = np.sqrt(np.mean(deviations**2))
-    if not noise.norm or abs(typical / sigma - 1) > _TOLERANCE:
-        raise ValueError(
-            f"The denoiser is for sigma {sigma:g}, but the noise is {noise}, so accuracy would "
-            "suffer. Build it with `pretrained_denoiser(name, sigma)` for this noise. If the "
-            "difference is meant, set `denoiser.sigma = None`."
-        )
 
 
 def pretrained_denoiser(

@@ -52,7 +52,7 @@ def ask(
         model=job.voter,
         noise=noise,
     )
-    return _run_in_slices(job, batch, progress, on_slice)
+    return run_in_slices(job, batch, progress, on_slice)
 
 
 def make_batch(
@@ -67,9 +67,13 @@ def make_batch(
     return Batch(array, context, keys)
 
 
-def _run_in_slices(
-    job: Job[Answer], batch: Batch, progress: bool, on_slice: Callable[[float], None]
+def run_in_slices(
+    job: Job[Answer],
+    batch: Batch,
+    progress: bool = False,
+    on_slice: Callable[[float], None] = lambda _: None,
 ) -> Answer:
+    """Runs a job from Python, to its end."""
     size = len(batch.inputs)
     each = int(job.question.stretches.ends[-1])
     driver = Driver(job, Slots(batch, first_state(job, size, size)))

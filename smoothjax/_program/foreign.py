@@ -33,11 +33,13 @@ class Foreign(abc.ABC):
         largest_weight: The entries of its largest array of weights.
         float_bits: The bits of the narrowest floats that it computes in, or None if that cannot be
             seen.
+        precision: The name of the narrowest type that it computes in, for logs, or None likewise.
     """
 
     activation: int
     largest_weight: int
     float_bits: int | None
+    precision: str | None = None
 
     @abc.abstractmethod
     def fingerprint(self) -> bytes:

@@ -28,7 +28,7 @@ BodyCall = Callable[..., list[jax.Array]]  # From the inputs of a body to its re
 
 def run_program(program: Program, rows: jax.Array, context: Context = None) -> jax.Array:
     """The program's output for a batch of rows."""
-    (output,) = _run_body(program, program.body, rows, *jax.tree.leaves(context))
+    (output,) = run_body(program, program.body, rows, *jax.tree.leaves(context))
     return output
 
 
@@ -55,7 +55,7 @@ def compute_values(
         if all(is_known(values, operand) for operand in step.operands):
             operands = [fetch(values, operand) for operand in step.operands]
             with _attributed_to(step):
-                outputs = _run_step(program, step, operands)
+                outputs = run_step(program, step, operands)
             values.update(zip(step.outputs, outputs, strict=True))
     return values
 
@@ -82,13 +82,15 @@ def apply_step(step: Step, *operands: jax.Array) -> Arrays:
     return results if primitive.multiple_results else [results]
 
 
-def _run_body(program: Program, body: Body, *arguments: jax.Array) -> list[jax.Array]:
+def run_body(program: Program, body: Body, *arguments: jax.Array) -> list[jax.Array]:
+    """The results of one of the program's bodies."""
     values = compute_values(program, dict(zip(body.inputs, arguments, strict=True)), body=body)
     return [fetch(values, result) for result in body.results]
 
 
-def _run_step(program: Program, step: Step, operands: list[jax.Array]) -> Arrays:
-    bodies = [functools.partial(_run_body, program, body) for body in step.bodies]
+def run_step(program: Program, step: Step, operands: list[jax.Array]) -> Arrays:
+    """The outputs of any step of the program."""
+    bodies = [functools.partial(run_body, program, body) for body in step.bodies]
     match step.kind:
         case Kind.SCAN:
             return _scan(step, bodies[0], operands)

@@ -96,6 +96,7 @@ class Window(NamedTuple):
     """The window of a pooling, with an entry for each axis of its operand."""
 
     sizes: tuple[int, ...]
+    strides: tuple[int, ...]
     padding: Padding
     is_dilated: bool
 
@@ -103,7 +104,9 @@ class Window(NamedTuple):
 def window_of(step: Step) -> Window:
     params = step.params
     dilations = (*params["base_dilation"], *params["window_dilation"])
-    return Window(params["window_dimensions"], params["padding"], any(n != 1 for n in dilations))
+    is_dilated = any(n != 1 for n in dilations)
+    sizes = params["window_dimensions"]
+    return Window(sizes, params["window_strides"], params["padding"], is_dilated)
 
 
 def terms_of(step: Step) -> int:
@@ -119,6 +122,54 @@ def is_dense_layer(step: Step) -> bool:
     left, right = step.operand_types
     summed, paired = step.params["dimension_numbers"]
     return summed == ((left.ndim - 1,), (0,)) and paired == ((), ()) and right.ndim == 2
+
+
+def summed_axes(step: Step) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The axes of each operand that a `DOT` sums over."""
+    (left, right), _ = step.params["dimension_numbers"]
+    return tuple(left), tuple(right)
+
+
+def pairs_axes(step: Step) -> bool:
+    """Whether a `DOT` is a stack of products, as in attention."""
+    _, (left, _) = step.params["dimension_numbers"]
+    return len(left) > 0
+
+
+def dot_into(step: Step, left: jax.Array, right: jax.Array, sum_type: DTypeLike) -> jax.Array:
+    """A `DOT` of operands that may have another type than it was traced with."""
+    numbers = step.params["dimension_numbers"]
+    return jax.lax.dot_general(left, right, numbers, preferred_element_type=sum_type)
+
+
+def is_squashing(step: Step) -> bool:
+    """Whether it turns every number into one from -1 to 1."""
+    return step.signature.name in ("logistic", "tanh", "erf")
+
+
+def only_copies(step: Step) -> bool:
+    """Whether each entry of its output is one of its operands' entries, or that one's negative."""
+    kinds = (Kind.RESHAPE, Kind.SQUEEZE, Kind.TRANSPOSE, Kind.SLICE, Kind.CONCATENATE, Kind.NEGATE)
+    names = ("abs", "broadcast_in_dim", "pad", "rev", "select_n", "split", "stack", "tile")
+    return step.kind in (*kinds, Kind.BARRIER) or step.signature.name in names
+
+
+def changes_nothing(step: Step) -> bool:
+    """Whether each output is its own operand, with at most another name, place or gradient."""
+    is_marker = step.signature.name in ("copy", "name", "stop_gradient")
+    return is_marker or step.kind in (Kind.PLACEMENT, Kind.TRANSFER)
+
+
+def turns_of(step: Step) -> range:
+    """The slices of a `SCAN`, in the order in which it takes them."""
+    turns = range(step.params["length"])
+    return turns[::-1] if step.params["reverse"] else turns
+
+
+def portable_branch(step: Step) -> int | None:
+    """The number of the default branch, if a `COND` chooses by the platform and has one."""
+    platforms = step.params.get("branches_platforms") or ()
+    return platforms.index(None) if None in platforms else None
 
 
 def permutes_first(step: Step) -> bool:

@@ -52,6 +52,7 @@ def report(
     ceiling, which is the most that its samples can certify. It warns if the runs are of different
     data sets or cover different inputs, or have too few samples for a radius.
 
+    A run whose model multiplied in another type than float32 has that after its name, as `(int8)`.
     An `Estimate` is marked as one, and always has its standard errors below it. A radius that too
     few of its inputs reached is blank, and a warning names the budget that it needs.
 
@@ -105,10 +106,8 @@ def report(
     )
     blocks = [_rows(block, columns, baseline) for block in by_sigma(entries)]
     if envelope and group:
-        rows = [_envelope_row(own, columns, method) for method, own in by_method(entries).items()]
-        blocks.append(
-            sorted(rows, key=lambda row: row.method.removesuffix(ESTIMATE_MARK) != baseline)
-        )
+        methods = sorted(by_method(entries).items(), key=lambda pair: pair[0] != baseline)
+        blocks.append([_envelope_row(own, columns, method) for method, own in methods])
     elif envelope:
         blocks[0].append(_envelope_row(entries, columns, method=""))
     if group:
@@ -260,6 +259,7 @@ def _row(entry: Entry, columns: _Columns, base: Entry | None) -> Row:
         ranked = list(map(_with_difference, ranked, differences, errors))
     task = entry.results[0].task
     suffix = f" ({task})" if task else ""
+    suffix += _precision_mark([entry])
     if entry.is_estimate:
         suffix += ESTIMATE_MARK
     return Row(
@@ -270,16 +270,24 @@ def _row(entry: Entry, columns: _Columns, base: Entry | None) -> Row:
     )
 
 
+def _precision_mark(entries: list[Entry]) -> str:
+    """Such as ` (int8)`. Float32 is what a reader expects, and needs none."""
+    precisions = {result.precision for result in all_results(entries) if result.precision}
+    return "" if precisions <= {"float32"} else f" ({', '.join(sorted(precisions))})"
+
+
 def _envelope_row(entries: list[Entry], columns: _Columns, method: str) -> Row:
     assert columns.radii is not None
     blanks = [Cell("")] * (len(columns.unranked) + 1)  # An envelope has no ACR either.
     shares = figures.best_accuracy(entries, columns.radii)
     cells = [_cell(100 * share, _PERCENT_DIGITS) for share in shares]
+    mark = _precision_mark(entries)
     if not any(entry.is_estimate for entry in entries):
-        return Row(ENVELOPE, blanks + cells, method)
+        return Row(ENVELOPE + mark, blanks + cells, method + mark)
     errors = figures.errors_of_best(entries, columns.radii)
     cells = list(map(_with_own_error, cells, 100 * errors))
-    return Row(ENVELOPE + ESTIMATE_MARK, blanks + cells, method + ESTIMATE_MARK)
+    mark += ESTIMATE_MARK
+    return Row(ENVELOPE + mark, blanks + cells, method + mark)
 
 
 def _name(entry: Entry) -> str:

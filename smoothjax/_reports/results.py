@@ -67,6 +67,11 @@ class Result(abc.ABC):
     def __len__(self) -> int:
         return len(self.index)
 
+    @property
+    def precision(self) -> str | None:
+        """The narrowest type that the model multiplied in, if its settings say."""
+        return None if self.settings is None else self.settings.precision
+
     # Each input's contribution to a figure. It has a meaning only if that figure was measured.
 
     @abc.abstractmethod

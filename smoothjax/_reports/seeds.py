@@ -34,6 +34,8 @@ def check_comparable_seeds(method: str, seeds: list[Result]) -> None:
         if problem:
             _refuse_seeds(method, first, seed, f"{problem}. {_RENAME}")
 
+    _check_same_precision(method, seeds)
+
     # Of published logs, only the radii show that they took different numbers of samples.
     lowest = min(seeds, key=lambda seed: seed.ceiling)
     for seed in seeds:
@@ -54,6 +56,22 @@ def check_distinct_seeds(method: str, seeds: list[Result]) -> None:
             f"{one.name} and {other.name} certify the same model with two keys. As seeds of "
             f"{method}, they show how the noise varies, and not how training does."
         )
+
+
+def _check_same_precision(method: str, seeds: list[Result]) -> None:
+    """A log that does not record its precision may stand only beside those in float32."""
+    precisions = [seed.precision or "float32" for seed in seeds]
+    for seed, precision in zip(seeds, precisions, strict=True):
+        if precision == precisions[0]:
+            continue
+        if seed.precision and seeds[0].precision:
+            problem = f"their precisions differ: {precisions[0]} and {precision}. {_RENAME}"
+        else:
+            problem = (
+                f"one ran in {seed.precision or seeds[0].precision}, and the other's log does not "
+                "say. Repeat the call that made it, which adds its precision."
+            )
+        _refuse_seeds(method, seeds[0], seed, problem)
 
 
 def _other_procedure(first: Result, seed: Result) -> str:

@@ -22,6 +22,7 @@ from smoothjax._devices.layout import mover
 from smoothjax._guards.rows import Rows
 from smoothjax._program.fingerprint import fingerprints
 from smoothjax._program.modules import Model, evaluation_copy
+from smoothjax._program.narrowest import precision_of
 from smoothjax._program.tracing import trace_model
 from smoothjax._runs.inputs import Data
 from smoothjax._runs.run import Run
@@ -87,7 +88,8 @@ def describe_model(model: Model, job: Job, data: Data, chosen: np.ndarray) -> di
         [int(leader), float(f"{top:.4g}"), float(f"{second:.4g}")]
         for leader, (top, second) in zip(*leaders, strict=True)
     ]
-    return digests | {"logits": logits.tolist(), "behaviour": behaviour}
+    precision = precision_of(job.voter.programs)
+    return digests | {"precision": precision, "logits": logits.tolist(), "behaviour": behaviour}
 
 
 def contradiction(job: Job, data: Data, run: Run) -> str:

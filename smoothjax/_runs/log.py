@@ -156,7 +156,8 @@ def _rewrite(path: Path, rows: Run, stored_settings: Mapping[str, Any]) -> None:
     write_atomically(path, _text(rows))
     # A log without behaviour gets ours, now that its votes have been checked.
     kept = stored_settings if stored_settings.get("behaviour") else rows.settings
-    write_settings(path, Settings.of(kept))
+    precision = kept.get("precision") or rows.settings["precision"]
+    write_settings(path, Settings.of({**kept, "precision": precision}))
 
 
 def _text(run: Run) -> bytes:

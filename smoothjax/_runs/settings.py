@@ -20,7 +20,8 @@ from smoothjax._files.formats import Format, describe_seed, differences
 from smoothjax._guards.rounding import gap
 
 STATISTICS = ("num_samples", "alpha", "bound", "stop", "top_k")  # What is done with the votes.
-_MAY_DIFFER = ("ceiling", "operations", "logits", "behaviour", "versions")  # For the same run.
+# In two records of the same run. `changes` compares most of them in other ways.
+_MAY_DIFFER = ("ceiling", "operations", "precision", "logits", "behaviour", "versions")
 _STORED_IF_SET = ("top_k", "shard")
 _TRACERS = ("smoothjax", "jax", "flax")  # The packages that decide a model's operations.
 BEHAVIOUR_ROWS = 128
@@ -61,6 +62,7 @@ class Settings(Options):
     labels: str
     weights: str
     operations: str
+    precision: str | None = None
     logits: list
     behaviour: list = dataclasses.field(default_factory=list)
     versions: dict
@@ -112,6 +114,8 @@ class Settings(Options):
         # Another release may trace the same model into other operations.
         if not differences(self.versions, new.versions, _TRACERS):
             names.append("operations")
+        if self.precision and new.precision:  # Logs before version 5 have none.
+            names.insert(0, "precision")
         if found := differences(self._comparable(), new._comparable(), names):
             return found
         if not _same_logits(np.array(self.logits), np.array(new.logits)):
@@ -139,7 +143,7 @@ REQUIRED_SETTINGS: dict[str, Any] = {
     for field in dataclasses.fields(Settings)
     if field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
 }
-RUN_FORMAT = Format("smoothjax run", 4, REQUIRED_SETTINGS)
+RUN_FORMAT = Format("smoothjax run", 5, REQUIRED_SETTINGS)
 
 
 def settings_path(log: Path) -> Path:
@@ -181,10 +185,15 @@ def _validity(settings: Settings) -> dict[str, bool]:
         "alpha": 0 < settings.alpha < 1 or is_exact,
         "top_k": settings.top_k is None or settings.top_k in range(1, 10**6),
         "bound": settings.bound in ("one_vs_rest", "runner_up"),
+        "precision": settings.precision is None or _is_name(settings.precision),
         "stop": settings.stop is None or _is_rule(settings.stop),
         "shard": settings.shard is None or _is_shard(settings.shard),
         "behaviour": settings.behaviour == [] or _is_behaviour(settings.behaviour),
     }
+
+
+def _is_name(value: object) -> bool:
+    return isinstance(value, str) and value.isidentifier()
 
 
 def _is_rule(stop: dict) -> bool:

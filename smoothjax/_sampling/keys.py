@@ -36,6 +36,7 @@ class Phase(enum.IntEnum):
     AUDIT = 9
     SHARES = 10
     COIN = 11
+    QUANTIZE = 12
 
 
 def seed_words(key: jax.Array) -> jax.Array:

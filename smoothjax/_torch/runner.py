@@ -42,6 +42,7 @@ class Runner(Foreign):
     activation: int = 0
     largest_weight: int = 0
     float_bits: int | None = None
+    precision: str | None = None
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Runner) and self._identity() == other._identity()

@@ -138,6 +138,7 @@ def _try(runner: Runner, batch: jax.Array, context: Context, fill: int) -> Plann
         runner,
         writes_buffers=writes,
         float_bits=_float_bits(runner, meter, scripted),
+        precision=_precision(module, meter, scripted),
         activation=activation,
         largest_weight=max((weight.numel() for weight in module.parameters()), default=0),
     )
@@ -146,7 +147,7 @@ def _try(runner: Runner, batch: jax.Array, context: Context, fill: int) -> Plann
 
 def _float_bits(runner: Runner, meter: "_Meter", scripted: bool) -> int | None:
     """TorchScript and subclasses of tensors hide their types, and a setting may narrow products."""
-    if min(meter.bits, torch.finfo(runner.dtype).bits) < 32:
+    if any(dtype.itemsize < 4 for dtype in (runner.dtype, *meter.floats)):
         return 16
     onednn = torch.backends.mkldnn
     precisions = {setting.fp32_precision for setting in (onednn.matmul, onednn.conv, onednn.rnn)}
@@ -156,12 +157,22 @@ def _float_bits(runner: Runner, meter: "_Meter", scripted: bool) -> int | None:
     return 32
 
 
+def _precision(module: torch.nn.Module, meter: "_Meter", scripted: bool) -> str | None:
+    """PyTorch's quantised layers keep their integers to themselves, so their classes must tell."""
+    if any("quantized" in type(layer).__module__.split(".") for layer in module.modules()):
+        return "int8"
+    if scripted or meter.hidden or not meter.floats:
+        return None
+    narrowest = min(meter.floats, key=lambda dtype: (dtype.itemsize, str(dtype)))
+    return str(narrowest).removeprefix("torch.")
+
+
 class _Meter(torch.overrides.TorchFunctionMode):
     """Watches what a module computes.
 
     Attributes:
         largest: The size of the largest tensor, except those made from weights alone.
-        bits: The size of the narrowest floats.
+        floats: The types of the floats.
         hidden: Whether a subclass of tensors took part.
     """
 
@@ -171,7 +182,7 @@ class _Meter(torch.overrides.TorchFunctionMode):
         # An entry goes when its tensor does, since another tensor may then get the same id.
         self.weights = weakref.WeakValueDictionary({id(tensor): tensor for tensor in tensors})
         self.largest = 0
-        self.bits = 32
+        self.floats: set[torch.dtype] = set()
         self.hidden = False
 
     def __torch_function__(
@@ -181,7 +192,7 @@ class _Meter(torch.overrides.TorchFunctionMode):
         result = function(*args, **kwargs)
         for tensor in _tensors([args, result]):
             if tensor.is_floating_point():
-                self.bits = min(self.bits, 8 * tensor.element_size())
+                self.floats.add(tensor.dtype)
             if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
                 self.hidden = True
 

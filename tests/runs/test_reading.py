@@ -180,7 +180,7 @@ def test_a_log_of_format_1_resumes_whole_in_the_newest_format(ours):
     expected.loc[2, "time"] = found["time"][2]
     pd.testing.assert_frame_equal(found[expected.columns], expected)
     assert found["votes"].tolist() == ["unknown", "unknown", "0=24 1=476"]
-    assert sj.read_run(ours).settings["format_version"] == 4
+    assert sj.read_run(ours).settings["format_version"] == 5
 
 
 @pytest.mark.parametrize("cut", [2, 5, 20])
@@ -256,7 +256,7 @@ def test_a_redefined_family_counts_only_if_it_gives_the_radii_of_the_run(ours):
 
 def test_a_newer_format_asks_for_an_upgrade(ours):
     path = ours.with_name("run-v1.tsv.json")
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 5}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 6}))
     with pytest.raises(ValueError, match="Upgrade"):
         sj.read_run(ours)
 

@@ -12,6 +12,11 @@ _YNNPACK_TAKES = "xla_cpu_experimental_ynn_fusion_type"
 # Leaves only dense products to YNNPACK. Its convolutions take up to twice as long as Eigen's, and
 # its reductions have the faults in `extremes` and `bfloat16`.
 NO_YNNPACK = (_YNNPACK_TAKES, "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT")
+# Gives YNNPACK the convolutions back. In int8, Eigen's take dozens of times as long. It must follow
+# `NO_YNNPACK`, whose value it replaces.
+INTEGER_PRODUCTS: Options = (
+    (_YNNPACK_TAKES, f"{NO_YNNPACK[1]},LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"),
+)
 # Draws noise faster on processors that have AVX-512.
 WIDE_VECTORS = ("xla_cpu_prefer_vector_width", 512)
 ONEDNN = ("xla_cpu_experimental_onednn_custom_call", True)
