@@ -1,1 +1,1 @@
-"""How fast certification is. `python -m benchmarks.speed` runs the main comparison, `certify`."""
+"""How fast certification is. `python -m benchmarks.speed` runs the main comparison, `table`."""

@@ -1,5 +1,12 @@
 """Runs the main comparison."""
 
-from benchmarks.speed.certify import main
+import os
+import tempfile
+
+# Both must be set before JAX and PyTorch start.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # They share the GPU.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{tempfile.gettempdir()}/smoothjax-speed/jax")
+
+from benchmarks.speed.table import main
 
 main()
