@@ -50,7 +50,8 @@ class Field:
         self.name = name
         self.case = CASES[name]
         # A large network gets few samples, of which the usual 100 would be too many.
-        self.selection = 100 if self.case.size.samples > 2000 else 16
+        self.is_large = self.case.size.samples < 2000
+        self.selection = 16 if self.is_large else 100
         self._models: dict[str, Any] = {}
 
     def entry(self, name: str) -> Entry:

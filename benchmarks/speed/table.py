@@ -57,7 +57,9 @@ def measure(name: str, contenders: Sequence[str], rounds: int, votes: bool) -> I
             yield {"contender": contender, "error": f"{type(error).__name__}: {error}"[:500]}
     for _ in range(rounds):
         for contender, run in runs.items():
-            yield {"contender": contender, "rate": round(timing.rate(run, samples), 2)}
+            # A peer has no cost for each call, so a shorter run shows its speed.
+            length = samples // 4 if contender in PEERS and field.is_large else samples
+            yield {"contender": contender, "rate": round(timing.rate(run, length), 2)}
 
 
 def _nonzero(counts: np.ndarray) -> dict[int, int]:

@@ -31,6 +31,13 @@ from smoothjax._validation import Context
 
 
 @dataclasses.dataclass(frozen=True)
+class WithKernels(Program):
+    """A program together with its `folded_kernels`."""
+
+    kernels: tuple[jax.Array, ...]
+
+
+@dataclasses.dataclass(frozen=True)
 class Compilation:
     """A way to run programs, and the options that XLA must then be given.
 
@@ -48,10 +55,11 @@ class Compilation:
 
     def rewritten(self, program: Program) -> Program:
         """The program after all the passes."""
-        if self.has_gauges:
+        kernels = program.kernels if isinstance(program, WithKernels) else None
+        if self.has_gauges:  # No gauge lies inside what is folded, so the kernels still fit.
             program = add_gauges(program)
         if self.folds:
-            program = fold(program)
+            program = fold(program, kernels)
         for one_pass in self.passes:
             program = one_pass(program)
         return program

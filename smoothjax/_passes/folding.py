@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
+from smoothjax._program.interpreter import compute_values, fetch
 from smoothjax._program.parameters import ConvolutionStep
 from smoothjax._program.primitives import Kind
 from smoothjax._program.program import Program, Step
@@ -22,10 +23,15 @@ from smoothjax._program.signature import Variable
 Chain = list[Step]
 
 
-def fold(program: Program) -> Program:
-    """The same function, with each convolution joined to the scales and shifts that follow it."""
+def fold(program: Program, kernels: Sequence[jax.Array] | None = None) -> Program:
+    """The same function, with each convolution joined to the scales and shifts that follow it.
+
+    Args:
+        kernels: Its `folded_kernels`. Without them, each call of the model scales its kernels anew.
+    """
     chains = _find_chains(program)
     links = {step.outputs for chain in chains.values() for step in chain}
+    ready = {} if kernels is None else dict(zip(_with_fixed_kernels(program), kernels, strict=True))
 
     def rule(editor: Editor, step: Step) -> Sequence[Value]:
         if step.outputs not in links:
@@ -35,10 +41,31 @@ def fold(program: Program) -> Program:
             return []
         convolution, *later = chain
         constants = [constant for link in later for constant in editor.operands(link, first=1)]
-        folded = functools.partial(_folded, chain)
+        folded = functools.partial(_folded, chain, ready.get(step.outputs[0]))
         return editor.call(folded, *editor.operands(convolution), *constants)
 
     return rewrite(program, rule)
+
+
+def folded_kernels(program: Program) -> list[jax.Array]:
+    """The scaled kernels, so that they can be computed once for many calls of the model."""
+    values = compute_values(program, {}, without=program.varying())
+    kernels = []
+    for chain in _with_fixed_kernels(program).values():
+        kernel, *constants = (fetch(values, step.operands[1]) for step in chain)
+        scaled, _ = _kernel_and_bias(chain, kernel, constants)
+        kernels.append(scaled)
+    return kernels
+
+
+def _with_fixed_kernels(program: Program) -> dict[Variable, Chain]:
+    """The chains in which neither the kernel nor any scale or shift depends on the rows."""
+    varying = program.varying()
+    return {
+        output: chain
+        for output, chain in _find_chains(program).items()
+        if not any(step.among(varying)[1] for step in chain)
+    }
 
 
 def _find_chains(program: Program) -> dict[Variable, Chain]:
@@ -70,13 +97,26 @@ def _scales_channels(step: Step, convolution: Step) -> bool:
     return is_flat and before.shape == step.output_types[0].shape
 
 
-def _folded(chain: Chain, images: jax.Array, kernel: jax.Array, *constants: jax.Array) -> jax.Array:
+def _folded(
+    chain: Chain,
+    ready: jax.Array | None,
+    images: jax.Array,
+    kernel: jax.Array,
+    *constants: jax.Array,
+) -> jax.Array:
     convolve = ConvolutionStep.of(chain[0])
-    kernel_axis = convolve.axes.kernel[0]  # Each has the output's channels.
-    output_axis = convolve.axes.output[1]
+    scaled, bias = _kernel_and_bias(chain, kernel, constants)
+    output = convolve(images, scaled if ready is None else ready)
+    return output + jax.lax.broadcast_in_dim(bias, output.shape, [convolve.axes.output[1]])
+
+
+def _kernel_and_bias(
+    chain: Chain, kernel: jax.Array, constants: Sequence[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    output_channels = ConvolutionStep.of(chain[0]).axes.kernel[0]
 
     # After each step of the chain, its value is `scale * convolution + shift`.
-    scale = jnp.ones(kernel.shape[kernel_axis], images.dtype)
+    scale = jnp.ones(kernel.shape[output_channels], kernel.dtype)
     shift = jnp.zeros_like(scale)
     for step, constant in zip(chain[1:], constants, strict=True):
         value = jnp.broadcast_to(jnp.ravel(constant), scale.shape)
@@ -87,7 +127,4 @@ def _folded(chain: Chain, images: jax.Array, kernel: jax.Array, *constants: jax.
             shift = shift + value
         else:
             shift = shift - value
-
-    kernel = kernel * jax.lax.broadcast_in_dim(scale, kernel.shape, [kernel_axis])
-    output = convolve(images, kernel)
-    return output + jax.lax.broadcast_in_dim(shift, output.shape, [output_axis])
+    return kernel * jax.lax.broadcast_in_dim(scale, kernel.shape, [output_channels]), shift

@@ -31,6 +31,7 @@ A row above the ceiling may well be finite. So that it keeps its vote, `Compilat
 such a row again, unfolded and with each product kept apart from its ReLU.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -131,7 +132,10 @@ def _gives_the_result(step: Step, program: Program) -> bool:
 
 def _read_gauge(value: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The same value, and whether each row of it is above the ceiling."""
-    is_above = jnp.abs(value).reshape(len(value), -1).max(1, initial=0) > CEILING
+    sizes = jnp.abs(value).reshape(len(value), -1)
+    # A CPU reduces an axis several times as slowly as it takes the maximum of its pieces.
+    pieces = jnp.split(sizes, math.gcd(sizes.shape[1], 32), axis=1)
+    is_above = functools.reduce(jnp.maximum, pieces).max(1, initial=0) > CEILING
     # Without the barrier, XLA reads all gauges at the end, and keeps their values until then.
     return jax.lax.optimization_barrier((value, is_above))
 

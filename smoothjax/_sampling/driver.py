@@ -29,6 +29,7 @@ from smoothjax._program.program import Program
 from smoothjax._sampling.engine import Advanced, State, advance
 from smoothjax._sampling.job import Job
 from smoothjax._sampling.noisy_rows import Batch
+from smoothjax._sampling.preparing import prepared
 from smoothjax._sampling.question import Answer
 from smoothjax._validation import MAX_COUNT, warn
 
@@ -91,6 +92,8 @@ class Driver(Generic[Answer]):
     def __init__(self, job: Job[Answer], slots: Slots) -> None:
         self._move = mover(job.layout, (job, slots.batch))
         self._job, self._slots = self._move((job, slots))
+        with self._running():
+            self._job = prepared(self._job)
         self._run_slice = compiled(_run_slice, job.compilation.options)
         self._has_callbacks = any(program.has_callbacks for program in job.voter.programs)
         self._under_way = collections.deque[_Slice]()

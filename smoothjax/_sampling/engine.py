@@ -90,7 +90,7 @@ def advance(
         more: Whether further inputs are to come. It then pauses once fewer than `job.width`
             inputs are unfinished, so that the host can bring in more.
     """
-    sound = job.voter.has_sound_weights()
+    sound = job.voter.has_sound_weights() if job.sound is None else job.sound
     steps = _Round(job, job.shared_rows(batch), sound)
     fewest_unfinished = jnp.where(more, job.width or 1, 1)
 

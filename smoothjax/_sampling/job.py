@@ -35,6 +35,7 @@ class Job(Pytree, Generic[Answer]):
     Attributes:
         pooling: The side of the pooling window, if the model pools before the noise. Else 1.
         width: The most inputs that are at work together. Later slots wait. None means all.
+        sound: What the voter's `has_sound_weights` gives, if that has been computed already.
     """
 
     voter: Voter
@@ -45,6 +46,7 @@ class Job(Pytree, Generic[Answer]):
     sharing: Sharing = static_field()
     pooling: int = static_field()
     width: int | None = static_field(default=None)
+    sound: jax.Array | None = None
 
     @property
     def rows_per_call(self) -> int:

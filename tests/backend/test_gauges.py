@@ -11,6 +11,7 @@ import smoothjax as sj
 from smoothjax._backend import tuning
 from smoothjax._backend.compilation import choose_compilation
 from smoothjax._program.tracing import trace_model
+from smoothjax._sampling import preparing
 from tests.helpers import KEY
 
 pytestmark = pytest.mark.skipif(not tuning.CPU.folds, reason="this release folds nothing on a CPU")
@@ -90,3 +91,25 @@ def test_a_log_that_was_begun_unfolded_resumes(monkeypatch, tmp_path):
     (tmp_path / "log.tsv").write_text("".join(lines[:-2]))
     resumed = run("log.tsv")
     assert (resumed.count == unfolded.count).all() and (resumed.radius == unfolded.radius).all()
+
+
+@pytest.mark.slow
+def test_preparing_the_weights_once_changes_no_bit(monkeypatch):
+    model = sj.models.ResNet(8, 3, rngs=nnx.Rngs(1))
+    random = np.random.default_rng(0)
+    for _, norm in nnx.iter_modules(model):
+        if isinstance(norm, nnx.BatchNorm):
+            for array in (norm.mean, norm.var, norm.scale, norm.bias):
+                array[...] += random.uniform(-0.5, 0.5, array.shape).astype(np.float32)
+
+    def medians():
+        x = np.zeros((1, 4, 4, 3), np.float32)
+        interval = sj.certify_quantile(KEY, model, x, NOISE, radius=0, num_samples=40)
+        return np.asarray(interval.estimate)
+
+    usual = medians()
+    monkeypatch.setattr(preparing, "_FEWEST_WEIGHTS", 0)
+    assert medians().tobytes() == usual.tobytes()
+    model.stem.norm.var[...] *= -1
+    with pytest.warns(UserWarning, match="NaN"):
+        assert np.isnan(medians()).all()

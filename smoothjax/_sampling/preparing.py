@@ -1,0 +1,47 @@
+"""Work on the weights alone, done once before the slices of a call from Python.
+
+Otherwise each slice would search the weights for a NaN, and each call of a folded model would scale
+its kernels. On a CPU, that is a quarter of the time of ResNet-50.
+"""
+
+import dataclasses
+
+import jax
+
+from smoothjax._backend.compilation import WithKernels, compiled
+from smoothjax._passes.folding import folded_kernels
+from smoothjax._program.program import Program
+from smoothjax._sampling.job import Job
+from smoothjax._sampling.question import Answer
+
+_FEWEST_WEIGHTS = 2**20  # With fewer entries, the work is not worth compiling apart.
+
+
+def prepared(job: Job[Answer]) -> Job[Answer]:
+    """The same job, with the results of that work. Its arrays must be on their devices."""
+    entries = sum(weight.size for program in job.voter.programs for weight in program.weights)
+    if entries < _FEWEST_WEIGHTS:
+        return job
+    sound, kernels = compiled(_from_weights, job.compilation.options)(job)
+    parts, structure = jax.tree.flatten(job.voter, _is_program)
+    for place, found in kernels.items():
+        program = parts[place]
+        parts[place] = WithKernels(program.weights, program.body, program.output, tuple(found))
+    return dataclasses.replace(job, voter=jax.tree.unflatten(structure, parts), sound=sound)
+
+
+def _from_weights(job: Job) -> tuple[jax.Array, dict[int, list[jax.Array]]]:
+    """Whether the weights are sound, and the folded kernels by their programs' places."""
+
+    def compute(job: Job) -> tuple[jax.Array, dict[int, list[jax.Array]]]:
+        kernels = {}
+        for place, part in enumerate(jax.tree.leaves(job.voter, _is_program)):
+            if job.compilation.folds and _is_program(part):
+                kernels[place] = folded_kernels(part)
+        return job.voter.has_sound_weights(), kernels
+
+    return job.layout.spread(compute, job)
+
+
+def _is_program(value: object) -> bool:
+    return isinstance(value, Program)
