@@ -105,7 +105,7 @@ def test_preparing_the_weights_once_changes_no_bit(monkeypatch):
     def medians():
         x = np.zeros((1, 4, 4, 3), np.float32)
         interval = sj.certify_quantile(KEY, model, x, NOISE, radius=0, num_samples=40)
-        return np.asarray(interval.estimate)
+        return np.asarray(interval.lower)
 
     usual = medians()
     monkeypatch.setattr(preparing, "_FEWEST_WEIGHTS", 0)
