@@ -21,7 +21,7 @@ from smoothjax._passes.cpu.matrix_units import isolate_products, suits_matrix_un
 from smoothjax._passes.cpu.onednn import suits_onednn
 from smoothjax._passes.cpu.options import Options
 from smoothjax._passes.cpu.releases import tell_of_slower_path
-from smoothjax._passes.folding import fold
+from smoothjax._passes.folding import Layer, fold
 from smoothjax._passes.overflow import add_gauges, what_stays_finite
 from smoothjax._program.interpreter import run_program
 from smoothjax._program.narrowest import convolves_integers
@@ -31,10 +31,10 @@ from smoothjax._validation import Context
 
 
 @dataclasses.dataclass(frozen=True)
-class WithKernels(Program):
-    """A program together with its `folded_kernels`."""
+class WithLayers(Program):
+    """A program together with its `folded_layers`."""
 
-    kernels: tuple[jax.Array, ...]
+    layers: tuple[Layer, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,11 +55,11 @@ class Compilation:
 
     def rewritten(self, program: Program) -> Program:
         """The program after all the passes."""
-        kernels = program.kernels if isinstance(program, WithKernels) else None
-        if self.has_gauges:  # No gauge lies inside what is folded, so the kernels still fit.
+        layers = program.layers if isinstance(program, WithLayers) else None
+        if self.has_gauges:  # No gauge lies inside what is folded, so the layers still fit.
             program = add_gauges(program)
         if self.folds:
-            program = fold(program, kernels)
+            program = fold(program, layers)
         for one_pass in self.passes:
             program = one_pass(program)
         return program

@@ -8,6 +8,7 @@ and one bias. That changes only the rounding in float32.
 import collections
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,15 +24,22 @@ from smoothjax._program.signature import Variable
 Chain = list[Step]
 
 
-def fold(program: Program, kernels: Sequence[jax.Array] | None = None) -> Program:
+class Layer(NamedTuple):
+    """The weights of a chain, once it is folded."""
+
+    kernel: jax.Array
+    bias: jax.Array
+
+
+def fold(program: Program, layers: Sequence[Layer] | None = None) -> Program:
     """The same function, with each convolution joined to the scales and shifts that follow it.
 
     Args:
-        kernels: Its `folded_kernels`. Without them, each call of the model scales its kernels anew.
+        layers: Its `folded_layers`. Without them, each call of the model scales its kernels anew.
     """
     chains = _find_chains(program)
     links = {step.outputs for chain in chains.values() for step in chain}
-    ready = {} if kernels is None else dict(zip(_with_fixed_kernels(program), kernels, strict=True))
+    ready = {} if layers is None else dict(zip(_with_fixed_kernels(program), layers, strict=True))
 
     def rule(editor: Editor, step: Step) -> Sequence[Value]:
         if step.outputs not in links:
@@ -47,15 +55,14 @@ def fold(program: Program, kernels: Sequence[jax.Array] | None = None) -> Progra
     return rewrite(program, rule)
 
 
-def folded_kernels(program: Program) -> list[jax.Array]:
-    """The scaled kernels, so that they can be computed once for many calls of the model."""
+def folded_layers(program: Program) -> list[Layer]:
+    """The folded weights, so that they can be computed once for many calls of the model."""
     values = compute_values(program, {}, without=program.varying())
-    kernels = []
+    layers = []
     for chain in _with_fixed_kernels(program).values():
         kernel, *constants = (fetch(values, step.operands[1]) for step in chain)
-        scaled, _ = _kernel_and_bias(chain, kernel, constants)
-        kernels.append(scaled)
-    return kernels
+        layers.append(_layer(chain, kernel, constants))
+    return layers
 
 
 def _with_fixed_kernels(program: Program) -> dict[Variable, Chain]:
@@ -99,20 +106,18 @@ def _scales_channels(step: Step, convolution: Step) -> bool:
 
 def _folded(
     chain: Chain,
-    ready: jax.Array | None,
+    ready: Layer | None,
     images: jax.Array,
     kernel: jax.Array,
     *constants: jax.Array,
 ) -> jax.Array:
     convolve = ConvolutionStep.of(chain[0])
-    scaled, bias = _kernel_and_bias(chain, kernel, constants)
-    output = convolve(images, scaled if ready is None else ready)
+    scaled, bias = _layer(chain, kernel, constants) if ready is None else ready
+    output = convolve(images, scaled)
     return output + jax.lax.broadcast_in_dim(bias, output.shape, [convolve.axes.output[1]])
 
 
-def _kernel_and_bias(
-    chain: Chain, kernel: jax.Array, constants: Sequence[jax.Array]
-) -> tuple[jax.Array, jax.Array]:
+def _layer(chain: Chain, kernel: jax.Array, constants: Sequence[jax.Array]) -> Layer:
     output_channels = ConvolutionStep.of(chain[0]).axes.kernel[0]
 
     # After each step of the chain, its value is `scale * convolution + shift`.
@@ -127,4 +132,4 @@ def _kernel_and_bias(
             shift = shift + value
         else:
             shift = shift - value
-    return kernel * jax.lax.broadcast_in_dim(scale, kernel.shape, [output_channels]), shift
+    return Layer(kernel * jax.lax.broadcast_in_dim(scale, kernel.shape, [output_channels]), shift)

@@ -8,8 +8,8 @@ import dataclasses
 
 import jax
 
-from smoothjax._backend.compilation import WithKernels, compiled
-from smoothjax._passes.folding import folded_kernels
+from smoothjax._backend.compilation import WithLayers, compiled
+from smoothjax._passes.folding import Layer, folded_layers
 from smoothjax._program.program import Program
 from smoothjax._sampling.job import Job
 from smoothjax._sampling.question import Answer
@@ -22,23 +22,23 @@ def prepared(job: Job[Answer]) -> Job[Answer]:
     entries = sum(weight.size for program in job.voter.programs for weight in program.weights)
     if entries < _FEWEST_WEIGHTS:
         return job
-    sound, kernels = compiled(_from_weights, job.compilation.options)(job)
+    sound, layers = compiled(_from_weights, job.compilation.options)(job)
     parts, structure = jax.tree.flatten(job.voter, _is_program)
-    for place, found in kernels.items():
+    for place, found in layers.items():
         program = parts[place]
-        parts[place] = WithKernels(program.weights, program.body, program.output, tuple(found))
+        parts[place] = WithLayers(program.weights, program.body, program.output, tuple(found))
     return dataclasses.replace(job, voter=jax.tree.unflatten(structure, parts), sound=sound)
 
 
-def _from_weights(job: Job) -> tuple[jax.Array, dict[int, list[jax.Array]]]:
-    """Whether the weights are sound, and the folded kernels by their programs' places."""
+def _from_weights(job: Job) -> tuple[jax.Array, dict[int, list[Layer]]]:
+    """Whether the weights are sound, and the folded layers by their programs' places."""
 
-    def compute(job: Job) -> tuple[jax.Array, dict[int, list[jax.Array]]]:
-        kernels = {}
+    def compute(job: Job) -> tuple[jax.Array, dict[int, list[Layer]]]:
+        layers = {}
         for place, part in enumerate(jax.tree.leaves(job.voter, _is_program)):
             if job.compilation.folds and _is_program(part):
-                kernels[place] = folded_kernels(part)
-        return job.voter.has_sound_weights(), kernels
+                layers[place] = folded_layers(part)
+        return job.voter.has_sound_weights(), layers
 
     return job.layout.spread(compute, job)
 

@@ -112,4 +112,4 @@ def test_preparing_the_weights_once_changes_no_bit(monkeypatch):
     assert medians().tobytes() == usual.tobytes()
     model.stem.norm.var[...] *= -1
     with pytest.warns(UserWarning, match="NaN"):
-        assert np.isnan(medians()).all()
+        assert np.isneginf(medians()).all()  # No lower bound at all.
