@@ -126,8 +126,8 @@ class _Sorted(Outputs):
     device: jax.Device | None
     traced: bool
 
-    def layout(self, output: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        one = super().layout(output)
+    def totals_type(self, output: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        one = super().totals_type(output)
         needed = 3 * self.num_inputs * one.size * one.dtype.itemsize
         shortage = memory_shortage(needed, self.device)
         if shortage:

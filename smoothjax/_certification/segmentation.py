@@ -200,8 +200,10 @@ class _Masks(PixelVotes):
     def classes_last(self, shape: Shape) -> Shape:
         return (*shape[:1], *shape[2:], *shape[1:2]) if self.class_axis == 1 else shape
 
-    def layout(self, output: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        return super().layout(jax.ShapeDtypeStruct(self.classes_last(output.shape), output.dtype))
+    def totals_type(self, output: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        return super().totals_type(
+            jax.ShapeDtypeStruct(self.classes_last(output.shape), output.dtype)
+        )
 
     def read(self, outputs: jax.Array, sound: jax.Array) -> jax.Array:
         return super().read(jnp.moveaxis(outputs, self.class_axis or -1, -1), sound)

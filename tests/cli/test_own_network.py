@@ -72,7 +72,7 @@ def test_train_and_certify(tmp_path, monkeypatch, capsys):
         spy := mock.Mock(side_effect=ValueError("Enough.")),
     )
     assert "Enough." in refusal(f"{certify} own_network:make --checkpoint model")
-    _, trained, inputs, _, noise = spy.call_args.args
+    trained, inputs, noise = (spy.call_args.kwargs[name] for name in ("model", "inputs", "noise"))
     assert np.all(trained(inputs).argmax(1) == labels) and noise.sigma == np.float32(0.3)
     assert_same(nnx.state(trained.layers[0]), nnx.state(blank.layers[0]))
     assert np.all(blank.layers[2].kernel[...] == 1) and trained.layers[1].deterministic
