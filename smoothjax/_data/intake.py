@@ -6,8 +6,9 @@ batch. For a data set, `in_model_order` comes first and `check_data` follows.
 """
 
 import dataclasses
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict, TypeVar
 
 import jax
@@ -15,6 +16,7 @@ import numpy as np
 from flax import nnx
 
 from smoothjax._data.classes import Classes, candidate_labels, some_names, whole_number
+from smoothjax._data.items import MappedItems, has_items, map_input
 from smoothjax._data.loaders import MappedLoader, is_loader
 from smoothjax._data.titles import are_numbered, frame_titles, places_of, plain_title
 from smoothjax._devices.hosts import to_numpy
@@ -98,14 +100,17 @@ PIXELS = Intake(low=(0.0,), high=(1.0,))
 class Features(np.ndarray):
     """An array that knows which table it is from.
 
-    A choice of its rows still knows the columns. Whatever else is made from it knows nothing.
+    One of its rows, or a choice of them, still knows the columns. Whatever else is made from it
+    knows nothing.
     """
 
     intake = Intake()
 
     def __getitem__(self, index: Any) -> Any:
         part = super().__getitem__(index)
-        if isinstance(part, Features) and part.ndim == 2 and not isinstance(index, tuple):
+        if not isinstance(part, Features) or isinstance(index, tuple):
+            return part
+        if part.ndim == 2 or isinstance(index, int | np.integer):
             part.intake = Intake(columns=self.intake.columns, label_column=self.intake.label_column)
         return part
 
@@ -160,6 +165,8 @@ def in_model_order(model: object, inputs: Any) -> Any:
     given = columns_of(inputs)
     if wanted and is_loader(inputs):  # Its batches may be tables.
         return MappedLoader(inputs, lambda batch: in_model_order(model, batch))
+    if wanted and not given and has_items(inputs, labelled=False):
+        return _items_in_model_order(model, inputs)
     if not wanted or not given or wanted == given:
         return inputs
     places = [places_of(title, given) for title in wanted]
@@ -183,10 +190,31 @@ def in_model_order(model: object, inputs: Any) -> Any:
     )
 
 
+def _items_in_model_order(model: object, items: Any) -> Any:
+    """For a list or a data set, each of whose inputs may be a row of a table."""
+    in_order = functools.partial(_row_in_model_order, model)
+    if isinstance(items, list | tuple):
+        rows = [map_input(in_order, item) for item in items]
+        return rows if isinstance(items, list) else tuple(rows)
+    if isinstance(items, Mapping | str):  # These are refused later.
+        return items
+    return MappedItems(items, in_order)
+
+
+def _row_in_model_order(model: object, row: Any) -> Any:
+    if isinstance(row, Features):
+        return in_model_order(model, row)
+    is_series = hasattr(row, "iloc") and row.ndim == 1
+    if not is_series or tuple(map(str, row.index)) == columns_of(model):
+        return row
+    # A row that has a cell of text holds its numbers as objects too.
+    return in_model_order(model, row.to_frame().T).iloc[0].infer_objects()
+
+
 def _take_columns(table: Any, positions: list[int], titles: tuple[str, ...]) -> Any:
     """The same kind of table, since a column that is left out may hold text."""
     if isinstance(table, Features):
-        chosen = table[:, positions]
+        chosen = table[..., positions]
         chosen.intake = dataclasses.replace(table.intake, columns=titles)
         return chosen
     if hasattr(table, "iloc"):

@@ -5,8 +5,8 @@ the difference. Labels, wherever they come from, become integers here too.
 """
 
 import zlib
-from collections.abc import Mapping
-from typing import Protocol, TypeGuard
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol, TypeGuard
 
 import numpy as np
 
@@ -138,6 +138,33 @@ class Items:
                 f"not this {type(item).__name__}."
             )
         return item, None
+
+
+class MappedItems:
+    """A data set whose items have had a function applied to their inputs."""
+
+    def __init__(self, source: DataSet, function: Callable[[Any], Any]) -> None:
+        _check_indexable(source)
+        self._source = source
+        self._function = function
+        self.classes = getattr(source, "classes", None)
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def __getitem__(self, index: int) -> object:
+        return map_input(self._function, self._source[index])
+
+
+def map_input(function: Callable[[Any], Any], item: object) -> object:
+    """The item, or the batch, with a function applied to its input."""
+    if isinstance(item, Mapping):
+        return {
+            name: function(value) if name in INPUT_NAMES else value for name, value in item.items()
+        }
+    if isinstance(item, tuple | list) and len(item) == 2:
+        return function(item[0]), item[1]
+    return function(item)
 
 
 def _check_indexable(source: DataSet) -> None:

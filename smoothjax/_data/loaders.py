@@ -15,6 +15,7 @@ from smoothjax._data.items import (
     descends_from,
     grain_steps,
     host_labels,
+    map_input,
     named_field,
 )
 from smoothjax._data.labelled import Examples
@@ -43,14 +44,7 @@ class MappedLoader:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[object]:
-        return map(self._apply, self._loader)
-
-    def _apply(self, batch: object) -> object:
-        fields = _as_fields(batch)
-        return {
-            name: self._function(value) if name in INPUT_NAMES else value
-            for name, value in fields.items()
-        }
+        return (map_input(self._function, batch) for batch in self._loader)
 
 
 def is_loader(inputs: object) -> TypeGuard[Iterable[object]]:

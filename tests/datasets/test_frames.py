@@ -1,5 +1,7 @@
 """A table with its columns in another order gives what the model's own order gives, everywhere."""
 
+import collections
+
 import jax
 import numpy as np
 import pandas as pd
@@ -63,6 +65,12 @@ def from_loader(model, inputs):
     return sj.certify_dataset(KEY, model, batches, None, NOISE, indices=range(16), **FEW, **QUIET)
 
 
+def from_items(model, inputs):
+    rows = inputs.iloc if isinstance(inputs, pd.DataFrame) else inputs
+    items = collections.UserList((rows[row], label) for row, label in enumerate(LABELS))
+    return sj.certify_dataset(KEY, model, items, None, NOISE, **FEW, **QUIET)
+
+
 CALLS = {
     "certify": certified,
     "predict": lambda m, x: sj.predict(KEY, m, x, NOISE, **FEW),
@@ -78,6 +86,7 @@ CALLS = {
     "estimate": lambda m, x: sj.estimate(KEY, m, x, LABELS, NOISE, **FEW, **QUIET).accuracy(0),
     "dataset": lambda m, x: sj.certify_dataset(KEY, m, x, LABELS, NOISE, **FEW, **QUIET).prediction,
     "loader": lambda m, x: from_loader(m, x).prediction,
+    "items": lambda m, x: from_items(m, x).prediction,
     "noisy_logits": lambda m, x: sj.noisy_logits(KEY, m, x, NOISE, num_samples=2),
     "attack": lambda m, x: sj.attack(KEY, m, x, LABELS, NOISE, radius=0.1, num_steps=1),
     "boundary_shift": lambda m, x: sj.boundary_shift(KEY, m, x, LABELS, NOISE),
@@ -109,6 +118,8 @@ def test_other_kinds_of_table(model, tmp_path):
     FRAME[["age", "mass"]].assign(label=LABELS).to_csv(tmp_path / "a.csv", index=False)
     table = sj.datasets.read_table(tmp_path / "a.csv")
     assert certified(model, table.inputs[::-1]) == LABELS[::-1].tolist()
+    assert certified(model, list(table.inputs)) == LABELS.tolist()
+    assert certified(model, [row for _, row in SHUFFLED.iterrows()]) == LABELS.tolist()
     assert certified(model, SHUFFLED.rename(columns=str.title)) == LABELS.tolist()
     assert certified(model, pd.DataFrame(FRAME.to_numpy())) == LABELS.tolist()  # It has no titles.
     arrow = pytest.importorskip("pyarrow")
