@@ -102,10 +102,7 @@ class Cells:
             if not found:
                 found = [title for title in titles if _our_name(title) == name]
             if len(found) > 1:
-                raise ValueError(
-                    f"{self.path} has more than one column that may be `{name}`: {found}. Give "
-                    "that title to exactly one."
-                )
+                raise self._twice(name, found)
             titles = [name if title in found else title for title in titles]
         return titles
 
@@ -125,7 +122,17 @@ class Cells:
         known = names(2 if has_version_2 else 1)
         if "norm" in titles or "num_samples" in titles:
             known = [*known, "stop"]
-        return [title for title in titles if title in known and titles.count(title) == 1]
+        usable = [title for title in titles if title in known]
+        repeated = [title for title in usable if usable.count(title) > 1]
+        if repeated and {"count", "num_samples"} <= set(usable):  # They prove our own radii.
+            raise self._twice(repeated[0], [repeated[0]] * usable.count(repeated[0]))
+        return [title for title in usable if title not in repeated]
+
+    def _twice(self, name: str, titles: list[str]) -> ValueError:
+        return ValueError(
+            f"{self.path} has more than one column that may be `{name}`: {titles}. Give that "
+            "title to exactly one."
+        )
 
     def _is_torn(self) -> bool:
         """Whether the last line was cut short, which in our logs leaves its last cell invalid."""

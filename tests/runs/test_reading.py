@@ -224,6 +224,13 @@ def test_a_radius_is_checked_without_the_runner_up_and_above_the_ceiling(ours):
         np.testing.assert_allclose(sj.read_run(ours).radius, [0.365058, 0, 0.343058], atol=1.1e-6)
 
 
+def test_a_doubled_column_of_counts_is_refused(ours):
+    table = pd.read_csv(ours, sep="\t")
+    pd.concat([table, table["count"]], axis=1).to_csv(ours, sep="\t", index=False)
+    with pytest.raises(ValueError, match="more than one column that may be `count`"):
+        sj.read_run(ours)
+
+
 def test_a_radius_that_levels_off_is_not_taken_for_too_large(ours):
     noise, n, path = sj.Uniform(0.1), 100_000, ours.with_name("run-v1.tsv.json")
     radius = format_radius(sj.radius_from_counts(n, n, noise, alpha=0.05), 6)
