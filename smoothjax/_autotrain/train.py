@@ -84,6 +84,11 @@ def train(
     check_noise(noise)
     if labels is None or not hasattr(inputs, "shape"):
         raise TypeError("`train` takes an array and its labels. For other data, use `fit`.")
+    if dict(fields).get("context") is not None:
+        raise TypeError(
+            "`train` takes no `context`, since the networks that it picks have one argument. Build "
+            "one that is called as `model(noisy, context)`, and train it with `fit`."
+        )
     data = Examples.of(inputs, labels, integers=noise.accepts_integer_inputs)
     top_classes, num_classes = _classes_of(data)
 
