@@ -10,12 +10,18 @@ import collections
 import dataclasses
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from smoothjax._files.atomic import PathLike
+from smoothjax._files.numbers_as_titles import (
+    counts_columns,
+    counts_up,
+    stands_out,
+    surely_counts_columns,
+)
 from smoothjax._files.separators import CellTest, find_separator, is_number
 from smoothjax._validation import warn
 
@@ -93,12 +99,15 @@ class Hints(NamedTuple):
         titles_given: Whether those titles come from the user or the format, and are not just usual.
         is_value: Whether a cell is data and hardly a title.
         header: The user's word on whether there is a header.
+        is_stray: Whether the caller would leave this row out with a warning. It then does not
+            matter whether it is data or a header that has none of the titles.
     """
 
     is_title: CellTest
     titles_given: bool
     is_value: CellTest = is_number
     header: bool | None = None
+    is_stray: Callable[[np.ndarray], bool] = lambda _: False
 
 
 def read_sheet(text: str, path: PathLike, hints: Hints) -> Sheet:
@@ -106,7 +115,7 @@ def read_sheet(text: str, path: PathLike, hints: Hints) -> Sheet:
     lines = _split_lines(text)
     commented = _remove_comment_marks(lines)
     separator = find_separator(lines[:_TOP_ROWS], hints.is_value)
-    cells, numbers = _parse(lines, separator, path)
+    cells, numbers, spans = _parse(lines, separator, path)
     sheet = Sheet(path, separator, None, cells, numbers, cells.shape[1])
     if not len(cells):
         return sheet
@@ -114,7 +123,7 @@ def read_sheet(text: str, path: PathLike, hints: Hints) -> Sheet:
     top = _Top(sheet, hints, commented)
     header = top.find_header()
     start = top.first_without_header() if header is None else header
-    _check_quotes(sheet, lines, start)
+    _check_quotes(sheet, lines, spans, start)
     above = np.arange(len(cells)) < start
     sheet = sheet.without(above, "a heading above the table")
     if header is None:
@@ -143,8 +152,20 @@ def _remove_comment_marks(lines: list[str]) -> set[int]:
     return commented
 
 
-def _parse(lines: list[str], separator: str, path: PathLike) -> tuple[np.ndarray, np.ndarray]:
-    """The cells of the rows that are not blank, and the line on which each of those starts."""
+class _Parsed(NamedTuple):
+    """The rows that are not blank.
+
+    Attributes:
+        starts: The line on which each starts.
+        spans: By that line, the text of a row's cells that run over several lines.
+    """
+
+    cells: np.ndarray
+    starts: np.ndarray
+    spans: dict[int, str]
+
+
+def _parse(lines: list[str], separator: str, path: PathLike) -> _Parsed:
     import pandas as pd  # It takes a while to load.
 
     if separator == " ":
@@ -175,26 +196,27 @@ def _parse(lines: list[str], separator: str, path: PathLike) -> tuple[np.ndarray
     if '"' in text:  # A quoted cell may hold line breaks.
         heights += ["".join(row).count("\n") for row in cells]
     starts = np.cumsum(heights) - heights + 1
+    spans = {  # Before the cells are stripped, since one may start with its line break.
+        start: "".join(cell for cell in row if "\n" in cell)
+        for start, row in zip(starts[heights > 1].tolist(), cells[heights > 1], strict=True)
+    }
     cells = np.frompyfunc(str.strip, 1, 1)(cells)
     filled = np.array([any(row) for row in cells], bool)
-    return cells[filled], starts[filled]
+    return _Parsed(cells[filled], starts[filled], spans)
 
 
-def _check_quotes(sheet: Sheet, lines: list[str], start: int) -> None:
+def _check_quotes(sheet: Sheet, lines: list[str], spans: dict[int, str], start: int) -> None:
     """Refuses a quoted cell whose lines could be rows. Two stray quotes make such a cell."""
-    broken = [position for position, row in enumerate(sheet.cells) if "\n" in "".join(row)]
-    if not broken:
+    if not spans:
         return
     narrowest = max(min(map(_extent, sheet.cells[start:]), default=0), 2)
-    for position in broken:
-        spanning = "".join(cell for cell in sheet.cells[position] if "\n" in cell)
-        first = sheet.lines[position]
+    for first, spanning in spans.items():
         later_lines = lines[first : first + spanning.count("\n")]
         widest = max(line.count(sheet.separator) for line in later_lines) + 1
         if min(widest, spanning.count(sheet.separator) + 1) >= narrowest:
             raise ValueError(
-                f"{sheet.path}, line {sheet.lines[position]}: a quote is not closed on this line, "
-                "and hides the rows that follow. Close or remove it."
+                f"{sheet.path}, line {first}: a quote is not closed on this line, and hides the "
+                "rows that follow. Close or remove it."
             )
 
 
@@ -226,8 +248,9 @@ class _Top:
         below = self.first_data if self.first_data < len(self.rows) else None
         if best is not None and not self._outranks(below, best):
             if self.hints.header or self._has_title(best) or self._has_only_words(best):
+                self._check_no_second_header(best, below)
                 return best
-            if not self.is_comment[best]:
+            if not self.is_comment[best] and not self.hints.is_stray(self.rows[best]):
                 raise self._unclear(best)
         if below is not None and self._has_numbers_as_titles(below):
             return below
@@ -240,7 +263,8 @@ class _Top:
                 continue
             filled = [cell for cell in row if cell]
             fits = _extent(row) == self.extent
-            if fits or not _is_word(filled[0]) or self.hints.is_value(filled[0]):
+            is_text = _is_word(filled[0]) or _is_prose(filled)
+            if fits or not is_text or self.hints.is_value(filled[0]):
                 return position
         return self.first_data
 
@@ -310,16 +334,37 @@ class _Top:
         if self.hints.header:
             return True
         row = self.rows[position]
-        names_a_file = any(self.hints.is_value(cell) and not is_number(cell) for cell in row)
-        if names_a_file or self._recurs(position):
-            return False
         has_title = self._has_title(position)
-        counts = _counts_columns(row)
+        if self._names_a_file(position) or (self.hints.is_stray(row) and not has_title):
+            return False
+        is_odd = stands_out(self.rows[position:])
+        if self._recurs(position) and not is_odd:
+            return False
+        counts = counts_columns(row)
         if has_title and (counts or self.hints.titles_given):
             return True
-        if has_title or counts:
+        if surely_counts_columns(self.rows[position:]):
+            return True
+        if has_title or counts or is_odd:
             raise self._unclear(position)
         return False
+
+    def _check_no_second_header(self, header: int, below: int | None) -> None:
+        """Words without a wanted title may be a heading above a header of numbers."""
+        if below is None or self.hints.header or self._has_title(header):
+            return
+        if not self._names_a_file(below) and stands_out(self.rows[below:]):
+            raise ValueError(
+                f"{self.sheet.path}, line {self.sheet.lines[below]}: {_shown(self.rows[below])} "
+                "is unlike the rows below it, and may be their header. If so, remove the lines "
+                f"above it. If the titles are on line {self.sheet.lines[header]}, pass "
+                "`header=True` or `--header`."
+            )
+
+    def _names_a_file(self, position: int) -> bool:
+        return any(
+            self.hints.is_value(cell) and not is_number(cell) for cell in self.rows[position]
+        )
 
     def _unclear(self, position: int) -> ValueError:
         return ValueError(
@@ -384,17 +429,9 @@ def _width_without_header(sheet: Sheet, lines: list[str], usual_extent: int) -> 
     return max(usual_extent, fewest + 1)
 
 
-def counts_up(cells: Sequence[str] | np.ndarray) -> bool:
-    """Whether the cells are 0, 1, 2 and so on, or the same from 1."""
-    if not len(cells) or cells[0] not in ("0", "1"):
-        return False
-    return all(cell == str(number) for number, cell in enumerate(cells, int(cells[0])))
-
-
-def _counts_columns(row: np.ndarray) -> bool:
-    """Whether it numbers the columns as pandas does, apart from a label's title at one end."""
-    cells = [cell for cell in row if cell]
-    return any(len(part) > 1 and counts_up(part) for part in (cells, cells[:-1], cells[1:]))
+def _is_prose(cells: list[str]) -> bool:
+    """Whether it is one cell, mostly of letters, such as `2024 results`."""
+    return len(cells) == 1 and sum(map(str.isalpha, cells[0])) > len(cells[0]) / 2
 
 
 def _is_word(cell: str) -> bool:

@@ -5,7 +5,7 @@ names such as `7.png` without their suffix, so that reading is the last resort, 
 """
 
 import collections
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -109,11 +109,16 @@ def _read_rows(
     def is_value(cell: str) -> bool:
         return is_number(cell) or is_image(Path(cell)) or names.find(cell) is not None
 
+    def is_stray(row: Iterable[str]) -> bool:
+        # A key such as "1" is a title if the row is a header, and a column's number if it is not.
+        return not any(isinstance(key, str) for key in keys) and not any(map(names.find, row))
+
     hints = Hints(
         is_title=lambda cell: plain_title(cell) in wanted,
         titles_given=bool(given),
         is_value=is_value,
         header=header,
+        is_stray=is_stray,
     )
     return read_sheet(text_of(path), path, hints).accepted()
 

@@ -24,7 +24,8 @@ def read_npz(
     """
     if not zipfile.is_zipfile(path):
         raise ValueError(
-            f"{path} is not an .npz file, and its name does not end in .csv or .parquet."
+            f"{path} is not an .npz file, and its name does not end in .csv or .parquet. If it "
+            "is a table, rename it so."
         )
     with _reading(path):
         file = np.load(path, allow_pickle=False)

@@ -24,7 +24,8 @@ from smoothjax._data.titles import (
     unknown_title,
 )
 from smoothjax._files.atomic import PathLike
-from smoothjax._files.sheets import HEADER_ADVICE, Hints, counts_up, read_sheet
+from smoothjax._files.numbers_as_titles import counts_up
+from smoothjax._files.sheets import HEADER_ADVICE, Hints, read_sheet
 from smoothjax._validation import import_extra
 from smoothjax.datasets._labels import LABEL_OPTION, is_summary, label_cells
 from smoothjax.datasets._numbers import Feature, to_floats
@@ -34,13 +35,15 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _PARQUET = (".parquet", ".pq")
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".data", ".dat", *_PARQUET)
+_UCI = (".data", ".dat", ".all-data", ".train", ".tra", ".trn", ".test", ".tes", ".tst")
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", *_UCI, *_PARQUET)
 _USUAL_LABELS = ("label", "labels", "target")
 # Also what pandas, Arrow and R's readr call an index that was saved and read back as a column.
 _ROW_NAMES = re.compile(
     r"(.* )?id|index|idx|#|row( ?(number|names?))?|unnamed: [\d.]+|(index )?level \d+|\.\.\.\d+"
 )
 _LONG_COUNT = 10  # From so many rows, it is no accident that a titled column counts them.
+_MOST = 0.9  # The share of a column that must look like an index.
 _COLUMNS_OPTION = "`columns=` or `--columns`"
 _IGNORE_OPTION = "`ignore=` or `--ignore`"
 
@@ -312,12 +315,18 @@ def _is_titled_as_row_names(title: str) -> bool:
 
 
 def _numbers_the_rows(table: _Columns, position: int) -> bool:
-    """Whether the first feature may be an index. Without a title, a shuffled one counts too."""
+    """Whether the first feature may be an index, even a shuffled one. Untitled, IDs count too."""
     cells = _as_text(table.cells[position])
+    if not all(map(str.isdecimal, cells)):
+        return False
+    is_long = len(cells) >= _LONG_COUNT
     if table.has_header:
-        return len(cells) >= _LONG_COUNT and counts_up(cells)
+        return is_long and counts_up(sorted(cells, key=float))
     is_first = set(range(position)) <= table.skipped
-    return is_first and all(map(str.isdecimal, cells)) and len(set(cells)) == len(cells)
+    # An ID may come twice, and the index of joined tables starts again with each.
+    mostly_distinct = len(set(cells)) > _MOST * len(cells)
+    mostly_counts = is_long and np.mean(np.diff(list(map(float, cells))) == 1) > _MOST
+    return is_first and (mostly_distinct or bool(mostly_counts))
 
 
 def _check_same_places(table: _Columns, used: set[int]) -> None:

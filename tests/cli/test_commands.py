@@ -175,12 +175,12 @@ def test_a_table_is_trained_on_and_certified(smoothjax, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_a_table_without_a_header_is_trained_on_and_certified(smoothjax, tmp_path):
     (tmp_path / "train.data").write_text("900,owl,3\n100,ant,5\n" * 8)
-    (tmp_path / "test.data").write_text("880.5,owl,3\n")
+    (tmp_path / "birds.test").write_text("880.5,owl,3\n")
     smoothjax(
         "train --data train.data --label-column 2 --sigma 50,0.1 --epochs 8 --loss gaussian "
         "--out model"
     )
-    smoothjax("certify --model model --data test.data --num-samples 100 --out run.tsv")
+    smoothjax("certify --model model --data birds.test --num-samples 100 --out run.tsv")
     run = sj.read_run("run.tsv")
     assert run.label.tolist() == run.prediction.tolist() == [1]
 

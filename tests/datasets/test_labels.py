@@ -156,6 +156,13 @@ def test_imagenets_ids_tell_classes_apart(tmp_path, names):
     assert image_folder(tmp_path, label_file=tmp_path / "labels.csv").labels.tolist() == [1, 0]
 
 
+@pytest.mark.parametrize("first", ["0,1", "gone,0"])
+def test_a_first_row_that_names_no_image_needs_no_question(tmp_path, first):
+    (fill(tmp_path, "a.png", "b.png") / "labels.csv").write_text(f"{first}\na,1\nb,0\n")
+    with pytest.warns(UserWarning, match="rows name no image, .* on line 1"):
+        assert image_folder(tmp_path, label_file=tmp_path / "labels.csv").labels.tolist() == [1, 0]
+
+
 def test_a_file_may_list_a_part_of_the_folder(tmp_path):
     (fill(tmp_path, "a.png", "b.png") / "test.txt").write_text("b.png 3")
     with pytest.warns(UserWarning, match=r"no row names 'a\.png'"):

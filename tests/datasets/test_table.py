@@ -75,6 +75,8 @@ def test_the_usual_forms(read, text, encoding):
         ("a,kind\n1700000001,0\n1700000002,1\n0,1\n", "'a' of .* float32"),
         ("a,b,sort\n1,2,other\n3,4,kind\n5,6,other\n", "no column called 'kind'. Its header has"),
         ("1.5,2,kind\n3,4,other\n5,6,kind\n", "has no header"),
+        ('a,kind,note\n1,0,"\n2,1,"\n3,1,x\n', "line 2: a quote is not closed"),  # Ditto marks.
+        ("X,a,kind\n" + "".join(f"{3 * n % 10},0.5,1\n" for n in range(10)), "'X' of .* the rows"),
         ("a,kind\n", "no rows"),
         ("", "empty"),
     ],
@@ -155,6 +157,68 @@ def test_the_user_says_whether_numbers_are_titles(read):
         read(text, label_column=2, header=True)
     assert read("400,410,kind\n1.5,2.5,owl\n").columns == ("400", "410")
     assert read("0,1,label\n1.5,2.5,owl\n", label_column=None).columns == ("0", "1")
+
+
+MEASURED = np.random.default_rng(0).uniform(1, 9, (20, 3)).round(1).astype(np.float32)
+
+
+def measurements(first, labels=(0, 1), scale=1):
+    rows = [
+        f"{a:g},{b:g},{c:g},{labels[n % 2]}\n"
+        for n, (a, b, c) in enumerate(scale * MEASURED + 0.01)
+    ]
+    return "".join([first, *rows])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        measurements("2001,2002,2003,2004\n"),
+        measurements("2001,2002,2003,0\n", scale=1000),  # Only its even steps give it away.
+        measurements("7157,672,1956,0\n"),  # The numbers of genes.
+        measurements("400,410,435,spam\n", ("ham", "spam")),
+    ],
+)
+def test_titles_that_are_unlike_the_data_are_no_row(read, text):
+    with pytest.raises(ValueError, match="line 1: it is unclear whether"):
+        read(text, label_column=4)
+    assert read(text, label_column=4, header=True).labels.tolist() == [0, 1] * 10
+    assert len(read(text, label_column=4, header=False, classes="sorted").labels) == 21
+    with pytest.raises(ValueError, match=r"line 2: .* may be their header"):
+        read("a,b,c,d\n" + text, label_column=4)
+    assert len(read("a,b,c,d\n" + text, label_column="d").labels) == 21
+
+
+@pytest.mark.parametrize(
+    "first, labels, title",
+    [
+        ("", (0, 1), 4),
+        ("0,1,2,3\n", (0, 1), "3"),
+        ("400,410,420,spam\n", ("ham", "spam"), "spam"),
+    ],
+)
+def test_clear_numbers_need_no_question(read, first, labels, title):
+    table = read(measurements(first, labels), label_column=title)
+    np.testing.assert_allclose(table.inputs, MEASURED + 0.01, rtol=1e-6)
+    assert table.labels.tolist() == [0, 1] * 10
+
+
+@pytest.mark.parametrize("names", [[*range(10)] * 2, [8, *range(8, 1900, 100)]])
+def test_an_untitled_index_may_repeat_itself(read, names):
+    text = "".join(f"{name},0.5,1\n" for name in names)
+    with pytest.raises(ValueError, match=r"'column 1' of .* seems to name the rows"):
+        read(text, label_column=3)
+
+
+def test_a_few_numbers_may_be_in_order_by_chance(read):
+    text = "5.1,2.2,0.4,0.2,0\n" + "1.5,3.5,0.1,2.5,1\n7.5,0.5,4.5,0.1,0\n" * 10
+    assert len(read(text, label_column=5).labels) == 21
+
+
+def test_a_heading_may_start_with_a_number(read):
+    with pytest.warns(UserWarning, match="line 1: .* left out as a heading"):
+        table = read(measurements("|1x3 Cross validator\n"), label_column=4)
+    assert table.labels.tolist() == [0, 1] * 10
 
 
 def test_parquet_neither_loses_an_index_nor_invents_a_number(tmp_path):
