@@ -53,7 +53,7 @@ def stands_out(rows: np.ndarray) -> bool:
 def _is_only_scale(numbers: np.ndarray) -> bool:
     """Whether the first row alone is in order for long, or alone has even steps and new values."""
     steps = np.diff(numbers)
-    in_order = (steps > 0).all(axis=1) | (steps < 0).all(axis=1)
+    in_order = np.abs(np.sign(steps).sum(axis=1)) == steps.shape[1]
     if numbers.shape[1] < 3 or not in_order[0]:
         return False
     if numbers.shape[1] >= _LONG_RUN and in_order.sum() == 1:

@@ -160,7 +160,7 @@ def read_table(
         dict(zip(table.places, names, strict=True)), classes, stored.classes, file
     )
     if header is None and not table.has_header and classes is None and stored.classes is None:
-        _check_first_is_class(table, names)
+        _check_first_is_class(table, names[0], labelling.labels)
     _check_no_totals(table, {label, *chosen})
 
     features = [_as_feature(table, position) for position in chosen]
@@ -341,11 +341,11 @@ def _check_same_places(table: _Columns, used: set[int]) -> None:
         )
 
 
-def _check_first_is_class(table: _Columns, names: list[str]) -> None:
+def _check_first_is_class(table: _Columns, name: str, labels: np.ndarray) -> None:
     """Among titles that are numbers, that of the labels would pass for a class of one row."""
-    if whole_number(names[0]) is None and names.count(names[0]) == 1:
+    if whole_number(name) is None and labels[0] not in labels[1:]:
         raise ValueError(
-            f"{table.file}, {table.places[0]}: no other row has the label {names[0]!r}, so it is "
+            f"{table.file}, {table.places[0]}: no other row has the label {name!r}, so it is "
             f"unclear whether this one is a header. {HEADER_ADVICE}"
         )
 

@@ -111,6 +111,7 @@ def test_a_heading_is_left_out_with_a_warning(read, heading):
 
 def test_an_accent_is_the_same_in_one_character_or_two(read):
     assert read("a,kind\n1,\u00e9t\u00e9\n2,e\u0301te\u0301\n3,owl\n").labels.tolist() == [1, 1, 0]
+    assert read("1.5,e\u0301\n2.5,\u00e9\n", label_column=2).labels.tolist() == [0, 0]
 
 
 def test_a_cell_may_have_several_lines(read):
