@@ -4,11 +4,10 @@ Seeds are one experiment with other randomness. They must be comparable, or thei
 method. They must be distinct, or their spread and the standard errors come out too small.
 """
 
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from smoothjax._devices.hosts import digest
 from smoothjax._files.formats import differences
 from smoothjax._reports.pairing import common_indices, positions_of
 from smoothjax._reports.results import Result
@@ -18,7 +17,16 @@ from smoothjax._validation import warn
 
 # Two runs that agree on so many different radii do not do so by chance.
 _TELLING_RADII = 8
+_ROUNDED_DIGITS = (2, 3, 4)  # After the point.
 _RENAME = "Other methods need other names, from a dictionary or --name."
+
+
+class _Answers(NamedTuple):
+    """What a seed gave on the inputs that all seeds have."""
+
+    seed: Result
+    radii: np.ndarray
+    times: np.ndarray
 
 
 def check_comparable_seeds(method: str, seeds: list[Result]) -> None:
@@ -94,20 +102,30 @@ def _with_the_same_rows(seeds: list[Result]) -> tuple[Result, Result] | None:
     indices = common_indices(seeds)
     if not len(indices):
         return None
-    seen: dict[str, Result] = {}
+    seen: list[_Answers] = []
     for seed in seeds:
         rows = positions_of(seed, indices)
-        radii = seed.earned_radius()[rows]
-        columns = [radii, seed.abstained()[rows]]
-        # Different models can agree on a few inputs, or on easy ones whose votes are unanimous.
-        # Then only equal times show a copy.
-        if len(np.unique(radii)) < _TELLING_RADII:
-            columns.append(seed.time[rows])
-        fingerprint = digest(columns)
-        if fingerprint in seen:
-            return seen[fingerprint], seed
-        seen[fingerprint] = seed
+        answers = _Answers(seed, seed.earned_radius()[rows], seed.time[rows])
+        for other in seen:
+            if _is_copy(answers, other):
+                return other.seed, seed
+        seen.append(answers)
     return None
+
+
+def _is_copy(one: _Answers, other: _Answers) -> bool:
+    # Different models can agree on a few inputs, or on easy ones whose votes are unanimous. Then
+    # only equal times show a copy.
+    if len(np.unique(one.radii)) < _TELLING_RADII:
+        has_same_times = np.array_equal(one.times, other.times, equal_nan=True)
+        return has_same_times and np.array_equal(one.radii, other.radii)
+    # A spreadsheet may have rounded either copy.
+    for digits in _ROUNDED_DIGITS:
+        for rounded, exact in ((one.radii, other.radii), (other.radii, one.radii)):
+            is_rounded = np.allclose(rounded, rounded.round(digits), rtol=0, atol=1e-9)
+            if is_rounded and np.abs(rounded - exact).max() <= 0.501 * 10.0**-digits:
+                return True
+    return np.array_equal(one.radii, other.radii)
 
 
 def _with_the_same_model(seeds: list[Result], *, same_key: bool) -> tuple[Result, Result] | None:

@@ -147,7 +147,6 @@ class HeldOut:
 
     def _estimate(self, model: Model, budget: int) -> Estimate:
         data = self._data
-        has_items = self._items is not None
         with jax.set_mesh(None):
             # A model that was chosen by these figures must not meet their noise again in `certify`.
             key = as_key(phase_keys(jnp.asarray(self._seed), Phase.VALIDATE))
@@ -156,8 +155,8 @@ class HeldOut:
             return estimate(
                 key,
                 model,
-                self._items if has_items else data.inputs,
-                None if has_items else data.labels,
+                data.inputs if self._items is None else self._items,
+                data.labels if self._items is None else None,
                 self._noise,
                 num_samples=self._num_samples,
                 budget=budget,

@@ -126,6 +126,7 @@ def test_a_repeated_run_is_not_a_second_seed():
         [run, part],
         [published, timed_again],
         [published, timed_again.select(range(10))],
+        [at(1.0, np.sqrt(published.radius)), at(1.0, np.sqrt(published.radius).round(2))],
     ):
         with pytest.raises(ValueError, match="they are the same run"):
             table({"a": runs}, group=True, radii=[0])
