@@ -16,7 +16,7 @@ from jax.core import ShapedArray
 
 from smoothjax._backend.tuning import Tuning
 from smoothjax._passes.cpu.onednn import suits_onednn
-from smoothjax._program.foreign import foreign
+from smoothjax._program.foreign import calls_a_network, foreign
 from smoothjax._program.program import Body, Program, Step, remembered
 from smoothjax._program.signature import Variable
 
@@ -72,8 +72,11 @@ def _guess_for(kind: Hashable, limit: int) -> _Guess:
 
 def _fitting_rows(program: Program, tuning: Tuning, features: int) -> int:
     """The most rows that the device's caches and its memory allow."""
-    folds = tuning.folds and suits_onednn(program)
-    usual = tuning.folded_activation if folds else tuning.activation
+    usual = tuning.activation
+    if tuning.folds and suits_onednn(program):
+        usual = tuning.folded_activation
+    elif calls_a_network(program):
+        usual = tuning.foreign_activation
     # Each call reads all the weights again, which only a larger batch can repay.
     beside_weights = min(_PER_WEIGHT * _largest_weight(program), tuning.beside_large_weights)
     entries_of_a_row = _largest_activation(program) / program.rows

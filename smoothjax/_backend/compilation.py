@@ -23,6 +23,7 @@ from smoothjax._passes.cpu.options import Options
 from smoothjax._passes.cpu.releases import tell_of_slower_path
 from smoothjax._passes.folding import Layer, fold
 from smoothjax._passes.overflow import add_gauges, what_stays_finite
+from smoothjax._program.foreign import calls_a_network
 from smoothjax._program.interpreter import run_program
 from smoothjax._program.narrowest import convolves_integers
 from smoothjax._program.program import Program
@@ -46,12 +47,14 @@ class Compilation:
             of a module or a frozen record.
         folds: Whether `fold` comes before them. It changes the rounding, and the others do not.
         has_gauges: Whether `add_gauges` comes first of all, as a deep model needs to be folded.
+        is_hosted: Whether the compiled code should run under `hosting.hosted`.
     """
 
     passes: tuple[Pass, ...] = ()
     options: Options = ()
     folds: bool = False
     has_gauges: bool = False
+    is_hosted: bool = False
 
     def rewritten(self, program: Program) -> Program:
         """The program after all the passes."""
@@ -125,7 +128,8 @@ def choose_compilation(
         passes.append(isolate_products)
     if tuning.may_drop_nan:  # Last, so that it sees every maximum.
         passes.append(keep_nan)
-    return Compilation(tuple(passes), options, folds, has_gauges)
+    is_hosted = tuning.hosts and any(map(calls_a_network, programs))
+    return Compilation(tuple(passes), options, folds, has_gauges, is_hosted)
 
 
 def _would_gain_from_a_tested_release(programs: Sequence[Program], tuning: Tuning) -> bool:

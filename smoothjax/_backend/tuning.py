@@ -40,12 +40,14 @@ class Tuning:
             That drops a NaN, so it is done only where none can go unseen.
         folding_options: Further options, for a model that is folded.
         folded_activation: Takes the place of `activation` for such a model.
+        foreign_activation: Likewise for a PyTorch module, which allocates each array anew.
         has_ynnpack: Whether XLA uses that library, unless an option says otherwise.
         matrix_options: Further options, for a model whose products in bfloat16 stand alone.
         integer_options: Further options, for a model with convolutions in int8.
         splits_products: Whether products are taken in full float32, so that `W (x + e)` may be
             computed as `W x + W e`.
         channels_last: Whether convolutions are rewritten to have their channels last.
+        hosts: Whether PyTorch is run on the caller's thread. See `hosting`.
         pads_channels: Whether a convolution with very few input channels gets more, of zeros.
     """
 
@@ -60,11 +62,13 @@ class Tuning:
     folds: bool = False
     folding_options: Options = ()
     folded_activation: int = 0
+    foreign_activation: int = 0
     has_ynnpack: bool = False
     matrix_options: Options = ()
     integer_options: Options = ()
     splits_products: bool = False
     channels_last: bool = False
+    hosts: bool = False
     pads_channels: bool = False
 
     @property
@@ -99,11 +103,13 @@ CPU = Tuning(
     folds=IS_TESTED,
     folding_options=(ONEDNN,) if IS_TESTED else (),
     folded_activation=2**21,
+    foreign_activation=3 * 2**18,
     has_ynnpack=True,
     matrix_options=ONLY_ONEDNN if IS_TESTED and has_matrix_units() else (),
     integer_options=INTEGER_PRODUCTS,
     splits_products=True,
     channels_last=True,
+    hosts=True,
 )
 # An accelerator needs enough work to hide the launch of each kernel. On an H200, ResNet-20 was
 # fastest at these sizes.
@@ -116,6 +122,7 @@ ACCELERATOR = Tuning(
     rounds_rows=True,
     folds=True,
     folded_activation=2**28,
+    foreign_activation=2**28,
     pads_channels=True,
 )
 
@@ -133,6 +140,7 @@ def tuning_for(device: jax.Device | None = None, *, traced: bool = False) -> Tun
             tuning,
             options=(),
             folds=False,
+            hosts=False,
             matrix_options=(),
             integer_options=(),
             splits_products=False,

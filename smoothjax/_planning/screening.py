@@ -30,7 +30,7 @@ def after_trial(job: Job, batch: Batch, traced: bool) -> Job:
         if traced:
             passed = compiled(_passes, (), *static_argnums)(*static, *jax.lax.stop_gradient(arrays))
             return dataclasses.replace(guard, passed=passed)
-        passes = compiled(_passes, job.compilation.options, *static_argnums)
+        passes = job.compiled(_passes, *static_argnums)
         with explained(guard.batched.rows), job.layout.context():
             if not passes(*static, *mover(job.layout, arrays)(arrays)):
                 raise ValueError(REFUSAL)

@@ -18,7 +18,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from smoothjax._program.program import Step
+from smoothjax._program.program import Program, Step
 
 _VALUES = (numbers.Number, str, bytes, np.dtype, jax.ShapeDtypeStruct, jax.tree_util.PyTreeDef)
 _DEEPEST = 12  # Limits the recursion, since a closure may refer to itself.
@@ -54,6 +54,11 @@ def foreign(step: Step) -> Foreign | None:
     """The network that a step calls, if any. The step's first operand is its batch."""
     callback = step.params.get("callback")
     return callback if isinstance(callback, Foreign) else None
+
+
+def calls_a_network(program: Program) -> bool:
+    """Whether any of its steps is `foreign`."""
+    return program.has_callbacks and any(map(foreign, program.body.walk()))
 
 
 def is_torch_module(value: object) -> bool:

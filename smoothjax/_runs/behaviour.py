@@ -15,7 +15,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from smoothjax._backend.compilation import compiled
 from smoothjax._backend.memory import explained
 from smoothjax._devices.hosts import to_numpy
 from smoothjax._devices.layout import mover
@@ -206,7 +205,7 @@ def _outputs(
     job = dataclasses.replace(job, question=dataclasses.replace(job.question, stretches=stretches))
     arguments = job, jax.tree.map(filled, batch), filled(samples).astype(np.uint32), np.bool_(clean)
     with explained(size), job.layout.context():
-        call = compiled(_call, job.compilation.options)
+        call = job.compiled(_call)
         outputs = call(*mover(job.layout, arguments)(arguments))
     return to_numpy(outputs).astype(float)
 

@@ -19,7 +19,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
-from smoothjax._backend.compilation import compiled
 from smoothjax._backend.memory import explained
 from smoothjax._devices.layout import mover
 from smoothjax._devices.placing import place
@@ -94,7 +93,7 @@ class Driver(Generic[Answer]):
         self._job, self._slots = self._move((job, slots))
         with self._running():
             self._job = prepared(self._job)
-        self._run_slice = compiled(_run_slice, job.compilation.options)
+        self._run_slice = job.compiled(_run_slice)
         self._has_callbacks = any(program.has_callbacks for program in job.voter.programs)
         self._under_way = collections.deque[_Slice]()
         self._timings = collections.deque[_Timing](maxlen=2)

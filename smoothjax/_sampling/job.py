@@ -1,12 +1,14 @@
 """Everything that stays the same in a call while inputs come and go. `_planning` makes it."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Generic, NamedTuple
 
 import jax
 
 from smoothjax._backend.affine import split_affine
-from smoothjax._backend.compilation import Compilation
+from smoothjax._backend.compilation import Compilation, compiled
+from smoothjax._backend.hosting import hosted
 from smoothjax._devices.layout import Layout
 from smoothjax._noise.base import Noise
 from smoothjax._pooling import pooled_size
@@ -52,6 +54,13 @@ class Job(Pytree, Generic[Answer]):
     def rows_per_call(self) -> int:
         """On all replicas together."""
         return self.voter.rows * self.layout.replicas
+
+    def compiled(self, function: Callable, *static: int) -> Callable:
+        """`jax.jit` for a function that runs this job's model from Python."""
+        jitted = compiled(function, self.compilation.options, *static)
+        if self.compilation.is_hosted and self.layout.mesh is None:
+            return hosted(jitted, *static)
+        return jitted
 
     def noisy_rows(self, batch: Batch) -> NoisyRows:
         """The rows of these inputs, with no work shared between them."""

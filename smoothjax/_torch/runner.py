@@ -14,6 +14,7 @@ import jax
 import torch
 from jax.experimental.buffer_callback import Buffer, ExecutionContext
 
+from smoothjax._backend.hosting import on_the_host
 from smoothjax._program.foreign import Foreign, ForeignError
 from smoothjax._torch.borrowing import copied_buffers, evaluating, settled
 from smoothjax._validation import Context
@@ -64,6 +65,16 @@ class Runner(Foreign):
         cotangent: Buffer | None = None,
     ) -> None:
         """Fills `result` with the outputs or, if `cotangent` is given, with the input gradient."""
+        on_the_host(lambda: self._fill(execution, result, inputs, context, cotangent))
+
+    def _fill(
+        self,
+        execution: ExecutionContext,
+        result: Buffer,
+        inputs: Buffer,
+        context: Context,
+        cotangent: Buffer | None,
+    ) -> None:
         with (
             evaluating(self.module),
             settled(self.device, gradients=cotangent is not None),

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import threading
 import types
 
 import jax
@@ -423,3 +424,33 @@ def test_a_module_is_a_stage_of_a_cascade():
         found := votes(sj.from_torch(module)), votes(lambda x: x @ weight.T + bias)
     )
     assert (found != votes(lambda x: x @ weight[::-1].T)).any()
+
+
+def test_the_module_runs_on_the_callers_thread():
+    """Each other thread would start its own OpenMP workers, which slows PyTorch for good."""
+    threads = set()
+
+    def call(module, x):
+        threads.add(threading.current_thread())
+        return module(x.flatten(1)[:, :3])
+
+    # XLA draws this much noise in parallel, and would go on in whichever thread ends last.
+    model, x = sj.from_torch(linear(), call=call), np.zeros((1, 2**14), np.float32)
+    sj.certify(KEY, model, x, NOISE, num_samples=200, batch_size=32)
+    assert threads == {threading.current_thread()}
+
+
+def test_ctrl_c_in_the_module_ends_the_call_and_gives_the_module_back():
+    module, batches = convnet(), []
+
+    def call(module, x):
+        batches.append(len(x))
+        if batches.count(16) == 3 and len(x) == 16:
+            raise KeyboardInterrupt
+        return module(x)
+
+    model = sj.from_torch(module, channels_last=True, call=call)
+    with pytest.raises(KeyboardInterrupt):
+        sj.certify(KEY, model, IMAGES, NOISE, num_samples=10**9, batch_size=16)
+    assert all(layer.training for layer in module.modules())
+    assert sj.certify(KEY, model, IMAGES, NOISE, **FEW).num_samples.tolist() == [24, 24]
