@@ -14,7 +14,10 @@ from smoothjax._program.tracing import trace_model
 from smoothjax._sampling import preparing
 from tests.helpers import KEY
 
-pytestmark = pytest.mark.skipif(not tuning.CPU.folds, reason="this release folds nothing on a CPU")
+ON_CPU = jax.default_backend() == "cpu"
+RECORD = "CPU" if ON_CPU else "ACCELERATOR"
+TUNING = getattr(tuning, RECORD)
+pytestmark = pytest.mark.skipif(not TUNING.folds, reason="this release folds nothing on a CPU")
 
 NOISE = sj.Gaussian(0.5)
 CHANNELS = 32  # oneDNN takes only convolutions with enough work.
@@ -32,7 +35,7 @@ def chain(kernels, x):
 def compilation_of(model, rows):
     program = trace_model(model, rows, len(rows))
     largest = np.float32(2**15)
-    return program, choose_compilation([program], tuning.CPU, alone=True, largest_input=largest)
+    return program, choose_compilation([program], TUNING, alone=True, largest_input=largest)
 
 
 @pytest.mark.slow
@@ -54,8 +57,8 @@ def test_each_row_is_finite_exactly_where_it_is_unfolded():
     found = outputs(compilation)
     np.testing.assert_array_equal(found[:3, 0], sizes[:3].astype(float) * 2.0**130)
     assert np.isnan(found[3]).all()
-    # Without gauges, the ReLUs would make numbers of that row.
-    assert not np.isnan(outputs(dataclasses.replace(compilation, has_gauges=False))[3]).all()
+    if ON_CPU:  # Without gauges, oneDNN's ReLUs make numbers of that row.
+        assert not np.isnan(outputs(dataclasses.replace(compilation, has_gauges=False))[3]).all()
 
 
 @pytest.mark.parametrize(
@@ -85,7 +88,7 @@ def test_a_log_that_was_begun_unfolded_resumes(monkeypatch, tmp_path):
         return sj.certify_dataset(KEY, model, x, labels, NOISE, path=tmp_path / path, **options)
 
     with monkeypatch.context() as patch:
-        patch.setattr(tuning, "CPU", dataclasses.replace(tuning.CPU, folds=False))
+        patch.setattr(tuning, RECORD, dataclasses.replace(TUNING, folds=False))
         unfolded = run("log.tsv")
     lines = (tmp_path / "log.tsv").read_text().splitlines(keepends=True)
     (tmp_path / "log.tsv").write_text("".join(lines[:-2]))

@@ -233,7 +233,7 @@ def test_the_default_batch_follows_the_activations():
         sj.sample_counts(KEY, sj.from_torch(module), POINTS, NOISE, num_samples=128)
         return max(seen)
 
-    assert (rows(8), rows(2**15)) == (256, 32)
+    assert (rows(8), rows(2**15)) == (256, 16)  # 3 * 2^18 entries allow 24 wide rows.
 
 
 def test_the_fingerprint_covers_every_tensor_but_not_the_mode():
