@@ -11,7 +11,7 @@ import numpy as np
 
 from smoothjax._program.foreign import foreign
 from smoothjax._program.program import Body, Load, Program, Step
-from smoothjax._program.signature import Variable, describe_array
+from smoothjax._program.signature import Signature, Variable, describe_array
 
 
 def fingerprints(program: Program) -> dict[str, str]:
@@ -25,7 +25,9 @@ def fingerprints(program: Program) -> dict[str, str]:
     outermost = {step for step in program.body.steps if isinstance(step, Load)}
 
     def visit(value: object) -> None:
-        if isinstance(value, tuple):
+        if isinstance(value, Signature):  # The weights' digests have their types already.
+            visit(tuple(value._replace(operand_types=())))
+        elif isinstance(value, tuple):
             for part in value:
                 visit(part)
         elif isinstance(value, Body):

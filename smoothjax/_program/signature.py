@@ -44,6 +44,9 @@ class Signature(NamedTuple):
     primitive: Hashable
     operands: tuple[Hashable, ...]
     parameters: tuple[Hashable, ...]
+    # Operations broadcast, so an output's type does not settle those of its operands. A weight with
+    # one row and one with a row for each input can give the same output, but not the same proof.
+    operand_types: tuple[Hashable, ...]
     output_types: tuple[Hashable, ...]
     callback: Hashable = None
 
@@ -70,6 +73,7 @@ def signature(
         parameters=tuple(
             (key, _describe_parameter(params[key])) for key in sorted(params) if key not in omit
         ),
+        operand_types=tuple(_describe_type(operand.aval) for operand in equation.invars),
         output_types=tuple(_describe_type(output.aval) for output in equation.outvars),
     )
 

@@ -4,7 +4,7 @@ Seeds are one experiment with other randomness. They must be comparable, or thei
 method. They must be distinct, or their spread and the standard errors come out too small.
 """
 
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
@@ -17,16 +17,8 @@ from smoothjax._validation import warn
 
 # Two runs that agree on so many different radii do not do so by chance.
 _TELLING_RADII = 8
-_ROUNDED_DIGITS = (2, 3, 4)  # After the point.
+_ROUNDED_DIGITS = (4, 3, 2)  # After the point.
 _RENAME = "Other methods need other names, from a dictionary or --name."
-
-
-class _Answers(NamedTuple):
-    """What a seed gave on the inputs that all seeds have."""
-
-    seed: Result
-    radii: np.ndarray
-    times: np.ndarray
 
 
 def check_comparable_seeds(method: str, seeds: list[Result]) -> None:
@@ -102,30 +94,25 @@ def _with_the_same_rows(seeds: list[Result]) -> tuple[Result, Result] | None:
     indices = common_indices(seeds)
     if not len(indices):
         return None
-    seen: list[_Answers] = []
-    for seed in seeds:
-        rows = positions_of(seed, indices)
-        answers = _Answers(seed, seed.earned_radius()[rows], seed.time[rows])
-        for other in seen:
-            if _is_copy(answers, other):
-                return other.seed, seed
-        seen.append(answers)
-    return None
-
-
-def _is_copy(one: _Answers, other: _Answers) -> bool:
-    # Different models can agree on a few inputs, or on easy ones whose votes are unanimous. Then
-    # only equal times show a copy.
-    if len(np.unique(one.radii)) < _TELLING_RADII:
-        has_same_times = np.array_equal(one.times, other.times, equal_nan=True)
-        return has_same_times and np.array_equal(one.radii, other.radii)
-    # A spreadsheet may have rounded either copy.
+    radii = np.array([seed.earned_radius()[positions_of(seed, indices)] for seed in seeds])
+    times = np.nan_to_num([seed.time[positions_of(seed, indices)] for seed in seeds])
+    # A spreadsheet may have rounded a copy. That moves a radius by at most half of its last digit.
+    slack = np.zeros(len(seeds))
     for digits in _ROUNDED_DIGITS:
-        for rounded, exact in ((one.radii, other.radii), (other.radii, one.radii)):
-            is_rounded = np.allclose(rounded, rounded.round(digits), rtol=0, atol=1e-9)
-            if is_rounded and np.abs(rounded - exact).max() <= 0.501 * 10.0**-digits:
-                return True
-    return np.array_equal(one.radii, other.radii)
+        is_rounded = (np.abs(radii - radii.round(digits)) < 1e-9).all(axis=1)
+        slack[is_rounded] = 0.501 * 10.0**-digits
+
+    for place, seed in enumerate(seeds):
+        gaps = np.abs(radii[:place] - radii[place]).max(axis=1)
+        if len(np.unique(radii[place])) >= _TELLING_RADII:
+            is_copy = gaps <= np.maximum(slack[:place], slack[place])
+        else:
+            # Different models can agree on a few inputs, or on easy ones whose votes are
+            # unanimous. Then only equal times show a copy.
+            is_copy = (gaps == 0) & (times[:place] == times[place]).all(axis=1)
+        if is_copy.any():
+            return seeds[int(is_copy.argmax())], seed
+    return None
 
 
 def _with_the_same_model(seeds: list[Result], *, same_key: bool) -> tuple[Result, Result] | None:

@@ -187,3 +187,13 @@ def test_no_planted_dependence_gets_a_false_certificate(seed):
         return cert
 
     check_against_truth(certify, distances)
+
+
+def test_a_proof_is_not_taken_over_by_a_model_whose_weight_has_another_shape():
+    def masked(mask):
+        return lambda x: x * mask
+
+    x = jnp.tile(jnp.array([[1.0, 3.0]]), (8, 1))
+    assert count(masked(jnp.ones((1, 2))), x)[:, 1].min() > 190
+    with pytest.raises(ValueError, match="other rows"):
+        count(masked(jnp.ones((8, 2)).at[1:, 1].set(0)), x)
