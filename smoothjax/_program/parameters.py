@@ -117,6 +117,11 @@ def terms_of(step: Step) -> int:
     return math.prod(shape[axis] for axis in step.params["axes"])
 
 
+def reduced_axes(step: Step) -> tuple[int, ...]:
+    """Those of an `AXIS_SUM` or an `AXIS_MAX`."""
+    return tuple(step.params["axes"])
+
+
 def is_dense_layer(step: Step) -> bool:
     """Whether a `DOT` is `x @ matrix`."""
     left, right = step.operand_types

@@ -91,38 +91,31 @@ class Blocking:
             wide[top : top + height, left : left + width, :, down, across] = kernel
         return wide.reshape(self.kernel_shape)
 
-    def convolve(self, images: jax.Array, wide_kernel: jax.Array) -> jax.Array:
-        """The sums as float32, `[batch, height, width, channels]`."""
-        padding = self._padding(images.shape[1:3])
-        fits = all(np.greater_equal(images.shape[1:3], np.maximum(self.patch, self.blocks)))
-        # XLA gives YNNPACK no layer whose kernel or output is larger than its unpadded input. For
-        # a larger kernel, its own code has wrong sums on JAX 0.10.2 and fails to compile on 0.12.1.
-        # The barrier keeps it from taking the padding back into the convolution. See
-        # `test_a_kernel_may_be_larger_than_its_image` in `tests/quantization`.
-        if self.joined > 1 or not fits:
-            edges = [(0, 0, 0), *((*pair, 0) for pair in padding), (0, 0, 0)]
-            images = jax.lax.pad(images, np.int8(0), edges)
-            images = jax.lax.optimization_barrier(images)
-            images = images.reshape(*images.shape[:2], -1, wide_kernel.shape[2])
-            padding = [(0, 0), (0, 0)]
+    def convolve(self, images: jax.Array, wide_kernel: jax.Array, zero: int) -> jax.Array:
+        """The sums as float32, `[batch, height, width, channels]`. The padding holds `zero`."""
+        edges = [(0, 0, 0), *self._edges(images.shape[1:3]), (0, 0, 0)]
+        # The barrier keeps XLA from taking the padding into the convolution. If the kernel were
+        # then larger than the image, the sums would be wrong on JAX 0.10.2, and 0.12.1 would fail
+        # to compile them. See `test_a_kernel_may_be_larger_than_its_image` in `tests/quantization`.
+        if np.any(edges):
+            images = jax.lax.optimization_barrier(jax.lax.pad(images, np.int8(zero), edges))
         sums = jax.lax.conv_general_dilated(
-            images,
+            images.reshape(*images.shape[:2], -1, wide_kernel.shape[2]),
             wide_kernel,
             window_strides=(self.steps[0], self.steps[1] // self.joined),
-            padding=padding,
+            padding="VALID",
             dimension_numbers=("NHWC", "HWIO", "NHWC"),
             preferred_element_type=jnp.int32,
         )
         return self._pixels(sums.astype(jnp.float32))  # cuDNN needs the cast to follow at once.
 
-    def _padding(self, sides: tuple[int, ...]) -> list[tuple[int, int]]:
-        """What makes an image of these sides just as large as the patches need."""
-        padding = []
+    def _edges(self, sides: tuple[int, ...]) -> Iterator[tuple[int, int, int]]:
+        """The padding that makes an image of these sides as large as the patches need."""
         for axis, (before, _) in enumerate(self.shapes.padding):
             needed = (self.blocks[axis] - 1) * self.steps[axis] + self.patch[axis]
             after = needed - before - sides[axis]
-            padding.append((before, after if self.joined > 1 else max(after, 0)))
-        return padding
+            # Spare pixels do no harm, unless they are too few to be joined into one.
+            yield before, after if self.joined > 1 else max(after, 0), 0
 
     def _pixels(self, blocks: jax.Array) -> jax.Array:
         batch, down, across, _ = blocks.shape

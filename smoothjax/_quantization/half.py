@@ -18,7 +18,7 @@ from smoothjax._program.parameters import Axes, dot_into, only_copies
 from smoothjax._program.primitives import Kind
 from smoothjax._program.program import Step
 from smoothjax._program.signature import Operand, Variable
-from smoothjax._quantization.layers import ConvolutionLayer, Layer, multiplies_floats
+from smoothjax._quantization.layers import ConvolutionLayer, LinearLayer, multiplies_floats
 from smoothjax._quantization.observing import Observations, Seen
 from smoothjax._quantization.plain import Plain
 from smoothjax._quantization.sizes import FINITE, bound_of_constant, gain_of
@@ -53,7 +53,7 @@ class HalfWriter(Writer):
             layer for layer, seen in calibration.layers.items() if self._suits(layer, seen)
         }
 
-    def lower(self, layer: Layer) -> Held:
+    def lower(self, layer: LinearLayer) -> Held:
         kernel = layer.kernel.astype(self._dtype)
         dtype = layer.step.output_types[0].dtype
         if not isinstance(layer, ConvolutionLayer):
@@ -124,7 +124,7 @@ class HalfWriter(Writer):
             if constant is not None
         )
 
-    def _suits(self, layer: Layer, seen: Seen) -> bool:
+    def _suits(self, layer: LinearLayer, seen: Seen) -> bool:
         if not isinstance(layer, ConvolutionLayer) and min(layer.kernel.shape) < _LEAST_WIDTH:
             return False
         largest = max(seen.input.reach.max(), seen.output.reach.max(), np.abs(layer.kernel).max())
@@ -132,7 +132,7 @@ class HalfWriter(Writer):
             return False
         return self._error(layer, seen) <= MOST_ERROR
 
-    def _error(self, layer: Layer, seen: Seen) -> float:
+    def _error(self, layer: LinearLayer, seen: Seen) -> float:
         """The deviation that rounding is expected to add, as a share of the output's."""
         floats = jnp.finfo(self._dtype)
 

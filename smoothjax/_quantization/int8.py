@@ -1,195 +1,183 @@
 """Layers in int8: both operands are rounded to whole numbers up to 127, and summed in int32.
 
-A kernel has a scale for each output channel. An input has one scale for all its channels, which
-would round the small ones coarsely. So each channel is first divided by the root of its range, and
-the kernel is multiplied by it: the two then share the difficulty (Xiao et al., 2023).
+A layer's input gets its scale in one of two ways.
 
-A convolution's input has a scale that is fixed by the calibration, and saturates beyond it. That of
-a dense layer is centred, and each token has a scale from its own largest entry, so it never does.
+- From its own largest entry, for each token of a dense layer and for each row of a late
+  convolution. Nothing is then clipped. Late layers need that, since a rare image drives them many
+  times as high as the others do.
+- From the calibration, for a convolution of many pixels. That saves a pass over a large array, and
+  so many pixels show the range well. A value beyond the range saturates.
 """
 
-import dataclasses
 import math
-from typing import NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from smoothjax._quantization.blocks import Blocking, Shapes, best_blocking
-from smoothjax._quantization.layers import ConvolutionLayer, Layer
-from smoothjax._quantization.observing import Observations, Seen
+from smoothjax._program.primitives import Kind
+from smoothjax._program.program import Step
+from smoothjax._program.signature import Variable
+from smoothjax._quantization.layers import ConvolutionLayer, LinearLayer
+from smoothjax._quantization.observing import Observations
 from smoothjax._quantization.plain import Plain
-from smoothjax._quantization.sizes import FINITE, gain_of
+from smoothjax._quantization.rounded_layers import (
+    SMALLEST,
+    TOP,
+    RoundedLayer,
+    blocking_of,
+    is_faster_in_int8,
+    round_layer,
+)
+from smoothjax._quantization.sizes import FINITE, bound_of_constant
+from smoothjax._quantization.slicing import line_maxima
 from smoothjax._quantization.writing import MOST_ERROR, Held, Writer
 
-_TOP = 127
 # A row is void if it is so many times as large as all copies in the calibration. Fixed scales would
 # leave little of it but its signs.
-HEADROOM = 8
-_QUIETEST = 2.0**-8  # A channel that was quieter, beside the loudest, may yet wake up.
-_SMALLEST = 2.0**-60  # Of a scale, so that its reciprocal and its products stay finite.
-
-# Times in units of one multiplication in float32, measured on a CPU with VNNI.
-_PER_MULTIPLICATION = 0.28
-_PER_ENTRY = 12  # Of a layer's input or output, to round or to scale it.
+_HEADROOM = 8
+# A channel's range is fixed only if the calibration saw at least so many values of it.
+_FEWEST_VALUES = 2**13
 
 
-class _Rounded(NamedTuple):
-    """A layer as `(round((x - centre) / steps) @ kernel) * scales + shift`.
+class _Integers(NamedTuple):
+    """A layer's input in int8. It is `(values - zero) * scale`, in units of the layer's steps.
 
     Attributes:
-        steps: For each input channel, what one unit stands for, at most.
-        scales: Likewise for each output channel.
-        error: The deviation that rounding is expected to add, as a share of the output's.
+        scale: That of the row or of each token, or None if it is fixed at 1.
+        most: A bound on the scale.
     """
 
-    centre: np.ndarray
-    steps: np.ndarray
-    kernel: np.ndarray
-    scales: np.ndarray
-    shift: np.ndarray
-    error: float
-
-    @property
-    def largest_sum(self) -> float:
-        return _TOP * gain_of(self.kernel)
+    values: jax.Array
+    scale: jax.Array | None
+    most: float
 
 
 class Int8Writer(Writer):
     def __init__(self, plain: Plain, calibration: Observations) -> None:
         super().__init__(plain, calibration)
-        self._rounded: dict[Layer, _Rounded] = {}
-        self._inputs: dict[object, tuple[jax.Array, jax.Array | None]] = {}
-        for layer, seen in calibration.layers.items():
-            if not _is_faster(layer):
-                continue
-            rounded = _round(layer, seen)
+        self._rounded: dict[LinearLayer, RoundedLayer] = {}
+        for layer in filter(is_faster_in_int8, calibration.layers):
+            rounded = round_layer(layer, calibration.layers[layer])
             if rounded.error <= MOST_ERROR and rounded.largest_sum < 2**31:
                 self._rounded[layer] = rounded
-                self.chosen.add(layer)
+        self.chosen = set(self._rounded)
+        self._convolving = {
+            layer.input: layer for layer in self._rounded if isinstance(layer, ConvolutionLayer)
+        }
+        self._inputs: dict[Hashable, _Integers] = {}
 
     @property
     def largest_input(self) -> float:
         """In a network of ReLUs, this one check proves that every later value is a number."""
-        has_fixed_scales = any(isinstance(layer, ConvolutionLayer) for layer in self.chosen)
-        return HEADROOM * self.calibration.largest_input if has_fixed_scales else math.inf
+        if any(map(self._has_fixed_scale, self.chosen)):
+            return _HEADROOM * self.calibration.largest_input
+        return math.inf
 
-    def lower(self, layer: Layer) -> Held:
+    def lower(self, layer: LinearLayer) -> Held:
         rounded = self._rounded[layer]
-        if isinstance(layer, ConvolutionLayer):
-            sums = self._convolve(layer, rounded)
-            bound = rounded.largest_sum * rounded.scales.max() + np.abs(rounded.shift).max()
+        integers = self._integers(layer)
+        sums = _sums(layer, rounded, integers.values)
+        if integers.scale is None:
+            shift = rounded.shift - rounded.sums_of_zeros * rounded.scales
         else:
-            sums = self._multiply(layer, rounded)
-            bound = math.inf
-        outputs = sums * self._along(rounded.scales, sums) + self._along(rounded.shift, sums)
-        dtype = layer.step.output_types[0].dtype
-        is_safe = bound <= FINITE and dtype.itemsize >= 4
-        return Held(layer.restore_output(outputs).astype(dtype), bound if is_safe else math.inf)
+            shift = rounded.shift
+            if rounded.zero:
+                sums -= self._along(rounded.sums_of_zeros, sums)
+            sums *= integers.scale
+        outputs = sums * self._along(rounded.scales, sums) + self._along(shift, sums)
 
-    def _convolve(self, layer: ConvolutionLayer, rounded: _Rounded) -> jax.Array:
-        largest = self.calibration.layers[layer].input.reach.max()
-        self.require(layer.input, needed=FINITE, checked=float(HEADROOM * largest))
-        integers, _ = self._integers(layer, rounded)
-        blocking = _blocking(layer)
-        assert blocking is not None
-        kernel = blocking.widen(rounded.kernel.reshape(blocking.shapes.kernel))
-        if integers.ndim == 3:  # A sequence is an image of one line.
-            return blocking.convolve(integers[:, None], jnp.asarray(kernel))[:, 0]
-        return blocking.convolve(integers, jnp.asarray(kernel))
+        largest = 2 * rounded.largest_sum * integers.most  # Taking the zeros away can double a sum.
+        largest = largest * float(rounded.scales.max()) if largest <= FINITE else math.inf
+        array = layer.restore_output(outputs).astype(layer.step.output_types[0].dtype)
+        return Held.of(array, largest + bound_of_constant(shift))
 
-    def _multiply(self, layer: Layer, rounded: _Rounded) -> jax.Array:
-        integers, token_scales = self._integers(layer, rounded)
-        sums = jnp.matmul(integers, jnp.asarray(rounded.kernel), preferred_element_type=jnp.int32)
-        return sums.astype(jnp.float32) * token_scales
+    def keep(self, step: Step) -> Sequence[Held]:
+        """A shortcut takes a value in int8 if a convolution does, so no floats are stored."""
+        joins_two = all(self.plain.constant(operand) is None for operand in step.operands)
+        if step.kind is not Kind.ADD or not joins_two or not step.is_float32:
+            return super().keep(step)
+        names = cast(tuple[Variable, ...], step.operands)
+        return self.apply(step, [self._for_shortcut(name) for name in names])
 
-    def _integers(self, layer: Layer, rounded: _Rounded) -> tuple[jax.Array, jax.Array | None]:
-        """The layer's input in int8, and for a dense layer the scale of each token."""
-        # Layers that read one value alike, as the three of attention do, round it just once.
-        alike = layer.input, type(layer), layer.input_axes, rounded.steps.tobytes()
-        if alike not in self._inputs:
-            x = layer.arrange_input(self.values[layer.input].array).astype(jnp.float32)
-            if isinstance(layer, ConvolutionLayer):
-                self._inputs[alike] = _to_int8(x * self._along(1 / rounded.steps, x)), None
-            else:
-                x = (x - self._along(rounded.centre, x)) * self._along(1 / rounded.steps, x)
-                self._inputs[alike] = _by_token(x)
-        return self._inputs[alike]
+    def _for_shortcut(self, name: Variable) -> Held:
+        layer = self._convolving.get(name)
+        if layer is None:
+            return self.values[name]
+        rounded = self._rounded[layer]
+        integers = self._integers(layer)
+        units = integers.values.astype(jnp.float32) - np.float32(rounded.zero)
+        if integers.scale is not None:
+            units *= integers.scale
+        array = layer.restore_input(units * self._along(rounded.steps, units))
+        return Held.of(array, 2 * TOP * integers.most * float(rounded.steps.max()))
+
+    def _has_fixed_scale(self, layer: LinearLayer) -> bool:
+        pixels = layer.step.operand_types[layer.side].size // layer.kernel.shape[-2]
+        is_well_seen = pixels * self.calibration.copies >= _FEWEST_VALUES
+        return isinstance(layer, ConvolutionLayer) and is_well_seen
+
+    def _integers(self, layer: LinearLayer) -> _Integers:
+        """Layers that read one value alike, as the three of attention do, round it just once."""
+        reading = layer.input, layer.input_axes, self._rounded[layer].steps.tobytes()
+        if reading not in self._inputs:
+            self._inputs[reading] = self._round_input(layer)
+        return self._inputs[reading]
+
+    def _round_input(self, layer: LinearLayer) -> _Integers:
+        rounded = self._rounded[layer]
+        is_fixed = self._has_fixed_scale(layer)
+        if is_fixed:
+            largest = float(self.calibration.layers[layer].input.reach.max())
+            self.require(layer.input, needed=FINITE, checked=_HEADROOM * largest)
+        array, bound = self.values[layer.input]
+        x = layer.arrange_input(array).astype(jnp.float32)
+        if rounded.centre.any():
+            x -= self._along(rounded.centre, x)
+        units = x * self._along(1 / rounded.steps, x)
+        if is_fixed:
+            return _Integers(_to_int8(units, rounded.zero), None, 1.0)
+
+        scale = _largest_of_each(units) / (TOP - rounded.zero)
+        most = (bound + bound_of_constant(rounded.centre)) / float(rounded.steps.min())
+        most = most / (TOP - rounded.zero) if most <= FINITE else math.inf
+        return _Integers(_to_int8(units * (1 / scale), rounded.zero), scale, most)
 
     def _along(self, vector: np.ndarray, like: jax.Array) -> jax.Array:
         """A weight with an entry for each channel."""
         return self.scale(vector.reshape(*[1] * (like.ndim - 1), -1))
 
 
-def _to_int8(x: jax.Array) -> jax.Array:
-    clipped = jax.lax.clamp(np.float32(-_TOP), x, np.float32(_TOP))
-    return jnp.round(clipped).astype(jnp.int8)
+def _sums(layer: LinearLayer, rounded: RoundedLayer, integers: jax.Array) -> jax.Array:
+    """The product of integers, as float32."""
+    if not isinstance(layer, ConvolutionLayer):
+        kernel = jnp.asarray(rounded.kernel)
+        return jnp.matmul(integers, kernel, preferred_element_type=jnp.int32).astype(jnp.float32)
+    blocking = blocking_of(layer)
+    assert blocking is not None
+    kernel = jnp.asarray(blocking.widen(rounded.kernel.reshape(blocking.shapes.kernel)))
+    if integers.ndim == 3:  # A sequence is an image of one line.
+        return blocking.convolve(integers[:, None], kernel, rounded.zero)[:, 0]
+    return blocking.convolve(integers, kernel, rounded.zero)
 
 
-def _by_token(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each line in int8, and its scale. A NaN or an infinity in the line makes the scale NaN."""
+def _to_int8(units: jax.Array, zero: int) -> jax.Array:
+    shifted = units + np.float32(zero) if zero else units
+    clipped = jax.lax.clamp(np.float32(-TOP), shifted, np.float32(TOP))
+    # Without the barrier, XLA computes each shortcut anew from all the sums before it.
+    return jax.lax.optimization_barrier(jnp.round(clipped).astype(jnp.int8))
+
+
+def _largest_of_each(x: jax.Array) -> jax.Array:
+    """The largest size in each `x[i]`. It is NaN if that has a NaN or an infinity."""
     # The bits of a float's size sort as the size does, with NaN above infinity. A maximum of the
     # floats themselves may drop a NaN.
-    bits = jax.lax.bitcast_convert_type(jnp.abs(x), jnp.int32).max(1, keepdims=True)
+    bits = jax.lax.bitcast_convert_type(jnp.abs(x), jnp.int32)
+    bits = line_maxima(bits)
+    if bits.ndim > 1:  # It is a convolution's, and has the maximum of each pixel.
+        bits = bits.reshape(len(x), -1).max(1)
     largest = jax.lax.bitcast_convert_type(bits, jnp.float32)
-    scales = jnp.where(largest <= FINITE, jnp.maximum(largest, _SMALLEST) / _TOP, jnp.nan)
-    return _to_int8(x * (1 / scales)), scales
-
-
-def _round(layer: Layer, seen: Seen) -> _Rounded:
-    inputs = seen.input
-    # A convolution is padded with zeros, which must stay zeros.
-    centre = np.zeros_like(inputs.mean) if isinstance(layer, ConvolutionLayer) else inputs.mean
-    ranges = np.maximum(inputs.high - centre, centre - inputs.low)
-    loudest = max(ranges.max(), _SMALLEST)
-    steps = np.sqrt(loudest * np.maximum(ranges, _QUIETEST * loudest)) / _TOP
-
-    outputs = layer.kernel.shape[-1]
-    exact = layer.kernel.reshape(-1, len(steps), outputs) * steps.astype(np.float32)[:, None]
-    scales = np.maximum(np.abs(exact).max((0, 1)) / _TOP, _SMALLEST)
-    whole = np.rint(exact / scales)
-    lost = exact - whole * scales
-
-    # The mean input meets the exact kernel, so rounding leaves the mean output as it was.
-    shift = np.einsum("tio,i->o", exact, centre / steps)
-    shift += np.einsum("tio,i->o", lost, (inputs.mean - centre) / steps)
-    # Rounding to a whole number adds a variance of 1 / 12.
-    added = np.square(exact).sum(dtype=np.float64) / 12
-    added += np.square(lost).sum((0, 2)) @ (inputs.variance / steps**2)
-    error = math.sqrt(added / max(seen.output.variance.sum(), _SMALLEST**2))
-    kernel = whole.astype(np.int8).reshape(layer.kernel.shape)
-    return _Rounded(centre, steps, kernel, scales, shift, error)
-
-
-def _is_faster(layer: Layer) -> bool:
-    """Goes by the shapes alone, so that the same layers are chosen on every machine."""
-    if isinstance(layer, ConvolutionLayer):
-        blocking = _blocking(layer)
-        if blocking is None:
-            return False
-        multiplications = blocking.multiplications
-    else:
-        dense = Shapes((1, 1, *layer.kernel.shape), (1, 1), ((0, 0), (0, 0)), (1, 1))
-        multiplications = layer.positions * Blocking(dense, (1, 1), 1).multiplications
-    entries = layer.step.operand_types[layer.side].size + layer.step.output_types[0].size
-    return _PER_MULTIPLICATION * multiplications + _PER_ENTRY * entries < layer.multiplications
-
-
-def _blocking(layer: ConvolutionLayer) -> Blocking | None:
-    """None for the kinds of convolution that have no fast form in int8."""
-    settings = layer.settings
-    if settings.is_dilated or settings.groups_channels or np.min(settings.padding, initial=0) < 0:
-        return None
-    shape = layer.step.output_types[0].shape
-    sides = tuple(shape[axis] for axis in settings.axes.output[2:])
-    shapes = Shapes(layer.kernel.shape, settings.strides, settings.padding, sides)
-    if len(sides) == 1:
-        shapes = dataclasses.replace(
-            shapes,
-            kernel=(1, *shapes.kernel),
-            strides=(1, *shapes.strides),
-            padding=((0, 0), *shapes.padding),
-            output=(1, *sides),
-        )
-    return best_blocking(shapes) if len(shapes.output) == 2 else None
+    largest = jnp.where(largest <= FINITE, jnp.maximum(largest, SMALLEST), jnp.nan)
+    return largest.reshape(-1, *[1] * (x.ndim - 1))

@@ -23,7 +23,7 @@ from smoothjax._quantization.plain import Plain
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Layer(abc.ABC):
+class LinearLayer(abc.ABC):
     """A product with a fixed kernel.
 
     Attributes:
@@ -75,7 +75,7 @@ class Layer(abc.ABC):
         """Undoes `arrange_output`."""
 
 
-class ConvolutionLayer(Layer):
+class ConvolutionLayer(LinearLayer):
     @functools.cached_property
     def settings(self) -> ConvolutionStep:
         return ConvolutionStep.of(self.step)
@@ -92,6 +92,10 @@ class ConvolutionLayer(Layer):
     def arrange_input(self, x: jax.Array) -> jax.Array:
         return jnp.moveaxis(x, self.input_axes, self._common.images)
 
+    def restore_input(self, x: jax.Array) -> jax.Array:
+        """Undoes `arrange_input`."""
+        return jnp.moveaxis(x, self._common.images, self.input_axes)
+
     def arrange_output(self, y: jax.Array) -> jax.Array:
         return jnp.moveaxis(y, self.settings.axes.output, self._common.output)
 
@@ -103,7 +107,7 @@ class ConvolutionLayer(Layer):
         return Axes.channels_last(self.weights.ndim)
 
 
-class DenseLayer(Layer):
+class DenseLayer(LinearLayer):
     """Its common form is a matrix, with a line for each token."""
 
     @functools.cached_property
@@ -129,7 +133,7 @@ class DenseLayer(Layer):
         return (y if self.side == 0 else y.T).reshape(self.step.output_types[0].shape)
 
 
-def find_layers(plain: Plain) -> Iterator[Layer]:
+def find_layers(plain: Plain) -> Iterator[LinearLayer]:
     """In the order in which they run. A product of two values of the row is no layer."""
     for step in plain.steps:
         if step.kind not in PRODUCTS or not multiplies_floats(step):

@@ -18,7 +18,7 @@ from smoothjax._noise.base import Noise
 from smoothjax._program.interpreter import compute_values
 from smoothjax._program.program import Program
 from smoothjax._program.signature import Variable
-from smoothjax._quantization.layers import Layer
+from smoothjax._quantization.layers import LinearLayer
 from smoothjax._quantization.plain import Plain
 from smoothjax._sampling.keys import Phase
 from smoothjax._sampling.noisy_rows import Batch, NoisyRows, Tickets
@@ -62,14 +62,16 @@ class Observations:
 
     Attributes:
         largest_input: The size of the largest entry of any copy.
+        copies: How many there were.
     """
 
-    layers: dict[Layer, Seen]
+    layers: dict[LinearLayer, Seen]
     largest_input: float
+    copies: int
 
 
 def observe_layers(
-    plain: Plain, layers: Sequence[Layer], batch: Batch, noise: Noise, pooling: int
+    plain: Plain, layers: Sequence[LinearLayer], batch: Batch, noise: Noise, pooling: int
 ) -> Observations:
     """Runs the original on copies of the batch's inputs. Their number depends on no clock."""
     work = max(sum(layer.multiplications for layer in layers), 1)
@@ -91,11 +93,11 @@ def observe_layers(
             "`inputs`, so no scale would fit them. Check the model in float32 first."
         )
     seen = [Seen(_joined(rows.input), _joined(rows.output)) for rows in each]
-    return Observations(dict(zip(layers, seen, strict=True)), float(whole.max()))
+    return Observations(dict(zip(layers, seen, strict=True)), float(whole.max()), len(copies))
 
 
 def _observe(
-    layers: Sequence[Layer],
+    layers: Sequence[LinearLayer],
     pooling: int,
     program: Program,
     batch: Batch,

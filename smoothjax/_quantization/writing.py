@@ -8,7 +8,6 @@ check has NaN for its outputs, and so votes for no class.
 
 import abc
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple, cast
@@ -18,18 +17,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from smoothjax._program.interpreter import run_step
-from smoothjax._program.parameters import Window, changes_nothing, window_of
-from smoothjax._program.primitives import Kind
+from smoothjax._program.parameters import changes_nothing
 from smoothjax._program.program import Step
 from smoothjax._program.signature import Operand, Variable
-from smoothjax._quantization.layers import Layer
+from smoothjax._quantization.layers import LinearLayer
 from smoothjax._quantization.observing import Observations
 from smoothjax._quantization.plain import Plain
 from smoothjax._quantization.sizes import FINITE, bound_of_constant, bound_of_step, gain_of
+from smoothjax._quantization.slicing import in_slices
 
 # A layer is left alone if rounding would add more than this share to its output's deviation.
 MOST_ERROR = 0.1
-_LARGEST_WINDOW = 9  # Of a pooling that is written as slices.
 
 
 class Held(NamedTuple):
@@ -37,6 +35,16 @@ class Held(NamedTuple):
 
     array: jax.Array
     bound: float
+
+    @classmethod
+    def of(cls, array: jax.Array, bound: float) -> "Held":
+        """Drops a bound below which the array's type could overflow. Integers may always wrap."""
+        if array.dtype == bool:
+            return cls(array, 1.0)
+        if not jnp.issubdtype(array.dtype, jnp.floating):
+            return cls(array, math.inf)
+        fits = bound <= min(FINITE, float(jnp.finfo(array.dtype).max) / 2)
+        return cls(array, bound if fits else math.inf)
 
 
 class Writer(abc.ABC):
@@ -49,14 +57,14 @@ class Writer(abc.ABC):
     def __init__(self, plain: Plain, calibration: Observations) -> None:
         self.plain = plain
         self.calibration = calibration
-        self.chosen: set[Layer] = set()
+        self.chosen: set[LinearLayer] = set()
         self.values: dict[Variable, Held] = {}
         self._layers = {layer.output: layer for layer in calibration.layers}
         self._checks: list[jax.Array] = []
         self._scales: list[jax.Array] = []
 
     @abc.abstractmethod
-    def lower(self, layer: Layer) -> Held:
+    def lower(self, layer: LinearLayer) -> Held:
         """The output of a chosen layer."""
 
     @property
@@ -107,11 +115,9 @@ class Writer(abc.ABC):
             return operands
         arrays = [operand.array for operand in operands]
         bound = bound_of_step(step, [operand.bound for operand in operands])
-        if step.kind is Kind.WINDOW_MAX and _is_small(window_of(step), arrays[0].dtype):
-            outputs: Sequence[jax.Array] = [_max_of_slices(arrays[0], window_of(step))]
-        else:
-            outputs = run_step(self.plain.program, step, arrays)
-        return [Held(output, _within_type(bound, output)) for output in outputs]
+        sliced = in_slices(step, arrays[0])
+        outputs = run_step(self.plain.program, step, arrays) if sliced is None else [sliced]
+        return [Held.of(output, bound) for output in outputs]
 
     def _write(self, step: Step) -> Sequence[Held]:
         layer = self._layers.get(step.outputs[0])
@@ -121,7 +127,7 @@ class Writer(abc.ABC):
             return [self.lower(layer)]
         (output,) = self.keep(step)
         bound = self.values[layer.input].bound * gain_of(layer.kernel)
-        return [Held(output.array, _within_type(bound, output.array))]
+        return [Held.of(output.array, bound)]
 
     def _compact(self, constant: np.ndarray) -> jax.Array:
         """The constant as a weight that has only one entry along an axis where all are equal."""
@@ -147,29 +153,3 @@ class Writer(abc.ABC):
         if not checks:
             return output
         return jnp.where(functools.reduce(jnp.logical_and, checks), output, jnp.nan)
-
-
-def _within_type(bound: float, array: jax.Array) -> float:
-    """The bound, unless the array's type could overflow below it. Integers may wrap."""
-    if array.dtype == bool:
-        return 1.0
-    if not jnp.issubdtype(array.dtype, jnp.floating):
-        return math.inf
-    return bound if bound <= min(FINITE, float(jnp.finfo(array.dtype).max) / 2) else math.inf
-
-
-def _is_small(window: Window, dtype: np.dtype) -> bool:
-    is_small = math.prod(window.sizes) <= _LARGEST_WINDOW
-    return is_small and not window.is_dilated and jnp.issubdtype(dtype, jnp.floating)
-
-
-def _max_of_slices(x: jax.Array, window: Window) -> jax.Array:
-    """Max pooling, which a CPU runs three times as fast in this form."""
-    padding = [(before, after, 0) for before, after in window.padding]
-    x = jax.lax.pad(x, np.array(-np.inf, x.dtype), padding)
-    spans = [side - size + 1 for side, size in zip(x.shape, window.sizes, strict=True)]
-    slices = [
-        jax.lax.slice(x, start, np.add(start, spans).tolist(), window.strides)
-        for start in itertools.product(*map(range, window.sizes))
-    ]
-    return functools.reduce(jax.lax.max, slices)

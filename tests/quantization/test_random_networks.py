@@ -67,6 +67,17 @@ def test_a_random_network_computes_nearly_what_its_original_does(seed, dtype):
     assert 0 < error(fast(fresh), jax.jit(network)(fresh)) < TOLERANCE[dtype]
 
 
+@pytest.mark.parametrize("length", [197, 768, 1000])
+def test_long_lines_are_reduced_as_in_the_original(length):
+    def network(x):
+        shifted = x - x.max(1, keepdims=True)
+        return jnp.hstack([x[:, :128] @ weights(0, 128, 128), shifted.sum(1, keepdims=True)])
+
+    x = np.random.default_rng(0).normal(size=(4, length)).astype(np.float32)
+    x[0, -1] = 9  # The largest entry is among those left over from the slices.
+    np.testing.assert_allclose(quantized(network, x)(x)[:, -1], network(x)[:, -1], rtol=1e-5)
+
+
 def test_a_kernel_may_be_larger_than_its_image():
     def network(x):
         return convolve(x, weights(0, 3, 3, 64, 64)).reshape(len(x), -1)
@@ -87,4 +98,5 @@ def test_a_convolution_in_blocks_has_exactly_the_same_sums(seed):
 
     shapes = Shapes(kernel.shape, (stride, stride), padding, expected.shape[1:3])
     blocking = Blocking(shapes, tuple(block), joined=stride * block[1] if seed % 2 else 1)
-    np.testing.assert_array_equal(jax.jit(blocking.convolve)(x, blocking.widen(kernel)), expected)
+    convolve_in_blocks = jax.jit(blocking.convolve, static_argnames="zero")
+    np.testing.assert_array_equal(convolve_in_blocks(x, blocking.widen(kernel), zero=0), expected)

@@ -28,6 +28,11 @@ def dense(x):
     return jax.nn.relu(x @ weights(0, 128, 128))
 
 
+def convnet_of_any_size(x):
+    x = jax.nn.relu(convolve(x, weights(1, 3, 3, 32, 64)))
+    return (convolve(x, weights(2, 3, 3, 64, 64)) + x).mean((1, 2))
+
+
 def void_rows(outputs):
     """Those that are all NaN. The others must be all numbers."""
     is_void = np.isnan(outputs).all(1)
@@ -49,6 +54,16 @@ def test_inputs_far_outside_the_calibration_are_void_only_where_scales_are_fixed
     x = VECTORS.copy()
     x[:3, 7] = [np.nan, np.inf, -np.inf]
     assert void_rows(fast(x)) == [0, 1, 2]
+
+
+def test_a_convolution_of_few_pixels_takes_its_scale_from_each_row():
+    fast = quantized(convnet_of_any_size, IMAGES[:, :3, :3])
+    x = IMAGES[:, :3, :3].copy()
+    x[1] *= 1000
+    assert fast.lowered_layers == 2
+    assert max(map(error, fast(x), convnet_of_any_size(x))) < 0.03
+    x[2:4, 1, 1, 5] = [np.nan, -np.inf]
+    assert void_rows(fast(x)) == [2, 3]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -115,11 +130,10 @@ def test_a_layer_that_rounding_would_ruin_is_left_alone(dtype):
 def test_what_certify_refuses_is_not_hidden():
     with pytest.raises(ValueError, match="rows"):
         quantized(lambda x: dense(x - x.mean(0)), VECTORS)
+    sizes = {"image_size": 4, "patch_size": 4, "width": 8, "depth": 1, "heads": 1, "hidden": 8}
+    vit = sj.models.ViT(3, **sizes, rngs=nnx.Rngs(0))
+    vit.head.kernel[...] *= 0
     with pytest.raises(ValueError, match="head is all zeros"):
-        vit = sj.models.ViT(
-            3, image_size=4, patch_size=4, width=8, depth=1, heads=1, hidden=8, rngs=nnx.Rngs(0)
-        )
-        vit.head.kernel[...] *= 0
         quantized(vit, IMAGES[..., :3])
 
 
