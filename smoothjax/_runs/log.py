@@ -156,8 +156,11 @@ def _rewrite(path: Path, rows: Run, stored_settings: Mapping[str, Any]) -> None:
     write_atomically(path, _text(rows))
     # A log without behaviour gets ours, now that its votes have been checked.
     kept = stored_settings if stored_settings.get("behaviour") else rows.settings
-    precision = kept.get("precision") or rows.settings["precision"]
-    write_settings(path, Settings.of({**kept, "precision": precision}))
+    settings = Settings.of(kept)
+    if stored_settings and not stored_settings.get("precision"):
+        precision = Settings.of(stored_settings).precision_shown_by(Settings.of(rows.settings))
+        settings = dataclasses.replace(settings, precision=precision)
+    write_settings(path, settings)
 
 
 def _text(run: Run) -> bytes:

@@ -30,6 +30,7 @@ BEHAVIOUR_ROWS = 128
 # of its size, and hardly any by the second.
 ROUNDING = 0.03
 _JUMP = 0.1
+_LAST_BITS = 2.0**-14  # Less than half precision moves the outputs.
 # The shares of the rows that may jump, and that may change their class, for the same model.
 _MOST_JUMPED = 1 / 32
 _MOST_FLIPPED = 1 / 2
@@ -123,6 +124,14 @@ class Settings(Options):
         if self.behaviour and new.behaviour:
             return _other_behaviour(np.array(self.behaviour), np.array(new.behaviour))
         return ""
+
+    def precision_shown_by(self, new: Self) -> str | None:
+        """For a log that does not record its precision: the new run's, if the logits show it.
+
+        A model in half precision passes for its original in `changes`, as other hardware must.
+        """
+        same = _same_logits(np.array(self.logits), np.array(new.logits), _LAST_BITS)
+        return new.precision if same else None
 
     def other_statistics(self, new: Self) -> str:
         """Lists how the runs differ in what they do with their votes."""
@@ -218,10 +227,10 @@ def _is_array(value: object, shape: tuple[int, ...], *types: type) -> bool:
     return array.shape == shape and all(isinstance(entry, types) for entry in array.flat)
 
 
-def _same_logits(old: np.ndarray, new: np.ndarray) -> bool:
+def _same_logits(old: np.ndarray, new: np.ndarray, share: float = ROUNDING) -> bool:
     if old.shape != new.shape:
         return False
-    moved = np.abs(old - new).max() > ROUNDING * np.abs(old).max()
+    moved = np.abs(old - new).max() > share * np.abs(old).max()
     return not moved
 
 

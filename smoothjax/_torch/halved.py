@@ -33,7 +33,8 @@ class Halved(torch.nn.Module):
     ) -> None:
         super().__init__()
         if isinstance(module, Halved):
-            module, call = module.network, module.call
+            call = module.call
+            module = module.network
         with evaluating(module), torch.inference_mode(False):
             self.network = _copy_of(module).float().requires_grad_(False)
         self.call = call
@@ -65,9 +66,21 @@ class Halved(torch.nn.Module):
             return self._compiled(self, *arguments)
 
     def _uncompiled(self, *arguments: Any) -> torch.Tensor:
-        if self.call is None:
-            return tensor_in(self.network(*arguments))
-        return tensor_in(self.call(self.network, *arguments))
+        call = self.call or type(self.network).__call__
+        outputs = tensor_in(call(self.network, *arguments))
+        return _without_overflow(outputs) if self.precision.dtype == torch.float16 else outputs
+
+
+def _without_overflow(outputs: torch.Tensor) -> torch.Tensor:
+    """Turns rows that passed the range of float16 into NaN, since an infinite logit would vote.
+
+    Minus infinity beside a finite logit may be a mask, and stays.
+    """
+    if not outputs.is_floating_point():
+        return outputs
+    rows = outputs.reshape(len(outputs), -1)
+    overflowed = rows.amax(1, keepdim=True).isinf()
+    return rows.masked_fill(overflowed, torch.nan).reshape(outputs.shape)
 
 
 def _copy_of(module: torch.nn.Module) -> torch.nn.Module:

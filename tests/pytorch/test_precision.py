@@ -94,6 +94,16 @@ def test_the_audit_passes_it_and_the_votes_agree(pair):
     assert np.abs(ours - theirs).max() <= 6  # Only a near tie changes its vote.
 
 
+def test_an_overflow_of_float16_never_becomes_a_vote():
+    module = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Linear(1, 2, bias=False))
+    module[0].weight.data = torch.tensor([[1000.0]])
+    module[1].weight.data = torch.tensor([[0.001], [-0.001]])
+    fast = lower_precision(sj.from_torch(module), "float16")
+    with torch.compiler.set_stance("force_eager"):
+        logits = np.asarray(fast(np.float32([[60], [70]])))
+    assert np.isnan(logits).tolist() == [[False, False], [True, True]]
+
+
 def test_a_module_that_mixes_its_rows_is_still_refused():
     module = convnet()
     module[1] = nn.BatchNorm2d(16, track_running_stats=False)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
+from flax import nnx
 
 import smoothjax as sj
 from smoothjax._cli import main
@@ -113,12 +114,19 @@ def test_reports_name_the_precision_and_seeds_must_share_it():
 
 
 def test_a_log_of_version_4_gains_its_precision_when_it_is_resumed():
-    run(model, "run.tsv")
+    def network(dtype):
+        return sj.models.MLP((128,), 3, hidden=(16,), dtype=dtype, rngs=nnx.Rngs(0))
+
+    run(network(None), "run.tsv")
     path = Path("run.tsv.json")
     settings = json.loads(path.read_text()) | {"format_version": 4}
+    settings["versions"]["smoothjax"] = "0.3.0"
     del settings["precision"]
     path.write_text(json.dumps(settings))
-    run(model, "run.tsv")
+    # Such a log cannot tell half precision from other hardware, and so claims neither.
+    run(network(jnp.bfloat16), "run.tsv")
+    assert sj.read_run("run.tsv").settings["precision"] is None
+    run(network(None), "run.tsv")
     assert sj.read_run("run.tsv").settings["precision"] == "float32"
 
 
