@@ -32,6 +32,7 @@ def flatten_quantized(model: Quantized) -> tuple[dict[str, Any], dict[str, Any]]
         "lowered_layers": model.lowered_layers,
         "num_classes": model._program.output.shape[-1],
         "takes": [[list(shape), dtype] for shape, dtype in model._takes],
+        "context": list(model._context_names),
         "pooling": model._pooling,
         # Other demands are on the weights, which were checked and cannot change.
         "sigmas": [each.sigma for each in model._demands if isinstance(each, SigmaDemand)],
@@ -52,6 +53,7 @@ def rebuild_quantized(settings: dict[str, Any], tensors: dict[str, Any]) -> Quan
     return Quantized(
         _program=from_stored(settings["program"], tensors, one_row),
         _takes=takes,
+        _context_names=tuple(settings.get("context", ())),
         _pooling=settings["pooling"],
         _demands=tuple(SigmaDemand(sigma) for sigma in settings["sigmas"]),
         dtype=settings["dtype"],

@@ -28,7 +28,7 @@ from smoothjax._quantization.int8 import Int8Writer
 from smoothjax._quantization.layers import find_layers
 from smoothjax._quantization.observing import MOST_COPIES, observe_layers
 from smoothjax._quantization.plain import Plain
-from smoothjax._quantization.quantized_model import Quantized, RowType
+from smoothjax._quantization.quantized_model import Quantized, RowType, context_names
 from smoothjax._quantization.writing import Writer
 from smoothjax._sampling.noisy_rows import Batch
 from smoothjax._sampling.tally import Outputs
@@ -232,6 +232,7 @@ def _lower_jax_model(model: Model, batch: Batch, noise: Noise, dtype: str) -> _L
             flatten(code, jax.ShapeDtypeStruct(output.shape, output.dtype)), one_row
         ),
         _takes=tuple(RowType(x.shape[1:], x.dtype.name) for x in (batch.inputs, *context)),
+        _context_names=context_names(batch.context),
         _pooling=pooling,
         _demands=tuple(demands),
         dtype=dtype,

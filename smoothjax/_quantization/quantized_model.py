@@ -27,6 +27,11 @@ class RowType(NamedTuple):
     dtype: str
 
 
+def context_names(context: Context) -> tuple[str, ...]:
+    """Where each array is in the context, such as `['gain']` or `[0]`."""
+    return tuple(jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(context))
+
+
 @dataclasses.dataclass(eq=False, kw_only=True, repr=False)
 class Quantized(Pytree, MayPool):
     """What `quantize` makes of a JAX model: a function of a batch, and a pytree of its weights.
@@ -43,6 +48,7 @@ class Quantized(Pytree, MayPool):
 
     _program: Program  # Of one row, after any pooling.
     _takes: tuple[RowType, ...] = static_field()  # The input, and each array of the context.
+    _context_names: tuple[str, ...] = static_field()
     _pooling: int = static_field()
     _demands: tuple[Demand, ...] = static_field()
     dtype: str = static_field()
@@ -52,6 +58,12 @@ class Quantized(Pytree, MayPool):
     report: QuantizationReport | None = static_field(default=None)
 
     def __call__(self, x: ArrayLike, context: Context = None) -> jax.Array:
+        names = context_names(context)
+        if names != self._context_names:
+            raise ValueError(
+                f"This model was quantised with {_described(self._context_names)}, but is given "
+                f"{_described(names)}."
+            )
         rows, *others = self._checked([x, *jax.tree.leaves(context)])
         for check in self._demands:
             demand(check)
@@ -67,11 +79,6 @@ class Quantized(Pytree, MayPool):
         return f"Quantized({self.lowered_layers} of {self.layers} layers in {self.dtype})"
 
     def _checked(self, given: list[ArrayLike]) -> list[jax.Array]:
-        if len(given) != len(self._takes):
-            raise ValueError(
-                f"This model was quantised with {len(self._takes) - 1} arrays of `context`, but "
-                f"is given {len(given) - 1}."
-            )
         arrays = []
         for array, wanted in zip(map(jnp.asarray, given), self._takes, strict=True):
             if not array.ndim or array.shape[1:] != wanted.shape:
@@ -80,7 +87,7 @@ class Quantized(Pytree, MayPool):
                     f"This model was quantised for arrays shaped [{sides}], not {array.shape}. "
                     "For another size, quantise the original again."
                 )
-            if _is_float(array.dtype) != _is_float(jnp.dtype(wanted.dtype)):
+            if not _fits(array.dtype, jnp.dtype(wanted.dtype)):
                 raise TypeError(f"This model was quantised for {wanted.dtype}, not {array.dtype}.")
             arrays.append(array.astype(wanted.dtype))
         return arrays
@@ -102,5 +109,12 @@ def _run(program: Program, rows: jax.Array, context: list[jax.Array]) -> jax.Arr
     return jax.vmap(of_one)(rows, context)
 
 
-def _is_float(dtype: np.dtype) -> bool:
-    return jnp.issubdtype(dtype, jnp.floating)
+def _described(names: tuple[str, ...]) -> str:
+    return ", ".join(f"`context{name}`" for name in names) or "no `context`"
+
+
+def _fits(given: np.dtype, wanted: np.dtype) -> bool:
+    """Floats may round, but an integer must not wrap."""
+    if jnp.issubdtype(wanted, jnp.floating):
+        return jnp.issubdtype(given, jnp.floating)
+    return np.can_cast(given, wanted)

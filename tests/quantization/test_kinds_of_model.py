@@ -79,8 +79,12 @@ def test_a_model_with_context(tmp_path):
     sj.models.save(tmp_path / "fast", quantized(model, VECTORS, context=context), NOISE)
     fast = sj.models.load(tmp_path / "fast").model
     assert 0 < error(fast(VECTORS, context), model(VECTORS, context)) < 0.03
-    with pytest.raises(ValueError, match="2 arrays of `context`"):
-        fast(VECTORS)
+    for other in (None, (context["gain"], context["kind"])):
+        with pytest.raises(ValueError, match=r"quantised with `context\['gain'\]`, `context"):
+            fast(VECTORS, other)
+    narrow = quantized(model, VECTORS, context=context | {"kind": context["kind"].astype("u1")})
+    with pytest.raises(TypeError, match="for uint8, not int32"):
+        narrow(VECTORS, context)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
