@@ -107,14 +107,14 @@ CASES = {
     ),
     "resnet20": _resnet(20, 32, Size(4096, (32,)), Size(2**19, (4096,))),
     "resnet110": _resnet(110, 32, Size(1024, (32,)), Size(2**17, (4096,))),
-    "resnet18": _resnet(18, 224, Size(512, (8,)), Size(2**16, (512,))),
-    "resnet50": _resnet(50, 224, Size(256, (8,)), Size(2**14, (256,))),
+    "resnet18": _resnet(18, 224, Size(384, (8,)), Size(2**16, (512,))),
+    "resnet50": _resnet(50, 224, Size(192, (8,)), Size(2**14, (256,))),
     "vit": Case(
         "ViT-B/16",
         functools.partial(sj.models.ViT, 1000),
         _timm_vit,
         (224, 224, 3),
-        on_cpu=Size(80, (8,)),
+        on_cpu=Size(64, (8,)),
         on_gpu=Size(2**13, (256,)),
     ),
 }

@@ -37,7 +37,10 @@ def usual_contenders(name: str) -> list[str]:
         return ["float32", HALF, "loop", "frozen-half"]
     if ON_GPU:
         return ["float32", "compiled", "float16", "bfloat16", "frozen-half"]
-    return ["float32", "float32/jit", "bfloat16", "int8", "int8/jit", *PEERS]
+    ours = ["float32", "float32/jit", "int8", "int8/jit"]
+    if CASES[name].shape[0] == 224:  # A piece should take under five minutes on two cores.
+        return [*ours, "compiled", "frozen-half", "onnx", "onnx-int8"]
+    return [*ours, "bfloat16", *PEERS]
 
 
 def measure(name: str, contenders: Sequence[str], rounds: int, votes: bool) -> Iterator[dict]:
