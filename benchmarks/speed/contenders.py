@@ -118,11 +118,11 @@ class Field:
         @functools.cache
         def at(batch: int) -> Contender:
             if name.startswith("onnx"):
-                from benchmarks.speed.onnx_rivals import onnx_forward
+                from benchmarks.speed.onnx_rivals import onnx_loop
 
+                file = self.name.removeprefix("torch-")
                 int8 = name == "onnx-int8"
-                forward = onnx_forward(self.name.removeprefix("torch-"), self._module, shape, int8)
-                return torch_rivals.loop(forward, shape, batch, selection)
+                return onnx_loop(file, self._module, shape, batch, selection, int8=int8)
             if name.startswith("frozen"):
                 dtype = HALF if name == "frozen-half" else "float32"
                 return torch_rivals.frozen_loop(

@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -10,14 +9,21 @@ import onnxruntime
 import torch
 from onnxruntime import quantization
 
-from benchmarks.speed.torch_rivals import SIGMA
+from benchmarks.speed.torch_rivals import SIGMA, loop
+from benchmarks.timing import Contender
 
 _FOLDER = Path(tempfile.gettempdir()) / "smoothjax-speed"  # Exporting takes long, so files stay.
 
 
-def onnx_forward(
-    name: str, module: torch.nn.Module, shape: tuple[int, ...], int8: bool
-) -> Callable[[torch.Tensor], torch.Tensor]:
+def onnx_loop(
+    name: str,
+    module: torch.nn.Module,
+    shape: tuple[int, ...],
+    batch: int,
+    selection: int,
+    *,
+    int8: bool,
+) -> Contender:
     """The module in ONNX Runtime. Its files are kept under this name."""
     path = _exported(name, module, shape)
     if int8:
@@ -25,7 +31,23 @@ def onnx_forward(
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = os.cpu_count()  # By default it leaves hyperthreads idle.
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    return lambda rows: torch.from_numpy(session.run(None, {"x": rows.numpy()})[0])
+
+    def forward(rows: torch.Tensor) -> torch.Tensor:
+        (logits,) = session.run(None, {"x": rows.numpy()})
+        return torch.from_numpy(logits)
+
+    sample = loop(forward, shape, batch, selection)
+
+    def run(n: int) -> int:
+        # PyTorch only draws the noise. Its idle threads would spin, and take the runtime's cores.
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            return sample(n)
+        finally:
+            torch.set_num_threads(threads)
+
+    return run
 
 
 def _exported(name: str, module: torch.nn.Module, shape: tuple[int, ...]) -> Path:
