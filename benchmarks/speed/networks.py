@@ -118,8 +118,10 @@ CASES = {
         on_gpu=Size(2**13, (256,)),
     ),
 }
-# These are certified through `from_torch`. The small one shows what each call costs.
-CASES["torch-resnet50"] = CASES["resnet50"]._replace(title="ResNet-50 in PyTorch", ours=None)
+# These are certified through `from_torch`, whose audit runs 64 rows of each call again.
+CASES["torch-resnet50"] = CASES["resnet50"]._replace(
+    title="ResNet-50 in PyTorch", ours=None, on_cpu=Size(1024, (8,))
+)
 CASES["torch-resnet8"] = _resnet(8, 32, Size(2100, (25, 50, 100)), Size(2100, (700,)))._replace(
     title="ResNet-8 in PyTorch", ours=None
 )

@@ -34,7 +34,8 @@ _TITLES = {
 
 def usual_contenders(name: str) -> list[str]:
     if CASES[name].ours is None:
-        return ["float32", HALF, "loop", "frozen-half"]
+        types = [HALF] if name == "torch-resnet50" else ["float32", HALF]
+        return [*types, "loop", "frozen-half"]
     if ON_GPU:
         return ["float32", "compiled", "float16", "bfloat16", "frozen-half"]
     ours = ["float32", "float32/jit", "int8", "int8/jit"]
