@@ -31,7 +31,7 @@ from smoothjax._program.rewriting import Pass
 from smoothjax._validation import Context
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class WithLayers(Program):
     """A program together with its `folded_layers`."""
 

@@ -73,7 +73,7 @@ class _Survey:
     """
 
     def __init__(self) -> None:
-        self.description: list[Hashable] = []
+        self.description: list[Any] = []  # Each entry can be hashed.
         self.arrays: list[jax.Array] = []
         self.numbers: dict[int, int] = {}
         self.used = set[type | ModuleType](_CALLED)

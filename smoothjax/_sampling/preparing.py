@@ -26,7 +26,9 @@ def prepared(job: Job[Answer]) -> Job[Answer]:
     parts, structure = jax.tree.flatten(job.voter, _is_program)
     for place, found in layers.items():
         program = parts[place]
-        parts[place] = WithLayers(program.weights, program.body, program.output, tuple(found))
+        parts[place] = WithLayers(
+            program.weights, program.body, program.output, layers=tuple(found)
+        )
     return dataclasses.replace(job, voter=jax.tree.unflatten(structure, parts), sound=sound)
 
 

@@ -26,6 +26,8 @@ _OPTIONS = {"freezing": True, "pattern_matcher": False}
 class Halved(torch.nn.Module):
     """Calls a copy of `module`, through `call` if that is given, with products in 16 bits."""
 
+    network: torch.nn.Module
+    call: Callable[..., Any] | None
     precision: torch.Tensor
 
     def __init__(
