@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import functools
 import tempfile
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 from unittest import mock
@@ -105,7 +106,8 @@ class Field:
         """With a log, at 1,000 samples for each input."""
         size = max(n // 1100, 1)
         data = self._inputs(size), np.zeros(size, int)
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Accuracy is")  # The labels mean nothing.
             options = {"path": f"{folder}/log.tsv", "num_samples": 1000, "progress": False}
             sj.certify_dataset(KEY, model, *data, NOISE, **options)
         return 1100 * size

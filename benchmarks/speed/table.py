@@ -142,7 +142,7 @@ def _changed_votes(piece: Sequence[dict[str, Any]]) -> Iterator[tuple[str, str]]
     """The noise is the same, so the counts differ only by rounding or by a fault."""
     votes = {record["contender"]: record["votes"] for record in piece if "votes" in record}
     usual = votes.pop("float32", None)
-    if usual is None:
+    if usual is None or len(usual) == 1:  # Unanimous votes would agree whatever went wrong.
         return
     for name, found in votes.items():
         lost = sum(max(count - found.get(label, 0), 0) for label, count in usual.items())
