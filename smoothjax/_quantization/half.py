@@ -25,7 +25,6 @@ from smoothjax._quantization.sizes import FINITE, bound_of_constant, gain_of
 from smoothjax._quantization.writing import MOST_ERROR, Held, Writer
 
 _HEADROOM = 8  # A layer is left alone unless its values stayed so far below the check.
-_FEWEST_CHANNELS = 4  # cuDNN's fast kernels take no 3, and XLA does not pad a fused convolution.
 _LEAST_WIDTH = 16  # A dense layer with fewer inputs or outputs gains nothing.
 
 
@@ -63,10 +62,6 @@ class HalfWriter(Writer):
 
         x, bound = self._checked(layer.input)
         x = layer.arrange_input(x.astype(self._dtype))
-        missing = _FEWEST_CHANNELS - x.shape[-1]
-        if missing == 1 and not layer.settings.groups_channels:
-            x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, missing)])
-            kernel = np.pad(kernel, [(0, 0)] * (kernel.ndim - 2) + [(0, missing), (0, 0)])
         axes = Axes.channels_last(x.ndim)
         convolve = dataclasses.replace(layer.settings, axes=axes, sum_type=None)
         y = convolve(x, jnp.asarray(kernel))

@@ -100,11 +100,12 @@ def test_a_bad_weight_is_refused_and_a_bad_scale_voids_every_row(bad):
         assert np.isnan(jax.tree.unflatten(structure, spoiled)(IMAGES)).all()
 
 
-def test_a_layer_whose_sums_could_wrap_is_left_alone():
+def test_a_layer_whose_sums_could_wrap_is_left_alone(monkeypatch):
     """With 140,000 inputs and weights of 127, a sum could pass 2^31. With 130,000 it could not."""
+    monkeypatch.setattr("smoothjax._quantization.observing._BUDGET", 0)  # For the fewest copies.
 
     def lowered(size):
-        kernel = np.ones((size, 64), np.float32)
+        kernel = np.ones((size, 48), np.float32)
         x = np.linspace(-9, 9, 4, dtype=np.float32)[:, None]
         return quantized(lambda x: jnp.tile(x, (1, size)) @ kernel, x).lowered_layers
 
