@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from smoothjax._checkpoints.checkpoint import load, save
+from smoothjax._checkpoints.rebuilding import rebuilds_alike
 from smoothjax._data.intake import in_model_order, intake_of
 from smoothjax._data.labelled import Examples, rows_at, scaled
 from smoothjax._devices.hosts import digest
@@ -21,6 +22,7 @@ from smoothjax._files.formats import describe
 from smoothjax._noise.base import Noise
 from smoothjax._program.fingerprint import fingerprints
 from smoothjax._program.modules import evaluation_copy
+from smoothjax._program.stored import NotStorable
 from smoothjax._program.tracing import trace_model
 from smoothjax._quantization.quantize import MOST_INPUTS, evenly_spaced, quantize
 
@@ -39,16 +41,25 @@ def quantized_for(
     if not path.exists():
         fast = quantize(jax.random.key(0), model, sample, noise, dtype=dtype, verbose=False)
         click.echo(fast.report, err=True)
-        try:
-            if not path.exists():  # Another shard may have been quicker.
-                save(path, fast, noise)
-        except TypeError:  # No checkpoint holds a PyTorch module, for one.
+        # Another shard may have been quicker, and then its model counts.
+        if not path.exists() and not _save_whole(path, fast, noise):
             click.echo(f"The certificates are for the model in {dtype}.", err=True)
             return fast
     fast = load(path, noise=noise).model
     fast.intake = intake_of(model)  # This command's own options may have changed it.
     click.echo(f"The certificates are for the model in {path}, so predict with that.", err=True)
     return fast
+
+
+def _save_whole(path: Path, model: Any, noise: Noise) -> bool:
+    """Saves it if a checkpoint can hold all of it, which none can of a PyTorch module."""
+    if not rebuilds_alike(model):
+        return False
+    try:
+        save(path, model, noise)
+    except NotStorable:
+        return False
+    return True
 
 
 def _origin(model: Any, sample: np.ndarray, noise: Noise) -> str:

@@ -103,6 +103,13 @@ def test_a_damaged_checkpoint_is_refused(damaged):
         sj.models.load("fast")
 
 
+def test_a_step_that_no_checkpoint_holds_is_named():
+    fast = quantized(lambda x: jnp.sort(model(x)), X)
+    with pytest.raises(TypeError, match="cannot hold: `sort`"):
+        sj.models.save("fast", fast, NOISE)
+    assert not Path("fast").exists()
+
+
 def test_reports_name_the_precision_and_seeds_must_share_it():
     fast = sj.models.load(FILES / "checkpoint-v5.safetensors").model
     runs = {"plain": run(model), "fast": run(fast)}
