@@ -44,14 +44,14 @@ def _pooling(reduction: Callable, start: float) -> _Call:
     return _Call(pool, tuple(names.split()))
 
 
-def _convolve(*operands: jax.Array, dimension_numbers: Any, **others: Any) -> jax.Array:
+def _convolve(x: jax.Array, kernel: jax.Array, dimension_numbers: Any, **others: Any) -> jax.Array:
     numbers = lax.ConvDimensionNumbers(*dimension_numbers)
-    return lax.conv_general_dilated(*operands, dimension_numbers=numbers, **others)  # type: ignore
+    return lax.conv_general_dilated(x, kernel, dimension_numbers=numbers, **others)
 
 
-def _gather(*operands: jax.Array, dimension_numbers: Any, **others: Any) -> jax.Array:
+def _gather(x: jax.Array, indices: jax.Array, dimension_numbers: Any, **others: Any) -> jax.Array:
     numbers = lax.GatherDimensionNumbers(*dimension_numbers)
-    return lax.gather(*operands, dimension_numbers=numbers, **others)  # type: ignore[misc]
+    return lax.gather(x, indices, numbers, **others)
 
 
 def _round(x: jax.Array, rounding_method: int) -> jax.Array:
@@ -95,7 +95,7 @@ _CALLS: dict[str, _Call] = {
         for name, arguments in _WITH_ARGUMENTS.items()
     },
     "argmax": _Call(
-        lambda x, axes, index_dtype: lax.argmax(x, *axes, index_dtype), ("axes", "index_dtype")
+        lambda x, axes, index_dtype: lax.argmax(x, axes[0], index_dtype), ("axes", "index_dtype")
     ),
     "concatenate": _Call(
         lambda *parts, dimension: lax.concatenate(parts, dimension), ("dimension",)

@@ -119,7 +119,7 @@ def quantize(
         raise TypeError(
             "Call `quantize` outside `jit`, since it needs values. Its result works inside."
         )
-    original = from_torch(model) if is_torch_module(model) else model  # type: ignore[arg-type]
+    original = from_torch(model) if is_torch_module(model) else model
     batch = _some_inputs(key, original, inputs, context, noise)
     check_rows_are_independent(original, batch, noise)
     size = len(batch.inputs)
