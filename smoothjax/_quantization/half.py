@@ -80,7 +80,10 @@ class HalfWriter(Writer):
             # Two infinities could make a NaN. The earlier operand is the shortcut, and a check on
             # the other would keep its convolution from being fused.
             self._checked(min(names, key=lambda name: name.index))
-        return self.apply(step, [self._in_half(operand) for operand in step.operands])
+        outputs = self.apply(step, [self._in_half(operand) for operand in step.operands])
+        if step.kind is Kind.WINDOW_MAX:
+            return [Held(_stored_as_a_batch(array), bound) for array, bound in outputs]
+        return outputs
 
     def read(self, operand: Operand, dtype: np.dtype) -> Held:
         held = super().read(operand, dtype)
@@ -143,6 +146,17 @@ class HalfWriter(Writer):
         if isinstance(layer, ConvolutionLayer):
             added += rounding_variance(seen.output.mean_square).sum()
         return math.sqrt(added / max(seen.output.variance.sum(), np.finfo(np.float64).tiny))
+
+
+def _stored_as_a_batch(x: jax.Array) -> jax.Array:
+    """The same array, which XLA can now give to cuDNN as a shortcut.
+
+    Mapped over a batch, each value has an axis of size 1, which only a convolution drops. XLA joins
+    a sum to the convolution only if it sees that the other term has been without that axis too.
+    """
+    if x.shape[0] != 1:
+        return x
+    return jax.lax.optimization_barrier(x.reshape(x.shape[1:])).reshape(x.shape)
 
 
 def _by_input(kernel: np.ndarray) -> np.ndarray:

@@ -78,6 +78,16 @@ def test_long_lines_are_reduced_as_in_the_original(length):
     np.testing.assert_allclose(quantized(network, x)(x)[:, -1], network(x)[:, -1], rtol=1e-5)
 
 
+def test_a_pooling_in_half_precision_serves_as_a_shortcut():
+    def network(x):
+        x = jax.nn.relu(convolve(x, weights(0, 3, 3, 8, 8)))
+        x = jax.lax.reduce_window(x, -np.inf, jax.lax.max, (1, 3, 3, 1), (1, 2, 2, 1), "SAME")
+        return jax.nn.relu(convolve(x, weights(1, 3, 3, 8, 8)) + x).mean((1, 2))
+
+    x = np.random.default_rng(0).random((4, 8, 8, 8), np.float32)
+    assert 0 < error(quantized(network, x, dtype="bfloat16")(x), network(x)) < 0.01
+
+
 def test_a_kernel_may_be_larger_than_its_image():
     def network(x):
         return convolve(x, weights(0, 3, 3, 64, 64)).reshape(len(x), -1)
