@@ -134,10 +134,14 @@ class Writer(abc.ABC):
         smaller = constant
         for axis in range(constant.ndim):
             first = smaller[(slice(None),) * axis + (slice(0, 1),)]
-            if (smaller == first).all():
+            if ((smaller == first) | (np.isnan(smaller) & np.isnan(first))).all():
                 smaller = first
         if smaller.ndim == 0:
             return cast(jax.Array, smaller)  # A literal.
+        if smaller.size == 1 and not np.isfinite(smaller).all():
+            # The unused branch of a `where`, as in `jnp.var`. Among the weights it would void
+            # every row.
+            return jnp.broadcast_to(smaller.reshape(()), constant.shape)
         is_vector = smaller.size == max(smaller.shape)
         if is_vector and jnp.issubdtype(smaller.dtype, jnp.floating) and np.isfinite(smaller).all():
             return jnp.broadcast_to(self.scale(smaller, smaller.dtype), constant.shape)

@@ -79,6 +79,15 @@ def test_a_nan_between_two_layers_is_no_vote(dtype):
     assert found.reason[0] != found.reason[1] == sj.Reason.BAD_MODEL
 
 
+@pytest.mark.parametrize("statistic", [jnp.std, jnp.median])
+def test_a_nan_that_is_never_chosen_costs_no_vote(statistic):
+    def model(x):
+        return dense(x - statistic(x, axis=1, keepdims=True))
+
+    counts = sj.sample_counts(KEY, quantized(model, VECTORS), VECTORS, NOISE, num_samples=20)
+    assert counts.sum(1).tolist() == [20] * len(VECTORS)
+
+
 def test_an_overflow_of_float16_between_two_layers_is_no_vote():
     fast = quantized(lambda x: convnet(x, first=100 * weights(1, 3, 3, 32, 64)), dtype="float16")
     assert fast.lowered_layers == 3
