@@ -13,6 +13,7 @@ import pytest
 
 import smoothjax as sj
 from smoothjax._passes.cpu.releases import tell_of_slower_path
+from smoothjax._sampling.driver import _shared_pace
 
 gc.set_threshold(100_000, 50, 50)  # Tracing makes many objects, and JAX's caches keep them.
 jax.config.update("jax_num_cpu_devices", 8)
@@ -45,6 +46,12 @@ def _compile_quickly(request):
     """Most tests spend far longer compiling than running."""
     optimise = request.config.getoption("as_shipped") or "optimised" in request.keywords
     jax.config.update("jax_disable_most_optimizations", not optimise)
+
+
+@pytest.fixture(autouse=True)
+def _forget_paces():
+    """Otherwise where a call pauses would depend on the tests that ran before."""
+    _shared_pace.cache_clear()
 
 
 @pytest.fixture(autouse=True)

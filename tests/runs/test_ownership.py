@@ -189,6 +189,7 @@ def test_a_job_that_has_lost_its_lease_writes_nothing_more(monkeypatch):
         append(log, finished)
 
     monkeypatch.setattr(log_module.Log, "append", suspended)
+    monkeypatch.setattr("smoothjax._sampling.driver.SLICE_SECONDS", 0)  # So that it appends often.
     with without_flock(), pytest.raises(ValueError, match="lost the lock file"):
         run("run.tsv")
     assert contents() == kept
