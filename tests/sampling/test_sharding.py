@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 from jax.tree_util import Partial
 
 import smoothjax as sj
-from smoothjax._sampling import driver
+from smoothjax._sampling import job
 from tests.helpers import KEY, ROOT, assert_same, finish, python
 from tests.sampling.helpers import HEAD, HIDDEN, ROWS, X, model, network, votes
 
@@ -133,7 +133,7 @@ def test_shardings_change_no_vote(kind, under_jit, case, expected):
 def test_sharded_weights_stay_sharded(kind, monkeypatch):
     """No device may hold the whole of the large matrix, at any point in the compiled code."""
     mesh, large, seen = grid(kind), jax.random.normal(KEY, (8, 1022)), []
-    weights, jit = on(mesh, large, None, "model"), driver.compiled
+    weights, jit = on(mesh, large, None, "model"), job.compiled
 
     def spy(function, options):
         def run(*arguments):
@@ -143,7 +143,7 @@ def test_sharded_weights_stay_sharded(kind, monkeypatch):
         return run
 
     expected = votes(lambda x: x @ large, batch_size=20)
-    monkeypatch.setattr(driver, "compiled", spy)
+    monkeypatch.setattr(job, "compiled", spy)
     assert_same(votes(lambda x: x @ weights, batch_size=20, mesh=mesh), expected)
     assert "[8,511]" in seen[0] and "[8,1022]" not in seen[0]
     assert "20,511]" in seen[0] and "40,511]" not in seen[0]  # The other axis splits the rows.
