@@ -17,6 +17,11 @@ def format_radius(radius: Any, digits: int = 4) -> str:
     return f"{context.create_decimal_from_float(float(radius)):f}"
 
 
+def format_amount(amount: Any) -> str:
+    """For sentences, such as `9,120`. It rounds down, to three significant digits."""
+    return f"{decimal.Decimal(format_radius(amount, 3)):,f}"
+
+
 def counted(number: int, noun: str) -> str:
     """Such as `1 input` or `1,000 inputs`."""
     ending = "" if number == 1 else "s"

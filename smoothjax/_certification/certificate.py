@@ -2,17 +2,28 @@
 
 Beside each radius, a `Certificate` keeps the score and the noise that it came from. From those, the
 noise family can give the radius in another norm, or test a perturbation against the whole region.
+`allowances.py` explains the radius in sigmas, and what it allows each column of a table.
 """
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from smoothjax._bounds.elementary import divide, expm1, log
+from smoothjax._certification.allowances import (
+    allowances_in_words,
+    check_has_sigmas,
+    column_titles,
+    has_unequal_sigmas,
+    sigmas_per_radius,
+)
+from smoothjax._data.intake import columns_of
 from smoothjax._derivatives import with_gradient_of, without_gradient
 from smoothjax._display import counted, format_radius, preview_html, preview_text
 from smoothjax._noise.base import Noise, Shape
@@ -30,6 +41,10 @@ from smoothjax._validation import (
 
 ABSTAIN = -1
 """The prediction where the votes support no class."""
+
+# These cover the rounding of a division, and of the steps after it together with that of `covers`.
+_SIGMAS_MARGIN = 1 - 1e-6
+_ALLOWANCE_MARGIN = 1 - 1e-5
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -74,6 +89,71 @@ class Certificate(Pytree):
 
         # Only `self.radius` carries the gradient of the votes, and the two are in proportion.
         return with_gradient_of(radius, self.radius * self._each(ratio))
+
+    def radius_in_sigmas(self) -> jax.Array:
+        """The radius as a multiple of sigma, or of the scale of another family. It rounds down.
+
+        With a sigma for each feature, the prediction holds for every `delta` whose
+        `delta / sigma` is shorter than this, in `norm`. Unlike `radius`, it does not depend on the
+        unit of any feature. A feature whose sigma is 0 may not change.
+        """
+
+        def in_sigmas(noise: Noise, _: jax.Array, radius: jax.Array) -> jax.Array:
+            check_has_sigmas(noise)
+            sigmas = _valid_sigmas(noise)
+            smallest = jnp.where(sigmas > 0, sigmas, sigmas.max()).min()
+            return divide(radius, jnp.where(smallest > 0, smallest, 1)) * _SIGMAS_MARGIN
+
+        return self._each(in_sigmas, self.radius)
+
+    def allowances(self, *, at_once: bool = False) -> jax.Array:
+        """How far each feature may move, up or down, in its own unit. It is shaped like the inputs.
+
+        It is 0 for an abstention, and for a feature whose sigma is 0.
+
+        Guarantee:
+            That of `certify`, for a move of less than the allowance. By default, only one feature
+            may move: two that each use their whole allowance are not covered. It rounds down.
+
+        Args:
+            at_once: Gives the smaller allowances that all features may use at the same time.
+
+        Examples:
+            The model reads the first column, which is 10,000 from its boundary.
+
+            >>> model = lambda x: jnp.stack([x[:, 0] - 50_000, 50_000 - x[:, 0]], -1)
+            >>> x, noise = jnp.array([[60_000.0, 40.0]]), sj.Gaussian([5000, 2])
+            >>> cert = sj.certify(jax.random.key(0), model, x, noise, num_samples=1000)
+            >>> print(cert.allowances()[0, 0] < 10_000, cert.covers(cert.allowances(at_once=True)))
+            True [ True]
+        """
+
+        def allowed(noise: Noise, _: jax.Array, in_sigmas: jax.Array) -> jax.Array:
+            sigmas = jnp.broadcast_to(_valid_sigmas(noise), self._shape)
+            if at_once:
+                num_noisy = jnp.maximum(jnp.sum(sigmas > 0), 1).astype(jnp.float32)
+                # This is `num_noisy ** (1 / norm)`, for which a TPU's own power is too rough.
+                in_sigmas = divide(in_sigmas, 1 + expm1(log(num_noisy) * (1 / self.norm)))
+            return sigmas * in_sigmas * _ALLOWANCE_MARGIN
+
+        return self._each(allowed, self.radius_in_sigmas())
+
+    def describe_allowances(self, index: int, *, columns: Sequence[str] | object = ()) -> str:
+        """One input's `allowances` in words, by column: one at a time, and all at once.
+
+        Args:
+            index: The place of the input in the batch.
+            columns: The titles, in the order that the model takes them, or a model that knows them.
+        """
+        if not self._displayable():
+            raise ValueError("Only a concrete certificate of one batch can be put in words.")
+        titles = column_titles(_titles_from(columns), self._shape)
+        own = jax.tree.map(lambda leaf: np.asarray(leaf)[index], self)
+        check_has_sigmas(own._noise)
+        if own.prediction == ABSTAIN:
+            return f"Input {index} has no certificate, since the smoothed classifier abstained."
+        claim = f"Input {index} keeps class {own.prediction}"
+        return allowances_in_words(claim, float(own.radius), own._noise, titles)
 
     def covers(self, delta: ArrayLike) -> jax.Array:
         """Whether each input's prediction is certified to survive the perturbation `delta`.
@@ -120,13 +200,39 @@ class Certificate(Pytree):
         title = f"Certificate of {counted(len(radius), 'input')}, {abstained:,} abstained"
         norm = "l-infinity" if self.norm == math.inf else f"l{self.norm}"
 
+        def noise_at(index: int) -> Noise:
+            return jax.tree.map(lambda leaf: np.asarray(leaf[index]), self._noise)
+
+        shows_sigmas = len(radius) > 0 and has_unequal_sigmas(noise_at(0), self._shape)
+
         def row(index: int) -> list[object]:
             why = Reason(reason[index]).name.lower().replace("_", " ")
             answer = f"abstain ({why})" if prediction[index] == ABSTAIN else prediction[index]
-            return [index, answer, format_radius(radius[index]), count[index], used[index]]
+            radii = [float(radius[index])]
+            if shows_sigmas:
+                radii.insert(0, radii[0] * sigmas_per_radius(noise_at(index)))
+            return [index, answer, *map(format_radius, radii), count[index], used[index]]
 
-        columns = ["input", "prediction", f"{norm} radius", "votes", "samples"]
-        return title, columns, len(radius), row
+        units = ["radius in sigmas", f"{norm} radius"] if shows_sigmas else [f"{norm} radius"]
+        return title, ["input", "prediction", *units, "votes", "samples"], len(radius), row
+
+
+def _valid_sigmas(noise: Noise) -> jax.Array:
+    """The scale, with 0 where a traced one is invalid. Every radius is then 0 too."""
+    sigmas = as_float(noise.scale_as_given)
+    return jnp.where((sigmas > 0) & (sigmas < jnp.inf), sigmas, 0)
+
+
+def _titles_from(columns: Any) -> Sequence[str]:
+    """A table is refused, since its columns may be in another order than the model's."""
+    if callable(columns):
+        return columns_of(columns)
+    if isinstance(columns, str) or np.ndim(columns) != 1:
+        raise TypeError(
+            "`columns` must be a list of titles, or a model that knows them, not a "
+            f"{type(columns).__name__}."
+        )
+    return list(columns)
 
 
 def make_certificate(
