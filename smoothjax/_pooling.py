@@ -3,7 +3,8 @@
 `pool` is a linear map P. Each of its rows has `side^2` entries of `1 / side`, and no two rows share
 a pixel, so `P P^T = I`. If e is `N(0, sigma^2 I)`, then so is `P e`, in its own dimension. Hence
 `rest(P (x + e))` and `rest(P x + e')` have the same distribution at every x: they are the same
-smoothed classifier. No row mixes channels, so the same holds with a sigma for each channel.
+smoothed classifier. No row mixes channels, so the same holds with a sigma for each channel,
+which may be 0.
 """
 
 from typing import NamedTuple

@@ -21,6 +21,7 @@ from smoothjax._bounds.shift import Interval
 from smoothjax._data.intake import in_model_order
 from smoothjax._devices.layout import home_device
 from smoothjax._noise.base import Noise, Shape
+from smoothjax._noise.by_feature import smallest_scale
 from smoothjax._noise.gaussian import check_gaussian
 from smoothjax._planning.asking import ask
 from smoothjax._program.modules import Model
@@ -154,7 +155,7 @@ class _Quantile(Question[Interval]):
         values = findings.totals  # [inputs, samples, ...outputs]
         is_valid = (faults == 0) & (self.radius >= 0)
         is_valid = is_valid.reshape(-1, *[1] * (values.ndim - 2))
-        shift = divide(self.radius, noise.checked_scale.min())
+        shift = divide(self.radius, smallest_scale(noise))
         # A lower bound on the values is minus an upper bound on their negatives.
         lower = -jnp.where(is_valid, self._upper_bound(-values, shift - self.score), jnp.inf)
         upper = jnp.where(is_valid, self._upper_bound(values, shift + self.score), jnp.inf)

@@ -23,6 +23,7 @@ from smoothjax._data.intake import in_model_order
 from smoothjax._guards.rounding import gap
 from smoothjax._guards.rows import Rows
 from smoothjax._noise.base import Noise, Shape
+from smoothjax._noise.by_feature import smallest_scale
 from smoothjax._noise.gaussian import check_gaussian
 from smoothjax._planning.asking import ask
 from smoothjax._program.modules import Model
@@ -276,7 +277,7 @@ def _conformity(findings: Findings, faults: jax.Array) -> tuple[jax.Array, jax.A
 @jax.jit
 def _miss_rate(score: float, radius: ArrayLike, noise: Noise) -> jax.Array:
     """The share of clean labels that the sets may miss. Rounds down."""
-    shifted = jnp.float32(score) + divide(radius, noise.checked_scale.min()) + MARGIN
+    shifted = jnp.float32(score) + divide(radius, smallest_scale(noise)) + MARGIN
     return normal_cdf(-shifted.astype(jnp.float32)) * (1 - 1e-6)
 
 

@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from smoothjax._explore.subject import Choice, Subject, Verdict
+from smoothjax._noise.by_feature import is_clean
 from smoothjax.plot._style import LEGEND_LOOK, Axes, colour, literal
 
 _MOST_BARS = 8
@@ -64,6 +65,7 @@ def _point_with_copies(
         angles = np.linspace(0, 2 * np.pi, 121)
         rays = np.stack([np.cos(angles), np.sin(angles)], axis=1)
         ball = radius * rays / np.linalg.norm(rays, subject.noise.norm, axis=1)[:, None]
+        ball = np.where(is_clean(subject.noise, ball.shape), 0, ball)
         ax.plot(*(x + ball).T, color=_BLUE)
     ax.plot(*x, "o", color="black", markersize=4)
     if attacked is not None:

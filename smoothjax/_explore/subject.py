@@ -20,6 +20,7 @@ from smoothjax._certification.shares import vote_shares
 from smoothjax._certification.statistics import ceiling
 from smoothjax._data.labelled import Examples, scaled
 from smoothjax._noise.base import Noise, Shape
+from smoothjax._noise.by_feature import only_noisy, smallest_scale
 from smoothjax._planning.asking import ask
 from smoothjax._program.modules import Model
 from smoothjax._sampling.keys import as_key, fold_in, one_seed
@@ -93,7 +94,7 @@ class Subject:
 
     def scale_at(self, factor: float) -> float:
         """The smallest, if each feature has its own."""
-        return float(np.min(np.asarray(self.noise.scale_as_given)) * factor)
+        return float(np.asarray(smallest_scale(self.noise)) * factor)
 
     def copies(self, choice: Choice, number: int) -> np.ndarray:
         inputs, _ = self.batch(choice.row)
@@ -141,7 +142,7 @@ class Subject:
         arguments = (inputs, context, np.int32(label), self.noise_at(choice.factor))
         slope = np.zeros_like(inputs)
         if self._differentiable:
-            slope = np.asarray(self._through_model(*arguments))
+            slope = np.asarray(only_noisy(self.noise, self._through_model(*arguments)))
         if not np.abs(slope).max() > 0:  # As for a tree, whose logits are flat, or for a NaN.
             slope = np.asarray(self._from_votes(*arguments))
         return np.nan_to_num(slope[0] / (np.linalg.norm(slope) or 1))

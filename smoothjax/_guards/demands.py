@@ -29,7 +29,7 @@ class SigmaDemand:
         if is_traced(noise.scale_as_given):
             return
         deviations = np.asarray(noise.scale_as_given, float) * noise.deviation_in_scales
-        typical = np.sqrt(np.mean(deviations**2))
+        typical = np.sqrt(np.mean(deviations[deviations > 0] ** 2))
         if not noise.norm or abs(typical / self.sigma - 1) > _TOLERANCE:
             raise ValueError(
                 f"The denoiser is for sigma {self.sigma:g}, but the noise is {noise}, so accuracy "

@@ -180,8 +180,11 @@ class Noise(Pytree, abc.ABC):
         `certify` raises `ValueError`, or abstains if the input is traced. By default, an input is
         refused if it is so large that rounding would absorb part of the noise.
         """
+        return jnp.all(self._leaves_room_for_noise(x))
+
+    def _leaves_room_for_noise(self, x: jax.Array) -> jax.Array:
         limit = self.checked_scale * (_COARSEST_SPACING / float(jnp.finfo(x.dtype).eps))
-        return jnp.all(jnp.abs(x) < jnp.broadcast_to(limit, x.shape))
+        return jnp.abs(x) < jnp.broadcast_to(limit, x.shape)
 
     def describe_refusal(self) -> str:
         """Says why `accepts_input` refuses a finite input, and what to do about it.
@@ -236,7 +239,7 @@ class Noise(Pytree, abc.ABC):
         """
         name = self.scale_field_name
         value = self.scale_as_given
-        check_positive(name, value)
+        self._check_scale(name, value)
         if isinstance(value, list | tuple):
             value = jnp.asarray(value) if is_traced(value) else np.asarray(value)
         if np.ndim(value) and not self.scale_per_feature:
@@ -244,6 +247,9 @@ class Noise(Pytree, abc.ABC):
         if not is_traced(value):  # So that 1, 1.0 and np.float64(1) share compiled code.
             value = np.array(value, np.float32)[()]  # `[()]` unwraps an array without axes.
         object.__setattr__(self, name, value)
+
+    def _check_scale(self, name: str, value: Any) -> None:
+        check_positive(name, value)
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -287,20 +293,14 @@ def has_density(noise: Noise) -> bool:
     return False
 
 
-def with_flat_scale(noise: Noise, shape: Shape) -> Noise:
-    """`for_flat_inputs`, for a family whose scale may have an entry for each feature."""
-    if jnp.ndim(noise.scale_as_given) == 0:
-        return noise
-    return jax.tree.map(lambda scale: jnp.broadcast_to(scale, shape).ravel(), noise)
-
-
 def families(base: type = Noise) -> dict[str, type]:
     """Every noise family by name. If names clash, a built-in one wins, or else the latest."""
     found: list[type] = []
     children: list[type] = base.__subclasses__()
     for child in children:
         found += families(child).values()
-        found.append(child)
+        if not inspect.isabstract(child):
+            found.append(child)
     # The last of a name stays in the dictionary, and the sort is stable.
     return {family.__name__: family for family in sorted(found, key=is_built_in)}
 

@@ -7,12 +7,19 @@ import jax
 import jax.numpy as jnp
 
 from smoothjax._bounds.elementary import divide, normal_quantile
-from smoothjax._noise.base import Bits, Noise, Shape, exponential, random_sign, with_flat_scale
+from smoothjax._noise.base import Bits, Shape, exponential, random_sign
+from smoothjax._noise.by_feature import (
+    ScaledByFeature,
+    divisors,
+    only_noisy,
+    smallest_scale,
+    spares_clean,
+)
 from smoothjax._validation import Numbers
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Gaussian(Noise):
+class Gaussian(ScaledByFeature):
     """Gaussian noise, which certifies the l2 radius `sigma * Phi^-1(p)` (Cohen et al., 2019).
 
     Here `p` is a lower bound on the probability of the top class, and `Phi` is the standard normal
@@ -22,40 +29,46 @@ class Gaussian(Noise):
 
     Attributes:
         sigma: The standard deviation: a scalar, or an array that broadcasts to one input. It must
-            not depend on the input that is being certified.
+            not depend on the input that is being certified. A feature whose sigma is 0 gets no
+            noise, and may not change: every radius is then over the other features.
+
+    Examples:
+        >>> model = lambda x: jnp.hstack([-x[:, :1], x[:, :1]])
+        >>> x, noise = jnp.array([[1.0, 7.0]]), sj.Gaussian([0.5, 0.0])
+        >>> cert = sj.certify(jax.random.key(0), model, x, noise, num_samples=1000)
+        >>> print(cert.covers(jnp.array([[0.5, 0.0]])), cert.covers(jnp.array([[0.0, 0.001]])))
+        [ True] [False]
     """
 
     sigma: Numbers
 
     norm = 2
-    scale_per_feature = True
 
     def draw(self, bits: Bits) -> jax.Array:
         noise = standard_normal(bits)
         return noise * jnp.broadcast_to(self.checked_scale, noise.shape)
 
     def log_density(self, noise: jax.Array) -> jax.Array:
-        sigma = jnp.broadcast_to(self.checked_scale, noise.shape[1:])
+        sigma = divisors(self, noise.shape[1:])
+        noise = only_noisy(self, noise)
         return -0.5 * jnp.square(noise * (1 / sigma)[None]).sum(1) - jnp.log(sigma).sum()
 
     def radius(self, z: jax.Array) -> jax.Array:
-        return z * self.checked_scale.min()
+        return z * smallest_scale(self)
 
     def radius_in(self, z: jax.Array, norm: float, shape: Shape) -> jax.Array:
         if norm != math.inf:
             return self.radius(z)  # The l1 and l2 balls both touch along the smallest sigma.
         # A cube touches the ellipsoid at its corner, where each feature has moved by the radius.
-        sigma = self.checked_scale.ravel()
-        length = jnp.linalg.norm(divide(sigma.min(), sigma))
+        sigma = divisors(self, self.checked_scale.shape)
+        corner = only_noisy(self, divide(smallest_scale(self), sigma))
+        length = jnp.linalg.norm(corner.ravel())
         features_per_sigma = math.prod(shape) / sigma.size
         return divide(self.radius(z), length * math.sqrt(features_per_sigma))
 
     def covers(self, z: jax.Array, delta: jax.Array) -> jax.Array:
-        sigma = jnp.broadcast_to(self.checked_scale, delta.shape)
-        return jnp.linalg.norm(divide(delta, sigma).ravel()) < z
-
-    def for_flat_inputs(self, shape: Shape) -> Noise:
-        return with_flat_scale(self, shape)
+        in_sigmas = divide(delta, divisors(self, delta.shape))
+        return spares_clean(self, delta) & (jnp.linalg.norm(in_sigmas.ravel()) < z)
 
     def score_from_bounds(self, z_top: jax.Array, z_rest: jax.Array | None = None) -> jax.Array:
         return gaussian_score(z_top, z_rest)

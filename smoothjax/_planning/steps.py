@@ -18,6 +18,7 @@ from smoothjax._devices.hosts import to_numpy
 from smoothjax._devices.layout import Layout, check_mesh, home_device
 from smoothjax._guards.demands import demands_met
 from smoothjax._noise.base import Noise, is_added, is_built_in
+from smoothjax._noise.by_feature import may_have_clean_features
 from smoothjax._noise.correlated import CorrelatedGaussian
 from smoothjax._planning.screening import after_trial
 from smoothjax._pooling import pooled_shape, pooled_size, split_pooling
@@ -176,7 +177,8 @@ def _choose_compilation(
     alone = plain_noise and layout.manual and voter.is_proved
 
     largest_input = None
-    if alone and tuning.folds and request.pooling == 1 and request.seen.dtype == jnp.float32:
+    may_fold = alone and tuning.folds and request.pooling == 1 and request.seen.dtype == jnp.float32
+    if may_fold and not may_have_clean_features(noise):  # A clean feature may have any size.
         # Inputs that are accepted in float32 are within 2^14 scales, or within [0, 1].
         largest_input = np.float32(2**15 * float(np.max(noise.scale_as_given)) + 1)
     return choose_compilation(voter.programs, tuning, alone=alone, largest_input=largest_input)
@@ -190,4 +192,6 @@ def _choose_sharing(request: _Request, voter: Voter, tuning: Tuning, layout: Lay
     # `W (x + e)` is `W x + W e` only if the noise is simply added, and nothing else goes in.
     is_linear = is_added(request.noise) and request.batch.context is None
     may_split = voter.first.is_proved and tuning.splits_products and layout.manual
-    return Sharing(block=True, affine=is_linear and may_split)
+    # A clean feature may be so large that `W x` would absorb `W e` when the two are added.
+    is_bounded = not may_have_clean_features(request.noise)
+    return Sharing(block=True, affine=is_linear and may_split and is_bounded)

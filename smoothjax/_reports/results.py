@@ -17,6 +17,7 @@ from smoothjax._certification.certificate import ABSTAIN
 from smoothjax._certification.stopping import looks_up_to
 from smoothjax._noise.ablation import Ablation
 from smoothjax._noise.base import Noise
+from smoothjax._noise.by_feature import smallest_scale
 from smoothjax._noise.gaussian import Gaussian
 from smoothjax._reports.sigmas import known_sigma, published_ceiling, with_sigma
 from smoothjax._runs.run import Run
@@ -182,7 +183,7 @@ class RunResult(Result):
         if not self.has_votes:
             # A bound is read from a radius, so it cannot exceed the bound behind the ceiling.
             assert self.run.noise is not None
-            sigma = float(self.run.noise.checked_scale.min())
+            sigma = float(smallest_scale(self.run.noise))
             return levels <= NormalDist().cdf(self.ceiling / sigma)
         if self.exact or self.run.num_samples is None:
             return np.ones(len(levels), bool)

@@ -16,6 +16,7 @@ from smoothjax._bounds.binomial import lower_score
 from smoothjax._certification.certificate import ABSTAIN
 from smoothjax._display import counted, format_radius, preview_html, preview_text
 from smoothjax._noise.base import Noise
+from smoothjax._noise.by_feature import smallest_scale
 from smoothjax._noise.gaussian import Gaussian
 from smoothjax._runs.settings import Settings
 from smoothjax._runs.tasks import task_for, task_named
@@ -145,7 +146,7 @@ class Run:
                 f"The log of {self.name!r} holds no votes. To work out the probabilities from its "
                 "radii, give its sigma with `read_run(path, sigma=...)` or `--sigma`."
             )
-        score = self.radius / self.noise.checked_scale.min()
+        score = self.radius / smallest_scale(self.noise)
         bound = np.asarray(ndtr(score), float)
         return np.where(self.prediction == ABSTAIN, np.nan, bound)
 

@@ -171,7 +171,7 @@ def find_faults(noise: Noise, inputs: jax.Array, good_model: jax.Array | bool = 
     """For each input, 0 if the guarantee extends to it, or else the `Reason` why not."""
     return first_reason(
         jnp.zeros(len(inputs), jnp.int32),
-        (~(noise.checked_scale > 0).all(), Reason.BAD_ARGUMENT),
+        (~(noise.checked_scale >= 0).all(), Reason.BAD_ARGUMENT),
         (~jax.vmap(noise.accepts_input)(inputs), Reason.BAD_INPUT),
         (jnp.logical_not(good_model), Reason.BAD_MODEL),
     )

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from smoothjax._data.intake import admitted
 from smoothjax._noise.base import Noise
+from smoothjax._noise.by_feature import is_clean
 from smoothjax._program.modules import Model
 from smoothjax._sampling.keys import as_key, fold_in, input_keys
 from smoothjax._training.attack import attack, into_ball, unit_vectors
@@ -143,7 +144,7 @@ def catrs_loss(
 
     guide = logits if teacher is None else logits_of(teacher, copies, context, frozen=True)
     soft_labels = jax.lax.stop_gradient(jax.nn.softmax(guide.astype(logits.dtype)).mean(1))
-    worst = _worst_copies(model, start, copies, soft_labels, radius, num_steps, context)
+    worst = _worst_copies(model, start, copies, noise, soft_labels, radius, num_steps, context)
     log_worst = jax.nn.log_softmax(logits_of(model, worst, context).astype(logits.dtype))
 
     share_right = (logits.argmax(-1) == is_label.argmax(-1)).mean(1, keepdims=True)
@@ -160,6 +161,7 @@ def _worst_copies(
     model: Model,
     inputs: jax.Array,
     copies: jax.Array,
+    noise: Noise,
     soft_labels: jax.Array,
     radius: float,
     num_steps: int,
@@ -170,8 +172,9 @@ def _worst_copies(
     inputs, copies = jax.lax.stop_gradient((inputs, copies))
     # Each copy's noise is a row, and moves on its own.
     first = (copies - inputs[:, None]).reshape(copies.shape[0] * copies.shape[1], -1)
-    first_mean = first.mean(1, keepdims=True)
-    first_spread = first.std(1, keepdims=True)
+    is_noisy = ~is_clean(noise, copies.shape).reshape(first.shape)
+    first_mean = first.mean(1, keepdims=True, where=is_noisy)
+    first_spread = first.std(1, keepdims=True, where=is_noisy)
 
     def copies_with(offsets: jax.Array) -> jax.Array:
         return inputs[:, None] + offsets.reshape(copies.shape)
@@ -184,12 +187,14 @@ def _worst_copies(
     offsets = first
     stride = 2 * radius / num_steps
     for _ in range(num_steps):
-        delta = offsets - first + stride * unit_vectors(jax.grad(total_divergence)(offsets))
+        gradient = jnp.where(is_noisy, jax.grad(total_divergence)(offsets), 0)
+        delta = offsets - first + stride * unit_vectors(gradient)
         offsets = first + into_ball(delta, radius)
         # The moved noise keeps the mean and the spread that it was drawn with.
-        centred = offsets - offsets.mean(1, keepdims=True)
-        spread = offsets.std(1, keepdims=True)
+        centred = offsets - offsets.mean(1, keepdims=True, where=is_noisy)
+        spread = offsets.std(1, keepdims=True, where=is_noisy)
         offsets = first_mean + centred * first_spread / jnp.where(spread > 0, spread, 1)
+        offsets = jnp.where(is_noisy, offsets, 0)
     return jax.lax.stop_gradient(copies_with(offsets))
 
 

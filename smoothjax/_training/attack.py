@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from smoothjax._data.intake import admitted
 from smoothjax._noise.base import Noise
+from smoothjax._noise.by_feature import only_noisy
 from smoothjax._program.modules import Model
 from smoothjax._training.losses import checked, leads
 from smoothjax._training.noisy import Noised
@@ -43,7 +44,7 @@ def attack(
     It lowers the mean softmax probability of the label, with the same noise at every step. Logits
     so steep that the softmax has no gradient are scaled down first. The model runs as a copy in
     evaluation mode. No gradient flows through the result. The steps are unrolled, so wrap the call
-    in `jax.jit` to repeat it quickly.
+    in `jax.jit` to repeat it quickly. A feature that gets no noise does not move.
 
     Args:
         key: One key, or one for each input.
@@ -76,7 +77,8 @@ def attack(
     delta = jnp.zeros_like(start)
     # A Python loop, since on a CPU the gradient of a convolution is many times slower in a `scan`.
     for _ in range(num_steps):
-        delta = delta + stride * unit_vectors(jax.grad(odds_against)(delta))
+        gradient = only_noisy(noise, jax.grad(odds_against)(delta))
+        delta = delta + stride * unit_vectors(gradient)
         delta = jax.lax.stop_gradient(into_ball(delta, reach))
         if clip is not None:  # An input that starts outside the range is not pulled into it.
             low, high = clip
@@ -164,7 +166,7 @@ def locate_boundary(
 
     gradient, lead = jax.grad(total_lead, has_aux=True)(start)
     # In units of the noise, the length of the gradient is the lead's standard deviation.
-    slope = noise.stretch(gradient)
+    slope = noise.stretch(only_noisy(noise, gradient))
     direction = unit_vectors(slope)
     spread = jnp.sum(slope * direction, range(1, start.ndim), keepdims=True)
     distance = lead.reshape(spread.shape) / jnp.where(spread > 0, spread, 1)

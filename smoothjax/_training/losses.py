@@ -16,6 +16,7 @@ from jax.typing import ArrayLike
 
 from smoothjax._bounds.binomial import check_alpha, lower_score
 from smoothjax._noise.base import Noise
+from smoothjax._noise.by_feature import smallest_scale
 from smoothjax._noise.gaussian import Gaussian
 from smoothjax._validation import (
     as_float,
@@ -203,7 +204,7 @@ def macer_loss(
 
 def _deviation(noise: Noise) -> jax.Array:
     """The standard deviation of the noise, in the feature where it is least."""
-    return noise.checked_scale.min() * noise.deviation_in_scales
+    return smallest_scale(noise) * noise.deviation_in_scales
 
 
 def _as_noise(sigma: ArrayLike | Noise) -> Noise:
