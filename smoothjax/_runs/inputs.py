@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from smoothjax._data.intake import in_model_order
+from smoothjax._data.intake import columns_of, in_model_order, intake_of
 from smoothjax._data.labelled import DataLike, Readable
 from smoothjax._data.opening import choose_examples
 from smoothjax._devices.hosts import digest, to_numpy
@@ -108,6 +108,18 @@ class Data:
             "context": None if self.context is None else digest(context),
             # Labels that come with the items are known only once those have been read.
             "labels": digest([self.labels[chosen].astype(np.int64)]),
+        }
+
+    def names(self, model: Model) -> dict[str, Any]:
+        """The settings that let a report speak of columns and classes by their names."""
+        shape = self.inputs.shape[1:]
+        columns = columns_of(model) or columns_of(self.source)
+        # The labels were made from the data's classes, if those are known.
+        classes = intake_of(self.source).classes or intake_of(model).classes
+        return {
+            "shape": list(shape),
+            "columns": list(columns) if columns and shape == (len(columns),) else None,
+            "classes": list(classes) if isinstance(classes, tuple) else classes,
         }
 
 

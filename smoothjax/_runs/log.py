@@ -28,7 +28,13 @@ from smoothjax._runs.begun import begun_path
 from smoothjax._runs.columns import header, lines
 from smoothjax._runs.reading import parse_log
 from smoothjax._runs.run import Run, at_indices, joined, take
-from smoothjax._runs.settings import Settings, read_settings, settings_path, write_settings
+from smoothjax._runs.settings import (
+    FOR_READERS,
+    Settings,
+    read_settings,
+    settings_path,
+    write_settings,
+)
 from smoothjax._validation import warn
 
 _WAITING_FORMAT = Format("smoothjax waiting rows", 1, {"settings": dict, "rows": list})
@@ -156,7 +162,8 @@ def _rewrite(path: Path, rows: Run, stored_settings: Mapping[str, Any]) -> None:
     write_atomically(path, _text(rows))
     # A log without behaviour gets ours, now that its votes have been checked.
     kept = stored_settings if stored_settings.get("behaviour") else rows.settings
-    settings = Settings.of(kept)
+    names = {name: rows.settings[name] for name in FOR_READERS if name in rows.settings}
+    settings = Settings.of({**kept, **names})
     if stored_settings and not stored_settings.get("precision"):
         precision = Settings.of(stored_settings).precision_shown_by(Settings.of(rows.settings))
         settings = dataclasses.replace(settings, precision=precision)

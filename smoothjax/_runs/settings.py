@@ -20,9 +20,10 @@ from smoothjax._files.formats import Format, describe_seed, differences
 from smoothjax._guards.rounding import gap
 
 STATISTICS = ("num_samples", "alpha", "bound", "stop", "top_k")  # What is done with the votes.
+FOR_READERS = ("shape", "columns", "classes", "calls_out")  # Reports use them, and no proof does.
 # In two records of the same run. `changes` compares most of them in other ways.
 _MAY_DIFFER = ("ceiling", "operations", "precision", "logits", "behaviour", "versions")
-_STORED_IF_SET = ("top_k", "shard")
+_STORED_IF_SET = ("top_k", "shard", *FOR_READERS)
 _TRACERS = ("smoothjax", "jax", "flax")  # The packages that decide a model's operations.
 BEHAVIOUR_ROWS = 128
 
@@ -68,6 +69,10 @@ class Settings(Options):
     behaviour: list = dataclasses.field(default_factory=list)
     versions: dict
     shard: list | None = None
+    shape: list | None = None
+    columns: list | None = None
+    classes: list | dict | None = None
+    calls_out: bool | None = None
 
     @classmethod
     def of(cls, stored: Mapping[str, Any]) -> Self:
@@ -111,7 +116,7 @@ class Settings(Options):
 
     def changes(self, new: Self, *free: str) -> str:
         """Lists how the runs or their models differ, other than in the `free` settings."""
-        names = [name for name in vars(self) if name not in (*_MAY_DIFFER, *free)]
+        names = [name for name in vars(self) if name not in (*_MAY_DIFFER, *FOR_READERS, *free)]
         # Another release may trace the same model into other operations.
         if not differences(self.versions, new.versions, _TRACERS):
             names.append("operations")
@@ -197,6 +202,9 @@ def _validity(settings: Settings) -> dict[str, bool]:
         "precision": settings.precision is None or _is_name(settings.precision),
         "stop": settings.stop is None or _is_rule(settings.stop),
         "shard": settings.shard is None or _is_shard(settings.shard),
+        "shape": settings.shape is None or _is_shape(settings.shape),
+        "columns": settings.columns is None or _are_columns(settings),
+        "classes": settings.classes is None or _are_classes(settings.classes),
         "behaviour": settings.behaviour == [] or _is_behaviour(settings.behaviour),
     }
 
@@ -215,6 +223,22 @@ def _is_shard(shard: list) -> bool:
         return False
     number, count = shard
     return 0 <= number < count
+
+
+def _is_shape(shape: object) -> bool:
+    return isinstance(shape, list) and all(isinstance(size, int) and size >= 0 for size in shape)
+
+
+def _are_columns(settings: Settings) -> bool:
+    shape = settings.shape
+    is_table = isinstance(shape, list) and len(shape) == 1
+    return is_table and _is_array(settings.columns, tuple(shape or ()), str)
+
+
+def _are_classes(classes: object) -> bool:
+    if isinstance(classes, dict):
+        return all(isinstance(label, int) for label in classes.values())
+    return isinstance(classes, list) and all(isinstance(name, str) for name in classes)
 
 
 def _is_behaviour(behaviour: list) -> bool:

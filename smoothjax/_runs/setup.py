@@ -88,6 +88,8 @@ class Setup:
             **vars(self.task.options),
             **of_inputs,
             **describe_model(self.model, self.job, data, indices),
+            **data.names(self.model),
+            calls_out=any(program.calls_out for program in self.job.voter.programs),
             seed=None if self.task.exact else _describe_key(self.key),
             ceiling=self.task.most(),
             versions=versions(),
