@@ -1,20 +1,21 @@
 """A training loop around the step of a `Recipe`.
 
 `fit` checks all that it can before the first step: the data, the model, the memory, the held-out
-inputs and any stored state. Then each epoch runs its steps, stores the state and reports.
+inputs and any stored state. Then each epoch runs its steps, stores the state and reports. The loop
+ends after the last epoch, or once the held-out figure has stopped rising.
 """
 
-import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
-from typing import Unpack
+from typing import Generic, Unpack
 
 import jax
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
+from tqdm import tqdm
 
 from smoothjax._data.intake import check_same_columns, in_model_order, knowing_columns
 from smoothjax._data.labelled import DataLike, Minibatch
@@ -31,8 +32,9 @@ from smoothjax._devices.placing import off_mesh
 from smoothjax._display import progress_bar
 from smoothjax._files.atomic import PathLike
 from smoothjax._files.formats import describe
-from smoothjax._noise.base import Noise
+from smoothjax._noise.base import Noise, Shape
 from smoothjax._sampling.keys import one_seed
+from smoothjax._training.best import BestEpoch, Criterion, criterion_for
 from smoothjax._training.feed import (
     LoaderFeed,
     ShuffledFeed,
@@ -46,6 +48,7 @@ from smoothjax._training.trainer import Module, Trainer, check_fits, try_model
 from smoothjax._validation import MAX_COUNT, Context, check_count
 
 Feed = ShuffledFeed | LoaderFeed
+OnStep = Callable[[dict[str, float]], None]
 
 
 def fit(
@@ -63,10 +66,13 @@ def fit(
     validation: DataLike | None = None,
     validation_samples: int = 2000,
     validation_budget: int | None = None,
+    keep_best: bool | Criterion = False,
+    patience: int | None = None,
     steps_per_epoch: int | None = None,
     num_inputs: int | None = None,
     mesh: Mesh | None = None,
     state_path: PathLike | None = None,
+    on_step: OnStep | None = None,
     on_epoch: Callable[[Module, dict[str, float]], None] | None = None,
     progress: bool = True,
     **fields: Unpack[RecipeFields],
@@ -106,6 +112,11 @@ def fit(
         validation_budget: Validates with `estimate`, from about this many samples for each input.
             `validation_samples` can then be as large as in the final run, and each figure gets
             its standard error, such as `validation_radius_error`.
+        keep_best: Whether to return the epoch that did best on `validation`, and not the last. It
+            has the largest `validation_target` if there is a target, and else the largest
+            `validation_radius`. Or name the figure, such as `"validation_accuracy"`.
+        patience: Stops once so many epochs in a row have done no better than the best, and
+            returns the best. A resuming call may change this number.
         steps_per_epoch: For an iterable, the batches in an epoch. By default, its length.
         num_inputs: For an iterable whose batches hold an `"index"`, the size of the data set. A
             target needs it to remember the inputs.
@@ -115,12 +126,15 @@ def fit(
         state_path: A file that holds the state after each epoch. The same call resumes from it.
             Of the processes that share a mesh, only the first reads and writes it. A second
             call is refused while this one runs.
+        on_step: Called for each step with its metrics: `step` and `epoch`, both counted from 1,
+            and the batch's `loss`, `accuracy` and the loss's own. A resuming call reports the
+            steps of the interrupted epoch again.
         on_epoch: Called after each epoch with the model and its metrics: `epoch`, `loss`, the
             `accuracy` on the noisy copies that the loss saw, and the loss's own. With `validation`,
             there are also the certified `validation_accuracy` at radius 0, the average certified
             `validation_radius` and, with a target, the certified accuracy there as
-            `validation_target`.
-        progress: Whether to show a progress bar.
+            `validation_target`. With `keep_best` or `patience`, `best_epoch` is the best so far.
+        progress: Whether to show a progress bar, and to say which epoch was kept.
         **fields: Fields of the `Recipe`: `target_radius`, `loss`, `attack`, `warmup`,
             `num_samples`, `optimizer`, `learning_rate`, `augment`, `average`, `teacher` and
             `teacher_weight`.
@@ -132,6 +146,12 @@ def fit(
         )
     recipe = _recipe(noise, fields)
     epochs = check_count("epochs", epochs)
+    criterion = criterion_for(
+        keep_best,
+        patience,
+        has_validation=validation is not None,
+        has_target=recipe.target_radius is not None,
+    )
     with jax.set_mesh(None):
         seed = to_numpy(one_seed(key))
     inputs = in_model_order(model, inputs)
@@ -159,7 +179,8 @@ def fit(
     if together:
         state_path = broadcast(None if state_path is None else str(state_path))
         settings = _describe(recipe, seed, epochs, feed)
-        texts = {name: repr(value) for name, value in settings.items()}
+        ending = {"keep_best": criterion, "patience": patience}
+        texts = {name: repr(value) for name, value in (settings | ending).items()}
         check_same_everywhere(layout.mesh, model=nnx.state(model), **texts)
     elif state_path is not None:
         settings = _describe(recipe, seed, epochs, feed)
@@ -176,27 +197,120 @@ def fit(
         held_out.check(model, layout, feed.known.context, logits_shape)
 
     trainer = Trainer(model, traced, recipe, seed, layout, feed.num_inputs, wrt)
-    with contextlib.ExitStack() as stack:
-        file = None
-        epochs_done = 0
-        if state_path is not None:
-            file = _state_file(state_path, epochs, settings, trainer, feed, together)
-            epochs_done, trainer.state = stack.enter_context(file).restore()
-        bar = stack.enter_context(
-            progress_bar(progress, "step", epochs * feed.steps, epochs_done * feed.steps)
+    best = None if criterion is None else BestEpoch(criterion, patience, trainer.model(), wrt)
+    loop = _Loop(trainer, feed, logits_shape, held_out, best, on_step, on_epoch)
+    if state_path is None:
+        return loop.run(range(epochs), progress)
+    with loop.keep_state(state_path, epochs, settings, together) as file:
+        epochs_done, trainer.state = file.restore()
+        return loop.run(range(epochs_done, epochs), progress)
+
+
+@dataclasses.dataclass
+class _Loop(Generic[Module]):
+    """The epochs of one call of `fit`, and all that follows them."""
+
+    trainer: Trainer[Module]
+    feed: Feed
+    logits_shape: Shape
+    held_out: HeldOut | None
+    best: BestEpoch | None
+    on_step: OnStep | None
+    on_epoch: Callable[[Module, dict[str, float]], None] | None
+    file: StateFile | None = None
+
+    def keep_state(
+        self, path: PathLike, epochs: int, settings: dict[str, object], together: bool
+    ) -> StateFile:
+        """Gives the loop its file, which is told all that a resuming call must match."""
+        trainer = self.trainer
+        with jax.set_mesh(None):
+            frozen_digest = digest(trainer.frozen) if trainer.frozen else None
+        step_digest = trainer.step_digest(self.feed.known.take(np.arange(self.feed.size)))
+        settings = settings | {"frozen weights": frozen_digest, "keep_best": None}
+        if self.best is not None and self.held_out is not None:
+            # The stored figure will be compared with new ones, so they must be measured alike.
+            settings["keep_best"] = self.best.criterion
+            for name, value in self.held_out.describe().items():
+                settings[f"validation {name}"] = value
+        self.file = StateFile(
+            path, epochs, settings, trainer.state, step_digest, together, self.best
         )
-        remaining = range(epochs_done, epochs)
-        batches = feed.batches(remaining, logits_shape)
-        for epoch in remaining:
-            summary = _run_epoch(trainer, batches, epoch, feed.steps, bar.update)
-            if file is not None:
-                file.save(epoch + 1, trainer.state)
-            if held_out is not None:
-                summary |= held_out.metrics(trainer.model())
-            bar.set_postfix(summary, refresh=False)
-            if on_epoch is not None:
-                on_epoch(trainer.model(), summary)
-    return trainer.model()
+        return self.file
+
+    def run(self, remaining: range, progress: bool) -> Module:
+        """Trains through these epochs, which are counted from 0. Returns the model to keep."""
+        best = self.best
+        steps = self.feed.steps
+        batches = self.feed.batches(remaining, self.logits_shape)
+        epochs_done = remaining.start
+        with progress_bar(progress, "step", remaining.stop * steps, epochs_done * steps) as bar:
+            for epoch in remaining:
+                if best is not None and best.peak.is_stale(epochs_done, best.patience):
+                    break
+                summary = self._take_steps(batches, epoch, bar.update)
+                epochs_done += 1
+                summary |= self._store_and_validate(epochs_done)
+                bar.set_postfix(summary, refresh=False)
+                if self.on_epoch is not None:
+                    self.on_epoch(self.trainer.model(), summary)
+
+        model = self.trainer.model()
+        if best is not None:
+            best.put_into(model)
+            if progress:
+                tqdm.write(
+                    f"Keeping epoch {best.peak.epoch} of {epochs_done}, whose {best.criterion} is "
+                    f"{best.peak.figure:.3f}."
+                )
+        return model
+
+    def _take_steps(
+        self, batches: Iterator[Minibatch], epoch: int, tick: Callable[[], object]
+    ) -> dict[str, float]:
+        """Those of one epoch. Returns the mean of each metric."""
+        steps = self.feed.steps
+        totals: dict[str, float] = {"loss": 0.0}
+
+        def report(number: int, metrics: Metrics) -> None:
+            values = {name: float(value) for name, value in metrics.items()}
+            for name, value in values.items():
+                totals[name] = totals.get(name, 0.0) + value
+            if self.on_step is not None:
+                self.on_step({"step": number + 1, "epoch": epoch + 1} | values)
+            if not math.isfinite(totals["loss"]):
+                raise FloatingPointError(
+                    f"The loss became {totals['loss']} in epoch {epoch + 1}. Lower the learning "
+                    "rate, clip the gradients, or normalise the inputs inside the model."
+                )
+
+        # Each step is reported only once the next has begun, which lets the device run ahead.
+        numbers = range(epoch * steps, (epoch + 1) * steps)
+        behind: Metrics = {}
+        for number in numbers:
+            metrics = self.trainer.step(number, next(batches))
+            if number > numbers.start:
+                report(number - 1, behind)
+            behind = metrics
+            tick()
+        report(numbers[-1], behind)
+        means = {name: total / steps for name, total in totals.items()}
+        return {"epoch": epoch + 1} | means
+
+    def _store_and_validate(self, epochs_done: int) -> dict[str, float]:
+        """Returns the held-out figures. The state is stored as early as it can be."""
+        if self.best is None or self.held_out is None:
+            self._store(epochs_done)
+            return {} if self.held_out is None else self.held_out.metrics(self.trainer.model())
+        model = self.trainer.model()
+        figures = self.held_out.metrics(model)
+        self.best.consider(epochs_done, model, figures)
+        self._store(epochs_done)
+        return figures | {"best_epoch": self.best.peak.epoch}
+
+    def _store(self, epochs_done: int) -> None:
+        if self.file is not None:
+            self.file.save(epochs_done, self.trainer.state)
 
 
 def _recipe(noise: Noise | Recipe, fields: RecipeFields) -> Recipe:
@@ -209,48 +323,6 @@ def _recipe(noise: Noise | Recipe, fields: RecipeFields) -> Recipe:
             noise=jax.tree.map(off_mesh, recipe.noise),
             target_radius=jax.tree.map(off_mesh, recipe.target_radius),
         )
-
-
-def _state_file(
-    path: PathLike,
-    epochs: int,
-    settings: dict[str, object],
-    trainer: Trainer,
-    feed: Feed,
-    together: bool,
-) -> StateFile:
-    """The file of this training, which is told all that a resuming call must match."""
-    with jax.set_mesh(None):
-        frozen_digest = digest(trainer.frozen) if trainer.frozen else None
-    step_digest = trainer.step_digest(feed.known.take(np.arange(feed.size)))
-    settings = settings | {"frozen weights": frozen_digest}
-    return StateFile(path, epochs, settings, trainer.state, step_digest, together)
-
-
-def _run_epoch(
-    trainer: Trainer, batches: Iterator[Minibatch], epoch: int, steps: int, tick: Callable
-) -> dict[str, float]:
-    """Returns the mean of each metric."""
-    totals: dict[str, float] = {"loss": 0.0}
-
-    def add(metrics: Metrics) -> None:
-        for name, value in metrics.items():
-            totals[name] = totals.get(name, 0.0) + float(value)
-        if not math.isfinite(totals["loss"]):
-            raise FloatingPointError(
-                f"The loss became {totals['loss']} in epoch {epoch + 1}. Lower the learning rate, "
-                "clip the gradients, or normalise the inputs inside the model."
-            )
-
-    behind: Metrics = {}
-    for number in range(epoch * steps, (epoch + 1) * steps):
-        metrics = trainer.step(number, next(batches))
-        add(behind)  # Reading the metrics of the step before lets the device run ahead.
-        behind = metrics
-        tick()
-    add(behind)
-    means = {name: total / steps for name, total in totals.items()}
-    return {"epoch": epoch + 1} | means
 
 
 def _with_steps(recipe: Recipe, epochs: int, steps: int) -> Recipe:

@@ -33,7 +33,7 @@ from smoothjax._runs.inputs import NEAR_CHANCE
 from smoothjax._sampling.keys import Phase, as_key, fold_in, phase_keys
 from smoothjax._sampling.question import Counting, Stretches
 from smoothjax._sampling.tally import Votes
-from smoothjax._training.feed import training_examples
+from smoothjax._training.feed import describe_examples, training_examples
 from smoothjax._training.recipe import Recipe
 from smoothjax._training.trainer import try_model
 from smoothjax._validation import Context, check_count, top_labels
@@ -74,9 +74,9 @@ class HeldOut:
         if not len(self._data):
             raise ValueError("`validation` holds no inputs.")
         self._num_samples = check_count("validation_samples", num_samples)
-        self._budget = budget
+        self._budget = None
         if budget is not None:
-            check_count("validation_budget", budget, minimum=_SELECTION + 1)
+            self._budget = check_count("validation_budget", budget, minimum=_SELECTION + 1)
         # Labels that come with the items are known only once those are read.
         self._items = inputs if others[0] is None else None
 
@@ -109,6 +109,11 @@ class HeldOut:
                     f"{self._num_samples:,} samples certify at most {most:.3g}, which is below the "
                     f"target of {low:g}. Raise `validation_samples`."
                 )
+
+    def describe(self) -> dict[str, object]:
+        """All that decides the figures, besides the model, its noise and the key."""
+        sizes = {"samples": self._num_samples, "budget": self._budget}
+        return sizes | describe_examples(self._data)
 
     def metrics(self, model: Model) -> dict[str, float]:
         """The figures of one epoch. All epochs use the same noise, to be comparable."""

@@ -2,12 +2,15 @@
 
 It holds the leaves of the training state, each named by its place in the list, and no structure.
 The resuming call builds its own first state, and takes the stored leaves in place of those. The
-header holds the settings and digests by which it knows that it is the same call.
+header holds the settings and digests by which it knows that it is the same call. If the training
+keeps its best epoch, that epoch's arrays are stored in the same way, and its figure in the header.
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -31,9 +34,11 @@ from smoothjax._files.formats import (
     write_tensors,
 )
 from smoothjax._files.locks import locked
+from smoothjax._training.best import BestEpoch, Peak
 from smoothjax._validation import is_key
 
-_FORMAT = Format("smoothjax training state", 3, {"epochs_done": int, "versions": dict})
+_FORMAT = Format("smoothjax training state", 4, {"epochs_done": int, "versions": dict})
+_BEST = "best."  # It starts the names of the best epoch's arrays.
 
 
 def stored_version(path: Path) -> int | None:
@@ -44,11 +49,22 @@ def stored_version(path: Path) -> int | None:
     return _FORMAT.parse(header, path)["format_version"]
 
 
+class _Stored(NamedTuple):
+    """What a file holds. Where there is none, no epoch is done."""
+
+    epochs_done: int
+    peak: Peak | None
+    tensors: dict[str, np.ndarray]
+
+
 class StateFile(contextlib.ExitStack):
     """The weights and the optimiser's state after some epochs, with all that decides them.
 
     Of several JAX processes, the first writes. If they train `together`, it alone reads too, and
     all of them must call each method. `restore` keeps out other writers until the `with` ends.
+
+    Args:
+        best: `save` stores what it holds then, and `restore` gives that back to it.
     """
 
     def __init__(
@@ -59,6 +75,7 @@ class StateFile(contextlib.ExitStack):
         initial: list[jax.Array],
         step_digest: str,
         together: bool,
+        best: BestEpoch | None,
     ) -> None:
         super().__init__()
         self._path = Path(path).expanduser()
@@ -66,8 +83,9 @@ class StateFile(contextlib.ExitStack):
         self._settings = dict(settings)
         self._initial = initial
         self._together = together
+        self._best = best
         self._began_with = versions()["smoothjax"]
-        leaves = {str(place): leaf for place, leaf in enumerate(initial)}
+        leaves = self._by_name(initial)
         with jax.set_mesh(None):
             # Another release may initialise and compile the same call differently, so these are
             # compared only while the versions are the same.
@@ -83,58 +101,84 @@ class StateFile(contextlib.ExitStack):
 
     def restore(self) -> tuple[int, list[jax.Array]]:
         """The epochs that are done, and the state after them, placed like the initial one."""
-        found = self._on_first(self._lock_and_read)
-        epochs_done, tensors = (0, {}) if found is None else found
+        stored = self._on_first(self._lock_and_read) or _Stored(0, None, {})
         if self._together:
-            kinds = {name: tensor.dtype.name for name, tensor in tensors.items()}
-            epochs_done, kinds = broadcast((epochs_done, kinds))
-            for name, kind in kinds.items():
-                blank = np.zeros(self._wanted[name].shape, kind)
-                tensors[name] = broadcast_array(tensors.get(name, blank))
+            stored = self._from_first_process(stored)
         # The initial state is let go, since it is as large as the one in training.
         initial = self._initial
         self._initial = []
-        if not epochs_done:
+        if not stored.epochs_done:
             return 0, initial
-        return epochs_done, [
-            put_like(leaf, tensors[str(place)]) for place, leaf in enumerate(initial)
-        ]
+
+        def in_place_of(leaves: list[jax.Array], prefix: str = "") -> list[jax.Array]:
+            named = _numbered(leaves, prefix)
+            return [put_like(leaf, stored.tensors[name]) for name, leaf in named.items()]
+
+        if self._best is not None and stored.peak is not None:
+            self._best.peak = stored.peak
+            self._best.arrays = in_place_of(self._best.arrays, _BEST)
+        return stored.epochs_done, in_place_of(initial)
 
     def save(self, epochs_done: int, state: list[jax.Array]) -> None:
         with jax.set_mesh(None):
-            tensors = {str(place): to_numpy(array) for place, array in enumerate(state)}
+            tensors = {name: to_numpy(leaf) for name, leaf in self._by_name(state).items()}
         # The model may hold the caller's secret key, so a key that has not changed is left out.
         for name, first in self._first_keys.items():
             if np.array_equal(tensors[name], first):
                 del tensors[name]
         content = {"epochs_done": epochs_done, "versions": versions()}
         content["began_with"] = self._began_with  # `train` goes on with that release's choices.
+        if self._best is not None:
+            content["best_epoch"] = self._best.peak.epoch
+            content["best_figure"] = self._best.peak.figure
         content |= self._settings | self._of_release
         if self._together or jax.process_index() == 0:
             self._on_first(lambda: write_tensors(self._path, tensors, _FORMAT, content))
 
-    def _lock_and_read(self) -> tuple[int, dict[str, np.ndarray]]:
+    def _by_name(self, state: list[jax.Array]) -> dict[str, jax.Array]:
+        """All the leaves that a file holds."""
+        if self._best is None:
+            return _numbered(state)
+        return _numbered(state) | _numbered(self._best.arrays, _BEST)
+
+    def _from_first_process(self, stored: _Stored) -> _Stored:
+        kinds = {name: tensor.dtype.name for name, tensor in stored.tensors.items()}
+        epochs_done, peak, kinds = broadcast((stored.epochs_done, stored.peak, kinds))
+        tensors = {}
+        for name, kind in kinds.items():
+            blank = np.zeros(self._wanted[name].shape, kind)
+            tensors[name] = broadcast_array(stored.tensors.get(name, blank))
+        return _Stored(epochs_done, None if peak is None else Peak(*peak), tensors)
+
+    def _lock_and_read(self) -> _Stored:
         try:
             if jax.process_index() == 0:
                 self.enter_context(locked(self._path))
         except OSError:
             # A finished training writes nothing, so its folder may be read-only.
-            epochs_done, tensors = self._read()
-            if epochs_done < self._epochs:
+            stored = self._read()
+            if not self._is_finished(stored):
                 raise
-            return epochs_done, tensors
+            return stored
         return self._read()
 
-    def _read(self) -> tuple[int, dict[str, np.ndarray]]:
+    def _is_finished(self, stored: _Stored) -> bool:
+        if stored.epochs_done == self._epochs:
+            return True
+        if self._best is None or stored.peak is None:
+            return False
+        return stored.peak.is_stale(stored.epochs_done, self._best.patience)
+
+    def _read(self) -> _Stored:
         if not self._path.exists():
-            return 0, {}
+            return _Stored(0, None, {})
         tensors, header = read_tensors(self._path)
-        stored = _FORMAT.parse(header, self._path)
-        self._began_with = stored.get("began_with") or stored["versions"].get("smoothjax", "")
+        content = _FORMAT.parse(header, self._path)
+        self._began_with = content.get("began_with") or content["versions"].get("smoothjax", "")
         wanted = dict(self._settings)
-        if stored["versions"] == versions():
+        if content["versions"] == versions():
             wanted |= self._of_release
-        changes = differences(stored, wanted, wanted)
+        changes = differences(content, wanted, wanted)
         if changes:
             raise ValueError(
                 f"{self._path} cannot be resumed, because these differ: {changes}. "
@@ -142,12 +186,26 @@ class StateFile(contextlib.ExitStack):
             )
         tensors = self._first_keys | tensors  # `save` has left out those that never changed.
         check_tensors(tensors, self._wanted, self._path)
-        done = stored["epochs_done"]
+        done = content["epochs_done"]
         if not 0 < done <= self._epochs:
             raise ValueError(
                 f"{self._path} is damaged: `epochs_done` is {done}, of {self._epochs}."
             )
-        return done, tensors
+        peak = None if self._best is None else self._read_peak(content)
+        return _Stored(done, peak, tensors)
+
+    def _read_peak(self, content: Mapping[str, Any]) -> Peak:
+        epoch = content.get("best_epoch")
+        figure = content.get("best_figure")
+        if not isinstance(epoch, int) or not 0 < epoch <= content["epochs_done"]:
+            raise ValueError(f"{self._path} is damaged: `best_epoch` is {epoch!r:.40}.")
+        if not isinstance(figure, float) or not math.isfinite(figure):
+            raise ValueError(f"{self._path} is damaged: `best_figure` is {figure!r:.40}.")
+        return Peak(epoch, figure)
 
     def _on_first(self, action: Callable[[], Result]) -> Result | None:
         return on_first_process(action) if self._together else action()
+
+
+def _numbered(leaves: list[jax.Array], prefix: str = "") -> dict[str, jax.Array]:
+    return {f"{prefix}{place}": leaf for place, leaf in enumerate(leaves)}

@@ -262,7 +262,7 @@ def test_a_damaged_state_is_named(tmp_path, no_steps, key, value):
 def test_a_state_of_format_1_resumes_to_the_weights_of_its_release(tmp_path):
     epochs, path = [], shutil.copy(FILES / "training-v1.state", tmp_path)
     model = fit(state_path=path, on_epoch=lambda _, metrics: epochs.append(metrics["epoch"]))
-    assert epochs == [2, 3] and json.loads(read_tensors(path)[1])["format_version"] == 3
+    assert epochs == [2, 3] and json.loads(read_tensors(path)[1])["format_version"] == 4
     np.testing.assert_allclose(
         weights(model)[:4], [-0.015181, -0.024726, -0.024522, -0.020496], atol=1e-5
     )
