@@ -6,7 +6,8 @@ import numpy as np
 
 from smoothjax._estimates.plan import COINS, estimate_looks
 from smoothjax._estimates.trails import UNREACHED, Trails, concatenated
-from smoothjax._files.sheets import Hints, Sheet, read_sheet
+from smoothjax._files.headers import Hints
+from smoothjax._files.sheets import Sheet, read_sheet
 from smoothjax._runs.settings import Settings
 
 _TITLES = ["idx", "label", "candidate", "coin", "misses", "priorities", "time"]

@@ -14,7 +14,8 @@ import numpy as np
 import pandas as pd
 
 from smoothjax._files.atomic import PathLike
-from smoothjax._files.sheets import Hints, Sheet, read_sheet
+from smoothjax._files.headers import Hints
+from smoothjax._files.sheets import Sheet, read_sheet
 from smoothjax._runs import tasks
 from smoothjax._runs.columns import COLUMNS, NORMS, UNKNOWN, CellType, names, read_votes
 from smoothjax._validation import warn

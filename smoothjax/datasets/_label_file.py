@@ -17,8 +17,9 @@ from smoothjax._data.titles import (
     numbered_title,
     plain_title,
 )
+from smoothjax._files.headers import Hints
 from smoothjax._files.separators import is_number
-from smoothjax._files.sheets import Hints, Sheet, read_sheet
+from smoothjax._files.sheets import Sheet, read_sheet
 from smoothjax._validation import warn
 from smoothjax.datasets._images import is_image
 from smoothjax.datasets._labels import LABEL_OPTION, plain_cell

@@ -28,7 +28,7 @@ from smoothjax._data.classes import (
     whole_number,
     wordnet_id,
 )
-from smoothjax._files.sheets import MISSING
+from smoothjax._files.headers import MISSING
 
 LABEL_OPTION = "`label_column=` or `--label-column`"
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}

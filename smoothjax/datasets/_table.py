@@ -24,8 +24,9 @@ from smoothjax._data.titles import (
     unknown_title,
 )
 from smoothjax._files.atomic import PathLike
+from smoothjax._files.headers import HEADER_ADVICE, Hints
 from smoothjax._files.numbers_as_titles import counts_up
-from smoothjax._files.sheets import HEADER_ADVICE, Hints, read_sheet
+from smoothjax._files.sheets import read_sheet
 from smoothjax._validation import import_extra
 from smoothjax.datasets._labels import LABEL_OPTION, is_summary, label_cells
 from smoothjax.datasets._numbers import Feature, to_floats
