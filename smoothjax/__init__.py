@@ -40,6 +40,7 @@ from smoothjax._quantization.quantized_model import Quantized
 from smoothjax._reports.report import report, upper_envelope
 from smoothjax._runs.dataset import certify_dataset
 from smoothjax._runs.run import Run
+from smoothjax._runs.units import Allowance
 from smoothjax._sampling.question import Reason
 from smoothjax._torch.model import from_torch
 from smoothjax._training.adversarial import catrs_loss, smoothmix_loss
@@ -63,6 +64,7 @@ from smoothjax._version import __version__
 __all__ = [
     "ABSTAIN",
     "Ablation",
+    "Allowance",
     "Bands",
     "Calibration",
     "Cascade",

@@ -13,7 +13,7 @@ from typing import Any, Literal
 import click
 import numpy as np
 
-from smoothjax._cli import options
+from smoothjax._cli import options, units
 from smoothjax._files.atomic import write_atomically
 from smoothjax._logs import Logged, merge_runs, read_run
 from smoothjax._reports.ceilings import Ceiling
@@ -22,6 +22,7 @@ from smoothjax._reports.report import report
 from smoothjax._reports.sigmas import with_sigma
 from smoothjax._reports.tables import FORMATS, Report, TableFormat
 from smoothjax._runs.run import Run
+from smoothjax._runs.units import Unit
 from smoothjax._validation import import_extra
 from smoothjax.plot._curves import draw_accuracy, draw_probability
 
@@ -46,6 +47,14 @@ def _parse_ceiling(text: str) -> Ceiling:
 @click.option("--group", is_flag=True, help="Arrange by method, sigma and seed: macer-0.25-seed1.")
 @click.option("--baseline", metavar="NAME", help="Add paired differences from this run or method.")
 @click.option("--radii", type=options.numbers, metavar="RADII", help="Such as 0,0.5,1.")
+@units.unit_options
+@click.option(
+    "--input",
+    "index",
+    type=click.IntRange(min=0),
+    metavar="INDEX",
+    help="In place of the table, say how far each column of this input may move.",
+)
 @click.option("--format", type=click.Choice(FORMATS), default="text")
 @click.option("--show", type=click.Choice(["accuracy", "top_probability"]), default="accuracy")
 @click.option(
@@ -74,6 +83,7 @@ def report_command(
     group: bool,
     baseline: str | None,
     radii: list[float] | None,
+    index: int | None,
     format: TableFormat,
     show: Literal["accuracy", "top_probability"],
     sigmas: list[float] | None,
@@ -85,8 +95,10 @@ def report_command(
     envelope: bool,
     intervals: bool,
     plot: Path | None,
+    **unit_options: Any,
 ) -> None:
     """Print the table for one or more logs: runs, estimates or published ones."""
+    unit = units.take_unit(unit_options)
     if names and len(names) != len(logs):
         raise click.UsageError(f"Give --name once for each of the {len(logs)} logs, or not at all.")
     if plot is not None and plot.suffix.lower() not in (".png", ".pdf", ".svg"):
@@ -99,6 +111,9 @@ def report_command(
     listed = _read_logs(logs, () if group else names, sigmas)
     if alpha is not None or bound is not None:
         listed = [_reanalyzed(run, alpha, bound) for run in listed]
+    if index is not None:
+        _describe_input(listed, index)
+        return
     if group:  # All of a log's radii bear on its sigma, not only those that are selected below.
         labels = methods or [run.name for run in listed]
         listed = [
@@ -111,6 +126,7 @@ def report_command(
     table = report(
         runs,
         radii=radii,
+        unit=unit,
         show=show,
         group=group,
         baseline=baseline,
@@ -121,8 +137,12 @@ def report_command(
     )
     click.echo(table, nl=False)
     _explain(table, listed[0], has_baseline=baseline is not None)
+    if table._table.unit_mark:
+        units.explain_unit(unit)
+    else:
+        unit = "inputs"  # The plot must agree with the table.
     if plot is not None:
-        _draw(runs, plot, show=show, envelope=envelope, group=group, ceiling=ceiling)
+        _draw(runs, plot, show=show, envelope=envelope, group=group, ceiling=ceiling, unit=unit)
 
 
 @click.command()
@@ -158,6 +178,13 @@ def _reanalyzed(run: Logged, alpha: float | None, bound: Any) -> Run:
     return run.reanalyze(alpha=alpha, bound=bound)
 
 
+def _describe_input(runs: list[Logged], index: int) -> None:
+    run = runs[0]
+    if len(runs) > 1 or not isinstance(run, Run):
+        raise click.UsageError("--input needs exactly one log, and one that is no estimate.")
+    click.echo(run.describe_allowances(index))
+
+
 def _select(runs: list[Logged], common: bool, every: int) -> list[Logged]:
     shared = functools.reduce(np.intersect1d, (run.index for run in runs)) if common else None
     selected = []
@@ -191,13 +218,22 @@ def _explain(table: Report, first: Logged, *, has_baseline: bool) -> None:
 
 
 def _draw(
-    runs: Runs, path: Path, *, show: str, envelope: bool, group: bool, ceiling: Ceiling
+    runs: Runs,
+    path: Path,
+    *,
+    show: str,
+    envelope: bool,
+    group: bool,
+    ceiling: Ceiling,
+    unit: Unit | None,
 ) -> None:
     """Draws without pyplot, which would look for a screen."""
     new_figure = import_extra("matplotlib.figure", "examples").Figure
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # The table gave them.
         if show == "accuracy":
-            axes = draw_accuracy(runs, new_figure, envelope=envelope, group=group, ceiling=ceiling)
+            axes = draw_accuracy(
+                runs, new_figure, envelope=envelope, group=group, ceiling=ceiling, unit=unit
+            )
         else:
             axes = draw_probability(runs, new_figure, group=group)
     picture = io.BytesIO()

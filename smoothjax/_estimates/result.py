@@ -16,7 +16,8 @@ from smoothjax._estimates.yardstick import Yardstick
 from smoothjax._noise.base import Noise
 from smoothjax._runs.settings import Settings
 from smoothjax._runs.tasks import task_for
-from smoothjax._validation import Numbers, check_positive, warn
+from smoothjax._runs.units import Ruler, Unit
+from smoothjax._validation import Numbers, warn
 
 _SAFETY = 1.5  # A suggested budget aims at this many times the inputs that a radius needs.
 
@@ -71,12 +72,15 @@ class Estimate:
         ends = self._settings.num_selection_samples + self._weigher.looks
         return np.concatenate([[0], ends])[self._weigher.trails.lengths]
 
-    def accuracy(self, radii: Numbers) -> tuple[np.ndarray, np.ndarray]:
+    def accuracy(self, radii: Numbers, *, unit: Unit = "inputs") -> tuple[np.ndarray, np.ndarray]:
         """The certified accuracy at each radius, and its standard error.
 
         Both are NaN at a radius that too few inputs went far enough to measure, and a warning then
         names the budget that it needs. The values are left unbiased, so they may rise a little
         with the radius, or fall just outside 0 to 1.
+
+        Args:
+            unit: That of `radii`: `"inputs"`, `"sigmas"`, or a column's `Allowance`.
 
         Examples:
             >>> x = jnp.linspace(0.01, 2, 200)[:, None]  # Each is that far from the boundary.
@@ -87,8 +91,7 @@ class Estimate:
             >>> print(abs(value - 0.5) < 2 * error)
             True
         """
-        check_positive("radii", radii, or_zero=True)
-        flat = np.ravel(radii).astype(float)
+        flat = np.ravel(self._ruler.from_unit(radii, unit))
         reason = self._shortfall(flat)
         if reason:
             warn(f"{self.name}: {reason}")
@@ -100,10 +103,11 @@ class Estimate:
 
         return shaped(figures.values), shaped(figures.errors)
 
-    def average_radius(self) -> tuple[float, float]:
-        """The mean certified radius, and its standard error. A wrong answer counts as 0."""
+    def average_radius(self, *, unit: Unit = "inputs") -> tuple[float, float]:
+        """The mean certified radius in `unit`, and its standard error. A wrong answer counts 0."""
         figures = self._weigher.radius()
-        return float(figures.values[0]), float(figures.errors[0])
+        factor = self._ruler.factor(unit)
+        return float(figures.values[0]) * factor, float(figures.errors[0]) * factor
 
     def select(self, indices: Numbers) -> "Estimate":
         """The estimate on the inputs with these data set indices, to compare like with like.
@@ -118,6 +122,10 @@ class Estimate:
     @functools.cached_property
     def _settings(self) -> Settings:
         return Settings.of(self.settings)
+
+    @property
+    def _ruler(self) -> Ruler:
+        return Ruler.of(self.name, self.noise, self._settings)
 
     @functools.cached_property
     def _weigher(self) -> Weigher:
@@ -175,16 +183,21 @@ class Estimate:
         return preview_html(*self._preview())
 
     def _preview(self) -> tuple[str, list[str], int, Any]:
-        average, error = self.average_radius()
+        factor = 1.0
+        label = f"l{self.noise.norm:g} radius"
+        mark = ""
+        if self._ruler.prefers_sigmas:
+            factor, label, mark = self._ruler.conversion("sigmas")
+        average, error = np.multiply(self.average_radius(), factor)
         title = (
             f"Estimate {self.name!r}, which is no certificate: {counted(len(self), 'input')}, "
-            f"average radius {average:.3f} ± {error:.3f}"
-        )
+            f"average radius {average:.3f} ± {error:.3f} {mark}"
+        ).rstrip()
         radii = np.array(self.settings["radii"])
         figures, is_measured = self._accuracies(radii)
 
         def row(place: int) -> list[str]:
             share = f"{100 * figures.values[place]:z.1f} ± {100 * figures.errors[place]:.1f}"
-            return [f"{radii[place]:g}", share if is_measured[place] else ""]
+            return [f"{radii[place] * factor:g}", share if is_measured[place] else ""]
 
-        return title, [f"l{self.noise.norm:g} radius", "certified accuracy, %"], len(radii), row
+        return title, [label, "certified accuracy, %"], len(radii), row

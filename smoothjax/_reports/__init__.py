@@ -1,7 +1,8 @@
 """Tables that compare runs.
 
 Only `results.py` and `estimated.py` ask for figures, and the other files work with the `Result`
-that they give. `grouping.py` arranges results by method and sigma, with the help of `sigmas.py`.
+that they give. `converted.py` gives one in another unit.
+`grouping.py` arranges results by method and sigma, with the help of `sigmas.py`.
 `seeds.py`, `ceilings.py` and `pairing.py` see to it that like is compared with like. `figures.py`
 computes the figures, `report.py` puts them into cells, and `tables.py` prints those.
 """

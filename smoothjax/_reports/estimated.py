@@ -18,7 +18,6 @@ class EstimateResult(Result):
     """It measures the accuracies and the average radius, and nothing else."""
 
     estimate: Estimate
-    is_estimate = True
 
     @classmethod
     def of(cls, estimate: Estimate) -> Self:
@@ -41,7 +40,12 @@ class EstimateResult(Result):
             largest_radius=ceiling,  # No input has a radius, but any may reach the ceiling.
             stopped_at=None,
             has_votes=True,
+            ruler=estimate._ruler,
         )
+
+    @property
+    def is_estimate(self) -> bool:
+        return True
 
     @property
     def best_radii(self) -> list[float]:

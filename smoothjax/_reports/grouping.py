@@ -8,15 +8,20 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+import numpy as np
+
+from smoothjax._certification.allowances import sigmas_of
 from smoothjax._estimates.result import Estimate
 from smoothjax._logs import Logged
 from smoothjax._reports.ceilings import Ceiling, common_ceiling
+from smoothjax._reports.converted import ConvertedResult
 from smoothjax._reports.estimated import EstimateResult
 from smoothjax._reports.pairing import check_same_data
 from smoothjax._reports.results import Result, run_result
 from smoothjax._reports.seeds import check_comparable_seeds, check_distinct_seeds
 from smoothjax._reports.sigmas import split_name, without_seed
 from smoothjax._runs.run import Run
+from smoothjax._runs.units import Unit
 from smoothjax._validation import warn
 
 Runs = Logged | Iterable[Logged] | Mapping[str, Logged | Iterable[Logged]]
@@ -51,8 +56,12 @@ def comparable(
     envelope: bool = False,
     baseline: str | None = None,
     ceiling: Ceiling = None,
+    unit: Unit | None = "inputs",
 ) -> list[Entry]:
-    """Arranges the runs, and warns or raises where comparing them would mislead."""
+    """Arranges the runs, and warns or raises where comparing them would mislead.
+
+    With None as the `unit`, it chooses the one that says most about these runs.
+    """
     entries = _arrange(runs, group)
     seeded = [entry for entry in entries if len(entry.results) > 1]
     for entry in seeded:
@@ -76,7 +85,20 @@ def comparable(
         _warn_of_missing_sigmas(entries)
     elif envelope:
         _warn_of_pooled_methods(entries)
-    return _at_common_ceilings(entries, ceiling)
+    if unit is None:
+        unit = _telling_unit(all_results(entries), ceiling)
+    if unit == "sigmas" and (envelope or baseline is not None):
+        _check_same_sigmas([entries] if envelope else by_sigma(entries))
+    return _at_common_ceilings(_in_unit(entries, unit), ceiling)
+
+
+def in_units_of_inputs(entries: list[Entry]) -> list[Entry]:
+    """Undoes the `unit` of `comparable`."""
+
+    def original(result: Result) -> Result:
+        return result.original if isinstance(result, ConvertedResult) else result
+
+    return [entry._replace(results=list(map(original, entry.results))) for entry in entries]
 
 
 def all_results(entries: list[Entry]) -> list[Result]:
@@ -265,6 +287,40 @@ def _warn_of_pooled_methods(entries: list[Entry]) -> None:
             )
             return
         seen[result.sigma] = result
+
+
+def _telling_unit(results: list[Result], ceiling: Ceiling) -> Unit:
+    """Sigmas, if the columns of a table have different ones and no radius was given in another.
+
+    Runs under different noise are not compared in sigmas, which would flatter the weaker noise.
+    """
+    has_given_radius = ceiling not in (None, "lowest") or any(r.stopped_at for r in results)
+    if has_given_radius or not all(result.ruler.prefers_sigmas for result in results):
+        return "inputs"
+    return "sigmas" if _have_same_sigmas(results) else "inputs"
+
+
+def _have_same_sigmas(results: list[Result]) -> bool:
+    first, *others = (sigmas_of(result.ruler.known_noise()) for result in results)
+    return all(np.array_equal(first, other) for other in others)
+
+
+def _check_same_sigmas(pools: list[list[Entry]]) -> None:
+    """For entries that go into one figure."""
+    if not all(_have_same_sigmas(all_results(pool)) for pool in pools):
+        raise ValueError(
+            "The runs have different noise, so a radius in sigmas is another distance for each. "
+            "For an envelope or a baseline, use the units of the inputs or a column's allowance."
+        )
+
+
+def _in_unit(entries: list[Entry], unit: Unit) -> list[Entry]:
+    if unit == "inputs":
+        return entries
+    return [
+        entry._replace(results=[ConvertedResult.of(result, unit) for result in entry.results])
+        for entry in entries
+    ]
 
 
 def _at_common_ceilings(entries: list[Entry], ceiling: Ceiling) -> list[Entry]:

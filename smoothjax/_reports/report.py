@@ -5,6 +5,7 @@ holds its figures as text, rounded once, so that every format prints and ranks t
 """
 
 import dataclasses
+import functools
 import math
 from typing import Literal, overload
 
@@ -26,6 +27,7 @@ from smoothjax._reports.tables import (
     TableFormat,
     render,
 )
+from smoothjax._runs.units import Unit
 from smoothjax._validation import Numbers, warn
 
 _NORMAL_INPUTS = 30  # With fewer, the normal approximation for the ACR's interval is too poor.
@@ -37,6 +39,7 @@ def report(
     runs: Runs,
     *,
     radii: Numbers | None = None,
+    unit: Unit | None = None,
     show: Literal["accuracy", "top_probability"] = "accuracy",
     group: bool = False,
     baseline: str | None = None,
@@ -63,6 +66,11 @@ def report(
             hold a list of runs for each method.
         radii: The radii of the columns. By default, those of `StopAtRadii` or of the estimates,
             or else round steps up to the largest radius.
+        unit: That of `radii`, of `ceiling` and of the ACR: `"inputs"`, `"sigmas"`, or a column's
+            `Allowance`. Any but the first follows each run's name, and rounds the ACR down. By
+            default it is that of the inputs. But if the runs share a noise with a different sigma
+            for each column, and you have given no radius, the table is printed in sigmas. CSV and
+            `to_frame()`, which programs read, change their unit only if you ask.
         show: `"accuracy"` for certified accuracy by radius. `"top_probability"` for the share of
             inputs that are correct with at least a given share of the votes. If any run has no
             votes, as in a published log, all Gaussian runs instead use the lower bound that their
@@ -88,31 +96,36 @@ def report(
     if show not in ("accuracy", "top_probability"):
         raise ValueError(f'`show` must be "accuracy" or "top_probability", not {show!r}.')
     envelope = envelope and show == "accuracy"
-    entries = comparable(runs, group=group, envelope=envelope, baseline=baseline, ceiling=ceiling)
+    if unit is None and (radii is not None or format == "csv"):
+        unit = "inputs"
+    entries = comparable(
+        runs, group=group, envelope=envelope, baseline=baseline, ceiling=ceiling, unit=unit
+    )
     if show == "top_probability":
         entries = grouping.on_equal_terms(entries)
-        shown_radii = None
-    else:
-        shown_radii = _default_radii(entries) if radii is None else figures.flat_radii(radii)
-        _warn_of_shortfalls(entries, shown_radii)
-    if ceiling is None:
-        warn_of_unequal_ceilings(all_results(entries))
 
-    columns = _Columns(
-        radii=shown_radii,
-        has_seeds=any(len(entry.results) > 1 for entry in entries),
-        has_ceiling=ceiling is not None,
-        has_intervals=intervals,
-    )
-    blocks = [_rows(block, columns, baseline) for block in by_sigma(entries)]
-    if envelope and group:
-        methods = sorted(by_method(entries).items(), key=lambda pair: pair[0] != baseline)
-        blocks.append([_envelope_row(own, columns, method) for method, own in methods])
-    elif envelope:
-        blocks[0].append(_envelope_row(entries, columns, method=""))
-    if group:
-        blocks = [_mark_best(block, len(columns.unranked)) for block in blocks]
-    return render(Table(columns.titles, blocks, group, baseline or ""), format)
+    def columns_for(entries: list[Entry]) -> _Columns:
+        shown_radii = None
+        if show == "accuracy":
+            shown_radii = radii_to_show(entries) if radii is None else figures.flat_radii(radii)
+        return _Columns(
+            radii=shown_radii,
+            has_seeds=any(len(entry.results) > 1 for entry in entries),
+            has_ceiling=ceiling is not None,
+            has_intervals=intervals,
+        )
+
+    tabulate = functools.partial(_table, group=group, baseline=baseline, envelope=envelope)
+    columns = columns_for(entries)
+    plain = grouping.in_units_of_inputs(entries)
+    if columns.radii is not None:
+        _warn_of_shortfalls(entries, columns.radii)
+    if ceiling is None:
+        warn_of_unequal_ceilings(all_results(plain))
+    shown = tabulate(entries, columns)
+    if unit is None and entries[0].results[0].unit_mark:
+        return render(shown, format, for_programs=tabulate(plain, columns_for(plain)))
+    return render(shown, format, for_programs=shown)
 
 
 @overload
@@ -188,7 +201,21 @@ class _Columns:
         return [*self.unranked, "ACR", *shares]
 
 
-def _default_radii(entries: list[Entry]) -> np.ndarray:
+def _table(
+    entries: list[Entry], columns: _Columns, *, group: bool, baseline: str | None, envelope: bool
+) -> Table:
+    blocks = [_rows(block, columns, baseline) for block in by_sigma(entries)]
+    if envelope and group:
+        methods = sorted(by_method(entries).items(), key=lambda pair: pair[0] != baseline)
+        blocks.append([_envelope_row(own, columns, method) for method, own in methods])
+    elif envelope:
+        blocks[0].append(_envelope_row(entries, columns, method=""))
+    if group:
+        blocks = [_mark_best(block, len(columns.unranked)) for block in blocks]
+    return Table(columns.titles, blocks, group, baseline or "", entries[0].results[0].unit_mark)
+
+
+def radii_to_show(entries: list[Entry]) -> np.ndarray:
     """The radii at which any run stopped, or else a few round ones."""
     stopped_at = figures.stopping_radii(entries)
     if stopped_at is not None and len(stopped_at):
@@ -259,7 +286,7 @@ def _row(entry: Entry, columns: _Columns, base: Entry | None) -> Row:
         ranked = list(map(_with_difference, ranked, differences, errors))
     task = entry.results[0].task
     suffix = f" ({task})" if task else ""
-    suffix += _precision_mark([entry])
+    suffix += _precision_mark([entry]) + entry.results[0].unit_mark
     if entry.is_estimate:
         suffix += ESTIMATE_MARK
     return Row(
@@ -281,7 +308,7 @@ def _envelope_row(entries: list[Entry], columns: _Columns, method: str) -> Row:
     blanks = [Cell("")] * (len(columns.unranked) + 1)  # An envelope has no ACR either.
     shares = figures.best_accuracy(entries, columns.radii)
     cells = [_cell(100 * share, _PERCENT_DIGITS) for share in shares]
-    mark = _precision_mark(entries)
+    mark = _precision_mark(entries) + entries[0].results[0].unit_mark
     if not any(entry.is_estimate for entry in entries):
         return Row(ENVELOPE + mark, blanks + cells, method + mark)
     errors = figures.errors_of_best(entries, columns.radii)
@@ -318,6 +345,8 @@ def _ranked_cells(seeds: list[Result], columns: _Columns) -> list[Cell]:
     averages, *shares = by_seed.T
     digits = _radius_digits(averages.mean())
     average_cell = _mean_cell(averages, digits)
+    if seeds[0].unit_mark and average_cell.value:
+        average_cell = _rounded_down(average_cell, averages)
     share_cells = [_mean_cell(share, _PERCENT_DIGITS) for share in shares]
     # An estimate shows its standard errors instead.
     if len(seeds) > 1 or not columns.has_intervals or seeds[0].is_estimate:
@@ -346,6 +375,14 @@ def _radius_digits(radius: float) -> int:
     if 0 < radius < 0.1:
         return 2 - math.floor(math.log10(radius))
     return 3
+
+
+def _rounded_down(cell: Cell, by_seed: np.ndarray) -> Cell:
+    """The ACR in another unit, in which it may be in the thousands and need no decimals."""
+    mean = by_seed.mean()
+    digits = cell.digits if mean < 10 else max(3 - math.floor(math.log10(mean)), 0)
+    floored = math.floor(mean * 10**digits) / 10**digits
+    return _mean_cell(by_seed, digits)._replace(value=_cell(floored, digits).value)
 
 
 def _cell(value: float, digits: int) -> Cell:

@@ -8,7 +8,7 @@ other than a `Run`, subclass `Result` as `estimated.py` does, and let `grouping.
 import abc
 import dataclasses
 from statistics import NormalDist
-from typing import ClassVar, Self
+from typing import Self
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from smoothjax._reports.sigmas import known_sigma, published_ceiling, with_sigma
 from smoothjax._runs.run import Run
 from smoothjax._runs.settings import Settings
 from smoothjax._runs.tasks import task_named
+from smoothjax._runs.units import Ruler
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -45,7 +46,7 @@ class Result(abc.ABC):
         largest_radius: The largest radius that it does show, of a right or a wrong answer.
         stopped_at: After `StopAtRadii`, the only radii that were measured. Otherwise None.
         has_votes: Whether `confident` goes by shares of the votes, and not by lower bounds.
-        is_estimate: Whether its figures are estimated. They are then marked, and show their errors.
+        ruler: What turns its radii into other units.
     """
 
     name: str
@@ -63,10 +64,20 @@ class Result(abc.ABC):
     largest_radius: float
     stopped_at: list[float] | None
     has_votes: bool
-    is_estimate: ClassVar[bool] = False
+    ruler: Ruler
 
     def __len__(self) -> int:
         return len(self.index)
+
+    @property
+    def is_estimate(self) -> bool:
+        """Whether its figures are estimated. They are then marked, and show their errors."""
+        return False
+
+    @property
+    def unit_mark(self) -> str:
+        """What follows its name in a table, if its radii are not in the units of the inputs."""
+        return ""
 
     @property
     def precision(self) -> str | None:
@@ -254,6 +265,7 @@ def run_result(run: Run, label: str | None, *, needs_sigma: bool) -> RunResult:
         largest_radius=largest_radius,
         stopped_at=run._stopped_at,
         has_votes=run.count is not None and run.num_samples is not None,
+        ruler=run._ruler,
     )
 
 

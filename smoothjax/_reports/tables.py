@@ -75,12 +75,17 @@ class Row(NamedTuple):
 
 
 class Table(NamedTuple):
-    """Blocks of rows that are compared with each other, under the titles of their cells."""
+    """Blocks of rows that are compared with each other, under the titles of their cells.
+
+    Attributes:
+        unit_mark: What follows the names, if the radii are not in the units of the inputs.
+    """
 
     titles: list[str]
     blocks: list[list[Row]]
     grouped: bool = False
     baseline: str = ""
+    unit_mark: str = ""
 
     @property
     def has_blanks(self) -> bool:
@@ -114,10 +119,14 @@ class Report(str):
     """The text of a table, which a notebook shows as a table."""
 
     _table: Table
+    _for_programs: Table  # The same, unless sigmas were chosen for the reader unasked.
 
     def to_frame(self) -> "pd.DataFrame":
-        """The figures as printed, with a row for each run. What was not measured is NaN."""
-        frame = _frame(self._table, str).set_index("run")
+        """The figures, rounded as in print, with a row for each run. An unmeasured one is NaN.
+
+        Radii are in the units of the inputs, unless `report` was given another `unit`.
+        """
+        frame = _frame(self._for_programs, str).set_index("run")
         figures = frame.columns.drop(["method", "runs", "inputs"], errors="ignore")
         frame[figures] = frame[figures].replace("", "nan").astype(float)
         for name in ("runs", "inputs"):
@@ -133,7 +142,7 @@ class Report(str):
         printer.text(self)
 
 
-def render(table: Table, format: TableFormat) -> Report:
+def render(table: Table, format: TableFormat, *, for_programs: Table) -> Report:
     """The table, ending in a line break."""
     if format not in FORMATS:
         raise ValueError(f"`format` must be one of {', '.join(FORMATS)}, not {format!r}.")
@@ -146,6 +155,7 @@ def render(table: Table, format: TableFormat) -> Report:
         text = top + r"\toprule" + r"\midrule".join(middle) + r"\bottomrule" + bottom
     report = Report(text)
     report._table = table
+    report._for_programs = for_programs
     return report
 
 

@@ -7,13 +7,15 @@ refuse what early stopping left unmeasured. The functions below it prove, pick a
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from jax.scipy.special import ndtr
 
 from smoothjax._bounds.binomial import lower_score
+from smoothjax._certification.allowances import allowances_in_words, allowances_per_radius
 from smoothjax._certification.certificate import ABSTAIN
+from smoothjax._data.classes import class_pairs
 from smoothjax._display import counted, format_radius, preview_html, preview_text
 from smoothjax._noise.base import Noise
 from smoothjax._noise.by_feature import smallest_scale
@@ -21,7 +23,11 @@ from smoothjax._noise.gaussian import Gaussian
 from smoothjax._runs.settings import Settings
 from smoothjax._runs.tasks import task_for, task_named
 from smoothjax._runs.tasks.task import Evidence, LookCounts, Task
+from smoothjax._runs.units import Ruler, Unit
 from smoothjax._validation import Numbers, check_positive, warn
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -81,18 +87,54 @@ class Run:
         """Whether each prediction is the label. An abstention never is."""
         return (self.prediction == self.label) & (self.prediction != ABSTAIN)
 
-    def certified_accuracy(self, radii: Numbers) -> np.ndarray:
+    def radius_in_sigmas(self) -> np.ndarray:
+        """Each radius as a multiple of sigma, as `Certificate.radius_in_sigmas` explains."""
+        return self.radius * self._ruler.factor("sigmas")
+
+    def allowances(self, *, at_once: bool = False) -> "pd.DataFrame":
+        """How far each column of a table may move, up or down, with a row for each `index`.
+
+        The guarantee is that of `Certificate.allowances`, for the prediction, right or wrong.
+
+        Args:
+            at_once: By default, only one column may move. This gives the smaller allowances that
+                all columns may use at the same time.
+        """
+        import pandas as pd  # Slow to import.
+
+        titles = self._ruler.titles(at_once=at_once)
+        factors = allowances_per_radius(self._ruler.known_noise(), (len(titles),), at_once=at_once)
+        return pd.DataFrame(np.outer(self.radius, factors), index=self.index, columns=titles)
+
+    def describe_allowances(self, index: int) -> str:
+        """Both kinds of `allowances` in words, for the input with this data set index."""
+        own = self.select([index])
+        titles = self._ruler.titles(at_once=True)
+        if own.prediction[0] == ABSTAIN:
+            return f"Input {index} has no certificate, since the smoothed classifier abstained."
+        answer = f"class {self._class_name(own.prediction[0])}"
+        if self.task:
+            answer += f" in its {self.task}"
+        wrong = "" if own.correct[0] else ", which is not its label,"
+        claim = f"Input {index} keeps {answer}{wrong}"
+        return allowances_in_words(claim, own.radius[0], self._ruler.known_noise(), titles)
+
+    def certified_accuracy(self, radii: Numbers, *, unit: Unit = "inputs") -> np.ndarray:
         """The share of inputs that are correct with a radius of at least `r`, for each `r`.
 
         It warns if a radius is more than the run's settings can certify. After `StopAtRadii`, only
         those radii were measured, and any other raises a `ValueError`.
+
+        Args:
+            unit: That of `radii`: `"inputs"`, `"sigmas"`, or a column's `Allowance`.
         """
+        radii = self._ruler.from_unit(radii, unit)
         self._require("the certified accuracy at other radii", radii)
         self._warn_of(radii)
         return self._hits(radii) / self._size
 
     def accuracy_interval(
-        self, radii: Numbers, *, confidence: float = 0.95
+        self, radii: Numbers, *, confidence: float = 0.95, unit: Unit = "inputs"
     ) -> tuple[np.ndarray, np.ndarray]:
         """The lower and upper ends of a Clopper-Pearson interval for `certified_accuracy`.
 
@@ -100,6 +142,7 @@ class Run:
         """
         if not 0.8 <= confidence <= 1 - 1e-9:
             raise ValueError(f"`confidence` must be at least 0.8 and below 1, not {confidence}.")
+        radii = self._ruler.from_unit(radii, unit)
         self._require("the certified accuracy at other radii", radii)
         return self._interval(radii, confidence)
 
@@ -112,14 +155,18 @@ class Run:
         least_hits, least_misses = np.asarray(ndtr(scores), float)
         return least_hits, 1 - least_misses
 
-    def average_radius(self) -> float:
+    def average_radius(self, *, unit: Unit = "inputs") -> float:
         """The mean certified radius, where wrong answers and abstentions count as 0.
 
         A model can raise it by giving up on hard inputs (Sun et al., 2025), so report the certified
         accuracy too. After `StopAtRadii` it was not measured, and raises a `ValueError`.
+
+        Args:
+            unit: `"inputs"`, `"sigmas"`, or a column's `Allowance`. With a sigma for each column,
+                the first follows the unit of the column with the smallest sigma, and says little.
         """
         self._require("the average radius")
-        return float(self._earned.sum() / self._size)
+        return float(self._earned.sum() / self._size) * self._ruler.factor(unit)
 
     def abstention_rate(self) -> float:
         """The share of inputs without an answer."""
@@ -222,6 +269,19 @@ class Run:
         return task_for(self.noise, self._settings)
 
     @property
+    def _ruler(self) -> Ruler:
+        return Ruler.of(self.name, self.noise, self._settings)
+
+    def _class_name(self, label: int) -> str:
+        return self._class_names.get(label, str(label))
+
+    @functools.cached_property
+    def _class_names(self) -> dict[int, str]:
+        """Of several names for one label, the first."""
+        classes = self.settings.get("classes") or ()
+        return {label: name for name, label in reversed(list(class_pairs(classes)))}
+
+    @property
     def _unit(self) -> str:
         """What the radii measure, in words."""
         return task_named(self.task).unit.format(norm=self.norm, name=self.task)
@@ -310,11 +370,16 @@ class Run:
             f"{np.sum(self.prediction == ABSTAIN):,} abstained"
         )
 
+        radii = {self._unit: self.radius}
+        if self._ruler.prefers_sigmas:
+            radii = {self._ruler.conversion("sigmas").label: self.radius_in_sigmas()} | radii
+
         def row(i: int) -> list[Any]:
             answer = "abstain" if self.prediction[i] == ABSTAIN else self.prediction[i]
-            return [self.index[i], self.label[i], answer, format_radius(self.radius[i])]
+            shown = [format_radius(column[i]) for column in radii.values()]
+            return [self.index[i], self.label[i], answer, *shown]
 
-        return title, ["index", "label", "prediction", self._unit], len(self), row
+        return title, ["index", "label", "prediction", *radii], len(self), row
 
 
 def proved(run: Run, look: LookCounts, slack: float = 0.0) -> Run:

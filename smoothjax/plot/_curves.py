@@ -12,9 +12,11 @@ import numpy as np
 import smoothjax.plot._style as style
 from smoothjax._reports import figures, grouping
 from smoothjax._reports.ceilings import Ceiling
+from smoothjax._reports.converted import ConvertedResult
 from smoothjax._reports.grouping import Entry, Runs, all_results, by_method, by_sigma, comparable
 from smoothjax._reports.results import Result
 from smoothjax._reports.tables import ENVELOPE, ESTIMATE_MARK
+from smoothjax._runs.units import Unit
 from smoothjax.plot._panels import CEILING_LABEL, NewFigure, Panels
 from smoothjax.plot._style import Axes
 
@@ -30,6 +32,7 @@ def certified_accuracy(
     envelope: bool = False,
     group: bool = False,
     ceiling: Ceiling = None,
+    unit: Unit | None = None,
     ax: Axes = None,
 ) -> Axes:
     """Certified accuracy by radius, up to the ceiling that each run's samples allow.
@@ -45,9 +48,14 @@ def certified_accuracy(
             It returns an array of axes, and `ax` must hold one for each panel if it is given.
         ceiling: Ends all curves at this radius, or with `"lowest"` at the lowest ceiling in their
             panel.
+        unit: That of the radii and of `ceiling`: `"inputs"`, `"sigmas"` or a column's `Allowance`.
+            By default it is chosen as for `report`, except that your own `ax`, which may hold other
+            curves, gets the units of the inputs.
     """
+    if unit is None and ax is not None:
+        unit = "inputs"
     return draw_accuracy(
-        runs, style.pyplot_figure, envelope=envelope, group=group, ceiling=ceiling, ax=ax
+        runs, style.pyplot_figure, envelope=envelope, group=group, ceiling=ceiling, unit=unit, ax=ax
     )
 
 
@@ -68,10 +76,11 @@ def draw_accuracy(
     envelope: bool,
     group: bool,
     ceiling: Ceiling,
+    unit: Unit | None,
     ax: Axes = None,
 ) -> Axes:
     """`certified_accuracy`, on a figure from `new_figure` unless there are axes."""
-    entries = comparable(runs, group=group, envelope=envelope, ceiling=ceiling)
+    entries = comparable(runs, group=group, envelope=envelope, ceiling=ceiling, unit=unit)
     panels = Panels(
         entries,
         ax,
@@ -160,7 +169,9 @@ def _draw_envelopes(panels: Panels, entries: list[Entry]) -> None:
 def _radius_label(results: list[Result]) -> str:
     first = results[0]
     if all(result.unit == first.unit for result in results):
-        return first.unit
+        return style.literal(first.unit)  # It may hold the title of a column.
+    if isinstance(first, ConvertedResult):
+        return style.literal(first.conversion.label)
     return f"l{first.norm:g} radius"
 
 
