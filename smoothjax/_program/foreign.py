@@ -12,7 +12,7 @@ import functools
 import numbers
 import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -34,12 +34,15 @@ class Foreign(abc.ABC):
         float_bits: The bits of the narrowest floats that it computes in, or None if that cannot be
             seen.
         precision: The name of the narrowest type that it computes in, for logs, or None likewise.
+        independent_rows: Whether the user has promised that each row of its output is one fixed
+            function of the same row of its operands.
     """
 
     activation: int
     largest_weight: int
     float_bits: int | None
     precision: str | None = None
+    independent_rows: bool = False
 
     @abc.abstractmethod
     def fingerprint(self) -> bytes:
@@ -59,6 +62,17 @@ def foreign(step: Step) -> Foreign | None:
 def calls_a_network(program: Program) -> bool:
     """Whether any of its steps is `foreign`."""
     return program.has_callbacks and any(map(foreign, program.body.walk()))
+
+
+def is_promised(step: Step) -> bool:
+    """Whether the step calls code whose rows the user has declared independent."""
+    network = foreign(step)
+    return network is not None and network.independent_rows
+
+
+def rests_on_a_promise(programs: Iterable[Program]) -> bool:
+    """Whether any of their steps `is_promised`."""
+    return any(is_promised(step) for program in programs for step in program.body.walk())
 
 
 def is_torch_module(value: object) -> bool:

@@ -20,6 +20,7 @@ from smoothjax._devices.hosts import to_numpy
 from smoothjax._devices.layout import mover
 from smoothjax._guards.rows import Rows
 from smoothjax._program.fingerprint import fingerprints
+from smoothjax._program.foreign import rests_on_a_promise
 from smoothjax._program.modules import Model, evaluation_copy
 from smoothjax._program.narrowest import precision_of
 from smoothjax._program.tracing import trace_model
@@ -87,8 +88,12 @@ def describe_model(model: Model, job: Job, data: Data, chosen: np.ndarray) -> di
         [int(leader), float(f"{top:.4g}"), float(f"{second:.4g}")]
         for leader, (top, second) in zip(*leaders, strict=True)
     ]
-    precision = precision_of(job.voter.programs)
-    return digests | {"precision": precision, "logits": logits.tolist(), "behaviour": behaviour}
+    return digests | {
+        "precision": precision_of(job.voter.programs),
+        "independent_rows": rests_on_a_promise(job.voter.programs),
+        "logits": logits.tolist(),
+        "behaviour": behaviour,
+    }
 
 
 def contradiction(job: Job, data: Data, run: Run) -> str:

@@ -65,6 +65,7 @@ class Settings(Options):
     weights: str
     operations: str
     precision: str | None = None
+    independent_rows: bool = False  # The user's promise to `from_function`, which nothing checked.
     logits: list
     behaviour: list = dataclasses.field(default_factory=list)
     versions: dict
@@ -200,6 +201,7 @@ def _validity(settings: Settings) -> dict[str, bool]:
         "top_k": settings.top_k is None or settings.top_k in range(1, 10**6),
         "bound": settings.bound in ("one_vs_rest", "runner_up"),
         "precision": settings.precision is None or _is_name(settings.precision),
+        "independent_rows": isinstance(settings.independent_rows, bool),
         "stop": settings.stop is None or _is_rule(settings.stop),
         "shard": settings.shard is None or _is_shard(settings.shard),
         "shape": settings.shape is None or _is_shape(settings.shape),
