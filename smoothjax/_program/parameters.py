@@ -66,8 +66,22 @@ class ConvolutionStep:
         return tuple(map(tuple, self._params["padding"]))
 
     @property
+    def image_dilation(self) -> tuple[int, ...]:
+        """How far apart the pixels are put, with zeros between them."""
+        return tuple(self._params["lhs_dilation"])
+
+    @property
+    def kernel_dilation(self) -> tuple[int, ...]:
+        return tuple(self._params["rhs_dilation"])
+
+    @property
     def is_dilated(self) -> bool:
-        return any(n != 1 for n in (*self._params["lhs_dilation"], *self._params["rhs_dilation"]))
+        return any(n != 1 for n in (*self.image_dilation, *self.kernel_dilation))
+
+    @property
+    def has_default_precision(self) -> bool:
+        """Whether the caller has left it to the device how finely float32 is multiplied."""
+        return self._params["precision"] is None
 
     @property
     def groups_channels(self) -> bool:
@@ -107,6 +121,14 @@ def window_of(step: Step) -> Window:
     is_dilated = any(n != 1 for n in dilations)
     sizes = params["window_dimensions"]
     return Window(sizes, params["window_strides"], params["padding"], is_dilated)
+
+
+def window_of_max_gradient(step: Step) -> Window | None:
+    """That of a max pooling, if the step is its gradient: a function of slopes and the images."""
+    params = step.params
+    if step.signature.name != "select_and_scatter_add" or params["select_prim"] is not jax.lax.ge_p:
+        return None
+    return Window(params["window_dimensions"], params["window_strides"], params["padding"], False)
 
 
 def terms_of(step: Step) -> int:

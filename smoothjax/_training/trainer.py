@@ -18,12 +18,12 @@ from jax.tree_util import PyTreeDef
 
 from smoothjax._backend.differentiable import sheltered
 from smoothjax._backend.memory import memory_shortage
+from smoothjax._backend.stepping import Stepping, choose_stepping
 from smoothjax._backend.tuning import Tuning, tuning_for
 from smoothjax._data.labelled import Examples, Minibatch, scaled
 from smoothjax._devices.layout import Layout, choose_mesh, home_device
 from smoothjax._devices.placing import keep_split, off_mesh
 from smoothjax._noise.base import Noise
-from smoothjax._passes.cpu.matrix_units import isolates_itself, suits_matrix_units
 from smoothjax._program.modules import Model, evaluation_copy
 from smoothjax._program.program import Program
 from smoothjax._program.tracing import call_model, trace_model
@@ -124,11 +124,8 @@ class Trainer(Generic[Module]):
         self._layout = layout
         self._seed = layout.put(seed)
         self._step = functools.partial(_flat_step, recipe, self._structure, tuning, traced)
-        self._options = dict(tuning.options)
-        # No interpreter puts barriers into a step, so the model must bring its own. A teacher's
-        # operations have not been looked at.
-        if suits_matrix_units(traced) and isolates_itself(traced) and recipe.teacher is None:
-            self._options.update(tuning.matrix_options)
+        self._traced = traced
+        self._tuning = tuning
         self._compiled: jax.stages.Wrapped | None = None
 
     def step(self, number: int, batch: Minibatch) -> Metrics:
@@ -185,12 +182,19 @@ class Trainer(Generic[Module]):
     def _compile(self, arguments: tuple) -> jax.stages.Wrapped:
         """Each training has its own, so it sees whatever its functions capture now."""
         mesh = self._layout.mesh
-        shardings = None
-        if mesh is not None:  # Left to itself, the compiler may gather weights that were split.
+        if mesh is None:
+            stepping = choose_stepping(self._step, arguments, self._traced, self._tuning)
+            shardings = None
+        else:
+            stepping = Stepping(self._step, self._tuning.options)
+            # Left to itself, the compiler may gather weights that were split.
             replicated = NamedSharding(mesh, PartitionSpec())
             shardings = ([leaf.sharding for leaf in self.state], replicated)
         step = jax.jit(
-            self._step, compiler_options=self._options, donate_argnums=0, out_shardings=shardings
+            stepping.step,
+            compiler_options=dict(stepping.options),
+            donate_argnums=0,
+            out_shardings=shardings,
         )
         if not jax.config.values["jax_disable_jit"]:
             # JAX keeps what is compiled here, so the first call does not compile again.

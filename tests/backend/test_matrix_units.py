@@ -16,11 +16,11 @@ import smoothjax as sj
 from smoothjax._backend.compilation import Compilation
 from smoothjax._backend.tuning import CPU
 from smoothjax._passes.cpu.convolutions import put_channels_last
-from smoothjax._passes.cpu.matrix_units import isolate_products, isolates_itself, suits_matrix_units
+from smoothjax._passes.cpu.matrix_units import isolate_products, suits_matrix_units
 from smoothjax._planning import steps as planning
 from smoothjax._program.tracing import trace_model
 
-EYE, alone = np.eye(4, dtype="bfloat16"), jax.lax.optimization_barrier
+EYE = np.eye(4, dtype="bfloat16")
 
 
 def on_matrix_units(model, x):
@@ -44,12 +44,6 @@ def test_which_models_suit_them():
     assert not suits_matrix_units(program(lambda x: x @ EYE, "float32"))
     assert not suits_matrix_units(program(lambda x: jnp.int8(x @ EYE) @ np.int8(EYE) + x))
     assert not suits_matrix_units(program(lambda x: x @ EYE + jax.nn.relu(solved(EYE))[:1]))
-
-    assert isolates_itself(program(lambda x: jax.nn.relu(alone(x @ EYE))))
-    assert not isolates_itself(program(lambda x: jax.nn.relu(alone(x @ EYE) @ EYE)))
-    assert not isolates_itself(program(lambda x: alone(y := x @ EYE) + jax.nn.relu(y)))
-    assert not isolates_itself(program(lambda x: jax.nn.softmax(alone(x @ EYE))))
-    assert not isolates_itself(program(lambda x: alone(x @ EYE) @ EYE))
 
 
 @pytest.mark.parametrize("name", ["FastNet", "ResNet", "ViT"])

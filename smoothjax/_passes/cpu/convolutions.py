@@ -42,13 +42,11 @@ def _with_channels_last(step: Step, images: jax.Array, kernel: jax.Array) -> jax
     old = convolution.axes
     new = Axes.channels_last(images.ndim)
     convolve = dataclasses.replace(convolution, axes=new)
-    output = convolve(
-        _moved(images, old.images, new.images), _moved(kernel, old.kernel, new.kernel)
-    )
-    return _moved(output, new.output, old.output)
+    output = convolve(moved(images, old.images, new.images), moved(kernel, old.kernel, new.kernel))
+    return moved(output, new.output, old.output)
 
 
-def _moved(array: jax.Array, old: Sequence[int], new: Sequence[int]) -> jax.Array:
+def moved(array: jax.Array, old: Sequence[int], new: Sequence[int]) -> jax.Array:
     """Moves axis `old[i]` to `new[i]`."""
     return jax.lax.transpose(array, [old[new.index(axis)] for axis in range(array.ndim)])
 

@@ -12,36 +12,32 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from smoothjax._passes.cpu.bfloat16 import stored
 from smoothjax._program.parameters import ConvolutionStep
 from smoothjax._program.primitives import PRODUCTS, REDUCTIONS, Kind
-from smoothjax._program.program import NESTED, Program, Step, remembered
+from smoothjax._program.program import Program, Step, remembered
 from smoothjax._program.rewriting import Editor, Value, rewrite
 
 
 @remembered
 def suits_matrix_units(program: Program) -> bool:
     """Whether it has a product in bfloat16, and none that `isolate_products` could not reach."""
-    steps = list(program.body.walk())
-    types = [step.output_types[0].dtype for step in steps if step.kind in PRODUCTS]
+    return jnp.bfloat16 in _product_types(program) and can_be_isolated(program)
+
+
+def can_be_isolated(program: Program) -> bool:
+    """Whether `isolate_products` reaches all that oneDNN would take, and all of that is floats."""
     return (
-        jnp.bfloat16 in types
-        and all(jnp.issubdtype(dtype, jnp.floating) for dtype in types)  # Others get slower.
+        all(jnp.issubdtype(dtype, jnp.floating) for dtype in _product_types(program))
         and program.is_plain
-        and not any(step.kind is Kind.SOLVER for step in steps)
+        and not any(step.kind is Kind.SOLVER for step in program.body.walk())
     )
 
 
-def isolates_itself(program: Program) -> bool:
-    """Whether it has only dense products, and its own barrier after each. Training relies on it."""
-    steps = program.body.operations
-    products = {step.outputs[0] for step in steps if step.kind is Kind.DOT}
-    return (
-        not any(step.kinds & {Kind.CONVOLUTION, *REDUCTIONS, *NESTED} for step in steps)
-        and all(step.kind is Kind.BARRIER for step in steps if any(step.among(products)))
-        and program.body.results[0] not in products
-    )
+def _product_types(program: Program) -> list[np.dtype]:
+    return [step.output_types[0].dtype for step in program.body.walk() if step.kind in PRODUCTS]
 
 
 def isolate_products(program: Program) -> Program:

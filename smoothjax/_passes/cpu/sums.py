@@ -1,0 +1,47 @@
+"""A pass that takes a sum for each channel as a product with a row of ones.
+
+BatchNorm's statistics and the gradient of every bias are such sums. XLA adds them up one channel at
+a time, so that it reads a single number from each line of memory. Its products read whole lines.
+JAX 0.12.1 gains from this. See `tests/backend/test_rewritten_steps.py`.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from smoothjax._program.parameters import reduced_axes, terms_of
+from smoothjax._program.primitives import Kind
+from smoothjax._program.program import Program, Step
+from smoothjax._program.rewriting import Editor, Value, rewrite
+
+_FEWEST_TERMS = 1024  # Shorter sums take no time either way.
+_FEWEST_CHANNELS = 8
+
+
+def sum_by_products(program: Program) -> Program:
+    """The same function, up to the order of the terms."""
+
+    def rule(editor: Editor, step: Step) -> list[Value]:
+        if not _is_long_sum_by_channel(step):
+            return editor.keep(step)
+        return editor.call(_sum_by_channel, *editor.operands(step))
+
+    return rewrite(program, rule)
+
+
+def _is_long_sum_by_channel(step: Step) -> bool:
+    if step.kind is not Kind.AXIS_SUM or not step.is_float32:
+        return False
+    shape = step.operand_types[0].shape
+    keeps_the_last_axis = sorted(reduced_axes(step)) == list(range(len(shape) - 1))
+    return keeps_the_last_axis and terms_of(step) >= _FEWEST_TERMS and shape[-1] >= _FEWEST_CHANNELS
+
+
+def _sum_by_channel(array: jax.Array) -> jax.Array:
+    # Several pixels go side by side, so that each running total gets fewer terms to round.
+    terms = math.prod(array.shape[:-1])
+    at_once = math.gcd(terms, 32)
+    rows = array.reshape(terms // at_once, at_once * array.shape[-1])
+    partial = jnp.ones(len(rows), array.dtype) @ rows
+    return partial.reshape(at_once, -1).sum(0)
