@@ -4,8 +4,6 @@ The three networks for images have a tuned recipe: Muon, aimed at the average ce
 moved images. Every other network gets the defaults of `fit`.
 """
 
-import json
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -13,16 +11,13 @@ import numpy as np
 
 from smoothjax._autotrain.moves import Moves, harmless_part, suggested_moves
 from smoothjax._data.labelled import Readable
-from smoothjax._files.atomic import PathLike
-from smoothjax._files.formats import read_tensors
 from smoothjax._noise.base import Noise
-from smoothjax._training.state import stored_version
+from smoothjax._training.state import began_before_0_4
 from smoothjax._training.target import Target
 from smoothjax._validation import check_count
 
 DEFAULT_EPOCHS = 30
 _LARGEST_SCORE = 3.8  # 100,000 samples certify no more.
-_UNCHECKED_RELEASES = ("0.1.", "0.2.", "0.3.")
 
 
 class _Tuned(NamedTuple):
@@ -76,7 +71,7 @@ def recipe_for(
                 notes.append(f"target radii from 0 to {most:.3g}")
         if "augment" not in given:
             moves = suggested_moves(inputs, labels)
-            if not began_unchecked(given.get("state_path")):
+            if not began_before_0_4(given.get("state_path")):
                 moves = harmless_part(moves, inputs, labels, noise)
             chosen["augment"] = moves.as_augment()
             notes.append(moves.describe())
@@ -84,19 +79,6 @@ def recipe_for(
     return ChosenRecipe(
         options, _sentence(name, check_count("epochs", options["epochs"]), notes), moves
     )
-
-
-def began_unchecked(state_path: PathLike | None) -> bool:
-    """Whether a release that did not check the data began this training. It resumes as it began."""
-    if state_path is None:
-        return False
-    path = Path(state_path).expanduser()
-    if stored_version(path) is None:
-        return False
-    _, header = read_tensors(path)
-    content = json.loads(header)
-    release = content.get("began_with") or content["versions"].get("smoothjax", "")
-    return release.startswith(_UNCHECKED_RELEASES)
 
 
 def _sentence(name: str, epochs: int, notes: list[str]) -> str:

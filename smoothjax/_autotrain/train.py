@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from smoothjax._autotrain.architectures import architecture_for, build_network
 from smoothjax._autotrain.magnitudes import check_magnitudes
-from smoothjax._autotrain.recipes import began_unchecked, recipe_for
+from smoothjax._autotrain.recipes import recipe_for
 from smoothjax._data.intake import measured
 from smoothjax._data.labelled import DataLike, Examples
 from smoothjax._files.atomic import PathLike
@@ -24,6 +24,7 @@ from smoothjax._noise.base import Noise, check_noise
 from smoothjax._sampling.keys import as_key, fold_in, one_seed
 from smoothjax._training.fit import fit
 from smoothjax._training.recipe import RecipeFields
+from smoothjax._training.state import began_before_0_4
 from smoothjax._validation import is_soft
 
 _FIRST_WEIGHTS = np.uint32(2**32 - 1)  # Folded into the key, which `fit` gets as it is.
@@ -99,7 +100,7 @@ def train(
     network = build_network(name, data.inputs, num_classes, noise, rngs)
 
     intake = measured(inputs)
-    if not began_unchecked(state_path):
+    if not began_before_0_4(state_path):
         check_magnitudes(network, data.inputs, noise, intake.columns)
 
     given: dict[str, Any] = {"state_path": state_path, **fields}

@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 from smoothjax._autotrain.architectures import ARCHITECTURES, build_network
 from smoothjax._autotrain.magnitudes import check_magnitudes
-from smoothjax._autotrain.recipes import DEFAULT_EPOCHS, began_unchecked, recipe_for
+from smoothjax._autotrain.recipes import DEFAULT_EPOCHS, recipe_for
 from smoothjax._cascades.cascade import Cascade
 from smoothjax._checkpoints.checkpoint import Checkpoint, load, write_checkpoint
 from smoothjax._cli import examples, options, sources
@@ -33,7 +33,7 @@ from smoothjax._training.attack import attack
 from smoothjax._training.augment import crop_and_flip
 from smoothjax._training.fit import fit
 from smoothjax._training.losses import consistency_loss, gaussian_loss, macer_loss, soft_radius_loss
-from smoothjax._training.state import stored_version
+from smoothjax._training.state import began_before_0_4, stored_version
 from smoothjax._training.target import Target
 from smoothjax._validation import Numbers
 from smoothjax._voters.composite import parts_of
@@ -163,7 +163,7 @@ def train_command(
         network = build_network(
             data.architecture, data.inputs, data.num_logits, noise, rngs, dtype=dtype
         )
-    if data.labels is not None and not began_unchecked(state_path):
+    if data.labels is not None and not began_before_0_4(state_path):
         check_magnitudes(network, data.inputs, noise, data.intake.columns)
 
     asked: dict[str, Any] = passed_on | {"loss": _LOSSES[loss], "state_path": state_path}
@@ -240,7 +240,7 @@ def _with_chosen_recipe(
     click.echo(choice.description, err=True)
     may_face_one_way = choice.moves is not None and not choice.moves.flip
     is_symmetric = isinstance(network, FastNet) and network.mirror
-    if is_symmetric and may_face_one_way and not began_unchecked(asked["state_path"]):
+    if is_symmetric and may_face_one_way and not began_before_0_4(asked["state_path"]):
         # It gives an image and its mirror image the same answer, whatever it is taught.
         network.mirror = False  # type: ignore[attr-defined]
         click.echo("The network will no longer average an image with its mirror image.", err=True)

@@ -24,6 +24,7 @@ from smoothjax._devices.hosts import (
     broadcast,
     check_same_everywhere,
     digest,
+    on_first_process,
     spans_processes,
     to_numpy,
 )
@@ -43,7 +44,7 @@ from smoothjax._training.feed import (
 )
 from smoothjax._training.held_out import HeldOut
 from smoothjax._training.recipe import Metrics, Recipe, RecipeFields
-from smoothjax._training.state import StateFile
+from smoothjax._training.state import StateFile, began_before_0_4
 from smoothjax._training.trainer import Module, Trainer, check_fits, try_model
 from smoothjax._validation import MAX_COUNT, Context, check_count
 
@@ -185,6 +186,9 @@ def fit(
     elif state_path is not None:
         settings = _describe(recipe, seed, epochs, feed)
 
+    if recipe.optimizer == "muon" and _began_before_0_4(state_path, together):
+        recipe = recipe._with_kernels_on_adam()  # The stored moments are Adam's.
+
     check_fits(_least_memory(feed, recipe, layout), layout.mesh)
     layout, traced = try_model(model, feed.known, recipe.noise, layout)
     logits_shape = traced.output.shape[1:]
@@ -323,6 +327,13 @@ def _recipe(noise: Noise | Recipe, fields: RecipeFields) -> Recipe:
             noise=jax.tree.map(off_mesh, recipe.noise),
             target_radius=jax.tree.map(off_mesh, recipe.target_radius),
         )
+
+
+def _began_before_0_4(state_path: PathLike | None, together: bool) -> bool:
+    """Of processes that train together, only the first may be able to read the file."""
+    if not together:
+        return began_before_0_4(state_path)
+    return broadcast(on_first_process(lambda: began_before_0_4(state_path)))
 
 
 def _with_steps(recipe: Recipe, epochs: int, steps: int) -> Recipe:

@@ -26,6 +26,7 @@ from smoothjax._sampling.keys import as_key, fold_in, one_seed
 from smoothjax._training.attack import boundary_shift
 from smoothjax._training.augment import crop_and_flip
 from smoothjax._training.losses import soft_radius_loss
+from smoothjax._training.muon import muon
 from smoothjax._training.parts import (
     Arrays,
     TrainState,
@@ -112,7 +113,7 @@ class Recipe(Pytree):
         num_samples: The noisy copies of each input.
         optimizer: By default, AdamW with a warm-up and cosine decay over all the steps. `"muon"`
             is Muon (Jordan et al., 2024) on the same schedule, which is quicker to train a network
-            of dense layers from the start. Or any optimiser of Optax.
+            from the start. It takes all matrices and kernels. Or any optimiser of Optax.
         learning_rate: The peak of that schedule, if not 0.004 for AdamW and 0.015 for Muon.
         augment: A function of `(key, inputs)` that is applied to each batch first, such as
             `crop_and_flip`. It must keep the order of the rows, and does not see their context.
@@ -201,10 +202,15 @@ class Recipe(Pytree):
         if self.optimizer is None:
             optimizer = optax.adamw(self._schedule(_ADAMW_PEAK), weight_decay=0.05)
         elif isinstance(self.optimizer, str):
-            optimizer = optax.contrib.muon(self._schedule(_MUON_PEAK), weight_decay=0.03)
+            optimizer = muon(self._schedule(_MUON_PEAK))
         else:
             optimizer = self.optimizer
         return optax.with_extra_args_support(optimizer)
+
+    def _with_kernels_on_adam(self) -> "Recipe":
+        """With the `"muon"` of releases before 0.4, which took only matrices."""
+        optimizer = muon(self._schedule(_MUON_PEAK), takes_kernels=False)
+        return dataclasses.replace(self, optimizer=optimizer, learning_rate=None)
 
     def _schedule(self, default_peak: float) -> optax.Schedule:
         """Rises from a tenth of the peak over a twentieth of the steps, then falls to 0."""

@@ -49,6 +49,19 @@ def stored_version(path: Path) -> int | None:
     return _FORMAT.parse(header, path)["format_version"]
 
 
+def began_before_0_4(state_path: PathLike | None) -> bool:
+    """Whether an earlier release began this training. It then resumes with that one's choices."""
+    if state_path is None or not Path(state_path).expanduser().exists():
+        return False
+    path = Path(state_path).expanduser()
+    _, header = read_tensors(path)
+    return _first_release(_FORMAT.parse(header, path)).startswith(("0.1.", "0.2.", "0.3."))
+
+
+def _first_release(content: Mapping[str, Any]) -> str:
+    return content.get("began_with") or content["versions"].get("smoothjax", "")
+
+
 class _Stored(NamedTuple):
     """What a file holds. Where there is none, no epoch is done."""
 
@@ -174,7 +187,7 @@ class StateFile(contextlib.ExitStack):
             return _Stored(0, None, {})
         tensors, header = read_tensors(self._path)
         content = _FORMAT.parse(header, self._path)
-        self._began_with = content.get("began_with") or content["versions"].get("smoothjax", "")
+        self._began_with = _first_release(content)
         wanted = dict(self._settings)
         if content["versions"] == versions():
             wanted |= self._of_release
