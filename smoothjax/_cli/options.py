@@ -59,13 +59,13 @@ def _titles(text: str) -> list[str]:
     return [title.strip() for title in next(csv.reader([text]), [])]
 
 
-_DATA_OPTIONS = [
-    click.option(
-        "--data",
-        required=True,
-        help=f"{NAMES}, an .npz file, a .csv or .parquet table, a folder of images, or "
-        "module:factory for a function of yours that returns a data set.",
-    ),
+_DATA_OPTION = click.option(
+    "--data",
+    required=True,
+    help=f"{NAMES}, an .npz file, a .csv or .parquet table, a folder of images, or "
+    "module:factory for a function of yours that returns a data set.",
+)
+_READING_OPTIONS = [
     click.option("--data-dir", help="A folder with the files of the named data set."),
     click.option(
         "--classes",
@@ -139,7 +139,14 @@ _OTHER_OPTIONS = [
 def shared_options(command: Callable) -> Callable:
     """Gives a command the data, the noise and the seed."""
     # Decorators apply from the bottom up, so this keeps their order in `--help`.
-    for option in reversed([*_DATA_OPTIONS, *_NOISE_OPTIONS, *_OTHER_OPTIONS]):
+    for option in reversed([_DATA_OPTION, *_READING_OPTIONS, *_NOISE_OPTIONS, *_OTHER_OPTIONS]):
+        command = option(command)
+    return command
+
+
+def reading_options(command: Callable) -> Callable:
+    """Only those that say how to read the data, for a command with a `--data` of its own."""
+    for option in reversed(_READING_OPTIONS):
         command = option(command)
     return command
 

@@ -165,6 +165,11 @@ def prepare(
     }
 
 
+def open_for_reading(name: str, noise: Noise) -> Any:
+    """The model that --model names, for what it knows of its inputs."""
+    return _open_model(name, {}, dtype=None, noise=noise).model
+
+
 def _open_model(
     name: str,
     noise_options: dict[str, Any],

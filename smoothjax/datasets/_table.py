@@ -141,10 +141,7 @@ def read_table(
         label_column = stored.label_column
     asked = [] if columns is None else list(columns)
 
-    if file.suffix.lower() in _PARQUET:
-        table = _read_parquet(file)
-    else:
-        table = _read_csv(file, label_column, header)
+    table = _read_columns(file, label_column, header)
     label = _find_label(table, label_column)
     left_out = {label, *(table.find(key, _IGNORE_OPTION) for key in ignore)}
     if asked or stored.columns:
@@ -177,6 +174,23 @@ def read_table(
     return TableFile(
         inputs=inputs, labels=labelling.labels, classes=labelling.classes, columns=titles
     )
+
+
+def read_row_names(
+    file: Path, column: ColumnKey | None, *, label_column: ColumnKey | None, header: bool | None
+) -> list[str]:
+    """A name for each row of `read_table`: its cell in a column, or else its place in the file."""
+    table = _read_columns(file, label_column, header)
+    if column is None:
+        return table.places
+    cells = _as_text(table.cells[table.find(column, "`--name-column`")])
+    return [cell or place for cell, place in zip(cells, table.places, strict=True)]
+
+
+def _read_columns(file: Path, label_column: ColumnKey | None, header: bool | None) -> _Columns:
+    if file.suffix.lower() in _PARQUET:
+        return _read_parquet(file)
+    return _read_csv(file, label_column, header)
 
 
 def _read_csv(file: Path, label_column: ColumnKey | None, header: bool | None) -> _Columns:
