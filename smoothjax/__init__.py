@@ -1,6 +1,7 @@
 """Randomized smoothing in JAX: certified radii under `jit`, and training to enlarge them."""
 
 from smoothjax import datasets, models, plot
+from smoothjax._auditor.page import auditor_page
 from smoothjax._autotrain.train import train
 from smoothjax._bounds.shift import (
     Interval,
@@ -92,6 +93,7 @@ __all__ = [
     "Uniform",
     "__version__",
     "attack",
+    "auditor_page",
     "boundary_shift",
     "calibrate_sets",
     "catrs_loss",

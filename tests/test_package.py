@@ -15,6 +15,7 @@ from tests.helpers import ROOT, finish, python
 LAYERS = [
     {"__init__", "__main__"},
     {"_cli", "_explore"},
+    {"_auditor"},
     {"plot", "models", "datasets"},
     {"_autotrain", "_checkpoints", "_hub"},
     {"_reports"},

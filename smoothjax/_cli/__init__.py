@@ -14,6 +14,7 @@ import click
 
 from smoothjax._backend.memory import OutOfMemory
 from smoothjax._cli import compiled
+from smoothjax._cli.auditing import audit_command
 from smoothjax._cli.certifying import certify_command, estimate_command
 from smoothjax._cli.check import check_command
 from smoothjax._cli.demo import demo_command
@@ -33,6 +34,7 @@ _INTERRUPTED = 130  # The status that a shell gives a command which Ctrl-C ended
         estimate_command,
         merge_command,
         report_command,
+        audit_command,
         check_command,
     ],
     context_settings={"show_default": True, "help_option_names": ["-h", "--help"]},

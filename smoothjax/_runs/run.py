@@ -78,6 +78,7 @@ class Run:
     _look_samples: np.ndarray | None = None
     _votes: np.ndarray | None = None  # A dict from classes to votes. It is empty if not known.
     _stop: str = "none"  # What the log itself says of its stopping rule. It may be "unknown".
+    _is_selection: bool = False  # Whether `select` has left out rows.
 
     def __len__(self) -> int:
         return len(self.index)
@@ -206,7 +207,9 @@ class Run:
         missing = np.setdiff1d(indices, self.index)
         if len(missing):
             raise ValueError(f"{self.name!r} lacks {len(missing)} of the indices: {missing[:5]}.")
-        return take(self, np.isin(self.index, indices))
+        kept = np.isin(self.index, indices)
+        is_selection = self._is_selection or not kept.all()
+        return dataclasses.replace(take(self, kept), _is_selection=is_selection)
 
     def reanalyze(
         self,
