@@ -10,17 +10,19 @@ import numpy as np
 from flax import nnx
 
 from smoothjax._backend.memory import memory_shortage
+from smoothjax._data.intake import Intake
 from smoothjax._data.labelled import Readable, rows_at, scaled
 from smoothjax._devices.hosts import to_numpy
 from smoothjax._networks.bandnet import BandNet
 from smoothjax._networks.convnet import ConvNet
 from smoothjax._networks.fastnet import FastNet, default_pooling
 from smoothjax._networks.lenet import LeNet
-from smoothjax._networks.mlp import MLP
-from smoothjax._networks.network import Network
+from smoothjax._networks.mlp import MLP, flat_context
+from smoothjax._networks.network import Network, Normalize
 from smoothjax._networks.resnet import ResNet
 from smoothjax._noise.base import Noise, Shape
 from smoothjax._training.noisy import noisy_copies
+from smoothjax._validation import Context
 
 _SAMPLE = 5000  # Inputs that stand for the data.
 _BYTES_FOR_AN_ENTRY = 24  # Of the sample: its statistics take about three copies in float64.
@@ -64,18 +66,48 @@ def architecture_of(network: Network) -> str:
 
 
 def build_network(
-    name: str, inputs: Readable, classes: int, noise: Noise, rngs: nnx.Rngs, **settings: Any
+    name: str,
+    inputs: Readable,
+    classes: int,
+    noise: Noise,
+    rngs: nnx.Rngs,
+    *,
+    intake: Intake,
+    context: Context = None,
+    **settings: Any,
 ) -> nnx.Module:
-    """Builds it to standardise its noisy inputs: by column for a table, else by channel."""
+    """Builds it to standardise its noisy inputs: by column for a table, else by channel.
+
+    Only an MLP takes a `context`, or the categorical columns that `intake` may list.
+    """
     shape = inputs.shape[1:]
     if name != "mlp" and len(shape) != 3:
         raise ValueError(f"{name} needs images shaped [batch, height, width, channels].")
     noise.check_input_shape(shape)
+    if intake.categories:
+        settings["categories"] = tuple(map(len, intake.categories))
+    if context is not None:
+        normalize_context = _normalizer_of(context)
+        settings["context_size"] = normalize_context.mean.size
     build = functools.partial(ARCHITECTURES[name], shape, classes, **settings)
     _check_memory(build, name, shape)
     pooling = default_pooling(shape) if name.startswith("fastnet") else 1
     mean, std = _noisy_statistics(inputs, noise, pooling)
-    return build(mean=mean, std=std, rngs=rngs)
+    network: Any = build(mean=mean, std=std, rngs=rngs)
+    if context is not None:
+        network.normalize_context = normalize_context
+    return network
+
+
+def _normalizer_of(context: Context) -> Normalize:
+    """It standardises each number of a context, which gets no noise."""
+    if not any(array.size for array in jax.tree.leaves(context)):
+        raise ValueError("`context` holds no numbers. Leave it out.")
+    flat = np.asarray(flat_context(context), np.float64)
+    if not np.isfinite(flat).all():
+        raise ValueError("`context` holds NaN or infinity. Fill in or drop those rows.")
+    varies = flat.min(0) < flat.max(0)
+    return Normalize(flat.mean(0), np.where(varies, flat.std(0), 1), flat.shape[1:])
 
 
 def sample_rows(inputs: Readable) -> np.ndarray:

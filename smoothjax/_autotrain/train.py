@@ -4,6 +4,7 @@ It takes four steps: choose and build a network, check that the data can be cert
 options of `fit`, and call it. `smoothjax train` takes the same ones.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, Unpack
 
@@ -17,15 +18,16 @@ from tqdm import tqdm
 from smoothjax._autotrain.architectures import architecture_for, build_network
 from smoothjax._autotrain.magnitudes import check_magnitudes
 from smoothjax._autotrain.recipes import recipe_for
-from smoothjax._data.intake import measured
+from smoothjax._data.intake import Intake, for_training, measured
 from smoothjax._data.labelled import DataLike, Examples
+from smoothjax._data.suiting import check_suited, parts_of_context
 from smoothjax._files.atomic import PathLike
 from smoothjax._noise.base import Noise, check_noise
 from smoothjax._sampling.keys import as_key, fold_in, one_seed
 from smoothjax._training.fit import fit
 from smoothjax._training.recipe import RecipeFields
 from smoothjax._training.state import began_before_0_4
-from smoothjax._validation import is_soft
+from smoothjax._validation import Context, is_soft
 
 _FIRST_WEIGHTS = np.uint32(2**32 - 1)  # Folded into the key, which `fit` gets as it is.
 
@@ -36,6 +38,7 @@ def train(
     labels: ArrayLike,
     noise: Noise,
     *,
+    context: Context = None,
     epochs: int | None = None,
     batch_size: int | None = None,
     wrt: nnx.filterlib.Filter = nnx.Param,
@@ -60,9 +63,13 @@ def train(
     Args:
         key: One key, for the first weights and for `fit`.
         inputs: An array with a leading batch axis, or the `inputs` of `image_folder` or
-            `read_table`. Images have their channels last.
+            `read_table`. Images have their channels last. In a DataFrame, columns of words and
+            those of the type `category` are categorical, and the model remembers their categories.
         labels: The class of each input, as an index or a row of probabilities.
-        noise: The noise that the model will be certified with.
+        noise: The noise that the model will be certified with. A categorical column needs a sigma
+            of 0, which `sj.Gaussian(share * table.spread)` gives it.
+        context: Numbers of each input that get no noise, as in `certify`. The network is then an
+            `MLP`, also for images, and must be certified with such a context.
         epochs: The passes over the inputs. By default, what suits the network and the data.
         batch_size: The inputs in a step, with a default like that of `epochs`.
         wrt: An NNX filter for the parameters to train.
@@ -85,21 +92,22 @@ def train(
     check_noise(noise)
     if labels is None or not hasattr(inputs, "shape"):
         raise TypeError("`train` takes an array and its labels. For other data, use `fit`.")
-    if dict(fields).get("context") is not None:
-        raise TypeError(
-            "`train` takes no `context`, since the networks that it picks have one argument. Build "
-            "one that is called as `model(noisy, context)`, and train it with `fit`."
-        )
-    data = Examples.of(inputs, labels, integers=noise.accepts_integer_inputs)
+    inputs = for_training(None, inputs)
+    check_suited(None, inputs, noise, context)
+    data = Examples.of(inputs, labels, context, integers=noise.accepts_integer_inputs)
     top_classes, num_classes = _classes_of(data)
 
-    name = architecture_for(data.inputs.shape[1:], noise)
+    name = architecture_for(data.inputs.shape[1:], noise) if context is None else "mlp"
     if name != "mlp" and data.inputs.shape[1] in (1, 3):
         raise ValueError("Images must have their channels last. Use `np.moveaxis(inputs, 1, -1)`.")
     rngs = nnx.Rngs(as_key(fold_in(one_seed(key), _FIRST_WEIGHTS)))
-    network = build_network(name, data.inputs, num_classes, noise, rngs)
+    intake = dataclasses.replace(measured(inputs), context=parts_of_context(context))
+    network = build_network(
+        name, data.inputs, num_classes, noise, rngs, intake=intake, context=data.context
+    )
+    if intake.context:  # So that the context of `validation` is held to the same names.
+        network.intake = Intake(context=intake.context)  # type: ignore[attr-defined]
 
-    intake = measured(inputs)
     if not began_before_0_4(state_path):
         check_magnitudes(network, data.inputs, noise, intake.columns)
 
@@ -118,6 +126,7 @@ def train(
         inputs,
         labels,
         noise,
+        context=context,
         wrt=wrt,
         sample_weights=sample_weights,
         validation=validation,

@@ -6,6 +6,7 @@ loading never runs a file's code.
 """
 
 import dataclasses
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,8 @@ from smoothjax._checkpoints.rebuilding import (
     stored_form,
 )
 from smoothjax._data.classes import Classes, ClassesLike, check_classes, count_logits
-from smoothjax._data.intake import ImageOptions, Intake, in_model_order, intake_of, measured
+from smoothjax._data.intake import ImageOptions, Intake, for_training, intake_of, measured
+from smoothjax._data.suiting import check_kept_clean
 from smoothjax._devices.hosts import to_numpy
 from smoothjax._devices.placing import put_like
 from smoothjax._files.atomic import PathLike
@@ -44,10 +46,14 @@ from smoothjax._validation import is_key, warn
 
 _FORMAT = Format("smoothjax checkpoint", 5, {"architecture": str, "settings": dict, "noise": dict})
 # The fields of an `Intake` that are stored, each with the type of its entries if it is a list.
-_INTAKE = {
+_INTAKE: dict[str, Callable[[Any], Any] | None] = {
     "images": None,
     "label_column": None,
     "columns": str,
+    "categories": lambda texts: tuple(map(str, texts)),
+    "titles": str,
+    "spread": float,
+    "context": str,
     "shape": int,
     "low": float,
     "high": float,
@@ -99,13 +105,15 @@ def save(
         classes: The names of the classes in the order of the logits, or a map from names to labels.
             `smoothjax certify` labels a folder of images by them.
         inputs: What it was trained on: an array, or the `inputs` of `image_folder` or `read_table`.
-            The file then keeps their shape, range and classes, and how they were read. Without
-            them, it keeps what a loaded `model` already knows.
+            The file then keeps their shape, range, categories and classes, and how they were read.
+            Without them, it keeps what a loaded `model` already knows.
     """
     check_noise(noise)
     if type(model) not in (Cascade, Quantized):
         _check_module(model)
-    intake = intake_of(model) if inputs is None else measured(in_model_order(model, inputs))
+    intake = intake_of(model) if inputs is None else measured(for_training(model, inputs))
+    intake = dataclasses.replace(intake, context=intake_of(model).context)
+    check_kept_clean(intake, noise)
     if classes is not None:
         intake = dataclasses.replace(intake, classes=check_classes(classes))
     if intake.classes is not None:
@@ -244,6 +252,8 @@ def _parse_intake(stored: dict[str, Any], classes: Classes | None) -> Intake:
         raise ValueError(f"images have no option {min(unknown)!r}.")
     if not len(intake.low) == len(intake.high) in (0, len(intake.columns) or 1):
         raise ValueError("`low` and `high` must have an entry for each column.")
+    if {len(intake.categories), len(intake.spread)} - {0, len(intake.columns)}:
+        raise ValueError("`categories` and `spread` must have an entry for each column.")
     return intake
 
 

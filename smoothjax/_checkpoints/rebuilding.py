@@ -168,13 +168,15 @@ def _traced(network: Any) -> Any:
     def abstract(path: Any, array: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(array.shape, _type_when_loaded(dotted_name(path), array))
 
-    def call(state: nnx.State, inputs: jax.Array) -> jax.Array:
+    def call(state: nnx.State, *arguments: jax.Array) -> jax.Array:
         copy = nnx.merge(structure, state, copy=True)
         copy.eval()
-        return copy(inputs)
+        return copy(*arguments)
 
-    inputs = jax.ShapeDtypeStruct((2, *np.ravel(shape).tolist()), jnp.float32)
-    return jax.make_jaxpr(call)(jax.tree.map_with_path(abstract, state), inputs)
+    arguments = [jax.ShapeDtypeStruct((2, *np.ravel(shape).tolist()), jnp.float32)]
+    if settings.get("context_size"):
+        arguments.append(jax.ShapeDtypeStruct((2, settings["context_size"]), jnp.float32))
+    return jax.make_jaxpr(call)(jax.tree.map_with_path(abstract, state), *arguments)
 
 
 def dotted_name(path: Any) -> str:
@@ -243,6 +245,7 @@ def _check_sizes(architecture: type, settings: dict[str, Any], tensors: Tensors)
     most_entries = max((tensor.size for tensor in tensors.values()), default=0)
     shape = [int(side) for side in np.ravel(settings.get("input_shape", 0))]
     normalised = shape if architecture is MLP else shape[2:]  # The others do it by channel.
+    require("context_size", needed=settings.get("context_size", 0), held=most_entries)
     require("channels", needed=settings.get("channels", 0), held=most_entries)
     require("input_shape", needed=math.prod(normalised), held=most_entries)
     if architecture is BandNet:

@@ -92,7 +92,10 @@ def _names(run: Run, source: Source, name_column: str | None, model: str | None)
         _check_same_inputs(run, source, inputs, network)
         label_column = source.options.get("label_column", intake_of(network).label_column)
         header = source.options.get("header")
-        return read_row_names(path, name_column, label_column=label_column, header=header)
+        titles = intake_of(inputs).titles
+        return read_row_names(
+            path, name_column, label_column=label_column, header=header, titles=titles
+        )
 
     given = source.with_classes(SORTED).taking("a folder", *FOLDER_OPTIONS)
     folder = datasets.image_folder(path, like=network, **given)

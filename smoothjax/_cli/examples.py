@@ -107,8 +107,10 @@ def _check_trainable(source: Source, inputs: Inputs, labels: np.ndarray, noise: 
 def examples_for(network: Any, source: Source, noise: Noise) -> TrainingData:
     """Reads `--data` as a loaded network reads its inputs, and with its classes."""
     inputs, labels = sources.load_data(source, "train", noise, network)
-    if source.as_is and intake_of(network).columns:  # It learns the titles of this table instead.
-        network.intake = dataclasses.replace(intake_of(network), columns=(), low=(), high=())
+    known = intake_of(network)
+    # It learns the titles of this table instead, unless its codes depend on its own columns.
+    if source.as_is and known.columns and not known.categories:
+        network.intake = known.without_columns()
     inputs = sources.arrange_for(network, source, in_model_order(network, inputs))
     intake = measured(inputs)
     intake = dataclasses.replace(intake, classes=intake_of(network).classes or intake.classes)

@@ -8,8 +8,10 @@ import csv
 import dataclasses
 import functools
 import importlib
+import itertools
 import os
 import sys
+import textwrap
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,7 @@ import click
 import numpy as np
 
 from smoothjax._cli.sources import FOLDER_OPTIONS, NAMES, TABLE_OPTIONS, Source, flag_of
+from smoothjax._data.intake import Intake
 from smoothjax._noise.ablation import Ablation
 from smoothjax._noise.bands import Bands
 from smoothjax._noise.base import Noise, families
@@ -84,6 +87,18 @@ _READING_OPTIONS = [
     click.option("--columns", type=_titles, metavar="COLUMNS", help="A table's features."),
     click.option("--ignore", type=_titles, metavar="COLUMNS", help="Columns to leave out."),
     click.option(
+        "--categorical",
+        type=_titles,
+        metavar="COLUMNS",
+        help="Columns of codes, which get no noise. Columns of words need no mention.",
+    ),
+    click.option(
+        "--titles",
+        type=_titles,
+        metavar="TITLES",
+        help="A title for each column of a table without a header.",
+    ),
+    click.option(
         "--header/--no-header",
         default=None,
         help="Whether a table's first row holds titles, if the table does not show it.",
@@ -111,7 +126,14 @@ _NOISE_OPTIONS = [
         "--scale",
         type=numbers,
         metavar="NUMBER",
-        help="The scale of the noise. With commas, one for each channel or column.",
+        help="The scale of the noise. With commas, one for each channel or column. A column "
+        "with 0 gets no noise, and may not change.",
+    ),
+    click.option(
+        "--sigma-share",
+        type=click.FloatRange(0, min_open=True),
+        metavar="SHARE",
+        help="Give each numeric column of a table this share of its standard deviation as sigma.",
     ),
     click.option(
         "--noise",
@@ -163,7 +185,7 @@ def take_source(options: dict[str, Any]) -> Source:
 
 def take_noise_options(options: dict[str, Any]) -> dict[str, Any]:
     """Likewise for those of `make_noise`."""
-    return _take(options, ["sigma", "family", "keep", "band", *_NOISE_FIELDS])
+    return _take(options, ["sigma", "sigma_share", "family", "keep", "band", *_NOISE_FIELDS])
 
 
 def _take(options: dict[str, Any], names: list[str]) -> dict[str, Any]:
@@ -173,14 +195,18 @@ def _take(options: dict[str, Any], names: list[str]) -> dict[str, Any]:
 
 
 def make_noise(given: dict[str, Any], stored: Noise | None = None) -> Noise:
-    """The noise that the options ask for. What they leave out comes from `stored`."""
+    """The noise that the options ask for. What they leave out comes from `stored`.
+
+    For a table, `for_table` must follow, since only that knows the columns.
+    """
     kind, scale = _kind_and_scale(given, stored)
     if scale is None:
         # A share of kept features, or the width of a band, is no scale for another family.
         if stored is None or (stored.norm == 0 and kind is not type(stored)):
             raise ValueError(
-                "--sigma is needed, unless a checkpoint supplies it. To certify weights from "
-                "`smoothjax train --model`, pass them as --checkpoint."
+                "--sigma is needed, unless a checkpoint supplies it. For a table, --sigma-share "
+                "does too. To certify weights from `smoothjax train --model`, pass them as "
+                "--checkpoint."
             )
         scale = stored.scale_as_given
 
@@ -193,13 +219,76 @@ def make_noise(given: dict[str, Any], stored: Noise | None = None) -> Noise:
     return kind(scale, **values)
 
 
+def for_table(noise: Noise, given: dict[str, Any], table: Intake) -> Noise:
+    """The noise with --sigma-share of each column's spread, and with none on categorical columns.
+
+    --sigma may give one number, one for each column, or one for each numeric column.
+    """
+    share = given.get("sigma_share")
+    if share is not None and not table.spread:
+        raise ValueError("--sigma-share needs a table as --data, such as a .csv file. Use --sigma.")
+    if share is None and (not table.categories or noise.norm == 0):
+        return noise
+    is_numeric = ~table.is_categorical
+    if not is_numeric.any() or (share is not None and not any(table.spread)):
+        raise ValueError(
+            "The table has no numeric column that varies, and so none to add noise to. To certify "
+            "that some categories may change, hide columns at random, as with --keep 0.5."
+        )
+    if not noise.scale_per_feature:
+        raise ValueError(
+            f"{type(noise).__name__} has one scale for all columns. For --sigma-share or for "
+            "categorical columns, use --noise gaussian, laplace or uniform."
+        )
+
+    scale = np.zeros(len(table.columns))
+    if share is not None:
+        scale = share * np.array(table.spread)
+    elif np.size(noise.scale_as_given) in (1, is_numeric.sum()):
+        scale[is_numeric] = noise.scale_as_given
+    else:
+        _check_sigma_for_each(np.ravel(noise.scale_as_given), table)
+        return noise
+    family: Any = noise  # Every family is a dataclass, though their base class is not.
+    return dataclasses.replace(family, **{noise.scale_field_name: scale})
+
+
+def _check_sigma_for_each(sigmas: np.ndarray, table: Intake) -> None:
+    if len(sigmas) != len(table.columns) or sigmas[table.is_categorical].any():
+        numeric = list(itertools.compress(table.columns, ~table.is_categorical))
+        raise ValueError(
+            f"Categorical columns get no noise. Give --sigma one number, or one for each of the "
+            f"{len(numeric)} numeric columns, {numeric!s:.300}, or use --sigma-share."
+        )
+
+
+def explain_sigmas(noise: Noise, table: Intake) -> None:
+    """Names the sigma of each column, if they have their own."""
+    if not table.columns or np.shape(noise.scale_as_given) != (len(table.columns),):
+        return
+    sigmas = dict(zip(table.columns, noise.scale_as_given, strict=True))
+    noisy = ", ".join(f"{title!r} {sigma:g}" for title, sigma in sigmas.items() if sigma)
+    clean = ", ".join(repr(title) for title, sigma in sigmas.items() if not sigma)
+    click.echo(f"The {noise.scale_field_name} of each column: {_cut(noisy)}.", err=True)
+    if clean:
+        click.echo(
+            f"These get no noise, so no certificate lets them change: {_cut(clean)}.", err=True
+        )
+
+
+def _cut(text: str) -> str:
+    return textwrap.shorten(text, 500, placeholder=" and more")
+
+
 def _kind_and_scale(given: dict[str, Any], stored: Noise | None) -> tuple[Any, Any]:
     """The family, and its first argument if an option gives that."""
     if "family" in given:
         kind = _family(given["family"])
     else:
         kind = Gaussian if stored is None else type(stored)
-    scale = np.squeeze(given["sigma"]) if "sigma" in given else None
+    if "sigma" in given and "sigma_share" in given:
+        raise ValueError("Pass --sigma or --sigma-share, not both.")
+    scale = np.squeeze(given["sigma"]) if "sigma" in given else given.get("sigma_share")
 
     # These two families have an option of their own in place of --sigma.
     for name, family in {"keep": Ablation, "band": Bands}.items():

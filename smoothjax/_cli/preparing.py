@@ -22,7 +22,7 @@ from smoothjax._cli.options import COUNT, FILE
 from smoothjax._cli.quantizing import quantized_for
 from smoothjax._cli.sources import Source, arrange_for, is_channels_first, note_channels_first
 from smoothjax._data.classes import SORTED
-from smoothjax._data.intake import intake_of
+from smoothjax._data.intake import Intake, in_model_order, intake_of, measured
 from smoothjax._files.formats import read_tensors
 from smoothjax._hub.classifier import Classifier, from_transformers
 from smoothjax._hub.repository import is_hub_name
@@ -147,6 +147,9 @@ def prepare(
     opened += [_open_model(name, noise_options, dtype=dtype, noise=noise) for name in then]
     knows_layout = not sources.is_factory(model) or isinstance(first, Classifier)
     inputs, labels = _read_data(source, first, noise, knows_layout=knows_layout, out=out)
+    table = _table_of(first, inputs, noise_options)
+    noise = options.for_table(noise, noise_options, table)
+    options.explain_sigmas(noise, table)
     if source.as_is:
         _accept_any_inputs(first)
     stages = _as_jax_models([each.model for each in opened], inputs, labels)
@@ -168,6 +171,20 @@ def prepare(
 def open_for_reading(name: str, noise: Noise) -> Any:
     """The model that --model names, for what it knows of its inputs."""
     return _open_model(name, {}, dtype=None, noise=noise).model
+
+
+def _table_of(network: Any, inputs: Any, noise_options: dict[str, Any]) -> Intake:
+    """The columns that the noise is for, with their spread in training if the model knows that."""
+    known = intake_of(network)
+    if known.spread:
+        return known
+    if not intake_of(inputs).columns:
+        return known
+    if "sigma_share" in noise_options:
+        sources.note(
+            "--sigma-share", "the model does not know its columns' spread, so it is this table's"
+        )
+    return measured(in_model_order(network, inputs))
 
 
 def _open_model(
@@ -204,7 +221,10 @@ def _open_model(
         path = checkpoint
         blank = _blank_network(name)
         stored = models.load(path, model=blank)
-    noise = noise or options.make_noise(noise_options, stored.noise)
+    if noise is None:
+        noise = options.make_noise(noise_options, stored.noise)
+        if stored.intake.spread:
+            noise = options.for_table(noise, noise_options, stored.intake)
     # A bundled network has a setting for two of the types. A quantised model has one type for good.
     is_quantized = all(isinstance(part, Quantized) for part in parts_of(stored.model))
     has_dtype = is_quantized or (blank is None and dtype in ("float32", "bfloat16"))
@@ -299,8 +319,10 @@ def _with_earlier_classes(source: Source, network: object, out: Path) -> Source:
 def _accept_any_inputs(network: Any) -> None:
     """For --as-is: the network forgets the scale and size of the inputs that it was trained on."""
     intake = intake_of(network)
-    if intake.low or intake.shape or intake.columns:
-        network.intake = dataclasses.replace(intake, columns=(), shape=(), low=(), high=())
+    if intake.categories:  # Its codes mean nothing in other columns, so it keeps their titles.
+        network.intake = dataclasses.replace(intake, shape=(), low=(), high=())
+    elif intake.low or intake.shape or intake.columns:
+        network.intake = dataclasses.replace(intake.without_columns(), shape=())
 
 
 def _as_jax_models(stages: list[Any], inputs: Any, labels: np.ndarray | None) -> list[Any]:

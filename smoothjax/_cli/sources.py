@@ -52,7 +52,10 @@ FOLDER_OPTIONS = (
     *("classes", "label_file", "label_column", "file_column", "header"),
     *("image_size", "resize", "crop", "channels", "background", "upright"),
 )
-TABLE_OPTIONS = ("classes", "label_column", "columns", "ignore", "decimal", "header")
+TABLE_OPTIONS = (
+    *("classes", "label_column", "columns", "ignore", "categorical"),
+    *("decimal", "header", "titles"),
+)
 _FLAT_IMAGE = 64  # From so many features, a flat input that reaches 255 is taken for pixels.
 _ITEMS = 4  # Of a factory's data set, whose scale is looked at.
 
@@ -212,6 +215,9 @@ def _read_table(source: Source, noise: Noise, model: object) -> tuple[Inputs, np
     table = datasets.read_table(source.name, like=model, **source.taking("a table", *TABLE_OPTIONS))
     features = f"{len(table.columns)} features ({some_names(table.columns)})"
     note(source, f"{len(table.labels):,} rows of {features}{_say_labels(table)}")
+    if table.categories:
+        counts = ", ".join(f"{title!r} {len(each):,}" for title, each in table.categories.items())
+        note(source, f"the categorical columns have so many categories: {counts:.500}")
     check_units(source, table.inputs, noise, model)
     return table.inputs, table.labels
 

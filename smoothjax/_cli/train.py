@@ -149,6 +149,8 @@ def train_command(
         data = examples.read_examples(source, None, noise)
     else:
         data = examples.read_examples(source, architecture or examples.AUTO, noise)
+    noise = options.for_table(noise, noise_options, data.intake)
+    options.explain_sigmas(noise, data.intake)
     if sample_weights is not None:
         data = examples.with_weights(data, sample_weights)
     if hold_out is not None:
@@ -161,7 +163,13 @@ def train_command(
     else:
         rngs = nnx.Rngs(seed)
         network = build_network(
-            data.architecture, data.inputs, data.num_logits, noise, rngs, dtype=dtype
+            data.architecture,
+            data.inputs,
+            data.num_logits,
+            noise,
+            rngs,
+            intake=data.intake,
+            dtype=dtype,
         )
     if data.labels is not None and not began_before_0_4(state_path):
         check_magnitudes(network, data.inputs, noise, data.intake.columns)

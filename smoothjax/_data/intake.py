@@ -7,6 +7,7 @@ batch. For a data set, `in_model_order` comes first and `check_data` follows.
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict, TypeVar
@@ -15,7 +16,16 @@ import jax
 import numpy as np
 from flax import nnx
 
+from smoothjax._data.categories import Categories, TableColumn, codes_of, find_categories
 from smoothjax._data.classes import Classes, candidate_labels, some_names, whole_number
+from smoothjax._data.frames import (
+    as_pandas,
+    column_of,
+    has_text,
+    is_declared_categorical,
+    numbers_of,
+    place_in_frame,
+)
 from smoothjax._data.items import MappedItems, has_items, map_input
 from smoothjax._data.loaders import MappedLoader, is_loader
 from smoothjax._data.titles import are_numbered, frame_titles, places_of, plain_title
@@ -59,6 +69,10 @@ class Intake:
     Attributes:
         guessed: Whether the classes are the data's own names, sorted for lack of anything better.
         columns: The columns of a table, in the order of the features.
+        categories: If any column is categorical, those of each column. A numeric one has none.
+        titles: Those that the user gave to all the columns of a file without a header.
+        spread: The standard deviation of each column, and 0 for a categorical one.
+        context: The keys and titles of the context that a model takes.
         shape: That of one input.
         low: The least entry, or for a table that of each column. `high` is the greatest.
     """
@@ -67,7 +81,11 @@ class Intake:
     guessed: bool = False
     images: ImageOptions = dataclasses.field(default_factory=lambda: ImageOptions())
     columns: tuple[str, ...] = ()
+    categories: tuple[Categories, ...] = ()
     label_column: str | None = None
+    titles: tuple[str, ...] = ()
+    spread: tuple[float, ...] = ()
+    context: tuple[str, ...] = ()
     shape: tuple[int, ...] = ()
     low: tuple[float, ...] = ()
     high: tuple[float, ...] = ()
@@ -87,6 +105,15 @@ class Intake:
             problem = off_scale(inputs) if share_outside > 0.05 else None
         if problem:
             raise ValueError(f"The model takes pixels from 0 to 1, but {problem} {_AS_IS}")
+
+    def without_columns(self) -> "Intake":
+        """The same, but it knows of no table."""
+        return dataclasses.replace(self, columns=(), categories=(), spread=(), low=(), high=())
+
+    @property
+    def is_categorical(self) -> np.ndarray:
+        """A truth value for each column."""
+        return np.array([bool(each) for each in self.categories or [()] * len(self.columns)], bool)
 
     @property
     def takes_pixels(self) -> bool:
@@ -111,7 +138,12 @@ class Features(np.ndarray):
         if not isinstance(part, Features) or isinstance(index, tuple):
             return part
         if part.ndim == 2 or isinstance(index, int | np.integer):
-            part.intake = Intake(columns=self.intake.columns, label_column=self.intake.label_column)
+            part.intake = Intake(
+                columns=self.intake.columns,
+                categories=self.intake.categories,
+                label_column=self.intake.label_column,
+                titles=self.intake.titles,
+            )
         return part
 
     def __array_wrap__(  # type: ignore[override]
@@ -160,7 +192,75 @@ def admitted(model: object, inputs: Any) -> Any:
 
 
 def in_model_order(model: object, inputs: Any) -> Any:
-    """The columns of a table that the model knows by name, in its order. Other inputs pass."""
+    """The columns of a table that the model knows by name, in its order and with its codes.
+
+    Other inputs pass.
+    """
+    inputs = _matched_by_name(model, inputs)
+    known = intake_of(model)
+    if frame_titles(inputs) and known.categories:
+        return _frame_as_features(inputs, known.columns, known.categories)
+    if has_text(inputs):
+        return _frame_as_features(inputs, columns_of(model) or frame_titles(inputs), ())
+    if isinstance(inputs, Features) and inputs.intake.columns and known.columns:
+        return _recoded(inputs, known.categories)
+    return inputs
+
+
+def for_training(model: object, inputs: Any) -> Any:
+    """Like `in_model_order`, but a model that knows no columns gets a table's own categories."""
+    if columns_of(model) or not has_text(inputs):
+        return in_model_order(model, inputs)
+    categories = tuple(
+        find_categories(column_of(series), named=is_declared_categorical(series))
+        for _, series in as_pandas(inputs).items()
+    )
+    titles = frame_titles(inputs)
+    if any(categories) and not _distinct_columns(inputs):
+        raise ValueError(f"The table has a title twice, among {titles!s:.300}. Rename one.")
+    return _frame_as_features(inputs, titles, categories if any(categories) else ())
+
+
+def _frame_as_features(
+    table: Any, titles: tuple[str, ...], categories: tuple[Categories, ...]
+) -> Features:
+    frame = as_pandas(table)
+    values = np.empty(frame.shape, jax.dtypes.canonicalize_dtype(float))
+    for position, (_, series) in enumerate(frame.items()):
+        if categories and categories[position]:
+            values[:, position] = codes_of(column_of(series), categories[position])
+        else:
+            values[:, position] = numbers_of(series)
+    features = values.view(Features)
+    features.intake = Intake(columns=titles, categories=categories)
+    return features
+
+
+def _recoded(table: Features, wanted: tuple[Categories, ...]) -> Features:
+    """A table that was read by itself numbers its categories in its own way."""
+    intake = table.intake
+    if intake.categories == wanted:
+        return table
+    none = ((),) * len(intake.columns)
+    values = np.array(table, ndmin=2)
+    for position, title in enumerate(intake.columns):
+        own = (intake.categories or none)[position]
+        known = (wanted or none)[position]
+        if bool(own) != bool(known):
+            raise ValueError(
+                f"The column {title!r} was read as {'categories' if own else 'numbers'}, but the "
+                f"model takes {'categories' if known else 'numbers'} there. Read the table with "
+                "`like=model`."
+            )
+        if own:
+            texts = np.array(own, object)[values[:, position].astype(int)]
+            values[:, position] = codes_of(TableColumn(title, texts, place_in_frame), known)
+    recoded = values.reshape(table.shape).view(Features)
+    recoded.intake = dataclasses.replace(intake, categories=wanted)
+    return recoded
+
+
+def _matched_by_name(model: object, inputs: Any) -> Any:
     wanted = columns_of(model)
     given = columns_of(inputs)
     if wanted and is_loader(inputs):  # Its batches may be tables.
@@ -205,17 +305,22 @@ def _row_in_model_order(model: object, row: Any) -> Any:
     if isinstance(row, Features):
         return in_model_order(model, row)
     is_series = hasattr(row, "iloc") and row.ndim == 1
-    if not is_series or tuple(map(str, row.index)) == columns_of(model):
+    if not is_series:
         return row
     # A row that has a cell of text holds its numbers as objects too.
-    return in_model_order(model, row.to_frame().T).iloc[0].infer_objects()
+    return np.asarray(in_model_order(model, row.to_frame().T))[0]
 
 
 def _take_columns(table: Any, positions: list[int], titles: tuple[str, ...]) -> Any:
     """The same kind of table, since a column that is left out may hold text."""
     if isinstance(table, Features):
         chosen = table[..., positions]
-        chosen.intake = dataclasses.replace(table.intake, columns=titles)
+        categories = table.intake.categories
+        if categories:
+            categories = tuple(categories[position] for position in positions)
+        chosen.intake = dataclasses.replace(
+            table.intake, columns=titles, categories=categories if any(categories) else ()
+        )
         return chosen
     if hasattr(table, "iloc"):
         return table.iloc[:, positions]
@@ -232,7 +337,9 @@ def knowing_columns(model: Module, inputs: object) -> Module:
         return model
     copy: Any = nnx.clone(model)
     # A range that the model knows is that of all entries, and none of a column.
-    copy.intake = dataclasses.replace(intake, columns=columns, low=(), high=())
+    copy.intake = dataclasses.replace(
+        intake.without_columns(), columns=columns, categories=intake_of(inputs).categories
+    )
     return copy
 
 
@@ -246,6 +353,11 @@ def check_same_columns(models: Sequence[object], who: str) -> None:
                 f"{columns!s:.200}. Train them on one order. If only the titles differ, set "
                 "`intake = None` on one of them."
             )
+    if len({intake_of(model).categories for model in models if columns_of(model)}) > 1:
+        raise ValueError(
+            f"{who} get the same rows, but have different codes for the categories. Train them on "
+            "one table, or read the second's with `like=` the first."
+        )
 
 
 def _distinct_columns(inputs: object) -> tuple[str, ...]:
@@ -282,7 +394,15 @@ def measured(inputs: Any) -> Intake:
     axis = 0 if intake.columns else None
     low = np.ravel(np.nanmin(array, axis)).tolist()
     high = np.ravel(np.nanmax(array, axis)).tolist()
-    return dataclasses.replace(intake, low=tuple(low), high=tuple(high))
+    spread = spread_of(array, intake).tolist() if intake.columns else []
+    return dataclasses.replace(intake, low=tuple(low), high=tuple(high), spread=tuple(spread))
+
+
+def spread_of(table: np.ndarray, intake: Intake) -> np.ndarray:
+    """The standard deviation of each column. It is exactly 0 for a constant or categorical one."""
+    table = np.asarray(table)
+    varies = np.nanmin(table, 0) < np.nanmax(table, 0)
+    return np.where(varies & ~intake.is_categorical, np.nanstd(table, 0, dtype=float), 0)
 
 
 def off_scale(pixels: jax.Array | np.ndarray) -> str | None:
@@ -394,6 +514,8 @@ def _check_scale(wanted: Intake, sample: np.ndarray) -> None:
         return
     if wanted.columns and sample.shape[1:] == (len(wanted.low),):
         _check_column_units(wanted, sample)
+    if wanted.categories:  # Codes have no scale, and each other column has been judged by itself.
+        return
 
     least = min(wanted.low)
     most = max(wanted.high)
@@ -415,7 +537,7 @@ def _check_scale(wanted: Intake, sample: np.ndarray) -> None:
 def _check_column_units(wanted: Intake, sample: np.ndarray) -> None:
     """Refuses a column most of whose values are a whole range away from the model's range."""
     ranges = zip(wanted.columns, wanted.low, wanted.high, sample.T, strict=True)
-    for title, low, high, values in ranges:
+    for title, low, high, values in itertools.compress(ranges, ~wanted.is_categorical):
         width = high - low if high > low else math.inf
         outside = (values < low - width) | (values > high + width)
         if outside.sum() > max(len(values) / 2, 1):

@@ -33,6 +33,7 @@ class Sheet:
         titles: The header's cell for each column, which may be empty. None if there is no header.
         cells: Strings without spaces at their ends, shaped `[rows, columns]`.
         lines: The line of the file on which each row starts, counted from 1.
+        lengths: The cells that each row's first line has at most, by its separators.
         width: The number of columns that a row may fill. `cells` has more if one overflows.
         notes: What the user must be told of the lines that are left out.
     """
@@ -42,6 +43,7 @@ class Sheet:
     titles: list[str] | None
     cells: np.ndarray
     lines: np.ndarray
+    lengths: np.ndarray
     width: int
     notes: tuple[str, ...] = ()
 
@@ -58,6 +60,7 @@ class Sheet:
             self,
             cells=self.cells[~unwanted],
             lines=self.lines[~unwanted],
+            lengths=self.lengths[~unwanted],
             notes=(*self.notes, note),
         )
 
@@ -86,7 +89,8 @@ def read_sheet(text: str, path: PathLike, hints: Hints) -> Sheet:
     commented = _remove_comment_marks(lines)
     separator = find_separator(lines[:TOP_ROWS], hints.is_value)
     cells, numbers, spans = _parse(lines, separator, path)
-    sheet = Sheet(path, separator, None, cells, numbers, cells.shape[1])
+    lengths = np.array([_most_cells(lines[number - 1], separator) for number in numbers], int)
+    sheet = Sheet(path, separator, None, cells, numbers, lengths, cells.shape[1])
     if not len(cells):
         return sheet
 
@@ -97,7 +101,7 @@ def read_sheet(text: str, path: PathLike, hints: Hints) -> Sheet:
     above = np.arange(len(cells)) < start
     sheet = sheet.without(above, "a heading above the table")
     if header is None:
-        return dataclasses.replace(sheet, width=_width_without_header(sheet, lines, top.extent))
+        return dataclasses.replace(sheet, width=_width_without_header(sheet, top.extent))
     return _with_header(sheet, lines)
 
 
@@ -122,6 +126,11 @@ def _remove_comment_marks(lines: list[str]) -> set[int]:
     return commented
 
 
+def _most_cells(line: str, separator: str) -> int:
+    """There are fewer if a quoted cell holds a separator."""
+    return len(line.split()) if separator == " " else line.count(separator) + 1
+
+
 class _Parsed(NamedTuple):
     """The rows that are not blank.
 
@@ -138,12 +147,9 @@ class _Parsed(NamedTuple):
 def _parse(lines: list[str], separator: str, path: PathLike) -> _Parsed:
     import pandas as pd  # It takes a while to load.
 
-    if separator == " ":
-        most_cells = max(len(line.split()) for line in lines) + 1
-    else:
-        most_cells = max(line.count(separator) for line in lines) + 1
+    most_cells = max(_most_cells(line, separator) for line in lines)
     # pandas takes the number of columns from the first row, so that row is one of our own.
-    text = "\n".join([separator.join("x" * (most_cells + 1)), *lines])
+    text = "\n".join([separator.join("x" * (most_cells + 2)), *lines])
     try:
         frame = pd.read_csv(
             io.StringIO(text),
@@ -194,7 +200,9 @@ def _with_header(sheet: Sheet, lines: list[str]) -> Sheet:
     """Makes the first row the header."""
     header = sheet.cells[0]
     header_line = lines[sheet.lines[0] - 1]
-    sheet = dataclasses.replace(sheet, cells=sheet.cells[1:], lines=sheet.lines[1:])
+    sheet = dataclasses.replace(
+        sheet, cells=sheet.cells[1:], lines=sheet.lines[1:], lengths=sheet.lengths[1:]
+    )
     repeats = sheet.cells[:, 0] == header[0]
     repeats[repeats] = (sheet.cells[repeats] == header).all(axis=1)
     sheet = sheet.without(repeats, "a repeat of the header")
@@ -218,9 +226,8 @@ def _has_row_names(sheet: Sheet, lines: list[str], num_titles: int) -> bool:
     return sheet.separator != "," and counts_up(names)
 
 
-def _width_without_header(sheet: Sheet, lines: list[str], usual_extent: int) -> int:
+def _width_without_header(sheet: Sheet, usual_extent: int) -> int:
     """The usual row's, or more if every line has separators for further cells."""
     if sheet.separator == " ":
         return usual_extent
-    fewest = min((lines[line - 1].count(sheet.separator) for line in sheet.lines), default=0)
-    return max(usual_extent, fewest + 1)
+    return max(usual_extent, int(min(sheet.lengths, default=1)))

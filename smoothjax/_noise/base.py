@@ -264,8 +264,16 @@ class Noise(Pytree, abc.ABC):
 
     def __repr__(self: Any) -> str:
         fields = [field.name for field in dataclasses.fields(self) if field.init]
-        values = ", ".join(f"{name}={getattr(self, name)!s}" for name in fields)
+        values = ", ".join(f"{name}={_shown(getattr(self, name))}" for name in fields)
         return f"{type(self).__name__}({values})"
+
+
+def _shown(value: object) -> str:
+    """NumPy would pad the sigmas of a table to one width, and give each of them an exponent."""
+    if isinstance(value, np.ndarray) and value.dtype.kind == "f":
+        short = {"float_kind": "{:g}".format}
+        return np.array2string(value, 10**6, separator=", ", formatter=short)  # type: ignore[arg-type]
+    return str(value)
 
 
 def check_noise(noise: object) -> None:

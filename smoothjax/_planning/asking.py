@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from smoothjax._data.intake import admitted
+from smoothjax._data.suiting import check_suited
 from smoothjax._devices.hosts import check_same_everywhere
 from smoothjax._display import progress_bar
 from smoothjax._noise.base import Noise, check_noise
@@ -39,7 +40,9 @@ def ask(
     on_slice: Callable[[float], None] = lambda _: None,
 ) -> Answer:
     """Answers a question. `on_slice` gets the share of the work that is done, and may raise."""
-    batch = make_batch(key, admitted(model, inputs), context, noise, share_noise)
+    inputs = admitted(model, inputs)
+    batch = make_batch(key, inputs, context, noise, share_noise)
+    check_suited(model, inputs, noise, context)
     job = make_job(
         question, model, batch, noise, batch_size=batch_size, share_noise=share_noise, mesh=mesh
     )

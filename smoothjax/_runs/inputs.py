@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from smoothjax._data.intake import columns_of, in_model_order, intake_of
 from smoothjax._data.labelled import DataLike, Readable
 from smoothjax._data.opening import choose_examples
+from smoothjax._data.suiting import check_suited
 from smoothjax._devices.hosts import digest, to_numpy
 from smoothjax._noise.base import Noise, check_noise
 from smoothjax._planning.steps import check_accepted
@@ -60,6 +61,7 @@ class Data:
         """From the arguments of `certify_dataset`."""
         check_noise(noise)
         inputs = in_model_order(model, inputs)
+        check_suited(model, inputs, noise, context)
         examples, chosen = choose_examples(
             inputs,
             labels,

@@ -17,9 +17,10 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 from tqdm import tqdm
 
-from smoothjax._data.intake import check_same_columns, in_model_order, knowing_columns
+from smoothjax._data.intake import check_same_columns, for_training, knowing_columns
 from smoothjax._data.labelled import DataLike, Minibatch
 from smoothjax._data.loaders import is_loader, refuse_beside_loader
+from smoothjax._data.suiting import check_suited
 from smoothjax._devices.hosts import (
     broadcast,
     check_same_everywhere,
@@ -155,7 +156,8 @@ def fit(
     )
     with jax.set_mesh(None):
         seed = to_numpy(one_seed(key))
-    inputs = in_model_order(model, inputs)
+    inputs = for_training(model, inputs)
+    check_suited(model, inputs, recipe.noise, context)
     model = knowing_columns(model, inputs)
     check_same_columns([model, recipe.teacher], "The model and its teacher")
     layout = Layout.around(nnx.state(model), mesh)

@@ -21,6 +21,7 @@ from smoothjax._bounds.binomial import lower_score
 from smoothjax._data.intake import in_model_order
 from smoothjax._data.labelled import DataLike, scaled
 from smoothjax._data.loaders import is_loader
+from smoothjax._data.suiting import check_suited
 from smoothjax._devices.hosts import to_numpy
 from smoothjax._devices.layout import Layout
 from smoothjax._estimates.estimating import estimate
@@ -70,6 +71,7 @@ class HeldOut:
         inputs, *others = data if isinstance(data, tuple) else (data, None)
         with _blamed():
             inputs = in_model_order(model, inputs)
+            check_suited(model, inputs, recipe.noise, others[1] if len(others) > 1 else None)
             self._data = training_examples(inputs, *others, integers=self._integers)
         if not len(self._data):
             raise ValueError("`validation` holds no inputs.")

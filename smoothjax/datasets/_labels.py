@@ -67,7 +67,7 @@ def label_subfolders(
 
 
 def label_cells(
-    cells: Mapping[str, str], classes: ClassesLike | None, stored: Classes | None, source: Path
+    cells: Mapping[str, str], classes: ClassesLike | None, stored: Classes | None, source: object
 ) -> Labelling:
     """Labels the cells of a column, which are keyed by their places, such as `line 7`.
 
@@ -168,7 +168,7 @@ def _check_sorting(folder: Path, files: Mapping[str, Sequence[Path]]) -> None:
         )
 
 
-def _check_spellings(names: Sequence[str], source: Path) -> None:
+def _check_spellings(names: Sequence[str], source: object) -> None:
     """Refuses two names that may be one class. ImageNet's IDs tell its two cranes apart."""
     spellings: dict[tuple[str, str], str] = {}
     for name in names:
@@ -181,7 +181,10 @@ def _check_spellings(names: Sequence[str], source: Path) -> None:
 
 
 def _check_cells(
-    cells: Mapping[str, str], numbers: Mapping[str, int | None], known: Classes | None, source: Path
+    cells: Mapping[str, str],
+    numbers: Mapping[str, int | None],
+    known: Classes | None,
+    source: object,
 ) -> None:
     """Refuses what is no class: a gap, a measurement, a row of totals, or a word among numbers."""
     words = [name for name, number in numbers.items() if number is None]

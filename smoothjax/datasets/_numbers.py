@@ -1,4 +1,4 @@
-"""From the cells of a table's features to float32, or to an error that names the cell.
+"""From the cells of numeric columns to float32, or to an error that names the cell.
 
 One decimal mark holds for the whole table. Columns that a Parquet file stores as numbers skip the
 parsing, and all are then checked for gaps and for what float32 would lose.
@@ -7,22 +7,14 @@ parsing, and all are then checked for gaps and for what float32 would lose.
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
-from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
+
+from smoothjax._data.categories import LEAVE_IT_OUT, NAME_IT, TableColumn
 
 _OTHER_MARK = {".": ",", ",": "."}
 _TRUTHS = {"true": "1", "false": "0"}
 _JUDGED_ROWS = 10_000  # Among many more, some values of any column would be float32's neighbours.
-_LEAVE_OUT = "leave the column out with `ignore=` or `--ignore`"
-
-
-class Feature(NamedTuple):
-    """A column. Its cells are numbers, or strings in an array of objects."""
-
-    title: str
-    cells: np.ndarray
 
 
 def _in_thousands(mark: str) -> str:
@@ -40,10 +32,10 @@ _ENDS_IN_DECIMALS = {mark: re.compile(rf"[+-]?[\d.,]*\{mark}\d+(?:[eE][+-]?\d+)?
 
 
 def to_floats(
-    features: Sequence[Feature],
+    features: Sequence[TableColumn],
     places: Sequence[str],
     decimal: str | None,
-    file: Path,
+    file: object,
     *,
     dots_may_group: bool,
 ) -> np.ndarray:
@@ -64,15 +56,16 @@ def to_floats(
             cell = str(feature.cells[damaged[0]])
             problem = f"holds {cell!r:.60}" if cell else "is empty"
             raise ValueError(
-                f"{file}, {places[damaged[0]]}: the column {feature.title!r} {problem}, but every "
-                f"feature must be a finite number, with {decimal!r} as its decimal mark. Correct "
-                f"the cell, or {_LEAVE_OUT}."
+                f"{file}, {places[damaged[0]]}: the column {feature.title!r} {problem}, but a "
+                f"numeric feature must be a finite number, with {decimal!r} as its decimal mark. "
+                f"Correct the cell, remove the row, or {LEAVE_IT_OUT}. If a new model is to take "
+                f"its cells for categories, {NAME_IT}."
             )
         if _is_blurred(exact[:_JUDGED_ROWS]):
             raise ValueError(
                 f"The column {feature.title!r} of {file} has values, such as {exact[0]:.15g}, "
                 "that differ only in digits which float32 does not hold. Subtract a common "
-                f"offset from them, or {_LEAVE_OUT}."
+                f"offset from them, or {LEAVE_IT_OUT}. If they are codes, {NAME_IT}."
             )
         values[:, position] = rounded
     return values
@@ -113,7 +106,7 @@ def _tidy(cell: str) -> str:
 
 
 def _decimal_mark(
-    features: Sequence[Feature], places: Sequence[str], file: Path, dots_may_group: bool
+    features: Sequence[TableColumn], places: Sequence[str], file: object, dots_may_group: bool
 ) -> str:
     """The mark that some number shows to be the decimal one. `1,234` and `1.234` do not."""
     texts = [feature for feature in features if feature.cells.dtype == object]

@@ -1,7 +1,8 @@
-"""A CSV or Parquet table, with a row for each input and a column of labels.
+"""A CSV file, a Parquet file or a DataFrame, with a row for each input and a column of labels.
 
-Either kind of file is first brought to one form, `_Columns`. The label and the features are then
+Each kind of table is first brought to one form, `_Columns`. The label and the features are then
 chosen by title or by number. A column that may only name the rows is never a feature by default.
+Last, each feature becomes numbers or the codes of categories.
 """
 
 import dataclasses
@@ -12,14 +13,25 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
+from smoothjax._data.categories import (
+    NAME_IT,
+    Categories,
+    TableColumn,
+    codes_of,
+    find_categories,
+    is_gap,
+)
 from smoothjax._data.classes import Classes, ClassesLike, some_names, whole_number
-from smoothjax._data.intake import Features, Intake, intake_like
+from smoothjax._data.frames import as_pandas, is_declared_categorical, stored_cells
+from smoothjax._data.intake import Features, Intake, intake_like, spread_of
 from smoothjax._data.titles import (
     ColumnKey,
     are_numbered,
     column_number,
     find_column,
+    frame_titles,
     numbered_title,
+    places_of,
     plain_title,
     unknown_title,
 )
@@ -27,9 +39,9 @@ from smoothjax._files.atomic import PathLike
 from smoothjax._files.headers import HEADER_ADVICE, Hints
 from smoothjax._files.numbers_as_titles import counts_up
 from smoothjax._files.sheets import read_sheet
-from smoothjax._validation import import_extra
+from smoothjax._validation import import_extra, warn
 from smoothjax.datasets._labels import LABEL_OPTION, is_summary, label_cells
-from smoothjax.datasets._numbers import Feature, to_floats
+from smoothjax.datasets._numbers import to_floats
 from smoothjax.datasets._text import text_of
 
 if TYPE_CHECKING:
@@ -47,6 +59,8 @@ _LONG_COUNT = 10  # From so many rows, it is no accident that a titled column co
 _MOST = 0.9  # The share of a column that must look like an index.
 _COLUMNS_OPTION = "`columns=` or `--columns`"
 _IGNORE_OPTION = "`ignore=` or `--ignore`"
+_CATEGORICAL_OPTION = "`categorical=` or `--categorical`"
+_TITLES_OPTION = "`titles=` or `--titles`"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -54,18 +68,30 @@ class TableFile:
     """What `read_table` returns. It unpacks to `(inputs, labels)`.
 
     Attributes:
-        inputs: Float32, shaped `[rows, columns]`, in the table's own units.
+        inputs: Float32, shaped `[rows, columns]`, in the table's own units. A categorical
+            column holds codes: 0 for its first category, 1 for the next, and so on.
         labels: The class of each row.
         classes: The names in the order of their labels, the map that was given, or None if the
             table holds the labels as numbers.
         columns: The title of each column of `inputs`. Without a header, the file's third column is
             called `column 3`.
+        categories: By the title of each categorical column, its categories in order.
     """
 
     inputs: Features
     labels: np.ndarray
     classes: Classes | None
     columns: tuple[str, ...]
+    categories: dict[str, tuple[str, ...]]
+
+    @property
+    def spread(self) -> np.ndarray:
+        """The standard deviation of each column, and 0 for a categorical one.
+
+        So `sj.Gaussian(0.1 * table.spread)` gives each numeric column a tenth of its own spread as
+        sigma, and keeps the others clean. Make the noise once, from the training table.
+        """
+        return spread_of(self.inputs, self.inputs.intake)
 
     def __iter__(self) -> Iterator[np.ndarray]:
         return iter((self.inputs, self.labels))
@@ -79,15 +105,18 @@ class _Columns:
     """The columns of a file, in its order.
 
     Attributes:
+        file: Its path, or what an error calls a DataFrame.
         titles: A column that has none in the file is called by its number.
         cells: For each column, strings in an array of objects, or what Parquet stores.
         places: Where each row is in the file, such as `line 7`.
         skipped: The positions of empty columns, and of an index that is clearly no feature.
         doubtful: The positions of those that may be an index or a feature.
         has_header: Whether it surely has one. Words with spaces between may be a mere heading.
+        declared: The positions of those that a DataFrame or Parquet stores as categories.
+        lengths: For text, the most cells that each row's line can hold.
     """
 
-    file: Path
+    file: Path | str
     titles: list[str]
     cells: list[np.ndarray]
     places: list[str]
@@ -95,53 +124,74 @@ class _Columns:
     doubtful: set[int]
     has_header: bool = True
     dots_may_group: bool = False
+    declared: frozenset[int] = frozenset()
+    lengths: np.ndarray | None = None
+
+    def column(self, position: int) -> TableColumn:
+        return TableColumn(
+            self.titles[position],
+            self.cells[position],
+            lambda row: f"{self.file}, {self.places[row]}",
+        )
 
     def find(self, key: ColumnKey, option: str) -> int:
         return find_column(key, self.titles, self.file, option)
 
 
 def read_table(
-    path: PathLike,
+    path: "PathLike | pd.DataFrame",
     *,
     label_column: str | int | None = None,
     columns: Sequence[str | int] | None = None,
     ignore: Sequence[str | int] = (),
+    categorical: Sequence[str | int] = (),
     classes: ClassesLike | None = None,
     decimal: Literal[".", ","] | None = None,
     header: bool | None = None,
+    titles: Sequence[str] | None = None,
     like: object = None,
 ) -> TableFile:
-    """Reads a CSV or Parquet table whose other columns are numbers. Nothing is scaled.
+    """Reads features and labels from a CSV or Parquet file, or a DataFrame. Nothing is scaled.
 
     A column is named by its title, or by its number from 1, which also serves without a header.
-    A missing value, a cell that is no number and a column that looks like an ID are refused, with
-    their place. An index without a title, as pandas and R write it, is left out. So is a heading
-    above the table, with a warning.
+    A column of words is *categorical*: each cell becomes the number of its category, and must get
+    no noise. A gap there, such as `?`, is a category of its own, with a warning.
+
+    These are refused, with their place: a gap or a word among numbers, a category that the model
+    of `like` has not seen, and a column that looks like an ID. An index without a title, as pandas
+    and R write it, is left out. So is a heading above the table, with a warning.
 
     Args:
-        path: The file. One that ends in `.parquet` or `.pq` needs the `parquet` extra. Any other is
-            text, with commas, semicolons, tabs, bars or spaces between its cells.
+        path: The file, or a DataFrame. A file that ends in `.parquet` or `.pq` needs the `parquet`
+            extra. Any other is text, with commas, semicolons, tabs, bars or spaces between cells.
         label_column: The labels, unless their title is `label` or `target`. Whole numbers from
             0 up are the labels themselves. Names get theirs from `classes`, or are sorted as text.
         columns: The features, in the model's order. By default, all the other columns.
         ignore: Columns to leave out instead.
+        categorical: Further categorical columns, such as those of numeric codes. One that pandas
+            stores with the type `category` needs no mention.
         classes: As for `image_folder`.
         decimal: The decimal mark, for a table that does not show whether `1,234` is near 1.
         header: Whether the first row holds titles, for a table that does not show it.
-        like: A checkpoint, or its model. It supplies the columns and the classes of the table that
-            it was trained on, so that their order in this file does not matter.
+        titles: A title for each column of a file without a header, in the file's order.
+        like: A checkpoint, its model, or an earlier table. It supplies the columns, categories and
+            classes of the table that it was trained on, so that their order in this file does not
+            matter. It also supplies the `titles` that were given then.
     """
     if decimal not in (None, ".", ","):
         raise ValueError(f"`decimal` must be '.' or ',', not {decimal!r}.")
-    if isinstance(columns, str | int) or isinstance(ignore, str | int):
-        raise TypeError("`columns` and `ignore` must be lists, even of one title or number.")
-    file = Path(path).expanduser()
-    stored = intake_like(like)
+    if any(isinstance(keys, str | int) for keys in (columns, ignore, categorical, titles)):
+        raise TypeError(
+            "`columns`, `ignore`, `categorical` and `titles` must be lists, even of one column."
+        )
+    stored = like.inputs.intake if isinstance(like, TableFile) else intake_like(like)
     if label_column is None:
         label_column = stored.label_column
     asked = [] if columns is None else list(columns)
 
-    table = _read_columns(file, label_column, header)
+    untitled = _open(path, label_column, header)
+    table = _with_titles(untitled, titles, stored.titles)
+    file = table.file
     label = _find_label(table, label_column)
     left_out = {label, *(table.find(key, _IGNORE_OPTION) for key in ignore)}
     if asked or stored.columns:
@@ -159,38 +209,150 @@ def read_table(
     )
     if header is None and not table.has_header and classes is None and stored.classes is None:
         _check_first_is_class(table, names[0], labelling.labels)
-    _check_no_totals(table, {label, *chosen})
 
-    features = [_as_feature(table, position) for position in chosen]
-    values = to_floats(features, table.places, decimal, file, dots_may_group=table.dots_may_group)
-    titles = tuple(feature.title for feature in features)
-    inputs = values.view(Features)
+    named = {table.find(key, _CATEGORICAL_OPTION) for key in categorical}
+    if named - set(chosen):
+        unused = [table.titles[position] for position in sorted(named - set(chosen))]
+        raise ValueError(f"{some_names(unused)} is in {_CATEGORICAL_OPTION}, but is no feature.")
+    known = _known_categories(table, chosen, stored)
+    # A row of totals has its name in a column of words, where it would pass for a new category.
+    _check_no_totals(table, {label, *named, *known})
+    categories = {
+        position: _categories_at(table, position, known.get(position), named) for position in chosen
+    }
+
+    feature_titles = tuple(table.titles[position] for position in chosen)
+    of_each = tuple(categories[position] for position in chosen)
+    inputs = _values(table, chosen, of_each, decimal).view(Features)
     inputs.intake = Intake(
         classes=labelling.classes,
         guessed=labelling.guessed,
-        columns=titles,
+        columns=feature_titles,
+        categories=of_each if any(of_each) else (),
         label_column=table.titles[label],
+        titles=stored.titles if table is untitled else tuple(table.titles),
     )
+    _warn_of_gaps(table, {at: found for at, found in categories.items() if at not in known})
     return TableFile(
-        inputs=inputs, labels=labelling.labels, classes=labelling.classes, columns=titles
+        inputs=inputs,
+        labels=labelling.labels,
+        classes=labelling.classes,
+        columns=feature_titles,
+        categories={table.titles[at]: found for at, found in categories.items() if found},
     )
 
 
 def read_row_names(
-    file: Path, column: ColumnKey | None, *, label_column: ColumnKey | None, header: bool | None
+    file: Path,
+    column: ColumnKey | None,
+    *,
+    label_column: ColumnKey | None,
+    header: bool | None,
+    titles: tuple[str, ...],
 ) -> list[str]:
     """A name for each row of `read_table`: its cell in a column, or else its place in the file."""
-    table = _read_columns(file, label_column, header)
+    table = _with_titles(_open(file, label_column, header), None, titles)
     if column is None:
         return table.places
     cells = _as_text(table.cells[table.find(column, "`--name-column`")])
     return [cell or place for cell, place in zip(cells, table.places, strict=True)]
 
 
-def _read_columns(file: Path, label_column: ColumnKey | None, header: bool | None) -> _Columns:
+def _open(
+    path: "PathLike | pd.DataFrame", label_column: ColumnKey | None, header: bool | None
+) -> _Columns:
+    if frame_titles(path):
+        return _read_frame(as_pandas(path), "The table")
+    file = Path(path).expanduser()
     if file.suffix.lower() in _PARQUET:
         return _read_parquet(file)
     return _read_csv(file, label_column, header)
+
+
+def _with_titles(
+    table: _Columns, given: Sequence[str] | None, remembered: tuple[str, ...]
+) -> _Columns:
+    """Names the columns of a file without a header, as the user does now or did for the model."""
+    is_untitled = are_numbered(table.titles)
+    if given is None and not (remembered and is_untitled):
+        return table
+    if not is_untitled:
+        raise ValueError(
+            f"{table.file} has a header, with {some_names(table.titles)}. Leave out "
+            f"{_TITLES_OPTION}, or if that row is data, pass `header=False` or `--no-header`."
+        )
+    titles = list(remembered if given is None else map(str, given))
+    if len(titles) != len(table.titles) or not all(titles):
+        whose = "The model was trained with" if given is None else "There are"
+        raise ValueError(
+            f"{table.file} has {len(table.titles)} columns and no header. {whose} "
+            f"{sum(map(bool, titles))} titles. Give one for each column, with the labels' too, in "
+            f"{_TITLES_OPTION}."
+        )
+    return dataclasses.replace(table, titles=titles)
+
+
+def _known_categories(table: _Columns, chosen: list[int], stored: Intake) -> dict[int, Categories]:
+    """What a model knows of the chosen columns: by their titles, or else by their order."""
+    of_each = stored.categories or ((),) * len(stored.columns)
+    places = [places_of(table.titles[position], stored.columns) for position in chosen]
+    if len(chosen) == len(of_each) and not all(places):
+        return dict(zip(chosen, of_each, strict=True))
+    pairs = zip(chosen, places, strict=True)
+    return {position: of_each[found[0]] for position, found in pairs if found}
+
+
+def _categories_at(
+    table: _Columns, position: int, known: Categories | None, named: set[int]
+) -> Categories:
+    """Those of one column. What a model has `known` of it holds, even that it is numeric."""
+    column = table.column(position)
+    if known is None:
+        categories = find_categories(column, named=position in named | table.declared)
+    elif position in named and not known:
+        raise ValueError(
+            f"The model takes {column.title!r} as numbers. Remove it from {_CATEGORICAL_OPTION}."
+        )
+    else:
+        categories = known
+    if "" in categories and table.lengths is not None:
+        cut_short = np.flatnonzero((table.lengths <= position) & (column.cells == ""))
+        if len(cut_short):
+            raise ValueError(
+                f"{column.place(cut_short[0])}: the row ends before the column {column.title!r}, "
+                "so its cells may be in the wrong columns. Complete the row, or remove it."
+            )
+    return categories
+
+
+def _values(
+    table: _Columns, chosen: list[int], categories: Sequence[Categories], decimal: str | None
+) -> np.ndarray:
+    """The features in float32, as numbers or as codes."""
+    columns = [table.column(position) for position in chosen]
+    values = np.empty((len(table.places), len(columns)), np.float32)
+    numeric = [place for place, found in enumerate(categories) if not found]
+    values[:, numeric] = to_floats(
+        [columns[place] for place in numeric],
+        table.places,
+        decimal,
+        table.file,
+        dots_may_group=table.dots_may_group,
+    )
+    for place, found in enumerate(categories):
+        if found:
+            values[:, place] = codes_of(columns[place], found)
+    return values
+
+
+def _warn_of_gaps(table: _Columns, categories: dict[int, Categories]) -> None:
+    gaps = [
+        f"{text!r} in {table.titles[position]!r}"
+        for position, found in categories.items()
+        for text in filter(is_gap, found)
+    ]
+    if gaps:
+        warn(f"{table.file}: each gap is kept as a category of its own: {', '.join(gaps):.300}.")
 
 
 def _read_csv(file: Path, label_column: ColumnKey | None, header: bool | None) -> _Columns:
@@ -222,6 +384,7 @@ def _read_csv(file: Path, label_column: ColumnKey | None, header: bool | None) -
         doubtful=doubtful,
         has_header=sheet.titles is not None and not may_be_sentence,
         dots_may_group=sheet.separator in ";\t",
+        lengths=sheet.lengths,
     )
 
 
@@ -230,7 +393,6 @@ def _has_fractions(cells: np.ndarray) -> bool:
 
 
 def _read_parquet(file: Path) -> _Columns:
-    """A named index comes after the columns. It may be the labels, a feature or neither."""
     import pandas as pd
 
     arrow = import_extra("pyarrow", "parquet")
@@ -238,8 +400,13 @@ def _read_parquet(file: Path) -> _Columns:
         frame = pd.read_parquet(file, engine="pyarrow")
     except (arrow.ArrowException, ValueError) as error:
         raise ValueError(f"{file} cannot be read as Parquet: {error}") from error
+    return _read_frame(frame, file)
+
+
+def _read_frame(frame: "pd.DataFrame", file: Path | str) -> _Columns:
+    """A named index comes after the columns. It may be the labels, a feature or neither."""
     titles = list(map(str, frame.columns))
-    cells = [_stored_cells(column) for _, column in frame.items()]
+    stored = [series for _, series in frame.items()]
     skipped: set[int] = set()
     doubtful: set[int] = set()
     for level, name in enumerate(frame.index.names):
@@ -247,28 +414,23 @@ def _read_parquet(file: Path) -> _Columns:
             continue
         (skipped if _is_titled_as_row_names(str(name)) else doubtful).add(len(titles))
         titles.append(str(name))
-        cells.append(_stored_cells(frame.index.get_level_values(level).to_series()))
+        stored.append(frame.index.get_level_values(level).to_series())
     places = [f"row {number}" for number in range(1, len(frame) + 1)]
     return _Columns(
-        file=file, titles=titles, cells=cells, places=places, skipped=skipped, doubtful=doubtful
+        file=file,
+        titles=titles,
+        cells=list(map(stored_cells, stored)),
+        places=places,
+        skipped=skipped,
+        doubtful=doubtful,
+        declared=frozenset(
+            at for at, series in enumerate(stored) if is_declared_categorical(series)
+        ),
     )
-
-
-def _stored_cells(column: "pd.Series") -> np.ndarray:
-    """Numbers stay so, and all else becomes text. A duration must not pass for its nanoseconds."""
-    if column.dtype.kind in "iufb" and not column.hasnans:
-        return np.asarray(column.tolist())
-    gaps = column.isna().tolist()
-    cells = ["" if gap else str(cell).strip() for cell, gap in zip(column, gaps, strict=True)]
-    return np.array(cells, object)
 
 
 def _as_text(cells: np.ndarray) -> list[str]:
     return list(map(str, cells.tolist()))
-
-
-def _as_feature(table: _Columns, position: int) -> Feature:
-    return Feature(table.titles[position], table.cells[position])
 
 
 def _find_label(table: _Columns, key: ColumnKey | None) -> int:
@@ -365,14 +527,14 @@ def _check_first_is_class(table: _Columns, name: str, labels: np.ndarray) -> Non
         )
 
 
-def _check_no_totals(table: _Columns, used: set[int]) -> None:
-    """Refuses a last row that is called a summary in a column which is otherwise not read."""
+def _check_no_totals(table: _Columns, vouched: set[int]) -> None:
+    """Refuses a last row that is called a summary, outside the columns that are `vouched` for."""
     for position, cells in enumerate(table.cells):
         last = str(cells[-1])
-        if position in used or not is_summary(last):
+        if position in vouched or not is_summary(last):
             continue
         if _as_text(cells).count(last) == 1:
             raise ValueError(
                 f"{table.file}, {table.places[-1]}: {last!r} looks like the name of a summary. "
-                "Remove the row, or rename it if it is an input."
+                f"Remove the row. If it is an input, rename it, or {NAME_IT}."
             )

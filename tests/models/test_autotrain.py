@@ -135,13 +135,6 @@ def test_a_column_too_large_for_the_noise_is_named_before_training(fit):
     assert fit.called
 
 
-def test_context_is_left_to_fit(fit):
-    table = np.float32([[0, 1], [1, 0]])
-    with pytest.raises(TypeError, match=r"takes no `context`.* train it with `fit`"):
-        sj.train(KEY, table, [0, 1], NOISE, context=table)
-    assert not fit.called
-
-
 def test_images_are_refused_if_they_are_too_large_after_pooling(fit):
     images = np.zeros((2, 32, 32, 3), np.float32)
     images[1, 4, 5, 2] = 3000  # Pooling squares of 2 by 2 can double it, to over 4,096.
