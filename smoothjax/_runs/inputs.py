@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import math
 import numbers
 from typing import Any, NamedTuple, Self
@@ -118,9 +119,14 @@ class Data:
         columns = columns_of(model) or columns_of(self.source)
         # The labels were made from the data's classes, if those are known.
         classes = intake_of(self.source).classes or intake_of(model).classes
+        if shape != (len(columns),):
+            columns = ()
+        # The categories themselves stay out of a log, since they may be private.
+        categories = intake_of(model).categories or intake_of(self.source).categories
         return {
             "shape": list(shape),
-            "columns": list(columns) if columns and shape == (len(columns),) else None,
+            "columns": list(columns) or None,
+            "categorical": list(itertools.compress(columns, categories)) or None,
             "classes": list(classes) if isinstance(classes, tuple) else classes,
         }
 

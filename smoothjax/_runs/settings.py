@@ -20,7 +20,8 @@ from smoothjax._files.formats import Format, describe_seed, differences
 from smoothjax._guards.rounding import gap
 
 STATISTICS = ("num_samples", "alpha", "bound", "stop", "top_k")  # What is done with the votes.
-FOR_READERS = ("shape", "columns", "classes", "calls_out")  # Reports use them, and no proof does.
+# Reports use them, and no proof does.
+FOR_READERS = ("shape", "columns", "categorical", "classes", "calls_out")
 # In two records of the same run. `changes` compares most of them in other ways.
 _MAY_DIFFER = ("ceiling", "operations", "precision", "logits", "behaviour", "versions")
 _STORED_IF_SET = ("top_k", "shard", *FOR_READERS)
@@ -72,6 +73,7 @@ class Settings(Options):
     shard: list | None = None
     shape: list | None = None
     columns: list | None = None
+    categorical: list | None = None
     classes: list | dict | None = None
     calls_out: bool | None = None
 
@@ -206,6 +208,7 @@ def _validity(settings: Settings) -> dict[str, bool]:
         "shard": settings.shard is None or _is_shard(settings.shard),
         "shape": settings.shape is None or _is_shape(settings.shape),
         "columns": settings.columns is None or _are_columns(settings),
+        "categorical": settings.categorical is None or _are_among_columns(settings),
         "classes": settings.classes is None or _are_classes(settings.classes),
         "behaviour": settings.behaviour == [] or _is_behaviour(settings.behaviour),
     }
@@ -235,6 +238,12 @@ def _are_columns(settings: Settings) -> bool:
     shape = settings.shape
     is_table = isinstance(shape, list) and len(shape) == 1
     return is_table and _is_array(settings.columns, tuple(shape or ()), str)
+
+
+def _are_among_columns(settings: Settings) -> bool:
+    if not isinstance(settings.categorical, list) or not isinstance(settings.columns, list):
+        return False
+    return all(title in settings.columns for title in settings.categorical)
 
 
 def _are_classes(classes: object) -> bool:

@@ -43,6 +43,7 @@ def test_the_checkpoint_remembers_all_that_the_test_file_needs(folder, tmp_path,
     np.testing.assert_allclose(run.noise.sigma, SIGMAS, rtol=1e-6)
     assert run.label.tolist() == [0, 0, 1, 1]
     assert run.settings["columns"] == ["age", "job", "income", "zone"]
+    assert run.settings["categorical"] == ["job", "zone"]
     assert "no certificate lets them change: 'job', 'zone'" in capsys.readouterr().err
 
 
