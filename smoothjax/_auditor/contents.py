@@ -129,8 +129,17 @@ class Contents:
     @property
     def typical(self) -> Input | None:
         """Half of the correct answers have at least its radius."""
-        rows = self._correct_by_radius
-        return self._input(rows[(len(rows) - 1) // 2]) if len(rows) else None
+        row = self._typical_row
+        return None if row is None else self._input(row)
+
+    @property
+    def move_of_every_value(self) -> str | None:
+        """How far all of an image's values may move at once, within the `typical` radius."""
+        row = self._typical_row
+        shape = self.run._ruler.shape
+        if row is None or not shape or self.run.norm == 0:
+            return None
+        return format_amount(self.run.radius[row] / math.prod(shape) ** (1 / self.run.norm))
 
     @property
     def abstentions(self) -> list[Input]:
@@ -195,6 +204,11 @@ class Contents:
     def _correct_by_radius(self) -> np.ndarray:
         rows = np.flatnonzero(self.run.correct)
         return rows[np.argsort(self.run.radius[rows], kind="stable")]
+
+    @property
+    def _typical_row(self) -> int | None:
+        rows = self._correct_by_radius
+        return int(rows[(len(rows) - 1) // 2]) if len(rows) else None
 
     @functools.cached_property
     def _contributions(self) -> tuple[np.ndarray, np.ndarray]:

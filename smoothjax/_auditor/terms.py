@@ -5,6 +5,7 @@ page then says what would follow either way.
 """
 
 import dataclasses
+import hashlib
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -18,6 +19,7 @@ from smoothjax._runs.tasks import task_named
 _KeptApart = Literal["ensured", "promised", "audited", "unaudited", "unknown"]
 
 _BEFORE_AUDITS = ("0.1.", "0.2.")  # These releases never ran a callback's rows again.
+_NO_WEIGHTS = hashlib.sha256().hexdigest()[:16]  # The fingerprint of nothing.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,6 +36,7 @@ class Terms:
         stop: The rule for stopping early. It is `"unknown"` if rows stopped by a lost rule.
         has_clean_features: Whether some features get no noise.
         counts_entries: Whether an l0 radius counts each channel of a pixel as a feature.
+        sees_weights: Whether the fingerprint of the weights covers any.
         rows: How each noisy copy was kept from affecting the others in its batch.
     """
 
@@ -48,6 +51,7 @@ class Terms:
     stop: str
     has_clean_features: bool
     counts_entries: bool
+    sees_weights: bool
     rows: _KeptApart
 
     @classmethod
@@ -70,6 +74,7 @@ class Terms:
             stop=run._stop_text.split()[0],
             has_clean_features=isinstance(scale, list) and bool(np.any(np.asarray(scale) == 0)),
             counts_entries=claim_of(run.task, run.noise) == "entries of any channel",
+            sees_weights=settings is not None and settings.weights != _NO_WEIGHTS,
             rows=_how_rows_were_kept_apart(settings),
         )
 
@@ -79,7 +84,9 @@ def _in_words(value: Any) -> str:
     array = np.asarray(value)
     if array.size > 4 and array.dtype.kind in "iuf":
         return f"{array.size:,} values, from {array.min():,g} to {array.max():,g}"
-    return ", ".join(map(str, array.ravel().tolist()))
+    if array.dtype.kind == "f":
+        return ", ".join(f"{entry:g}" for entry in array.flat)
+    return ", ".join(map(str, array.flat))
 
 
 def _is_checked(run: Run) -> bool:

@@ -3,6 +3,7 @@
 import dataclasses
 import html.parser
 import math
+import os
 import re
 import shutil
 from pathlib import Path
@@ -15,7 +16,7 @@ from PIL import Image
 
 import smoothjax as sj
 from smoothjax._cli import main
-from tests.helpers import FILES, KEY, exact_score
+from tests.helpers import CHROMIUM, FILES, KEY, QUIET, exact_score
 from tests.reports.helpers import make
 from tests.reports.incomes import INCOME, LABELS, TABLE, certify_incomes
 
@@ -253,3 +254,26 @@ def test_the_command_names_images_by_their_files():
     page = Page("page.html")
     assert page.tables["weakest"][1][:2] == ["dark/dusk.png", "dark"]
     assert "columns" not in page.tables
+    (move,) = re.findall(r"at once by less than ([\d.]+) each", page.text)
+    assert_just_below(move, np.median(sj.read_run("run.tsv").radius) / 4)  # The root of 16 pixels.
+    assert "tells no model from another" in page.text  # This one has no weights.
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="needs Chromium")
+def test_it_fits_a_phone_and_asks_for_nothing(run):
+    from playwright.sync_api import sync_playwright
+
+    long = "W" * 200
+    named = with_settings(run, classes=[long, HOSTILE], columns=[long, HOSTILE, long + "s"])
+    sj.auditor_page(named, "page.html", names=[long] * 8, title=long)
+    address = Path("page.html").absolute().as_uri()
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
+        tab = browser.new_page(viewport={"width": 360, "height": 700})
+        requests = []
+        tab.on("request", lambda request: requests.append(request.url))
+        tab.goto(address)
+        assert tab.evaluate("document.documentElement.scrollWidth") <= 360
+        assert tab.evaluate("document.querySelector('img').naturalWidth") > 0
+    assert [url for url in requests if not url.startswith("data:")] == [address]
