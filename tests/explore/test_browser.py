@@ -1,9 +1,7 @@
 """The explorer in JupyterLab, in headless Chromium on 127.0.0.1."""
 
 import json
-import os
 import secrets
-import shutil
 import socket
 import time
 
@@ -13,17 +11,16 @@ import pytest
 
 import smoothjax as sj
 from smoothjax._display import format_radius
+from tests.browsing import CHROMIUM, QUIET, needs_chromium
 from tests.helpers import KEY, python
 
-CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="needs Chromium"),
+    needs_chromium,
 ]
 CELL = """import numpy as np, smoothjax as sj
 saved = sj.models.pretrained("cifar10-1.0")
 sj.explore(saved.model, np.load("x.npy"), saved.noise, classes=[f"<i>{n}" for n in range(10)])"""
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 
 
 @pytest.fixture

@@ -3,7 +3,6 @@
 import dataclasses
 import html.parser
 import math
-import os
 import re
 import shutil
 from pathlib import Path
@@ -16,7 +15,8 @@ from PIL import Image
 
 import smoothjax as sj
 from smoothjax._cli import main
-from tests.helpers import CHROMIUM, FILES, KEY, QUIET, exact_score
+from tests.browsing import CHROMIUM, QUIET, needs_chromium
+from tests.helpers import FILES, KEY, exact_score
 from tests.reports.helpers import make
 from tests.reports.incomes import INCOME, LABELS, TABLE, certify_incomes
 
@@ -260,7 +260,7 @@ def test_the_command_names_images_by_their_files():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="needs Chromium")
+@needs_chromium
 def test_it_fits_a_phone_and_asks_for_nothing(run):
     from playwright.sync_api import sync_playwright
 
