@@ -45,6 +45,7 @@ _QUARTIC = np.linalg.inv(np.vander(_STENCIL)).tolist()  # From values there to c
 _NEWTON_STEPS = 4  # Each squares the error, which is under 1e-4 after three and on the safe side.
 _TAIL_DEPTH = 20  # The integral stops where the density has fallen by a further exp(-20).
 _ENERGY_STEPS = 10  # Of Newton's method in `_solve_energy`.
+_FEWEST_VOTES = 1e-25  # Where `finite_lower_score` levels off, before its gradient could overflow.
 
 StirlingError = Callable[[jax.Array], jax.Array]
 
@@ -100,6 +101,21 @@ def lower_score(count: ArrayLike, total: ArrayLike, alpha: ArrayLike) -> jax.Arr
     z = _real_score(a, b, alpha) if is_real(count) else _score(a, b, alpha, _stirling_error)
     z = jnp.where(count == 0, -jnp.inf, z - MARGIN)
     return jnp.where((count >= 0) & (count <= total), z, jnp.nan)
+
+
+def finite_lower_score(count: ArrayLike, total: ArrayLike, alpha: ArrayLike) -> jax.Array:
+    """`lower_score` from one vote up. Below that it is finite, and still falls with the count.
+
+    There the bound on p is taken to be about in proportion to the count. The gradient in the
+    logarithm of the count then stays large, as that of cross-entropy does. It certifies nothing.
+    """
+    count = jnp.asarray(count)
+    is_below_one = (count >= 0) & (count < 1)
+    z = lower_score(jnp.where(is_below_one, 1, count), total, alpha)
+    fraction = jnp.where(is_below_one, jnp.maximum(count.astype(jnp.float32), _FEWEST_VOTES), 1)
+    # Far in the tail, z^2 is about -2 log p.
+    squared = jnp.where(is_below_one, z * z - 2 * jnp.log(fraction), 1)
+    return jnp.where(is_below_one, -jnp.sqrt(squared), z)
 
 
 def largest_failing_count(proves: Callable[[jax.Array], jax.Array], total: ArrayLike) -> jax.Array:

@@ -6,6 +6,7 @@ the two directions agree to the last bit.
 """
 
 import math
+from collections.abc import Callable
 from statistics import NormalDist
 
 import jax
@@ -16,6 +17,7 @@ from jax.typing import ArrayLike
 from smoothjax._bounds.binomial import (
     MARGIN,
     check_alpha,
+    finite_lower_score,
     is_real,
     largest_failing_count,
     lower_score,
@@ -32,6 +34,7 @@ def radius_from_counts(
     *,
     alpha: float = 0.001,
     runner_up_count: ArrayLike | None = None,
+    signed: bool = False,
 ) -> jax.Array:
     """The radius that votes certify, by the bound of Clopper and Pearson (1934).
 
@@ -39,8 +42,8 @@ def radius_from_counts(
     in float32 under `jit`. Traced counts that are impossible give NaN.
 
     A count may be a real number, such as `num_samples` times a share from `vote_shares`. The result
-    is then twice differentiable in it, and stays finite when all votes agree, so it can be a loss.
-    Only whole votes certify anything.
+    is then twice differentiable in it, and stays finite when all votes agree. To use it as a loss,
+    pass `signed=True`. Only whole votes certify anything.
 
     Guarantee:
         The class must be chosen, and `num_samples` fixed, without looking at these votes: the
@@ -54,10 +57,15 @@ def radius_from_counts(
         alpha: The probability that the radius may overstate, from 1e-12 to 0.1.
         runner_up_count: The most votes of any other class. If given, both probabilities are
             bounded, each at `alpha / 2`.
+        signed: Where the votes certify nothing, gives a negative radius, which says how far they
+            fall short. It is finite, and has a gradient even for a tiny fraction of a vote. Without
+            it, a wrong input has the radius 0 and no gradient, so a new model would never learn.
 
     Examples:
         >>> print(f"{sj.radius_from_counts(99_000, 100_000, sj.Gaussian(0.5)):.3f}")
         1.145
+        >>> print(f"{sj.radius_from_counts(1_000, 100_000, sj.Gaussian(0.5), signed=True):.2f}")
+        -1.18
     """
     check_noise(noise)
     alpha = check_alpha(alpha, 1 if runner_up_count is None else 0.5)
@@ -81,6 +89,8 @@ def radius_from_counts(
         top = _within(top, most, slack * most)
         if rival is not None:
             rival = _within(rival, most - top, slack * most)
+    if signed:
+        return signed_radius(top, total, rival, noise, alpha)
     return unchecked_radius(top, total, rival, noise, alpha)
 
 
@@ -105,19 +115,44 @@ def unchecked_radius(
     return noise.radius(jnp.maximum(score, 0))
 
 
+@jax.jit
+def signed_radius(
+    top: ArrayLike, total: ArrayLike, rival: ArrayLike | None, noise: Noise, alpha: ArrayLike
+) -> jax.Array:
+    """`unchecked_radius` where that is positive, and elsewhere minus that of the missing score."""
+    bounds = _confidence_bounds(finite_lower_score, top, total, rival, alpha)
+    score = sum(bounds) / len(bounds)
+    # A family may turn a very low bound into minus infinity, which would make the gradient NaN.
+    own_score = noise.score_from_bounds(*(jnp.where(score > 0, bound, 1) for bound in bounds))
+    certified = noise.radius(jnp.maximum(own_score, 0))
+    shortfall = noise.radius(jnp.where(score > 0, 1, -score))
+    return jnp.where(score > 0, certified, -shortfall)
+
+
 def score_from_counts(
     top: ArrayLike, total: ArrayLike, rival: ArrayLike | None, noise: Noise, alpha: ArrayLike
 ) -> jax.Array:
     """The score z that the votes support. The class is certified where it is positive."""
+    return noise.score_from_bounds(*_confidence_bounds(lower_score, top, total, rival, alpha))
+
+
+def _confidence_bounds(
+    bound: Callable[[ArrayLike, ArrayLike, ArrayLike], jax.Array],
+    top: ArrayLike,
+    total: ArrayLike,
+    rival: ArrayLike | None,
+    alpha: ArrayLike,
+) -> list[jax.Array]:
+    """What `Noise.score_from_bounds` takes: the top class's bound, and any on all but the rival."""
     if rival is None:
-        return noise.score_from_bounds(lower_score(top, total, alpha))
+        return [bound(top, total, alpha)]
     top, total, rival = jnp.broadcast_arrays(top, total, rival)
     if is_real(top):
         total = total.astype(top.dtype)
     # An upper bound on the rival is a lower bound on all the rest. Each bound gets half of alpha.
-    top_score, rest_score = lower_score(jnp.stack([top, total - rival]), total, alpha * 0.5)
+    scores = bound(jnp.stack([top, total - rival]), total, alpha * 0.5)
     is_possible = rival <= total - top
-    return jnp.where(is_possible, noise.score_from_bounds(top_score, rest_score), jnp.nan)
+    return [jnp.where(is_possible, score, jnp.nan) for score in scores]
 
 
 def samples_needed(radius: ArrayLike, noise: Noise, *, alpha: float = 0.001) -> jax.Array:

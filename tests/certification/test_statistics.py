@@ -52,3 +52,36 @@ def test_a_radius_out_of_reach():
     with pytest.raises(ValueError, match="out of reach"):
         sj.samples_needed(4.0, NOISE)
     assert jax.jit(sj.samples_needed)(4.0, NOISE) == -1
+
+
+@pytest.mark.parametrize("noise", [NOISE, sj.QuantizedGaussian(0.5)], ids=repr)
+def test_the_signed_radius_goes_on_below_zero(noise):
+    counts = np.array([0, 1, 100, 540, 560, 1000])
+    signed = np.asarray(sj.radius_from_counts(counts, 1000, noise, signed=True))
+    np.testing.assert_allclose(signed[1:], 0.5 * exact_score(counts[1:], 1000, 0.001), atol=1e-4)
+    np.testing.assert_allclose(signed.clip(0), sj.radius_from_counts(counts, 1000, noise), 1e-6)
+    assert -np.inf < signed[0] < signed[1]
+
+
+def test_the_signed_radius_with_a_runner_up():
+    signed = sj.radius_from_counts(200, 1000, NOISE, runner_up_count=700, signed=True)
+    both = exact_score(200, 1000, 0.0005) + exact_score(300, 1000, 0.0005)
+    assert signed == pytest.approx(0.5 * both / 2, abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_wrong_input_has_a_gradient_of_its_signed_radius():
+    def radius(logit):
+        return sj.radius_from_counts(1000 * jax.nn.sigmoid(logit), 1000, NOISE, signed=True)
+
+    logits = np.float32([-200, -40, -10, -2, 0.1, 2])
+    radii, slopes = jax.jit(jax.vmap(jax.value_and_grad(radius)))(logits)
+    assert np.all(np.diff(radii) > 0) and np.isfinite(radii).all()
+    assert slopes[0] == 0  # The share has vanished in float32, which must not give a NaN.
+    assert np.all(slopes[1:] > 0.04)
+
+    def exact(logit):
+        return 0.5 * exact_score(1000 / (1 + np.exp(-logit)), 1000, 0.001)
+
+    near = logits[3:].astype(float)
+    np.testing.assert_allclose(slopes[3:], (exact(near + 1e-4) - exact(near - 1e-4)) / 2e-4, 0.01)
