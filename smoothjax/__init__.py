@@ -13,6 +13,8 @@ from smoothjax._bounds.shift import (
 from smoothjax._cascades.cascade import Cascade
 from smoothjax._certification.certificate import ABSTAIN, Certificate, certified_accuracy
 from smoothjax._certification.certify import certify
+from smoothjax._certification.mean import certify_mean
+from smoothjax._certification.mean_bound import MeanBound
 from smoothjax._certification.patch import PatchCertificate, certify_patch
 from smoothjax._certification.predict import predict, sample_counts
 from smoothjax._certification.quantile import certify_quantile
@@ -75,6 +77,7 @@ __all__ = [
     "Gaussian",
     "Interval",
     "Laplace",
+    "MeanBound",
     "Noise",
     "PatchCertificate",
     "QuantizationReport",
@@ -101,6 +104,7 @@ __all__ = [
     "certified_radius",
     "certify",
     "certify_dataset",
+    "certify_mean",
     "certify_patch",
     "certify_quantile",
     "certify_segmentation",

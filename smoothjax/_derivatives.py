@@ -5,6 +5,7 @@ leave a value as it is, and change only what happens when it is differentiated.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jax
@@ -15,6 +16,8 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from smoothjax._validation import is_traced
+
+_ONLY_FIRST = "This value has only a first derivative, by `jax.grad` or `jax.jacrev`."
 
 
 @jax.custom_jvp
@@ -31,6 +34,56 @@ def without_gradient(value: jax.Array, arguments: Any, message: str) -> jax.Arra
     if not is_traced(arguments):
         return value
     return value + _zero(message, backwards_only(arguments, message)).astype(value.dtype)
+
+
+def zeros_with_gradient(
+    zeros: jax.Array, weighted: Callable[[jax.Array], jax.Array], advice: str
+) -> jax.Array:
+    """Zeros whose gradient is computed only in a backward pass, and costs nothing otherwise.
+
+    Args:
+        weighted: From the cotangent of the zeros to a scalar. The gradient of that scalar, in the
+            values that the function has captured, is the one that is passed on.
+        advice: Begins the error if that gradient cannot be taken.
+    """
+    # A rule for a gradient reaches only arguments. Tracing turns what was captured into those.
+    code = jax.make_jaxpr(weighted)(zeros)
+    captured = {place: value for place, value in enumerate(code.consts) if is_traced(value)}
+    concrete = [None if is_traced(value) else value for value in code.consts]
+    jaxpr = code.jaxpr
+
+    @jax.custom_vjp
+    def attached(zeros: jax.Array, captured: dict[int, Any]) -> jax.Array:
+        return zeros
+
+    def forward(zeros: Any, captured: dict[int, Any]) -> tuple[jax.Array, Any]:
+        wanted = {place: leaf.value for place, leaf in captured.items() if leaf.perturbed}
+        others = {place: leaf.value for place, leaf in captured.items() if not leaf.perturbed}
+        return zeros.value, (wanted, others)
+
+    def scalar(wanted: dict[int, Any], others: dict[int, Any], cotangent: jax.Array) -> jax.Array:
+        known = wanted | others
+        constants = [known.get(place, value) for place, value in enumerate(concrete)]
+        (result,) = jax.core.eval_jaxpr(jaxpr, constants, cotangent)
+        return result
+
+    def backward(saved: Any, cotangent: jax.Array | SymbolicZero) -> tuple[None, dict[int, Any]]:
+        arguments = *saved, instantiated(cotangent)
+        try:
+            # Under `jit`, the forward half of the gradient is dropped, since nothing uses it.
+            found = jax.jit(jax.grad(scalar, allow_int=True))(*jax.lax.stop_gradient(arguments))
+        except (TypeError, ValueError, NotImplementedError) as error:
+            raise TypeError(f"{advice} {error}") from error
+        gradients = dict.fromkeys(saved[1])  # None stands for a gradient of zero.
+        for place, gradient in found.items():
+            if gradient.dtype == jax.dtypes.float0:
+                gradients[place] = None
+            else:
+                gradients[place] = without_gradient(gradient, arguments, _ONLY_FIRST)
+        return None, gradients
+
+    attached.defvjp(forward, backward, symbolic_zeros=True)
+    return attached(zeros, backwards_only(captured, _ONLY_FIRST))
 
 
 def backwards_only(tree: Any, message: str) -> Any:

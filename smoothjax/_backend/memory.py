@@ -14,6 +14,7 @@ from pathlib import Path
 import jax
 
 from smoothjax._backend.tuning import tuning_for
+from smoothjax._validation import warn
 
 # What XLA says, and PyTorch on a GPU and on a CPU.
 _EXHAUSTED = re.compile("RESOURCE_EXHAUSTED|[Oo]ut of memory|DefaultCPUAllocator|bad_alloc")
@@ -28,6 +29,19 @@ def memory_shortage(needed: int, device: jax.Device | None) -> str | None:
     if memory is None or needed <= memory:
         return None
     return f"needs {needed / 1e9:,.1f} GB, but the device has {memory / 1e9:,.1f} GB"
+
+
+def check_memory(
+    needed: int, device: jax.Device | None, traced: bool, *, caller: str, advice: str
+) -> None:
+    """Raises at a shortage. A `traced` call may be for another machine, and so only warns."""
+    shortage = memory_shortage(needed, device)
+    if shortage is None:
+        return
+    message = f"{caller} {shortage}: {advice}"
+    if not traced:
+        raise ValueError(message)
+    warn(message)
 
 
 def _host_memory() -> int | None:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from smoothjax._backend.memory import memory_shortage
+from smoothjax._backend.memory import check_memory
 from smoothjax._bounds.binomial import check_alpha, largest_failing_count, lower_score
 from smoothjax._bounds.elementary import divide
 from smoothjax._bounds.shift import Interval
@@ -35,7 +35,6 @@ from smoothjax._validation import (
     check_inputs,
     check_radius,
     is_enclosed,
-    warn,
 )
 
 jax.export.register_namedtuple_serialization(Interval, serialized_name="smoothjax.Interval")
@@ -129,17 +128,17 @@ class _Sorted(Outputs):
 
     def totals_type(self, output: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         one = super().totals_type(output)
-        needed = 3 * self.num_inputs * one.size * one.dtype.itemsize
-        shortage = memory_shortage(needed, self.device)
-        if shortage:
-            message = (
-                f"`certify_quantile` {shortage}: it keeps and sorts {self.num_inputs:,} inputs x "
-                f"{self.num_samples:,} samples x {math.prod(one.shape[1:]):,} outputs. Pass fewer "
-                "`inputs` in each call, lower `num_samples`, or let `fn` return fewer values."
-            )
-            if not self.traced:
-                raise ValueError(message)
-            warn(message)
+        check_memory(
+            3 * self.num_inputs * one.size * one.dtype.itemsize,
+            self.device,
+            self.traced,
+            caller="`certify_quantile`",
+            advice=(
+                f"it keeps and sorts {self.num_inputs:,} inputs x {self.num_samples:,} samples x "
+                f"{math.prod(one.shape[1:]):,} outputs. Pass fewer `inputs` in each call, lower "
+                "`num_samples`, or let `fn` return fewer values."
+            ),
+        )
         return one
 
 

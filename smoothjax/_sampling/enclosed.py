@@ -18,11 +18,13 @@ from smoothjax._sampling.job import Job
 from smoothjax._sampling.noisy_rows import Batch
 from smoothjax._sampling.question import Answer, Findings
 from smoothjax._sampling.slopes import Gradients, gradients_through_votes
+from smoothjax._sampling.voter import where_rows
 
 _IN_MODEL = (
     "Votes have no gradient in a model's weights, its context or the options of a call. Use "
-    "`vote_shares` with a `temperature`, or `soft_radius`. To treat the model as a constant, apply "
-    "`jax.lax.stop_gradient` to its weights."
+    "`vote_shares` with a `temperature`, `soft_radius`, or `certify_mean` with "
+    "`through_model=True`. To treat the model as a constant, apply `jax.lax.stop_gradient` to its "
+    "weights."
 )
 _FORWARDS = (
     "What is counted from votes has no `jax.jvp`, `jax.jacfwd` or `jax.hessian`. Use `jax.grad` or "
@@ -137,6 +139,6 @@ def _gradients(saved: _Saved, slopes: jax.Array, in_answer: Any) -> Gradients:
     (direct,) = pull_back(in_answer)
 
     faults = job.faults(saved.batch, saved.good_model)
-    slopes = jnp.where(faults[:, None, None] == 0, slopes, 0)
+    slopes = where_rows(faults == 0, slopes, 0)
     through_votes = gradients_through_votes(job, saved.batch, slopes)
     return through_votes._replace(noise=jax.tree.map(jnp.add, direct, through_votes.noise))

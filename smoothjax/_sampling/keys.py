@@ -37,6 +37,7 @@ class Phase(enum.IntEnum):
     SHARES = 10
     COIN = 11
     QUANTIZE = 12
+    MEAN = 13
 
 
 def seed_words(key: jax.Array) -> jax.Array:

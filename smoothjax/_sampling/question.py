@@ -148,12 +148,13 @@ class Question(Pytree, abc.ABC, Generic[Answer]):
     def slopes(self, noise: Noise, findings: Findings, cotangent: Answer) -> jax.Array:
         """The weight of each sample in the gradient of the expected answer (see `slopes.py`).
 
-        The result is shaped `[inputs, 2, votes]`: for the selection samples and for the others, by
-        what they voted for.
+        It is shaped like the totals, with a second axis of two: for the selection samples and for
+        the others. A sample weighs the sum of the entries that it was counted in.
         """
         raise TypeError(
-            "This certificate has no gradient. Differentiate the radius of `certify`, or "
-            "`vote_shares`. To treat it as a constant, wrap it in `jax.lax.stop_gradient`."
+            "This certificate has no gradient. Differentiate the radius of `certify`, "
+            "`certify_mean` or `vote_shares`. To treat it as a constant, wrap it in "
+            "`jax.lax.stop_gradient`."
         )
 
 
@@ -165,6 +166,17 @@ class Counting(Question[jax.Array]):
         self, noise: Noise, shape: Shape, findings: Findings, faults: jax.Array
     ) -> jax.Array:
         return findings.totals[:, :-1]
+
+
+def slopes_of_shares(counts: jax.Array, stretches: Stretches, cotangent: jax.Array) -> jax.Array:
+    """`Question.slopes` for the counts over the number of samples, where none are for selection.
+
+    Each sample is measured against the mean of the others, which adds no bias.
+    """
+    total = stretches.total.astype(jnp.float32)
+    mean = (cotangent * (counts.astype(jnp.float32) / total)).sum(-1, keepdims=True)
+    slopes = (cotangent - mean) / jnp.maximum(total - 1, 1)
+    return jnp.stack([jnp.zeros_like(slopes), slopes], axis=1)
 
 
 def find_faults(noise: Noise, inputs: jax.Array, good_model: jax.Array | bool = True) -> jax.Array:

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from smoothjax._noise.base import Noise
 from smoothjax._sampling.job import Job
 from smoothjax._sampling.noisy_rows import Batch, NoisyRows, Tickets
+from smoothjax._sampling.tally import look_up
 from smoothjax._sampling.voter import outputs_of
 
 _PIECES = 16  # Of a batch. Only as many are differentiated as hold rows with a slope.
@@ -56,8 +57,10 @@ def _sum_over_samples(job: Job, batch: Batch, slopes: jax.Array) -> Gradients:
     layout = job.layout
     stretches = job.question.stretches
     noisy = job.noisy_rows(batch)
-    has_slope = (slopes != 0).any((1, 2))
+    has_slope = (slopes != 0).reshape(len(slopes), -1).any(1)
     slots_by_rank = jnp.argsort(~has_slope)
+    # Each input has two rows here: for its selection samples, and for the others.
+    by_phase = slopes.reshape(-1, *slopes.shape[2:])
     count = has_slope.sum(dtype=jnp.uint32)
     own_part = jnp.arange(job.voter.rows, dtype=jnp.uint32)
     own_part += jnp.uint32(layout.replica() * job.voter.rows)
@@ -71,9 +74,10 @@ def _sum_over_samples(job: Job, batch: Batch, slopes: jax.Array) -> Gradients:
         # Without the barrier, XLA would draw the noise again for each of its uses.
         drawn = jax.lax.optimization_barrier(noisy.draw(tickets))
         outputs = outputs_of(job.voter, noisy.with_noise(drawn), job.compilation, tickets)
-        votes = job.question.tally.read(outputs, jnp.bool_(True))
-        after_selection = (tickets.positions >= stretches.selection).astype(jnp.int32)
-        weights = jnp.where(tickets.wanted, slopes[tickets.slots, after_selection, votes], 0)
+        readings = job.question.tally.read(outputs, jnp.bool_(True))
+        after_selection = (tickets.positions >= stretches.selection).astype(tickets.slots.dtype)
+        of_outputs = look_up(by_phase, 2 * tickets.slots + after_selection, readings)
+        weights = jnp.where(tickets.wanted, of_outputs.reshape(len(readings), -1).sum(1), 0)
         sums = _add_batch(progress.sums, noisy, tickets.slots, weights, drawn)
 
         further, position = jnp.divmod(progress.position + job.rows_per_call, stretches.total)

@@ -10,6 +10,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 
 class Tally(abc.ABC):
@@ -109,11 +110,7 @@ class Outputs(Tally):
     num_samples: int
 
     def check(self, shape: tuple[int, ...], rows: int) -> None:
-        if shape[:1] != (rows,) or not math.prod(shape):
-            raise ValueError(
-                f"`fn` must return an array shaped [batch, ...], but for a batch of {rows} "
-                f"it returns the shape {shape}."
-            )
+        _check_any_outputs("fn", shape, rows)
 
     def totals_type(self, output: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         dtype = jnp.float64 if output.dtype == jnp.float64 else jnp.float32
@@ -127,3 +124,71 @@ class Outputs(Tally):
         self, totals: jax.Array, slots: jax.Array, samples: jax.Array, readings: jax.Array
     ) -> jax.Array:
         return totals.at[slots, samples].add(readings, mode="drop")
+
+
+@dataclasses.dataclass(frozen=True)
+class Histogram(Tally):
+    """How often each output fell in each of some bins of equal width, in int32.
+
+    The columns count the outputs that equal the start, those in each bin, those that equal the end,
+    those outside, and those that are NaN. The column depends only on the output itself.
+
+    Attributes:
+        starts: The least value of each output, flattened. Each is a float32. Likewise `ends`.
+        shape: That of those two before flattening. It broadcasts to the outputs of one row.
+    """
+
+    starts: tuple[float, ...]
+    ends: tuple[float, ...]
+    shape: tuple[int, ...]
+    num_bins: int
+
+    @property
+    def num_columns(self) -> int:
+        return self.num_bins + 4
+
+    def ends_for(self, shape: tuple[int, ...]) -> list[np.ndarray]:
+        """The starts and the ends for one row's outputs of this shape, after a batch axis of 1."""
+        sides = np.array([self.starts, self.ends], np.float32).reshape(2, *self.shape)
+        return [np.broadcast_to(side, shape)[None] for side in sides]
+
+    def check(self, shape: tuple[int, ...], rows: int) -> None:
+        _check_any_outputs("model", shape, rows)
+
+    def totals_type(self, output: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((*output.shape[1:], self.num_columns), jnp.int32)
+
+    def read(self, outputs: jax.Array, sound: jax.Array) -> jax.Array:
+        values = outputs.astype(jnp.float32)
+        start, end = self.ends_for(values.shape[1:])
+        bins_per_unit = (self.num_bins / (end.astype(float) - start)).astype(np.float32)
+        bins = ((values - start) * bins_per_unit).astype(jnp.int32)
+        columns = 1 + jnp.clip(bins, 0, self.num_bins - 1)
+        columns = jnp.where(values == start, 0, columns)
+        columns = jnp.where(values == end, self.num_bins + 1, columns)
+        columns = jnp.where((values < start) | (values > end), self.num_bins + 2, columns)
+        return jnp.where(jnp.isnan(values) | ~sound, self.num_bins + 3, columns)
+
+    def add(
+        self, totals: jax.Array, slots: jax.Array, samples: jax.Array, readings: jax.Array
+    ) -> jax.Array:
+        return totals.at[_entries(slots, readings)].add(1, mode="drop")
+
+
+def look_up(table: jax.Array, slots: jax.Array, readings: jax.Array) -> jax.Array:
+    """The entry that each reading was counted in, from a table that is shaped like counts."""
+    return table[_entries(slots, readings)]
+
+
+def _entries(slots: jax.Array, readings: jax.Array) -> tuple[jax.Array, ...]:
+    """The index of each reading in counts of `[inputs, ...outputs, columns]`."""
+    rows, *outputs = jnp.indices(readings.shape, jnp.int32, sparse=True)
+    return slots.reshape(rows.shape), *outputs, readings
+
+
+def _check_any_outputs(name: str, shape: tuple[int, ...], rows: int) -> None:
+    if shape[:1] != (rows,) or not math.prod(shape):
+        raise ValueError(
+            f"`{name}` must return an array shaped [batch, ...], but for a batch of {rows} "
+            f"it returns the shape {shape}."
+        )

@@ -171,6 +171,6 @@ def put_in_place(old: jax.Array, tickets: Tickets, new: jax.Array, chosen: jax.A
     return old.at[places].set(new, mode="drop")
 
 
-def where_rows(mask: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
+def where_rows(mask: jax.Array, new: jax.Array, old: jax.Array | int) -> jax.Array:
     """`new` where the mask holds along the first axis, and `old` elsewhere."""
     return jnp.where(jnp.expand_dims(mask, tuple(range(1, new.ndim))), new, old)

@@ -1,5 +1,7 @@
 """What each kind of certificate has in common with `certify`."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -54,7 +56,19 @@ def patches(model, x, **options):
     return explained(sj.certify_patch(model, x, band=2, **options))
 
 
-KINDS = [top_k, segmentation, sets, ablation, patches]
+def means(model, x, **options):
+    def is_positive(*both):
+        return jnp.sign(model(*both))
+
+    with warnings.catch_warnings(action="ignore"):  # One input's outputs are NaN.
+        found = sj.certify_mean(
+            KEY, is_positive, x, NOISE, bounds=(-1, 1), radius=0.1, num_samples=50, **options
+        )
+    is_certified = (found.lower > 0).any(1) & ~found.num_nan.any(1)
+    return jnp.where(is_certified, found.lower.argmax(1), sj.ABSTAIN)
+
+
+KINDS = [top_k, segmentation, sets, ablation, patches, means]
 EXPECTED = np.array([0, 1, sj.ABSTAIN, sj.ABSTAIN])
 
 
