@@ -192,7 +192,10 @@ def check_batch(inputs: np.ndarray | jax.Array, *, integers: bool = False) -> No
             "with `Ablation` and `Bands`, and only where no gradient of the inputs is needed."
         )
     if any(map(jax.export.is_symbolic_dim, inputs.shape)):
-        raise ValueError("`inputs` needs a fixed shape. Export once for each number of inputs.")
+        raise ValueError(
+            "`inputs` needs a fixed shape. Only the number of inputs may be symbolic, and only for "
+            "`predict`, `certify` and the like. Otherwise export once for each shape."
+        )
     if not inputs.shape:
         raise ValueError("`inputs` needs a leading batch axis. For one input, pass `x[None]`.")
 

@@ -13,6 +13,7 @@ from smoothjax._data.suiting import check_suited
 from smoothjax._devices.hosts import check_same_everywhere
 from smoothjax._display import progress_bar
 from smoothjax._noise.base import Noise, check_noise
+from smoothjax._planning.any_number import has_symbolic_size, one_by_one
 from smoothjax._planning.steps import make_job
 from smoothjax._program.modules import Model
 from smoothjax._sampling.driver import Driver, Slots
@@ -40,6 +41,23 @@ def ask(
     on_slice: Callable[[float], None] = lambda _: None,
 ) -> Answer:
     """Answers a question. `on_slice` gets the share of the work that is done, and may raise."""
+    if has_symbolic_size(inputs):
+
+        def of_some(keys: jax.Array, some: jax.Array, their_context: Context) -> Answer:
+            return ask(
+                question,
+                keys,
+                model,
+                some,
+                noise,
+                context=their_context,
+                batch_size=batch_size,
+                mesh=mesh,
+                progress=False,
+            )
+
+        return one_by_one(of_some, key, inputs, context, share_noise)
+
     inputs = admitted(model, inputs)
     batch = make_batch(key, inputs, context, noise, share_noise)
     check_suited(model, inputs, noise, context)
