@@ -27,6 +27,7 @@ from smoothjax._certification.top_k import certify_top_k, top_k_radius
 from smoothjax._estimates.estimating import estimate
 from smoothjax._estimates.result import Estimate
 from smoothjax._explore.explore import explore
+from smoothjax._functions.wrapping import from_function
 from smoothjax._hub.classifier import from_transformers
 from smoothjax._logs import merge_runs, read_run
 from smoothjax._noise.ablation import Ablation
@@ -115,6 +116,7 @@ __all__ = [
     "estimate",
     "explore",
     "fit",
+    "from_function",
     "from_torch",
     "from_transformers",
     "gaussian_loss",

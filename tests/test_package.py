@@ -24,7 +24,7 @@ LAYERS = [
     {"_runs"},
     {"_cascades"},
     {"_certification"},
-    {"_networks", "_torch"},
+    {"_functions", "_networks", "_torch"},
     {"_planning"},
     {"_voters"},
     {"_sampling"},

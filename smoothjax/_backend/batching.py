@@ -3,12 +3,16 @@
 A batch is as large as three limits allow: on its noise, on the largest array that the model
 computes, and on the device's memory. The last two are read from a trace, so a model may be traced
 twice. The size is a power of two, so that small changes to a model do not change it.
+
+A model that is slow to call, such as a forest of scikit-learn, gets larger batches. The rows that
+are sure to be needed are split evenly between them, since a spare row costs as much as a real one.
 """
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -27,19 +31,36 @@ _PER_WEIGHT = 8  # An activation may be this many times as big as the largest we
 _MEMORY_SHARE = 0.4
 _BYTES_PER_FEATURE = 12  # Three arrays of float32: a row's input, its noise and their sum.
 _LIVE_WHEN_SEALED = 3  # How many arrays as large as its largest a sealed step is taken to hold.
+# The most rows in a batch of a model that is slow to call, and the most entries in its arrays.
+_SLOW_CALL_ROWS = 2**14
+_SLOW_CALL_ENTRIES = 2**22
+_EVEN_CALLS = 16  # Among more calls, one that is partly empty matters less than compiling anew.
+
+
+class RowDemand(NamedTuple):
+    """The rows that one device will be asked for.
+
+    Attributes:
+        most: The largest batch that is of any use.
+        certain: Those that run whatever the votes are.
+    """
+
+    most: int
+    certain: int
 
 
 def trace_default_batch(
     trace: Callable[[int], Program],
     tuning: Tuning,
     features: int,
-    most: int,
+    demand: RowDemand,
     kind: Hashable,
 ) -> Program:
-    """Traces the model at a size that suits it, and that is about `most` or less.
+    """Traces the model at a size that suits it and the demand.
 
     The size that suited the last model of this `kind` is tried first, to save a trace.
     """
+    most = demand.most
     if tuning.rounds_rows:
         most = _power_of_two(2 * most - 1)  # Rounds up.
     noise_allows = _power_of_two(max(tuning.noise / max(features, 1), _FEWEST_ROWS))
@@ -48,6 +69,8 @@ def trace_default_batch(
     guess = _guess_for(kind, limit)
     program = trace(guess.rows)
     rows = min(_fitting_rows(program, tuning, features), limit)
+    if any(network.is_slow_to_call for network in map(foreign, program.body.walk()) if network):
+        rows = max(rows, _rows_for_few_calls(program, features, demand.certain))
     guess.rows = rows
     return program if rows == program.rows else trace(rows)
 
@@ -68,6 +91,15 @@ class _Guess:
 @functools.lru_cache(maxsize=64)
 def _guess_for(kind: Hashable, limit: int) -> _Guess:
     return _Guess(limit)
+
+
+def _rows_for_few_calls(program: Program, features: int, certain: int) -> int:
+    entries_of_a_row = max(features, _largest_activation(program) / program.rows, 1)
+    limit = min(_SLOW_CALL_ROWS, _power_of_two(_SLOW_CALL_ENTRIES / entries_of_a_row))
+    calls = math.ceil(certain / limit)
+    if calls > _EVEN_CALLS:
+        return limit
+    return math.ceil(certain / max(calls, 1))
 
 
 def _fitting_rows(program: Program, tuning: Tuning, features: int) -> int:

@@ -1,4 +1,4 @@
-"""Running PyTorch on the caller's own thread, while XLA runs on another.
+"""Running another library's model on the caller's own thread, while XLA runs on another.
 
 XLA makes a callback from whichever of its threads is free. OpenMP gives each thread that calls it a
 team of its own, and once there are more workers than cores, all of them sleep between operations
@@ -16,6 +16,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.experimental.buffer_callback import buffer_callback
+
+from smoothjax._program.foreign import Foreign, keeping_errors
 
 _LOCK = threading.Lock()  # No task is handed to a host that has left.
 _HOSTS: list["_Host"] = []
@@ -56,6 +59,23 @@ class _Host:
             self.tasks.popleft()
 
 
+def buffer_call(network: Foreign, result: jax.Array | jax.ShapeDtypeStruct) -> Callable:
+    """Calls the network to fill an array like `result`. Under `vmap` it is called in a loop."""
+    assert callable(network)
+    return buffer_callback(network, result, vmap_method="sequential")
+
+
+def with_rows(values: Any, shape: tuple[int, ...], who: str) -> Any:
+    """Restores the batch axis that `squeeze()` removes from a batch of one. It never broadcasts."""
+    if values.shape != shape and (1, *values.shape) != shape:
+        raise ValueError(
+            f"{who} returned shape {tuple(values.shape)}, not {tuple(shape)}. It must return a row "
+            "for each row of the batch, always of the same shape."
+        )
+    return values.reshape(shape)
+
+
+@keeping_errors()
 def on_the_host(work: Callable[[], None]) -> None:
     """Does the work on a hosting thread if there is one, and else here. It may be begun twice."""
     task = _Task(work)

@@ -14,6 +14,7 @@ from pathlib import Path
 import jax
 
 from smoothjax._backend.tuning import tuning_for
+from smoothjax._program.foreign import own_error
 from smoothjax._validation import warn
 
 # What XLA says, and PyTorch on a GPU and on a CPU.
@@ -78,15 +79,23 @@ class OutOfMemory(jax.errors.JaxRuntimeError):
 
 @contextlib.contextmanager
 def explained(rows: int) -> Iterator[None]:
-    """Explains running out of memory in code that runs a model on batches of `rows` rows."""
+    """Encloses code that runs a model on batches of `rows` rows.
+
+    It explains running out of memory, and gives back what a model has raised inside a callback.
+    """
     try:
         yield
     except (RuntimeError, ValueError) as error:
         if "KeyboardInterrupt" in str(error):  # Ctrl-C arrived inside a callback.
             raise KeyboardInterrupt from None
-        if not _EXHAUSTED.search(str(error)):
+        if _EXHAUSTED.search(str(error)):
+            raise OutOfMemory(
+                f"RESOURCE_EXHAUSTED: The device ran out of memory with {rows:,} rows in a model "
+                "call. Lower `batch_size` (`--batch-size` on the command line)."
+            ) from None
+        own = own_error(error)
+        if own is None or own is error:
             raise
-        raise OutOfMemory(
-            f"RESOURCE_EXHAUSTED: The device ran out of memory with {rows:,} rows in a model call. "
-            "Lower `batch_size` (`--batch-size` on the command line)."
-        ) from None
+        with contextlib.suppress(jax.errors.JaxRuntimeError, ExceptionGroup):
+            jax.effects_barrier()  # Or JAX would raise the failure once more, when Python exits.
+        raise own from own.__cause__

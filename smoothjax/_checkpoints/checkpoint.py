@@ -41,6 +41,7 @@ from smoothjax._files.formats import (
     write_tensors,
 )
 from smoothjax._noise.base import Noise, check_noise, rebuild_noise
+from smoothjax._program.foreign import refuse_estimator
 from smoothjax._quantization.quantized_model import Quantized
 from smoothjax._validation import is_key, warn
 
@@ -258,6 +259,7 @@ def _parse_intake(stored: dict[str, Any], classes: Classes | None) -> Intake:
 
 
 def _check_module(model: object) -> None:
+    refuse_estimator(model)
     if not isinstance(model, nnx.Module):
         raise TypeError(
             f"`model` must be a Flax NNX module, not {type(model).__name__}. Use Orbax to save "

@@ -24,6 +24,7 @@ from smoothjax._cli.sources import Source, arrange_for, is_channels_first, note_
 from smoothjax._data.classes import SORTED
 from smoothjax._data.intake import Intake, in_model_order, intake_of, measured
 from smoothjax._files.formats import read_tensors
+from smoothjax._functions.wrapping import from_function
 from smoothjax._hub.classifier import Classifier, from_transformers
 from smoothjax._hub.repository import is_hub_name
 from smoothjax._noise.base import Noise
@@ -39,8 +40,9 @@ from smoothjax.models._shipped import SHIPPED
 
 _WHAT_MODEL_TAKES = (
     f"--model takes {', '.join(SHIPPED)}, a checkpoint of `smoothjax train`, an image classifier "
-    "of Transformers by its name or folder, or module:factory. For any other model, write a "
-    "function `make` in net.py that builds it and loads its weights, and pass --model net:make."
+    "of Transformers by its name or folder, an .onnx file, or module:factory. For any other model, "
+    "write a function `make` in net.py that builds it and loads its weights, and pass "
+    "--model net:make."
 )
 # `weights/net.pt` could be a name on Hugging Face, but with such an ending it is meant as a file.
 _FILE_ENDINGS = (".bin", ".ckpt", ".onnx", ".pt", ".pth", ".py", ".safetensors")
@@ -66,7 +68,8 @@ _MODEL_OPTIONS: list[Callable] = [
         "--model",
         required=True,
         help=f"{', '.join(SHIPPED)}, a checkpoint, an image classifier of Transformers such as "
-        "microsoft/resnet-50 or its folder, or module:factory for a function that returns a model.",
+        "microsoft/resnet-50 or its folder, an .onnx file, or module:factory for a function that "
+        "returns a model.",
     ),
     click.option(
         "--then",
@@ -145,7 +148,8 @@ def prepare(
     first = opened[0].model
     noise = opened[0].noise
     opened += [_open_model(name, noise_options, dtype=dtype, noise=noise) for name in then]
-    knows_layout = not sources.is_factory(model) or isinstance(first, Classifier)
+    is_users_own = sources.is_factory(model) or _is_onnx(model)
+    knows_layout = not is_users_own or isinstance(first, Classifier)
     inputs, labels = _read_data(source, first, noise, knows_layout=knows_layout, out=out)
     table = _table_of(first, inputs, noise_options)
     noise = options.for_table(noise, noise_options, table)
@@ -210,6 +214,9 @@ def _open_model(
     if is_transformers:
         noise = noise or options.make_noise(noise_options)  # A mistake shows before the download.
         return _Opened(from_transformers(name, revision=revision), noise)
+    if _is_onnx(name):
+        noise = noise or options.make_noise(noise_options)
+        return _Opened(from_function(path), noise)
     if is_factory and checkpoint is None:
         noise = noise or options.make_noise(noise_options)
         return _Opened(options.call_model_factory(name), noise)
@@ -231,6 +238,10 @@ def _open_model(
     # The options build on the stored noise. Loading again with the result warns if the two differ.
     loaded = models.load(path, noise=noise, model=blank, dtype=dtype if has_dtype else None)
     return _Opened(loaded.model, noise, has_dtype)
+
+
+def _is_onnx(name: str) -> bool:
+    return name.lower().endswith(".onnx") and not sources.is_factory(name)
 
 
 def _whole_checkpoint(name: str, path: Path) -> models.Checkpoint:

@@ -4,6 +4,8 @@ It goes from the output back to the inputs, and asks one of two things of each v
 that it has the rows at a given `Place`, or that it is shared, which is to say that no row affects
 it. A broadcast has the rows along a new axis if its operand is shared. A captured array has them
 nowhere, and an input has them only along its first axis. What the output does not use is ignored.
+
+The proof takes one thing on trust: a callback whose rows the user has promised to be independent.
 """
 
 import collections
@@ -11,6 +13,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from smoothjax._program.foreign import is_promised
 from smoothjax._program.parameters import permutes_first
 from smoothjax._program.primitives import IDENTITIES, Kind
 from smoothjax._program.program import Body, Load, Program, Step, remembered
@@ -104,7 +107,7 @@ class _Proof:
         operands: list[Needs] = [set() for _ in step.operands]
         for number, needs in enumerate(outputs):
             for place in needs:
-                found = _sources(step, number, place) if step.is_plain else None
+                found = _sources(step, number, place)
                 self.require(found is not None)
                 for operand, need in found or ():
                     operands[operand].add(need)
@@ -176,6 +179,12 @@ def _sources(
     step: Step, output: int, place: Place | None
 ) -> Iterable[tuple[int, Place | None]] | None:
     """What one need of an output asks of the numbered operands. None if nothing would do."""
+    if is_promised(step):
+        # It does the same at each index of its first axis, and may mix anything along the others.
+        keeps_apart = place is None or place.axis == 0
+        return [(number, place) for number in range(len(step.operands))] if keeps_apart else None
+    if not step.is_plain:
+        return None
     if place is None:
         return [(number, None) for number in range(len(step.operands))]
     if step.kind is Kind.RESHAPE and permutes_first(step):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from smoothjax._backend.batching import entries_per_row, trace_default_batch
+from smoothjax._backend.batching import RowDemand, entries_per_row, trace_default_batch
 from smoothjax._backend.compilation import Compilation, choose_compilation
 from smoothjax._backend.replicas import choose_layout
 from smoothjax._backend.tuning import Tuning, tuning_for
@@ -64,6 +64,10 @@ class _Request(NamedTuple):
     @property
     def features(self) -> int:
         return math.prod(self.seen.shape[1:])
+
+    @property
+    def devices(self) -> int:
+        return self.mesh.size if self.mesh else 1
 
     def tuning(self, traced: bool) -> Tuning:
         return tuning_for(home_device(self.batch.inputs, self.mesh), traced=traced)
@@ -149,14 +153,21 @@ def _trace(request: _Request, model: Model, batch_size: int | None) -> _Traced:
     code: object = getattr(model, "__code__", type(model))
     kind = code, request.seen.shape[1:]
     tuning = request.tuning(traced=is_enclosed(request.batch, request.noise, request.question))
-    return _Traced(trace_default_batch(trace, tuning, request.features, most, kind), trace)
+    demand = RowDemand(most, _certain_rows(request))
+    return _Traced(trace_default_batch(trace, tuning, request.features, demand, kind), trace)
 
 
 def _most_rows(request: _Request) -> int:
     """The largest useful batch: each device's part of what the inputs take, as a multiple of 4."""
-    devices = request.mesh.size if request.mesh else 1
     groups_of_four = request.num_inputs * math.ceil(request.question.samples_at_once() / 4)
-    return 4 * max(math.ceil(groups_of_four / devices), 1)
+    return 4 * max(math.ceil(groups_of_four / request.devices), 1)
+
+
+def _certain_rows(request: _Request) -> int:
+    """Each device's part of the samples up to the first look at which an input may stop."""
+    stretches = request.question.stretches
+    first_look = min(int(end) for end in stretches.ends if end > stretches.selection)
+    return math.ceil(request.num_inputs * first_look / request.devices)
 
 
 def _choose_voter(request: _Request, model: Model, parts: list[_Traced]) -> Voter:

@@ -7,12 +7,14 @@ which makes a new `lambda` on each call still reuses its compiled code.
 
 import abc
 import collections
+import contextlib
 import dataclasses
 import functools
 import numbers
+import os
 import sys
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -23,6 +25,7 @@ from smoothjax._program.program import Program, Step
 _VALUES = (numbers.Number, str, bytes, np.dtype, jax.ShapeDtypeStruct, jax.tree_util.PyTreeDef)
 _DEEPEST = 12  # Limits the recursion, since a closure may refer to itself.
 _RECENT: collections.deque["Callback"] = collections.deque(maxlen=64)
+_RAISED: collections.deque[Exception] = collections.deque(maxlen=4)  # Each keeps its frames alive.
 
 
 class Foreign(abc.ABC):
@@ -36,6 +39,7 @@ class Foreign(abc.ABC):
         precision: The name of the narrowest type that it computes in, for logs, or None likewise.
         independent_rows: Whether the user has promised that each row of its output is one fixed
             function of the same row of its operands.
+        is_slow_to_call: Whether a call costs so much beyond its rows that batches should be large.
     """
 
     activation: int
@@ -43,6 +47,7 @@ class Foreign(abc.ABC):
     float_bits: int | None
     precision: str | None = None
     independent_rows: bool = False
+    is_slow_to_call: bool = False
 
     @abc.abstractmethod
     def fingerprint(self) -> bytes:
@@ -56,6 +61,7 @@ class ForeignError(TypeError):
 def foreign(step: Step) -> Foreign | None:
     """The network that a step calls, if any. The step's first operand is its batch."""
     callback = step.params.get("callback")
+    callback = getattr(callback, "callback_func", callback)  # `jax.pure_callback` wraps it.
     return callback if isinstance(callback, Foreign) else None
 
 
@@ -77,7 +83,59 @@ def rests_on_a_promise(programs: Iterable[Program]) -> bool:
 
 def is_torch_module(value: object) -> bool:
     """Whether the value is a `torch.nn.Module`. It does not import PyTorch."""
-    return issubclass(type(value), getattr(sys.modules.get("torch.nn"), "Module", ()))
+    return is_instance_of(value, "torch.nn", "Module")
+
+
+def is_instance_of(value: object, module: str, name: str) -> bool:
+    """Whether the value is of a library's class. Whoever has one has imported that library."""
+    return issubclass(type(value), getattr(sys.modules.get(module), name, ()))
+
+
+def is_estimator(value: object) -> bool:
+    """Whether it has the methods of scikit-learn. A model of Keras has too, but can be called."""
+    return not callable(value) and hasattr(value, "fit") and hasattr(value, "predict")
+
+
+def refuse_estimator(model: object) -> None:
+    """Raises for a model that only `from_function` takes, and says so."""
+    if _needs_from_function(model):
+        raise TypeError(
+            f"JAX cannot run this {type(model).__name__}. To certify an estimator, a booster or an "
+            "ONNX file, pass `smoothjax.from_function(model)`. It is trained and saved by its own "
+            "library."
+        )
+
+
+def _needs_from_function(value: object) -> bool:
+    if isinstance(value, types.MethodType):
+        # A user's own class may well compute in JAX, so only a library's methods count.
+        value = value.__self__
+        known = is_instance_of(value, "sklearn.base", "BaseEstimator")
+    elif isinstance(value, str | os.PathLike):
+        return str(value).lower().endswith(".onnx")
+    else:
+        known = is_estimator(value)
+    return known or any(is_instance_of(value, name, "Booster") for name in ("xgboost", "lightgbm"))
+
+
+@contextlib.contextmanager
+def keeping_errors() -> Iterator[None]:
+    """Encloses a user's code. What it raises passes on, and `own_error` can find it later."""
+    try:
+        yield
+    except Exception as error:
+        _RAISED.append(error)
+        raise
+
+
+def own_error(error: BaseException) -> Exception | None:
+    """The user's exception that this error is, or that it quotes. XLA keeps only the text."""
+    _, _, quoted = str(error).partition("Traceback")
+    for raised in reversed(tuple(_RAISED)):
+        last_line = f"{type(raised).__name__}: {raised}".rstrip(": \n")
+        if raised is error or last_line in quoted:
+            return raised
+    return None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

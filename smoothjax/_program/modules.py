@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import errors, linen, nnx
 
-from smoothjax._program.foreign import is_torch_module
+from smoothjax._program.foreign import is_instance_of, is_torch_module, refuse_estimator
 
 Model = Callable[..., Any]  # Of a batch of rows, and of their context if there is any.
 
@@ -41,14 +41,7 @@ def evaluation_copy(model: Model) -> Model:
             "`jax.tree_util.Partial(net.apply, variables)`, and add `train=False` if the module "
             "takes that argument."
         )
-    if is_torch_module(model):
-        raise TypeError("`model` is a PyTorch module. Pass `smoothjax.from_torch(model)`.")
-    if not callable(model):
-        hint = " Pass its `.model`." if hasattr(model, "model") else ""
-        raise TypeError(
-            f"`model` must be a function from a batch to its outputs, not a "
-            f"{type(model).__name__}.{hint}"
-        )
+    check_callable(model)
     leaves, structure = jax.tree.flatten(model, lambda leaf: isinstance(leaf, nnx.Module))
     # Tracing would bake a NumPy scalar into the program, and a new one would recompile.
     leaves = [jnp.asarray(leaf) if isinstance(leaf, np.floating) else leaf for leaf in leaves]
@@ -58,6 +51,19 @@ def evaluation_copy(model: Model) -> Model:
         return _call_guarded(copy, arguments)
 
     return call
+
+
+def check_callable(model: object) -> None:
+    """Refuses what is no function of JAX arrays, and says how to make one of it."""
+    if is_torch_module(model):
+        raise TypeError("`model` is a PyTorch module. Pass `smoothjax.from_torch(model)`.")
+    refuse_estimator(model)
+    if not callable(model):
+        hint = " Pass its `.model`." if hasattr(model, "model") else ""
+        raise TypeError(
+            f"`model` must be a function from a batch to its outputs, not a "
+            f"{type(model).__name__}.{hint}"
+        )
 
 
 def _frozen(leaf: object) -> object:
@@ -130,7 +136,10 @@ def _neighbours(value: Any) -> list[object]:
     is_data = kind in (list, tuple, dict) and len(value) > _MOST_ENTRIES
     if is_data or issubclass(kind, _NOT_SEARCHED):
         return []
-    return [] if is_torch_module(value) else gc.get_referents(value)
+    # A forest has thousands of objects, and the walk would take longer than its prediction.
+    if is_torch_module(value) or is_instance_of(value, "sklearn.base", "BaseEstimator"):
+        return []
+    return gc.get_referents(value)
 
 
 def _named(code: types.CodeType, scope: dict[str, object]) -> list[object]:

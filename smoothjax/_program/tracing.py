@@ -14,7 +14,7 @@ from flax import errors
 
 from smoothjax._program.building import flatten
 from smoothjax._program.caches import afresh, tidy
-from smoothjax._program.foreign import ForeignError
+from smoothjax._program.foreign import ForeignError, own_error
 from smoothjax._program.modules import Model
 from smoothjax._program.program import Program
 from smoothjax._validation import Context
@@ -45,13 +45,15 @@ def trace_model(
     def works(model: Model, shape: tuple[int, ...]) -> bool:
         try:
             trace(model, shape)
-        except (TypeError, ValueError):
+        except Exception:
             return False
         return True
 
     try:
         return trace(model, inputs.shape[1:])
     except (TypeError, ValueError) as error:
+        if own_error(error) is error:
+            raise
         if works(model, inputs.shape):
             raise ValueError(
                 f"`inputs` has shape {inputs.shape}, which the model treats as a single input. If "
@@ -98,6 +100,8 @@ def _trace(model: Model, rows: jax.ShapeDtypeStruct, context: Context) -> Progra
     except ForeignError:
         raise
     except Exception as error:
+        if own_error(error) is error:  # JAX is not the cause.
+            raise
         reason = str(error).partition("\n")[0]
         raise TypeError(
             f"JAX cannot trace `model` on a batch of shape {rows.shape}. "
@@ -115,7 +119,7 @@ def _advice(reason: str, context: Context) -> str:
     """The likeliest cure, judged by the first line of the model's own error."""
     if "positional argument" in reason:
         return "The model is called with a second argument only if `context=` is passed."
-    if "shape" in reason:
+    if "shape" in reason and "__array__" not in reason:  # NumPy's complaint has a shape too.
         return (
             "Check that the model takes inputs of this size, with their axes in this order. It "
             "must also take any number of rows, so pass any array that has a row for each input "
@@ -124,5 +128,5 @@ def _advice(reason: str, context: Context) -> str:
     second = "" if context is None else " and the rows of `context` as a second argument"
     return (
         f"It must take that shape{second}, and use `jax.numpy` instead of NumPy, PyTorch or `if` "
-        "on values. A PyTorch module needs `from_torch`."
+        "on values. A PyTorch module needs `from_torch`, and NumPy code `from_function`."
     )

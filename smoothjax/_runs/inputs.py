@@ -16,8 +16,10 @@ from smoothjax._data.labelled import DataLike, Readable
 from smoothjax._data.opening import choose_examples
 from smoothjax._data.suiting import check_suited
 from smoothjax._devices.hosts import digest, to_numpy
+from smoothjax._functions.wrapping import as_class_indices
 from smoothjax._noise.base import Noise, check_noise
 from smoothjax._planning.steps import check_accepted
+from smoothjax._program.foreign import refuse_estimator
 from smoothjax._program.modules import Model
 from smoothjax._sampling.keys import input_keys, one_seed
 from smoothjax._sampling.noisy_rows import Batch
@@ -61,6 +63,8 @@ class Data:
     ) -> Self:
         """From the arguments of `certify_dataset`."""
         check_noise(noise)
+        refuse_estimator(model)  # Before its labels get an error of their own.
+        labels = as_class_indices(model, inputs, labels)
         inputs = in_model_order(model, inputs)
         check_suited(model, inputs, noise, context)
         examples, chosen = choose_examples(

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.buffer_callback import buffer_callback
 from jax.typing import ArrayLike
 
-from smoothjax._program.foreign import ForeignError, is_torch_module
+from smoothjax._backend.hosting import buffer_call
+from smoothjax._program.foreign import ForeignError, is_torch_module, refuse_estimator
 from smoothjax._program.modules import Model
 from smoothjax._validation import Context, as_float, is_traced
 
@@ -48,6 +48,7 @@ def from_torch(
         call: Calls the module in another way, as `call(module, x)` or `call(module, x, context)`:
             to normalise `x`, to name an argument, or to pick one of several outputs.
     """
+    refuse_estimator(module)
     if not is_torch_module(module):
         raise TypeError(
             f"`module` must be a `torch.nn.Module`, not a {type(module).__name__}. To put a "
@@ -87,14 +88,14 @@ class TorchModel:
 
         @jax.custom_vjp
         def run(batch: jax.Array, context: Context) -> jax.Array:
-            return _callback(runner, result)(batch, context)
+            return buffer_call(runner, result)(batch, context)
 
         def forward(batch: jax.Array, context: Context) -> tuple:
             return run(batch, context), (batch, context)
 
         def backward(saved: tuple[jax.Array, Context], cotangent: jax.Array) -> tuple:
             batch, context = saved
-            return _callback(runner, batch)(batch, context, cotangent), None
+            return buffer_call(runner, batch)(batch, context, cotangent), None
 
         run.defvjp(forward, backward)
         outputs = run(batch, context)
@@ -102,8 +103,3 @@ class TorchModel:
             return outputs
         # JAX would return at once, while the module is still borrowed.
         return outputs.block_until_ready()
-
-
-def _callback(runner: Callable, result: jax.Array | jax.ShapeDtypeStruct) -> Callable:
-    """Calls the runner to fill an array like `result`. Under `vmap` it is called in a loop."""
-    return buffer_callback(runner, result, vmap_method="sequential")

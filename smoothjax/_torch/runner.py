@@ -14,12 +14,13 @@ import jax
 import torch
 from jax.experimental.buffer_callback import Buffer, ExecutionContext
 
-from smoothjax._backend.hosting import on_the_host
+from smoothjax._backend.hosting import on_the_host, with_rows
 from smoothjax._program.foreign import Foreign, ForeignError
 from smoothjax._torch.borrowing import copied_buffers, evaluating, settled
 from smoothjax._validation import Context
 
 _DLPACK_CPU = 1
+_MODULE = "The PyTorch module"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -86,7 +87,7 @@ class Runner(Foreign):
                 values = self.forward(batch, context)
             else:
                 values = self.backward(batch, context, torch.from_dlpack(cotangent))
-            target.copy_(_shaped(values, target.shape))
+            target.copy_(with_rows(values, target.shape, _MODULE))
 
     def forward(self, batch: torch.Tensor, context: Context) -> torch.Tensor:
         """The module's output. The batch and the result are in the caller's order of axes."""
@@ -107,7 +108,7 @@ class Runner(Foreign):
         self, batch: torch.Tensor, context: Context, cotangent: torch.Tensor
     ) -> torch.Tensor:
         """Runs the module again, so that nothing is kept between callbacks. No `.grad` is set."""
-        output = _shaped(self.forward(batch.requires_grad_(), context), cotangent.shape)
+        output = with_rows(self.forward(batch.requires_grad_(), context), cotangent.shape, _MODULE)
         (gradient,) = torch.autograd.grad(output, batch, cotangent.to(output, copy=True))
         return gradient
 
@@ -182,13 +183,3 @@ def tensor_in(output: Any) -> torch.Tensor:
         f"returns a {type(output).__name__}{names}. Pick the logits in `from_torch`, as with "
         "`call=lambda module, x: module(x)[0]`."
     )
-
-
-def _shaped(values: torch.Tensor, shape: torch.Size) -> torch.Tensor:
-    """Restores the batch axis that `squeeze()` removes from a batch of one. It never broadcasts."""
-    if values.shape != shape and (1, *values.shape) != shape:
-        raise ValueError(
-            f"The PyTorch module returned shape {tuple(values.shape)}, not {tuple(shape)}. It must "
-            "return a row for each row of the batch, always of the same shape."
-        )
-    return values.reshape(shape)

@@ -35,6 +35,7 @@ from smoothjax._display import progress_bar
 from smoothjax._files.atomic import PathLike
 from smoothjax._files.formats import describe
 from smoothjax._noise.base import Noise, Shape
+from smoothjax._program.foreign import refuse_estimator
 from smoothjax._sampling.keys import one_seed
 from smoothjax._training.best import BestEpoch, Criterion, criterion_for
 from smoothjax._training.feed import (
@@ -141,6 +142,7 @@ def fit(
             `num_samples`, `optimizer`, `learning_rate`, `augment`, `average`, `teacher` and
             `teacher_weight`.
     """
+    refuse_estimator(model)
     if not isinstance(model, nnx.Module):
         raise TypeError(
             f"`model` must be a Flax NNX module, not {type(model).__name__}. For any other, write "

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
+from smoothjax._program.foreign import refuse_estimator
 from smoothjax._program.modules import Model
 from smoothjax._pytree import Pytree, static_field
 from smoothjax._validation import as_float
@@ -82,6 +83,7 @@ def _split(model: nnx.Module, frozen_paths: set[tuple]) -> Parts:
 
 def _check_plain_model(model: Model, wrt: nnx.filterlib.Filter) -> None:
     """Requires a model that is no NNX module to be a callable pytree of weights."""
+    refuse_estimator(model)
     leaves = jax.tree.leaves(model)
     if not callable(model) or not leaves or not all(map(_is_float, leaves)):
         raise TypeError(

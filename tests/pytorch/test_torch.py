@@ -167,7 +167,8 @@ def test_an_error_arrives_whole_and_the_module_is_restored(late):
 
     module = convnet()
     model = sj.from_torch(module, channels_last=True, call=call)
-    with pytest.raises(Exception, match=r"LookupError: First line.\nSecond line."):
+    # In the trial it is quoted beside advice, and later it is the very exception.
+    with pytest.raises(LookupError if late else TypeError, match=r"First line.\nSecond line."):
         sj.certify(KEY, model, IMAGES, NOISE, **FEW)
     assert all(layer.training for layer in module.modules())
 

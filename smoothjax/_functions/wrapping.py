@@ -1,0 +1,220 @@
+"""`from_function`: a model that works on NumPy arrays, as a function that JAX can trace.
+
+JAX must know the shape of the outputs before anything runs. A classifier tells it. Any other model
+is called on two rows of zeros, once for each shape of its inputs.
+"""
+
+import dataclasses
+import os
+from collections.abc import Hashable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from smoothjax._data.classes import candidate_labels, find_labels, some_names
+from smoothjax._data.intake import Intake, in_model_order, intake_of
+from smoothjax._derivatives import without_gradient
+from smoothjax._devices.hosts import to_numpy
+from smoothjax._functions.adapter import Adapter
+from smoothjax._functions.boosters import booster_adapter
+from smoothjax._functions.calling import Caller, numbers_from
+from smoothjax._functions.estimators import EstimatorAdapter, is_method_of_estimator
+from smoothjax._functions.onnx_files import OnnxAdapter
+from smoothjax._program.foreign import ForeignError, is_estimator, is_torch_module, keeping_errors
+from smoothjax._program.modules import Model
+from smoothjax._validation import Context, check_context, check_count, input_type, is_enclosed
+
+_TRIAL_ROWS = 2
+_NO_GRADIENT = (
+    "A model from `from_function` has no gradient. `certify` and `vote_shares` estimate one from "
+    "its votes. For an attack or for training, write the model in JAX, or use `from_torch`."
+)
+
+
+def from_function(
+    function: Any,
+    *,
+    independent_rows: bool = False,
+    output: str | None = None,
+    output_shape: Sequence[int] | None = None,
+) -> Model:
+    """Makes a model of a NumPy function, a fitted estimator, a booster or an ONNX file.
+
+    The model runs on the CPU, in its own library, and its exceptions reach you as they are. Under
+    your own `jax.jit`, JAX wraps them in one of its own. It has no gradient.
+
+    A classifier votes by its `predict`, and class `i` of a result is its `classes_[i]`.
+    `certify_dataset` and `estimate` take labels like those that it was fitted on. For its
+    probabilities, as a cascade or a certified confidence needs, pass `estimator.predict_proba`. An
+    estimator that was fitted on a DataFrame gets one, and columns are matched by name.
+
+    Guarantee:
+        By default the samples that count are audited: random rows run again alone, and a model
+        whose rows depend on each other is refused. With `independent_rows=True` nothing is
+        checked, so every certificate holds only if your promise does. Logs record that promise.
+
+    Args:
+        function: A function from a batch `[rows, ...]` to an array `[rows, ...]`, such as a score
+            for each class. With `context=`, it gets the rows of that as a second argument. Or an
+            estimator with the methods of scikit-learn, one of those methods, a `Booster` of XGBoost
+            or LightGBM, or the path of an `.onnx` file. No file is ever unpickled.
+        independent_rows: Your promise that each row's output is one fixed function of that row and
+            its context: not of the other rows, their number, its place among them, or chance. It
+            saves the audit's calls. Trees, linear models and fitted scalers keep it. Scaling by the
+            batch's own mean, or Dropout that is left on, breaks it.
+        output: For an ONNX file with several outputs, the name of the one to use.
+        output_shape: The shape of one row's output, such as `(10,)`, or `()` for one number. Unless
+            the model is a classifier, it is otherwise found by one call on rows of zeros.
+
+    Examples:
+        >>> import numpy as np
+        >>> def scores(x):
+        ...     return np.stack([-x.sum(1), x.sum(1)], axis=1)
+        >>> model = sj.from_function(scores, independent_rows=True)
+        >>> sj.predict(jax.random.key(0), model, np.ones((1, 3)), sj.Gaussian(0.5)).tolist()
+        [1]
+    """
+    if not isinstance(independent_rows, bool | np.bool_):  # The text "no" must promise nothing.
+        raise TypeError(f"`independent_rows` must be True or False, not {independent_rows!r}.")
+    adapter = _adapter_for(function, output)
+    row_shape = adapter.known_row_shape() if output_shape is None else _checked_shape(output_shape)
+    return FunctionModel(adapter, bool(independent_rows), row_shape, adapter.intake())
+
+
+def _adapter_for(function: Any, output: str | None) -> Adapter:
+    if isinstance(function, str | os.PathLike):
+        return OnnxAdapter.of(_onnx_path(function), output)
+    if output is not None:
+        raise TypeError("`output` names an output of an ONNX file, but `function` is no path.")
+    if is_torch_module(function):
+        raise TypeError("`function` is a PyTorch module. Pass it to `sj.from_torch` instead.")
+    if isinstance(function, FunctionModel):
+        raise TypeError("`function` is a result of `from_function` already. Pass what it wraps.")
+    booster = booster_adapter(function)
+    if booster is not None:
+        return booster
+    if is_estimator(function):
+        return EstimatorAdapter.of(function.predict)
+    if is_method_of_estimator(function):
+        return EstimatorAdapter.of(function)
+    if not callable(function):
+        raise TypeError(
+            "`function` must be a function, an estimator with `fit` and `predict`, a booster or "
+            f"the path of an .onnx file, not a {type(function).__name__}."
+        )
+    return Adapter(function)
+
+
+def _onnx_path(name: str | os.PathLike) -> Path:
+    path = Path(name).expanduser()
+    if path.suffix.lower() != ".onnx":
+        raise ValueError(
+            f"`from_function` opens only .onnx files, and {path} is none. Load the model with its "
+            "own library, and pass the result. Opening a pickle runs any code that is in it, so "
+            "that is left to you."
+        )
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no file {path}.")
+    return path
+
+
+def _checked_shape(shape: Any) -> tuple[int, ...]:
+    if not isinstance(shape, tuple | list):
+        raise TypeError(f"`output_shape` must be a tuple, such as `(10,)`, not {shape!r}.")
+    return tuple(check_count("output_shape", size) for size in shape)
+
+
+@dataclasses.dataclass(eq=False)
+class FunctionModel:
+    """What `from_function` returns.
+
+    Attributes:
+        intake: The classes and columns that it knows. It may be set to None, as for a network.
+    """
+
+    _adapter: Adapter
+    _independent_rows: bool
+    _row_shape: tuple[int, ...] | None
+    intake: Intake | None
+    _found_shapes: dict[Hashable, tuple[int, ...]] = dataclasses.field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        name = getattr(
+            self._adapter.function, "__qualname__", type(self._adapter.function).__name__
+        )
+        return f"from_function({name}, independent_rows={self._independent_rows})"
+
+    def __call__(self, inputs: ArrayLike, context: Context = None) -> jax.Array:
+        batch = jnp.asarray(in_model_order(self, inputs))
+        if not batch.ndim:
+            raise ForeignError("The inputs need a leading batch axis. For one, pass `x[None]`.")
+        batch = batch.astype(input_type(batch.dtype))
+        # The promise, and so the proof, take the first axis of every operand for the rows.
+        context = jax.tree.map(jnp.asarray, check_context(context, len(batch)))
+        row_shape = self._row_shape_for(batch, context)
+        if not len(batch):
+            return jnp.zeros((0, *row_shape))
+
+        caller = Caller.of(self._adapter, batch, row_shape, self._independent_rows)
+        if not is_enclosed(batch, context):
+            return jnp.asarray(caller.outputs(batch, context))
+        outputs = caller.traced(*jax.lax.stop_gradient((batch, context)))
+        return without_gradient(outputs, (batch, context), _NO_GRADIENT)
+
+    def _row_shape_for(self, batch: jax.Array, context: Context) -> tuple[int, ...]:
+        if self._row_shape is not None:
+            return self._row_shape
+        arrays, structure = jax.tree.flatten((batch, context))
+        key = structure, *((array.shape[1:], array.dtype) for array in arrays)
+        if key not in self._found_shapes:
+            zeros = [np.zeros((_TRIAL_ROWS, *array.shape[1:]), array.dtype) for array in arrays]
+            self._found_shapes[key] = self._tried_on(*jax.tree.unflatten(structure, zeros))
+        return self._found_shapes[key]
+
+    def _tried_on(self, batch: np.ndarray, context: Context) -> tuple[int, ...]:
+        try:
+            with keeping_errors(), np.errstate(all="ignore"):  # These values are never used.
+                values = numbers_from(self._adapter, batch, context)
+        except Exception as error:
+            error.add_note(
+                f"`from_function` called the model on zeros of shape {batch.shape}, to learn the "
+                "shape of its output. If zeros are the trouble, pass `output_shape=`."
+            )
+            raise
+        if values.shape[:1] != (_TRIAL_ROWS,):
+            raise ForeignError(
+                "The function of `from_function` must return a row for each row of the batch, but "
+                f"for {_TRIAL_ROWS} rows it returns shape {values.shape}."
+            )
+        return values.shape[1:]
+
+
+def as_class_indices(model: object, inputs: object, labels: Any) -> Any:
+    """The labels of a data set, which for a classifier may be those that it was fitted on.
+
+    Whole numbers could also be indices. Where both readings fit and differ, the user must choose.
+    """
+    classes = intake_of(model).classes if isinstance(model, FunctionModel) else None
+    # A reader of files gives indices, and tells its inputs of which classes.
+    if classes is None or labels is None or intake_of(inputs).classes is not None:
+        return labels
+    given = to_numpy(labels)
+    if given.ndim != 1:  # They are one-hot.
+        return labels
+    values, places = np.unique(given.astype(str), return_inverse=True)
+    names = values.tolist()
+    could_be_indices = given.dtype.kind in "biuf" and np.isin(given, range(len(classes))).all()
+    if could_be_indices and not all(candidate_labels(names, classes).values()):
+        return labels
+    indices = find_labels(names, classes, "`labels`")[places]
+    if could_be_indices and (indices != given).any():
+        raise ValueError(
+            f"The model's classes are {some_names(list(classes))}, so `labels` could be those or "
+            "their indices. For the classes, pass `labels.astype(str)`. For indices, pass them "
+            f"one-hot, as `np.eye({len(classes)})[labels]`."
+        )
+    return indices
