@@ -62,6 +62,7 @@ def numbers_of(series: "pd.Series") -> np.ndarray:
             f"{place_in_frame(damaged[0])}: the column {str(series.name)!r} holds "
             f"{cells[damaged[0]]!r:.60}, which is no number. Correct the cell, or drop the "
             "column. If it holds categories, train on what `read_table(frame, categorical=...)` "
-            "gives, and read later tables with its `like=`."
+            "gives, and read later tables with its `like=`. For an estimator that takes words, "
+            "pass its own DataFrame as `like=` of `from_function`."
         )
     return numbers

@@ -250,7 +250,8 @@ def _recoded(table: Features, wanted: tuple[Categories, ...]) -> Features:
             raise ValueError(
                 f"The column {title!r} was read as {'categories' if own else 'numbers'}, but the "
                 f"model takes {'categories' if known else 'numbers'} there. Read the table with "
-                "`like=model`."
+                "`like=model`. An estimator that takes words needs its own DataFrame as `like=` of "
+                "`from_function`."
             )
         if own:
             texts = np.array(own, object)[values[:, position].astype(int)]

@@ -8,6 +8,8 @@ import numpy as np
 
 from smoothjax._data.classes import some_names
 from smoothjax._data.intake import Intake
+from smoothjax._functions.framing import Framing
+from smoothjax._validation import Context
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -15,13 +17,21 @@ class Adapter:
     """A plain function. Each subclass adds what its library can tell.
 
     It is frozen, so that two adapters of one model are seen to be alike and share compiled code.
+
+    Attributes:
+        framing: If it is given, the function takes DataFrames.
     """
 
     function: Callable[..., Any]
+    framing: Framing | None = dataclasses.field(default=None, kw_only=True)
 
-    def outputs(self, *arguments: Any) -> Any:
-        """From a batch, and its context if there is any. They are copies that it may change."""
-        return self.function(*arguments)
+    def outputs(self, batch: np.ndarray, context: Context) -> Any:
+        """It may change its arguments, which are copies."""
+        rows = self.framed(batch)
+        return self.function(rows) if context is None else self.function(rows, context)
+
+    def framed(self, batch: np.ndarray) -> Any:
+        return batch if self.framing is None else self.framing.frame(batch)
 
     def known_row_shape(self) -> tuple[int, ...] | None:
         """That of one row's output, if it is known without a call."""
@@ -34,6 +44,16 @@ class Adapter:
     def digest(self) -> bytes:
         """Of its weights, and the same in every process. A plain function has none to show."""
         return b""
+
+
+def refuse_context(context: Context) -> None:
+    """For the models of libraries, which take just the batch."""
+    if context is not None:
+        raise TypeError(
+            "An estimator, a booster or an ONNX file takes no `context`. Make it a column of the "
+            "inputs with a sigma of 0, or pass `from_function` a function of the batch and the "
+            "context."
+        )
 
 
 def as_votes(answers: Any, classes: tuple[Any, ...]) -> np.ndarray:

@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from smoothjax._data.intake import Intake
-from smoothjax._functions.adapter import Adapter
+from smoothjax._functions.adapter import Adapter, refuse_context
 from smoothjax._program.foreign import is_instance_of
+from smoothjax._validation import Context
 
 # The binary objectives of both libraries, and the output above which they mean class 1.
 _THRESHOLDS = {"binary:logistic": 0.5, "binary:hinge": 0.5, "binary:logitraw": 0.0, "binary": 0.5}
@@ -33,12 +34,12 @@ class BoosterAdapter(Adapter):
     objective: str
     columns: tuple[str, ...]
 
-    def outputs(self, *arguments: Any) -> Any:
-        if len(arguments) > 1:  # It would be taken for an option of the method.
-            raise TypeError("A booster takes no `context`. Make it a column with a sigma of 0.")
+    def outputs(self, batch: np.ndarray, context: Context) -> Any:
+        refuse_context(context)
+        rows = self.framed(batch)
         if self.objective == "multi:softmax":  # It answers with the class of its highest margin.
-            return self.function(arguments[0], predict_type="margin")
-        scores = self.function(arguments[0])
+            return self.function(rows, predict_type="margin")
+        scores = self.function(rows)
         if self.objective not in _THRESHOLDS:
             return scores
         if scores.ndim != 1:
@@ -70,6 +71,16 @@ def booster_adapter(value: Any) -> BoosterAdapter | None:
         objective = line[1] if line else "custom"
         return BoosterAdapter(value.predict, objective, real_titles(value.feature_name()))
     return None
+
+
+def has_codes_of_its_own(value: Any) -> bool:
+    """Whether it is a booster that was trained on a DataFrame with categories.
+
+    Given an array, it would take the numbers for its own codes, and raise nothing.
+    """
+    if is_instance_of(value, "xgboost", "Booster"):
+        return bool(value.feature_names) and "c" in (value.feature_types or ())
+    return is_instance_of(value, "lightgbm", "Booster") and bool(value.pandas_categorical)
 
 
 def stored_trees(value: Any) -> bytes | None:

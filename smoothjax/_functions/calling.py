@@ -98,9 +98,8 @@ def _shares_memory() -> bool:
 
 def numbers_from(adapter: Adapter, batch: Any, context: Context) -> np.ndarray:
     """Calls the function, and requires one array of real numbers."""
-    arguments = [batch] if context is None else [batch, context]
     # XLA's buffers refuse to make a copy themselves.
-    copies = jax.tree.map(lambda array: np.asarray(array).copy(), arguments)
+    copies = jax.tree.map(lambda array: np.asarray(array).copy(), (batch, context))
     returned = from_tensor(adapter.outputs(*copies))
     is_several = isinstance(returned, tuple | dict)
     values = None if is_several else np.asarray(returned)

@@ -11,10 +11,12 @@ from typing import Any, Self
 import numpy as np
 
 from smoothjax._data.intake import Intake
-from smoothjax._functions.adapter import Adapter, as_votes
+from smoothjax._functions.adapter import Adapter, as_votes, refuse_context
 from smoothjax._functions.boosters import real_titles
+from smoothjax._functions.framing import Framing
 from smoothjax._functions.learned import learned_digest
 from smoothjax._program.foreign import is_estimator, is_instance_of
+from smoothjax._validation import Context
 
 _SCORE_FOR_EACH_CLASS = ("predict_proba", "predict_log_proba")
 _METHODS = ("predict", "decision_function", "score_samples", "transform", *_SCORE_FOR_EACH_CLASS)
@@ -54,36 +56,19 @@ class EstimatorAdapter(Adapter):
                 "one. Pass a function that picks it, as `lambda x: model.predict_proba(x)[0]` does."
             )
         columns = real_titles(getattr(estimator, "feature_names_in_", None))
-        return cls(method, tuple(np.asarray(classes).tolist()), columns)
+        framing = Framing(columns) if columns else None  # A pipeline may choose columns by name.
+        return cls(method, tuple(np.asarray(classes).tolist()), columns, framing=framing)
 
     @property
     def _votes(self) -> bool:
         return bool(self.classes) and self.function.__name__ == "predict"
 
-    def outputs(self, *arguments: Any) -> Any:
-        if len(arguments) > 1:
-            raise TypeError(
-                "An estimator takes no `context`. Make it a column of the inputs with a sigma of "
-                "0, or pass `from_function` a function of the batch and the context."
-            )
+    def outputs(self, batch: np.ndarray, context: Context) -> Any:
+        refuse_context(context)
         # Most estimators are fitted in float64. A scaler in float32 would round otherwise, and
         # could move a value without noise across a tree's threshold.
-        batch = arguments[0].astype(np.float64)
-        answers = self.function(self._as_fitted(batch))
+        answers = self.function(self.framed(batch.astype(np.float64)))
         return as_votes(answers, self.classes) if self._votes else answers
-
-    def _as_fitted(self, batch: np.ndarray) -> Any:
-        """A pipeline may choose its columns by name."""
-        if not self.columns:
-            return batch
-        if batch.shape[1:] != (len(self.columns),):
-            raise ValueError(
-                f"The estimator was fitted on {len(self.columns)} columns, {self.columns!s:.200}, "
-                f"but each input has shape {batch.shape[1:]}."
-            )
-        import pandas as pd
-
-        return pd.DataFrame(batch, columns=list(self.columns), copy=False)
 
     def known_row_shape(self) -> tuple[int, ...] | None:
         has_scores = bool(self.classes) and self.function.__name__ in _SCORE_FOR_EACH_CLASS

@@ -14,15 +14,14 @@ import numpy as np
 
 from smoothjax._data.classes import some_names
 from smoothjax._data.intake import Intake
-from smoothjax._functions.adapter import Adapter, as_votes
-from smoothjax._validation import import_extra
+from smoothjax._functions.adapter import Adapter, as_votes, refuse_context
+from smoothjax._validation import Context, import_extra
 
 Axes = tuple[int | None, ...]  # None stands for any size.
 
 _FLOATS = ("tensor(float)", "tensor(double)", "tensor(float16)")
 _LABELS = ("tensor(int64)", "tensor(string)")
 _CLASS_LISTS = ("classlabels_ints", "classlabels_int64s", "classlabels_strings")
-_OWN_FUNCTION = "Run its `InferenceSession` in a function, and pass that to `sj.from_function`."
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -62,10 +61,8 @@ class OnnxAdapter(Adapter):
             weights_digest=_graph_digest(graph, chosen.name),
         )
 
-    def outputs(self, *arguments: Any) -> Any:
-        if len(arguments) > 1:
-            raise TypeError(f"An ONNX file takes no `context`. {_OWN_FUNCTION}")
-        batch = arguments[0]
+    def outputs(self, batch: np.ndarray, context: Context) -> Any:
+        refuse_context(context)
         if batch.dtype.kind == "f" and self.input_type.kind != "f":
             raise TypeError(
                 f"The ONNX model takes {self.input_type}, but noisy inputs are floats. Export it "
@@ -134,7 +131,10 @@ def _session(path: Path) -> Any:
 def _only_input(inputs: Sequence[Any], path: Path) -> Any:
     if len(inputs) != 1 or not inputs[0].type.startswith("tensor("):
         names = some_names([each.name for each in inputs])
-        raise ValueError(f"{path} must take one array, but its inputs are {names}. {_OWN_FUNCTION}")
+        raise ValueError(
+            f"{path} must take one array, but its inputs are {names}. Run its `InferenceSession` "
+            "in a function, and pass that to `sj.from_function`."
+        )
     return inputs[0]
 
 

@@ -15,14 +15,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from smoothjax._data.classes import candidate_labels, find_labels, some_names
+from smoothjax._data.classes import count_logits
 from smoothjax._data.intake import Intake, in_model_order, intake_of
+from smoothjax._data.titles import frame_titles
 from smoothjax._derivatives import without_gradient
-from smoothjax._devices.hosts import to_numpy
 from smoothjax._functions.adapter import Adapter
-from smoothjax._functions.boosters import booster_adapter
+from smoothjax._functions.boosters import booster_adapter, has_codes_of_its_own
 from smoothjax._functions.calling import Caller, numbers_from
 from smoothjax._functions.estimators import EstimatorAdapter, is_method_of_estimator
+from smoothjax._functions.framing import Framing
 from smoothjax._functions.onnx_files import OnnxAdapter
 from smoothjax._program.foreign import ForeignError, is_estimator, is_torch_module, keeping_errors
 from smoothjax._program.modules import Model
@@ -39,6 +40,7 @@ def from_function(
     function: Any,
     *,
     independent_rows: bool = False,
+    like: Any = None,
     output: str | None = None,
     output_shape: Sequence[int] | None = None,
 ) -> Model:
@@ -66,6 +68,10 @@ def from_function(
             its context: not of the other rows, their number, its place among them, or chance. It
             saves the audit's calls. Trees, linear models and fitted scalers keep it. Scaling by the
             batch's own mean, or Dropout that is left on, breaks it.
+        like: The table that the model was fitted on, which one with categorical columns needs. For
+            a DataFrame, the model gets DataFrames like it, with the same words. For a result of
+            `read_table`, it gets arrays with the same codes. Either way, later tables are matched
+            with it by their titles and categories.
         output: For an ONNX file with several outputs, the name of the one to use.
         output_shape: The shape of one row's output, such as `(10,)`, or `()` for one number. Unless
             the model is a classifier, it is otherwise found by one call on rows of zeros.
@@ -82,7 +88,41 @@ def from_function(
         raise TypeError(f"`independent_rows` must be True or False, not {independent_rows!r}.")
     adapter = _adapter_for(function, output)
     row_shape = adapter.known_row_shape() if output_shape is None else _checked_shape(output_shape)
-    return FunctionModel(adapter, bool(independent_rows), row_shape, adapter.intake())
+    intake = adapter.intake()
+    if frame_titles(like):
+        adapter = _taking_frames(adapter, like)
+        assert adapter.framing is not None
+        columns = adapter.framing.columns
+        intake = dataclasses.replace(intake, columns=columns, categories=adapter.framing.categories)
+    elif like is not None:
+        intake = _with_table(intake, like)
+    elif has_codes_of_its_own(function):
+        raise ValueError(
+            "The booster was trained on a DataFrame with categories. Pass that as `like=`, so that "
+            "it gets the same ones."
+        )
+    return FunctionModel(adapter, bool(independent_rows), row_shape, intake)
+
+
+def _taking_frames(adapter: Adapter, table: Any) -> Adapter:
+    if isinstance(adapter, OnnxAdapter):
+        raise TypeError("An ONNX file takes arrays, so `like` must be a result of `read_table`.")
+    return dataclasses.replace(adapter, framing=Framing.like(table, adapter.intake().columns))
+
+
+def _with_table(own: Intake, table: Any) -> Intake:
+    """What a model knows that was fitted on the arrays of `read_table`."""
+    intake = intake_of(getattr(table, "inputs", table))
+    if not intake.columns:
+        raise TypeError(
+            f"`like` must be a DataFrame or a result of `read_table`, not a {type(table).__name__}."
+        )
+    if own.columns:
+        raise TypeError("The model was fitted on a DataFrame, so `like` must be that DataFrame.")
+    # Unless it was fitted on the table's labels, its classes have other names or another order.
+    has_its_labels = own.classes == tuple(map(str, range(count_logits(intake.classes or ()))))
+    classes = intake.classes if own.classes is None or has_its_labels else own.classes
+    return dataclasses.replace(intake, classes=classes, guessed=False)
 
 
 def _adapter_for(function: Any, output: str | None) -> Adapter:
@@ -191,30 +231,3 @@ class FunctionModel:
                 f"for {_TRIAL_ROWS} rows it returns shape {values.shape}."
             )
         return values.shape[1:]
-
-
-def as_class_indices(model: object, inputs: object, labels: Any) -> Any:
-    """The labels of a data set, which for a classifier may be those that it was fitted on.
-
-    Whole numbers could also be indices. Where both readings fit and differ, the user must choose.
-    """
-    classes = intake_of(model).classes if isinstance(model, FunctionModel) else None
-    # A reader of files gives indices, and tells its inputs of which classes.
-    if classes is None or labels is None or intake_of(inputs).classes is not None:
-        return labels
-    given = to_numpy(labels)
-    if given.ndim != 1:  # They are one-hot.
-        return labels
-    values, places = np.unique(given.astype(str), return_inverse=True)
-    names = values.tolist()
-    could_be_indices = given.dtype.kind in "biuf" and np.isin(given, range(len(classes))).all()
-    if could_be_indices and not all(candidate_labels(names, classes).values()):
-        return labels
-    indices = find_labels(names, classes, "`labels`")[places]
-    if could_be_indices and (indices != given).any():
-        raise ValueError(
-            f"The model's classes are {some_names(list(classes))}, so `labels` could be those or "
-            "their indices. For the classes, pass `labels.astype(str)`. For indices, pass them "
-            f"one-hot, as `np.eye({len(classes)})[labels]`."
-        )
-    return indices

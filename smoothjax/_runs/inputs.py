@@ -16,7 +16,7 @@ from smoothjax._data.labelled import DataLike, Readable
 from smoothjax._data.opening import choose_examples
 from smoothjax._data.suiting import check_suited
 from smoothjax._devices.hosts import digest, to_numpy
-from smoothjax._functions.wrapping import as_class_indices
+from smoothjax._functions.own_labels import as_class_indices
 from smoothjax._noise.base import Noise, check_noise
 from smoothjax._planning.steps import check_accepted
 from smoothjax._program.foreign import refuse_estimator

@@ -13,7 +13,7 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.svm import LinearSVC
 
 import smoothjax as sj
@@ -188,3 +188,52 @@ def test_a_boosted_regressor_is_the_same_model_after_saving(library, tmp_path):
     for model in (sj.from_function(estimator), loaded):
         np.testing.assert_allclose(model(X), estimator.predict(X), atol=1e-6)
     assert loaded._adapter.digest() == sj.from_function(booster)._adapter.digest()
+
+
+# The label follows the job, whose categories come in neither sorted order nor that of pandas.
+JOBS = np.array([" nurse", " cook", None], object)[THREE]
+PEOPLE = pd.DataFrame({"pay": X[:, 1], "job": JOBS, "zone": pd.Categorical(10 * TWO, [10, 0])})
+
+
+def test_a_pipeline_gets_the_words_that_it_was_fitted_on():
+    encoder = make_column_transformer((OneHotEncoder(), ["job", "zone"]), remainder="passthrough")
+    pipeline = make_pipeline(encoder, LogisticRegression()).fit(PEOPLE, WORDS)
+    with pytest.raises(ValueError, match="`like=` of `from_function`"):
+        sj.from_function(pipeline)(PEOPLE)
+
+    model = sj.from_function(pipeline, like=PEOPLE.assign(label=WORDS), independent_rows=True)
+    others = PEOPLE[THREE > 0][["zone", "job", "pay"]]  # It has no nurse, and so other codes.
+    noise = sj.Gaussian([0.1, 0, 0])
+    classes = sj.predict(KEY, model, others, noise, num_samples=100)
+    np.testing.assert_array_equal(pipeline.classes_[classes], WORDS[THREE > 0])
+    with pytest.raises(ValueError, match="takes no noise"):
+        sj.predict(KEY, model, others, NOISE)
+    with pytest.raises(ValueError, match="takes no noise"):  # As from inside another function.
+        model(np.array([[0, 0.5, 0]]))
+
+
+@pytest.mark.parametrize("library", ["xgboost", "lightgbm"])
+def test_boosted_trees_get_the_categories_that_they_were_fitted_on(library):
+    module = pytest.importorskip(library)
+    frame = PEOPLE.astype({"job": "category"})
+    if library == "xgboost":
+        estimator = module.XGBRegressor(n_estimators=5, n_jobs=1, enable_categorical=True)
+        booster = estimator.fit(frame, THREE + TWO).get_booster()
+    else:
+        estimator = module.LGBMRegressor(n_estimators=5, n_jobs=1, verbose=-1)
+        booster = estimator.fit(frame, THREE + TWO).booster_
+    with pytest.raises(ValueError, match="Pass that as `like=`"):
+        sj.from_function(booster)
+    for model in (estimator, booster):
+        found = sj.from_function(model, like=frame)(PEOPLE)
+        np.testing.assert_allclose(found, estimator.predict(frame), atol=1e-6)
+
+
+def test_a_model_of_a_table_s_codes_gives_later_tables_the_same_codes():
+    people = PEOPLE.fillna({"job": "clerk"}).assign(label=WORDS)
+    table = sj.datasets.read_table(people)
+    forest = RandomForestClassifier(5, random_state=0, max_features=None).fit(*table)
+    model = sj.from_function(forest, like=table)
+    later = sj.datasets.read_table(people[THREE < 2], like=model)
+    np.testing.assert_array_equal(later.labels, table.labels[THREE < 2])
+    np.testing.assert_array_equal(model(people[THREE < 2]).argmax(1), later.labels)
