@@ -22,6 +22,7 @@ from smoothjax._files.atomic import PathLike
 from smoothjax._files.formats import check_tensors
 from smoothjax._networks.bandnet import BandNet
 from smoothjax._networks.convnet import ConvNet
+from smoothjax._networks.deepnet import DeepNet
 from smoothjax._networks.fastnet import FastNet
 from smoothjax._networks.lenet import LeNet
 from smoothjax._networks.mlp import MLP
@@ -35,7 +36,7 @@ Tensors = dict[str, Any]
 
 # A file names a class and never its module, so classes may move.
 _ARCHITECTURES: dict[str, Any] = {
-    kind.__name__: kind for kind in (BandNet, ConvNet, FastNet, LeNet, MLP, ResNet, ViT)
+    kind.__name__: kind for kind in (BandNet, ConvNet, DeepNet, FastNet, LeNet, MLP, ResNet, ViT)
 }
 _PUBLIC_SETTINGS = ("input_shape", "mirror", "pooling")  # A network reads these on each call.
 _ANY_SIDE = 32  # Of the images with which a network is traced if it takes every size.
@@ -239,6 +240,7 @@ def _check_sizes(architecture: type, settings: dict[str, Any], tensors: Tensors)
 
     convolutions = settings.get("blocks", 0) + np.size(settings.get("features", ()))
     require("depth", needed=settings.get("depth", 0), held=len(tensors))
+    require("depths", needed=sum(settings.get("depths", ())), held=len(tensors))
     require("hidden", needed=np.size(settings.get("hidden", ())), held=len(tensors))
     require("blocks", needed=convolutions, held=len(tensors))
 

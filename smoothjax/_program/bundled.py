@@ -25,7 +25,7 @@ from smoothjax._program.caches import as_usual
 from smoothjax._program.modules import Model, evaluation_copy, is_library
 
 # `ViT` and `Denoiser` are left out, since they check the call while they are traced.
-_NETWORKS = "bandnet", "network", "convnet", "fastnet", "lenet", "mlp", "resnet"
+_NETWORKS = "bandnet", "network", "convnet", "deepnet", "fastnet", "lenet", "mlp", "resnet"
 _SOURCES = (
     *(f"smoothjax._networks.{name}" for name in _NETWORKS),
     *("flax.nnx.nn.", "flax.nnx.helpers", "flax.nnx.variablelib", "jax._src.lax.", "jax.numpy"),

@@ -10,6 +10,7 @@ from smoothjax._hub.resnets import load_resnet, pretrained_resnet
 from smoothjax._hub.vits import pretrained_vit
 from smoothjax._networks.bandnet import BandNet
 from smoothjax._networks.convnet import ConvNet
+from smoothjax._networks.deepnet import DeepNet
 from smoothjax._networks.fastnet import FastNet
 from smoothjax._networks.lenet import LeNet
 from smoothjax._networks.mlp import MLP
@@ -22,6 +23,7 @@ __all__ = [
     "BandNet",
     "Checkpoint",
     "ConvNet",
+    "DeepNet",
     "FastNet",
     "LeNet",
     "ResNet",
