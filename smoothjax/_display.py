@@ -22,13 +22,21 @@ def format_amount(amount: Any) -> str:
     return f"{decimal.Decimal(format_radius(amount, 3)):,f}"
 
 
+def format_duration(seconds: float) -> str:
+    """Such as `40 seconds`, `12 minutes` or `2.5 hours`."""
+    if seconds < 120:
+        return f"{seconds:.0f} seconds"
+    minutes = seconds / 60
+    return f"{minutes:.0f} minutes" if minutes < 120 else f"{minutes / 60:,.1f} hours"
+
+
 def counted(number: int, noun: str) -> str:
     """Such as `1 input` or `1,000 inputs`."""
     ending = "" if number == 1 else "s"
     return f"{number:,} {noun}{ending}"
 
 
-def progress_bar(shown: bool, unit: str, total: int, done: int, scaled: bool = False) -> tqdm:
+def progress_bar(shown: bool, unit: str, total: float, done: float, scaled: bool = False) -> tqdm:
     """A bar with the time left. What was done before does not count towards its speed."""
     return tqdm(
         total=total,

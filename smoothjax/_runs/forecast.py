@@ -4,6 +4,7 @@ import sys
 
 from tqdm import tqdm
 
+from smoothjax._display import format_duration
 from smoothjax._sampling.stream import Update
 
 LONG_SECONDS = 300  # A longer run says how long it will take.
@@ -36,7 +37,7 @@ class Forecast:
                 tqdm.write(self._message(pace), sys.stderr)
 
     def _message(self, pace: float) -> str:
-        duration = _duration(self._samples / pace)
+        duration = format_duration(self._samples / pace)
         fewer = "take fewer inputs (--every) or fewer samples (--num-samples)"
         if self._stops:
             cost = f"Up to {self._samples:,} samples take at most {duration}."
@@ -48,13 +49,6 @@ class Forecast:
         if self._suggests_estimate:
             sentences.append(
                 "If you need only the table, and no certificate for each input, `estimate` gives "
-                f"it with error bars in about {_duration(self._estimate_samples / pace)}."
+                f"it with error bars in about {format_duration(self._estimate_samples / pace)}."
             )
         return " ".join(sentences)
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.0f} seconds"
-    minutes = seconds / 60
-    return f"{minutes:.0f} minutes" if minutes < 120 else f"{minutes / 60:,.1f} hours"

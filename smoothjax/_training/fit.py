@@ -31,7 +31,6 @@ from smoothjax._devices.hosts import (
 )
 from smoothjax._devices.layout import Layout
 from smoothjax._devices.placing import off_mesh
-from smoothjax._display import progress_bar
 from smoothjax._files.atomic import PathLike
 from smoothjax._files.formats import describe
 from smoothjax._noise.base import Noise, Shape
@@ -45,6 +44,7 @@ from smoothjax._training.feed import (
     training_examples,
 )
 from smoothjax._training.held_out import HeldOut
+from smoothjax._training.progress import Progress
 from smoothjax._training.recipe import Metrics, Recipe, RecipeFields
 from smoothjax._training.state import StateFile, began_before_0_4
 from smoothjax._training.trainer import Module, Trainer, check_fits, try_model
@@ -138,9 +138,7 @@ def fit(
             `validation_radius` and, with a target, the certified accuracy there as
             `validation_target`. With `keep_best` or `patience`, `best_epoch` is the best so far.
         progress: Whether to show a progress bar, and to say which epoch was kept.
-        **fields: Fields of the `Recipe`: `target_radius`, `loss`, `attack`, `warmup`,
-            `num_samples`, `optimizer`, `learning_rate`, `augment`, `average`, `teacher` and
-            `teacher_weight`.
+        **fields: Any fields of the `Recipe` but `steps`, such as `target_radius` or `loss`.
     """
     refuse_estimator(model)
     if not isinstance(model, nnx.Module):
@@ -252,14 +250,14 @@ class _Loop(Generic[Module]):
         steps = self.feed.steps
         batches = self.feed.batches(remaining, self.logits_shape)
         epochs_done = remaining.start
-        with progress_bar(progress, "step", remaining.stop * steps, epochs_done * steps) as bar:
+        with Progress(progress, self.trainer.recipe, epochs_done * steps) as bar:
             for epoch in remaining:
                 if best is not None and best.peak.is_stale(epochs_done, best.patience):
                     break
-                summary = self._take_steps(batches, epoch, bar.update)
+                summary = self._take_steps(batches, epoch, bar.tick)
                 epochs_done += 1
                 summary |= self._store_and_validate(epochs_done)
-                bar.set_postfix(summary, refresh=False)
+                bar.show(summary)
                 if self.on_epoch is not None:
                     self.on_epoch(self.trainer.model(), summary)
 
@@ -365,6 +363,8 @@ def _describe(recipe: Recipe, seed: np.ndarray, epochs: int, feed: Feed) -> dict
         "target_radius": describe(recipe._target),
         "average": None if recipe.average is None else float(recipe.average),
         "learning_rate": None if recipe.learning_rate is None else float(recipe.learning_rate),
+        "weight_decay": None if recipe.weight_decay is None else float(recipe.weight_decay),
+        "cheap_share": float(recipe.cheap_share) or None,  # Older files have no such entry.
         **feed.settings,
         **describe_examples(feed.known),
     }

@@ -18,15 +18,15 @@ from jax.typing import ArrayLike
 
 from smoothjax._backend.differentiable import run_function
 from smoothjax._data.intake import in_model_order
-from smoothjax._data.labelled import scaled
+from smoothjax._data.labelled import Minibatch, scaled
 from smoothjax._noise.base import Noise, check_noise
 from smoothjax._program.modules import Model
 from smoothjax._pytree import Pytree, static_field
 from smoothjax._sampling.keys import as_key, fold_in, one_seed
 from smoothjax._training.attack import boundary_shift
 from smoothjax._training.augment import crop_and_flip
-from smoothjax._training.losses import soft_radius_loss
-from smoothjax._training.muon import muon
+from smoothjax._training.losses import gaussian_loss, soft_radius_loss
+from smoothjax._training.optimizers import adamw, muon, schedule
 from smoothjax._training.parts import (
     Arrays,
     TrainState,
@@ -63,8 +63,7 @@ _DEFAULT_LOSS = functools.partial(
     soft_radius_loss, max_handicap=0, consistency_weight=0.7, power=0.8
 )
 _TARGET_LOSS = functools.partial(_DEFAULT_LOSS, power=0.5)
-_ADAMW_PEAK = 0.004
-_MUON_PEAK = 0.015
+_SMOOTHING = 0.1  # The share of a label that a cheap step spreads over all classes.
 
 
 class RecipeFields(TypedDict, total=False):
@@ -73,10 +72,12 @@ class RecipeFields(TypedDict, total=False):
     target_radius: Numbers | Target | None
     loss: Function | None
     attack: Function | Literal["auto"] | None
+    cheap_share: float
     warmup: float
     num_samples: int
     optimizer: Optimizer | None
     learning_rate: float | None
+    weight_decay: float | None
     augment: Augment | None
     average: float | None
     teacher: Model | None
@@ -109,12 +110,16 @@ class Recipe(Pytree):
             copies, `[batch, samples, ...]`. It may be None. `"auto"`
             means `boundary_shift` on one copy. It means None instead if `loss` is given, for
             segmentation, and for `Ablation` and `Bands`.
-        warmup: The share of the steps over which the moves grow to their full size.
+        cheap_share: The share of the steps, at the start, that only take the cross-entropy of one
+            noisy copy, with no move. They cost a third of the others or less, and teach a new
+            network what the classes look like. The learning rate stays at its peak during them.
+        warmup: The share of the other steps over which the moves grow to their full size.
         num_samples: The noisy copies of each input.
         optimizer: By default, AdamW with a warm-up and cosine decay over all the steps. `"muon"`
             is Muon (Jordan et al., 2024) on the same schedule, which is quicker to train a network
             from the start. It takes all matrices and kernels. Or any optimiser of Optax.
         learning_rate: The peak of that schedule, if not 0.004 for AdamW and 0.015 for Muon.
+        weight_decay: That of either optimiser, if not 0.05 for AdamW and 0.03 for Muon.
         augment: A function of `(key, inputs)` that is applied to each batch first, such as
             `crop_and_flip`. It must keep the order of the rows, and does not see their context.
         average: The decay in each step, such as 0.999, of a running average of the weights and of
@@ -137,10 +142,12 @@ class Recipe(Pytree):
     target_radius: Numbers | Target | None = None
     loss: Function | None = static_field(default=None)
     attack: Function | Literal["auto"] | None = static_field(default="auto")
+    cheap_share: float = static_field(default=0.0)
     warmup: float = static_field(default=0.1)
     num_samples: int = static_field(default=4)
     optimizer: Optimizer | None = static_field(default=None)
     learning_rate: float | None = static_field(default=None)
+    weight_decay: float | None = static_field(default=None)
     augment: Augment | None = static_field(default=None)
     average: float | None = static_field(default=None)
     teacher: Model | None = static_field(default=None)
@@ -153,6 +160,10 @@ class Recipe(Pytree):
         check_count("num_samples", self.num_samples)
         if not 0 <= self.warmup <= 1:
             raise ValueError(f"`warmup` is a share of the steps, from 0 to 1, not {self.warmup}.")
+        if not 0 <= self.cheap_share < 1:
+            raise ValueError(
+                f"`cheap_share` is a share of the steps, from 0 to below 1, not {self.cheap_share}."
+            )
         if isinstance(self.attack, str) and self.attack != "auto":
             raise ValueError(f'`attack` must be a function, "auto" or None, not {self.attack!r}.')
         if self.average is not None and not 0 < self.average < 1:
@@ -162,10 +173,12 @@ class Recipe(Pytree):
                 f'`optimizer` must be of Optax, "muon" or None, not {self.optimizer!r}.'
             )
         check_positive("teacher_weight", self.teacher_weight, or_zero=True)
-        if self.learning_rate is not None:
-            check_positive("learning_rate", self.learning_rate)
+        for name in ("learning_rate", "weight_decay"):
+            if getattr(self, name) is None:
+                continue
+            check_positive(name, getattr(self, name), or_zero=name == "weight_decay")
             if self.optimizer not in (None, "muon"):
-                raise ValueError("Pass `learning_rate` or an `optimizer` that has one, not both.")
+                raise ValueError(f"Pass `{name}` or an `optimizer` that has one, not both.")
         if self.target_radius is not None:
             if not self.noise.norm:
                 raise ValueError(
@@ -198,24 +211,26 @@ class Recipe(Pytree):
         return self.steps
 
     @property
+    def _cheap_steps(self) -> int:
+        return int(self.cheap_share * self._steps)
+
+    @property
     def _optimizer(self) -> optax.GradientTransformationExtraArgs:
         if self.optimizer is None:
-            optimizer = optax.adamw(self._schedule(_ADAMW_PEAK), weight_decay=0.05)
+            optimizer = adamw(self._schedule, self.learning_rate, self.weight_decay)
         elif isinstance(self.optimizer, str):
-            optimizer = muon(self._schedule(_MUON_PEAK))
+            optimizer = muon(self._schedule, self.learning_rate, self.weight_decay)
         else:
             optimizer = self.optimizer
         return optax.with_extra_args_support(optimizer)
 
+    def _schedule(self, peak: float) -> optax.Schedule:
+        return schedule(peak, self._steps, self._cheap_steps)
+
     def _with_kernels_on_adam(self) -> "Recipe":
         """With the `"muon"` of releases before 0.4, which took only matrices."""
-        optimizer = muon(self._schedule(_MUON_PEAK), takes_kernels=False)
-        return dataclasses.replace(self, optimizer=optimizer, learning_rate=None)
-
-    def _schedule(self, default_peak: float) -> optax.Schedule:
-        """Rises from a tenth of the peak over a twentieth of the steps, then falls to 0."""
-        peak = default_peak if self.learning_rate is None else self.learning_rate
-        return optax.warmup_cosine_decay_schedule(peak / 10, peak, self._steps // 20, self._steps)
+        optimizer = muon(self._schedule, self.learning_rate, self.weight_decay, takes_kernels=False)
+        return dataclasses.replace(self, optimizer=optimizer, learning_rate=None, weight_decay=None)
 
     def init(
         self,
@@ -260,9 +275,33 @@ class Recipe(Pytree):
         Returns:
             The next state, and the batch's mean `loss` and `accuracy` on noisy copies.
         """
+        batch = Minibatch(
+            inputs=inputs,
+            labels=labels,
+            context=context,
+            sample_weights=sample_weights,
+            positions=index,
+        )
+        cheap = functools.partial(self._step, key, batch, is_cheap=True)
+        full = functools.partial(self._step, key, batch, is_cheap=False)
+        if not self._cheap_steps:
+            return full(state)
+
+        def cheap_with_all_figures(state: TrainState) -> tuple[TrainState, Metrics]:
+            """Both branches must return the same names."""
+            _, all_figures = jax.eval_shape(full, state)
+            state, metrics = cheap(state)
+            return state, optax.tree.zeros_like(all_figures) | metrics
+
+        return jax.lax.cond(state.step < self._cheap_steps, cheap_with_all_figures, full, state)
+
+    def _step(
+        self, key: jax.Array, batch: Minibatch, state: TrainState, *, is_cheap: bool
+    ) -> tuple[TrainState, Metrics]:
+        """`step`, for a caller that knows which kind is due."""
         step_seed = fold_in(one_seed(key), state.step)
         noise_key, augment_key = as_key(fold_in(step_seed, np.arange(2, dtype=np.uint32)))
-        labels = jnp.asarray(labels)
+        labels = jnp.asarray(batch.labels)
         if by_pixel(labels) and (self._target is not None or self.augment is not None):
             raise ValueError(
                 "With a label for each pixel, there is no `target_radius`, and no `augment`, which "
@@ -270,23 +309,27 @@ class Recipe(Pytree):
                 "batches."
             )
         model = put_together(state)
-        inputs = self._prepared(augment_key, in_model_order(model, inputs), context)
-        steps_done = state.step.astype(jnp.float32) + 1
+        inputs = self._prepared(augment_key, in_model_order(model, batch.inputs), batch.context)
+        # The warm-up and the target's schedule begin once the cheap steps have ended.
+        steps_done = state.step.astype(jnp.float32) + (1 - self._cheap_steps)
+        steps = self._steps - self._cheap_steps
         step = TrainStep(
             key=noise_key,
             model=model,
             inputs=inputs,
             labels=labels,
             noise=self.noise,
-            context=context,
-            num_samples=self.num_samples,
-            strength=jnp.minimum(steps_done / max(self.warmup * self._steps, 1), 1),
-            progress=steps_done / self._steps,
-            index=None if index is None else jnp.asarray(index),
+            context=batch.context,
+            num_samples=1 if is_cheap else self.num_samples,
+            strength=jnp.minimum(steps_done / max(self.warmup * steps, 1), 1),
+            progress=steps_done / steps,
+            index=None if batch.positions is None else jnp.asarray(batch.positions),
         )
-        factors = None if sample_weights is None else as_float(sample_weights)
+        factors = None if batch.sample_weights is None else as_float(batch.sample_weights)
+        if is_cheap:
+            return self._descend(state, step, factors, _cheap_loss)
         if self._target is None:
-            return self._descend(state, self._attacked(step), factors)
+            return self._descend(state, self._attacked(step), factors, self.loss or _DEFAULT_LOSS)
 
         moved, target_weights, memory = self._target.step(
             step.key,
@@ -302,7 +345,7 @@ class Recipe(Pytree):
         )
         factors = target_weights if factors is None else target_weights * factors
         step = dataclasses.replace(step, inputs=moved)
-        return self._descend(state.replace(memory=memory), step, factors)
+        return self._descend(state.replace(memory=memory), step, factors, self.loss or _TARGET_LOSS)
 
     def _prepared(self, key: jax.Array, inputs: ArrayLike, context: Context) -> jax.Array:
         """The batch as the model takes it, after any augmentation."""
@@ -373,15 +416,15 @@ class Recipe(Pytree):
         )
 
     def _descend(
-        self, state: TrainState, step: TrainStep, factors: jax.Array | None
+        self, state: TrainState, step: TrainStep, factors: jax.Array | None, loss: Function
     ) -> tuple[TrainState, Metrics]:
         """Updates the weights by the gradient of the loss, each input's times its factor."""
 
         def objective(weights: Arrays) -> tuple[jax.Array, tuple[Arrays, Metrics]]:
             # Flax lets BatchNorm update only a module that was made under this `jax.grad`.
             model = put_together(state.replace(weights=weights))
-            loss, metrics = self._mean_loss(dataclasses.replace(step, model=model), factors)
-            return loss, (rest_of(model, state), metrics)
+            mean, metrics = self._mean_loss(dataclasses.replace(step, model=model), factors, loss)
+            return mean, (rest_of(model, state), metrics)
 
         gradients, (rest, metrics) = jax.grad(objective, has_aux=True)(state.weights)
         update = self._optimizer.update
@@ -392,10 +435,11 @@ class Recipe(Pytree):
         state = state.replace(weights=weights, rest=rest, moments=moments)
         return state.replace(average=self._next_average(state), step=state.step + 1), metrics
 
-    def _mean_loss(self, step: TrainStep, factors: jax.Array | None) -> tuple[jax.Array, Metrics]:
+    def _mean_loss(
+        self, step: TrainStep, factors: jax.Array | None, loss: Function
+    ) -> tuple[jax.Array, Metrics]:
         """The loss of the batch, with the teacher's term, and the figures to report."""
-        default = _DEFAULT_LOSS if self._target is None else _TARGET_LOSS
-        losses, metrics, logits = as_loss(default if self.loss is None else self.loss)(step)
+        losses, metrics, logits = as_loss(loss)(step)
         if self.teacher is not None:
             divergence = distillation(self.teacher, step, logits)
             losses = losses + self.teacher_weight * divergence
@@ -406,8 +450,8 @@ class Recipe(Pytree):
                     f"To be weighed, `loss` must give a value for each input, not {losses.shape}."
                 )
             losses = losses * factors
-        loss = losses.mean()
-        return loss, {"loss": loss.astype(jnp.float32), **metrics}
+        mean = losses.mean()
+        return mean, {"loss": mean.astype(jnp.float32), **metrics}
 
     def _next_average(self, state: TrainState) -> list[jax.Array] | None:
         """The running average, once it has taken in the state's weights and statistics."""
@@ -419,6 +463,12 @@ class Recipe(Pytree):
         pairs = zip(state.average, averaged(state.weights, state.rest), strict=True)
         # A constant may be infinite, as in an attention mask, and its difference would be NaN.
         return [jnp.where(new == old, old, old + share * (new - old)) for old, new in pairs]
+
+
+def _cheap_loss(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    """Cross-entropy with smoothed labels, which keeps the logits in the range of the later loss."""
+    against_all_classes = -jax.nn.log_softmax(as_float(logits)).mean((1, 2))
+    return (1 - _SMOOTHING) * gaussian_loss(logits, labels) + _SMOOTHING * against_all_classes
 
 
 def _check_augment(augment: Augment, inputs: jax.Array, context: Context) -> None:

@@ -126,15 +126,19 @@ class Trainer(Generic[Module]):
         self._step = functools.partial(_flat_step, recipe, self._structure, tuning, traced)
         self._traced = traced
         self._tuning = tuning
-        self._compiled: jax.stages.Wrapped | None = None
+        self.recipe = recipe
+        self._compiled: dict[bool, jax.stages.Wrapped] = {}  # By whether the step is a cheap one.
 
     def step(self, number: int, batch: Minibatch) -> Metrics:
         """Takes a step, and returns its metrics without waiting for them."""
         arguments = self._arguments(number, self._layout.put_rows(batch))
+        is_cheap = number < self.recipe._cheap_steps
         with self._layout.context():
-            if self._compiled is None:
-                self._compiled = self._compile(arguments)
-            self.state, metrics = self._compiled(*arguments)
+            if False not in self._compiled:  # Now, so that it cannot fail after the cheap steps.
+                self._compiled[False] = self._compile(arguments, is_cheap=False)
+            if is_cheap not in self._compiled:
+                self._compiled[True] = self._compile(arguments, is_cheap=True)
+            self.state, metrics = self._compiled[is_cheap](*arguments)
         return metrics
 
     def model(self) -> Module:
@@ -179,14 +183,15 @@ class Trainer(Generic[Module]):
     def _arguments(self, number: int, batch: Minibatch) -> tuple:
         return self.state, self.frozen, self._seed, np.uint32(number), batch
 
-    def _compile(self, arguments: tuple) -> jax.stages.Wrapped:
+    def _compile(self, arguments: tuple, is_cheap: bool) -> jax.stages.Wrapped:
         """Each training has its own, so it sees whatever its functions capture now."""
         mesh = self._layout.mesh
+        plain = functools.partial(self._step, is_cheap=is_cheap)
         if mesh is None:
-            stepping = choose_stepping(self._step, arguments, self._traced, self._tuning)
+            stepping = choose_stepping(plain, arguments, self._traced, self._tuning)
             shardings = None
         else:
-            stepping = Stepping(self._step, self._tuning.options)
+            stepping = Stepping(plain, self._tuning.options)
             # Left to itself, the compiler may gather weights that were split.
             replicated = NamedSharding(mesh, PartitionSpec())
             shardings = ([leaf.sharding for leaf in self.state], replicated)
@@ -214,19 +219,13 @@ def _flat_step(
     seed: jax.Array,
     number: jax.Array,
     batch: Minibatch,
+    *,
+    is_cheap: bool = False,
 ) -> tuple[Leaves, Metrics]:
     """`Recipe.step` on the leaves of a state. It returns those that change."""
     state = jax.tree.unflatten(structure, [*leaves, *frozen, number])
     with sheltered(tuning, traced):
-        state, metrics = recipe.step(
-            as_key(seed),
-            state,
-            batch.inputs,
-            batch.labels,
-            index=batch.positions,
-            sample_weights=batch.sample_weights,
-            context=batch.context,
-        )
+        state, metrics = recipe._step(as_key(seed), batch, state, is_cheap=is_cheap)
     return jax.tree.leaves(state)[: len(leaves)], metrics
 
 

@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 import smoothjax as sj
-from smoothjax._training.muon import muon
+from smoothjax._training.optimizers import muon
 from tests.helpers import FILES, KEY
 from tests.training.helpers import NOISE, interrupt, weights
 
@@ -41,7 +41,7 @@ def test_the_update_of_a_kernel_is_nearly_orthogonal(shape, matrix):
     # Its singular values are far apart. Adam would make every entry 1 or -1.
     left, _, right = np.linalg.svd(rng.standard_normal(matrix), full_matrices=False)
     gradient = ((left * np.geomspace(1, 30, 8)) @ right).reshape(shape).astype(np.float32)
-    optimizer = muon(optax.constant_schedule(1.0))
+    optimizer = muon(optax.constant_schedule, peak=1.0, weight_decay=None)
     kernel = np.zeros(shape, np.float32)
     update, _ = optimizer.update(gradient, optimizer.init(kernel), kernel)
     values = np.linalg.svd(update.reshape(matrix), compute_uv=False)
