@@ -18,6 +18,7 @@ nav:
       - estimating.md
       - runs.md
       - comparing.md
+      - guides/tables.md
       - guides/auditing.md
       - quantizing.md
       - scaling.md

@@ -25,7 +25,8 @@ from smoothjax._devices.hosts import digest
 from smoothjax._logs import read_run
 from smoothjax._runs.inputs import Data
 from smoothjax._runs.run import Run
-from smoothjax.datasets._table import TABLE_SUFFIXES, read_row_names
+from smoothjax.datasets._columns import TABLE_SUFFIXES
+from smoothjax.datasets._table import read_row_names
 
 
 @click.command()

@@ -99,6 +99,12 @@ _READING_OPTIONS = [
         help="A title for each column of a table without a header.",
     ),
     click.option(
+        "--like",
+        type=LOG,
+        metavar="TABLE",
+        help="The table that a model of your own was trained on, for its columns and categories.",
+    ),
+    click.option(
         "--header/--no-header",
         default=None,
         help="Whether a table's first row holds titles, if the table does not show it.",

@@ -151,7 +151,7 @@ def prepare(
     is_users_own = sources.is_factory(model) or _is_onnx(model)
     knows_layout = not is_users_own or isinstance(first, Classifier)
     inputs, labels = _read_data(source, first, noise, knows_layout=knows_layout, out=out)
-    table = _table_of(first, inputs, noise_options)
+    table = _table_of(first, source, inputs, for_share="sigma_share" in noise_options)
     noise = options.for_table(noise, noise_options, table)
     options.explain_sigmas(noise, table)
     if source.as_is:
@@ -177,17 +177,22 @@ def open_for_reading(name: str, noise: Noise) -> Any:
     return _open_model(name, {}, dtype=None, noise=noise).model
 
 
-def _table_of(network: Any, inputs: Any, noise_options: dict[str, Any]) -> Intake:
-    """The columns that the noise is for, with their spread in training if the model knows that."""
+def _table_of(network: Any, source: Source, inputs: Any, *, for_share: bool) -> Intake:
+    """The columns that the noise is for, with the spread that they had in training."""
     known = intake_of(network)
-    if known.spread:
+    given = intake_of(inputs)
+    if known.spread or not given.columns:
         return known
-    if not intake_of(inputs).columns:
-        return known
-    if "sigma_share" in noise_options:
-        sources.note(
-            "--sigma-share", "the model does not know its columns' spread, so it is this table's"
+    if given.spread:  # It is that of --like.
+        return given
+    if given.categories and not known.columns and not source.as_is:
+        raise ValueError(
+            f"{source} has categorical columns, but the model does not say which code it has for "
+            "each category. Name the table that it was trained on with --like. If its codes follow "
+            "the sorted categories of this very table, pass --as-is."
         )
+    if for_share:
+        sources.note(source, "the spreads are its own, since the model knows none from training")
     return measured(in_model_order(network, inputs))
 
 

@@ -33,10 +33,10 @@ from smoothjax._data.loaders import is_loader
 from smoothjax._devices.hosts import to_numpy
 from smoothjax._noise.base import Noise
 from smoothjax._quantization.quantized_model import Quantized
+from smoothjax.datasets._columns import TABLE_SUFFIXES
 from smoothjax.datasets._images import Images
 from smoothjax.datasets._labels import label_cells
 from smoothjax.datasets._npz import read_npz
-from smoothjax.datasets._table import TABLE_SUFFIXES
 from smoothjax.models import MLP
 
 Inputs = np.ndarray | Images
@@ -54,7 +54,7 @@ FOLDER_OPTIONS = (
 )
 TABLE_OPTIONS = (
     *("classes", "label_column", "columns", "ignore", "categorical"),
-    *("decimal", "header", "titles"),
+    *("decimal", "header", "titles", "like"),
 )
 _FLAT_IMAGE = 64  # From so many features, a flat input that reaches 255 is taken for pixels.
 _ITEMS = 4  # Of a factory's data set, whose scale is looked at.
@@ -212,7 +212,17 @@ def _read_folder(source: Source, model: object) -> tuple[Inputs, np.ndarray]:
 
 
 def _read_table(source: Source, noise: Noise, model: object) -> tuple[Inputs, np.ndarray]:
-    table = datasets.read_table(source.name, like=model, **source.taking("a table", *TABLE_OPTIONS))
+    options = dict(source.taking("a table", *TABLE_OPTIONS))
+    training_file = options.pop("like", None)
+    if training_file is None:
+        table = datasets.read_table(source.name, like=model, **options)
+    elif intake_of(model).columns:
+        raise ValueError("The model knows its own columns and categories. Leave out --like.")
+    else:
+        training = datasets.read_table(training_file, like=model, **options)
+        table = datasets.read_table(source.name, like=training, **options)
+        spread = tuple(training.spread.tolist())
+        table.inputs.intake = dataclasses.replace(table.inputs.intake, spread=spread)
     features = f"{len(table.columns)} features ({some_names(table.columns)})"
     note(source, f"{len(table.labels):,} rows of {features}{_say_labels(table)}")
     if table.categories:

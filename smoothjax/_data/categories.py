@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from smoothjax._data.classes import plain_name, some_names
+from smoothjax._data.classes import DAMAGE, plain_name, some_names
 from smoothjax._files.headers import MISSING, is_word
 from smoothjax._files.separators import is_number
 
@@ -62,6 +62,7 @@ def find_categories(column: TableColumn, *, named: bool) -> Categories:
         if distinct.count_rows(is_word) <= filled / 2:
             return ()
         _check_no_numbers(column, distinct)
+        _check_undamaged(column, distinct)
         _check_not_names(column, distinct)
         _check_spellings(column, distinct)
     return tuple(sorted(set(distinct.texts)))
@@ -98,13 +99,18 @@ def _distinct(column: TableColumn) -> _Distinct:
     import pandas as pd  # It takes a while to load.
 
     of_row, cells = pd.factorize(column.cells, use_na_sentinel=False)
-    # macOS writes an accent as a character of its own.
-    return _Distinct([unicodedata.normalize("NFC", str(cell)) for cell in cells], of_row)
+    return _Distinct([_as_seen(str(cell)) for cell in cells], of_row)
+
+
+def _as_seen(cell: str) -> str:
+    """With plain spaces, and with each accent joined to its letter, which macOS keeps apart."""
+    return " ".join(unicodedata.normalize("NFC", cell).split())
 
 
 def _spelling(text: str) -> str:
     """The same for `Self-employed` and `self employed`, and for `7`, `07` and `7.0`."""
-    return plain_name(text) or text
+    visible = "".join(filter(str.isprintable, text))
+    return plain_name(visible) or text
 
 
 def _check_no_numbers(column: TableColumn, distinct: _Distinct) -> None:
@@ -119,9 +125,19 @@ def _check_no_numbers(column: TableColumn, distinct: _Distinct) -> None:
         )
 
 
+def _check_undamaged(column: TableColumn, distinct: _Distinct) -> None:
+    damaged = next(filter(DAMAGE.search, distinct.texts), None)
+    if damaged is not None:
+        raise ValueError(
+            f"{column.place(distinct.first_row(damaged))}: the column {column.title!r} holds "
+            f"{damaged!r:.60}, with a control character or a damaged one. Remove that. If the cell "
+            f"is right, {NAME_IT}."
+        )
+
+
 def _check_not_names(column: TableColumn, distinct: _Distinct) -> None:
     rows = len(column.cells)
-    count = len(distinct.texts)
+    count = len(set(distinct.texts))
     if count > _MOST_CATEGORIES or (rows >= _ENOUGH_ROWS and count > rows / 2):
         raise ValueError(
             f"{column.place(0)}: the column {column.title!r} has {count:,} different texts in "

@@ -20,6 +20,7 @@ ClassesLike = Iterable[str | int] | Mapping[str, int]
 
 SORTED = "sorted"  # In place of classes: the names that the data have, sorted as text.
 WORDNET_ID = re.compile(r"n\d{8}(?=$|[\s_,-])")  # What ImageNet calls a class.
+DAMAGE = re.compile("[\x00-\x1f\N{REPLACEMENT CHARACTER}]")  # No name has these characters.
 _MOST_CLASSES = 10**7
 _WHOLE = re.compile(r"([+-]?\d{1,18})(\.0*|,00?)?")  # `1,000` may be a thousand.
 _WITH_EXPONENT = re.compile(r"[+-]?\d(\.\d+)?e[+-]0\d", re.IGNORECASE)  # As NumPy and R write.

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from smoothjax._data.classes import (
+    DAMAGE,
     SORTED,
     WORDNET_ID,
     Classes,
@@ -33,7 +34,6 @@ from smoothjax._files.headers import MISSING
 LABEL_OPTION = "`label_column=` or `--label-column`"
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 _SUMMARIES = {"total", "totals", "grand total", "sum", "mean", "average"}
-_DAMAGE = re.compile("[\x00-\x1f\N{REPLACEMENT CHARACTER}]")
 _FRACTION = re.compile(r"[+-]?\d*[.,]\d+(e[+-]?\d+)?", re.IGNORECASE)
 
 
@@ -195,7 +195,7 @@ def _check_cells(
             continue
         if name.casefold() in MISSING:
             problem = "is missing. Fill it in, or remove the row"
-        elif _DAMAGE.search(name):
+        elif DAMAGE.search(name):
             problem = "holds a line break or a control character. Remove that"
         elif _FRACTION.fullmatch(name):
             problem = "is no whole number. Name the column that holds the classes"

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from smoothjax._backend.differentiable import run_frozen
 from smoothjax._certification.certificate import ABSTAIN, Certificate
 from smoothjax._certification.predict import sample_counts
-from smoothjax._data.intake import in_model_order
+from smoothjax._data.intake import in_model_order, intake_of
 from smoothjax._noise.base import Noise
 from smoothjax._program.modules import Model
 from smoothjax._training.noisy import noisy_copies
@@ -43,6 +43,8 @@ def decision_regions(
         noise: If given, the regions are the smoothed classifier's, from `num_samples` votes.
         num_samples: The votes at each point of the grid.
     """
+    if intake_of(model).categories:
+        raise ValueError("The model has a categorical column, whose codes do not fill a plane.")
     points = _planar(in_model_order(model, inputs))
     ax = labelled_axes(ax, "feature 0", "feature 1")
     grid = _grid_around(points)
@@ -85,7 +87,8 @@ def _edges(cert: Certificate) -> np.ndarray:
     Every region is star-shaped about its input, so bisection along each ray finds its edge.
     """
     angles = np.linspace(0, 2 * np.pi, _RAYS + 1)  # The last is the first, to close the curve.
-    rays = np.stack([np.cos(angles), np.sin(angles)], axis=-1)[:, None]
+    # Rounding puts four rays exactly on the axes. If a feature is clean, no others are covered.
+    rays = np.stack([np.cos(angles), np.sin(angles)], axis=-1).round(12)[:, None]
     # With a scale for each feature, a region reaches far beyond the radius of its inner ball.
     step = _FARTHEST * np.asarray(cert.radius)[:, None]
     covered_length = np.zeros((len(angles), len(step), 1))

@@ -1,5 +1,6 @@
 """From a table with words to a log, with no Python."""
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -84,3 +85,24 @@ def test_a_new_category_is_named_with_its_line(folder, tmp_path, capsys):
         certify(folder, tmp_path / "run.tsv", data="new.csv")
     assert "line 3: the column 'job' holds 'Pilot'" in capsys.readouterr().err
     assert not (tmp_path / "run.tsv").exists()
+
+
+def is_self_employed():
+    """A model of a user's own. In the training table, that job has the code 2."""
+    return lambda x: jnp.stack([x[:, 1] != 2, x[:, 1] == 2], 1).astype(jnp.float32)
+
+
+def test_a_model_of_ones_own_gets_the_codes_of_its_training_table(folder, tmp_path, capsys):
+    (tmp_path / "few.data").write_text(f"{ROWS[1]}\n{ROWS[39]}\n")  # They lack the job `?`.
+    files = ["--data", str(tmp_path / "few.data"), "--out", str(tmp_path / "run.tsv")]
+    options = "--columns age,job,income,zone --sigma-share 0.25 --num-samples 100 --no-header"
+    model = f"{__name__}:is_self_employed"
+    command = ["certify", "--model", model, *files, *READING.split(), *options.split()]
+    with pytest.raises(SystemExit):
+        main(command)
+    assert "with --like" in capsys.readouterr().err
+
+    main([*command, "--like", str(folder / "people.data")])
+    run = sj.read_run(tmp_path / "run.tsv")
+    assert run.prediction.tolist() == [1, 0]
+    np.testing.assert_allclose(run.noise.sigma, SIGMAS, rtol=1e-6)

@@ -56,6 +56,8 @@ def test_each_kind_of_gap_is_a_category_of_its_own(read):
         (CLEAN.replace(".5", " kg"), "line 2: the column 'mass' holds '1 kg'"),
         (CLEAN.replace("field", "7"), "line 3: the column 'home' holds '7' among words"),
         (CLEAN.replace("field", "Wood"), "line 3: .* both 'Wood' and 'wood'"),
+        (CLEAN.replace("field", "wood\u200b"), "line 3: .* Spell them alike"),
+        (CLEAN.replace("field", "wood\0"), "line 3: .* control character"),
         (CLEAN.replace("wood", "?").replace("field", "?"), "line 2: the column 'home' holds '.'"),
         (CLEAN + "7.5,Total,2\n", "line 5: 'Total' looks like the name of a summary"),
         ("name,label\n" + "".join(f"Ann {n},1\n" for n in "abcdefghij"), "may be names"),
@@ -71,6 +73,15 @@ def test_what_may_not_be_categories_is_refused(read, text, message):
 def test_naming_a_column_settles_the_doubt(read, cell):
     table = read(f"{CLEAN}4.5,{cell},0\n", categorical=["home"])
     assert table.categories == {"home": (cell, "field", "wood")}
+
+
+def test_cells_that_look_alike_are_one_category(read):
+    table = read("a,b,label\n1.5,caf\u00e9 bar,0\n2,cafe\u0301\u00a0bar,1\n")
+    assert table.categories == {"b": ("caf\u00e9 bar",)}
+
+
+def test_a_named_column_is_not_taken_for_an_index(read):
+    assert read("shop id,label\n7,0\n7,1\n", categorical=[1]).categories == {"shop id": ("7",)}
 
 
 def test_a_later_table_gets_the_codes_of_the_first(read):

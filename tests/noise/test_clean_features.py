@@ -139,3 +139,13 @@ def test_adversarial_losses_never_show_the_model_a_changed_clean_feature(loss):
     x = jnp.array([[0.0, 0.0, 0.0, 2.0]])
     value = jax.jit(lambda: loss(KEY, model, x, jnp.array([1]), noise, num_steps=1))()
     assert np.isfinite(value).all()
+
+
+def test_the_picture_of_a_region_is_a_line_to_both_sides():
+    figure = pytest.importorskip("matplotlib.figure").Figure()
+    x = jnp.array([[0.6, 1.0]] * 3)
+    cert = sj.certify(KEY, threshold, x, NOISE, num_samples=2000)
+    edge = sj.plot.certified_regions(cert, x, ax=figure.subplots()).lines[0].get_xydata()
+    np.testing.assert_array_equal(edge[:, 1], 1)
+    ends = [edge[:, 0].min(), edge[:, 0].max()]
+    np.testing.assert_allclose(ends, [0.6 - cert.radius[0], 0.6 + cert.radius[0]], atol=0.01)
