@@ -92,9 +92,10 @@ def save(
     """Writes an NNX network or a quantised model, and its noise, as safetensors.
 
     `load` can rebuild a network of `smoothjax.models` from the file alone, also one with a new
-    head. For any other network, the file holds only the arrays, and you pass the network to `load`
-    as `model`. So it is, with a warning, for one of ours that you changed into something that its
-    constructor cannot build. What `quantize` made of any JAX model loads from the file alone.
+    head, and so it can a model of `from_transformers` that runs in JAX. For any other network, the
+    file holds only the arrays, and you pass the network to `load` as `model`. So it is, with a
+    warning, for one of ours that you changed into something that its constructor cannot build.
+    What `quantize` made of any JAX model loads from the file alone.
 
     The file is replaced in one step, so an interruption leaves the old one whole.
 
@@ -236,9 +237,11 @@ def _chosen_noise(given: Noise | None, stored: dict[str, Any], path: Path) -> No
 
 
 def _stored_num_logits(settings: dict[str, Any]) -> int:
-    """That of the network, or of a cascade's first."""
+    """That of the network, which may be inside a classifier or the first of a cascade."""
     if "stages" in settings:
         return _stored_num_logits(settings["stages"][0]["settings"])
+    if "network" in settings:
+        return _stored_num_logits(settings["network"]["settings"])
     return settings["num_classes"]
 
 

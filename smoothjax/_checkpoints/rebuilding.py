@@ -17,6 +17,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from smoothjax._cascades.cascade import Cascade
+from smoothjax._checkpoints.of_classifier import describe_preparation, with_preparation
 from smoothjax._checkpoints.of_quantized import flatten_quantized, rebuild_quantized
 from smoothjax._files.atomic import PathLike
 from smoothjax._files.formats import check_tensors
@@ -27,6 +28,7 @@ from smoothjax._networks.fastnet import FastNet
 from smoothjax._networks.lenet import LeNet
 from smoothjax._networks.mlp import MLP
 from smoothjax._networks.network import Network, plain_setting, variables
+from smoothjax._networks.prepared import Classifier
 from smoothjax._networks.resnet import ResNet
 from smoothjax._networks.vit import ViT
 from smoothjax._quantization.quantized_model import Quantized
@@ -50,9 +52,13 @@ def is_bundled(model: object) -> bool:
 
 
 def stored_form(model: Any) -> tuple[Description, Tensors]:
-    """What a file holds of a bundled network, of a quantised model, or of a cascade of them."""
+    """What a file holds of a model that `rebuilds_alike`."""
     if type(model) is Quantized:
         settings, tensors = flatten_quantized(model)
+    elif type(model) is Classifier:
+        description, own = stored_form(model.network)
+        settings = {"network": description} | describe_preparation(model)
+        tensors = {f"network.{name}": tensor for name, tensor in own.items()}
     elif type(model) is Cascade:
         settings = {"stages": [], "average": model.average}
         tensors = {"margins": model.margins}
@@ -69,6 +75,8 @@ def rebuilds_alike(model: Any) -> bool:
     """Whether `rebuild` gives a model that computes the same, operation for operation."""
     if type(model) is Cascade:
         return all(map(rebuilds_alike, model.models))
+    if type(model) is Classifier:
+        return type(model.network) in (ResNet, ViT) and rebuilds_alike(model.network)
     if not is_bundled(model):
         return type(model) is Quantized
     try:
@@ -82,6 +90,8 @@ def count_outputs(model: Any) -> int | None:
     """The logits that a bundled network or a cascade now gives. None if it cannot be told."""
     if type(model) is Cascade:
         return count_outputs(model.models[0])
+    if type(model) is Classifier:
+        return count_outputs(model.network)
     if type(model) is Quantized:
         return model._program.output.shape[-1]
     if not is_bundled(model):
@@ -94,12 +104,14 @@ def count_outputs(model: Any) -> int | None:
 
 def rebuild(
     description: Description, tensors: Tensors, path: PathLike, dtype: DTypeLike | None = None
-) -> Network | Cascade | Quantized:
+) -> Network | Classifier | Cascade | Quantized:
     """The described model with these weights, in evaluation mode. Errors blame `path`."""
     if description["architecture"] == "Cascade":
         return _rebuild_cascade(description["settings"], tensors, path, dtype)
     if description["architecture"] == "Quantized":
         return _rebuild_quantized(description["settings"], tensors, path, dtype)
+    if description["architecture"] == "Classifier":
+        return _rebuild_classifier(description["settings"], tensors, path, dtype)
     architecture = _ARCHITECTURES.get(description["architecture"])
     if architecture is None:
         raise ValueError(
@@ -201,6 +213,17 @@ def _rebuild_cascade(
             for number, stage in enumerate(settings["stages"])
         ]
         return Cascade(stages, tensors["margins"], average=bool(settings["average"]))
+
+
+def _rebuild_classifier(
+    settings: dict[str, Any], tensors: Tensors, path: PathLike, dtype: DTypeLike | None
+) -> Classifier:
+    with reading("settings", path):
+        description = settings["network"]
+        if description["architecture"] not in ("ResNet", "ViT"):
+            raise ValueError("`network` must be a ResNet or a ViT.")
+        network = rebuild(description, _under("network.", tensors), path, dtype)
+        return with_preparation(network, settings)
 
 
 def _rebuild_quantized(

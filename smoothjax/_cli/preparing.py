@@ -25,8 +25,9 @@ from smoothjax._data.classes import SORTED
 from smoothjax._data.intake import Intake, in_model_order, intake_of, measured
 from smoothjax._files.formats import read_tensors
 from smoothjax._functions.wrapping import from_function
-from smoothjax._hub.classifier import Classifier, from_transformers
+from smoothjax._hub.classifier import from_transformers
 from smoothjax._hub.repository import is_hub_name
+from smoothjax._networks.prepared import Classifier
 from smoothjax._noise.base import Noise
 from smoothjax._program.foreign import is_torch_module
 from smoothjax._quantization.quantize import DTYPES

@@ -1,10 +1,12 @@
 """An image classifier from Hugging Face, with its normalisation, its resizing and its classes.
 
 The preparation of images is read first, and is the same on every route. The network is then a port
-in JAX if there is one for these settings, and otherwise the original in PyTorch.
+in JAX if there is one for these settings, and otherwise the original in PyTorch. Only a port
+can be trained, so only a port can be given a new head.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from smoothjax._data.classes import Classes
-from smoothjax._data.intake import PIXELS, intake_of
+from smoothjax._data.intake import PIXELS, ImageOptions, Intake
 from smoothjax._files.atomic import PathLike
 from smoothjax._hub.porting import (
     NotPorted,
@@ -30,9 +32,11 @@ from smoothjax._hub.preparation import Preparation, read_preparation, read_timm_
 from smoothjax._hub.repository import Repository, read_config
 from smoothjax._hub.resnets import read_timm_resnet, read_transformers_resnet
 from smoothjax._hub.vits import read_vit, vit_settings
-from smoothjax._networks.network import Normalize, check_pixels, check_shape
+from smoothjax._networks.geometry import Geometry, Size
+from smoothjax._networks.network import Normalize
+from smoothjax._networks.prepared import Classifier
 from smoothjax._torch.model import from_torch
-from smoothjax._validation import import_extra
+from smoothjax._validation import check_count, import_extra
 
 _Logits = Callable[[jax.Array], jax.Array]
 
@@ -46,38 +50,13 @@ _PORTED: dict[str, list] = {
 }
 
 
-class Classifier(nnx.Module):
-    """What `from_transformers` returns.
-
-    Attributes:
-        network: It takes images in [0, 1] of the size that it was trained on.
-    """
-
-    def __init__(self, network: _Logits, preparation: Preparation, classes: Classes | None) -> None:
-        self.network = network
-        self.intake = dataclasses.replace(PIXELS, classes=classes, images=preparation.for_folders())
-        self._channels = preparation.channels
-        self._geometry = preparation.geometry
-        self._reverses_channels = preparation.reverses_channels
-
-    @property
-    def classes(self) -> Classes | None:
-        """The names of the classes in the order of the logits, if the model has any."""
-        return intake_of(self).classes
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        if x.ndim == 4 and x.shape[3] == 1:
-            x = jnp.repeat(x, self._channels, axis=3)
-        check_shape(x, (None, None, self._channels))
-        check_pixels(x)
-        x = self._geometry.apply(x)
-        if self._reverses_channels:
-            x = x[..., ::-1]
-        return self.network(x)
-
-
 def from_transformers(
-    name_or_folder: PathLike, *, revision: str | None = None, dtype: DTypeLike | None = None
+    name_or_folder: PathLike,
+    *,
+    num_classes: int | None = None,
+    image_size: int | None = None,
+    revision: str | None = None,
+    dtype: DTypeLike | None = None,
 ) -> Classifier:
     """Reads an image classifier of Transformers or timm, for images in [0, 1], channels last.
 
@@ -94,24 +73,93 @@ def from_transformers(
     Args:
         name_or_folder: A repository on Hugging Face, such as `"microsoft/resnet-50"`, which needs
             the `hub` extra. Or a folder to which a model and its image processor were saved.
+        num_classes: Gives the network a new head for so many classes, in place of any that it
+            has, for `train(..., model=)` to fine-tune. The head starts at zero, and is refused
+            for certifying until it is trained. The network must be one that runs in JAX.
+        image_size: With a new head, the side of the square at which the network runs, and to
+            which `image_folder(path, like=model)` scales photographs. By default, the size that it
+            was trained on. Half the side costs about a quarter as much.
         revision: The repository's branch, tag or commit. By default, a copy that was fetched
             earlier is used, or else the newest.
         dtype: The type to multiply in, such as `jnp.bfloat16`.
     """
     check_dtype(dtype)
+    if num_classes is not None:
+        check_count("num_classes", num_classes, minimum=2)
+        return Backbone(name_or_folder, revision, image_size).with_head(num_classes, dtype)
+    if image_size is not None:
+        raise ValueError("`image_size` is for fine-tuning, so it needs `num_classes`.")
+
     source = Repository(name_or_folder, revision)
     path = source.find("config.json")
     config = read_model_config(path)
     _check_is_classifier(config, path)
-    if is_timm(config):
-        preparation = read_timm_preparation(config, path)
-    else:
-        preparation = read_preparation(source, config)
+    preparation = _preparation_of(source, config)
     try:
         network = _in_jax(source, config, preparation, dtype)
     except NotPorted:
         network = _in_pytorch(source, config, preparation, dtype)
-    return Classifier(network, preparation, _class_names(config, path))
+    classes = _class_names(config, path)
+    intake = dataclasses.replace(PIXELS, classes=classes, images=preparation.for_folders())
+    return _prepared(network, preparation, intake)
+
+
+class Backbone:
+    """A pretrained network that is to get a new head. Its weights are not read until then.
+
+    So data can be read `like` it first, and then say how many classes there are.
+
+    Attributes:
+        intake: How photographs are read for it.
+    """
+
+    def __init__(self, name: PathLike, revision: str | None, image_size: int | None) -> None:
+        if image_size is not None:
+            image_size = check_count("image_size", image_size)
+        self._source = Repository(name, revision)
+        self._config = read_model_config(self._source.find("config.json"))
+        preparation = _preparation_of(self._source, self._config)
+        images = preparation.for_folders()
+        if image_size is not None:
+            square = Geometry(
+                shorter_side=image_size,
+                crop=Size(image_size, image_size),
+                resample=preparation.geometry.resample,
+            )
+            preparation = dataclasses.replace(preparation, geometry=square)
+            images = ImageOptions(image_size=image_size, channels=preparation.channels)
+        # timm ignores a camera's orientation, but a user's own photographs should not lie sideways.
+        images["upright"] = True
+        self._preparation = preparation
+        self.intake = dataclasses.replace(PIXELS, images=images)
+
+    def with_head(self, num_classes: int, dtype: DTypeLike | None) -> Classifier:
+        """The pretrained network, with a head of zeros."""
+        try:
+            network = _in_jax(self._source, self._config, self._preparation, dtype, num_classes)
+        except NotPorted as error:
+            raise ValueError(
+                f"{self._source} cannot be fine-tuned here, as only ResNet-18 to 152, ViT and "
+                f"DINOv2 can, such as timm/resnet18.a1_in1k or facebook/dinov2-small. {error}"
+            ) from error
+        return _prepared(network, self._preparation, self.intake)
+
+
+def _preparation_of(source: Repository, config: dict[str, Any]) -> Preparation:
+    if is_timm(config):
+        return read_timm_preparation(config, source.find("config.json"))
+    return read_preparation(source, config)
+
+
+def _prepared(network: _Logits, preparation: Preparation, intake: Intake) -> Classifier:
+    model = Classifier(
+        network,
+        preparation.geometry,
+        channels=preparation.channels,
+        reverses_channels=preparation.reverses_channels,
+    )
+    model.intake = intake
+    return model
 
 
 def _check_is_classifier(config: dict[str, Any], path: Path) -> None:
@@ -124,8 +172,8 @@ def _check_is_classifier(config: dict[str, Any], path: Path) -> None:
     else:
         return
     raise ValueError(
-        f"{path} describes {found}, not an image classifier. For a ViT or a DINOv2 without a "
-        "head, train one on `sj.models.pretrained_vit(name, num_classes=...)`."
+        f"{path} describes {found}, not an image classifier. To train a head for it, use "
+        "`smoothjax train --model`, or `sj.from_transformers(name, num_classes=...)`."
     )
 
 
@@ -144,19 +192,27 @@ def _class_names(config: dict[str, Any], path: Path) -> Classes | None:
 
 
 def _in_jax(
-    source: Repository, config: dict[str, Any], preparation: Preparation, dtype: DTypeLike | None
+    source: Repository,
+    config: dict[str, Any],
+    preparation: Preparation,
+    dtype: DTypeLike | None,
+    num_classes: int | None = None,
 ) -> _Logits:
+    """The port. With `num_classes`, its head is new."""
     if is_timm(config):
-        return read_timm_resnet(source, dtype)
+        return read_timm_resnet(source, dtype, num_classes)
     path = source.find("config.json")
     check_implemented({"model_type": None} | config, _PORTED, path)
     if source.find(_WEIGHTS, _INDEX).name == _INDEX:
         raise NotPorted(f"The weights of {source} are in several files.")
     if config["model_type"] == "resnet":
-        return read_transformers_resnet(source, config, preparation, dtype)
+        return read_transformers_resnet(source, config, preparation, dtype, num_classes)
     side = square_side(preparation.geometry.final_size, "size", preparation.path)
-    settings = vit_settings(config, path) | {"image_size": side, "dtype": dtype}
-    return read_vit(source, settings, preparation)
+    settings = vit_settings(config, path) | {"dtype": dtype}
+    if num_classes is not None:  # The network enlarges an image to a whole number of patches.
+        side = math.ceil(side / settings["patch_size"]) * settings["patch_size"]
+    settings["image_size"] = side
+    return read_vit(source, settings, preparation, num_classes, keeps_head=num_classes is None)
 
 
 def _in_pytorch(

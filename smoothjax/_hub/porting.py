@@ -128,6 +128,14 @@ def fill(
         slot.set_value(jax.device_put(np.ascontiguousarray(tensor, np.float32)))
 
 
+def blank_head(name: str, head: nnx.Linear) -> dict[str, np.ndarray]:
+    """Zeros for `fill` to put into a new head, which the file calls `name`."""
+    return {
+        f"{name}.weight": np.zeros((head.out_features, head.in_features)),
+        f"{name}.bias": np.zeros(head.out_features),
+    }
+
+
 def renamer(rules: Mapping[str, str]) -> Callable[[str], str]:
     """A function that replaces each regular expression in turn."""
 

@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from smoothjax._data.intake import BICUBIC, BILINEAR, ImageOptions
-from smoothjax._hub.geometry import FILTERS, Geometry, Size
 from smoothjax._hub.porting import NotPorted, check_implemented, is_installed
 from smoothjax._hub.repository import Repository, read_config
+from smoothjax._networks.geometry import FILTERS, Geometry, Size
 from smoothjax._validation import import_extra
 
 # From 8-bit pixels to what the network takes, both shaped `[height, width, channels]`.

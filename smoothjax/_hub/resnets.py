@@ -16,7 +16,14 @@ from jax.typing import DTypeLike
 from smoothjax._data.intake import PIXELS
 from smoothjax._files.atomic import PathLike
 from smoothjax._files.formats import read_tensors
-from smoothjax._hub.porting import NotPorted, check_implemented, check_known, fill, renamer
+from smoothjax._hub.porting import (
+    NotPorted,
+    blank_head,
+    check_implemented,
+    check_known,
+    fill,
+    renamer,
+)
 from smoothjax._hub.preparation import Preparation
 from smoothjax._hub.repository import Repository, read_config
 from smoothjax._networks.network import Normalize
@@ -62,10 +69,10 @@ _TRANSFORMERS: dict[str, list] = {
     "hidden_act": ["relu"],
     "num_channels": [3],
 }
-# Our names for layers, and those of Transformers.
+# Our names for layers, and those of Transformers. A classifier has `resnet.` before its body's.
 _RENAMES = {
-    r"^stem": "resnet.embedder.embedder",
-    r"^stages\.(\d+)\.(\d+)\.(layer|shortcut)s?": r"resnet.encoder.stages.\1.layers.\2.\3",
+    r"^stem": "embedder.embedder",
+    r"^stages\.(\d+)\.(\d+)\.(layer|shortcut)s?": r"encoder.stages.\1.layers.\2.\3",
     r"conv$": "convolution",
     r"norm$": "normalization",
     r"^head": "classifier.1",
@@ -102,12 +109,7 @@ def load_resnet(
         dtype: The type to compute in, such as `jnp.bfloat16`.
     """
     path = Path(path).expanduser()
-    stored, _ = read_tensors(path)
-    prefix = _shared_prefix(list(stored))
-    tensors = {
-        name.removeprefix(prefix).removeprefix("module."): tensor for name, tensor in stored.items()
-    }
-    model = _filled_resnet(depth, tensors, _torch_name, dtype, path)
+    model = _filled_resnet(depth, _without_prefix(path), _torch_name, dtype, path)
     usual = _IMAGENET if depth in IMAGENET_LAYOUTS else _CIFAR10
     if mean is None and std is None and model.head.out_features == usual.num_classes:
         mean = usual.mean
@@ -138,8 +140,10 @@ def pretrained_resnet(
     return read_timm_resnet(Repository(name, revision), dtype)
 
 
-def read_timm_resnet(source: Repository, dtype: DTypeLike | None) -> ResNet:
-    """`pretrained_resnet`, from a repository."""
+def read_timm_resnet(
+    source: Repository, dtype: DTypeLike | None, num_classes: int | None = None
+) -> ResNet:
+    """`pretrained_resnet`, from a repository. With `num_classes`, its head is new."""
     path = source.find("config.json")
     config = read_config(path)
     if config.get("architecture") not in _DEPTHS:
@@ -155,13 +159,20 @@ def read_timm_resnet(source: Repository, dtype: DTypeLike | None) -> ResNet:
     check_implemented({"in_chans": images.get("input_size", [3])[0]}, _PLAIN, path)
     weights = source.find("model.safetensors")
     depth = _DEPTHS[config["architecture"]]
-    return load_resnet(weights, depth, mean=images["mean"], std=images["std"], dtype=dtype)
+    tensors = _without_prefix(weights)
+    model = _filled_resnet(depth, tensors, _torch_name, dtype, weights, num_classes)
+    model.normalize = Normalize(images["mean"], images["std"], (3,))
+    return model
 
 
 def read_transformers_resnet(
-    source: Repository, config: dict[str, Any], preparation: Preparation, dtype: DTypeLike | None
+    source: Repository,
+    config: dict[str, Any],
+    preparation: Preparation,
+    dtype: DTypeLike | None,
+    num_classes: int | None,
 ) -> ResNet:
-    """A `ResNetForImageClassification` in one of the usual five depths."""
+    """A ResNet in one of the usual five depths. With `num_classes`, its head is new."""
     check_implemented(config, _TRANSFORMERS, source.find("config.json"))
     bottleneck = config.get("layer_type", "bottleneck") == "bottleneck"
     layout = (tuple(config.get("depths", (3, 4, 6, 3))), bottleneck)
@@ -170,8 +181,9 @@ def read_transformers_resnet(
     if not depths or config.get("hidden_sizes", [256, 512, 1024, 2048]) != widths:
         raise NotPorted(f"{source} has other depths or widths than ResNet-18 to 152.")
     path = source.find("model.safetensors")
-    tensors, _ = read_tensors(path)
-    model = _filled_resnet(depths[0], tensors, renamer(_RENAMES), dtype, path)
+    stored, _ = read_tensors(path)
+    tensors = {name.removeprefix("resnet."): tensor for name, tensor in stored.items()}
+    model = _filled_resnet(depths[0], tensors, renamer(_RENAMES), dtype, path, num_classes)
     model.normalize = Normalize(preparation.mean, preparation.std, (3,))
     return model
 
@@ -182,18 +194,36 @@ def _filled_resnet(
     rename: Callable[[str], str],
     dtype: DTypeLike | None,
     path: PathLike,
+    num_classes: int | None = None,
 ) -> ResNet:
-    """The network in evaluation mode. Its normalisation is left to the caller."""
+    """The network in evaluation mode. Its normalisation is left to the caller.
+
+    Args:
+        num_classes: Those of a new head of zeros, which takes the place of any stored one.
+    """
     tensors = {
         name: tensor for name, tensor in stored.items() if not name.endswith("num_batches_tracked")
     }
-    bias = tensors.get(f"{rename('head')}.bias")
-    classes = 1000 if bias is None else bias.size  # `fill` reports a missing head.
+    head = rename("head")
+    bias = tensors.get(f"{head}.bias")
+    stored_classes = 1000 if bias is None else bias.size  # `fill` reports a missing head.
+    classes = num_classes or stored_classes
     model = nnx.eval_shape(lambda: ResNet(depth, classes, dtype=dtype, rngs=nnx.Rngs(0)))
+    if num_classes is not None:
+        tensors |= blank_head(head, model.head)
     fill(model, tensors, rename, path)
     model.intake = PIXELS
     model.eval()
     return model
+
+
+def _without_prefix(path: Path) -> dict[str, np.ndarray]:
+    """A file's tensors, named as if no other module had wrapped the network."""
+    stored, _ = read_tensors(path)
+    prefix = _shared_prefix(list(stored))
+    return {
+        name.removeprefix(prefix).removeprefix("module."): tensor for name, tensor in stored.items()
+    }
 
 
 def _shared_prefix(names: Sequence[str]) -> str:

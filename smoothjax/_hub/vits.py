@@ -15,6 +15,7 @@ from smoothjax._data.intake import BICUBIC, BILINEAR, PIXELS
 from smoothjax._files.atomic import PathLike
 from smoothjax._files.formats import read_tensors
 from smoothjax._hub.porting import (
+    blank_head,
     check_dtype,
     check_implemented,
     check_picks_one_class,
@@ -143,8 +144,7 @@ def read_vit(
     bicubic = preparation.geometry.resample == BICUBIC
     model = nnx.eval_shape(lambda: ViT(classes, **settings, bicubic=bicubic, rngs=nnx.Rngs(0)))
     if classes != stored_classes:
-        tensors["head.weight"] = np.zeros((classes, model.head.in_features))
-        tensors["head.bias"] = np.zeros(classes)
+        tensors |= blank_head("head", model.head)
     # A tensor that is missing is left for `fill` to name.
     if "patches.weight" in tensors:  # Theirs is a convolution, and ours a dense layer.
         kernel = np.moveaxis(tensors["patches.weight"], 1, -1)

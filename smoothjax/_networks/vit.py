@@ -4,14 +4,12 @@ An image is resized and cut into patches, each of which becomes a token. Blocks 
 those with a class token, from which the head reads the logits.
 """
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from smoothjax._guards.demands import demand
+from smoothjax._networks.heads import demand_trained
 from smoothjax._networks.network import (
     Attention,
     Network,
@@ -20,8 +18,7 @@ from smoothjax._networks.network import (
     check_shape,
     dense,
 )
-from smoothjax._noise.base import Noise
-from smoothjax._validation import Numbers, check_count, is_traced
+from smoothjax._validation import Numbers, check_count
 
 
 class ViT(Network):
@@ -90,8 +87,7 @@ class ViT(Network):
         self.head = dense(2 * width if dinov2 else width, num_classes, None, rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        # A new head starts at zero. Training may use it, and only certifying checks the demand.
-        demand(functools.partial(_check_trained, jax.tree.leaves(self.head)))
+        demand_trained(self.head)
         x = self._embed(x)
         for block in self.blocks:
             x = block(x)
@@ -142,16 +138,6 @@ class _Block(nnx.Module):
         x += _scale(self.gain1, self.attention(self.norm1(x)))
         hidden = _gelu(self.fc1(self.norm2(x)))
         return x + _scale(self.gain2, self.fc2(hidden))
-
-
-def _check_trained(leaves: list[object], _: Noise) -> None:
-    head = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
-    with jax.ensure_compile_time_eval():
-        if head and not is_traced(head) and not any(map(jnp.any, head)):
-            raise ValueError(
-                "The ViT's head is all zeros, so every image would be class 0 at the largest "
-                "radius. Train it first, as with `fit`, and certify the model that `fit` returns."
-            )
 
 
 def _layer_norm(width: int, epsilon: float, rngs: nnx.Rngs) -> nnx.LayerNorm:
