@@ -197,8 +197,8 @@ class Contents:
     @functools.cached_property
     def _class_radii(self) -> np.ndarray:
         positive = self._radii[self._radii > 0]
-        step = max(len(positive) // _CLASS_RADII, 1)
-        return positive[step - 1 :: step][:_CLASS_RADII]
+        count = min(len(positive), _CLASS_RADII)
+        return positive[np.linspace(0, len(positive) - 1, count).astype(int)]
 
     @functools.cached_property
     def _correct_by_radius(self) -> np.ndarray:

@@ -27,6 +27,7 @@ from smoothjax._data.intake import columns_of
 from smoothjax._derivatives import with_gradient_of, without_gradient
 from smoothjax._display import counted, format_radius, preview_html, preview_text
 from smoothjax._noise.base import Noise, Shape
+from smoothjax._noise.by_feature import count_noisy, smallest_scale
 from smoothjax._pytree import Pytree, static_field
 from smoothjax._sampling.question import Reason, first_reason
 from smoothjax._validation import (
@@ -100,9 +101,8 @@ class Certificate(Pytree):
 
         def in_sigmas(noise: Noise, _: jax.Array, radius: jax.Array) -> jax.Array:
             check_has_sigmas(noise)
-            sigmas = _valid_sigmas(noise)
-            smallest = jnp.where(sigmas > 0, sigmas, sigmas.max()).min()
-            return divide(radius, jnp.where(smallest > 0, smallest, 1)) * _SIGMAS_MARGIN
+            # A traced scale that is not valid is NaN, and every radius is then 0.
+            return divide(radius, jnp.nan_to_num(smallest_scale(noise), nan=1)) * _SIGMAS_MARGIN
 
         return self._each(in_sigmas, self.radius)
 
@@ -129,9 +129,9 @@ class Certificate(Pytree):
         """
 
         def allowed(noise: Noise, _: jax.Array, in_sigmas: jax.Array) -> jax.Array:
-            sigmas = jnp.broadcast_to(_valid_sigmas(noise), self._shape)
+            sigmas = jnp.broadcast_to(jnp.nan_to_num(noise.checked_scale), self._shape)
             if at_once:
-                num_noisy = jnp.maximum(jnp.sum(sigmas > 0), 1).astype(jnp.float32)
+                num_noisy = count_noisy(noise, self._shape)
                 # This is `num_noisy ** (1 / norm)`, for which a TPU's own power is too rough.
                 in_sigmas = divide(in_sigmas, 1 + expm1(log(num_noisy) * (1 / self.norm)))
             return sigmas * in_sigmas * _ALLOWANCE_MARGIN
@@ -215,12 +215,6 @@ class Certificate(Pytree):
 
         units = ["radius in sigmas", f"{norm} radius"] if shows_sigmas else [f"{norm} radius"]
         return title, ["input", "prediction", *units, "votes", "samples"], len(radius), row
-
-
-def _valid_sigmas(noise: Noise) -> jax.Array:
-    """The scale, with 0 where a traced one is invalid. Every radius is then 0 too."""
-    sigmas = as_float(noise.scale_as_given)
-    return jnp.where((sigmas > 0) & (sigmas < jnp.inf), sigmas, 0)
 
 
 def _titles_from(columns: Any) -> Sequence[str]:

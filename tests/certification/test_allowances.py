@@ -45,6 +45,25 @@ def test_allowances_reach_the_edge_of_the_region_from_inside(family):
     assert not cert.covers(together * (1.39 if family is sj.Uniform else 1.001)).any()
 
 
+def test_a_column_without_noise_gets_no_allowance_and_takes_none():
+    cert = certified(sj.Gaussian([5000, 0, 3]))
+    alone = cert.allowances()
+    together = cert.allowances(at_once=True)
+    assert alone[0, 1] == 0 and cert.covers(together)[0]
+    np.testing.assert_allclose(together, alone / 2**0.5, rtol=1e-6)
+    assert "may not change: column 2" in cert.describe_allowances(0)
+
+
+def test_the_gradient_is_that_of_the_radius():
+    def first(inputs, figure):
+        return figure(certified(sj.Gaussian(SIGMAS), inputs))[0]
+
+    in_sigmas = jax.grad(first)(INPUTS, sj.Certificate.radius_in_sigmas)
+    plain = jax.grad(first)(INPUTS, lambda cert: cert.radius)
+    assert in_sigmas[0, 0] > 0
+    np.testing.assert_allclose(in_sigmas, plain / SIGMAS.min(), rtol=1e-4)
+
+
 def test_a_sigma_for_each_channel_counts_every_pixel():
     images = jnp.ones((1, 4, 5, 3))
     cert = certified(sj.Gaussian([0.2, 0.4, 0.8]), images)

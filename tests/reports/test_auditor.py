@@ -105,6 +105,7 @@ def test_the_figures_of_a_table(run):
 
     for fact in "at most 0.1%", "1,000 for each input", run.settings["weights"], "are: married.":
         assert fact in page.text
+    assert "than that radius, and that spares the columns without noise." in page.text
     for other in "unfinished", "promise", "context", "stopped", "same noise", "batch":
         assert other not in page.text
 
@@ -124,7 +125,6 @@ def test_users_text_stays_text(run):
 @pytest.mark.parametrize(
     ("changes", "said"),
     [
-        ({"independent_rows": True, "calls_out": True}, "rest on a promise that was not checked"),
         ({"calls_out": True}, "This model runs code that smoothjax cannot inspect"),
         ({"calls_out": None}, "does not say whether the model runs code"),
         ({"share_noise": True}, "All inputs got the same noise"),
@@ -138,6 +138,14 @@ def test_users_text_stays_text(run):
 )
 def test_each_assumption_is_stated(run, changes, said):
     assert said in page_of(with_settings(run, **changes)).text
+
+
+def test_a_promise_is_stated():
+    def in_numpy(x):
+        return np.stack([50_000 - x[:, 0], x[:, 0] - 50_000], -1)
+
+    run = certify_incomes(model=sj.from_function(in_numpy, independent_rows=True))
+    assert "rest on a promise that was not checked" in page_of(run).text
 
 
 def test_a_selection_is_not_passed_off_as_the_whole(run):
