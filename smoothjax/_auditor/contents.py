@@ -42,7 +42,7 @@ class Accuracy(NamedTuple):
     """The inputs that are correct with at least this radius, and a 95% interval for their share."""
 
     radius: str
-    count: int
+    inputs: int
     share: str
     low: str
     high: str
@@ -107,7 +107,7 @@ class Contents:
         return [
             Accuracy(
                 radius=f"{radius:,g}",
-                count=count,
+                inputs=count,
                 share=_percent(count, len(result)),
                 low=f"{math.floor(1000 * low) / 10:.1f}%",
                 high=f"{math.ceil(1000 * high) / 10:.1f}%",

@@ -1,7 +1,7 @@
 """A `Result` with its radii in another unit. It asks the original for every figure."""
 
 import dataclasses
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -22,7 +22,7 @@ class ConvertedResult(Result):
         factor = conversion.factor
         stopped_at = original.stopped_at
         shared = {field.name: getattr(original, field.name) for field in dataclasses.fields(Result)}
-        own = {
+        own: dict[str, Any] = {
             "unit": f"{conversion.label} ({original.task})" if original.task else conversion.label,
             "ceiling": original.ceiling * factor,
             "largest_radius": original.largest_radius * factor,
