@@ -41,6 +41,12 @@ def calls(model: Any, x: np.ndarray, y: np.ndarray, noise: sj.Noise) -> dict[str
         sj.predict(KEY, model, x[:size], noise).block_until_ready()
         return size * 1000
 
+    compiled = jax.jit(lambda key, x: sj.predict(key, model, x, noise))
+
+    def serve() -> int:
+        compiled(KEY, x[:1]).block_until_ready()
+        return 1000
+
     def certify() -> int:
         return int(sj.certify(KEY, model, x[:1], noise).num_samples.sum())
 
@@ -54,6 +60,7 @@ def calls(model: Any, x: np.ndarray, y: np.ndarray, noise: sj.Noise) -> dict[str
 
     return {
         "predict, 1 input": lambda: predict(1),
+        "predict, 1 input, under jit": serve,
         "predict, 50 inputs": lambda: predict(50),
         "certify, 1 input": certify,
         "certify_dataset, 3 inputs": lambda: certify_dataset(3),

@@ -123,6 +123,8 @@ def _narrowed(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
         return narrow
     tiny = np.finfo(dtype).tiny
     narrow[np.abs(narrow) < tiny] = 0  # XLA takes subnormal numbers for 0 anyway.
+    if np.array_equal(narrow, values):
+        return narrow
 
     winners = values.argmax(-1)
     is_wrong = narrow.argmax(-1) != winners

@@ -5,10 +5,11 @@ is called on two rows of zeros, once for each shape of its inputs.
 """
 
 import dataclasses
+import functools
 import os
 from collections.abc import Hashable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,6 @@ from jax.typing import ArrayLike
 from smoothjax._data.classes import count_logits
 from smoothjax._data.intake import Intake, in_model_order, intake_of
 from smoothjax._data.titles import frame_titles
-from smoothjax._derivatives import without_gradient
 from smoothjax._functions.adapter import Adapter
 from smoothjax._functions.boosters import booster_adapter, has_codes_of_its_own
 from smoothjax._functions.calling import Caller, numbers_from
@@ -202,8 +202,7 @@ class FunctionModel:
         caller = Caller.of(self._adapter, batch, row_shape, self._independent_rows)
         if not is_enclosed(batch, context):
             return jnp.asarray(caller.outputs(batch, context))
-        outputs = caller.traced(*jax.lax.stop_gradient((batch, context)))
-        return without_gradient(outputs, (batch, context), _NO_GRADIENT)
+        return _without_derivative(caller, batch, context)
 
     def _row_shape_for(self, batch: jax.Array, context: Context) -> tuple[int, ...]:
         if self._row_shape is not None:
@@ -231,3 +230,13 @@ class FunctionModel:
                 f"for {_TRIAL_ROWS} rows it returns shape {values.shape}."
             )
         return values.shape[1:]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _without_derivative(caller: Caller, batch: jax.Array, context: Context) -> jax.Array:
+    return caller.traced(batch, context)
+
+
+@_without_derivative.defjvp
+def _refuse_derivative(*_: object) -> NoReturn:
+    raise TypeError(_NO_GRADIENT)
