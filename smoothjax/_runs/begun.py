@@ -123,7 +123,9 @@ def _read(path: Path, settings: Mapping[str, Any]) -> list[Entry]:
         return []
     try:
         content = _FORMAT.parse(path.read_bytes(), path)
-        if Settings.of(content["settings"]).changes(Settings.of(settings)):
+        stored = Settings.of(content["settings"])
+        new = Settings.of(settings)
+        if stored.changes(new) or stored.may_be_wider_than(new):
             return []
         # A log's counts can be checked against each other, but an input's best look so far cannot.
         if content["digest"] == _digest(content["inputs"]):

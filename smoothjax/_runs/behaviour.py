@@ -76,9 +76,6 @@ def describe_model(model: Model, job: Job, data: Data, chosen: np.ndarray) -> di
         digests = job.voter.fingerprints()
 
     rows = np.arange(BEHAVIOUR_ROWS if len(chosen) else 0)
-    clean = _outputs(job, first, rows[:1], Phase.PROBE, clean=True)
-    logits = _finite(clean[0, :_STORED_LOGITS].astype(np.float32))
-
     stretches = job.question.stretches
     # A task without selection has a fixed list of samples, and none beyond its end.
     samples = rows if stretches.selection else rows % stretches.ends[-1]
@@ -91,9 +88,16 @@ def describe_model(model: Model, job: Job, data: Data, chosen: np.ndarray) -> di
     return digests | {
         "precision": precision_of(job.voter.programs),
         "independent_rows": rests_on_a_promise(job.voter.programs),
-        "logits": logits.tolist(),
+        "logits": first_logits(job, data, chosen),
         "behaviour": behaviour,
     }
+
+
+def first_logits(job: Job, data: Data, chosen: np.ndarray) -> list[float]:
+    """Some logits of the first chosen input, without noise."""
+    first = chosen[:1]
+    clean = _outputs(job, data.read(first), np.zeros_like(first), Phase.PROBE, clean=True)
+    return _finite(clean[0, :_STORED_LOGITS].astype(np.float32)).tolist()
 
 
 def contradiction(job: Job, data: Data, run: Run) -> str:

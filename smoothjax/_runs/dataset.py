@@ -24,7 +24,6 @@ from smoothjax._files.formats import describe
 from smoothjax._noise.base import Noise
 from smoothjax._program.modules import Model
 from smoothjax._runs.begun import Begun, open_begun
-from smoothjax._runs.behaviour import contradiction
 from smoothjax._runs.columns import no_rows, sparse_votes
 from smoothjax._runs.earlier import Earlier, read_earlier
 from smoothjax._runs.forecast import Forecast
@@ -32,7 +31,7 @@ from smoothjax._runs.inputs import Data, check_shard, rows_to_judge, warn_near_c
 from smoothjax._runs.log import Log, open_log
 from smoothjax._runs.reading import run_name
 from smoothjax._runs.run import Run, proved
-from smoothjax._runs.settings import Options, Settings
+from smoothjax._runs.settings import Options, Settings, read_settings
 from smoothjax._runs.setup import Setup, log_path
 from smoothjax._runs.tasks import pose
 from smoothjax._runs.tasks.task import LookCounts
@@ -141,7 +140,7 @@ def certify_dataset(
         settings=settings.stored(),
         **no_rows(),
     )
-    replay = functools.partial(contradiction, setup.job, data)
+    replay = setup.objection_to
     earlier = Earlier(blank, blank)
     if reused_file is not None:
         settings_at = functools.partial(_settings_of_reused, setup, reused_file)
@@ -160,6 +159,9 @@ def _settings_of_reused(setup: Setup, path: Path, indices: np.ndarray) -> Settin
     size = len(setup.data.inputs)
     if indices.max(initial=-1) >= size:
         raise ValueError(f"{path} has input {indices.max()}, but there are only {size} inputs.")
+    differ = setup.other_precision(Settings.of(read_settings(path)), indices)
+    if differ:
+        raise ValueError(f"{path} cannot be reused, because these differ: {differ}.")
     return setup.settings_at(indices)
 
 

@@ -138,8 +138,16 @@ class Settings(Options):
 
         A model in half precision passes for its original in `changes`, as other hardware must.
         """
-        same = _same_logits(np.array(self.logits), np.array(new.logits), _LAST_BITS)
-        return new.precision if same else None
+        return new.precision if self.has_very_logits(new.logits) else None
+
+    def has_very_logits(self, logits: list[float]) -> bool:
+        """Whether these are its own more closely than another precision would give them."""
+        return _same_logits(np.array(self.logits), np.array(logits), _LAST_BITS)
+
+    def may_be_wider_than(self, new: Self) -> bool:
+        """Whether this log leaves open that it is in float32, while the new run is not."""
+        is_narrow = new.precision not in (None, "float32", "float64")
+        return is_narrow and not self.precision and not self.has_very_logits(new.logits)
 
     def other_statistics(self, new: Self) -> str:
         """Lists how the runs differ in what they do with their votes."""

@@ -1,6 +1,8 @@
 """What comes before the first sample of a data set: its inputs, its job, and their description."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
@@ -13,11 +15,15 @@ from smoothjax._devices.hosts import check_same_everywhere, digest
 from smoothjax._files.atomic import PathLike
 from smoothjax._files.formats import describe_seed, versions
 from smoothjax._planning.steps import make_job
+from smoothjax._program.foreign import rests_on_a_promise
 from smoothjax._program.modules import Model
-from smoothjax._runs.behaviour import describe_model
+from smoothjax._program.narrowest import precision_of
+from smoothjax._runs.behaviour import contradiction, describe_model, first_logits
 from smoothjax._runs.inputs import Data, Shard
-from smoothjax._runs.settings import Settings
+from smoothjax._runs.run import Run
+from smoothjax._runs.settings import BEHAVIOUR_ROWS, Settings
 from smoothjax._runs.tasks.task import Task
+from smoothjax._runs.twins import OTHER_PRECISION, is_far_nearer, twin_of
 from smoothjax._sampling.job import Job
 from smoothjax._sampling.keys import seed_words
 from smoothjax._sampling.question import Question
@@ -36,6 +42,7 @@ class Setup:
     task: Task
     shard: Shard
     job: Job
+    plan: Callable[..., Job]  # The same job for another `model`, or at another `batch_size`.
 
     @classmethod
     def of(
@@ -53,17 +60,18 @@ class Setup:
     ) -> Self:
         """Plans the job, and checks that the data suit the model."""
         num_own = len(shard.part_of(data.chosen))
-        job = make_job(
-            question,
-            model,
-            data.read(data.chosen[:_EXAMPLES]),
-            task.noise,
+        plan = functools.partial(
+            make_job,
+            question=question,
+            model=model,
+            batch=data.read(data.chosen[:_EXAMPLES]),
+            noise=task.noise,
             batch_size=batch_size,
             share_noise=bool(task.options.share_noise),
             mesh=mesh,
             num_inputs=min(width or num_own, num_own),
         )
-        setup = cls(key, model, data, task, shard, job)
+        setup = cls(key, model, data, task, shard, plan(), plan)
         task.check_logits(setup.num_logits)
         check_data(model, data.source, getattr(data.inputs, "classes", None), setup.num_logits)
         check_labels(data.labels, len(data.inputs), setup.num_logits)
@@ -87,7 +95,7 @@ class Setup:
         return Settings(
             **vars(self.task.options),
             **of_inputs,
-            **describe_model(self.model, self.job, data, indices),
+            **describe_model(self.model, self._describing_job(), data, indices),
             **data.names(self.model),
             calls_out=any(program.calls_out for program in self.job.voter.programs),
             seed=None if self.task.exact else _describe_key(self.key),
@@ -95,6 +103,38 @@ class Setup:
             versions=versions(),
             shard=list(self.shard) if self.shard.size > 1 else None,
         )
+
+    def _describing_job(self) -> Job:
+        """A description needs few rows, and a function's large batch would cost as many samples."""
+        voter = self.job.voter
+        if voter.rows > BEHAVIOUR_ROWS and rests_on_a_promise(voter.programs):
+            return self.plan(batch_size=BEHAVIOUR_ROWS)
+        return self.job
+
+    def objection_to(self, run: Run) -> str:
+        """Says how the model shows that some stored rows are not its own, if it does."""
+        stored = run._settings
+        differ = ""
+        if stored is not None and stored.indices == digest([self.data.chosen]):
+            differ = self.other_precision(stored, self.data.chosen)
+        return differ or contradiction(self.job, self.data, run)
+
+    def other_precision(self, stored: Settings, indices: np.ndarray) -> str:
+        """Says so if a log of these indices, which records no precision, was made in another."""
+        precision = precision_of(self.job.voter.programs)
+        if stored.precision or precision is None or precision not in OTHER_PRECISION:
+            return ""
+        own = first_logits(self._describing_job(), self.data, indices)
+        if stored.has_very_logits(own):
+            return ""
+        other = OTHER_PRECISION[precision]
+        twin = twin_of(self.model, other)
+        if twin is None:
+            return ""
+        twins = first_logits(self.plan(model=twin), self.data, indices)
+        if not is_far_nearer(stored.logits, twins, own):
+            return ""
+        return f"precision (was {other}, as its logits show, now {precision})"
 
     def check_same_everywhere(self, settings: Settings, **others: object) -> None:
         """Requires that all processes made the same call. Their outputs may differ by rounding."""

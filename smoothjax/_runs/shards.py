@@ -71,6 +71,12 @@ def _check_alike(first: GivenShard, second: GivenShard) -> None:
             f"{first.name} and {second.name} are not shards of one run, because these differ: "
             f"{differ}."
         )
+    for old, new in [(first, second), (second, first)]:
+        if old.settings.may_be_wider_than(new.settings):
+            raise ValueError(
+                f"{new.name} ran in {new.settings.precision}, but {old.name} records no precision, "
+                "and its logits are not the same. Certify that shard anew."
+            )
     _, first_count = first.settings.part
     _, second_count = second.settings.part
     if first_count != second_count:

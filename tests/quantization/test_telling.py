@@ -120,21 +120,37 @@ def test_reports_name_the_precision_and_seeds_must_share_it():
         sj.report({"method": [runs["plain"], runs["fast"]]}, group=True)
 
 
-def test_a_log_of_version_4_gains_its_precision_when_it_is_resumed():
-    def network(dtype):
-        return sj.models.MLP((128,), 3, hidden=(16,), dtype=dtype, rngs=nnx.Rngs(0))
+def network(dtype):
+    return sj.models.MLP((128,), 3, hidden=(16,), dtype=dtype, rngs=nnx.Rngs(0))
 
-    run(network(None), "run.tsv")
-    path = Path("run.tsv.json")
+
+def as_of_version_4(log):
+    path = Path(f"{log}.json")
     settings = json.loads(path.read_text()) | {"format_version": 4}
     settings["versions"]["smoothjax"] = "0.3.0"
     del settings["precision"]
     path.write_text(json.dumps(settings))
-    # Such a log cannot tell half precision from other hardware, and so claims neither.
-    run(network(jnp.bfloat16), "run.tsv")
-    assert sj.read_run("run.tsv").settings["precision"] is None
-    run(network(None), "run.tsv")
-    assert sj.read_run("run.tsv").settings["precision"] == "float32"
+
+
+@pytest.mark.parametrize(("own", "other"), [("float32", "bfloat16"), ("bfloat16", "float32")])
+def test_a_log_of_version_4_resumes_only_in_its_own_precision_and_gains_it(own, other):
+    run(network(own), "run.tsv")
+    as_of_version_4("run.tsv")
+    refusal = rf"precision \(was {own}, as its logits show, now {other}\)"
+    with pytest.raises(ValueError, match=refusal):
+        run(network(other), "run.tsv")
+    with pytest.raises(ValueError, match=refusal):
+        run(network(other), "more.tsv", reuse="run.tsv", indices=range(1, 7))
+    run(network(own), "run.tsv")
+    assert sj.read_run("run.tsv").settings["precision"] == own
+
+
+def test_a_shard_of_version_4_merges_only_with_those_of_its_own_precision():
+    run(network("float32"), "0.tsv", shard=(0, 2))
+    as_of_version_4("0.tsv")
+    run(network("bfloat16"), "half.tsv", shard=(1, 2))
+    with pytest.raises(ValueError, match=r"ran in bfloat16, but 0\.tsv records no precision"):
+        sj.merge_runs(["0.tsv", "half.tsv"])
 
 
 def test_shards_and_subsets_on_the_command_line_get_one_model(tmp_path, monkeypatch, capsys):
