@@ -10,30 +10,30 @@ theme:
 nav:
   - Home: index.md
   - Guides:
-      - certifying.md
-      - training.md
-      - gradients.md
-      - exploring.md
-      - evaluating.md
-      - estimating.md
-      - runs.md
-      - comparing.md
+      - guides/certifying.md
+      - guides/training.md
+      - guides/gradients.md
+      - guides/exploring.md
+      - guides/evaluating.md
+      - guides/estimating.md
+      - guides/runs.md
+      - guides/comparing.md
       - guides/tables.md
       - guides/auditing.md
-      - quantizing.md
-      - scaling.md
-      - noise.md
-      - kinds.md
-      - pytorch.md
-      - denoising.md
+      - guides/quantizing.md
+      - guides/scaling.md
+      - guides/noise.md
+      - guides/kinds.md
+      - guides/pytorch.md
+      - guides/denoising.md
   - Look up:
-      - guarantee.md
-      - migrating.md
-      - formats.md
-      - benchmarks.md
-      - training-results.md
-      - api.md
-      - references.md
+      - explanation/guarantee.md
+      - guides/migrating.md
+      - reference/formats.md
+      - reference/benchmarks.md
+      - reference/training-results.md
+      - reference/api.md
+      - reference/references.md
       - changelog.md
   - Contribute: [architecture.md]
 

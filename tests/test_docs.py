@@ -14,7 +14,7 @@ from tests.helpers import ROOT
 BLOCK = re.compile(r"^```(python|sh)\b.*?\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [
     pytest.param(page, id=page.name, marks=[pytest.mark.hub] * ("pretrained_resnet(" in text))
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
     if "```python" in (text := page.read_text())
 ]
 

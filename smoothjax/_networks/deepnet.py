@@ -62,7 +62,7 @@ class DeepNet(Network, StartsByPooling):
         dtype: DTypeLike | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        pooling = default_pooling(input_shape) if pooling is None else pooling
+        pooling = _default_pooling(input_shape) if pooling is None else pooling
         self._remember(locals())
         if len(input_shape) != 3 or not 1 <= pooling <= min(input_shape[:2]):
             raise ValueError(
@@ -120,6 +120,6 @@ class DeepNet(Network, StartsByPooling):
         return self.head(x.astype(jnp.float32).mean((1, 2)))
 
 
-def default_pooling(shape: Sequence[int]) -> int:
+def _default_pooling(shape: Sequence[int]) -> int:
     """The largest side of squares that leaves 48 pixels on the image's shorter side."""
     return max(min(shape[:2]) // _POOLED_SIDE, 1)
