@@ -119,7 +119,7 @@ def test_a_missing_extra_is_named(monkeypatch):
 
 @pytest.mark.parametrize("module", [sj, sj.models, sj.datasets, sj.plot])
 def test_every_public_name_is_in_the_reference(module):
-    reference = (ROOT / "docs" / "api.md").read_text().splitlines()
+    reference = (ROOT / "docs" / "reference" / "api.md").read_text().splitlines()
     for name in set(module.__all__) - {"__version__", "datasets", "models", "plot"}:
         assert f"::: {module.__name__}.{name}" in reference
         if callable(
