@@ -16,6 +16,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 from jax.typing import ArrayLike
 
 MAX_COUNT = 2**31 - 1
@@ -44,9 +45,17 @@ def is_traced(*values: Any) -> bool:
 def is_enclosed(*values: Any) -> bool:
     """Whether a JAX transformation encloses a call on the values.
 
-    Under `jit`, even a constant is traced.
+    A `jax.grad` or `jax.vmap` counts even if it reaches none of them, since JAX lets no mesh be
+    read or set inside one.
     """
-    return is_traced(values, jax.lax.iota(jnp.int32, 1))
+    with jax.core.eval_context():
+        outermost = get_opaque_trace_state()
+    return is_traced(values) or get_opaque_trace_state() != outermost
+
+
+def is_compiling() -> bool:
+    """Whether the caller's code is being compiled, as under `jit`. Even constants are traced."""
+    return is_traced(jax.lax.iota(jnp.int32, 1))
 
 
 def is_key(array: object) -> bool:

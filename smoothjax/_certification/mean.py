@@ -61,7 +61,7 @@ from smoothjax._validation import (
     Numbers,
     check_count,
     check_radius,
-    is_enclosed,
+    is_compiling,
     is_traced,
     warn,
 )
@@ -166,7 +166,7 @@ def certify_mean(
     inputs = admitted(model, inputs)
     batch = make_batch(key, inputs, context, noise, share_noise)
 
-    room = _Room(len(batch.inputs), home_device(batch.inputs, mesh), is_enclosed())
+    room = _Room(len(batch.inputs), home_device(batch.inputs, mesh), is_compiling())
     found = ask(
         _Histograms(Stretches.of(Phase.MEAN, [num_samples]), histogram, room),
         key,
@@ -300,11 +300,14 @@ def _drift(
 ) -> jax.Array:
     """For each column within bounds, a zero whose gradient is the mean of those of its samples."""
     counts = found.counts[..., :-2]
-    # An input with a fault has no weight, but its NaN would still reach the weights' gradient.
-    batch = batch._replace(inputs=where_rows(found.faults == 0, batch.inputs, 0))
+    zeros = jnp.zeros_like(counts, jnp.float32)
+    if not zeros.size:
+        return zeros
 
     def weighted_outputs(cotangent: jax.Array) -> jax.Array:
-        weights = _weights_of_samples(cotangent, counts)
+        weights = paths.placed(_weights_of_samples(cotangent, counts))
+        # An input with a fault has no weight, but its NaN would still reach the model's gradient.
+        inputs = where_rows(found.faults == 0, batch.inputs, 0)
 
         def term(outputs: jax.Array, slots: jax.Array) -> jax.Array:
             if not jnp.issubdtype(outputs.dtype, jnp.floating):
@@ -314,9 +317,8 @@ def _drift(
             weighted = look_up(weights, slots, columns) * values
             return weighted.reshape(len(slots), -1).sum(1)
 
-        return paths.sum(term, model, batch, noise).sum()
+        return paths.sum(term, model, batch._replace(inputs=inputs), noise).sum()
 
-    zeros = jnp.zeros_like(counts, jnp.float32)
     try:
         return zeros_with_gradient(zeros, weighted_outputs, _NOT_THROUGH_MODEL)
     except (TypeError, ValueError) as error:

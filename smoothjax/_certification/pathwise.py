@@ -17,7 +17,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from smoothjax._backend.differentiable import run_frozen
 from smoothjax._backend.tuning import tuning_for
 from smoothjax._derivatives import without_gradient
-from smoothjax._devices.layout import Layout, home_device
+from smoothjax._devices.layout import AnyMesh, Layout, home_device
+from smoothjax._devices.placing import Tree
 from smoothjax._noise.base import Noise, is_added
 from smoothjax._pooling import pool, split_pooling
 from smoothjax._program.modules import Model, evaluation_copy
@@ -61,12 +62,34 @@ class Paths:
 
     def sum(self, term: Term, model: Model, batch: Batch, noise: Noise) -> jax.Array:
         """The sum of the terms of each input's samples."""
+        batch = self.placed(batch)
         side, rest = split_pooling(model, noise, batch.inputs.shape[1:])
         pooled = batch._replace(inputs=pool(batch.inputs, side))
         sums = self._sum_after_pooling(term, rest, pooled, noise)
         if is_added(noise):
             return sums
         return without_gradient(sums, noise, f"Votes under {type(noise).__name__} jump with it.")
+
+    def placed(self, tree: Tree) -> Tree:
+        """The same arrays, whole on each device, as a term needs whatever it looks up.
+
+        JAX refuses to mix automatic axes with arrays whose type names explicit ones, as the
+        engine's results do on a mesh from `jax.make_mesh`.
+        """
+        automatic = self._automatic_mesh()
+        if automatic is None or self.mesh is None or not self.mesh.explicit_axes:
+            return _whole(tree)
+        return jax.device_put(tree, NamedSharding(automatic, PartitionSpec()))
+
+    def _automatic_mesh(self) -> AnyMesh | None:
+        """The mesh on which the compiler divides the rows, if it may.
+
+        Where the caller has set explicit axes, the model has captured arrays whose types name them.
+        It then runs on the devices that those say, and each replica takes all the rows.
+        """
+        if jax.sharding.get_abstract_mesh().explicit_axes:
+            return None
+        return Layout(self.mesh).with_automatic_axes().mesh
 
     def _sum_after_pooling(self, term: Term, model: Model, batch: Batch, noise: Noise) -> jax.Array:
         size = len(batch.inputs)
@@ -80,7 +103,7 @@ class Paths:
             return zeros
         flat = batch.inputs.reshape(size, math.prod(shape))
         keys = phase_keys(batch.keys, self.phase)
-        automatic = Layout(self.mesh).with_automatic_axes().mesh
+        automatic = self._automatic_mesh()
 
         @jax.checkpoint  # The backward pass draws the rows again, so the memory stays flat.
         def sums_of_call(first_slot: jax.Array, first_sample: jax.Array) -> jax.Array:
@@ -97,7 +120,7 @@ class Paths:
             )
             drawn = keyed_noise(noise, words, samples, shape)
             noisy = noise.for_flat_inputs(shape).add_to_inputs(clean, drawn).reshape(rows, *shape)
-            outputs = run_frozen(model, noisy, context)
+            outputs = _whole(run_frozen(model, noisy, context))
             return jax.ops.segment_sum(term(outputs, sources), slots, size)
 
         def add_call(progress: _Progress, _: None) -> tuple[_Progress, None]:
@@ -122,3 +145,10 @@ class Paths:
         devices = self.mesh.size if self.mesh else 1
         needed = math.ceil(len(batch.inputs) * self.num_samples / devices)
         return devices * max(min(most, needed), 1)
+
+
+def _whole(tree: Tree) -> Tree:
+    """Joins arrays that are split along the explicit axes which the caller has set."""
+    if not jax.sharding.get_abstract_mesh().explicit_axes:
+        return tree
+    return jax.sharding.reshard(tree, PartitionSpec())

@@ -34,7 +34,7 @@ from smoothjax._validation import (
     check_count,
     check_inputs,
     check_radius,
-    is_enclosed,
+    is_compiling,
 )
 
 jax.export.register_namedtuple_serialization(Interval, serialized_name="smoothjax.Interval")
@@ -102,7 +102,7 @@ def certify_quantile(
     level = check_alpha(alpha, 0.5) / 2  # For each side of the interval.
     stretches = Stretches.of(Phase.QUANTILE, [num_samples])
     inputs = check_inputs(in_model_order(fn, inputs))
-    tally = _Sorted(num_samples, len(inputs), home_device(inputs, mesh), is_enclosed())
+    tally = _Sorted(num_samples, len(inputs), home_device(inputs, mesh), is_compiling())
     question = _Quantile(stretches, tally, as_float(radius), NormalDist().inv_cdf(quantile), level)
     return ask(
         question,

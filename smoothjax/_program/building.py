@@ -18,7 +18,7 @@ from smoothjax._program.foreign import Callback, recognise
 from smoothjax._program.primitives import Code, Equation, Kind, kind_of, wrapped
 from smoothjax._program.program import NESTED, Body, Load, Names, Program, Step
 from smoothjax._program.signature import Operand, Variable, parts, read, signature
-from smoothjax._validation import is_enclosed
+from smoothjax._validation import is_compiling
 
 Steps = list[Step | Load]
 
@@ -143,6 +143,6 @@ class Builder:
 
 
 def _callback_for(function: object) -> Callback:
-    if is_enclosed():  # A caller's compiled code keeps its callbacks for good, so it shares none.
+    if is_compiling():  # A caller's compiled code keeps its callbacks for good, so it shares none.
         return Callback(function)
     return recognise(function)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import custom_vjp_primal_tree_values
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from smoothjax._derivatives import backwards_only, instantiated, without_gradient
 from smoothjax._noise.base import Noise, has_density
@@ -104,6 +104,11 @@ def _forward(job: Job, batch: Batch) -> tuple[_Outcome, _Saved]:
 
 def _backward(saved: _Saved, cotangent: _Outcome) -> tuple[Job, Batch]:
     job = saved.job
+    # None stands for a gradient of zero.
+    in_job, in_batch = jax.tree.map(lambda _: None, (job, saved.batch))
+    if all(map(_is_nothing, jax.tree.leaves(cotangent.answer))):  # Only its integers were used.
+        return in_job, in_batch
+
     in_answer = jax.tree.map(instantiated, cotangent.answer)
     slopes = job.question.slopes(job.noise, saved.findings, in_answer)
     if saved.in_model:
@@ -116,14 +121,15 @@ def _backward(saved: _Saved, cotangent: _Outcome) -> tuple[Job, Batch]:
     arguments = saved, slopes, in_answer
     gradients = _gradients(*jax.lax.stop_gradient(arguments))
     gradients = jax.tree.map(lambda leaf: without_gradient(leaf, arguments, _TWICE), gradients)
-
-    # None stands for a gradient of zero.
-    in_job, in_batch = jax.tree.map(lambda _: None, (job, saved.batch))
     in_job = dataclasses.replace(in_job, noise=gradients.noise)
     return in_job, in_batch._replace(inputs=gradients.inputs)
 
 
 _differentiable.defvjp(_forward, _backward, symbolic_zeros=True)
+
+
+def _is_nothing(cotangent: jax.Array | SymbolicZero) -> bool:
+    return isinstance(cotangent, SymbolicZero) or cotangent.dtype == jax.dtypes.float0
 
 
 @jax.jit

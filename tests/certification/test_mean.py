@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from flax import nnx
 from jax.scipy.special import ndtr
+from jax.sharding import AxisType, Mesh
 from scipy import stats
 
 import smoothjax as sj
@@ -250,6 +251,30 @@ def test_a_bad_input_leaves_the_gradient_of_a_module_finite():
 
     found = gradient(layer, column(1, np.nan))
     assert all(0.05 < leaf.item() < 0.5 for leaf in jax.tree.leaves(found))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("axis", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_a_mesh_gives_the_same_gradient(axis):
+    def gradients(mesh):
+        def lower(weight, x):
+            return certified(lambda v: ndtr(weight * v), x, num_bins=32, mesh=mesh).lower.sum()
+
+        return np.hstack(jax.jit(jax.grad(lower, (0, 1)))(1.0, jnp.ones(2)))
+
+    mesh = Mesh(jax.devices("cpu"), "devices", axis_types=(axis,))
+    np.testing.assert_allclose(gradients(mesh), gradients(None), rtol=1e-3)
+
+
+def test_a_gradient_in_the_radius_alone_needs_no_jit():
+    """Nothing that the engine gets is then traced, though `jax.grad` encloses it."""
+    slope = jax.grad(lambda radius: certified(ndtr, jnp.ones(1), radius=radius).lower[0])(0.25)
+    assert slope == pytest.approx(-jax.grad(true_mean)(0.75, 0.5), rel=0.15)
+
+
+def test_no_inputs_give_no_bounds():
+    gradient = jax.grad(lambda x: certified(ndtr, x, num_bins=4).lower.sum())
+    assert jax.eval_shape(gradient, jnp.ones((0, 2))).shape == (0, 2)
 
 
 @pytest.mark.slow
