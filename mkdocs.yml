@@ -24,6 +24,7 @@ nav:
       - guides/scaling.md
       - guides/noise.md
       - guides/kinds.md
+      - guides/means.md
       - guides/pytorch.md
       - guides/denoising.md
   - Look up:
