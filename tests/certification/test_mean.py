@@ -269,7 +269,7 @@ def test_a_mesh_gives_the_same_gradient(axis):
 def test_a_gradient_in_the_radius_alone_needs_no_jit():
     """Nothing that the engine gets is then traced, though `jax.grad` encloses it."""
     slope = jax.grad(lambda radius: certified(ndtr, jnp.ones(1), radius=radius).lower[0])(0.25)
-    assert slope == pytest.approx(-jax.grad(true_mean)(0.75, 0.5), rel=0.15)
+    assert slope == pytest.approx(-float(jax.grad(true_mean)(0.75, 0.5)), rel=0.15)
 
 
 def test_no_inputs_give_no_bounds():
