@@ -1,9 +1,17 @@
-"""The code in the README and in the guides, run in the order that a reader meets it."""
+"""The examples of the README and the manual, run in the order that a reader meets them.
 
+Every `python` and `sh` block of a page runs, in one empty folder and one namespace. A block that
+cannot run in CI says why on the line before it, as in `<!-- needs: a GPU -->`.
+"""
+
+import contextlib
+import glob
 import re
 import shlex
 import sys
+import textwrap
 import types
+from typing import NamedTuple
 
 import jax
 import pytest
@@ -11,27 +19,84 @@ import pytest
 from smoothjax._cli import main
 from tests.helpers import ROOT
 
-BLOCK = re.compile(r"^```(python|sh)\b.*?\n(.*?)^```", re.MULTILINE | re.DOTALL)
-PAGES = [
-    pytest.param(page, id=page.name, marks=[pytest.mark.hub] * ("pretrained_resnet(" in text))
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-    if "```python" in (text := page.read_text())
-]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+BLOCK = re.compile(
+    r"(?:<!-- needs: (?P<needs>[^\n]+?) -->\s*)?"
+    r"^(?P<indent> *)```(?P<language>\w*)[^\n]*\n(?P<code>.*?)^(?P=indent)```",
+    re.MULTILINE | re.DOTALL,
+)
+# `.ci/run` installs, tests and builds the site itself, and the demo has a test of its own.
+RUN_ELSEWHERE = ("pip install ", "pytest", "mkdocs ", "bash .ci/run", "smoothjax demo")
 
 
-@pytest.mark.parametrize("page", PAGES)
+class Block(NamedTuple):
+    language: str
+    code: str
+    needs: str | None
+
+
+def blocks(text):
+    return [
+        Block(match["language"], textwrap.dedent(match["code"]), match["needs"])
+        for match in BLOCK.finditer(text)
+    ]
+
+
+def examples(page):
+    """The blocks of the page that must run."""
+    unmarked = [block for block in blocks(page.read_text()) if not block.needs]
+    return [block for block in unmarked if block.language in ("python", "sh")]
+
+
+def code_of(page):
+    return "\n".join(block.code for block in examples(page))
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
+
+
+def pages_with_examples():
+    for page in filter(examples, PAGES):
+        downloads = "pretrained_resnet(" in code_of(page)
+        yield pytest.param(page, id=name_of(page), marks=[pytest.mark.hub] if downloads else [])
+
+
+def run_commands(code):
+    """Runs `smoothjax` commands in this process, which saves starting JAX for each of them."""
+    for line in code.replace("\\\n", " ").splitlines():
+        words = shlex.split(line, comments=True)
+        if not words or line.startswith(RUN_ELSEWHERE):
+            continue
+        assert words[0] == "smoothjax", f"Say what `{line}` needs, since only `smoothjax` is run."
+        with contextlib.ExitStack() as stack:
+            if words[-2:-1] == [">"]:
+                output = stack.enter_context(open(words[-1], "w"))
+                stack.enter_context(contextlib.redirect_stdout(output))
+                words = words[:-2]
+            main([path for word in words[1:] for path in sorted(glob.glob(word)) or [word]])
+
+
+@pytest.mark.parametrize("page", list(pages_with_examples()))
 @pytest.mark.manual
 @pytest.mark.optimised
 def test_the_code_runs(page, tmp_path, monkeypatch):
     """The pages hold their own assertions."""
-    if "import torch" in page.read_text():
+    if "import torch" in code_of(page):
         pytest.importorskip("torch")
+    module = types.ModuleType("page")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(jax.distributed, "initialize", lambda: None)  # See `test_two_processes`.
-    monkeypatch.setitem(sys.modules, "page", module := types.ModuleType("page"))
-    for language, code in BLOCK.findall(page.read_text()):
-        if language == "python":
-            exec(compile(code, page.name, "exec"), vars(module))
+    monkeypatch.setitem(sys.modules, "page", module)
+    for block in examples(page):
+        if block.language == "python":
+            exec(compile(block.code, page.name, "exec"), vars(module))
         else:
-            for command in re.findall(r"^smoothjax ((?!demo).*)", code, re.MULTILINE):
-                main(shlex.split(command, comments=True))
+            run_commands(block.code)
+
+
+def test_a_mark_holds_for_the_next_block_only():
+    text = (
+        "<!-- needs: a GPU -->\n```sh\nfirst\n```\n\n- Item\n\n    ```python\n    second\n    ```"
+    )
+    assert blocks(text) == [Block("sh", "first\n", "a GPU"), Block("python", "second\n", None)]
