@@ -79,7 +79,7 @@ class QuantizedGaussian(Noise):
         return z * self.checked_scale
 
     def covers(self, z: jax.Array, delta: jax.Array) -> jax.Array:
-        nearest = self._from_steps(self._steps(delta), delta.dtype)
+        nearest = self._from_steps(self._to_steps(delta), delta.dtype)
         return self._on_grid(delta) & super().covers(z, nearest)
 
     def for_certificate(self) -> Noise:
@@ -90,7 +90,7 @@ class QuantizedGaussian(Noise):
     def add_to_inputs(self, inputs: jax.Array, noise: jax.Array) -> jax.Array:
         top = self.levels - 1
         reach = jnp.ceil(_CLIP_REACH * self.checked_scale * top).astype(jnp.int32)
-        steps = jnp.clip(self._steps(inputs) + self._steps(noise), -reach, top + reach)
+        steps = jnp.clip(self._to_steps(inputs) + self._to_steps(noise), -reach, top + reach)
         # The second term is exactly zero. It lets gradients reach the inputs, for attacks.
         return self._from_steps(steps, inputs.dtype) + (inputs - jax.lax.stop_gradient(inputs))
 
@@ -109,7 +109,7 @@ class QuantizedGaussian(Noise):
             )
 
     def accepts_input(self, x: jax.Array) -> jax.Array:
-        k = self._steps(x)
+        k = self._to_steps(x)
         inside = jnp.all((k >= 0) & (k < self.levels))
         return inside & self._on_grid(x) & (float(x.size) <= self._most_features())
 
@@ -129,7 +129,7 @@ class QuantizedGaussian(Noise):
         """
         return _SAMPLER_ERROR / (7e-16 * (self.scale_as_given * (self.levels - 1) + 1))
 
-    def _steps(self, x: jax.Array) -> jax.Array:
+    def _to_steps(self, x: jax.Array) -> jax.Array:
         """The nearest whole number of steps."""
         return jnp.round(x * (self.levels - 1)).astype(jnp.int32)
 
@@ -139,7 +139,7 @@ class QuantizedGaussian(Noise):
 
     def _on_grid(self, x: jax.Array) -> jax.Array:
         """Allows an error of a few ulps, since `k / 255` and `k * (1 / 255)` can differ."""
-        nearest = self._from_steps(self._steps(x), x.dtype)
+        nearest = self._from_steps(self._to_steps(x), x.dtype)
         return jnp.all(jnp.abs(x - nearest) <= 2.0**-21)
 
 
