@@ -26,6 +26,7 @@ from smoothjax._certification.stopping import Stop, StopAtRadii, StopWithin
 from smoothjax._certification.top_k import certify_top_k, top_k_radius
 from smoothjax._estimates.estimating import estimate
 from smoothjax._estimates.result import Estimate
+from smoothjax._explore.exploration import Exploration
 from smoothjax._explore.explore import explore
 from smoothjax._functions.wrapping import from_function
 from smoothjax._hub.classifier import from_transformers
@@ -75,6 +76,7 @@ __all__ = [
     "Certificate",
     "CorrelatedGaussian",
     "Estimate",
+    "Exploration",
     "Gaussian",
     "Interval",
     "Laplace",

@@ -1,223 +1,246 @@
-"""What the widget computes: certificates, noisy copies, gradients and attacks.
+"""A model with its inputs, and what the votes say about one of them.
 
-No new choice compiles anything. The scale, alpha and the number of samples are arrays to the
-compiled code, and every batch has the same size.
+A new choice rarely compiles anything. The scale, alpha and the number of samples are arrays to the
+compiled code, and up to 10,000 samples every batch has the same size.
 """
 
 import dataclasses
-import functools
+import enum
 from collections.abc import Callable, Mapping
+from statistics import NormalDist
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import ndtr
 
-from smoothjax._certification.certificate import Certificate
+from smoothjax._bounds.binomial import check_alpha, lower_score
+from smoothjax._certification.allowances import has_unequal_sigmas
+from smoothjax._certification.certificate import ABSTAIN, Certificate
 from smoothjax._certification.certify import certification
-from smoothjax._certification.shares import vote_shares
 from smoothjax._certification.statistics import ceiling
+from smoothjax._data.categories import Categories
 from smoothjax._data.labelled import Examples, scaled
+from smoothjax._noise.ablation import MOST_CHANNELS
 from smoothjax._noise.base import Noise, Shape
-from smoothjax._noise.by_feature import only_noisy, smallest_scale
 from smoothjax._planning.asking import ask
 from smoothjax._program.modules import Model
 from smoothjax._sampling.keys import as_key, fold_in, one_seed
-from smoothjax._sampling.question import Findings, Question
-from smoothjax._training.losses import soft_radius
-from smoothjax._training.noisy import Noised, noisy_copies
+from smoothjax._sampling.question import Findings, Question, Reason
+from smoothjax._training.noisy import noisy_copies
 from smoothjax._validation import Context
 
-FEWEST_SAMPLES = 100  # It is also the size of a batch, which therefore never changes.
-_ATTACK_STEPS = 10
-_ATTACK_PATH = 2.5  # The length of all steps, in lengths of the attack. It leaves room to turn.
-_COPIES_THROUGH_MODEL = 128  # For a gradient by backpropagation.
-_COPIES_FROM_VOTES = 2000  # For one from the votes alone, which is far noisier.
+SMALL_BATCH = 100
+FEW_SAMPLES = 10_000  # More repay the time to compile the batch size that suits the model.
+_SELECTION_SAMPLES = 100  # The default of `certify`.
+_INPUTS_FOR_SPREAD = 500  # So many stand for all, in a picture or in the range of a column.
 Tick = Callable[[float], None]  # It gets the share of some work that is done, and may raise.
 
 
-class Choice(NamedTuple):
-    """What the controls are set to. The noise's scale is multiplied by `factor`."""
+class Purpose(enum.IntEnum):
+    """Each has noise of its own, so that an attack is not fitted to the samples that judge it."""
 
-    row: int
+    GRADIENT = 1
+    ATTACK = 2
+    SEARCH = 3  # Each test of a search takes the next number.
+
+
+class Choice(NamedTuple):
+    """What is certified. The noise's scale is multiplied by `factor`."""
+
+    index: int  # type: ignore[assignment]
     factor: float
     num_samples: int
     alpha: float
 
 
-class Verdict(NamedTuple):
-    """One input's certificate, with the votes of each class and the bound on its probability.
+@dataclasses.dataclass(frozen=True, eq=False)
+class Verdict:
+    """The certificate of one input, as a batch of one, with the votes of each class."""
 
-    Attributes:
-        top_votes: Those of the class that the selection samples chose.
-        reason: A `Reason`, for an abstention.
-    """
-
-    prediction: int
-    radius: float
-    ceiling: float
-    top_votes: int
+    certificate: Certificate
     votes: np.ndarray
-    bound: float
-    reason: int
+    choice: Choice
+    noise: Noise
+
+    @property
+    def prediction(self) -> int:
+        return self.certificate.prediction.item()
+
+    @property
+    def reason(self) -> Reason:
+        return Reason(self.certificate.reason.item())
+
+    @property
+    def leader(self) -> int:
+        """The class with the most votes, which may be ahead by chance."""
+        return int(self.votes.argmax())
+
+    @property
+    def bound(self) -> float:
+        """On the probability of the prediction. Float32 might round it up."""
+        return NormalDist().cdf(self.certificate._score.item())
+
+    @property
+    def in_sigmas(self) -> bool:
+        """Whether lengths are told in sigmas, since the columns have different units."""
+        return has_unequal_sigmas(self.noise, self.certificate._shape)
+
+    @property
+    def radius(self) -> float:
+        if self.in_sigmas:
+            return self.certificate.radius_in_sigmas().item()
+        return self.certificate.radius.item()
+
+    @property
+    def scale(self) -> float:
+        """That of the noise, in the unit of `radius`."""
+        return 1.0 if self.in_sigmas else least_scale(self.noise)
+
+    @property
+    def ceiling(self) -> float:
+        """The radius of unanimous votes, in the unit of `radius`."""
+        most = ceiling(self.choice.num_samples, self.noise, self.choice.alpha)
+        # The two are rounded in different ways, and no radius may show above its ceiling.
+        return max(most * self.scale / least_scale(self.noise), self.radius)
+
+    def clear_leader(self, share_of_alpha: float = 1.0) -> int:
+        """The leader if it passes the test of `predict`, or else `ABSTAIN`.
+
+        Unlike a certificate, that needs no majority, but only a clear lead over the second class.
+        """
+        share = share_of_alpha / 2  # Either of two classes might seem to be ahead by chance.
+        level = check_alpha(self.choice.alpha, share) * share
+        for_no_class = self.choice.num_samples - self.votes.sum()
+        rival = max(np.delete(self.votes, self.leader).max(), for_no_class)
+        top = self.votes[self.leader]
+        score = lower_score(np.int32(top), np.int32(top + rival), np.float32(level))
+        return self.leader if score.item() > 0 else ABSTAIN
+
+    @property
+    def answer(self) -> int:
+        """The class of the smoothed classifier, if the votes tell it, or else `ABSTAIN`."""
+        return self.clear_leader() if self.prediction == ABSTAIN else self.prediction
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Subject:
-    """A model with its inputs."""
+    """A model with its inputs.
+
+    Attributes:
+        labels: The true class of each input, or -1 where that is not known.
+        names: Those of the classes, by label.
+        columns: The titles of a table's columns, if they are known.
+        categories: If any column is categorical, those of each column.
+    """
 
     model: Model
     data: Examples
     noise: Noise
     key: jax.Array
+    labels: np.ndarray
     names: Mapping[int, str]
     columns: tuple[str, ...]
+    categories: tuple[Categories, ...]
+
+    @property
+    def shape(self) -> Shape:
+        return self.data.inputs.shape[1:]
+
+    @property
+    def has_images(self) -> bool:
+        if len(self.shape) == 3:
+            return min(self.shape[0], self.shape[2]) <= MOST_CHANNELS
+        return len(self.shape) == 2
+
+    @property
+    def is_planar(self) -> bool:
+        """There is nothing between the codes of two categories, so those make no plane."""
+        return self.shape == (2,) and not self.categories
 
     def name(self, label: int) -> str:
         return self.names.get(label, f"class {label}")
 
-    def batch(self, row: int) -> tuple[np.ndarray, Context]:
+    def title(self, feature: int) -> str:
+        return self.columns[feature] if self.columns else f"feature {feature}"
+
+    def batch(self, index: int) -> tuple[np.ndarray, Context]:
         """An input as a batch of one, with its context."""
-        batch = self.data.take(np.array([row]))
+        batch = self.data.take(np.array([index]))
         return scaled(batch.inputs, self.noise.accepts_integer_inputs), batch.context
 
-    def input(self, row: int) -> np.ndarray:
+    def input(self, index: int) -> np.ndarray:
         """An input, without a batch axis."""
-        inputs, _ = self.batch(row)
+        inputs, _ = self.batch(index)
         return inputs[0]
 
-    def noise_at(self, factor: float) -> Noise:
-        scale = np.asarray(self.noise.scale_as_given) * factor
-        noise: Any = self.noise  # Every family is a dataclass, though their base class is not.
-        return dataclasses.replace(noise, **{noise.scale_field_name: scale})
+    def some_inputs(self) -> tuple[np.ndarray, np.ndarray]:
+        """Evenly spaced inputs that are finite, each of them flat, and their labels."""
+        indices = np.arange(0, len(self.data), len(self.data) // _INPUTS_FOR_SPREAD + 1)
+        inputs = scaled(self.data.take(indices).inputs, self.noise.accepts_integer_inputs)
+        flat = inputs.reshape(len(indices), -1).astype(float)
+        is_finite = np.isfinite(flat).all(axis=1)
+        return flat[is_finite], self.labels[indices[is_finite]]
 
-    def scale_at(self, factor: float) -> float:
-        """The smallest, if each feature has its own."""
-        return float(np.asarray(smallest_scale(self.noise)) * factor)
+    def noise_at(self, factor: float) -> Noise:
+        scale = np.asarray(self.noise.scale_as_given)
+        if scale.ndim == 0:  # Starting from its decimal digits, a typed value comes out exactly.
+            scale = least_scale(self.noise)
+        noise: Any = self.noise  # Every family is a dataclass, though their base class is not.
+        return dataclasses.replace(noise, **{noise.scale_field_name: scale * factor})
+
+    def key_for(self, purpose: int) -> jax.Array:
+        return as_key(fold_in(one_seed(self.key), np.uint32(purpose)))
 
     def copies(self, choice: Choice, number: int) -> np.ndarray:
-        inputs, _ = self.batch(choice.row)
+        inputs, _ = self.batch(choice.index)
         return np.asarray(_copies(self.key, inputs, self.noise_at(choice.factor), number))[0]
 
-    def verdict(self, choice: Choice, tick: Tick, shift: np.ndarray | None = None) -> Verdict:
-        """`certify`, for the input or for the input after a shift."""
-        inputs, context = self.batch(choice.row)
-        if shift is not None:
-            inputs = inputs + shift
+    def verdict(
+        self,
+        choice: Choice,
+        tick: Tick,
+        moved: np.ndarray | None = None,
+        key: jax.Array | None = None,
+    ) -> Verdict:
+        """`certify`, for the input or for a `moved` one in its place."""
+        inputs, context = self.batch(choice.index)
         noise = self.noise_at(choice.factor)
         question = certification(
-            noise, choice.num_samples, FEWEST_SAMPLES, choice.alpha, "one_vs_rest", None
+            noise, choice.num_samples, _SELECTION_SAMPLES, choice.alpha, "one_vs_rest", None
         )
-        found = ask(
+        certificate, totals = ask(
             _WithVotes(question.stretches, question.tally, question),
-            self.key,
+            self.key if key is None else key,
             self.model,
-            inputs,
+            inputs if moved is None else moved[None],
             noise,
             context=context,
-            batch_size=FEWEST_SAMPLES,
+            batch_size=SMALL_BATCH if choice.num_samples <= FEW_SAMPLES else None,
             mesh=None,
             progress=False,
             on_slice=tick,
         )
-        cert, votes, bound = jax.tree.map(lambda array: array[0], jax.device_get(found))
-        radius = float(cert.radius)
-        return Verdict(
-            prediction=int(cert.prediction),
-            radius=radius,
-            # The two are rounded in different ways, and no radius may show above its ceiling.
-            ceiling=max(ceiling(choice.num_samples, noise, choice.alpha), radius),
-            top_votes=int(cert.count),
-            votes=votes,
-            bound=float(bound),
-            reason=int(cert.reason),
-        )
+        votes = np.asarray(totals)[0, :-1]  # The last column counts the rows with a NaN.
+        return Verdict(certificate, votes, choice, noise)
 
-    def gradient(self, choice: Choice, label: int, shift: np.ndarray | None = None) -> np.ndarray:
-        """The direction in which the radius of a class grows fastest, as a unit vector or zero."""
-        inputs, context = self.batch(choice.row)
-        if shift is not None:
-            inputs = inputs + shift
-        arguments = (inputs, context, np.int32(label), self.noise_at(choice.factor))
-        slope = np.zeros_like(inputs)
-        if self._differentiable:
-            slope = np.asarray(only_noisy(self.noise, self._through_model(*arguments)))
-        if not np.abs(slope).max() > 0:  # As for a tree, whose logits are flat, or for a NaN.
-            slope = np.asarray(self._from_votes(*arguments))
-        return np.nan_to_num(slope[0] / (np.linalg.norm(slope) or 1))
 
-    def attack(self, choice: Choice, label: int, length: float, tick: Tick) -> np.ndarray:
-        """A shift of this length, in the noise's norm, that lowers the radius of a class.
+def least_scale(noise: Noise) -> float:
+    """The smallest scale above 0, in the fewest digits: 0.1 and not 0.10000000149."""
+    scales = np.asarray(noise.scale_as_given, np.float32)
+    return float(str(scales[scales > 0].min()))
 
-        It is found by steps down the gradient, each of which is pulled back into the ball.
-        """
-        shift = np.zeros(self.data.inputs.shape[1:], np.float32)
-        step_length = _ATTACK_PATH * length / _ATTACK_STEPS
-        for step in range(_ATTACK_STEPS):
-            tick(step / _ATTACK_STEPS)
-            slope = self.gradient(choice, label, shift)
-            if self.noise.norm == 1:  # The steepest step moves one feature.
-                slope = np.where(np.abs(slope) == np.abs(slope).max(), slope, 0)
-            shift -= self._with_length(slope, step_length)
-            if self._length(shift) > length:
-                shift = self._with_length(shift, length)
-        return self._with_length(shift, length)
 
-    def _with_length(self, shift: np.ndarray, length: float) -> np.ndarray:
-        """The same direction at this length. Zero has no direction, and stays."""
-        current = self._length(shift)
-        if current == 0:
-            return shift
-        return shift * np.float32(length / current)
-
-    def _length(self, shift: np.ndarray) -> float:
-        return float(np.linalg.norm(shift.ravel(), self.noise.norm))
-
-    @functools.cached_property
-    def _through_model(self) -> Any:
-        def radius(x: jax.Array, context: Context, label: jax.Array, noise: Noise) -> jax.Array:
-            copies = _COPIES_THROUGH_MODEL
-            noised = Noised.of(self._other_key, self.model, x, noise, copies, context).frozen()
-            return soft_radius(noised.logits(x), label[None], noise)[0]
-
-        return jax.jit(jax.grad(radius))
-
-    @functools.cached_property
-    def _from_votes(self) -> Any:
-        def share(x: jax.Array, context: Context, label: jax.Array, noise: Noise) -> jax.Array:
-            shares = vote_shares(
-                self._other_key,
-                self.model,
-                x,
-                noise,
-                context=context,
-                num_samples=_COPIES_FROM_VOTES,
-            )
-            return shares[0, label]
-
-        return jax.jit(jax.grad(share))
-
-    @functools.cached_property
-    def _differentiable(self) -> bool:
-        try:
-            self._through_model.trace(*self.batch(0), np.int32(0), self.noise)
-        except (NotImplementedError, TypeError, ValueError):  # As for a callback.
-            return False
-        return True
-
-    @property
-    def _other_key(self) -> jax.Array:
-        """For gradients, so that an attack is not fitted to the samples that then judge it."""
-        return as_key(fold_in(one_seed(self.key), np.uint32(1)))
+def part_of(tick: Tick, number: int, count: int) -> Tick:
+    """Reports the progress of one among `count` equal parts as that of the whole."""
+    return lambda share: tick((number + share) / count)
 
 
 _copies = jax.jit(noisy_copies, static_argnums=3)
 
 
 @dataclasses.dataclass(frozen=True)
-class _WithVotes(Question[tuple[Certificate, jax.Array, jax.Array]]):
-    """`certify`'s question, whose answer also has each class's votes and the bound on the top's."""
+class _WithVotes(Question[tuple[Certificate, jax.Array]]):
+    """`certify`'s question, whose answer also has the votes of each class."""
 
     inner: Question[Certificate]
 
@@ -231,8 +254,5 @@ class _WithVotes(Question[tuple[Certificate, jax.Array, jax.Array]]):
 
     def answer(
         self, noise: Noise, shape: Shape, findings: Findings, faults: jax.Array
-    ) -> tuple[Certificate, jax.Array, jax.Array]:
-        cert = self.inner.answer(noise, shape, findings, faults)
-        bound = jnp.where(cert.radius > 0, ndtr(findings.notes.score), 0)
-        votes = findings.totals[:, :-1]  # The last column counts the rows with a NaN.
-        return cert, votes, bound
+    ) -> tuple[Certificate, jax.Array]:
+        return self.inner.answer(noise, shape, findings, faults), findings.totals

@@ -1,263 +1,254 @@
-"""The controls, and the thread that answers them.
+"""The explorer itself: it lays out the controls and the views, and turns the one into the other."""
 
-The work runs on one thread of its own, so that the notebook stays free to hear the controls. Each
-move of a control starts a new turn. The work of an older turn sees that at its next tick, and ends.
-"""
-
-import base64
-import concurrent.futures
-import contextlib
 import functools
-import html
-import math
-from collections.abc import Mapping
+import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import ipywidgets as widgets
 import numpy as np
+from IPython.display import display
 
-from smoothjax._display import format_radius
-from smoothjax._explore import panels
-from smoothjax._explore.subject import FEWEST_SAMPLES, Choice, Subject, Tick, Verdict
-from smoothjax._sampling.question import Reason
+from smoothjax._bounds.binomial import check_alpha, check_enough_samples
+from smoothjax._explore import wording
+from smoothjax._explore.dials import Dial
+from smoothjax._explore.exploration import Exploration
+from smoothjax._explore.page import STYLE, paragraph, small_print
+from smoothjax._explore.picker import Picker
+from smoothjax._explore.still import LIVE_CLASS, Still
+from smoothjax._explore.subject import Choice, Subject, least_scale
+from smoothjax._explore.view import FACTORS, AttackLength, Request, View
+from smoothjax._explore.worker import Begin, Worker
+from smoothjax._runs.run import Run
+from smoothjax._validation import check_count, check_positive
 
-_FACTORS = [2 ** (power / 2) for power in range(-4, 5)]  # Of the scale: from 1/4 to 4.
+_SAMPLES = [100, 300, 1000, 3000, 10_000, 30_000, 100_000, 300_000, 1_000_000]
 _ALPHAS = [1e-6, 1e-4, 0.001, 0.01, 0.05]
-_CAVEAT = (
-    "Browsing over values of {0} certifies nothing. A radius holds only for the classifier with "
-    "that one {0}, which must be fixed for all inputs before they are certified."
-)
-
-
-class _Stopped(Exception):
-    """A newer choice has come, or the button was pressed."""
+_ATTACKS = [tenths / 10 for tenths in range(31)]
 
 
 class Explorer(widgets.VBox):
-    """What `explore` returns. Each control is an attribute.
-
-    Args:
-        labels: The true class of each row, where it is known.
-        listed: The rows that can be chosen, in order, each with a word on its result or with none.
-    """
+    """What `explore` returns. Its methods for users are `choose`, `result` and `wait`."""
 
     def __init__(
-        self, subject: Subject, labels: Mapping[int, int], listed: Mapping[int, str]
+        self,
+        subjects: Sequence[Subject],
+        run: Run | None,
+        *,
+        index: int | None,
+        num_samples: int,
+        alpha: float,
+        attack: AttackLength,
     ) -> None:
-        self._subject = subject
-        self._labels = labels
-        self._turn = 0
-        self._worker = concurrent.futures.ThreadPoolExecutor(1)
-        self._work: concurrent.futures.Future | None = None
-        self._verdicts: dict[Choice, Verdict] = {}
-        self._drawn: Choice | None = None  # What all four pictures show, once they are finished.
+        self._subject = subjects[0]
+        noise = self._subject.noise
+        # With a scale for each feature, the control is a factor on all of them.
+        self._first_scale = 1.0 if np.ndim(noise.scale_as_given) else least_scale(noise)
+        first = self._checked(index or 0, self._first_scale, num_samples, alpha, attack)
 
-        self._make_controls(listed)
-        self._make_displays()
-        controls = [self.input, self.sigma, self.num_samples, self.alpha, self.attack]
-        wrapping = {"flex_flow": "row wrap", "align_items": "flex-start", "max_width": "930px"}
-        super().__init__(
-            [
-                widgets.Box([*controls, self._busy], layout=wrapping),
-                self.answer,
-                self.message,
-                widgets.Box(self.pictures, layout=wrapping),
-                widgets.HTML(_lines(_CAVEAT.format(subject.noise.scale_field_name))),
-            ]
-        )
+        names = ["First model: ", "Second model: "] if len(subjects) > 1 else [""]
+        self._views = [View(subject, name) for subject, name in zip(subjects, names, strict=True)]
+        self._still = Still()
+        self._is_setting = False
+        self.worker = Worker(self._replace_still)
+        self.picker = Picker(self._subject, run, None if index is None else first.choice.index)
+        self.comparison = widgets.HTML()
+        self._make_dials(first)
+        super().__init__(self._laid_out(), layout={"max_width": "980px"})
+        self.add_class(LIVE_CLASS)
 
         # The first choice runs on the caller's thread, so that a mistake in the call raises there.
-        self._update(self._choice, attack=0, tick=lambda share: None)
-        for control in controls:
+        self._update(self._values(), lambda doing: lambda share: None)
+        boxes = [dial.box for dial in (self.sigma, self.num_samples, self.alpha, self.attack)]
+        for control in (self.input, *boxes, self.shortest):
             control.observe(lambda change: self._start(), "value")
-        self.stop.on_click(lambda button: self._halt())
 
-    def _make_controls(self, listed: Mapping[int, str]) -> None:
-        noise = self._subject.noise
-        titles = [(self._title(row, note), row) for row, note in listed.items()]
-        scales = [(f"{self._subject.scale_at(factor):.3g}", factor) for factor in _FACTORS]
-        sizes = [(f"{size:,}", size) for size in FEWEST_SAMPLES * 10 ** np.arange(4)]
-
-        slider = functools.partial(widgets.SelectionSlider, continuous_update=False)
-        self.input = widgets.Dropdown(options=titles, description="input")
-        self.sigma = slider(options=scales, value=1, description=noise.scale_field_name)
-        self.num_samples = slider(options=sizes, value=1000, description="samples")
-        self.alpha = slider(options=_ALPHAS, value=0.001, description="alpha")
-        self.attack = widgets.FloatSlider(
-            0,
-            min=0,
-            max=3,
-            step=0.1,
-            description="attack",
-            continuous_update=False,
-            readout_format=".1f",
-            disabled=noise.norm == 0,  # No gradient leads to a replaced feature.
-            tooltip="The length of the attack, in certified radii.",
-        )
-        self.stop = widgets.Button(description="Stop", layout={"width": "80px"})
-
-    def _make_displays(self) -> None:
-        self.progress = widgets.FloatProgress(0, max=1, layout={"width": "200px"})
-        self.answer = widgets.HTML()
-        self.message = widgets.HTML()
-        self.pictures = [widgets.Image(layout={"width": "380px"}) for _ in range(4)]
-        self._busy = widgets.HBox([self.progress, self.stop], layout={"visibility": "hidden"})
-
-    def _title(self, row: int, note: str) -> str:
-        parts = [str(row)]
-        if row in self._labels:
-            parts.append(self._subject.name(self._labels[row]))
-        if note:
-            parts.append(note)
-        return ", ".join(parts)
-
-    def wait(self) -> None:
-        """Returns once the widget shows what its controls are set to."""
-        if self._work is not None:
-            self._work.result()
-
-    @property
-    def _choice(self) -> Choice:
-        return Choice(
-            row=self.input.value,
-            factor=self.sigma.value,
-            num_samples=int(self.num_samples.value),
-            alpha=self.alpha.value,
-        )
-
-    def _halt(self) -> None:
-        self._turn += 1
-        self._busy.layout.visibility = "hidden"
-        self.message.value = _lines("Stopped. Move a control to go on.")
-
-    def _start(self) -> None:
-        self._turn += 1
-        # The work reads these now, since the controls may have moved on by the time that it runs.
-        turn = self._turn
-        choice = self._choice
-        attack = self.attack.value
-        self.message.value = ""
-        self._busy.layout.visibility = "visible"
-
-        def tick(share: float) -> None:
-            if turn != self._turn:
-                raise _Stopped
-            self.progress.value = share
-
-        def work() -> None:
-            try:
-                self._update(choice, attack, tick)
-            except _Stopped:
-                return
-            except Exception as error:  # On this thread, no one would see a traceback.
-                self.message.value = _lines(f"This choice failed. {error}")
-            if turn == self._turn:
-                self._busy.layout.visibility = "hidden"
-
-        self._work = self._worker.submit(work)
-
-    def _update(self, choice: Choice, attack: float, tick: Tick) -> None:
-        """Shows the certificate first. What belongs to an earlier choice is hidden meanwhile.
+    def choose(
+        self,
+        *,
+        index: int | None = None,
+        sigma: float | None = None,
+        num_samples: int | None = None,
+        alpha: float | None = None,
+        attack: AttackLength | None = None,
+    ) -> None:
+        """Sets some controls. A bad value raises, and sets none.
 
         Args:
-            attack: Its length, in certified radii.
+            sigma: The scale of the noise, or the factor on them if each feature has its own.
         """
-        tick(0)
-        subject = self._subject
-        input_picture, votes_picture, gradient_picture, sweep_picture = self.pictures
-        is_new = choice != self._drawn  # If not, only the attack has changed.
-        self._drawn = None
-        if is_new:
-            self.answer.value = _lines("Sampling…", "", "")  # Three lines, as the answer will have.
-            for picture in self.pictures:
-                picture.layout.visibility = "hidden"
+        given = {
+            "index": index,
+            "sigma": sigma,
+            "num_samples": num_samples,
+            "alpha": alpha,
+            "attack": attack,
+        }
+        values = self._values() | {name: x for name, x in given.items() if x is not None}
+        self._checked(**values)
+        self._is_setting = True
+        self.input.value = int(values["index"])
+        self.sigma.value = float(values["sigma"])
+        self.num_samples.value = float(values["num_samples"])
+        self.alpha.value = float(values["alpha"])
+        self.shortest.value = values["attack"] == "shortest"
+        if not self.shortest.value:
+            self.attack.value = float(values["attack"])
+        self._is_setting = False
+        self._start()
 
-        verdict = self._verdict(choice, tick)
-        said = self._describe(choice, verdict)
-        self.answer.value = _lines(*said, "Attacking…" if attack else "")
-        if is_new:
-            _show(votes_picture, panels.votes_panel(subject, choice, verdict))
+    def wait(self) -> None:
+        """Returns once the work on the present choice has ended."""
+        self.worker.wait()
 
-        label = int(verdict.votes.argmax())
-        shift = np.zeros(subject.data.inputs.shape[1:], np.float32)
-        if attack:
-            # An abstention has no radius, so there the length is in scales of the noise.
-            length = attack * (verdict.radius or subject.scale_at(choice.factor))
-            shift = subject.attack(choice, label, length, tick)
-            after = subject.verdict(choice, tick, shift)
-            self.answer.value = _lines(*said, self._describe_attack(length, verdict, after))
-        _show(input_picture, panels.input_panel(subject, choice, verdict, shift))
+    def result(self, *, second: bool = False) -> Exploration:
+        """Waits, and returns what is shown. It raises if the work failed or was stopped.
 
-        if is_new:
-            tick(0)
-            slope = None if subject.noise.norm == 0 else subject.gradient(choice, label)
-            _show(gradient_picture, panels.gradient_panel(subject, choice, slope))
-            _show(sweep_picture, panels.sweep_panel(subject, choice, self._sweep(choice, tick)))
-        self._drawn = choice
+        Args:
+            second: Gives the result of the model in `compare`.
+        """
+        if second and len(self._views) == 1:
+            raise ValueError("There is no second model. Pass one to `explore` as `compare`.")
+        self.wait()
+        if self.worker.error is not None:
+            raise self.worker.error
+        return self._views[1 if second else 0].exploration()
 
-    def _verdict(self, choice: Choice, tick: Tick) -> Verdict:
-        if choice not in self._verdicts:
-            self._verdicts[choice] = self._subject.verdict(choice, tick)
-        return self._verdicts[choice]
+    def _make_dials(self, first: Request) -> None:
+        noise = self._subject.noise
+        name = noise.scale_field_name
+        if np.ndim(noise.scale_as_given):
+            name += " ×"  # noqa: RUF001
+        scales = [float(f"{self._first_scale * factor:.3g}") for factor in FACTORS]
+        scales[FACTORS.index(1)] = self._first_scale
+        self.input = self.picker.index
+        self.sigma = Dial(name, scales, self._first_scale, "The scale of the noise")
+        self.num_samples = Dial("samples", _SAMPLES, first.choice.num_samples, "Noisy copies")
+        self.alpha = Dial("alpha", _ALPHAS, first.choice.alpha, "The chance of a wrong certificate")
+        length = 0 if first.attack == "shortest" else first.attack
+        self.attack = Dial("attack", _ATTACKS, length, "Its length, in certified radii")
+        self.shortest = widgets.Checkbox(
+            first.attack == "shortest",
+            description="find the shortest attack",
+            indent=False,
+            disabled=noise.norm == 0,
+            layout={"width": "190px", "margin": "2px 10px"},
+        )
+        self._enable_attack()
 
-    def _sweep(self, choice: Choice, tick: Tick) -> dict[float, Verdict]:
-        """The verdict at each factor of the scale."""
-        found = {}
-        for number, factor in enumerate(_FACTORS):
-            part = functools.partial(_tick_within, tick, number)
-            with contextlib.suppress(ValueError):  # A denoiser, for one, takes a single sigma.
-                found[factor] = self._verdict(choice._replace(factor=factor), part)
-        return found
+    def _enable_attack(self) -> None:
+        self.attack.enable(not self.shortest.value and not self.shortest.disabled)
 
-    def _describe(self, choice: Choice, verdict: Verdict) -> tuple[str, str]:
-        """The answer, and the evidence for it."""
-        name = self._subject.name
-        label = self._labels.get(choice.row)
-        votes = f"{verdict.top_votes:,} of {choice.num_samples:,} votes"
-        most = f"The ceiling for so many samples is {format_radius(verdict.ceiling)}."
-        if verdict.prediction < 0:
-            why = Reason(verdict.reason).name.lower().replace("_", " ")
-            return f"Abstains: {why}.", f"The selected class has {votes}. {most}"
-        first = f"Certified as {name(verdict.prediction)} to radius {format_radius(verdict.radius)}"
-        if label is not None and label != verdict.prediction:
-            first += f", which is wrong: the label is {name(label)}"
-        bound = math.floor(verdict.bound * 1e5) / 1e5  # A lower bound is rounded down.
-        return f"{first}.", f"{votes} prove a probability above {bound}. {most}"
+    def _laid_out(self) -> list[widgets.Widget]:
+        """Two models have a column each, and their pictures of one kind are side by side."""
+        views = self._views
+        if len(views) == 1:
+            views[0].words.add_class("smoothjax-wide")
+        else:  # A picture that only one of them has must not shift the others.
+            for view, side in zip(views, ("left", "right"), strict=True):
+                for picture in view.pictures.values():
+                    picture.add_class(f"smoothjax-{side}")
+        cells = [view.words for view in views]
+        cells += [view.table for view in views]
+        cells += [view.pictures[place] for place in views[0].pictures for view in views]
+        grid = {
+            "grid_template_columns": "repeat(2, minmax(0, 1fr))",
+            "grid_gap": "0 12px",
+            "align_content": "flex-start",
+            "min_height": "440px",  # The page would jump each time that the views are cleared.
+        }
+        dials = [self.sigma, self.num_samples, self.alpha, self.attack, self.shortest]
+        return [
+            widgets.HTML(STYLE + self._still.hiding_rule, layout={"display": "none"}),
+            self.picker,
+            widgets.Box(dials, layout={"flex_flow": "row wrap"}),
+            self.worker,
+            self.comparison,
+            widgets.GridBox(cells, layout=grid),
+            widgets.HTML(small_print(wording.caveat(self._subject.noise))),
+        ]
 
-    def _describe_attack(self, length: float, before: Verdict, after: Verdict) -> str:
-        where = "inside" if length < before.radius else "not inside"
-        outcome = "is an abstention"
-        if after.prediction >= 0:
-            verb = "holds as" if after.prediction == before.prediction else "becomes"
-            outcome = f"{verb} {self._subject.name(after.prediction)}"
-        return f"After an attack of length {length:.3g}, {where} the radius, the answer {outcome}."
+    def _values(self) -> dict[str, Any]:
+        samples = self.num_samples.value
+        return {
+            "index": self.input.value,
+            "sigma": self.sigma.value,
+            "num_samples": int(samples) if samples.is_integer() else samples,
+            "alpha": self.alpha.value,
+            "attack": "shortest" if self.shortest.value else self.attack.value,
+        }
 
-    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
-        """Adds a picture and a sentence, for viewers in which no widget runs."""
-        picture = panels.side_by_side([bytes(panel.value) for panel in self.pictures])
-        text = "Explorer"
-        choice = self._drawn
-        if choice is not None:
-            title = f"Input {choice.row}, under {self._subject.noise_at(choice.factor)}."
-            text = " ".join([title, *self._describe(choice, self._verdicts[choice])])
-        static = {"image/png": base64.b64encode(picture).decode(), "text/plain": text}
-        return super()._repr_mimebundle_(**options) | static
+    def _checked(
+        self, index: int, sigma: float, num_samples: int, alpha: float, attack: AttackLength
+    ) -> Request:
+        noise = self._subject.noise
+        size = len(self._subject.data)
+        if not isinstance(index, numbers.Integral) or not 0 <= index < size:
+            raise ValueError(f"The index of an input is from 0 to {size - 1:,}, not {index!r}.")
+        if np.ndim(sigma):
+            raise ValueError("`sigma` is one number. If each feature has its own, it is a factor.")
+        check_positive(noise.scale_field_name, sigma)
+        if isinstance(num_samples, float):
+            raise TypeError(f"The number of samples must be an integer, not {num_samples}.")
+        check_enough_samples(check_count("num_samples", num_samples), check_alpha(alpha))
+        if not isinstance(attack, numbers.Real) and attack != "shortest":
+            raise ValueError(f'`attack` must be a length in radii or "shortest", not {attack!r}.')
+        if attack != "shortest":
+            check_positive("attack", attack, or_zero=True)
+        if attack and noise.norm == 0:
+            raise ValueError(f"There is no attack under {type(noise).__name__}. Leave it out.")
+        factor = float(sigma) / self._first_scale
+        return Request(Choice(int(index), factor, int(num_samples), float(alpha)), attack)
 
+    def _start(self) -> None:
+        if self._is_setting:
+            return
+        self._enable_attack()
+        # The values are read now, since the controls may have moved on by the time that it runs.
+        self.worker.start(functools.partial(self._update, self._values()))
 
-def _tick_within(tick: Tick, number: int, share: float) -> None:
-    """Reports the progress at one factor as that of the whole sweep."""
-    tick((number + share) / len(_FACTORS))
+    def _update(self, values: dict[str, Any], begin: Begin) -> None:
+        self.comparison.value = ""
+        for view in self._views:
+            view.clear()
+        request = self._checked(**values)
+        for view in self._views:
+            view.certify(request, begin)
+        self.comparison.value = paragraph(self._compared())
+        for view in self._views:
+            view.inspect(request, begin)
+        for view in self._views:
+            view.sweep(request, begin)
 
+    def _compared(self) -> list[str]:
+        """A sentence on two models, once both have a verdict."""
+        verdicts = [view.verdict for view in self._views if view.verdict is not None]
+        return [wording.describe_comparison(self._subject, *verdicts)] if len(verdicts) == 2 else []
 
-def _show(picture: widgets.Image, png: bytes) -> None:
-    picture.value = png
-    picture.layout.visibility = "visible"
+    def _still_bundle(self) -> dict[str, str]:
+        views = [view for view in self._views if view.verdict is not None]
+        paragraphs = []
+        for view in views:
+            assert view.verdict is not None
+            paragraphs += [[wording.describe_choice(view.verdict)], view.sentences]
+        if self.worker.error is not None:
+            paragraphs.append([f"Unfinished: {wording.message_of(self.worker.error)}"])
+        drawings = [
+            view.drawings[place]
+            for place in self._views[0].pictures
+            for view in views
+            # Two models' pictures stay in their columns only if both have them.
+            if all(place in other.drawings for other in views)
+        ]
+        tables = "".join(view.table.value for view in views)
+        return self._still.bundle(paragraphs, drawings, tables)
 
+    def _replace_still(self) -> None:
+        if self._still.is_displayed:
+            self._still.replace(self._still_bundle())
 
-def _lines(*texts: str) -> str:
-    """As HTML in which they stay text. The first of several is bold."""
-    lines = [html.escape(text) or "&nbsp;" for text in texts]
-    if len(lines) > 1:
-        lines[0] = f"<b>{lines[0]}</b>"
-    body = "<br>".join(lines)
-    return f'<div style="line-height: 1.5; color: var(--jp-ui-font-color1)">{body}</div>'
+    def _ipython_display_(self) -> None:
+        self.wait()
+        # Where no widget runs, this output shows nothing, and the still speaks for it.
+        display(self._repr_mimebundle_() | {"text/plain": ""}, raw=True)
+        self._still.show(self._still_bundle())

@@ -5,13 +5,8 @@ With `group=True`, the curves of runs take an array of axes, with a panel for ea
 """
 
 from smoothjax.plot._curves import certified_accuracy, top_probability
-from smoothjax.plot._inputs import (
-    certified_regions,
-    decision_regions,
-    noisy_images,
-    segmentation,
-    votes,
-)
+from smoothjax.plot._inputs import noisy_images, segmentation, votes
+from smoothjax.plot._plane import certified_regions, decision_regions
 from smoothjax.plot._shifts import shift_bound, shifted_gaussians
 
 __all__ = [
