@@ -132,6 +132,15 @@ def test_a_certified_region_is_the_ball_of_its_norm(noise):
     assert cross.get_marker() == "x"
 
 
+def test_a_certified_region_follows_the_unit_of_each_feature():
+    """The second feature's sigma is 10,000 times the first's, and then it has none."""
+    for sigmas in ([0.5, 5000], [0.5, 0]):
+        cert = sj.certify(KEY, threshold, POINTS, sj.Gaussian(sigmas), num_samples=1000)
+        edge, _, _ = sj.plot.certified_regions(cert, POINTS).lines
+        reach = np.abs(edge.get_xydata() - POINTS[0]).max(axis=0)
+        np.testing.assert_allclose(reach, cert.radius[0] * np.array(sigmas) / 0.5, rtol=2e-3)
+
+
 @pytest.mark.parametrize("noise", [None, sj.Gaussian(0.1)], ids=repr)
 def test_decision_regions_meet_at_the_boundary(noise):
     left, right = sj.plot.decision_regions(

@@ -15,7 +15,7 @@ from smoothjax._data.categories import Categories
 from smoothjax._display import format_amount
 from smoothjax._explore.attacker import Attack
 from smoothjax._explore.gradient import Gradient
-from smoothjax._explore.page import small_print
+from smoothjax._explore.markup import small_print
 from smoothjax._explore.subject import Subject, Verdict
 from smoothjax._noise.by_feature import is_clean
 

@@ -14,8 +14,10 @@ from smoothjax._data.labelled import DataLike, Examples, scaled
 from smoothjax._data.suiting import check_suited
 from smoothjax._explore.same_inputs import check_run_is_of
 from smoothjax._explore.subject import SMALL_BATCH, Subject
+from smoothjax._functions.own_labels import as_class_indices
 from smoothjax._noise.bands import Bands
 from smoothjax._noise.base import Noise, check_noise
+from smoothjax._program.foreign import refuse_estimator
 from smoothjax._program.modules import Model, evaluation_copy
 from smoothjax._program.tracing import trace_model
 from smoothjax._runs.run import Run
@@ -79,6 +81,8 @@ def explore(
         raise ValueError("`inputs` must be an array or a data set with at least one input.")
     if compare is None and compare_noise is not None:
         raise ValueError("`compare_noise` is the noise of a second model. Pass that as `compare`.")
+    refuse_estimator(model)  # Before its labels get an error of their own.
+    labels = as_class_indices(model, inputs, labels)
 
     def subject_of(model: Model, noise: Noise) -> Subject:
         _check_has_radius(noise)

@@ -11,7 +11,7 @@ import numpy as np
 from smoothjax._certification.allowances import has_unequal_sigmas, sigmas_per_radius
 from smoothjax._certification.certificate import ABSTAIN
 from smoothjax._display import format_radius
-from smoothjax._explore.page import small_print
+from smoothjax._explore.markup import small_print
 from smoothjax._explore.subject import Subject
 from smoothjax._runs.run import Run
 

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from IPython.display import display, update_display
 
 from smoothjax._explore.canvas import Drawing, in_two_columns
-from smoothjax._explore.page import STYLE, paragraph, small_print
+from smoothjax._explore.markup import STYLE, paragraph, small_print
 
 LIVE_CLASS = "smoothjax-explorer"
 _HIDES_DEAD_WIDGET = f"""<style>

@@ -17,7 +17,7 @@ from smoothjax._explore.canvas import Drawing
 from smoothjax._explore.column_table import ColumnTable
 from smoothjax._explore.exploration import Exploration
 from smoothjax._explore.gradient import Differentiator, Gradient
-from smoothjax._explore.page import inline_picture, paragraph
+from smoothjax._explore.markup import inline_picture, paragraph
 from smoothjax._explore.plane import Plane
 from smoothjax._explore.subject import FEW_SAMPLES, Choice, Subject, Tick, Verdict, part_of
 from smoothjax._explore.worker import Begin

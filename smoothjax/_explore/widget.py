@@ -13,7 +13,7 @@ from smoothjax._bounds.binomial import check_alpha, check_enough_samples
 from smoothjax._explore import wording
 from smoothjax._explore.dials import Dial
 from smoothjax._explore.exploration import Exploration
-from smoothjax._explore.page import STYLE, paragraph, small_print
+from smoothjax._explore.markup import STYLE, paragraph, small_print
 from smoothjax._explore.picker import Picker
 from smoothjax._explore.still import LIVE_CLASS, Still
 from smoothjax._explore.subject import Choice, Subject, least_scale

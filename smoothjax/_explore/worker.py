@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import ipywidgets as widgets
 
-from smoothjax._explore.page import paragraph
+from smoothjax._explore.markup import paragraph
 from smoothjax._explore.subject import Tick
 from smoothjax._explore.wording import message_of
 

@@ -1,11 +1,17 @@
 """The explorer, driven from Python."""
 
+import functools
 import re
 import threading
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from sklearn.compose import make_column_transformer
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
+from sklearn.tree import DecisionTreeClassifier
 
 import smoothjax as sj
 from smoothjax._display import format_radius
@@ -19,10 +25,15 @@ from tests.explore.helpers import (
     table_of,
     text_of,
 )
-from tests.helpers import KEY, assert_same, compilations, threshold
+from tests.helpers import KEY, compilations, threshold
 
 NOISE = sj.Gaussian(0.5)
 LABELS = [1, 1, 0, 0, 1, 1]
+
+
+def assert_alike(first, second):
+    """Code that was compiled with other options may differ in the last bit."""
+    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-6), first, second)
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +59,7 @@ def test_its_figures_are_those_of_certify_and_no_choice_compiles(opened, choose)
     assert not compiled
     options = {"num_samples": 2345, "alpha": 0.02, "batch_size": 100}
     cert = sj.certify(KEY, threshold, POINTS[1:2], sj.Gaussian(0.123), **options)
-    assert_same(opened.result().certificate, cert)
+    assert_alike(opened.result().certificate, cert)
     assert f"as <b>$a$ to radius {format_radius(cert.radius[0])}. That is wrong" in said
     assert f"{int(cert.count[0]):,} of 2,345 votes" in said
     assert "<b>$a$" not in markup_of(opened)
@@ -69,7 +80,7 @@ def test_an_attack_changes_the_answer_only_outside_the_radius(opened, choose):
 
 
 def test_too_few_votes_are_no_changed_answer(opened, choose):
-    """100 samples certify about 0.6 of 1, so 1.6 radii end near the boundary."""
+    """An attack of length 1 ends on the boundary, where either class leads only by chance."""
     choose(num_samples=100)
     radius = float(opened.result().certificate.radius[0])
     said = choose(num_samples=100, attack=1 / radius)
@@ -118,6 +129,7 @@ def test_a_bad_typed_value_leaves_no_old_answer(opened, choose):
         opened.result()
 
 
+@pytest.mark.slow
 def test_a_model_that_is_stopped_or_fails_has_a_true_status():
     started = threading.Event()
     released = threading.Event()
@@ -178,6 +190,26 @@ def test_a_table_has_names_allowances_and_a_ranking_that_no_unit_changes():
     assert f"to radius {format_radius(in_sigmas)} sigmas" in text_of(explorer)
 
 
+@pytest.mark.slow
+def test_an_estimator_has_its_own_labels_and_categories():
+    frame = loans()[["income", "age"]].assign(home=["<own>", "rent"] * 100)
+    labels = np.where(frame.income > 50_000, "granted", "refused")
+    encoder = make_column_transformer((OneHotEncoder(), ["home"]), remainder="passthrough")
+    tree = make_pipeline(encoder, DecisionTreeClassifier(max_depth=1)).fit(frame, labels)
+    model = sj.from_function(tree, independent_rows=True, like=frame)
+    noise = sj.Gaussian([5000, 0.01, 0])
+    run = sj.certify_dataset(KEY, model, frame, labels, noise, num_samples=100, every=50)
+    explorer = sj.explore(model, frame, noise, labels=labels, run=run, index=0, attack="shortest")
+    assert "Certified as granted" in text_of(explorer)
+    table = table_of(explorer)
+    assert table["home"][:3] == ["<own>", "", "may not change"]
+    # Votes under so little noise give age a gradient that is large, and all chance.
+    assert [cells[4] for cells in table.values()] == ["↑", "", ""]
+    assert list(table) == ["income", "age", "home"]
+    boundary = tree[-1].tree_.threshold[0]
+    assert boundary - 1500 < explorer.result().attacked[0, 0] < boundary
+
+
 def test_two_models_are_shown_on_one_input():
     def shifted(x):
         return threshold(x - jnp.array([0.7, 0]))
@@ -190,7 +222,7 @@ def test_two_models_are_shown_on_one_input():
     assert "certified as different classes" in text_of(explorer)
     options = {"num_samples": 1000, "batch_size": 100}
     cert = sj.certify(KEY, shifted, POINTS[4:5], sj.Gaussian(0.125), **options)
-    assert_same(explorer.result(second=True).certificate, cert)
+    assert_alike(explorer.result(second=True).certificate, cert)
 
 
 def test_a_missing_batch_axis_is_named():
