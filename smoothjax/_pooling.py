@@ -7,6 +7,7 @@ smoothed classifier. No row mixes channels, so the same holds with a sigma for e
 which may be 0.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -87,6 +88,11 @@ def _added(parts: list[jax.Array]) -> jax.Array:
         return parts[0]
     half = len(parts) // 2
     return _added(parts[:half]) + _added(parts[half:])
+
+
+def pooling_that_leaves(pixels: int, shape: Sequence[int]) -> int:
+    """The largest side of squares that leaves so many pixels on an image's shorter side, or 1."""
+    return max(min(shape[:2]) // pixels, 1)
 
 
 def pooled_size(inputs: jax.Array, side: int) -> jax.Array:

@@ -15,12 +15,13 @@ from smoothjax._data.labelled import Readable, rows_at, scaled
 from smoothjax._devices.hosts import to_numpy
 from smoothjax._networks.bandnet import BandNet
 from smoothjax._networks.convnet import ConvNet
-from smoothjax._networks.fastnet import FastNet, default_pooling
+from smoothjax._networks.fastnet import FastNet
 from smoothjax._networks.lenet import LeNet
 from smoothjax._networks.mlp import MLP, flat_context
 from smoothjax._networks.network import Network, Normalize
 from smoothjax._networks.resnet import ResNet
 from smoothjax._noise.base import Noise, Shape
+from smoothjax._pooling import StartsByPooling
 from smoothjax._training.noisy import noisy_copies
 from smoothjax._validation import Context
 
@@ -90,8 +91,9 @@ def build_network(
         normalize_context = _normalizer_of(context)
         settings["context_size"] = normalize_context.mean.size
     build = functools.partial(ARCHITECTURES[name], shape, classes, **settings)
-    _check_memory(build, name, shape)
-    pooling = default_pooling(shape) if name.startswith("fastnet") else 1
+    without_weights = nnx.eval_shape(lambda: build(rngs=nnx.Rngs(0)))
+    _check_memory(without_weights, name, shape)
+    pooling = without_weights.pooling if isinstance(without_weights, StartsByPooling) else 1
     mean, std = _noisy_statistics(inputs, noise, pooling)
     network: Any = build(mean=mean, std=std, rngs=rngs)
     if context is not None:
@@ -138,8 +140,8 @@ def _noisy_statistics(
     return sample.mean(axes), np.where(std > 0, std, 1)
 
 
-def _check_memory(build: Callable[..., nnx.Module], name: str, shape: Shape) -> None:
-    weights = jax.tree.leaves(nnx.eval_shape(lambda: build(rngs=nnx.Rngs(0))))
+def _check_memory(network: nnx.Module, name: str, shape: Shape) -> None:
+    weights = jax.tree.leaves(network)
     shortage = memory_shortage(_BYTES_FOR_A_WEIGHT * sum(weight.size for weight in weights), None)
     if shortage:
         raise ValueError(

@@ -53,13 +53,13 @@ DataLike = ArrayLike | Readable | DataSet | Iterable[object]
 
 
 class Minibatch(NamedTuple):
-    """Some inputs, with a row for each in every other array."""
+    """Some inputs, with a row for each in every other array. They may be on a device."""
 
-    inputs: np.ndarray
-    labels: np.ndarray
+    inputs: Any
+    labels: Any
     context: Context
-    sample_weights: np.ndarray | None
-    positions: np.ndarray | None  # In the data set.
+    sample_weights: Any | None
+    positions: Any | None  # In the data set.
 
 
 @dataclasses.dataclass(frozen=True)

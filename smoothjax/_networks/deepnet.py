@@ -12,7 +12,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from smoothjax._networks.network import Network, Normalize, as_matrix, dense
-from smoothjax._pooling import StartsByPooling
+from smoothjax._pooling import StartsByPooling, pooling_that_leaves
 from smoothjax._validation import Numbers
 
 _POOLED_SIDE = 48
@@ -62,7 +62,7 @@ class DeepNet(Network, StartsByPooling):
         dtype: DTypeLike | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        pooling = _default_pooling(input_shape) if pooling is None else pooling
+        pooling = pooling_that_leaves(_POOLED_SIDE, input_shape) if pooling is None else pooling
         self._remember(locals())
         if len(input_shape) != 3 or not 1 <= pooling <= min(input_shape[:2]):
             raise ValueError(
@@ -118,8 +118,3 @@ class DeepNet(Network, StartsByPooling):
         if x.dtype == jnp.bfloat16:  # As in `ResNet`, for a user who calls the network directly.
             x = jax.lax.optimization_barrier(x)
         return self.head(x.astype(jnp.float32).mean((1, 2)))
-
-
-def _default_pooling(shape: Sequence[int]) -> int:
-    """The largest side of squares that leaves 48 pixels on the image's shorter side."""
-    return max(min(shape[:2]) // _POOLED_SIDE, 1)

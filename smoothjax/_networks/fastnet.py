@@ -14,7 +14,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from smoothjax._networks.network import Network, Normalize, count_patches
-from smoothjax._pooling import StartsByPooling
+from smoothjax._pooling import StartsByPooling, pooling_that_leaves
 from smoothjax._validation import Numbers
 
 _POOLED_SIDE = 16
@@ -61,7 +61,7 @@ class FastNet(Network, StartsByPooling):
         dtype: DTypeLike | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        pooling = default_pooling(input_shape) if pooling is None else pooling
+        pooling = pooling_that_leaves(_POOLED_SIDE, input_shape) if pooling is None else pooling
         self._remember(locals())
         self.mirror = mirror
         if len(input_shape) != 3 or not 1 <= pooling <= min(input_shape[:2]):
@@ -120,11 +120,6 @@ class FastNet(Network, StartsByPooling):
         for dense in self.layers[:-1]:
             x = nnx.silu(dense(x))
         return self.layers[-1](x).T
-
-
-def default_pooling(shape: Sequence[int]) -> int:
-    """The largest side of squares that leaves 16 pixels on the image's shorter side."""
-    return max(min(shape[:2]) // _POOLED_SIDE, 1)
 
 
 class _Dense(nnx.Module):

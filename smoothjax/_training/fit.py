@@ -335,7 +335,7 @@ def _began_before_0_4(state_path: PathLike | None, together: bool) -> bool:
     """Of processes that train together, only the first may be able to read the file."""
     if not together:
         return began_before_0_4(state_path)
-    return broadcast(on_first_process(lambda: began_before_0_4(state_path)))
+    return bool(broadcast(on_first_process(lambda: began_before_0_4(state_path))))
 
 
 def _with_steps(recipe: Recipe, epochs: int, steps: int) -> Recipe:
