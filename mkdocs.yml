@@ -5,10 +5,28 @@ use_directory_urls: false
 theme:
   name: material
   font: false
-  features: [content.code.copy, navigation.sections]
+  features:
+    - content.code.copy
+    - navigation.footer
+    - navigation.tabs  # One for each part of the manual.
+    - navigation.sections
+
+extra_css: [style.css]
+exclude_docs: "*.py"
+hooks: [docs/hooks/mathematics.py, docs/hooks/notebooks.py]
+watch: [notebooks]
 
 nav:
   - Home: index.md
+  - Tutorials:
+      - Notebooks:
+          - notebooks/1-gaussian-shift-bound.md
+          - notebooks/2-certify-a-model.md
+          - notebooks/3-train-for-radius.md
+          - notebooks/4-other-shapes.md
+          - notebooks/5-real-photographs.md
+          - notebooks/6-more-certificates.md
+          - notebooks/7-differentiate-the-radius.md
   - Guides:
       - guides/certifying.md
       - guides/training.md
@@ -43,7 +61,9 @@ validation:
   anchors: warn
 
 markdown_extensions:
-  - pymdownx.highlight
+  - attr_list
+  - pymdownx.arithmatex: {generic: true}
+  - pymdownx.highlight: {pygments_lang_class: true}
   - pymdownx.superfences
   - toc: {permalink: true, toc_depth: 3}
 
