@@ -72,7 +72,7 @@ _BYTES_PER_COLUMN = 32  # The counts and the scores of both sides, and the steps
 _LARGEST_BOUND = 1e30  # It keeps the range, and the number of bins over it, within float32.
 _NOT_THROUGH_MODEL = (
     "The gradient of `certify_mean` goes through the model, which failed. If the model has no "
-    "gradient, as with PyTorch or a callback, pass `through_model=False`."
+    "gradient, as behind a callback, pass `through_model=False`."
 )
 
 

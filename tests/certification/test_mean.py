@@ -226,6 +226,20 @@ def test_gradients_are_those_of_the_true_extremes(through_model):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("through_model", [True, False])
+def test_each_output_of_each_input_has_its_own_gradient(through_model):
+    x = jnp.array([[0.0, 1.0], [1.5, -0.5]])
+    weights = jnp.array([[1.0, -2.0], [0.0, 3.0]])
+
+    def weighted(x):
+        bound = certified(ndtr, x, num_samples=50_000, through_model=through_model)
+        return (weights * bound.upper).sum()
+
+    truth = jax.grad(lambda x: (weights * true_mean(x + 0.25, 0.5)).sum())(x)
+    np.testing.assert_allclose(jax.jit(jax.grad(weighted))(x), truth, atol=0.025)
+
+
+@pytest.mark.slow
 def test_with_few_samples_the_gradient_is_that_of_the_very_bound():
     """Differences of the bound under one key see its bins, so these are made very fine."""
 
@@ -266,10 +280,12 @@ def test_a_mesh_gives_the_same_gradient(axis):
     np.testing.assert_allclose(gradients(mesh), gradients(None), rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_gradient_in_the_radius_alone_needs_no_jit():
     """Nothing that the engine gets is then traced, though `jax.grad` encloses it."""
     slope = jax.grad(lambda radius: certified(ndtr, jnp.ones(1), radius=radius).lower[0])(0.25)
-    assert slope == pytest.approx(-float(jax.grad(true_mean)(0.75, 0.5)), rel=0.15)
+    nearer, further = certified(ndtr, jnp.ones(1)).at([0.24, 0.26]).lower[:, 0].tolist()
+    assert slope == pytest.approx((further - nearer) / 0.02, rel=0.01)
 
 
 def test_no_inputs_give_no_bounds():
