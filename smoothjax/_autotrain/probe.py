@@ -17,8 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from smoothjax._data.labelled import Readable, rows_at, scaled
-from smoothjax._networks.fastnet import default_pooling
-from smoothjax._pooling import pool
+from smoothjax._pooling import pool, pooling_that_leaves
 
 Move = Callable[[jax.Array, jax.Array], jax.Array]  # From a key and images, as `fit`'s `augment`.
 
@@ -26,6 +25,7 @@ _MOST_IMAGES = 10_000
 _MOST_OF_A_CLASS = 500
 _FEWEST_OF_A_CLASS = 5  # If the sample has no room for so many, there are too many classes.
 _ENTRIES_AT_ONCE = 2**19
+_POOLED_SIDE = 16
 _FILTERS = 192
 _PATCH = 5
 _RIDGE = 5  # The penalty on the weights, where each group of features has a variance of 1.
@@ -123,7 +123,7 @@ def _features(key: jax.Array, images: jax.Array, deviation: float) -> list[jax.A
 
     The images are pooled as `FastNet` pools them, since it cannot use what that removes.
     """
-    images = pool(images, default_pooling(images.shape[1:]))
+    images = pool(images, pooling_that_leaves(_POOLED_SIDE, images.shape[1:]))
     images += deviation * jax.random.normal(key, images.shape, images.dtype)
     size, height, width, channels = images.shape
     shape = (min(_PATCH, height), min(_PATCH, width), channels, _FILTERS)
