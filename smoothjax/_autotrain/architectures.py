@@ -18,7 +18,7 @@ from smoothjax._networks.convnet import ConvNet
 from smoothjax._networks.fastnet import FastNet
 from smoothjax._networks.lenet import LeNet
 from smoothjax._networks.mlp import MLP, flat_context
-from smoothjax._networks.network import Network, Normalize
+from smoothjax._networks.network import Normalize
 from smoothjax._networks.resnet import ResNet
 from smoothjax._noise.base import Noise, Shape
 from smoothjax._pooling import StartsByPooling
@@ -59,7 +59,7 @@ def architecture_for(shape: Shape, noise: Noise) -> str:
     return "fastnet"
 
 
-def architecture_of(network: Network) -> str:
+def architecture_of(network: nnx.Module) -> str:
     """The name under which `recipe_for` knows a bundled network."""
     if isinstance(network, FastNet) and dict(network.settings)["blocks"]:
         return "fastnet-deep"

@@ -1,7 +1,7 @@
 """`train`, for those who give only data and noise.
 
-It takes four steps: choose and build a network, check that the data can be certified, choose the
-options of `fit`, and call it. `smoothjax train` takes the same ones.
+It builds a network for the data, or copies the one that it is given. From there it takes the same
+steps as `smoothjax train`, which are in `setting_up.py`, and calls `fit`.
 """
 
 import dataclasses
@@ -15,21 +15,24 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 from tqdm import tqdm
 
-from smoothjax._autotrain.architectures import architecture_for, build_network
-from smoothjax._autotrain.magnitudes import check_magnitudes
-from smoothjax._autotrain.recipes import recipe_for
-from smoothjax._data.intake import Intake, for_training, measured
-from smoothjax._data.labelled import DataLike, Examples
+from smoothjax._autotrain.architectures import architecture_for, architecture_of, build_network
+from smoothjax._autotrain.setting_up import options_for, trainable_copy
+from smoothjax._cascades.cascade import Cascade
+from smoothjax._data.intake import Intake, for_training, intake_of, measured
+from smoothjax._data.labelled import DataLike, Examples, scaled
 from smoothjax._data.suiting import check_suited, parts_of_context
+from smoothjax._devices.layout import Layout
 from smoothjax._files.atomic import PathLike
 from smoothjax._noise.base import Noise, check_noise
 from smoothjax._sampling.keys import as_key, fold_in, one_seed
-from smoothjax._training.fit import fit
+from smoothjax._training.best import Criterion
+from smoothjax._training.fit import OnStep, fit
 from smoothjax._training.recipe import RecipeFields
-from smoothjax._training.state import began_before_0_4
+from smoothjax._training.trainer import try_model
 from smoothjax._validation import Context, is_soft
 
 _FIRST_WEIGHTS = np.uint32(2**32 - 1)  # Folded into the key, which `fit` gets as it is.
+_SAMPLE = 16  # Inputs by which the scale of images is judged.
 
 
 def train(
@@ -38,6 +41,7 @@ def train(
     labels: ArrayLike,
     noise: Noise,
     *,
+    model: nnx.Module | Cascade | None = None,
     context: Context = None,
     epochs: int | None = None,
     batch_size: int | None = None,
@@ -46,8 +50,11 @@ def train(
     validation: DataLike | None = None,
     validation_samples: int = 2000,
     validation_budget: int | None = None,
+    keep_best: bool | Criterion = False,
+    patience: int | None = None,
     mesh: Mesh | None = None,
     state_path: PathLike | None = None,
+    on_step: OnStep | None = None,
     on_epoch: Callable[[nnx.Module, dict[str, float]], None] | None = None,
     progress: bool = True,
     **fields: Unpack[RecipeFields],
@@ -68,6 +75,10 @@ def train(
         labels: The class of each input, as an index or a row of probabilities.
         noise: The noise that the model will be certified with. A categorical column needs a sigma
             of 0, which `sj.Gaussian(share * table.spread)` gives it.
+        model: A model to start from, which is left unchanged. A pretrained ResNet, ViT or DINOv2,
+            such as `from_transformers(name, num_classes=...)`, gets a recipe for fine-tuning. A
+            bundled network gets the recipe above, and any other the defaults of `fit`. Of a
+            cascade, the last stage is trained.
         context: Numbers of each input that get no noise, as in `certify`. The network is then an
             `MLP`, also for images, and must be certified with such a context.
         epochs: The passes over the inputs. By default, what suits the network and the data.
@@ -77,8 +88,11 @@ def train(
         validation: Held-out data to certify after each epoch, such as `(inputs, labels)`.
         validation_samples: The noisy copies of each held-out input.
         validation_budget: As for `fit`, to validate with `estimate`.
+        keep_best: Whether to return the epoch that did best on `validation`, as in `fit`.
+        patience: Stops after so many epochs without a new best, and returns the best.
         mesh: Devices to split each batch between.
         state_path: A file that holds the state after each epoch. The same call resumes from it.
+        on_step: Called for each step with its metrics, as in `fit`.
         on_epoch: Called after each epoch with the model and its metrics, as in `fit`.
         progress: Whether to say what was chosen, and to show a progress bar.
         **fields: Fields of the `Recipe`, which take the place of the chosen ones. For example,
@@ -92,35 +106,34 @@ def train(
     check_noise(noise)
     if labels is None or not hasattr(inputs, "shape"):
         raise TypeError("`train` takes an array and its labels. For other data, use `fit`.")
-    inputs = for_training(None, inputs)
-    check_suited(None, inputs, noise, context)
+
+    def say(text: str) -> None:
+        if progress:
+            tqdm.write(text)
+
+    start = None if model is None else trainable_copy(model, "`model`", say)
+    inputs = for_training(start, inputs)
+    check_suited(start, inputs, noise, context)
     data = Examples.of(inputs, labels, context, integers=noise.accepts_integer_inputs)
     top_classes, num_classes = _classes_of(data)
-
-    name = architecture_for(data.inputs.shape[1:], noise) if context is None else "mlp"
-    if name != "mlp" and data.inputs.shape[1] in (1, 3):
-        raise ValueError("Images must have their channels last. Use `np.moveaxis(inputs, 1, -1)`.")
-    rngs = nnx.Rngs(as_key(fold_in(one_seed(key), _FIRST_WEIGHTS)))
     intake = dataclasses.replace(measured(inputs), context=parts_of_context(context))
-    network = build_network(
-        name, data.inputs, num_classes, noise, rngs, intake=intake, context=data.context
-    )
-    if intake.context:  # So that the context of `validation` is held to the same names.
-        network.intake = Intake(context=intake.context)  # type: ignore[attr-defined]
+    if start is None:
+        name = architecture_for(data.inputs.shape[1:], noise) if context is None else "mlp"
+        network = _new_network(key, name, data, num_classes, intake, noise)
+    else:
+        name = architecture_of(start)
+        network = start
+        _check_suits_data(start, data, intake, noise, mesh)
+        intake = dataclasses.replace(intake, classes=intake.classes or intake_of(start).classes)
 
-    if not began_before_0_4(state_path):
-        check_magnitudes(network, data.inputs, noise, intake.columns)
-
-    given: dict[str, Any] = {"state_path": state_path, **fields}
+    given: dict[str, Any] = {"state_path": state_path, "mesh": mesh, **fields}
     if epochs is not None:
         given["epochs"] = epochs
     if batch_size is not None:
         given["batch_size"] = batch_size
-    choice = recipe_for(name, data.inputs, top_classes, noise, given)
-    if progress:
-        tqdm.write(choice.description)
+    chosen = options_for(network, name, data.inputs, top_classes, intake, noise, given, say)
 
-    model = fit(
+    trained = fit(
         key,
         network,
         inputs,
@@ -132,13 +145,47 @@ def train(
         validation=validation,
         validation_samples=validation_samples,
         validation_budget=validation_budget,
-        mesh=mesh,
+        keep_best=keep_best,
+        patience=patience,
+        on_step=on_step,
         on_epoch=on_epoch,
         progress=progress,
-        **choice.options,
+        **chosen,
     )
-    model.intake = intake  # type: ignore[attr-defined]
-    return model
+    if isinstance(getattr(trained, "intake", None), Intake | None):  # A layer may have that name.
+        trained.intake = intake  # type: ignore[attr-defined]
+    return trained
+
+
+def _new_network(
+    key: jax.Array, name: str, data: Examples, num_classes: int, intake: Intake, noise: Noise
+) -> nnx.Module:
+    if name != "mlp" and data.inputs.shape[1] in (1, 3):
+        raise ValueError("Images must have their channels last. Use `np.moveaxis(inputs, 1, -1)`.")
+    rngs = nnx.Rngs(as_key(fold_in(one_seed(key), _FIRST_WEIGHTS)))
+    network = build_network(
+        name, data.inputs, num_classes, noise, rngs, intake=intake, context=data.context
+    )
+    if intake.context:  # So that the context of `validation` is held to the same names.
+        network.intake = Intake(context=intake.context)  # type: ignore[attr-defined]
+    return network
+
+
+def _check_suits_data(
+    model: nnx.Module, data: Examples, intake: Intake, noise: Noise, mesh: Mesh | None
+) -> None:
+    """Refuses a model to start from that is for other inputs, or for another number of classes."""
+    sample = data.take(np.linspace(0, len(data) - 1, _SAMPLE).astype(int)).inputs
+    intake_of(model).check_pixels(scaled(sample, noise.accepts_integer_inputs))
+    tried = try_model(model, data, noise, Layout.around(nnx.state(model), mesh))
+    num_logits = tried.program.output.shape[-1]
+    if isinstance(intake.classes, tuple) and len(intake.classes) != num_logits:
+        count = len(intake.classes)
+        raise ValueError(
+            f"The data have {count} classes, but `model` has {num_logits} logits. Give it a new "
+            f"head, as `sj.from_transformers(name, num_classes={count})` does. If these are some "
+            "of its own classes, read the data with `like=model`."
+        )
 
 
 def _classes_of(data: Examples) -> tuple[np.ndarray, int]:

@@ -48,8 +48,14 @@ class TrainingData:
     architecture: str = ""
 
 
-def read_examples(source: Source, architecture: str | None, noise: Noise) -> TrainingData:
-    """Reads `--data` for a bundled `architecture` or `AUTO`, or with None for one's own network."""
+def read_examples(
+    source: Source, architecture: str | None, noise: Noise, like: object = None
+) -> TrainingData:
+    """Reads `--data` for a bundled `architecture` or `AUTO`, or with None for one's own network.
+
+    Args:
+        like: It says how images are read, but has no classes.
+    """
     if sources.is_factory(source.name):
         return _from_factory(source, architecture, noise)
     given_classes = source.options.get("classes")
@@ -57,7 +63,7 @@ def read_examples(source: Source, architecture: str | None, noise: Noise) -> Tra
         given_classes = None
     if source.has_subfolders:  # Any order is right, since the checkpoint keeps the names.
         source = source.with_classes(SORTED)
-    inputs, labels = sources.load_data(source, "train", noise)
+    inputs, labels = sources.load_data(source, "train", noise, like)
     if architecture == AUTO:
         architecture = architecture_for(inputs.shape[1:], noise)
     if architecture is None:
@@ -89,7 +95,9 @@ def read_examples(source: Source, architecture: str | None, noise: Noise) -> Tra
 
 def _from_factory(source: Source, architecture: str | None, noise: Noise) -> TrainingData:
     if architecture is not None:
-        raise ValueError("--data module:factory needs a network of your own, with --model.")
+        raise ValueError(
+            "--data module:factory needs a network of your own, with --model."
+        )
     source.taking("a function of yours")
     data = options.call_factory("--data", source.name, "a data set")
     sources.check_units(source, data, noise, None)

@@ -21,6 +21,7 @@ import numpy as np
 
 from smoothjax._cli.sources import FOLDER_OPTIONS, NAMES, TABLE_OPTIONS, Source, flag_of
 from smoothjax._data.intake import Intake
+from smoothjax._hub.repository import is_hub_name
 from smoothjax._noise.ablation import Ablation
 from smoothjax._noise.bands import Bands
 from smoothjax._noise.base import Noise, families
@@ -41,6 +42,8 @@ LOG = _Path(exists=True, dir_okay=False)
 COUNT = click.IntRange(min=1)
 BOUND = click.Choice(["one_vs_rest", "runner_up"])
 
+# `weights/net.pt` could be a name on Hugging Face, but with such an ending it is meant as a file.
+_FILE_ENDINGS = (".bin", ".ckpt", ".onnx", ".pt", ".pth", ".py", ".safetensors")
 # The options that set a field of some noise families, each with what chooses such a family.
 _NOISE_FIELDS = {
     "levels": "--noise quantized-gaussian",
@@ -311,6 +314,17 @@ def _kind_and_scale(given: dict[str, Any], stored: Noise | None) -> tuple[Any, A
 def checkpoint_path(name: str) -> Path:
     """The file of this name if there is one, or else that of a shipped model."""
     return Path(name) if Path(name).is_file() else SHIPPED.get(name, Path(name))
+
+
+def is_on_hub(name: str) -> bool:
+    """Whether --model names a repository of Hugging Face."""
+    return "/" in name and is_hub_name(name) and Path(name).suffix not in _FILE_ENDINGS
+
+
+def check_revision(revision: str | None, model: str | None) -> None:
+    """Refuses a --revision that would have no effect."""
+    if revision is not None and not is_on_hub(model or ""):
+        raise click.UsageError("--revision needs the name of a model on Hugging Face as --model.")
 
 
 def _import_object(option: str, spec: str) -> Any:

@@ -26,7 +26,6 @@ from smoothjax._data.intake import Intake, in_model_order, intake_of, measured
 from smoothjax._files.formats import read_tensors
 from smoothjax._functions.wrapping import from_function
 from smoothjax._hub.classifier import from_transformers
-from smoothjax._hub.repository import is_hub_name
 from smoothjax._networks.prepared import Classifier
 from smoothjax._noise.base import Noise
 from smoothjax._program.foreign import is_torch_module
@@ -45,8 +44,6 @@ _WHAT_MODEL_TAKES = (
     "write a function `make` in net.py that builds it and loads its weights, and pass "
     "--model net:make."
 )
-# `weights/net.pt` could be a name on Hugging Face, but with such an ending it is meant as a file.
-_FILE_ENDINGS = (".bin", ".ckpt", ".onnx", ".pt", ".pth", ".py", ".safetensors")
 
 
 class _Opened(NamedTuple):
@@ -210,12 +207,10 @@ def _open_model(
     name = os.path.expanduser(name)
     path = options.checkpoint_path(name)
     is_factory = sources.is_factory(name)
-    on_hub = "/" in name and is_hub_name(name) and path.suffix not in _FILE_ENDINGS
-    is_transformers = on_hub or path.is_dir()
+    is_transformers = options.is_on_hub(name) or path.is_dir()
     if checkpoint is not None and not is_factory:
         raise click.UsageError("--checkpoint needs --model module:factory.")
-    if revision is not None and not on_hub:
-        raise click.UsageError("--revision needs the name of a model on Hugging Face as --model.")
+    options.check_revision(revision, name)
 
     if is_transformers:
         noise = noise or options.make_noise(noise_options)  # A mistake shows before the download.

@@ -271,7 +271,12 @@ def _check_numbered_alike(source: Source, stored: Classes) -> None:
 
 def note(source: object, text: str) -> None:
     """Says how the data are read."""
-    click.echo(f"{source}: {text}.", err=True)
+    say(f"{source}: {text}.")
+
+
+def say(text: str) -> None:
+    """Tells the user something that is no part of a command's result."""
+    click.echo(text, err=True)
 
 
 def is_channels_first(inputs: Inputs) -> bool:
