@@ -19,6 +19,9 @@ watch: [notebooks]
 nav:
   - Home: index.md
   - Tutorials:
+      - tutorials/first-certificate.md
+      - tutorials/how-smoothing-works.md
+      - tutorials/pytorch-to-table.md
       - Notebooks:
           - notebooks/1-gaussian-shift-bound.md
           - notebooks/2-certify-a-model.md
