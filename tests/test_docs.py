@@ -1,10 +1,12 @@
 """The examples of the README and the manual, run in the order that a reader meets them.
 
-Every `python` and `sh` block of a page runs, in one empty folder and one namespace. A block that
-cannot run in CI says why on the line before it, as in `<!-- needs: a GPU -->`.
+Every `python`, `pycon` and `sh` block of a page runs, in one empty folder and one namespace. A
+`pycon` block is a doctest, so its output is checked too. A block that cannot run in CI says why on
+the line before it, as in `<!-- needs: a GPU -->`.
 """
 
 import contextlib
+import doctest
 import glob
 import re
 import shlex
@@ -45,7 +47,7 @@ def blocks(text):
 def examples(page):
     """The blocks of the page that must run."""
     unmarked = [block for block in blocks(page.read_text()) if not block.needs]
-    return [block for block in unmarked if block.language in ("python", "sh")]
+    return [block for block in unmarked if block.language in ("python", "pycon", "sh")]
 
 
 def code_of(page):
@@ -77,20 +79,30 @@ def run_commands(code):
             main([path for word in words[1:] for path in sorted(glob.glob(word)) or [word]])
 
 
+def run_doctest(code, namespace, name):
+    test = doctest.DocTestParser().get_doctest(code, {}, name, name, 0)
+    test.globs = namespace  # The parser would have made a copy.
+    assert doctest.DocTestRunner(verbose=False).run(test, clear_globs=False).failed == 0
+
+
 @pytest.mark.parametrize("page", list(pages_with_examples()))
 @pytest.mark.manual
 @pytest.mark.optimised
-def test_the_code_runs(page, tmp_path, monkeypatch):
+def test_the_code_runs(page, tmp_path, monkeypatch, doctest_namespace):
     """The pages hold their own assertions."""
     if "import torch" in code_of(page):
         pytest.importorskip("torch")
     module = types.ModuleType("page")
+    if page.parent.name == "reference":  # Its first page says what all its examples import.
+        vars(module).update(doctest_namespace)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(jax.distributed, "initialize", lambda: None)  # See `test_two_processes`.
     monkeypatch.setitem(sys.modules, "page", module)
     for block in examples(page):
         if block.language == "python":
             exec(compile(block.code, page.name, "exec"), vars(module))
+        elif block.language == "pycon":
+            run_doctest(block.code, vars(module), page.name)
         else:
             run_commands(block.code)
 

@@ -117,13 +117,33 @@ def test_a_missing_extra_is_named(monkeypatch):
         sj.plot.votes([1, 2])
 
 
-@pytest.mark.parametrize("module", [sj, sj.models, sj.datasets, sj.plot])
-def test_every_public_name_is_in_the_reference(module):
-    reference = (ROOT / "docs" / "reference" / "api.md").read_text().splitlines()
-    for name in set(module.__all__) - {"__version__", "datasets", "models", "plot"}:
-        assert f"::: {module.__name__}.{name}" in reference
-        if callable(
-            value := getattr(module, name)
-        ):  # A dataclass makes up a `__doc__` if it has none.
+def public_names():
+    """Each name as a user writes it, with its value."""
+    for module in sj, sj.models, sj.datasets, sj.plot:
+        for name in sorted(set(module.__all__) - {"__version__", "datasets", "models", "plot"}):
+            yield f"{module.__name__}.{name}", getattr(module, name)
+
+
+def reference():
+    return "\n".join(page.read_text() for page in ROOT.glob("docs/reference/*.md"))
+
+
+def test_every_public_name_is_in_the_reference_once():
+    entries = re.findall(r"^::: (smoothjax\S*)", reference(), re.MULTILINE)
+    assert sorted(entries) == sorted(name for name, _ in public_names())
+
+
+def test_every_public_name_has_a_docstring():
+    for name, value in public_names():
+        if callable(value):
+            # A dataclass makes up a `__doc__` if it has none, so this reads the source.
             (definition,) = ast.parse(inspect.getsource(value)).body
             assert ast.get_docstring(definition), name
+
+
+def test_every_public_function_has_an_example():
+    functions = {name: value for name, value in public_names() if inspect.isfunction(value)}
+    docstrings = [function.__doc__.partition(">>>")[2] for function in functions.values()]
+    examples = "\n".join([reference(), *docstrings])
+    calls = [name.replace("smoothjax.", "sj.") + "(" for name in functions]
+    assert [call for call in calls if call not in examples] == []
