@@ -51,10 +51,27 @@ nav:
   - Look up:
       - explanation/guarantee.md
       - guides/migrating.md
+  - Reference:
+      - reference/index.md
+      - Python:
+          - reference/certifying.md
+          - reference/certificates.md
+          - reference/noise.md
+          - reference/bounds.md
+          - reference/runs.md
+          - reference/reports.md
+          - reference/plots.md
+          - reference/training.md
+          - reference/losses.md
+          - reference/models.md
+          - reference/networks.md
+          - reference/datasets.md
+      - reference/commands.md
       - reference/formats.md
+      - reference/platforms.md
+      - reference/glossary.md
       - reference/benchmarks.md
       - reference/training-results.md
-      - reference/api.md
       - reference/references.md
       - changelog.md
   - Contribute: [architecture.md]
@@ -65,6 +82,7 @@ validation:
 
 markdown_extensions:
   - attr_list
+  - mkdocs-click
   - pymdownx.arithmatex: {generic: true}
   - pymdownx.highlight: {pygments_lang_class: true}
   - pymdownx.superfences
