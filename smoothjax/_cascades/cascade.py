@@ -41,11 +41,12 @@ from smoothjax._voters.direct import DirectVoter
 
 @dataclasses.dataclass(eq=False)
 class Cascade(Pytree, Composite, MayPool):
-    """A model whose first stage that is sure of a row answers it (after Horvath et al., 2022).
+    """A model in stages, where a row goes on until a stage is sure (after Horvath et al., 2022).
 
     A stage is sure if its top logit leads the next by at least its margin. The last stage answers
-    the rest. In `certify` and its kin, a later stage runs only on the rows that reach it. Called as
-    a function, as by `attack`, it runs every stage on every row, with the same result.
+    the rest. When you certify or predict, a later stage runs only on the rows that reach it, which
+    saves time. When the cascade is called as a function, as by `attack`, every stage runs on every
+    row. The result is the same.
 
     Guarantee:
         The cascade is one base classifier, and a certificate is for it. It says nothing about any
@@ -57,7 +58,7 @@ class Cascade(Pytree, Composite, MayPool):
             inputs and classes.
         margins: One for each stage but the last. Infinity passes every row on.
         average: Whether each stage uses the mean of its logits and those of the stages before. That
-            is an ensemble which stops at a consensus.
+            makes an ensemble, which stops once its members agree clearly enough.
 
     Examples:
         >>> rough, exact = lambda x: jnp.hstack([x, -x]), lambda x: jnp.hstack([x - 0.1, 0.1 - x])
@@ -103,14 +104,15 @@ class Cascade(Pytree, Composite, MayPool):
     ) -> "Cascade":
         """The cascade with the smallest margins that keep most of the last stage's radius.
 
-        Every stage runs on every noisy copy of the inputs. The loss is measured at `num_samples`,
-        and is an aim for other inputs and sizes. Other arguments are those of `certify`.
+        Every stage runs on every noisy copy of the inputs. The loss of radius is measured on them,
+        at `num_samples`. On other inputs, or with other numbers of samples, it may differ. Other
+        arguments are those of `certify`.
 
         Args:
             inputs: A few hundred that no stage was trained on, and that will not be certified.
             max_loss: The share of the average certified radius that may be given up.
             labels: Their classes. Without them, the last stage's answers count as right, and a gain
-                on one input makes up for no loss on another. That gives larger margins.
+                on one input cannot make up for a loss on another. That gives larger margins.
         """
         check_noise(noise)
         if not 0 <= max_loss < 1:

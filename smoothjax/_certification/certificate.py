@@ -56,7 +56,8 @@ class Certificate(Pytree):
         prediction: The class of the smoothed classifier, or `ABSTAIN`.
         radius: The prediction holds strictly within this distance. 0 for an abstention.
         count: The votes for the class that the selection samples chose.
-        runner_up_count: The most votes of any other class. Rows with a NaN count as one.
+        runner_up_count: The most votes of any other class. Samples whose logits have a NaN count as
+            one more class.
         num_samples: The estimation samples used.
         reason: Why it abstained, as the number of a `Reason`. It is 0 where it did not.
         norm: The norm of `radius`: 2 for the Gaussian families, 1 for `Laplace` and `Uniform`,

@@ -54,17 +54,17 @@ def certify(
     `jax.jit` and `jax.vmap`. New weights, noise scales and inputs of the same shapes reuse the
     compiled code.
 
-    `jax.grad` of the radius estimates, without bias, the gradient of its expected value in the
-    inputs and in the noise. That runs the model forwards once more, and needs no gradient of it.
-    Certify whatever you have optimised again, with another key.
+    The radius can be differentiated with respect to the inputs and the noise. `jax.grad` gives an
+    unbiased estimate of the gradient of the expected radius. It runs the samples once more, and
+    needs no gradient of the model. Certify whatever you have optimised again, with another key.
 
     Guarantee:
         For each input, with probability at least `1 - alpha`, the call abstains, or the smoothed
-        classifier returns `prediction` everywhere strictly within `radius`. The statistics round
-        to the safe side. A row of logits with a NaN votes for no class. An input that is not
-        finite gets an abstention. So does a bad argument whose value is hidden by a JAX
-        transformation, and so cannot raise an error. The certificate is for the model at the
-        precision that it ran in, and a change of the context is not covered.
+        classifier returns `prediction` everywhere strictly within `radius`. The statistics round to
+        the safe side. A row of logits with a NaN votes for no class. An input that is not finite
+        gets an abstention. Under a JAX transformation, a bad argument may be unable to raise an
+        error, and then gives an abstention too. The certificate is for the model at the precision
+        that it ran in, and a change of the context is not covered.
 
     Args:
         key: One key, or one for each input.

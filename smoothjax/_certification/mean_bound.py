@@ -31,10 +31,12 @@ class MeanBound(Pytree):
         lower: The smoothed mean is at least this, everywhere within the radius of the call.
         upper: It is at most this.
         mean: An estimate of it at the input itself, and no bound. It is the mean of the samples
-            that were within `bounds`, to half the width of a bin, or NaN if there were none.
+            that were within `bounds`, and is accurate to half the width of a bin. It is NaN if
+            there were no such samples.
         num_outside: The samples whose output was outside `bounds`.
         num_nan: Those whose output was NaN.
-        reason: For each input, 0, or the number of the `Reason` why it got no more than `bounds`.
+        reason: For each input, the number of a `Reason`. It is 0 unless something was wrong, and
+            the result is then only `bounds` itself.
     """
 
     lower: jax.Array

@@ -58,9 +58,10 @@ def certify_quantile(
 ) -> Interval:
     """Bounds a quantile of `fn` under noise, everywhere within an l2 radius (Chiang et al., 2020).
 
-    Unlike `certify`, it keeps every output: it needs `4 * inputs * num_samples * outputs` bytes
-    on each device, and up to three times that while it sorts. If the device has less than that
-    in all, the call is refused. Under `jit`, which may be for another machine, it warns instead.
+    Unlike `certify`, it keeps every output: it needs `4 * inputs * num_samples * outputs` bytes on
+    each device, and up to three times that while it sorts. If the device has less than that in all,
+    the call is refused. Under `jit` it only warns, since the compiled code may be meant for another
+    machine.
 
     Guarantee:
         For each input and each output separately, with probability at least `1 - alpha`, the

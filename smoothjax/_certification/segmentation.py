@@ -115,9 +115,9 @@ def certify_segmentation(
     """Certifies a class for each pixel at one radius, or abstains there (Fischer et al., 2021).
 
     Selection samples choose each pixel's class. Fresh samples then test whether it is probable
-    enough for the radius, and Holm's procedure (1979) allows for the number of tests. Memory
-    follows the pixels and classes of one large input, and not `num_samples`. Other arguments are
-    those of `certify`.
+    enough for the radius, and Holm's procedure (1979) allows for the number of tests. The memory
+    grows with the pixels and the classes of an input, but not with `num_samples`. Other arguments
+    are those of `certify`.
 
     Guarantee:
         For each input, with probability at least `1 - alpha`, all pixels that do not abstain keep

@@ -52,7 +52,8 @@ _ANOTHER_DEVICE = 2.0**-6  # The gap that may be rounding. One witness may excee
 class Calibration(Pytree):
     """What `calibrate_sets` returns, and `predict_sets` needs. It is a pytree.
 
-    To know its model, it keeps 32 of the calibration inputs, and their logits under noise.
+    It keeps 32 of the calibration inputs and their logits under noise, so that `predict_sets` can
+    refuse another model.
 
     Attributes:
         threshold: A set holds the classes whose log-softmax is at least this.
@@ -88,9 +89,11 @@ def calibrate_sets(
 ) -> Calibration:
     """Finds the threshold for sets that hold the label under attack (Zargarbashi et al., 2025).
 
-    It runs one noisy copy of each input, and takes the split-conformal threshold for a higher
-    coverage: the one that the shift bound brings down to `coverage` at `radius`. Too few inputs for
-    that give an error with the number needed. Other arguments are those of `certify`.
+    It runs one noisy copy of each input, and chooses a threshold that the label passes often
+    enough, as in split conformal prediction. An attack can lower that share, by at most what
+    `gaussian_shift_bound` allows. So the threshold aims higher, to leave `coverage` at `radius`. If
+    the inputs are too few for that, the error says how many are needed. Other arguments are those
+    of `certify`.
 
     Guarantee:
         A set from `predict_sets` holds the label with probability at least `coverage`, after any
@@ -163,9 +166,10 @@ def predict_sets(
 
     Guarantee:
         That of `calibrate_sets`, while an attacker can neither read the key nor try inputs under
-        it. Each call also runs 32 of the calibration inputs. If the log-softmax of two has moved
-        by over 1.6%, the model is refused, or under a JAX transformation gets every class. So does
-        a row with a NaN, or an input that is not finite. A set may also be empty.
+        it. Each call also runs 32 of the calibration inputs. If the log-softmax of two of them has
+        moved by over 1.6%, the model has changed, and is refused. Under a JAX transformation, every
+        set then holds every class instead. A row with a NaN, or an input that is not finite, also
+        gets every class. A set may also be empty.
     """
     if not isinstance(calibration, Calibration):
         raise TypeError(f"`calibration` must come from `calibrate_sets`, not {calibration!r:.80}.")

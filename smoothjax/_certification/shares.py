@@ -38,9 +38,10 @@ def vote_shares(
 ) -> jax.Array:
     """Each class's share of the votes, as `[inputs, classes]`. It is an estimate, and no bound.
 
-    `jax.grad` estimates, without bias, the gradient of the true probabilities in the inputs and in
-    the noise. It needs no gradient of the model. The memory does not grow with `num_samples`. The
-    noise is never that of `certify`, even from the same key. Its other arguments apply here too.
+    `jax.grad` gives an unbiased estimate of the gradient of the true probabilities, with respect to
+    the inputs and the noise. It needs no gradient of the model. The memory does not grow with
+    `num_samples`. The noise is never that of `certify`, even from the same key. Other arguments are
+    those of `certify`.
 
     Args:
         temperature: Gives instead the mean of `softmax(logits / temperature)`. Its gradient goes

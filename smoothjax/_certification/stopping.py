@@ -28,7 +28,7 @@ _AIM = 0.6  # Of the tolerance. Aiming inside it leaves room for the guess to be
 class StopAtRadii(Pytree):
     """Stops sampling an input once each of these radii is certified, or out of its reach.
 
-    Radius 0, which says whether there is a prediction at all, is always among them. Certified
+    Radius 0 is always among them, since it says whether there is a prediction at all. Certified
     accuracy at these radii is nearly that of a full run. No other figure is measured, so a `Run`
     refuses to give one.
 
