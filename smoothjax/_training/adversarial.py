@@ -38,11 +38,12 @@ def smoothmix_loss(
 ) -> jax.Array:
     """SmoothMix: lower confidence on the way to an adversarial input (Jeong et al., 2021).
 
-    `attack`, with no bound on its distance, finds an adversarial input. A random point on the
-    first half of the way there is taught a mixture, in the same proportion, of the input's mean
-    softmax and the uniform distribution. The loss is the cross-entropy of the noisy copies plus
-    the KL divergence from that mixture. As in the authors' code, the second term counts only where
-    the mean softmax picks the label, and gradients also flow through the mixture.
+    `attack`, with no bound on its distance, finds an adversarial input. A point is then drawn on
+    the first half of the way there. Its label is a mixture of the input's mean softmax and the
+    uniform distribution: the further along the point is, the more uniform. The loss is the
+    cross-entropy of the noisy copies plus the KL divergence from that mixture. As in the authors'
+    code, the second term counts only where the mean softmax picks the label, and gradients also
+    flow through the mixture.
 
     Pass it to `fit` as `loss`. The first five arguments are those of `attack`.
 

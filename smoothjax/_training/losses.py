@@ -43,10 +43,11 @@ def soft_radius(
 ) -> jax.Array:
     """A differentiable estimate of each input's radius. It is not a certificate.
 
-    It is `sigma` times the mean over the standard deviation of the label's lead over its strongest
-    rival. For a two-class linear classifier, that tends to the signed distance to the boundary,
-    whatever the scale of the logits. Unlike a share of votes, it still grows once every copy is
-    right. It is negative where the label loses, and levels off at 10 sigma.
+    The label's *lead* is its logit less that of its strongest rival. The estimate is the mean of
+    that lead, divided by its standard deviation, times `sigma`. For a two-class linear classifier,
+    that tends to the signed distance to the boundary, whatever the scale of the logits. Unlike a
+    share of votes, it still grows once every copy is right. It is negative where the label loses,
+    and levels off at 10 sigma.
 
     Args:
         logits: From `noisy_logits`, shaped `[batch, samples, classes]`, with two samples or more.
@@ -54,8 +55,8 @@ def soft_radius(
         sigma: The standard deviation of Gaussian noise. For other noise, pass the family itself.
             For `Laplace` and `Uniform`, their standard deviation takes the place of sigma. For any
             other, the estimate goes through the family's formula, in its norm.
-        num_samples: Estimates instead the radius that so many samples would certify. That levels
-            off at their ceiling, which grows with sigma, so pass it to optimise the noise.
+        num_samples: If given, it estimates the radius that so many samples would certify. That
+            radius has a ceiling, which grows with sigma. Pass this when you optimise the noise.
         alpha: The level of that certificate.
 
     Examples:
