@@ -91,11 +91,11 @@ def save(
 ) -> None:
     """Writes an NNX network or a quantised model, and its noise, as safetensors.
 
-    `load` can rebuild a network of `smoothjax.models` from the file alone, also one with a new
-    head, and so it can a model of `from_transformers` that runs in JAX. For any other network, the
-    file holds only the arrays, and you pass the network to `load` as `model`. So it is, with a
-    warning, for one of ours that you changed into something that its constructor cannot build.
-    What `quantize` made of any JAX model loads from the file alone.
+    `load` can rebuild three kinds of model from the file alone: a network of `smoothjax.models`,
+    even with a new head; a model of `from_transformers` that runs in JAX; and what `quantize` made
+    of any JAX model. For any other network, the file holds only the arrays, and you pass the
+    network to `load` as `model`. That is also the case if you have changed one of our networks into
+    something that its constructor cannot build, and you then get a warning.
 
     The file is replaced in one step, so an interruption leaves the old one whole.
 

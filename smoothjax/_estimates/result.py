@@ -112,7 +112,8 @@ class Estimate:
     def select(self, indices: Numbers) -> "Estimate":
         """The estimate on the inputs with these data set indices, to compare like with like.
 
-        They must be chosen without looking at `num_samples` or `time`, which depend on the coins.
+        Choose them without looking at `num_samples` or `time`. Those depend on where each input
+        stopped, so such a choice would bias the figures.
         """
         missing = np.setdiff1d(indices, self.index)
         if len(missing):

@@ -73,8 +73,9 @@ def from_function(
             `read_table`, it gets arrays with the same codes. Either way, later tables are matched
             with it by their titles and categories.
         output: For an ONNX file with several outputs, the name of the one to use.
-        output_shape: The shape of one row's output, such as `(10,)`, or `()` for one number. Unless
-            the model is a classifier, it is otherwise found by one call on rows of zeros.
+        output_shape: The shape of one row's output, such as `(10,)`, or `()` for one number. A
+            classifier does not need it. Without it, any other model is called once on rows of
+            zeros, to find the shape.
 
     Examples:
         >>> import numpy as np

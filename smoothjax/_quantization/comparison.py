@@ -35,9 +35,10 @@ class QuantizationReport:
     Attributes:
         dtype: The name of the type that was asked for.
         agreement: The share of the noisy copies on which the two models voted alike. For a model
-            that returns one number, it is the share within a tenth of the numbers' deviation.
+            that returns one number, the two count as alike if they differ by less than a tenth of
+            those numbers' standard deviation.
         copies: How many were compared. None of them took part in the calibration.
-        samples_per_second: The quantised model's speed in the engine, from one short timing.
+        samples_per_second: The quantised model's speed when it is certified, from one short timing.
         original_samples_per_second: That of the original.
     """
 

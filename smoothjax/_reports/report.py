@@ -67,14 +67,15 @@ def report(
         radii: The radii of the columns. By default, those of `StopAtRadii` or of the estimates,
             or else round steps up to the largest radius.
         unit: That of `radii`, of `ceiling` and of the ACR: `"inputs"`, `"sigmas"`, or a column's
-            `Allowance`. Any but the first follows each run's name, and rounds the ACR down. By
-            default it is that of the inputs. But if the runs share a noise with a different sigma
-            for each column, and you have given no radius, the table is printed in sigmas. CSV and
-            `to_frame()`, which programs read, change their unit only if you ask.
+            `Allowance`. With either of the last two, the unit is shown after each run's name, and
+            the ACR is rounded down. By default the unit is that of the inputs. But if the runs
+            share a noise with a different sigma for each column, and you have given no radius, the
+            table is printed in sigmas. CSV and `to_frame()`, which programs read, change their unit
+            only if you ask.
         show: `"accuracy"` for certified accuracy by radius. `"top_probability"` for the share of
-            inputs that are correct with at least a given share of the votes. If any run has no
-            votes, as in a published log, all Gaussian runs instead use the lower bound that their
-            radii imply for that share.
+            inputs that are correct with at least a given share of the votes. A published log has no
+            votes. If one is among the runs, all Gaussian runs use the lower bound on that share
+            which their radii imply.
         group: Arranges the rows by sigma and method. In Markdown and LaTeX, the best figures at
             each sigma are bold. A run named `macer-0.25` is of the method `macer`. Its sigma is
             that of its noise, or else the one in its name, which is checked against its radii.

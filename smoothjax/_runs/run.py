@@ -41,9 +41,9 @@ class Run:
         prediction: The class of the smoothed classifier, or `ABSTAIN`.
         radius: The certified radius of the prediction, right or wrong.
         time: The seconds spent. NaN where a published log does not say.
-        candidate: The class that the selection samples chose, even if the run then abstained. Logs
-            of release 0.1.0 do not keep it for abstentions, and give -1 there. This and the next
-            three are None for a published log, which is one in the format of Cohen et al. (2019).
+        candidate: The class that the selection samples chose, even if the run then abstained. A log
+            of format version 1 gives -1 for an abstention. This and the next three are None for a
+            *published log*, which is one from other code, in the format of Cohen et al. (2019).
         count: The votes for that class.
         runner_up_count: The most votes of any other class.
         num_samples: The estimation samples used.
@@ -164,7 +164,8 @@ class Run:
 
         Args:
             unit: `"inputs"`, `"sigmas"`, or a column's `Allowance`. With a sigma for each column,
-                the first follows the unit of the column with the smallest sigma, and says little.
+                `"inputs"` says little, since it follows the unit of the column with the smallest
+                sigma.
         """
         self._require("the average radius")
         return float(self._earned.sum() / self._size) * self._ruler.factor(unit)

@@ -99,9 +99,10 @@ def image_folder(
         image_size: Instead of `resize` and `crop`, scales the largest central square to this side,
             bicubically.
         channels: 1 for grey or 3 for RGB. By default 1 if every file's header says grey, else 3.
-        background: The colour behind transparent pixels, such as `"white"`. Without it there is a
-            warning, and transparency is dropped as in torchvision. If that would lose the picture
-            of any image, all are laid on the first of white, black and grey that loses none.
+        background: The colour behind transparent pixels, such as `"white"`. Without it,
+            transparency is dropped as in torchvision, with a warning. But that makes some pictures
+            vanish. If it would here, all images are laid on white, black or grey instead: the first
+            of those on which every picture stays visible.
         upright: Whether to turn each photo as its camera recorded in EXIF. The default is to do so
             unless `resize` or `crop` is given, since torchvision does not.
         label_file: For a folder without a subfolder for each class: a text table that has a row
@@ -109,7 +110,8 @@ def image_folder(
         label_column: The title of that table's labels, or their column's number from 1. It is
             not needed for a title such as `label` or `ClassId`, or for two columns without titles.
         file_column: Likewise for the files' names, if two columns could hold them.
-        header: Whether that table's first row holds titles, if it does not show that.
+        header: Whether that table's first row holds titles. Pass it if an error says that this is
+            unclear.
         like: A checkpoint, its model, or a model of `from_transformers`. It supplies its classes
             and its way of reading images, wherever no other argument does.
     """

@@ -113,7 +113,8 @@ def read_table(
         categorical: Further categorical columns, such as those of numeric codes. One that pandas
             stores with the type `category` needs no mention.
         classes: As for `image_folder`.
-        decimal: The decimal mark, for a table that does not show whether `1,234` is near 1.
+        decimal: The decimal mark. Pass it if the table leaves open whether `1,234` is about one or
+            about a thousand.
         header: Whether the first row holds titles, for a table that does not show it.
         titles: A title for each column of a file without a header, in the file's order.
         like: A checkpoint, its model, or an earlier table. It supplies the columns, categories and

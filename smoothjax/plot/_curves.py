@@ -62,9 +62,10 @@ def certified_accuracy(
 def top_probability(runs: Runs, *, group: bool = False, ax: Axes = None) -> Axes:
     """The share of inputs that are correct with at least each probability of the top class.
 
-    Beside a published log, which has no votes, every run gives the lower bound behind its radii.
-    `group` draws a panel for each sigma, as in `certified_accuracy`. A curve ends where there are
-    too few samples to measure the probability, and a run with `StopAtRadii` has none.
+    A published log has no votes. If one is among the runs, each curve shows the lower bound on that
+    probability which the radii imply. `group` draws a panel for each sigma, as in
+    `certified_accuracy`. A curve ends where there are too few samples to measure the probability,
+    and a run with `StopAtRadii` has none.
     """
     return draw_probability(runs, style.pyplot_figure, group=group, ax=ax)
 

@@ -34,7 +34,7 @@ def shifted_gaussians(p: float, distance: float, sigma: float, *, ax: Axes = Non
 def shift_bound(
     p_top: float, sigma: float, *, p_runner_up: float | None = None, ax: Axes = None
 ) -> Axes:
-    """The least the top class can keep and the most a rival can gain. They cross at the radius."""
+    """Bounds on the top class and its rival as the input moves. They cross at the radius."""
     rival = 1 - p_top if p_runner_up is None else p_runner_up
     radius = float(certified_radius(p_top, sigma, p_runner_up=rival))
     ax = labelled_axes(ax, "l2 length of the shift", "probability")
