@@ -52,7 +52,7 @@ nav:
       - explanation/guarantee.md
       - guides/migrating.md
   - Reference:
-      - reference/index.md
+      - Overview: reference/index.md
       - Python:
           - reference/certifying.md
           - reference/certificates.md
@@ -71,7 +71,7 @@ nav:
       - reference/platforms.md
       - reference/glossary.md
       - reference/benchmarks.md
-      - reference/training-results.md
+      - Results of training: reference/training-results.md
       - reference/references.md
       - changelog.md
   - Contribute: [architecture.md]
