@@ -47,6 +47,7 @@ nav:
       - guides/kinds.md
       - guides/means.md
       - guides/pytorch.md
+      - guides/other-models.md
       - guides/denoising.md
   - Look up:
       - explanation/guarantee.md

@@ -107,8 +107,8 @@ def main() -> None:
         added = arguments.features - x.shape[1]
         x = np.hstack([x, np.random.default_rng(0).standard_normal((len(x), added), np.float32)])
         sigma = np.append(sigma, np.full(added, 0.1))
-    # Fitting sees about the same number of cells, however many columns there are.
-    training = slice(HELD_OUT, HELD_OUT + 2_000_000 // x.shape[1])
+    # With more columns it is fitted on fewer rows, to save time.
+    training = slice(HELD_OUT, HELD_OUT + 500_000 // x.shape[1])
     estimator = HistGradientBoostingClassifier(early_stopping=False, random_state=0)
     estimator.fit(x[training], table.labels[training])
 

@@ -31,9 +31,12 @@ _PER_WEIGHT = 8  # An activation may be this many times as big as the largest we
 _MEMORY_SHARE = 0.4
 _BYTES_PER_FEATURE = 12  # Three arrays of float32: a row's input, its noise and their sum.
 _LIVE_WHEN_SEALED = 3  # How many arrays as large as its largest a sealed step is taken to hold.
-# The most rows in a batch of a model that is slow to call, and the most entries in its arrays.
+# A batch of a model that is slow to call has so many rows, if its arrays then still fit a cache.
 _SLOW_CALL_ROWS = 2**14
-_SLOW_CALL_ENTRIES = 2**22
+_CACHED_ENTRIES = 2**20
+# Wider inputs still get a whole prediction of the default size in one call, up to so many entries.
+_PREDICTION_ROWS = 2**10
+_MOST_ENTRIES = 2**22
 _EVEN_CALLS = 16  # Among more calls, one that is partly empty matters less than compiling anew.
 
 
@@ -95,7 +98,9 @@ def _guess_for(kind: Hashable, limit: int) -> _Guess:
 
 def _rows_for_few_calls(program: Program, features: int, certain: int) -> int:
     entries_of_a_row = max(features, _largest_activation(program) / program.rows, 1)
-    limit = min(_SLOW_CALL_ROWS, _power_of_two(_SLOW_CALL_ENTRIES / entries_of_a_row))
+    cached = min(_SLOW_CALL_ROWS, _CACHED_ENTRIES / entries_of_a_row)
+    of_a_prediction = min(_PREDICTION_ROWS, _MOST_ENTRIES / entries_of_a_row)
+    limit = _power_of_two(max(cached, of_a_prediction))
     calls = math.ceil(certain / limit)
     if calls > _EVEN_CALLS:
         return limit

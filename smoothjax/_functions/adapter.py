@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 
 from smoothjax._data.classes import some_names
@@ -26,7 +27,8 @@ class Adapter:
     framing: Framing | None = dataclasses.field(default=None, kw_only=True)
 
     def outputs(self, batch: np.ndarray, context: Context) -> Any:
-        """It may change its arguments, which are copies."""
+        """The arguments are XLA's own memory, so code that may change or keep them gets copies."""
+        batch, context = jax.tree.map(np.copy, (batch, context))
         rows = self.framed(batch)
         return self.function(rows) if context is None else self.function(rows, context)
 

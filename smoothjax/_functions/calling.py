@@ -1,7 +1,7 @@
 """The callback in which a function of NumPy arrays runs on a batch.
 
-The function gets copies, since it may change or keep them. What it returns is checked, and then
-narrowed to JAX's type in a way that keeps the class of each row.
+What the function returns is checked, and then narrowed to JAX's type in a way that keeps the class
+of each row.
 """
 
 import dataclasses
@@ -98,9 +98,7 @@ def _shares_memory() -> bool:
 
 def numbers_from(adapter: Adapter, batch: Any, context: Context) -> np.ndarray:
     """Calls the function, and requires one array of real numbers."""
-    # XLA's buffers refuse to make a copy themselves.
-    copies = jax.tree.map(lambda array: np.asarray(array).copy(), (batch, context))
-    returned = from_tensor(adapter.outputs(*copies))
+    returned = from_tensor(adapter.outputs(*jax.tree.map(np.asarray, (batch, context))))
     is_several = isinstance(returned, tuple | dict)
     values = None if is_several else np.asarray(returned)
     if values is None or values.dtype.kind not in "biuf":

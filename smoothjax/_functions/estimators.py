@@ -66,7 +66,7 @@ class EstimatorAdapter(Adapter):
     def outputs(self, batch: np.ndarray, context: Context) -> Any:
         refuse_context(context)
         # Most estimators are fitted in float64. A scaler in float32 would round otherwise, and
-        # could move a value without noise across a tree's threshold.
+        # could move a value without noise across a tree's threshold. This is also the copy.
         answers = self.function(self.framed(batch.astype(np.float64)))
         return as_votes(answers, self.classes) if self._votes else answers
 
