@@ -44,7 +44,8 @@ class Drawing:
         has_legend: bool = False,
     ) -> None:
         self.title = title
-        self._figure = Figure((_WIDTH, height), _DPI, layout="none")
+        self._figure = Figure((_WIDTH, height), _DPI)
+        self._figure.set_layout_engine("none")
         self._figure.text(0.5, 1 - 0.18 / height, literal(title), ha="center", color=INK)
         above = _ABOVE + _LEGEND if has_legend else _ABOVE
         box = (left / _WIDTH, bottom / height, 0.97 - left / _WIDTH, 1 - (above + bottom) / height)

@@ -164,7 +164,8 @@ class Plane:
             drawn = jnp.concatenate([half, -half], axis=1)
         copies = noise.add_to_inputs(points[:, None], drawn).reshape(1, -1, 2)
         logits = logits_of(subject.model, copies, context, frozen=True)
-        votes = jax.nn.one_hot(logits.argmax(-1), logits.shape[-1])
+        chosen = jnp.where(jnp.isnan(logits).any(-1), -1, logits.argmax(-1))  # -1 is no class.
+        votes = jax.nn.one_hot(chosen, logits.shape[-1])
         return votes.reshape(len(points), _VOTES, -1).sum(1)
 
 

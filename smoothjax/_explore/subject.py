@@ -182,11 +182,11 @@ class Subject:
         return flat[is_finite], self.labels[indices[is_finite]]
 
     def noise_at(self, factor: float) -> Noise:
-        scale = np.asarray(self.noise.scale_as_given)
-        if scale.ndim == 0:  # Starting from its decimal digits, a typed value comes out exactly.
+        scale = self.noise.scale_as_given
+        if np.ndim(scale) == 0:  # From its decimal digits, a typed value comes out exactly.
             scale = least_scale(self.noise)
         noise: Any = self.noise  # Every family is a dataclass, though their base class is not.
-        return dataclasses.replace(noise, **{noise.scale_field_name: scale * factor})
+        return dataclasses.replace(noise, **{noise.scale_field_name: np.multiply(scale, factor)})
 
     def key_for(self, purpose: int) -> jax.Array:
         return as_key(fold_in(one_seed(self.key), np.uint32(purpose)))

@@ -84,7 +84,8 @@ class Explorer(widgets.VBox):
             "alpha": alpha,
             "attack": attack,
         }
-        values = self._values() | {name: x for name, x in given.items() if x is not None}
+        values = self._values()
+        values.update({name: value for name, value in given.items() if value is not None})
         self._checked(**values)
         self._is_setting = True
         self.input.value = int(values["index"])

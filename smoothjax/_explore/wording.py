@@ -99,7 +99,7 @@ def _describe_search(subject: Subject, attack: Attack, length: str) -> str:
     if attack.is_covered:
         return found + _contradiction(attack)
     radius = format_radius(before.radius)
-    return f"{found} So the true radius is between {radius} and {length}: a shorter one may exist."
+    return f"{found} So the true radius is between {radius} and {length}."
 
 
 def _contradiction(attack: Attack) -> str:

@@ -91,8 +91,10 @@ class Worker(widgets.HBox):
             self.error = error
             self._ending = f"Failed: {message_of(error)}"
         if is_cancelled is self._is_cancelled:  # Otherwise the next turn is waiting.
-            self._after_turn()
-            self._show_ending()
+            try:
+                self._after_turn()
+            finally:
+                self._show_ending()
 
     def _show_ending(self) -> None:
         self._show(self._ending, button="Go on" if self._ending == "Stopped." else None)

@@ -99,7 +99,7 @@ def test_the_true_radius_is_between_the_certificate_and_the_shortest_attack(
     result = opened.result()
     radius = float(result.certificate.radius[0])
     assert radius < 0.6 < result.attack_length < 0.6 + slack
-    low, high = re.search(r"true radius is between ([\d.]+) and ([\d.]+):", said).groups()
+    low, high = re.search(r"true radius is between ([\d.]+) and (\d\.\d+)", said).groups()
     assert radius - 1e-3 < float(low) <= radius
     assert result.attack_length <= float(high) < result.attack_length + 1e-3
 
