@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import stats
 from sklearn.compose import make_column_transformer
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
@@ -99,6 +100,8 @@ def test_the_true_radius_is_between_the_certificate_and_the_shortest_attack(
     result = opened.result()
     radius = float(result.certificate.radius[0])
     assert radius < 0.6 < result.attack_length < 0.6 + slack
+    # The search makes up to 12 tests, which share alpha.
+    assert stats.binomtest(int(result.attacked_votes[0, 0]), num_samples).pvalue < 0.001 / 12
     low, high = re.search(r"true radius is between ([\d.]+) and (\d\.\d+)", said).groups()
     assert radius - 1e-3 < float(low) <= radius
     assert result.attack_length <= float(high) < result.attack_length + 1e-3
