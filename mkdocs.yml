@@ -31,27 +31,49 @@ nav:
           - notebooks/6-more-certificates.md
           - notebooks/7-differentiate-the-radius.md
   - Guides:
-      - guides/certifying.md
-      - guides/training.md
-      - guides/gradients.md
-      - guides/exploring.md
-      - guides/evaluating.md
-      - guides/estimating.md
-      - guides/runs.md
-      - guides/comparing.md
-      - guides/tables.md
-      - guides/auditing.md
-      - guides/quantizing.md
-      - guides/scaling.md
-      - guides/noise.md
-      - guides/kinds.md
-      - guides/means.md
-      - guides/pytorch.md
-      - guides/other-models.md
-      - guides/denoising.md
-  - Look up:
+      - Start:
+          - guides/certifying.md
+          - guides/choosing-sigma.md
+          - guides/why-abstain.md
+          - guides/why-refused.md
+          - guides/migrating.md
+      - Bring a model:
+          - guides/pytorch.md
+          - guides/hugging-face.md
+          - guides/other-models.md
+          - guides/denoising.md
+          - guides/checkpoints.md
+      - Train:
+          - guides/training.md
+          - guides/gradients.md
+      - Bring data:
+          - guides/evaluating.md
+          - guides/images.md
+          - guides/tables.md
+          - guides/table-files.md
+      - Read the results:
+          - guides/comparing.md
+          - guides/auditing.md
+          - guides/exploring.md
+          - guides/runs.md
+      - Go faster, and serve:
+          - guides/going-faster.md
+          - guides/estimating.md
+          - guides/cascades.md
+          - guides/quantizing.md
+          - guides/clusters.md
+          - guides/serving.md
+      - Certify other things:
+          - guides/kinds.md
+          - guides/means.md
+          - guides/noise.md
+          - guides/own-noise.md
+  - Explanation:
       - explanation/guarantee.md
-      - guides/migrating.md
+      - explanation/proofs.md
+      - explanation/guards.md
+      - explanation/numerics.md
+      - explanation/estimates.md
   - Reference:
       - Overview: reference/index.md
       - Python:

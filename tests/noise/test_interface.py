@@ -130,7 +130,7 @@ def test_the_library_uses_no_private_member():
 
 
 def test_every_public_member_is_documented():
-    guide = (ROOT / "docs" / "guides" / "noise.md").read_text()
+    guide = (ROOT / "docs" / "guides" / "own-noise.md").read_text()
     for name in (name for name in dir(sj.Noise) if name[0] != "_"):
         member = getattr(sj.Noise, name)
         is_constant = isinstance(member, bool | float)
