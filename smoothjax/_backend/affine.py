@@ -3,6 +3,10 @@
 Where a model starts with an affine map, `W (x + e) + b = (W x + b) + W e`. With shared noise, the
 second term serves every input, and in a small dense network it is most of the arithmetic. So the
 program is cut in two after its longest affine start, and `W e` is taken as that part's derivative.
+
+In floats, `W x + b` is then rounded before the noise is added, which moves the input by the same
+amount in every sample. A huge bias, or huge weights that cancel later, can make that many sigmas.
+So the shortcut is taken only where `is_faithful` finds that the outputs do not feel it.
 """
 
 import dataclasses
@@ -18,6 +22,9 @@ from smoothjax._program.program import Body, Load, Program, Step
 from smoothjax._program.signature import Variable
 
 _ALIGNED = {Kind.ADD, Kind.SUBTRACT, Kind.NEGATE, Kind.SLICE, Kind.CONCATENATE}  # No axis moves.
+# The most that rounding may move an output, as a share of what the noise moves it by. The noise
+# itself may be rounded as coarsely, before an input is refused as too large.
+_MOST_ROUNDING = 2.0**-9
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +60,33 @@ class AffineSplit:
         ]
         body = Body.of(self.cut.outputs, [*on_weights, *after], self.program.body.results)
         return self.compilation.run(dataclasses.replace(self.program, body=body), features)
+
+    def is_faithful(self, inputs: jax.Array, noise: jax.Array) -> jax.Array:
+        """Whether the outputs near all these inputs hardly depend on the rounding at the cut.
+
+        Args:
+            noise: One batch of flat noise. Each input is tried with one row of it or more.
+        """
+        size = self.rows.shape[0]
+        starts = self.start(inputs)
+        shape = (size, *starts.shape[1:])
+        moves = self.linear(noise).reshape(shape)
+        # With one sign for all, the errors of two values could cancel where real ones would not.
+        signs = jax.random.rademacher(jax.random.key(0), shape, starts.dtype)
+
+        def holds_for(slots: jax.Array) -> jax.Array:
+            clean = starts[slots]
+            noisy = self._start(inputs[slots] + noise.reshape(self.rows.shape)).reshape(shape)
+            # The noise that the start has absorbed on its way, and a step between two floats.
+            error = jnp.abs(noisy - clean - moves) + jnp.abs(clean) * jnp.finfo(clean.dtype).eps
+            outputs = jax.lax.map(self.rest, jnp.stack([noisy, noisy + signs * error, clean]))
+            usual, disturbed, without_noise = outputs.astype(jnp.float32)
+            by_noise = jnp.abs(usual - without_noise).mean(0, keepdims=True)
+            is_slight = jnp.abs(disturbed - usual) <= _MOST_ROUNDING * by_noise
+            return (is_slight | (disturbed == usual)).all()
+
+        slots = jnp.arange(math.ceil(len(inputs) / size) * size) % len(inputs)
+        return jax.lax.map(holds_for, slots.reshape(-1, size)).all()
 
     def _start(self, rows: jax.Array) -> jax.Array:
         before, _ = self._halves()

@@ -31,13 +31,14 @@ from smoothjax._sampling.noisy_rows import Batch
 from smoothjax._sampling.question import Answer, Question
 from smoothjax._sampling.voter import Voter
 from smoothjax._validation import check_count, is_enclosed, is_traced
-from smoothjax._voters.choosing import choose_voter
+from smoothjax._voters.choosing import choose_voter, resized
 from smoothjax._voters.composite import parts_of, voter_of
 from smoothjax._voters.direct import Proved
 
 # Drawing shared noise just once pays off if the model computes at most this many entries for each
 # feature of its input.
 _CHEAP = 256
+_FEW_ROWS = 128  # A shared affine start is tried in every slice, so that must cost little.
 
 
 class _Request(NamedTuple):
@@ -115,7 +116,8 @@ def make_job(
     layout = choose_layout(voter.programs, batch, mesh, traced)
     compilation = _choose_compilation(request, voter, tuning, layout)
     sharing = _choose_sharing(request, voter, tuning, layout) if share_noise else Sharing()
-    job = Job(voter, noise, question, layout, compilation, sharing, pooling)
+    small = _on_few_rows(parts[0]) if sharing.affine else None
+    job = Job(voter, noise, question, layout, compilation, sharing, pooling, small_program=small)
     return after_trial(job, batch, traced)
 
 
@@ -155,6 +157,12 @@ def _trace(request: _Request, model: Model, batch_size: int | None) -> _Traced:
     tuning = request.tuning(traced=is_enclosed(request.batch, request.noise, request.question))
     demand = RowDemand(most, _certain_rows(request))
     return _Traced(trace_default_batch(trace, tuning, request.features, demand, kind), trace)
+
+
+def _on_few_rows(model: _Traced) -> Program:
+    if model.program.rows <= _FEW_ROWS:
+        return model.program
+    return resized(model.program, model.trace, [_FEW_ROWS])
 
 
 def _most_rows(request: _Request) -> int:

@@ -12,6 +12,7 @@ from smoothjax._backend.hosting import hosted
 from smoothjax._devices.layout import Layout
 from smoothjax._noise.base import Noise
 from smoothjax._pooling import pooled_size
+from smoothjax._program.program import Program
 from smoothjax._pytree import Pytree, static_field
 from smoothjax._sampling.noisy_rows import Batch, NoisyRows
 from smoothjax._sampling.question import Answer, Findings, Question, find_faults
@@ -38,6 +39,7 @@ class Job(Pytree, Generic[Answer]):
         pooling: The side of the pooling window, if the model pools before the noise. Else 1.
         width: The most inputs that are at work together. Later slots wait. None means all.
         sound: What the voter's `has_sound_weights` gives, if that has been computed already.
+        small_program: If the affine start is shared, the first model on a few rows.
     """
 
     voter: Voter
@@ -49,6 +51,7 @@ class Job(Pytree, Generic[Answer]):
     pooling: int = static_field()
     width: int | None = static_field(default=None)
     sound: jax.Array | None = None
+    small_program: Program | None = None
 
     @property
     def rows_per_call(self) -> int:
@@ -69,10 +72,11 @@ class Job(Pytree, Generic[Answer]):
     def shared_rows(self, batch: Batch) -> NoisyRows:
         """The same, but after the model's affine start, if it has one that is to be shared."""
         noisy = self.noisy_rows(batch)
-        if not self.sharing.affine:
+        if not self.sharing.affine or self.small_program is None:
             return noisy
         split = split_affine(self.voter.programs[0], noisy.batch.inputs, self.compilation)
-        return noisy if split is None else noisy.through(split)
+        small = split_affine(self.small_program, noisy.batch.inputs, self.compilation)
+        return noisy if split is None or small is None else noisy.through(split, small)
 
     def faults(self, batch: Batch, good_model: jax.Array | bool = True) -> jax.Array:
         """For each input, 0 if the guarantee extends to it, or else the `Reason` why not."""

@@ -66,6 +66,7 @@ class NoisyRows:
         later_keys: Its key for all the other samples.
         split: If given, the rows are the values after this affine start of the model.
         clean_after_split: The clean inputs after that start.
+        is_split_faithful: Whether those rows give the model's own outputs, but for slight rounding.
         noise_source: If given, it supplies noise that was drawn beforehand.
     """
 
@@ -76,6 +77,7 @@ class NoisyRows:
     later_keys: jax.Array
     split: AffineSplit | None = None
     clean_after_split: jax.Array | None = None
+    is_split_faithful: jax.Array | bool = False
     noise_source: Callable[[Tickets], jax.Array] | None = None
 
     @classmethod
@@ -121,10 +123,22 @@ class NoisyRows:
             return drawn
         return self.split.linear(drawn.astype(self.clean_after_split.dtype))
 
-    def through(self, split: AffineSplit) -> Self:
-        """The same rows after the model's affine start: `W (x + e) + b` as `(W x + b) + W e`."""
+    def through(self, split: AffineSplit, small: AffineSplit) -> Self:
+        """The same rows after the model's affine start: `W (x + e) + b` as `(W x + b) + W e`.
+
+        Args:
+            small: The same split for a few rows, on which its rounding is tried.
+        """
+        inputs = self.batch.inputs
+        # The noise of the trial has a fixed key, so that no sample decides how the samples run.
+        samples = jnp.arange(small.rows.shape[0], dtype=jnp.uint32)
+        keys = jnp.zeros((len(samples), 2), jnp.uint32)
+        trial = self.question.draw(self.noise, keys, samples, self.shape).astype(inputs.dtype)
         return dataclasses.replace(
-            self, split=split, clean_after_split=split.start(self.batch.inputs)
+            self,
+            split=split,
+            clean_after_split=split.start(inputs),
+            is_split_faithful=small.is_faithful(inputs, trial),
         )
 
     def with_block(self, start: jax.Array, size: int) -> Self:

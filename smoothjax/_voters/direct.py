@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from smoothjax._guards.nans import weights_are_sound
-from smoothjax._guards.rows import RowGuard
+from smoothjax._guards.rows import RowGuard, Rows
 from smoothjax._program.fingerprint import fingerprints
 from smoothjax._program.program import Program
 from smoothjax._sampling.noisy_rows import Tickets
@@ -67,12 +67,24 @@ class Proved(DirectVoter):
     def evaluate(
         self, booth: Booth, record: Record, tickets: Tickets, only_votes: bool
     ) -> tuple[jax.Array, Record]:
-        rows = booth.noisy.at(tickets)
-        split = booth.noisy.split
+        noisy = booth.noisy
+        split = noisy.split
+        if split is None:
+            return self._whole_model(booth, noisy.at(tickets)), record
+
+        def after_start() -> jax.Array:
+            rows = noisy.at(tickets)  # They have been through the model's start already.
+            with jax.named_scope("model"):
+                return split.rest(rows.inputs)
+
+        def from_start() -> jax.Array:
+            return self._whole_model(booth, noisy.without_shortcuts().at(tickets))
+
+        return jax.lax.cond(noisy.is_split_faithful, after_start, from_start), record
+
+    def _whole_model(self, booth: Booth, rows: Rows) -> jax.Array:
         with jax.named_scope("model"):
-            if split is not None:  # The rows have been through the model's start already.
-                return split.rest(rows.inputs), record
-            return booth.compilation.run(self.program, *rows), record
+            return booth.compilation.run(self.program, *rows)
 
 
 @dataclasses.dataclass(frozen=True)

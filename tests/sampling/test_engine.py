@@ -178,6 +178,41 @@ def test_sharing_the_first_layer_keeps_the_votes(kind):
     assert np.abs(shared - separate).max() <= 1 < shared.min(1).max()
 
 
+HUGE = 1.5 * 2**24  # Floats near it are 2 apart.
+
+
+def huge_bias(x):
+    return threshold(jnp.abs(x[:, 1:] + HUGE) - HUGE - 1)
+
+
+def huge_bias_that_cancels(x):
+    return threshold(jnp.abs((x + HUGE) - jnp.full(2, HUGE))[:, 1:] - 1)
+
+
+def huge_weights(x):
+    hidden = jnp.abs(x @ jnp.array([[2.0**13, 2.0**13], [1, 0]]))
+    return threshold(hidden[:, :1] - hidden[:, 1:] - 1)
+
+
+@pytest.mark.parametrize("model", [huge_bias, huge_bias_that_cancels, huge_weights])
+def test_sharing_the_first_layer_does_not_round_the_input(model):
+    # Each model rounds the second feature to an even number, after the noise. To round it before
+    # the noise would move these inputs to 0, which is four sigmas from where the class changes.
+    x, noise = jnp.array([[3072, 0.99], [3072, 0.4]]), sj.Gaussian(0.25)
+    shared = sj.sample_counts(KEY, model, x, noise, num_samples=500, share_noise=True)
+    separate = sj.sample_counts(jnp.stack([KEY] * 2), model, x, noise, num_samples=500)
+    assert separate[0].min() > 100
+    assert_same(shared, separate)
+
+
+def test_an_ordinary_first_layer_is_shared_even_with_a_dead_unit():
+    weights = jax.random.normal(KEY, (64, 8)).at[:, 0].multiply(1e-9)
+    x, noise = jax.random.normal(KEY, (2, 8, 64))
+    program = trace_model(lambda x: jnp.tanh(x @ weights / 8 + 0.1) @ weights[:8, 1:], x, 8)
+    split = split_affine(program, x, Compilation())
+    assert jax.jit(lambda: split.is_faithful(x, 0.25 * noise))()
+
+
 @pytest.mark.parametrize(
     "model",
     [
