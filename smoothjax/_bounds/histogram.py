@@ -31,8 +31,8 @@ _HALVINGS = 24
 
 # Taken off each bound, as shares of the range and of the larger size of its ends. The first covers
 # an output that rounding put in the next bin (3e-7), `normal_cdf` (1e-6), and the sampler of
-# `QuantizedGaussian` at the moved input (1e-7). The second covers the cast of an output to float32,
-# and the last products and sums, each of which rounds by 2^-24.
+# `QuantizedGaussian` at the moved input (1e-7). The second covers an output that counts as an end
+# but is one float short of it (2^-23), and its cast to float32 and the last sums (2^-24 each).
 _RANGE_MARGIN = 2e-6
 _SIZE_MARGIN = 2.0**-21
 

@@ -164,8 +164,10 @@ class Histogram(Tally):
         bins_per_unit = (self.num_bins / (end.astype(float) - start)).astype(np.float32)
         bins = ((values - start) * bins_per_unit).astype(jnp.int32)
         columns = 1 + jnp.clip(bins, 0, self.num_bins - 1)
-        columns = jnp.where(values == start, 0, columns)
-        columns = jnp.where(values == end, self.num_bins + 1, columns)
+        # A bound such as 0.7 lies between two floats. It was widened to one, and an output that
+        # equals it may be the other.
+        columns = jnp.where(values <= np.nextafter(start, end), 0, columns)
+        columns = jnp.where(values >= np.nextafter(end, start), self.num_bins + 1, columns)
         columns = jnp.where((values < start) | (values > end), self.num_bins + 2, columns)
         return jnp.where(jnp.isnan(values) | ~sound, self.num_bins + 3, columns)
 

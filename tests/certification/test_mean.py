@@ -120,6 +120,15 @@ def test_it_rounds_outwards_and_by_little(bounds):
             assert np.all(gained >= kept * (share - 0.1) * (high - low) - slack)
 
 
+def test_an_output_at_a_bound_between_two_floats_loses_no_bin():
+    """Float32 rounds 0.1 up and 0.7 down, so neither output equals its widened bound."""
+    options = {"bounds": (0.1, 0.7), "radius": 0.0, "num_bins": 1, "num_samples": 100}
+    bound = certified(lambda x: jnp.tile(jnp.array([0.1, 0.7]), (len(x), 1)), column(0), **options)
+    gained = np.array([0.7 - bound.upper[0, 0], bound.lower[0, 1] - 0.1])
+    exact = 0.6 * exact_lower([100], 100, 0.001 / 2, 0)
+    assert np.all((exact - 1e-4 < gained) & (gained < exact))
+
+
 def test_each_output_has_its_own_bounds_and_each_feature_its_sigma():
     """The mean of a linear output moves with the input, and the last feature gets no noise."""
     noise = sj.Gaussian([0.5, 2.0, 0.0])
