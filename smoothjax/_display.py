@@ -5,10 +5,12 @@ import html
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from tabulate import SEPARATING_LINE, tabulate
 from tqdm.auto import tqdm
 
 _PREVIEW_ROWS = 8
+_PANDAS_DECIMALS = 6
 
 
 def format_radius(radius: Any, digits: int = 4) -> str:
@@ -20,6 +22,19 @@ def format_radius(radius: Any, digits: int = 4) -> str:
 def format_amount(amount: Any) -> str:
     """For sentences, such as `9,120`. It rounds down, to three significant digits."""
     return f"{decimal.Decimal(format_radius(amount, 3)):,f}"
+
+
+def rounded_down_for_pandas(amounts: np.ndarray) -> np.ndarray:
+    """Drops the digits that pandas would not show.
+
+    It shows six decimals, of the number itself or of its scientific form. A column with a number
+    too small for the first always gets the second.
+    """
+    exponents = np.floor(np.log10(np.where(amounts > 0, amounts, 1)))
+    may_be_plain = exponents >= -_PANDAS_DECIMALS
+    exponents = np.where(may_be_plain, np.maximum(exponents, 0), exponents)
+    per_unit = 10.0 ** (_PANDAS_DECIMALS - exponents)
+    return np.floor(amounts * per_unit) / per_unit
 
 
 def format_duration(seconds: float) -> str:

@@ -19,6 +19,7 @@ from smoothjax._display import format_amount, format_table
 from smoothjax._noise.base import Noise, Shape
 from smoothjax._noise.gaussian import Gaussian
 from smoothjax._noise.laplace import Laplace
+from smoothjax._noise.quantized import QuantizedGaussian
 from smoothjax._noise.uniform import Uniform
 
 # Their regions stretch with each feature's scale. Any other family, even a subclass of one of
@@ -110,4 +111,6 @@ def allowances_in_words(claim: str, radius: float, noise: Noise, titles: Sequenc
     fixed = [title for title, allowance in zip(titles, alone, strict=True) if allowance == 0]
     if fixed:
         lines.append(f"These may not change: {', '.join(fixed)}.")
+    if isinstance(noise, QuantizedGaussian):
+        lines.append(f"Each move must end on the grid of {noise.levels:,} values from 0 to 1.")
     return "\n".join(lines)

@@ -24,6 +24,7 @@ from smoothjax._certification.allowances import (
     sigmas_per_radius,
 )
 from smoothjax._data.intake import columns_of
+from smoothjax._data.titles import frame_titles
 from smoothjax._derivatives import with_gradient_of, without_gradient
 from smoothjax._display import counted, format_radius, preview_html, preview_text
 from smoothjax._noise.base import Noise, Shape
@@ -110,11 +111,13 @@ class Certificate(Pytree):
     def allowances(self, *, at_once: bool = False) -> jax.Array:
         """How far each feature may move, up or down, in its own unit. It is shaped like the inputs.
 
-        It is 0 for an abstention, and for a feature whose sigma is 0.
+        It is 0 for an abstention, and for a feature whose sigma is 0. A table's columns are in the
+        order that the model takes them, which need not be that of your DataFrame.
 
         Guarantee:
             That of `certify`, for a move of less than the allowance. By default, only one feature
             may move: two that each use their whole allowance are not covered. It rounds down.
+            With `QuantizedGaussian`, the move must stay on the grid.
 
         Args:
             at_once: Gives the smaller allowances that all features may use at the same time.
@@ -162,8 +165,14 @@ class Certificate(Pytree):
         It tests the whole certified region, which can be larger than any ball in it.
 
         Args:
-            delta: A perturbation of each input, shaped like the inputs.
+            delta: A perturbation of each input, shaped like the inputs. A table's columns are in
+                the order that the model takes them.
         """
+        if frame_titles(delta):  # The inputs were matched by title, but a certificate keeps none.
+            raise TypeError(
+                "`delta` must be a plain array, with the columns in the order that the model takes "
+                "them. For a DataFrame, pass `delta[titles].to_numpy()`."
+            )
         delta = as_float(delta)
         expected = (*self.prediction.shape, *self._shape)
         if delta.shape != expected:

@@ -187,18 +187,20 @@ class Estimate:
         factor = 1.0
         label = f"l{self.noise.norm:g} radius"
         mark = ""
+        radii = self.settings["radii"]
         if self._ruler.prefers_sigmas:
-            factor, label, mark = self._ruler.conversion("sigmas")
+            conversion = self._ruler.conversion("sigmas")
+            factor, label, mark = conversion
+            radii = conversion.round_radii(radii)
         average, error = np.multiply(self.average_radius(), factor)
         title = (
             f"Estimate {self.name!r}, which is no certificate: {counted(len(self), 'input')}, "
             f"average radius {average:.3f} ± {error:.3f} {mark}"
         ).rstrip()
-        radii = np.array(self.settings["radii"])
-        figures, is_measured = self._accuracies(radii)
+        figures, is_measured = self._accuracies(np.array(radii) / factor)
 
         def row(place: int) -> list[str]:
             share = f"{100 * figures.values[place]:z.1f} ± {100 * figures.errors[place]:.1f}"
-            return [f"{radii[place] * factor:g}", share if is_measured[place] else ""]
+            return [f"{radii[place]:g}", share if is_measured[place] else ""]
 
         return title, [label, "certified accuracy, %"], len(radii), row

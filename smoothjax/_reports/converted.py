@@ -26,7 +26,7 @@ class ConvertedResult(Result):
             "unit": f"{conversion.label} ({original.task})" if original.task else conversion.label,
             "ceiling": original.ceiling * factor,
             "largest_radius": original.largest_radius * factor,
-            "stopped_at": None if stopped_at is None else _tidy(stopped_at, factor, digits=6),
+            "stopped_at": None if stopped_at is None else _tidy(stopped_at, factor),
         }
         return cls(original=original, conversion=conversion, **shared | own)
 
@@ -40,7 +40,7 @@ class ConvertedResult(Result):
 
     @property
     def best_radii(self) -> list[float]:
-        return _tidy(self.original.best_radii, self.conversion.factor, digits=4)
+        return self.conversion.round_radii(self.original.best_radii)
 
     def abstained(self) -> np.ndarray:
         return self.original.abstained()
@@ -105,6 +105,6 @@ class ConvertedResult(Result):
         return radii / self.conversion.factor
 
 
-def _tidy(radii: list[float], factor: float, digits: int) -> list[float]:
+def _tidy(radii: list[float], factor: float) -> list[float]:
     """Converts radii to show figures at. Those figures are then taken at the rounded ones."""
-    return [float(f"{radius * factor:.{digits}g}") for radius in radii]
+    return [float(f"{radius * factor:.6g}") for radius in radii]

@@ -16,7 +16,13 @@ from smoothjax._bounds.binomial import lower_score
 from smoothjax._certification.allowances import allowances_in_words, allowances_per_radius
 from smoothjax._certification.certificate import ABSTAIN
 from smoothjax._data.classes import class_pairs
-from smoothjax._display import counted, format_radius, preview_html, preview_text
+from smoothjax._display import (
+    counted,
+    format_radius,
+    preview_html,
+    preview_text,
+    rounded_down_for_pandas,
+)
 from smoothjax._noise.base import Noise
 from smoothjax._noise.by_feature import smallest_scale
 from smoothjax._noise.gaussian import Gaussian
@@ -95,7 +101,8 @@ class Run:
     def allowances(self, *, at_once: bool = False) -> "pd.DataFrame":
         """How far each column of a table may move, up or down, with a row for each `index`.
 
-        The guarantee is that of `Certificate.allowances`, for the prediction, right or wrong.
+        The guarantee is that of `Certificate.allowances`, for the prediction, right or wrong. They
+        are rounded down to the digits that pandas shows by default, since it would round them up.
 
         Args:
             at_once: By default, only one column may move. This gives the smaller allowances that
@@ -105,7 +112,8 @@ class Run:
 
         titles = self._ruler.titles(at_once=at_once)
         factors = allowances_per_radius(self._ruler.known_noise(), (len(titles),), at_once=at_once)
-        return pd.DataFrame(np.outer(self.radius, factors), index=self.index, columns=titles)
+        allowances = rounded_down_for_pandas(np.outer(self.radius, factors))
+        return pd.DataFrame(allowances, index=self.index, columns=titles)
 
     def describe_allowances(self, index: int) -> str:
         """Both kinds of `allowances` in words, for the input with this data set index."""

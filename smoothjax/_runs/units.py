@@ -5,6 +5,8 @@ multiples of those (`_certification/allowances.py`), so a `Ruler` turns each `Un
 """
 
 import dataclasses
+import math
+from collections.abc import Sequence
 from typing import Literal, NamedTuple, Self
 
 import numpy as np
@@ -64,6 +66,19 @@ class Conversion(NamedTuple):
     factor: float
     label: str
     mark: str
+
+    def round_radii(self, radii: Sequence[float]) -> list[float]:
+        """Converts radii to show figures at, to four digits. Take the figures at the results.
+
+        An estimate's own radii were rounded to four digits in the units of the inputs. So one that
+        comes within that of a round number, such as half a sigma, becomes that number again.
+        """
+
+        def rounded(radius: float) -> float:
+            short = float(f"{radius:.2g}")
+            return short if math.isclose(short, radius, rel_tol=5e-4) else float(f"{radius:.4g}")
+
+        return [rounded(radius * self.factor) for radius in radii]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

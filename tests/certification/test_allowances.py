@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 
 import smoothjax as sj
@@ -97,6 +98,17 @@ def test_the_words_name_each_column_and_round_down():
         cert.describe_allowances(0, columns=["income", "share"])
     with pytest.raises(TypeError, match="list of titles"):
         cert.describe_allowances(0, columns="abc")
+
+
+def test_the_words_keep_a_quantized_move_on_its_grid():
+    cert = certified(sj.QuantizedGaussian(0.25), jnp.ones((1, 3)))
+    assert "on the grid of 256 values" in cert.describe_allowances(0)
+
+
+def test_a_change_with_titles_is_not_taken_in_the_wrong_order():
+    delta = pd.DataFrame({"age": [9000.0, 0], "share": [0.0, 0], "income": [0.0, 0]})
+    with pytest.raises(TypeError, match="order that the model takes"):
+        certified(sj.Gaussian(SIGMAS)).covers(delta)
 
 
 def test_noise_without_a_proof_for_them_is_refused():

@@ -151,6 +151,8 @@ def test_a_promise_is_stated():
 def test_a_selection_is_not_passed_off_as_the_whole(run):
     text = page_of(run.select([0, 1])).text
     assert "only a part of the run" in text and "unfinished" not in text
+    # The false certificates of the whole run may all have been picked.
+    assert f"{len(run)} inputs, the expected number of false ones is at most 0.008." in text
 
 
 def test_a_secret_key_stays_secret():

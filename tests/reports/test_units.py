@@ -1,5 +1,6 @@
 """Radii in sigmas and as allowances: in runs, estimates, tables, plots and commands."""
 
+import dataclasses
 import json
 import math
 from pathlib import Path
@@ -47,7 +48,8 @@ def test_allowances_by_name(run):
     assert np.all(alone[INCOME] <= abs(TABLE[INCOME] - 50_000))  # The true distance.
     assert not alone["married"].any()
     # Two of the three columns get noise.
-    np.testing.assert_allclose(run.allowances(at_once=True), alone / math.sqrt(2))
+    together = run.allowances(at_once=True)
+    np.testing.assert_allclose(together, alone / math.sqrt(2), rtol=2e-6, atol=2e-6)
     for unit, column in (sj.Allowance(INCOME), alone), (INCOME_AT_ONCE, alone / math.sqrt(2)):
         expected = np.mean(run.correct & (column[INCOME] >= 4000))
         assert run.certified_accuracy(4000, unit=unit) == expected
@@ -57,6 +59,15 @@ def test_allowances_by_name(run):
     assert "one column at a time" in sj.report(run, unit=sj.Allowance(INCOME))
     assert "all columns at once" in sj.report(run, unit=INCOME_AT_ONCE)
     assert "may not change: married" in run.describe_allowances(0)
+
+
+@pytest.mark.parametrize("factor", [1e-6, 1e-4, 1, 1e4, 1e9])
+def test_pandas_shows_no_allowance_rounded_up(run, factor):
+    scaled = dataclasses.replace(run, radius=run.radius * factor)
+    exact = np.outer(scaled.radius, np.float64(NOISE.sigma) / float(NOISE.sigma[1]))
+    shown = np.loadtxt(scaled.allowances().to_string(header=False, index=False).splitlines())
+    assert np.all(shown <= exact * (1 + 1e-12))
+    np.testing.assert_allclose(shown, exact, rtol=1e-6, atol=1e-6)
 
 
 def test_what_programs_read_and_given_radii_keep_the_units_of_the_inputs(run):
@@ -95,13 +106,17 @@ def test_a_stopped_run_gives_only_its_radii():
 
 def test_an_estimate_in_sigmas():
     x = jnp.linspace(50_100, 60_000, 200)[:, None] * jnp.array([1, 0, 0])
-    found = sj.estimate(KEY, by_income, x, [1] * 200, NOISE, num_samples=1000, progress=False)
-    assert found.accuracy(1, unit="sigmas") == pytest.approx(found.accuracy(0.05))
+    least = 0.246932  # Half of it, to four digits, is 0.5001 sigmas.
+    noise = sj.Gaussian([5000, least, 0])
+    found = sj.estimate(KEY, by_income, x, [1] * 200, noise, num_samples=1000, progress=False)
+    assert found.accuracy(1, unit="sigmas") == pytest.approx(found.accuracy(least))
     average, error = found.average_radius(unit="sigmas")
-    assert (average, error) == pytest.approx(np.divide(found.average_radius(), 0.05))
+    assert (average, error) == pytest.approx(np.divide(found.average_radius(), least))
     frame = sj.report(found, unit="sigmas").to_frame()
     assert frame["ACR error of estimate"].item() == pytest.approx(error, abs=1e-3)
     assert "r=0.5" in frame and "in sigmas" in repr(found)
+    heads = [line.split()[0] for line in repr(found).splitlines()[2:]]
+    assert heads == ["0", "0.5", "1", "1.5", "2"]
 
 
 def test_the_curve(run):
