@@ -81,8 +81,11 @@ def test_shared_noise_is_drawn_about_once_for_all_inputs():
             jax.debug.callback(lambda: draws.append(None))
             return super().draw(bits)
 
+    def model(x):  # An affine start would draw once more in each slice, which the clock decides.
+        return threshold(jax.nn.tanh(x))
+
     x, options = np.zeros((50, 1), np.float32), {"batch_size": 512, "share_noise": True}
-    sj.certify(KEY, threshold, x, Watched(0.5), num_samples=16 * 512, **options)
+    sj.certify(KEY, model, x, Watched(0.5), num_samples=16 * 512, **options)
     jax.effects_barrier()
     assert 17 <= len(draws) < 17 * 3
 
