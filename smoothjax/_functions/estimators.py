@@ -65,10 +65,20 @@ class EstimatorAdapter(Adapter):
 
     def outputs(self, batch: np.ndarray, context: Context) -> Any:
         refuse_context(context)
+        if not self._votes:  # A vote is looked up by its class, but a score only has its place.
+            self._check_same_classes()
         # Most estimators are fitted in float64. A scaler in float32 would round otherwise, and
         # could move a value without noise across a tree's threshold. This is also the copy.
         answers = self.function(self.framed(batch.astype(np.float64)))
         return as_votes(answers, self.classes) if self._votes else answers
+
+    def _check_same_classes(self) -> None:
+        now = np.asarray(getattr(self.function.__self__, "classes_", ())).tolist()
+        if tuple(now) != self.classes:
+            raise ValueError(
+                f"The estimator was fitted again, and now has the classes {now!s:.200} in place of "
+                f"{list(self.classes)!s:.200}. Pass it to `from_function` again."
+            )
 
     def known_row_shape(self) -> tuple[int, ...] | None:
         has_scores = bool(self.classes) and self.function.__name__ in _SCORE_FOR_EACH_CLASS

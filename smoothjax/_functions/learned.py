@@ -2,7 +2,7 @@
 
 Two fits on alike data agree on nearly every row, so their votes alone would not tell them apart. A
 pickle would, but its bytes also change with timings, threads and the padding of records. So this
-walks through the estimator's state, and takes its arrays and its public numbers.
+walks through the estimator's state, and takes its arrays, and its public numbers and text.
 """
 
 import hashlib
@@ -16,7 +16,18 @@ import numpy as np
 from smoothjax._functions.boosters import stored_trees
 
 # These differ between two fits that give the same model.
-_INCIDENTAL = {"cv_results_", "refit_time_", "n_jobs", "nthread", "verbose", "verbosity"}
+_INCIDENTAL = {
+    "cv_results_",
+    "device",
+    "device_type",
+    "memory",
+    "n_jobs",
+    "nthread",
+    "pre_dispatch",
+    "refit_time_",
+    "verbose",
+    "verbosity",
+}
 _GENERATORS = (np.random.RandomState, np.random.Generator)
 
 
@@ -47,10 +58,14 @@ def _parts(value: Any, enclosing: dict[int, object]) -> Iterator[bytes]:
 def _parts_of_entry(name: str, value: object, enclosing: dict[int, object]) -> Iterator[bytes]:
     if name in _INCIDENTAL:
         return
-    if not isinstance(value, numbers.Real):
-        yield from _parts(value, enclosing)
-    elif not name.startswith("_"):  # A private number may be a counter, or a seed that is not used.
-        yield repr(float(value)).encode()
+    yield from _parts(value, enclosing)
+    if name.startswith("_"):  # It may be a counter, a release, or a seed that is not used.
+        return
+    for item in value if isinstance(value, list | tuple) else [value]:
+        if isinstance(item, numbers.Real):
+            yield repr(float(item)).encode()
+        elif isinstance(item, str):
+            yield repr(str(item)).encode()
 
 
 def _inside(value: Any) -> list[object]:

@@ -7,7 +7,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.compose import make_column_transformer
-from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
+from sklearn.ensemble import (
+    HistGradientBoostingClassifier,
+    RandomForestClassifier,
+    VotingClassifier,
+)
 from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV
@@ -112,6 +116,35 @@ def test_a_log_resumes_with_the_same_fit_and_with_no_other(tmp_path):
     nearly.best_estimator_.estimators_[0].tree_.threshold[0] += 1e-6
     with pytest.raises(ValueError, match="differ: weights"):
         resume(nearly)
+
+
+def voting(weights):
+    voters = [("linear", LogisticRegression()), ("near", KNeighborsClassifier())]
+    return VotingClassifier(voters, voting="soft", weights=weights)
+
+
+@pytest.mark.parametrize(
+    "estimators",
+    [
+        (voting([5, 4]), voting([4, 5])),
+        (KNeighborsClassifier(), KNeighborsClassifier(weights="distance")),
+    ],
+)
+def test_a_log_tells_estimators_apart_by_a_list_or_a_word(estimators, tmp_path):
+    first, second = (
+        sj.from_function(each.fit(X, TWO), independent_rows=True) for each in estimators
+    )
+    run(first, X, TWO, path=tmp_path / "run.tsv")
+    with pytest.raises(ValueError, match="differ: weights"):
+        run(second, X, TWO, path=tmp_path / "run.tsv")
+
+
+def test_scores_do_not_keep_the_names_of_an_earlier_fit():
+    estimator = LogisticRegression().fit(X, np.array(["b", "c"])[TWO])
+    model = sj.from_function(estimator.predict_proba)
+    estimator.fit(X, np.array(["b", "a"])[TWO])
+    with pytest.raises(ValueError, match="fitted again"):
+        model(X)
 
 
 @pytest.mark.parametrize(
