@@ -82,6 +82,18 @@ def fastnet(settings: dict) -> nn.Module:
     return nn.Sequential(*layers, nn.Linear(widths[-1], 10))
 
 
+def deepnet(settings: dict) -> nn.Module:
+    """`sj.models.DeepNet`, for colour images that it does not pool."""
+    layers: list[nn.Module] = []
+    channels = 3
+    for width, depth in zip(settings["features"], settings["depths"], strict=True):
+        layers += [nn.Conv2d(channels, width, 3 if layers else 4, 2, 1), nn.SiLU()]
+        layers += [Residual(nn.Conv2d(width, width, 3, padding=1), nn.SiLU()) for _ in range(depth)]
+        channels = width
+    head = nn.Linear(channels, settings["num_classes"])
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), head)
+
+
 class Ensemble(nn.Module):
     """A small `FastNet`, and a deep one that also sees the mirror image."""
 

@@ -1,4 +1,4 @@
-"""Choosing a bundled network for the shape of the data, and building it to suit their values."""
+"""The bundled networks by name, and building one to suit the values of the data."""
 
 import functools
 import math
@@ -15,6 +15,7 @@ from smoothjax._data.labelled import Readable, rows_at, scaled
 from smoothjax._devices.hosts import to_numpy
 from smoothjax._networks.bandnet import BandNet
 from smoothjax._networks.convnet import ConvNet
+from smoothjax._networks.deepnet import DeepNet
 from smoothjax._networks.fastnet import FastNet
 from smoothjax._networks.lenet import LeNet
 from smoothjax._networks.mlp import MLP, flat_context
@@ -38,25 +39,15 @@ ARCHITECTURES: dict[str, Callable[..., nnx.Module]] = {
     "mlp": MLP,
     "fastnet": FastNet,
     "fastnet-deep": functools.partial(FastNet, features=(48, 160), blocks=1, hidden=(160, 256)),
+    "deepnet-small": DeepNet,
+    "deepnet": functools.partial(DeepNet, features=(64, 128, 256), depths=(1, 3, 1)),
+    "deepnet-large": functools.partial(DeepNet, features=(96, 192, 384), depths=(1, 4, 2)),
     "bandnet": BandNet,
     "convnet": ConvNet,
     "lenet": LeNet,
     "resnet20": functools.partial(_resnet, 20),
     "resnet110": functools.partial(_resnet, 110),
 }
-
-
-def architecture_for(shape: Shape, noise: Noise) -> str:
-    """For inputs of this shape. An image may have its channels first or last."""
-    if len(shape) != 3 or not noise.norm:
-        return "mlp"
-    channels, shorter_side, longer_side = sorted(shape)
-    has_channels_at_an_end = channels == shape[2] or shape[0] in (1, 3)
-    if shorter_side < 16 or channels > 16 or not has_channels_at_an_end:
-        return "mlp"
-    if channels == 1 and longer_side <= 32:
-        return "bandnet"
-    return "fastnet"
 
 
 def architecture_of(network: nnx.Module) -> str:

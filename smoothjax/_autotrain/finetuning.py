@@ -6,6 +6,7 @@ small one that rises slowly, while the head is still poor. Each image gets one n
 is costly and a pretrained network learns more from further steps than from further copies.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -64,7 +65,12 @@ def pretrained_part(model: object) -> ResNet | ViT | None:
 
 
 def fine_tuning_recipe(
-    network: ResNet | ViT, inputs: Readable, labels: np.ndarray, noise: Noise, given: dict[str, Any]
+    network: ResNet | ViT,
+    inputs: Readable,
+    labels: np.ndarray,
+    noise: Noise,
+    given: dict[str, Any],
+    effort: float,
 ) -> ChosenRecipe:
     """The options of `fit`. Those that are given take precedence."""
     if len(inputs.shape) != 4 or inputs.shape[3] not in (1, network.normalize.mean.size):
@@ -72,7 +78,7 @@ def fine_tuning_recipe(
             f"A pretrained {type(network).__name__} takes images shaped [batch, height, width, "
             f"{network.normalize.mean.size}], not {inputs.shape}."
         )
-    epochs = int(np.clip(round(_SHOWN / len(inputs)), _FEWEST_EPOCHS, _MOST_EPOCHS))
+    epochs = math.ceil(effort * np.clip(round(_SHOWN / len(inputs)), _FEWEST_EPOCHS, _MOST_EPOCHS))
     options = {"epochs": epochs, "batch_size": _batch_size(len(inputs), given)} | given
     epochs = check_count("epochs", options["epochs"])
     notes = []

@@ -1,27 +1,51 @@
 """Choosing the options of `fit` for a network and its data, and saying what was chosen.
 
-The three networks for images have a tuned recipe: Muon, aimed at the average certified radius, with
+The networks for images have a tuned recipe: Muon, aimed at the average certified radius, with
 moved images. Every other network gets the defaults of `fit`.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
+from smoothjax._autotrain.deep_recipe import cheap_options, deep_epochs, deep_floor, deep_loss
 from smoothjax._autotrain.moves import Moves, harmless_part, suggested_moves
+from smoothjax._autotrain.picking import noise_level
 from smoothjax._data.labelled import Readable
+from smoothjax._display import counted
+from smoothjax._networks.deepnet import DeepNet
 from smoothjax._noise.base import Noise
 from smoothjax._training.state import began_before_0_4
 from smoothjax._training.target import Target
 from smoothjax._validation import check_count
 
-DEFAULT_EPOCHS = 30
+_DEFAULT_EPOCHS = 30
 _LARGEST_SCORE = 3.8  # 100,000 samples certify no more.
 
 
 class _Tuned(NamedTuple):
     """What differs between the tuned recipes.
+
+    Attributes:
+        always: Options of `fit`.
+        with_muon: More of them, unless the user gives an optimiser.
+        with_target: Likewise, unless the user gives a loss or an attack.
+        rate: That of the `Target`.
+        floor: Likewise.
+    """
+
+    always: dict[str, Any]
+    with_muon: dict[str, Any]
+    with_target: dict[str, Any]
+    rate: float
+    floor: float
+
+
+class _Quick(NamedTuple):
+    """What differs between the recipes of the small networks.
 
     Attributes:
         shown: The images that a training shows the network: about ten minutes on two cores.
@@ -32,10 +56,10 @@ class _Tuned(NamedTuple):
     floor: float
 
 
-_TUNED = {
-    "fastnet": _Tuned(shown=2_000_000, floor=0.02),
-    "fastnet-deep": _Tuned(shown=2_000_000, floor=0.1),
-    "bandnet": _Tuned(shown=3_600_000, floor=0.15),
+_QUICK = {
+    "fastnet": _Quick(shown=2_000_000, floor=0.02),
+    "fastnet-deep": _Quick(shown=2_000_000, floor=0.1),
+    "bandnet": _Quick(shown=3_600_000, floor=0.15),
 }
 
 
@@ -48,41 +72,88 @@ class ChosenRecipe(NamedTuple):
 
 
 def recipe_for(
-    name: str, inputs: Readable, labels: np.ndarray, noise: Noise, given: dict[str, Any]
+    network: nnx.Module,
+    name: str,
+    inputs: Readable,
+    labels: np.ndarray,
+    noise: Noise,
+    given: dict[str, Any],
+    *,
+    effort: float,
+    is_new: bool,
 ) -> ChosenRecipe:
     """The options of `fit` for the network of this name. Those that are given take precedence."""
-    chosen: dict[str, Any] = {"epochs": DEFAULT_EPOCHS}
+    if isinstance(network, DeepNet) and noise.norm:
+        tuned = _for_deepnet(network, inputs, noise, given, effort, is_new)
+    elif name in _QUICK and noise.norm:
+        tuned = _for_quick_network(_QUICK[name], len(inputs), effort)
+    else:
+        options = {"epochs": default_epochs(effort)} | given
+        return ChosenRecipe(options, _sentence(name, options["epochs"], []), None)
+
+    chosen = dict(tuned.always)
     notes = []
+    if "optimizer" not in given:
+        chosen |= {"optimizer": "muon", **tuned.with_muon}
+        notes.append("Muon")
+    if not given.keys() & {"loss", "attack"}:  # A target would take the place of either.
+        chosen |= tuned.with_target
+        if "target_radius" not in given:
+            most = float(noise.radius(jnp.float32(_LARGEST_SCORE)))
+            chosen["target_radius"] = Target(
+                (0, most), slack=1, width=0.6, head_start=0, rate=tuned.rate, floor=tuned.floor
+            )
+            notes.append(f"target radii from 0 to {most:.3g}")
     moves = None
-    if name in _TUNED and noise.norm:
-        tuned = _TUNED[name]
-        chosen["epochs"] = int(np.clip(round(tuned.shown / len(inputs)), 10, 100))
-        chosen["batch_size"] = int(np.clip(len(inputs) // 32, 16, 500))
-        if "optimizer" not in given:
-            chosen["optimizer"] = "muon"
-            notes.append("Muon")
-        if not given.keys() & {"loss", "attack"}:  # A target would take the place of either.
-            chosen["num_samples"] = 2
-            if "target_radius" not in given:
-                most = float(noise.radius(jnp.float32(_LARGEST_SCORE)))
-                chosen["target_radius"] = Target(
-                    (0, most), slack=1, width=0.6, head_start=0, rate=0.12, floor=tuned.floor
-                )
-                notes.append(f"target radii from 0 to {most:.3g}")
-        if "augment" not in given:
-            moves = suggested_moves(inputs, labels)
-            if not began_before_0_4(given.get("state_path")):
-                moves = harmless_part(moves, inputs, labels, noise)
-            chosen["augment"] = moves.as_augment()
-            notes.append(moves.describe())
+    if "augment" not in given:
+        moves = suggested_moves(inputs, labels)
+        if not began_before_0_4(given.get("state_path")):
+            moves = harmless_part(moves, inputs, labels, noise)
+        chosen["augment"] = moves.as_augment()
+        notes.append(moves.describe())
     options = chosen | given
-    return ChosenRecipe(
-        options, _sentence(name, check_count("epochs", options["epochs"]), notes), moves
+    return ChosenRecipe(options, _sentence(name, options["epochs"], notes), moves)
+
+
+def default_epochs(effort: float) -> int:
+    """For a network that has no recipe of its own."""
+    return math.ceil(_DEFAULT_EPOCHS * effort)
+
+
+def _for_quick_network(quick: _Quick, num_inputs: int, effort: float) -> _Tuned:
+    epochs = math.ceil(effort * np.clip(round(quick.shown / num_inputs), 10, 100))
+    return _Tuned(
+        always={"epochs": epochs, "batch_size": int(np.clip(num_inputs // 32, 16, 500))},
+        with_muon={},
+        with_target={"num_samples": 2},
+        rate=0.12,
+        floor=quick.floor,
+    )
+
+
+def _for_deepnet(
+    network: DeepNet,
+    inputs: Readable,
+    noise: Noise,
+    given: dict[str, Any],
+    effort: float,
+    is_new: bool,
+) -> _Tuned:
+    epochs = given.get("epochs") or deep_epochs(network, len(inputs), effort, is_new)
+    level = noise_level(inputs, noise)
+    # A network that has been trained knows the classes already.
+    cheap = cheap_options(epochs) if is_new and "cheap_share" not in given else {}
+    return _Tuned(
+        always={"epochs": epochs, "batch_size": int(np.clip(len(inputs) // 32, 16, 256))},
+        with_muon={"learning_rate": 0.01 if is_new else 0.008, "weight_decay": 0.1},
+        with_target={"num_samples": 1, "loss": deep_loss(level), **cheap},
+        rate=0.2,
+        floor=deep_floor(level),
     )
 
 
 def _sentence(name: str, epochs: int, notes: list[str]) -> str:
-    length = "1 epoch" if epochs == 1 else f"{epochs} epochs"
+    length = counted(check_count("epochs", epochs), "epoch")
     if not notes:
         return f"Training {name} for {length}."
     return f"Training {name} for {length}, with {', '.join(notes)}."

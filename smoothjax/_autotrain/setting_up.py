@@ -8,10 +8,11 @@ from flax import nnx
 
 from smoothjax._autotrain.finetuning import fine_tuning_recipe, pretrained_part
 from smoothjax._autotrain.magnitudes import check_magnitudes
-from smoothjax._autotrain.recipes import DEFAULT_EPOCHS, recipe_for
+from smoothjax._autotrain.recipes import default_epochs, recipe_for
 from smoothjax._cascades.cascade import Cascade
 from smoothjax._data.intake import Intake, intake_of
 from smoothjax._data.labelled import Readable
+from smoothjax._networks.deepnet import DeepNet
 from smoothjax._networks.fastnet import FastNet
 from smoothjax._noise.base import Noise
 from smoothjax._quantization.quantized_model import Quantized
@@ -48,6 +49,9 @@ def options_for(
     noise: Noise,
     given: dict[str, Any],
     say: Say,
+    *,
+    effort: float,
+    is_new: bool,
 ) -> dict[str, Any]:
     """Checks that the data can be certified, and fills in the options of `fit` that are not given.
 
@@ -56,23 +60,27 @@ def options_for(
         name: That under which `recipe_for` knows it, or None if it gets the defaults of `fit`.
         labels: The likeliest class of each input, or None for data that hold their own.
         given: Options of `fit`.
+        effort: A factor for the time that the training takes.
+        is_new: Whether the network has its first weights.
     """
     # A training resumes as it began, and earlier releases had fewer checks and recipes.
     began_now = not began_before_0_4(given.get("state_path"))
     if labels is not None and began_now:
         check_magnitudes(network, inputs, noise, intake.columns)
     if labels is None or name is None:
-        return {"epochs": DEFAULT_EPOCHS} | given
+        return {"epochs": default_epochs(effort)} | given
 
     pretrained = pretrained_part(network)
     if pretrained is not None and began_now:
-        choice = fine_tuning_recipe(pretrained, inputs, labels, noise, given)
+        choice = fine_tuning_recipe(pretrained, inputs, labels, noise, given, effort)
     else:
-        choice = recipe_for(name, inputs, labels, noise, given)
+        choice = recipe_for(
+            network, name, inputs, labels, noise, given, effort=effort, is_new=is_new
+        )
     say(choice.description)
 
     may_face_one_way = choice.moves is not None and not choice.moves.flip
-    is_symmetric = isinstance(network, FastNet) and network.mirror
+    is_symmetric = isinstance(network, FastNet | DeepNet) and network.mirror
     if is_symmetric and may_face_one_way and began_now:
         # It gives an image and its mirror image the same answer, whatever it is taught.
         network.mirror = False  # type: ignore[attr-defined]

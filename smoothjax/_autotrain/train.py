@@ -15,7 +15,8 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 from tqdm import tqdm
 
-from smoothjax._autotrain.architectures import architecture_for, architecture_of, build_network
+from smoothjax._autotrain.architectures import architecture_of, build_network
+from smoothjax._autotrain.picking import architecture_for
 from smoothjax._autotrain.setting_up import options_for, trainable_copy
 from smoothjax._cascades.cascade import Cascade
 from smoothjax._data.intake import Intake, for_training, intake_of, measured
@@ -29,7 +30,7 @@ from smoothjax._training.best import Criterion
 from smoothjax._training.fit import OnStep, fit
 from smoothjax._training.recipe import RecipeFields
 from smoothjax._training.trainer import try_model
-from smoothjax._validation import Context, is_soft
+from smoothjax._validation import Context, check_positive, is_soft
 
 _FIRST_WEIGHTS = np.uint32(2**32 - 1)  # Folded into the key, which `fit` gets as it is.
 _SAMPLE = 16  # Inputs by which the scale of images is judged.
@@ -43,6 +44,7 @@ def train(
     *,
     model: nnx.Module | Cascade | None = None,
     context: Context = None,
+    effort: float = 1.0,
     epochs: int | None = None,
     batch_size: int | None = None,
     wrt: nnx.filterlib.Filter = nnx.Param,
@@ -62,10 +64,11 @@ def train(
     """Picks a network and a recipe that suit the data, says which, and trains with `fit`.
 
     It is what `smoothjax train` does. Tables and tiny images get an `MLP` and the defaults of
-    `fit`. Small grey images get a `BandNet`, and all other images a `FastNet`. Those two train with
-    Muon for the average certified radius. Images are mirrored or shifted only if a quick trial
-    finds that the classes stay distinct. Data that are too large to be certified under the noise
-    are refused before training.
+    `fit`. Small grey images get a `BandNet`. All other images get a `DeepNet`, or on a CPU the
+    quicker `FastNet` if the noise hides their detail. Those three train with Muon for the average
+    certified radius. Images are mirrored or shifted only if a quick trial finds that the classes
+    stay distinct. Data that are too large to be certified under the noise are refused before
+    training. A long training soon says how long it will take.
 
     Args:
         key: One key, for the first weights and for `fit`.
@@ -81,6 +84,8 @@ def train(
             cascade, the last stage is trained.
         context: Numbers of each input that get no noise, as in `certify`. The network is then an
             `MLP`, also for images, and must be certified with such a context.
+        effort: Trades time for quality. The training takes about this many times as long, with more
+            epochs and, from 3 and from 16 on, a larger `DeepNet`. It may be below 1.
         epochs: The passes over the inputs. By default, what suits the network and the data.
         batch_size: The inputs in a step, with a default like that of `epochs`.
         wrt: An NNX filter for the parameters to train.
@@ -104,6 +109,7 @@ def train(
         Training mlp for 1 epoch.
     """
     check_noise(noise)
+    check_positive("effort", effort)
     if labels is None or not hasattr(inputs, "shape"):
         raise TypeError("`train` takes an array and its labels. For other data, use `fit`.")
 
@@ -118,7 +124,11 @@ def train(
     top_classes, num_classes = _classes_of(data)
     intake = dataclasses.replace(measured(inputs), context=parts_of_context(context))
     if start is None:
-        name = architecture_for(data.inputs.shape[1:], noise) if context is None else "mlp"
+        name = "mlp"
+        if context is None:
+            name = architecture_for(
+                data.inputs, noise, effort=effort, state_path=state_path, mesh=mesh
+            )
         network = _new_network(key, name, data, num_classes, intake, noise)
     else:
         name = architecture_of(start)
@@ -131,7 +141,18 @@ def train(
         given["epochs"] = epochs
     if batch_size is not None:
         given["batch_size"] = batch_size
-    chosen = options_for(network, name, data.inputs, top_classes, intake, noise, given, say)
+    chosen = options_for(
+        network,
+        name,
+        data.inputs,
+        top_classes,
+        intake,
+        noise,
+        given,
+        say,
+        effort=effort,
+        is_new=start is None,
+    )
 
     trained = fit(
         key,

@@ -5,12 +5,13 @@ loaded one, which dictates both. Weights and held-out inputs are added afterward
 """
 
 import dataclasses
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from smoothjax._autotrain.architectures import architecture_for, architecture_of
+from smoothjax._autotrain.architectures import architecture_of
 from smoothjax._cli import options, sources
 from smoothjax._cli.sources import (
     Inputs,
@@ -27,7 +28,7 @@ from smoothjax._validation import check_batch, check_labels
 from smoothjax.datasets._images import Images
 from smoothjax.datasets._standard import NAMED_CLASSES
 
-AUTO = "auto"
+Choose = Callable[[Any, Noise], str]  # The name of a network for these inputs and this noise.
 _MANY_CLASSES = 100_000  # Beyond this, the labels must show that they are classes.
 
 
@@ -49,9 +50,9 @@ class TrainingData:
 
 
 def read_examples(
-    source: Source, architecture: str | None, noise: Noise, like: object = None
+    source: Source, architecture: str | Choose | None, noise: Noise, like: object = None
 ) -> TrainingData:
-    """Reads `--data` for a bundled `architecture` or `AUTO`, or with None for one's own network.
+    """Reads `--data` for a bundled `architecture`, or with None for one's own network.
 
     Args:
         like: It says how images are read, but has no classes.
@@ -64,8 +65,8 @@ def read_examples(
     if source.has_subfolders:  # Any order is right, since the checkpoint keeps the names.
         source = source.with_classes(SORTED)
     inputs, labels = sources.load_data(source, "train", noise, like)
-    if architecture == AUTO:
-        architecture = architecture_for(inputs.shape[1:], noise)
+    if callable(architecture):
+        architecture = architecture(inputs, noise)
     if architecture is None:
         note_channels_first(source, inputs)
     elif architecture != "mlp" and is_channels_first(inputs):
@@ -93,11 +94,9 @@ def read_examples(
     )
 
 
-def _from_factory(source: Source, architecture: str | None, noise: Noise) -> TrainingData:
+def _from_factory(source: Source, architecture: str | Choose | None, noise: Noise) -> TrainingData:
     if architecture is not None:
-        raise ValueError(
-            "--data module:factory needs a network of your own, with --model."
-        )
+        raise ValueError("--data module:factory needs a network of your own, with --model.")
     source.taking("a function of yours")
     data = options.call_factory("--data", source.name, "a data set")
     sources.check_units(source, data, noise, None)

@@ -23,7 +23,7 @@ from smoothjax._hub.classifier import Backbone
 from smoothjax._noise.base import Noise
 from smoothjax._program.foreign import is_torch_module
 
-_TUNED_BY_NAME = ("fastnet", "fastnet-deep")  # Any other --architecture gets the defaults of `fit`.
+_TUNED_BY_NAME = ("fastnet", "deepnet")  # Any other --architecture gets the defaults of `fit`.
 
 
 class Start(NamedTuple):
@@ -44,16 +44,16 @@ class Start(NamedTuple):
 
 
 def start_anew(
-    architecture: str | None,
+    architecture: str | examples.Choose,
     source: Source,
     noise_options: dict[str, Any],
     *,
     dtype: str | None,
     seed: int,
 ) -> Start:
-    """For --architecture, or without it for the bundled network that suits the data."""
+    """For the bundled network of this name, or the one that this function chooses for the data."""
     noise = options.make_noise(noise_options)
-    data = examples.read_examples(source, architecture or examples.AUTO, noise)
+    data = examples.read_examples(source, architecture, noise)
 
     def build(data: TrainingData, noise: Noise) -> nnx.Module:
         return build_network(
@@ -66,7 +66,8 @@ def start_anew(
             dtype=dtype,
         )
 
-    return Start(noise, data, build, has_recipe=architecture in (None, *_TUNED_BY_NAME))
+    has_recipe = callable(architecture) or architecture.startswith(_TUNED_BY_NAME)
+    return Start(noise, data, build, has_recipe)
 
 
 def start_from(

@@ -4,6 +4,7 @@ Beside `--out` it keeps the state from which the same command resumes, and a che
 finished epoch. Both go once the training has ended.
 """
 
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import jax
 from flax import nnx
 
 from smoothjax._autotrain.architectures import ARCHITECTURES
+from smoothjax._autotrain.picking import architecture_for
 from smoothjax._autotrain.setting_up import options_for
 from smoothjax._checkpoints.checkpoint import write_checkpoint
 from smoothjax._cli import examples, options, sources, starts, teaching
@@ -50,6 +52,12 @@ from smoothjax._training.state import stored_version
     help="Maximise certified accuracy at this radius, or between two with a comma.",
 )
 @click.option("--floor", type=float, help="The weight, up to 1, of inputs far from the target.")
+@click.option(
+    "--effort",
+    type=click.FloatRange(0, 1000, min_open=True),
+    default=1.0,
+    help="Take about this many times as long, for a better model: more epochs, a larger network.",
+)
 @click.option("--epochs", type=COUNT, help="Passes over the data. By default 30, or what suits.")
 @click.option(
     "--loss",
@@ -102,6 +110,7 @@ def train_command(
     revision: str | None,
     dtype: str | None,
     wrt: tuple[str, ...],
+    effort: float,
     floor: float | None,
     sample_weights: Path | None,
     hold_out: int | None,
@@ -128,7 +137,10 @@ def train_command(
     else:
         if architecture is None and stored_version(state_path) in (1, 2):
             architecture = "mlp"  # It was the default when this training began.
-        start = starts.start_anew(architecture, source, noise_options, dtype=dtype, seed=seed)
+        choose = functools.partial(architecture_for, effort=effort, state_path=state_path)
+        start = starts.start_anew(
+            architecture or choose, source, noise_options, dtype=dtype, seed=seed
+        )
     data = start.data
     noise = options.for_table(start.noise, noise_options, data.intake)
     options.explain_sigmas(noise, data.intake)
@@ -141,7 +153,16 @@ def train_command(
     trained_part = teaching.filter_for(wrt, network)
     name = data.architecture if start.has_recipe else None
     chosen = options_for(
-        network, name, data.inputs, data.labels, data.intake, noise, asked, sources.say
+        network,
+        name,
+        data.inputs,
+        data.labels,
+        data.intake,
+        noise,
+        asked,
+        sources.say,
+        effort=effort,
+        is_new=model is None,
     )
     if floor is not None:
         chosen["target_radius"] = teaching.with_floor(chosen.get("target_radius"), floor)

@@ -207,6 +207,7 @@ def fit(
     loop = _Loop(trainer, feed, logits_shape, held_out, best, on_step, on_epoch)
     if state_path is None:
         return loop.run(range(epochs), progress)
+    settings["network"] = type(model).__name__
     with loop.keep_state(state_path, epochs, settings, together) as file:
         epochs_done, trainer.state = file.restore()
         return loop.run(range(epochs_done, epochs), progress)
@@ -365,6 +366,7 @@ def _describe(recipe: Recipe, seed: np.ndarray, epochs: int, feed: Feed) -> dict
         "learning_rate": None if recipe.learning_rate is None else float(recipe.learning_rate),
         "weight_decay": None if recipe.weight_decay is None else float(recipe.weight_decay),
         "cheap_share": float(recipe.cheap_share) or None,  # Older files have no such entry.
+        "mixup": float(recipe.mixup) or None,
         **feed.settings,
         **describe_examples(feed.known),
     }

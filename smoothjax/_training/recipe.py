@@ -25,7 +25,8 @@ from smoothjax._pytree import Pytree, static_field
 from smoothjax._sampling.keys import as_key, fold_in, one_seed
 from smoothjax._training.attack import boundary_shift
 from smoothjax._training.augment import crop_and_flip
-from smoothjax._training.losses import gaussian_loss, soft_radius_loss
+from smoothjax._training.cheap import cheap_step
+from smoothjax._training.losses import soft_radius_loss
 from smoothjax._training.optimizers import adamw, muon, schedule
 from smoothjax._training.parts import (
     Arrays,
@@ -63,7 +64,6 @@ _DEFAULT_LOSS = functools.partial(
     soft_radius_loss, max_handicap=0, consistency_weight=0.7, power=0.8
 )
 _TARGET_LOSS = functools.partial(_DEFAULT_LOSS, power=0.5)
-_SMOOTHING = 0.1  # The share of a label that a cheap step spreads over all classes.
 
 
 class RecipeFields(TypedDict, total=False):
@@ -73,6 +73,7 @@ class RecipeFields(TypedDict, total=False):
     loss: Function | None
     attack: Function | Literal["auto"] | None
     cheap_share: float
+    mixup: float
     warmup: float
     num_samples: int
     optimizer: Optimizer | None
@@ -113,6 +114,8 @@ class Recipe(Pytree):
         cheap_share: The share of the steps, at the start, that only take the cross-entropy of one
             noisy copy, with no move. They cost a third of the others or less, and teach a new
             network what the classes look like. The learning rate stays at its peak during them.
+        mixup: In a cheap step, each input and its label are blended with up to this share of
+            another, such as 0.5 (Zhang et al., 2018). A large network then memorises less.
         warmup: The share of the other steps over which the moves grow to their full size.
         num_samples: The noisy copies of each input.
         optimizer: By default, AdamW with a warm-up and cosine decay over all the steps. `"muon"`
@@ -143,6 +146,7 @@ class Recipe(Pytree):
     loss: Function | None = static_field(default=None)
     attack: Function | Literal["auto"] | None = static_field(default="auto")
     cheap_share: float = static_field(default=0.0)
+    mixup: float = static_field(default=0.0)
     warmup: float = static_field(default=0.1)
     num_samples: int = static_field(default=4)
     optimizer: Optimizer | None = static_field(default=None)
@@ -163,6 +167,10 @@ class Recipe(Pytree):
         if not 0 <= self.cheap_share < 1:
             raise ValueError(
                 f"`cheap_share` is a share of the steps, from 0 to below 1, not {self.cheap_share}."
+            )
+        if not 0 <= self.mixup <= 0.5 or (self.mixup and not self.cheap_share):
+            raise ValueError(
+                f"`mixup` is a share from 0 to 0.5, and needs a `cheap_share`. It is {self.mixup}."
             )
         if isinstance(self.attack, str) and self.attack != "auto":
             raise ValueError(f'`attack` must be a function, "auto" or None, not {self.attack!r}.')
@@ -327,7 +335,8 @@ class Recipe(Pytree):
         )
         factors = None if batch.sample_weights is None else as_float(batch.sample_weights)
         if is_cheap:
-            return self._descend(state, step, factors, _cheap_loss)
+            step, loss = cheap_step(step, self.mixup, factors)
+            return self._descend(state, step, factors, loss)
         if self._target is None:
             return self._descend(state, self._attacked(step), factors, self.loss or _DEFAULT_LOSS)
 
@@ -463,12 +472,6 @@ class Recipe(Pytree):
         pairs = zip(state.average, averaged(state.weights, state.rest), strict=True)
         # A constant may be infinite, as in an attention mask, and its difference would be NaN.
         return [jnp.where(new == old, old, old + share * (new - old)) for old, new in pairs]
-
-
-def _cheap_loss(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    """Cross-entropy with smoothed labels, which keeps the logits in the range of the later loss."""
-    against_all_classes = -jax.nn.log_softmax(as_float(logits)).mean((1, 2))
-    return (1 - _SMOOTHING) * gaussian_loss(logits, labels) + _SMOOTHING * against_all_classes
 
 
 def _check_augment(augment: Augment, inputs: jax.Array, context: Context) -> None:

@@ -41,21 +41,28 @@ _FORMAT = Format("smoothjax training state", 4, {"epochs_done": int, "versions":
 _BEST = "best."  # It starts the names of the best epoch's arrays.
 
 
-def stored_version(path: Path) -> int | None:
+def stored_version(path: PathLike | None) -> int | None:
     """The format version of a state file, if there is one."""
-    if not path.exists():
-        return None
-    _, header = read_tensors(path)
-    return _FORMAT.parse(header, path)["format_version"]
+    return _header(path).get("format_version")
 
 
-def began_before_0_4(state_path: PathLike | None) -> bool:
+def stored_network(path: PathLike | None) -> str | None:
+    """The name of the class of the model in training, if there is a file that says it."""
+    return _header(path).get("network")
+
+
+def began_before_0_4(path: PathLike | None) -> bool:
     """Whether an earlier release began this training. It then resumes with that one's choices."""
-    if state_path is None or not Path(state_path).expanduser().exists():
-        return False
-    path = Path(state_path).expanduser()
+    header = _header(path)
+    return bool(header) and _first_release(header).startswith(("0.1.", "0.2.", "0.3."))
+
+
+def _header(path: PathLike | None) -> dict[str, Any]:
+    if path is None or not Path(path).expanduser().exists():
+        return {}
+    path = Path(path).expanduser()
     _, header = read_tensors(path)
-    return _first_release(_FORMAT.parse(header, path)).startswith(("0.1.", "0.2.", "0.3."))
+    return _FORMAT.parse(header, path)
 
 
 def _first_release(content: Mapping[str, Any]) -> str:
@@ -189,6 +196,7 @@ class StateFile(contextlib.ExitStack):
         content = _FORMAT.parse(header, self._path)
         self._began_with = _first_release(content)
         wanted = dict(self._settings)
+        wanted.pop("network", None)  # It is only a note for `train`, which older files lack.
         if content["versions"] == versions():
             wanted |= self._of_release
         changes = differences(content, wanted, wanted)

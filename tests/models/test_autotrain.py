@@ -1,5 +1,6 @@
 """What `train` chooses and what it refuses. Most tests stop it where it would call `fit`."""
 
+import dataclasses
 import json
 from unittest import mock
 
@@ -10,8 +11,9 @@ from flax import nnx
 from safetensors.numpy import save_file
 
 import smoothjax as sj
-from smoothjax._autotrain import train
-from smoothjax._autotrain.architectures import architecture_for
+from smoothjax._autotrain import picking, train
+from smoothjax._autotrain.picking import architecture_for
+from smoothjax._backend.tuning import ACCELERATOR, CPU
 from tests.helpers import KEY
 
 NOISE = sj.Gaussian(0.25)
@@ -22,6 +24,12 @@ BACKSLASH = np.eye(7)
 CROSS = np.maximum(SLASH, BACKSLASH)
 BAR = np.outer(np.arange(7) == 3, np.ones(7))
 FRAME = np.pad(np.zeros((5, 5)), 1, constant_values=1)
+WITH_BFLOAT16 = dataclasses.replace(CPU, matrix_options=(("any", True),))
+WITHOUT_BFLOAT16 = dataclasses.replace(CPU, matrix_options=())
+
+
+def black_and_white(*shape):
+    return np.stack([np.zeros(shape, np.float32), np.ones(shape, np.float32)])
 
 
 def drawn(shapes, counts, rows=None):
@@ -36,6 +44,11 @@ def drawn(shapes, counts, rows=None):
     # A class that is brighter makes the mean images differ, in a way that a mirror keeps.
     images[labels == labels.max()] += 0.1
     return images, labels
+
+
+@pytest.fixture(autouse=True)
+def _on_any_machine_the_same_choice(monkeypatch):
+    monkeypatch.setattr(picking, "tuning_for", lambda _: WITH_BFLOAT16)
 
 
 @pytest.fixture
@@ -65,13 +78,58 @@ def moves(fit):
         ((20, 20, 20), "mlp"),
         ((28, 28, 1), "bandnet"),
         ((1, 28, 28), "bandnet"),
-        ((32, 32, 3), "fastnet"),
-        ((3, 64, 48), "fastnet"),
-        ((96, 96, 1), "fastnet"),
+        ((32, 32, 3), "deepnet-small"),
+        ((3, 64, 48), "deepnet-small"),
+        ((96, 96, 1), "deepnet-small"),
     ],
 )
 def test_the_network_suits_the_shape(shape, name):
-    assert architecture_for(shape, NOISE) == name
+    assert architecture_for(black_and_white(*shape), NOISE) == name
+
+
+@pytest.mark.parametrize(
+    ("device", "sigma", "side", "effort", "name"),
+    [
+        (WITH_BFLOAT16, 2.0, 32, 1, "deepnet-small"),  # The pixels' deviation is 0.5.
+        (WITH_BFLOAT16, 4.0, 32, 1, "fastnet"),
+        (WITH_BFLOAT16, 4.0, 64, 1, "deepnet-small"),  # More pixels average more of the noise.
+        (WITH_BFLOAT16, 4.0, 32, 2, "deepnet-small"),
+        (WITHOUT_BFLOAT16, 2.0, 32, 1, "fastnet"),
+        (ACCELERATOR, 4.0, 32, 1, "deepnet-small"),
+        (ACCELERATOR, 4.0, 32, 3, "deepnet"),
+        (ACCELERATOR, 4.0, 32, 16, "deepnet-large"),
+    ],
+)
+def test_the_network_suits_the_noise_and_the_device(monkeypatch, device, sigma, side, effort, name):
+    monkeypatch.setattr(picking, "tuning_for", lambda _: device)
+    images = black_and_white(side, side, 3)
+    assert architecture_for(images, sj.Gaussian(sigma), effort=effort) == name
+
+
+@pytest.mark.slow
+def test_a_training_resumes_with_its_network_on_another_device(monkeypatch, tmp_path):
+    def resume(**options):
+        data = black_and_white(32, 32, 3), [0, 1]
+        fixed = {"epochs": 2, "augment": None, "state_path": tmp_path / "state"}
+        return sj.train(KEY, *data, sj.Gaussian(4.0), **fixed, **options)
+
+    with pytest.raises(KeyboardInterrupt):
+        resume(on_epoch=mock.Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr(picking, "tuning_for", lambda _: ACCELERATOR)
+    assert isinstance(resume(), sj.models.FastNet)
+
+
+def test_effort_lengthens_a_training_and_a_trained_network_skips_the_cheap_steps(fit):
+    data = black_and_white(32, 32, 3), [0, 1]
+    model = sj.train(KEY, *data, NOISE, augment=None)
+    usual = fit.call_args.kwargs
+    sj.train(KEY, *data, NOISE, augment=None, effort=0.25)
+    assert fit.call_args.kwargs["epochs"] == usual["epochs"] / 4
+    assert usual["cheap_share"] > 0
+    sj.train(KEY, *data, NOISE, augment=None, model=model)
+    assert "cheap_share" not in fit.call_args.kwargs
+    with pytest.raises(ValueError, match="`effort` must be"):
+        sj.train(KEY, *data, NOISE, effort=0)
 
 
 # The bold shifts are 3/32 of the side, which rounds to 2 pixels.
@@ -97,7 +155,7 @@ def test_centred_images_that_face_one_way_get_a_few_small_shifts(fit, capsys):
     images, labels = drawn([CROSS, FRAME], 100)
     images[labels == 1, :, :4] += 0.3
     sj.train(KEY, images, labels, NOISE, epochs=3, loss=sj.gaussian_loss)
-    said = "Training fastnet for 3 epochs, with Muon, a few small shifts.\n"
+    said = "Training deepnet-small for 3 epochs, with Muon, a few small shifts.\n"
     assert capsys.readouterr().out == said
     options = fit.call_args.kwargs
     assert not options["augment"].keywords["flip"] and "target_radius" not in options
@@ -117,7 +175,7 @@ def test_classes_that_are_mirror_images_are_learned_from_bytes():
     images, labels = drawn([SLASH, BACKSLASH, FRAME], 200)
     pixels = np.uint8(200 * images)
     model = sj.train(KEY, pixels[::2], labels[::2], NOISE, epochs=15)
-    assert isinstance(model, sj.models.FastNet)
+    assert isinstance(model, sj.models.DeepNet)
     right = nnx.jit(lambda model, x: model(x))(model, pixels[1::2] / 255).argmax(1) == labels[1::2]
     # With mirrored images, the first two classes could share only 100% between them.
     assert right.reshape(3, -1).mean(1).min() > 0.8
@@ -136,7 +194,7 @@ def test_a_column_too_large_for_the_noise_is_named_before_training(fit):
 
 
 def test_images_are_refused_if_they_are_too_large_after_pooling(fit):
-    images = np.zeros((2, 32, 32, 3), np.float32)
+    images = np.zeros((2, 96, 96, 3), np.float32)
     images[1, 4, 5, 2] = 3000  # Pooling squares of 2 by 2 can double it, to over 4,096.
     with pytest.raises(ValueError, match=r"entry at \(4, 5, 2\) reaches 3e\+03"):
         sj.train(KEY, images, [0, 1], NOISE)

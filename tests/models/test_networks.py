@@ -102,3 +102,16 @@ def test_a_mirrored_network_averages_an_image_and_its_mirror_image(tmp_path):
     sj.models.save(tmp_path / "net", both, sj.Gaussian(1.0))
     found = call(sj.models.load(tmp_path / "net").model, x)
     np.testing.assert_allclose(found, (call(plain, x) + call(plain, x[:, :, ::-1])) / 2, atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(17, 22, 1), (100, 130, 3)])
+def test_a_deepnet_sees_each_pixel_and_survives_saving(shape, tmp_path):
+    model = sj.models.DeepNet(
+        shape, 3, features=(4, 8), depths=(1, 0), mirror=True, rngs=nnx.Rngs(0)
+    )
+    x = np.random.default_rng(0).random((1, *shape), np.float32)
+    assert np.all(jax.jit(jax.grad(lambda x: model(x).sum()))(x) != 0)
+    sj.models.save(tmp_path / "net", model, sj.Gaussian(0.25))
+    call = jax.jit(lambda network, x: network(x))
+    loaded = sj.models.load(tmp_path / "net").model
+    np.testing.assert_allclose(call(loaded, x[:, :, ::-1]), call(model, x), atol=1e-5)

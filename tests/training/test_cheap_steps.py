@@ -9,6 +9,7 @@ import pytest
 
 import smoothjax as sj
 from smoothjax._training import progress
+from smoothjax._training.cheap import cheap_step
 from smoothjax._training.optimizers import schedule
 from tests.helpers import KEY
 from tests.training.helpers import NOISE, interrupt, linear, weights
@@ -77,3 +78,19 @@ def test_the_time_that_is_announced_allows_for_the_dearer_steps(monkeypatch, cap
             bar.tick()
     # 586 cheap steps are left, and 600 others of 8 passes for 3: 2,186 seconds.
     assert capsys.readouterr().err.count("will take about 36 minutes") == 1
+
+
+def test_mixup_blends_each_label_as_it_blends_the_input():
+    """The inputs are the labels, one-hot, so a blended input is the label that it should have."""
+    inputs = np.eye(4, dtype=np.float32)
+    fields = dict.fromkeys(["model", "context", "strength", "progress", "index"])
+    step = sj.TrainStep(
+        KEY, inputs=inputs, labels=np.arange(4), noise=NOISE, num_samples=1, **fields
+    )
+    blended, loss = cheap_step(step, 0.5, factors=np.float32([1, 1, 0, 1]))
+    assert 0.5 <= blended.inputs.max(1).min() < 1
+    assert blended.inputs[3, 2] == 0  # The input that weighs nothing goes into no other.
+
+    logits = np.random.default_rng(0).standard_normal((4, 1, 4), np.float32)
+    expected = -((0.9 * blended.inputs + 0.025) * jax.nn.log_softmax(logits[:, 0])).sum(1)
+    np.testing.assert_allclose(loss(logits, step.labels), expected, rtol=1e-5)
