@@ -45,6 +45,7 @@ nav:
           - guides/checkpoints.md
       - Train:
           - guides/training.md
+          - guides/fine-tuning.md
           - guides/gradients.md
       - Bring data:
           - guides/evaluating.md

@@ -1,4 +1,8 @@
-"""Fine-tunes DINOv2 on CIFAR-10 images that a diffusion model has denoised."""
+"""Fine-tunes DINOv2 on CIFAR-10 images that a diffusion model has denoised.
+
+It has a loop of its own, since `sj.train` would draw new noise in each epoch, and denoising costs
+far more than a step. Here each image is denoised once, and kept on the disk.
+"""
 
 import argparse
 import functools
@@ -19,10 +23,15 @@ from smoothjax._passes.cpu.matrix_units import isolate_products
 from smoothjax._program.interpreter import run_program
 from smoothjax._program.tracing import trace_model
 
-DENOISER, CLASSIFIER, IMAGE_SIZE = "google/ddpm-cifar10-32", "facebook/dinov2-small", 112
+DENOISER = "google/ddpm-cifar10-32"
+CLASSIFIER = "facebook/dinov2-small"
+IMAGE_SIZE = 112
 SIGMA = 0.25
-PART, BATCH = 400, 16  # Images in a cached file, and rows in a call.
-RATE, HEAD_RATE, FROZEN = 5e-5, 3e-4, 6  # Of the twelve blocks, the first FROZEN are not trained.
+PART = 400  # Images in a cached file.
+BATCH = 16  # Rows in a call.
+RATE = 5e-5
+HEAD_RATE = 3e-4
+FROZEN = 6  # Of the twelve blocks, so many of the first are not trained.
 
 TUNING = tuning_for()
 # Matrix units, which accelerators and some CPUs have, multiply in bfloat16.
@@ -49,15 +58,19 @@ def denoiser() -> nnx.Module:
 
 def denoised(train: sj.datasets.Split, parts: range, results: Path) -> sj.datasets.Split:
     """One noisy copy of each training image in these parts, denoised. Each part is kept."""
-    images, labels = [], []
+    images = []
+    labels = []
     for part in parts:
-        rows, path = slice(part * PART, (part + 1) * PART), results / f"denoised-{part}.safetensors"
+        rows = slice(part * PART, (part + 1) * PART)
+        path = results / f"denoised-{part}.safetensors"
         if not path.exists():
-            clean, start = train.inputs[rows], time.perf_counter()
+            start = time.perf_counter()
+            clean = train.inputs[rows]
             noisy = clean + SIGMA * np.random.default_rng(part).standard_normal(clean.shape, "f")
             output = in_batches(denoiser(), noisy)
             write_atomically(path, safetensors.numpy.save({"images": output.astype(np.float16)}))
-            error, seconds = np.sqrt(np.mean((output - clean) ** 2)), time.perf_counter() - start
+            error = np.sqrt(np.mean((output - clean) ** 2))
+            seconds = time.perf_counter() - start
             print(f"Part {part}: a pixel is off by {error:.4f}, {seconds:.0f} s", flush=True)
         images.append(safetensors.numpy.load_file(path)["images"].astype(np.float32))
         labels.append(train.labels[rows])
@@ -67,8 +80,12 @@ def denoised(train: sj.datasets.Split, parts: range, results: Path) -> sj.datase
 def augment(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Mirrors half of the images, and shifts each by up to two pixels."""
     padded = np.pad(images, ((0, 0), (2, 2), (2, 2), (0, 0)), "reflect")
-    moves = zip(padded, *rng.integers(5, size=(2, len(images))), strict=True)
-    return np.stack([x[i : i + 32, j : j + 32][:, :: rng.choice([1, -1])] for x, i, j in moves])
+    tops, lefts = rng.integers(5, size=(2, len(images)))
+    moved = []
+    for image, top, left in zip(padded, tops, lefts, strict=True):
+        direction = rng.choice([1, -1])
+        moved.append(image[top : top + 32, left : left + 32][:, ::direction])
+    return np.stack(moved)
 
 
 def is_trained(path: tuple, _: nnx.Variable) -> bool:
@@ -81,7 +98,8 @@ def rate_of(path: tuple) -> float:
 
 def train_epoch(model: sj.models.ViT, data: sj.datasets.Split, epoch: int, epochs: int) -> None:
     """Adam starts afresh and warms up in each epoch, so the weights are all that a resume needs."""
-    steps, rng = len(data.labels) // BATCH, np.random.default_rng(epoch)
+    steps = len(data.labels) // BATCH
+    rng = np.random.default_rng(epoch)
     cosine = optax.cosine_decay_schedule(1, steps * epochs)
     optimizer = optax.chain(
         optax.clip_by_global_norm(1),
@@ -97,16 +115,19 @@ def train_epoch(model: sj.models.ViT, data: sj.datasets.Split, epoch: int, epoch
     def step(weights: nnx.State, state: optax.OptState, fixed: nnx.State, batch: tuple) -> tuple:
         value, gradient = jax.value_and_grad(loss)(weights, fixed, *batch)
         updates, state = optimizer.update(gradient, state)
-        updates = jax.tree.map_with_path(lambda path, u: rate_of(path) * u, updates)
+        updates = jax.tree.map_with_path(lambda path, update: rate_of(path) * update, updates)
         return optax.apply_updates(weights, updates), state, value
 
-    state, losses, start = optimizer.init(weights), [], time.perf_counter()
+    state = optimizer.init(weights)
+    losses = []
+    start = time.perf_counter()
     for rows in rng.permutation(len(data.labels)).reshape(steps, BATCH):
         batch = augment(data.inputs[rows], rng), data.labels[rows]
         weights, state, value = step(weights, state, fixed, batch)
         losses.append(float(value))
         if len(losses) % 25 == 0:
-            mean, seconds = np.mean(losses[-25:]), time.perf_counter() - start
+            mean = np.mean(losses[-25:])
+            seconds = time.perf_counter() - start
             print(f"Step {len(losses)} of {steps}: loss {mean:.3f}, {seconds:.0f} s", flush=True)
     nnx.update(model, weights)
 
