@@ -208,10 +208,10 @@ def _in_jax(
     if config["model_type"] == "resnet":
         return read_transformers_resnet(source, config, preparation, dtype, num_classes)
     side = square_side(preparation.geometry.final_size, "size", preparation.path)
-    settings = vit_settings(config, path) | {"dtype": dtype}
+    settings = vit_settings(config, path)
     if num_classes is not None:  # The network enlarges an image to a whole number of patches.
         side = math.ceil(side / settings["patch_size"]) * settings["patch_size"]
-    settings["image_size"] = side
+    settings |= {"image_size": side, "dtype": dtype}
     return read_vit(source, settings, preparation, num_classes, keeps_head=num_classes is None)
 
 

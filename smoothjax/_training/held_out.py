@@ -115,7 +115,7 @@ class HeldOut:
     def describe(self) -> dict[str, object]:
         """All that decides the figures, besides the model, its noise and the key."""
         sizes = {"samples": self._num_samples, "budget": self._budget}
-        return sizes | describe_examples(self._data)
+        return {**sizes, **describe_examples(self._data)}
 
     def metrics(self, model: Model) -> dict[str, float]:
         """The figures of one epoch. All epochs use the same noise, to be comparable."""
