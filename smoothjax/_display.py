@@ -51,13 +51,21 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{ending}"
 
 
-def progress_bar(shown: bool, unit: str, total: float, done: float, scaled: bool = False) -> tqdm:
+def progress_bar(
+    shown: bool,
+    unit: str,
+    total: float,
+    done: float,
+    scaled: bool = False,
+    layout: str | None = None,
+) -> tqdm:
     """A bar with the time left. What was done before does not count towards its speed."""
     return tqdm(
         total=total,
         initial=done,
         unit=unit,
         unit_scale=scaled,
+        bar_format=layout,
         disable=not shown,
         mininterval=1,
         smoothing=0.1,

@@ -31,9 +31,10 @@ class Progress:
         self._first_step = steps_done
         self._steps_done = steps_done
         self._total = self._cost_of(recipe._steps)
-        self._bar = progress_bar(shown, "step", self._total, self._cost_of(steps_done))
-        if self._cheap_steps:
-            self._bar.bar_format = _WITHOUT_COUNTS
+        layout = _WITHOUT_COUNTS if self._cheap_steps else None
+        self._bar = progress_bar(
+            shown, "step", self._total, self._cost_of(steps_done), layout=layout
+        )
         self._may_speak = shown
         self._timed_from = 0.0
 

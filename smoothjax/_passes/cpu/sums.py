@@ -17,6 +17,7 @@ from smoothjax._program.rewriting import Editor, Value, rewrite
 
 _FEWEST_TERMS = 1024  # Shorter sums take no time either way.
 _FEWEST_CHANNELS = 8
+_SHORT_SUM = 8
 
 
 def sum_by_products(program: Program) -> Program:
@@ -39,9 +40,13 @@ def _is_long_sum_by_channel(step: Step) -> bool:
 
 
 def _sum_by_channel(array: jax.Array) -> jax.Array:
+    channels = array.shape[-1]
+    terms = array.size // channels
+    # XLA fuses a short sum with what computes its terms, which are then never stored.
+    parts = math.gcd(terms, _SHORT_SUM)
+    fewer = jax.lax.optimization_barrier(array.reshape(parts, -1, channels).sum(0))
     # Several pixels go side by side, so that each running total gets fewer terms to round.
-    terms = math.prod(array.shape[:-1])
-    at_once = math.gcd(terms, 32)
-    rows = array.reshape(terms // at_once, at_once * array.shape[-1])
-    partial = jnp.ones(len(rows), array.dtype) @ rows
-    return partial.reshape(at_once, -1).sum(0)
+    side_by_side = math.gcd(terms // parts, 32)
+    rows = fewer.reshape(-1, side_by_side * channels)
+    totals = jnp.ones(len(rows), array.dtype) @ rows
+    return totals.reshape(side_by_side, channels).sum(0)
