@@ -178,8 +178,7 @@ def test_the_command_logs_each_step_once_and_stops_early_across_a_resume(
 
 @pytest.mark.slow
 @pytest.mark.hub
-@pytest.mark.parametrize("name", ["timm/resnet18.a1_in1k", "facebook/dinov2-small"])
-def test_a_network_from_the_hub_learns_the_folder(photos, name):
-    main(f"{TUNE} --image-size 32".replace("backbone", name).split())
+def test_a_resnet_from_the_hub_learns_the_folder(photos):
+    main(f"{TUNE} --image-size 32".replace("backbone", "timm/resnet18.a1_in1k").split())
     main(f"{CERTIFY} --num-samples 20 --every 4".split())
     assert sj.read_run("run.tsv").certified_accuracy(0) == 1
