@@ -62,11 +62,18 @@ def _output(output: NotebookNode) -> str:
     if output.output_type == "stream":
         return _printed(output.text)
     if "image/png" in output.data:
-        address = "data:image/png;base64," + output.data["image/png"].strip()
-        return f'<p><img src="{address}" alt="What the code above draws"></p>'
+        return _picture(output)
     if _WIDGET in output.data:
         return "*In a running notebook, a widget appears here.*"
     return _printed(output.data["text/plain"])
+
+
+def _picture(output: NotebookNode) -> str:
+    address = "data:image/png;base64," + output.data["image/png"].strip()
+    # A picture for sharp screens has more pixels than it should take up, and so states its width.
+    width = output.metadata.get("image/png", {}).get("width")
+    size = f' width="{width}"' if width else ""
+    return f'<p><img src="{address}"{size} alt="What the code above draws"></p>'
 
 
 def _printed(text: str) -> str:
