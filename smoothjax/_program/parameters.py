@@ -49,6 +49,7 @@ class ConvolutionStep:
 
     axes: Axes
     strides: tuple[int, ...]
+    padding: Padding
     sum_type: DTypeLike | None
     step: Step
 
@@ -57,13 +58,10 @@ class ConvolutionStep:
         return cls(
             axes=Axes(*step.params["dimension_numbers"]),
             strides=tuple(step.params["window_strides"]),
+            padding=tuple(map(tuple, step.params["padding"])),
             sum_type=step.params["preferred_element_type"],
             step=step,
         )
-
-    @property
-    def padding(self) -> Padding:
-        return tuple(map(tuple, self._params["padding"]))
 
     @property
     def image_dilation(self) -> tuple[int, ...]:
@@ -99,6 +97,7 @@ class ConvolutionStep:
         changes = {
             "dimension_numbers": jax.lax.ConvDimensionNumbers(*self.axes),
             "window_strides": self.strides,
+            "padding": self.padding,
             "preferred_element_type": self.sum_type,
         }
         return self.step.equation.primitive.bind(

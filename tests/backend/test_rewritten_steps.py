@@ -13,6 +13,7 @@ import smoothjax as sj
 from smoothjax._backend.tuning import CPU
 from smoothjax._passes.cpu import convolution_gradients
 from smoothjax._passes.cpu.convolution_gradients import RewriteConvolutions
+from smoothjax._passes.cpu.convolutions import pad_small_images
 from smoothjax._passes.cpu.pooling_gradients import rewrite_pooling_gradients
 from smoothjax._passes.cpu.sums import sum_by_products
 from smoothjax._program.interpreter import run_program
@@ -81,6 +82,19 @@ def test_bfloat16_spares_the_inputs_and_a_stated_precision(channels, precision, 
 
     found = after(RewriteConvolutions(in_bfloat16=True), copy, x)
     np.testing.assert_array_equal(found, np.ones_like(x) if is_rounded else x)
+
+
+@pytest.mark.parametrize(("sides", "stride"), [((2, 2), 1), ((1, 5), 2)])
+def test_images_smaller_than_the_kernel_give_the_same(sides, stride):
+    rng = np.random.default_rng(0)
+    x = whole_numbers(rng, 2, *sides, 3)
+    kernel = whole_numbers(rng, 3, 3, 3, 4)
+
+    def layer(x):
+        strides = (stride, stride)
+        return jax.lax.conv_general_dilated(x, kernel, strides, "SAME", None, None, LAYOUTS[0])
+
+    np.testing.assert_array_equal(after(pad_small_images, layer, x), layer(x))
 
 
 @pytest.mark.parametrize("seed", range(6))

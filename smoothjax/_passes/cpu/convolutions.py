@@ -1,4 +1,4 @@
-"""Two passes that give convolutions the forms that a CPU runs fastest.
+"""Passes that give convolutions the forms that a CPU runs fastest.
 
 JAX 0.10.2 and 0.12.1 both gain from each. Their tests are in `tests/backend/test_passes.py`.
 """
@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
+from smoothjax._passes.cpu.images import padded
 from smoothjax._program.parameters import Axes, ConvolutionStep
 from smoothjax._program.primitives import Kind
 from smoothjax._program.program import Program, Step
@@ -49,6 +50,34 @@ def _with_channels_last(step: Step, images: jax.Array, kernel: jax.Array) -> jax
 def moved(array: jax.Array, old: Sequence[int], new: Sequence[int]) -> jax.Array:
     """Moves axis `old[i]` to `new[i]`."""
     return jax.lax.transpose(array, [old[new.index(axis)] for axis in range(array.ndim)])
+
+
+def pad_small_images(program: Program) -> Program:
+    """The same function, with images that are smaller than their kernel padded beforehand.
+
+    XLA would swap the two, and run the result in a plain loop, hundreds of times as slowly. The
+    last layers of ImageNet's ResNets have such images for inputs of 64 pixels or fewer.
+    """
+
+    def rule(editor: Editor, step: Step) -> list[Value]:
+        if step.kind is not Kind.CONVOLUTION or not _has_small_images(step):
+            return editor.keep(step)
+        return editor.call(functools.partial(_padded_first, step), *editor.operands(step))
+
+    return rewrite(program, rule)
+
+
+def _has_small_images(step: Step) -> bool:
+    images, kernel = step.operand_types
+    if images.ndim != 4 or not has_channels_last(step) or ConvolutionStep.of(step).is_dilated:
+        return False
+    return kernel.shape[0] > images.shape[1] or kernel.shape[1] > images.shape[2]
+
+
+def _padded_first(step: Step, images: jax.Array, kernel: jax.Array) -> jax.Array:
+    convolution = ConvolutionStep.of(step)
+    whole = jax.lax.optimization_barrier(padded(images, convolution.padding))
+    return dataclasses.replace(convolution, padding=((0, 0), (0, 0)))(whole, kernel)
 
 
 def pair_pixels(program: Program) -> Program:

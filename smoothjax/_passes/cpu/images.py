@@ -1,4 +1,4 @@
-"""Padding and interleaving images shaped `[batch, height, width, channels]`, for two passes."""
+"""Padding and interleaving images shaped `[batch, height, width, channels]`."""
 
 from collections.abc import Sequence
 
