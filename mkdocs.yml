@@ -46,6 +46,7 @@ nav:
       - Train:
           - guides/training.md
           - guides/fine-tuning.md
+          - guides/own-training.md
           - guides/gradients.md
       - Bring data:
           - guides/evaluating.md
@@ -75,6 +76,7 @@ nav:
       - explanation/guards.md
       - explanation/numerics.md
       - explanation/estimates.md
+      - explanation/training.md
   - Reference:
       - Overview: reference/index.md
       - Python:
