@@ -105,7 +105,7 @@ def _trace(model: Model, rows: jax.ShapeDtypeStruct, context: Context) -> Progra
         reason = str(error).partition("\n")[0]
         raise TypeError(
             f"JAX cannot trace `model` on a batch of shape {rows.shape}. "
-            f"{_advice(reason, context)} {type(error).__name__}: {reason}"
+            f"{_advice(error, reason, context)} {type(error).__name__}: {reason}"
         ) from error
     if not isinstance(output, jax.ShapeDtypeStruct) or output.dtype.kind == "c":
         raise TypeError(f"`model` must return one array of real numbers, but returns {output}.")
@@ -115,11 +115,12 @@ def _trace(model: Model, rows: jax.ShapeDtypeStruct, context: Context) -> Progra
     return program
 
 
-def _advice(reason: str, context: Context) -> str:
+def _advice(error: Exception, reason: str, context: Context) -> str:
     """The likeliest cure, judged by the first line of the model's own error."""
     if "positional argument" in reason:
         return "The model is called with a second argument only if `context=` is passed."
-    if "shape" in reason and "__array__" not in reason:  # NumPy's complaint has a shape too.
+    needs_values = isinstance(error, jax.errors.JAXTypeError)  # Its text has a shape too.
+    if "shape" in reason and not needs_values:
         return (
             "Check that the model takes inputs of this size, with their axes in this order. It "
             "must also take any number of rows, so pass any array that has a row for each input "
