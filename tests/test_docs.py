@@ -29,6 +29,11 @@ BLOCK = re.compile(
 )
 # `.ci/run` installs, tests and builds the site itself, and the demo has a test of its own.
 RUN_ELSEWHERE = ("pip install ", "pytest", "mkdocs ", "bash .ci/run", "smoothjax demo")
+RUNNABLE = ("python", "pycon", "sh")
+LOOKS_LIKE_CODE = re.compile(
+    r"^\s*(\$ |>>> |smoothjax [a-z]|python |pip |import |from \S+ import )|\b(sj|jax)\.[\w.]+\(",
+    re.MULTILINE,
+)
 
 
 class Block(NamedTuple):
@@ -47,7 +52,7 @@ def blocks(text):
 def examples(page):
     """The blocks of the page that must run."""
     unmarked = [block for block in blocks(page.read_text()) if not block.needs]
-    return [block for block in unmarked if block.language in ("python", "pycon", "sh")]
+    return [block for block in unmarked if block.language in RUNNABLE]
 
 
 def code_of(page):
@@ -105,6 +110,25 @@ def test_the_code_runs(page, tmp_path, monkeypatch, doctest_namespace):
             run_doctest(block.code, vars(module), page.name)
         else:
             run_commands(block.code)
+
+
+def hidden_code(text):
+    """The blocks with code that neither run nor say why not."""
+    skipped = [block for block in blocks(text) if block.language not in RUNNABLE]
+    return [block for block in skipped if not block.needs and LOOKS_LIKE_CODE.search(block.code)]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_no_example_escapes_the_test(page):
+    assert hidden_code(page.read_text()) == [], "Use `python` or `sh`, and say what it needs."
+
+
+@pytest.mark.parametrize("language", ["text", "py", "bash", ""])
+@pytest.mark.parametrize("code", ["smoothjax report a.tsv", "x = sj.Gaussian(1)", "import jax"])
+def test_hidden_code_is_found(language, code):
+    block = f"```{language}\n{code}\n```"
+    assert hidden_code(block)
+    assert not hidden_code(f"<!-- needs: a GPU -->\n{block}")
 
 
 def test_a_mark_holds_for_the_next_block_only():
