@@ -3,6 +3,7 @@
 import gc
 import os
 import warnings
+from pathlib import Path
 
 os.environ.setdefault("MPLBACKEND", "Agg")
 
@@ -46,6 +47,15 @@ def _compile_quickly(request):
     """Most tests spend far longer compiling than running."""
     optimise = request.config.getoption("as_shipped") or "optimised" in request.keywords
     jax.config.update("jax_disable_most_optimizations", not optimise)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _drop_compiled_code():
+    """Each compiled kernel maps three regions of memory, and Linux allows a process 65,530."""
+    regions = Path("/proc/self/maps")
+    if regions.exists() and regions.read_bytes().count(b"\n") > 35_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(autouse=True)

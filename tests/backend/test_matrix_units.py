@@ -112,7 +112,9 @@ def test_any_product_is_exact(seed):
 
 def test_certify_isolates_whatever_it_gives_them(monkeypatch):
     jobs, make = [], planning.Job
-    monkeypatch.setattr(planning, "Job", lambda *parts: jobs.append(make(*parts)) or jobs[-1])
+    monkeypatch.setattr(
+        planning, "Job", lambda *parts, **named: jobs.append(make(*parts)) or jobs[-1]
+    )
     weights, x = jnp.ones((64, 64), "bfloat16"), np.float32([[1] * 64, [-1] * 64])
 
     def model(x):
