@@ -16,7 +16,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import get_opaque_trace_state
 from jax.typing import ArrayLike
 
 MAX_COUNT = 2**31 - 1
@@ -40,17 +39,6 @@ def warn(message: str) -> None:
 def is_traced(*values: Any) -> bool:
     """Whether any leaf of the values is unknown until a JAX transformation runs."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
-
-
-def is_enclosed(*values: Any) -> bool:
-    """Whether a JAX transformation encloses a call on the values.
-
-    A `jax.grad` or `jax.vmap` counts even if it reaches none of them, since JAX lets no mesh be
-    read or set inside one.
-    """
-    with jax.core.eval_context():
-        outermost = get_opaque_trace_state()
-    return is_traced(values) or get_opaque_trace_state() != outermost
 
 
 def is_compiling() -> bool:

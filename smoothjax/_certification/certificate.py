@@ -8,6 +8,7 @@ noise family can give the radius in another norm, or test a perturbation against
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from statistics import NormalDist
 from typing import Any
 
 import jax
@@ -187,6 +188,10 @@ class Certificate(Pytree):
         for _ in self.prediction.shape:
             function = jax.vmap(function)
         return function(self._noise, self._score, *arrays)
+
+    def _least_probability(self) -> float:
+        """The bound of a single input, which float32 might round up."""
+        return NormalDist().cdf(self._score.item())
 
     def __repr__(self) -> str:
         if not self._displayable():

@@ -7,7 +7,6 @@ compiled code, and up to 10,000 samples every batch has the same size.
 import dataclasses
 import enum
 from collections.abc import Callable, Mapping
-from statistics import NormalDist
 from typing import Any, NamedTuple
 
 import jax
@@ -77,8 +76,8 @@ class Verdict:
 
     @property
     def bound(self) -> float:
-        """On the probability of the prediction. Float32 might round it up."""
-        return NormalDist().cdf(self.certificate._score.item())
+        """On the probability of the prediction."""
+        return self.certificate._least_probability()
 
     @property
     def in_sigmas(self) -> bool:

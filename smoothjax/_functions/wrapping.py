@@ -25,9 +25,10 @@ from smoothjax._functions.calling import Caller, numbers_from
 from smoothjax._functions.estimators import EstimatorAdapter, is_method_of_estimator
 from smoothjax._functions.framing import Framing
 from smoothjax._functions.onnx_files import OnnxAdapter
+from smoothjax._program.enclosing import is_enclosed
 from smoothjax._program.foreign import ForeignError, is_estimator, is_torch_module, keeping_errors
 from smoothjax._program.modules import Model
-from smoothjax._validation import Context, check_context, check_count, input_type, is_enclosed
+from smoothjax._validation import Context, check_context, check_count, input_type
 
 _TRIAL_ROWS = 2
 _NO_GRADIENT = (

@@ -15,6 +15,7 @@ from smoothjax._display import progress_bar
 from smoothjax._noise.base import Noise, check_noise
 from smoothjax._planning.any_number import has_symbolic_size, one_by_one
 from smoothjax._planning.steps import make_job
+from smoothjax._program.enclosing import is_enclosed
 from smoothjax._program.modules import Model
 from smoothjax._sampling.driver import Driver, Slots
 from smoothjax._sampling.enclosed import run_enclosed
@@ -23,7 +24,7 @@ from smoothjax._sampling.job import Job
 from smoothjax._sampling.keys import input_keys, one_seed
 from smoothjax._sampling.noisy_rows import Batch
 from smoothjax._sampling.question import Answer, Question
-from smoothjax._validation import Context, check_context, check_inputs, is_enclosed
+from smoothjax._validation import Context, check_context, check_inputs
 
 
 def ask(

@@ -23,6 +23,7 @@ from smoothjax._noise.correlated import CorrelatedGaussian
 from smoothjax._planning.screening import after_trial
 from smoothjax._pooling import pooled_shape, pooled_size, split_pooling
 from smoothjax._program.bundled import for_tracing
+from smoothjax._program.enclosing import is_enclosed
 from smoothjax._program.modules import Model
 from smoothjax._program.program import Program
 from smoothjax._program.tracing import trace_model
@@ -30,7 +31,7 @@ from smoothjax._sampling.job import Job, Sharing
 from smoothjax._sampling.noisy_rows import Batch
 from smoothjax._sampling.question import Answer, Question
 from smoothjax._sampling.voter import Voter
-from smoothjax._validation import check_count, is_enclosed, is_traced
+from smoothjax._validation import check_count, is_traced
 from smoothjax._voters.choosing import choose_voter, resized
 from smoothjax._voters.composite import parts_of, voter_of
 from smoothjax._voters.direct import Proved

@@ -6,6 +6,7 @@ place in which to break things.
 | To | See |
 | --- | --- |
 | Trace a model | `tracing`, which uses `modules`, `bundled`, `caches` and `building` |
+| Tell whether a caller is tracing | `enclosing` |
 | Read a program | `program`, the kinds in `primitives`, `parameters` and `axes` |
 | Tell two apart | `signature` within a process, and `fingerprint` in a log |
 | See into sealed steps | `exported` and `foreign` |

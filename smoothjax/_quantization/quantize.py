@@ -17,6 +17,7 @@ from smoothjax._planning.asking import make_batch
 from smoothjax._planning.steps import check_accepted
 from smoothjax._pooling import pooled_shape, split_model
 from smoothjax._program.building import flatten
+from smoothjax._program.enclosing import is_enclosed
 from smoothjax._program.foreign import is_torch_module
 from smoothjax._program.modules import Model, evaluation_copy
 from smoothjax._program.program import Program
@@ -39,7 +40,6 @@ from smoothjax._validation import (
     check_context,
     check_count,
     check_inputs,
-    is_enclosed,
     warn,
 )
 from smoothjax._voters.composite import parts_of
