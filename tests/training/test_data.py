@@ -149,7 +149,8 @@ def from_arrays():
 @pytest.mark.parametrize("form", FORMS)
 def test_both_take_every_form(form, fed):
     found, expected = certify(*FORMS[form](), indices=INDICES), from_arrays()
-    assert found.settings == expected.settings
+    titles = {"columns": ["0", "1"]} if form == "pandas" else {}
+    assert found.settings == {**expected.settings, **titles}
     assert_same((found.label, found.count), (expected.label, expected.count))
 
     fit(*FORMS[form](), epochs=1, target_radius=None)
