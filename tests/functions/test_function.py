@@ -22,7 +22,8 @@ class Sign:
         self.sizes = []
 
     def __call__(self, x):
-        assert type(x) is np.ndarray
+        if type(x) is not np.ndarray:  # With `assert`, the search for modules would enter pytest.
+            raise TypeError(type(x))
         self.sizes.append(len(x))
         return np.hstack([-x[:, :1], x[:, :1]])
 
