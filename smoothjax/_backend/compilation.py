@@ -15,7 +15,7 @@ import numpy as np
 from smoothjax._backend.tuning import Tuning
 from smoothjax._passes.channels import pad_channels
 from smoothjax._passes.cpu.bfloat16 import check_bfloat16_is_reachable, store_bfloat16
-from smoothjax._passes.cpu.convolutions import pad_small_images, pair_pixels, put_channels_last
+from smoothjax._passes.cpu.convolutions import pad_beforehand, pair_pixels, put_channels_last
 from smoothjax._passes.cpu.extremes import has_extremes, keep_nan
 from smoothjax._passes.cpu.matrix_units import isolate_products, suits_matrix_units
 from smoothjax._passes.cpu.onednn import suits_onednn
@@ -121,7 +121,7 @@ def choose_compilation(
     if tuning.fuses_wrongly:  # Early, so that what the others write needs no barriers.
         passes.append(store_bfloat16)
     if tuning.channels_last:
-        passes += [put_channels_last, pad_small_images]
+        passes += [put_channels_last, pad_beforehand]
     if tuning.pads_channels:
         passes.append(pad_channels)
     if matrix_units:  # After the transposes, so that its barriers are next to the products.

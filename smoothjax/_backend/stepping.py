@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from smoothjax._backend.tuning import Tuning
 from smoothjax._passes.cpu.convolution_gradients import RewriteConvolutions, has_plain_convolution
-from smoothjax._passes.cpu.convolutions import pad_small_images, put_channels_last
+from smoothjax._passes.cpu.convolutions import pad_beforehand, put_channels_last
 from smoothjax._passes.cpu.matrix_units import can_be_isolated, isolate_products, suits_matrix_units
 from smoothjax._passes.cpu.options import Options
 from smoothjax._passes.cpu.pooling_gradients import rewrite_pooling_gradients
@@ -47,7 +47,7 @@ def choose_stepping(
     passes = (
         RewriteConvolutions(in_bfloat16=bool(tuning.matrix_options)),
         put_channels_last,  # For those that the first has left, such as grouped ones.
-        pad_small_images,
+        pad_beforehand,
         rewrite_pooling_gradients,
         sum_by_products,
         isolate_products,  # Last, since the others write products.

@@ -44,12 +44,14 @@ class ConvolutionStep:
     """The settings of a convolution. Call it to convolve, perhaps after `dataclasses.replace`.
 
     Attributes:
+        image_dilation: How far apart the pixels are put, with zeros between them.
         sum_type: The type of the output, or None for that of the operands.
     """
 
     axes: Axes
     strides: tuple[int, ...]
     padding: Padding
+    image_dilation: tuple[int, ...]
     sum_type: DTypeLike | None
     step: Step
 
@@ -59,14 +61,10 @@ class ConvolutionStep:
             axes=Axes(*step.params["dimension_numbers"]),
             strides=tuple(step.params["window_strides"]),
             padding=tuple(map(tuple, step.params["padding"])),
+            image_dilation=tuple(step.params["lhs_dilation"]),
             sum_type=step.params["preferred_element_type"],
             step=step,
         )
-
-    @property
-    def image_dilation(self) -> tuple[int, ...]:
-        """How far apart the pixels are put, with zeros between them."""
-        return tuple(self._params["lhs_dilation"])
 
     @property
     def kernel_dilation(self) -> tuple[int, ...]:
@@ -98,6 +96,7 @@ class ConvolutionStep:
             "dimension_numbers": jax.lax.ConvDimensionNumbers(*self.axes),
             "window_strides": self.strides,
             "padding": self.padding,
+            "lhs_dilation": self.image_dilation,
             "preferred_element_type": self.sum_type,
         }
         return self.step.equation.primitive.bind(

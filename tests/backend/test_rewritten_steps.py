@@ -13,7 +13,7 @@ import smoothjax as sj
 from smoothjax._backend.tuning import CPU
 from smoothjax._passes.cpu import convolution_gradients
 from smoothjax._passes.cpu.convolution_gradients import RewriteConvolutions
-from smoothjax._passes.cpu.convolutions import pad_small_images
+from smoothjax._passes.cpu.convolutions import pad_beforehand
 from smoothjax._passes.cpu.pooling_gradients import rewrite_pooling_gradients
 from smoothjax._passes.cpu.sums import sum_by_products
 from smoothjax._program.interpreter import run_program
@@ -34,6 +34,33 @@ def after(one_pass, function, x):
     rewritten = one_pass(program)
     assert rewritten.body != program.body
     return jax.jit(run_program)(rewritten, x)
+
+
+def by_definition(
+    x,
+    kernel,
+    *,
+    window_strides,
+    padding,
+    dimension_numbers,
+    lhs_dilation=(1, 1),
+    rhs_dilation=(1, 1),
+):
+    """A convolution as a sum of products, since XLA's own can be wrong on JAX 0.10.2."""
+    of_images, of_kernel, _ = dimension_numbers
+    x = jnp.einsum(f"{of_images}->NHWC", x)
+    kernel = jnp.einsum(f"{of_kernel}->HWIO", kernel)
+    spatial = [(*ends, gap - 1) for ends, gap in zip(padding, lhs_dilation, strict=True)]
+    x = jax.lax.pad(x, np.float32(0), [(0, 0, 0), *spatial, (0, 0, 0)])
+
+    def under(axis, tap):
+        reach = (kernel.shape[axis] - 1) * rhs_dilation[axis]
+        start = tap * rhs_dilation[axis]
+        return slice(start, start + x.shape[1 + axis] - reach, window_strides[axis])
+
+    taps = np.ndindex(kernel.shape[:2])
+    total = sum(x[:, under(0, row), under(1, column)] @ kernel[row, column] for row, column in taps)
+    return jnp.einsum(f"NHWC->{of_images}", total)
 
 
 def value_and_gradients(layer, x, *weights):
@@ -65,7 +92,9 @@ def test_any_convolution_keeps_its_gradients(seed, monkeypatch):
         return value_and_gradients(layer, x, kernel)
 
     rewritten = after(RewriteConvolutions(in_bfloat16=False), function, x)
-    np.testing.assert_array_equal(rewritten, jax.jit(function)(x))
+    oracle = functools.partial(by_definition, **layer.keywords)
+    expected = jax.jit(lambda x: value_and_gradients(oracle, x, kernel))(x)
+    np.testing.assert_array_equal(rewritten, expected)
 
 
 @pytest.mark.parametrize(
@@ -84,17 +113,26 @@ def test_bfloat16_spares_the_inputs_and_a_stated_precision(channels, precision, 
     np.testing.assert_array_equal(found, np.ones_like(x) if is_rounded else x)
 
 
-@pytest.mark.parametrize(("sides", "stride"), [((2, 2), 1), ((1, 5), 2)])
-def test_images_smaller_than_the_kernel_give_the_same(sides, stride):
+@pytest.mark.parametrize(
+    ("sides", "size", "padding", "dilation"),
+    [
+        ((2, 2), (3, 3), [(1, 1), (1, 1)], 1),
+        ((1, 5), (3, 3), [(1, 1), (0, 1)], 1),
+        ((9, 7), (1, 2), [(-1, 1), (0, -1)], 1),
+        ((4, 5), (2, 2), [(-1, 1), (2, -2)], 2),
+    ],
+)
+def test_padding_beforehand_gives_the_same(sides, size, padding, dilation):
     rng = np.random.default_rng(0)
-    x = whole_numbers(rng, 2, *sides, 3)
-    kernel = whole_numbers(rng, 3, 3, 3, 4)
+    x = whole_numbers(rng, 6, *sides, 5)
+    kernel = whole_numbers(rng, *size, 5, 3)
+    settings = {"window_strides": (1, 2), "padding": padding, "lhs_dilation": (dilation,) * 2}
 
     def layer(x):
-        strides = (stride, stride)
-        return jax.lax.conv_general_dilated(x, kernel, strides, "SAME", None, None, LAYOUTS[0])
+        return jax.lax.conv_general_dilated(x, kernel, dimension_numbers=LAYOUTS[0], **settings)
 
-    np.testing.assert_array_equal(after(pad_small_images, layer, x), layer(x))
+    expected = by_definition(x, kernel, dimension_numbers=LAYOUTS[0], **settings)
+    np.testing.assert_array_equal(after(pad_beforehand, layer, x), expected)
 
 
 @pytest.mark.parametrize("seed", range(6))

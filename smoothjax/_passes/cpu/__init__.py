@@ -11,7 +11,7 @@ under a caller's `jit` there are none, and passes must make the default safe.
 | `extremes` | YNNPACK's maxima drop a NaN | 0.10.2 |
 | `bfloat16` | YNNPACK computes garbage from bfloat16 | 0.12.1 |
 | `bfloat16_gradients` | The same under a gradient, whose sums also stop growing | 0.10.2, 0.12.1 |
-| `convolutions` | Some layouts and widths are slow | 0.10.2, 0.12.1 |
+| `convolutions` | Some layouts and sizes are slow, and negative padding is wrong | 0.10.2, 0.12.1 |
 | `convolution_gradients` | The gradients of a convolution are slow | 0.12.1 |
 | `pooling_gradients` | So is that of a max pooling | 0.12.1 |
 | `sums` | So is a sum for each channel | 0.12.1 |

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from smoothjax._passes.cpu.images import padded
 from smoothjax._program.parameters import Axes, ConvolutionStep
 from smoothjax._program.primitives import Kind
 from smoothjax._program.program import Program, Step
@@ -52,32 +51,42 @@ def moved(array: jax.Array, old: Sequence[int], new: Sequence[int]) -> jax.Array
     return jax.lax.transpose(array, [old[new.index(axis)] for axis in range(array.ndim)])
 
 
-def pad_small_images(program: Program) -> Program:
-    """The same function, with images that are smaller than their kernel padded beforehand.
+def pad_beforehand(program: Program) -> Program:
+    """The same function, with the padding of some convolutions as a step of its own.
 
-    XLA would swap the two, and run the result in a plain loop, hundreds of times as slowly. The
-    last layers of ImageNet's ResNets have such images for inputs of 64 pixels or fewer.
+    - If the images are smaller than the kernel, XLA swaps the two, and runs the result in a plain
+      loop. The last layers of ImageNet's ResNets are like that for inputs of 64 pixels or fewer.
+    - With negative padding, XLA may give wrong sums on JAX 0.10.2.
+
+    See `test_padding_beforehand_gives_the_same` in `test_rewritten_steps.py`.
     """
 
     def rule(editor: Editor, step: Step) -> list[Value]:
-        if step.kind is not Kind.CONVOLUTION or not _has_small_images(step):
+        if step.kind is not Kind.CONVOLUTION or not _needs_padding_first(step):
             return editor.keep(step)
         return editor.call(functools.partial(_padded_first, step), *editor.operands(step))
 
     return rewrite(program, rule)
 
 
-def _has_small_images(step: Step) -> bool:
-    images, kernel = step.operand_types
-    if images.ndim != 4 or not has_channels_last(step) or ConvolutionStep.of(step).is_dilated:
+def _needs_padding_first(step: Step) -> bool:
+    if not has_channels_last(step):
         return False
-    return kernel.shape[0] > images.shape[1] or kernel.shape[1] > images.shape[2]
+    images, kernel = step.operand_types
+    sides = zip(images.shape[1:-1], kernel.shape[:-2], strict=True)
+    crops = any(min(ends) < 0 for ends in ConvolutionStep.of(step).padding)
+    return crops or any(of_images < of_kernel for of_images, of_kernel in sides)
 
 
 def _padded_first(step: Step, images: jax.Array, kernel: jax.Array) -> jax.Array:
     convolution = ConvolutionStep.of(step)
-    whole = jax.lax.optimization_barrier(padded(images, convolution.padding))
-    return dataclasses.replace(convolution, padding=((0, 0), (0, 0)))(whole, kernel)
+    by_axis = zip(convolution.padding, convolution.image_dilation, strict=True)
+    spatial = [(before, after, dilation - 1) for (before, after), dilation in by_axis]
+    whole = jax.lax.pad(images, jnp.zeros((), images.dtype), [(0, 0, 0), *spatial, (0, 0, 0)])
+    plain = dataclasses.replace(
+        convolution, padding=((0, 0),) * len(spatial), image_dilation=(1,) * len(spatial)
+    )
+    return plain(jax.lax.optimization_barrier(whole), kernel)
 
 
 def pair_pixels(program: Program) -> Program:
