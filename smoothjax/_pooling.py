@@ -95,6 +95,15 @@ def pooling_that_leaves(pixels: int, shape: Sequence[int]) -> int:
     return max(min(shape[:2]) // pixels, 1)
 
 
+def check_pooling(input_shape: Sequence[int], pooling: int) -> None:
+    """Requires the shape of an image, and squares that fit into it."""
+    if len(input_shape) != 3 or not 1 <= pooling <= min(input_shape[:2]):
+        raise ValueError(
+            "`input_shape` must be (height, width, channels), and `pooling` from 1 to its "
+            f"shorter side, not {input_shape} and {pooling}."
+        )
+
+
 def pooled_size(inputs: jax.Array, side: int) -> jax.Array:
     """As large as pooling can make them. That is the size which must not absorb the noise."""
     return inputs if side == 1 else inputs * side

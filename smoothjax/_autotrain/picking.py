@@ -68,8 +68,9 @@ def _suits_fastnet(
     # A training goes on with its network, also on another device.
     if began_before_0_4(state_path):
         return True
-    if stored_network(state_path) is not None:
-        return stored_network(state_path) == "FastNet"
+    begun = stored_network(state_path)
+    if begun is not None:
+        return begun == "FastNet"
 
     tuning = tuning_for(home_device(None, mesh))
     is_cpu = tuning.has_ynnpack

@@ -12,7 +12,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from smoothjax._networks.network import Network, Normalize, as_matrix, dense
-from smoothjax._pooling import StartsByPooling, pooling_that_leaves
+from smoothjax._pooling import StartsByPooling, check_pooling, pooling_that_leaves
 from smoothjax._validation import Numbers
 
 _POOLED_SIDE = 48
@@ -64,11 +64,7 @@ class DeepNet(Network, StartsByPooling):
     ) -> None:
         pooling = pooling_that_leaves(_POOLED_SIDE, input_shape) if pooling is None else pooling
         self._remember(locals())
-        if len(input_shape) != 3 or not 1 <= pooling <= min(input_shape[:2]):
-            raise ValueError(
-                "`input_shape` must be (height, width, channels), and `pooling` from 1 to its "
-                f"shorter side, not {input_shape} and {pooling}."
-            )
+        check_pooling(input_shape, pooling)
         if not len(features) == len(depths) > 0:
             raise ValueError(
                 f"`features` and `depths` need one number for each group: {features}, {depths}."

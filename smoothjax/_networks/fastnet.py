@@ -14,7 +14,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from smoothjax._networks.network import Network, Normalize, count_patches
-from smoothjax._pooling import StartsByPooling, pooling_that_leaves
+from smoothjax._pooling import StartsByPooling, check_pooling, pooling_that_leaves
 from smoothjax._validation import Numbers
 
 _POOLED_SIDE = 16
@@ -64,11 +64,7 @@ class FastNet(Network, StartsByPooling):
         pooling = pooling_that_leaves(_POOLED_SIDE, input_shape) if pooling is None else pooling
         self._remember(locals())
         self.mirror = mirror
-        if len(input_shape) != 3 or not 1 <= pooling <= min(input_shape[:2]):
-            raise ValueError(
-                "`input_shape` must be (height, width, channels), and `pooling` from 1 to its "
-                f"shorter side, not {input_shape} and {pooling}."
-            )
+        check_pooling(input_shape, pooling)
         self.input_shape = tuple(map(int, input_shape))
         self.pooling = int(pooling)
         height, width, channels = self.input_shape
