@@ -17,8 +17,8 @@ from smoothjax._networks.deepnet import DeepNet
 from smoothjax._pooling import pooled_shape
 from smoothjax._training.losses import gaussian_loss
 
-# At an effort of 1, the images that are shown times the multiply-adds for each. On two cores with
-# bfloat16 that takes about half an hour.
+# At an effort of 1, the images that are shown times the multiply-adds for each. It is meant to take
+# about half an hour on two cores with bfloat16.
 _WORK = 8.3e13
 _FEWEST_EPOCHS = 10
 _MOST_EPOCHS = 100  # Few images gain little from more.
