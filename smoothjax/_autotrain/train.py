@@ -19,8 +19,10 @@ from smoothjax._autotrain.architectures import architecture_of, build_network
 from smoothjax._autotrain.picking import architecture_for
 from smoothjax._autotrain.setting_up import options_for, trainable_copy
 from smoothjax._cascades.cascade import Cascade
-from smoothjax._data.intake import Intake, for_training, intake_of, measured
+from smoothjax._data.admitting import check_pixel_range
+from smoothjax._data.intake import Intake, intake_of, measured
 from smoothjax._data.labelled import DataLike, Examples, scaled
+from smoothjax._data.matching import for_training
 from smoothjax._data.suiting import check_suited, parts_of_context
 from smoothjax._devices.layout import Layout
 from smoothjax._files.atomic import PathLike
@@ -197,7 +199,7 @@ def _check_suits_data(
 ) -> None:
     """Refuses a model to start from that is for other inputs, or for another number of classes."""
     sample = data.take(np.linspace(0, len(data) - 1, _SAMPLE).astype(int)).inputs
-    intake_of(model).check_pixels(scaled(sample, noise.accepts_integer_inputs))
+    check_pixel_range(model, scaled(sample, noise.accepts_integer_inputs))
     tried = try_model(model, data, noise, Layout.around(nnx.state(model), mesh))
     num_logits = tried.program.output.shape[-1]
     if isinstance(intake.classes, tuple) and len(intake.classes) != num_logits:

@@ -17,7 +17,9 @@ from jax.typing import ArrayLike
 from smoothjax._cascades.margins import choose_margins
 from smoothjax._cascades.routing import Routed
 from smoothjax._cascades.rule import Rule, check_stage, lead_of
-from smoothjax._data.intake import Intake, admitted, check_same_columns, intake_of
+from smoothjax._data.admitting import admitted
+from smoothjax._data.intake import Intake, intake_of
+from smoothjax._data.matching import check_same_columns
 from smoothjax._noise.base import Noise, Shape, check_noise
 from smoothjax._planning.asking import ask
 from smoothjax._pooling import MayPool, Pooled, pool, split_model, split_pooling

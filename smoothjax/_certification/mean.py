@@ -33,7 +33,7 @@ from smoothjax._bounds.histogram import (
 )
 from smoothjax._certification.mean_bound import MeanBound, within
 from smoothjax._certification.pathwise import Paths
-from smoothjax._data.intake import admitted
+from smoothjax._data.admitting import admitted
 from smoothjax._derivatives import with_gradient_of, without_gradient, zeros_with_gradient
 from smoothjax._devices.hosts import to_numpy
 from smoothjax._devices.layout import home_device

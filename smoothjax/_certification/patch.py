@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from smoothjax._certification.certificate import ABSTAIN, explain
-from smoothjax._data.intake import in_model_order
+from smoothjax._data.matching import in_model_order
 from smoothjax._noise.bands import Bands, bands_at
 from smoothjax._noise.base import Noise, Shape
 from smoothjax._planning.asking import ask

@@ -18,7 +18,7 @@ from smoothjax._backend.memory import check_memory
 from smoothjax._bounds.binomial import check_alpha, largest_failing_count, lower_score
 from smoothjax._bounds.elementary import divide
 from smoothjax._bounds.shift import Interval
-from smoothjax._data.intake import in_model_order
+from smoothjax._data.matching import in_model_order
 from smoothjax._devices.layout import home_device
 from smoothjax._noise.base import Noise, Shape
 from smoothjax._noise.by_feature import smallest_scale

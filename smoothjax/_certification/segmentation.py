@@ -21,7 +21,7 @@ from smoothjax._bounds.binomial import check_alpha, check_enough_samples, larges
 from smoothjax._bounds.elementary import divide
 from smoothjax._certification.certificate import ABSTAIN, explain
 from smoothjax._certification.statistics import describe_shortfall, score_from_counts
-from smoothjax._data.intake import in_model_order
+from smoothjax._data.matching import in_model_order
 from smoothjax._derivatives import without_gradient
 from smoothjax._noise.ablation import MOST_CHANNELS
 from smoothjax._noise.base import Noise, Shape, check_noise

@@ -19,7 +19,7 @@ from jax.typing import ArrayLike
 
 from smoothjax._bounds.binomial import MARGIN
 from smoothjax._bounds.elementary import divide, normal_cdf
-from smoothjax._data.intake import in_model_order
+from smoothjax._data.matching import in_model_order
 from smoothjax._guards.rounding import gap
 from smoothjax._guards.rows import Rows
 from smoothjax._noise.base import Noise, Shape

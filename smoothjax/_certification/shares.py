@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from smoothjax._certification.pathwise import Paths
-from smoothjax._data.intake import admitted
+from smoothjax._data.admitting import admitted
 from smoothjax._devices.layout import check_mesh
 from smoothjax._noise.base import Noise, Shape
 from smoothjax._planning.asking import ask, make_batch

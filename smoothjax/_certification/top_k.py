@@ -17,7 +17,7 @@ from smoothjax._bounds.binomial import check_alpha, lower_score
 from smoothjax._bounds.elementary import divide, normal_cdf, normal_score
 from smoothjax._certification.certificate import Certificate, make_certificate
 from smoothjax._certification.statistics import as_counts
-from smoothjax._data.intake import in_model_order
+from smoothjax._data.matching import in_model_order
 from smoothjax._noise.base import Noise, Shape
 from smoothjax._noise.gaussian import check_gaussian
 from smoothjax._planning.asking import ask

@@ -27,7 +27,8 @@ from smoothjax._checkpoints.rebuilding import (
     stored_form,
 )
 from smoothjax._data.classes import Classes, ClassesLike, check_classes, count_logits
-from smoothjax._data.intake import ImageOptions, Intake, for_training, intake_of, measured
+from smoothjax._data.intake import ImageOptions, Intake, intake_of, measured
+from smoothjax._data.matching import for_training
 from smoothjax._data.suiting import check_kept_clean
 from smoothjax._devices.hosts import to_numpy
 from smoothjax._devices.placing import put_like

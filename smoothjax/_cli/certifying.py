@@ -10,7 +10,8 @@ from smoothjax._certification.stopping import Stop, StopAtRadii, StopWithin
 from smoothjax._cli import options, sources, units
 from smoothjax._cli.options import COUNT
 from smoothjax._cli.preparing import prepare, sampling_options
-from smoothjax._data.intake import columns_of, in_model_order
+from smoothjax._data.intake import columns_of
+from smoothjax._data.matching import in_model_order
 from smoothjax._estimates.estimating import estimate
 from smoothjax._logs import Logged
 from smoothjax._reports.report import report

@@ -21,8 +21,9 @@ from smoothjax._cli.sources import (
     note_channels_first,
 )
 from smoothjax._data.classes import SORTED, Classes, count_logits
-from smoothjax._data.intake import Intake, in_model_order, intake_of, measured
+from smoothjax._data.intake import Intake, intake_of, measured
 from smoothjax._data.loaders import is_loader
+from smoothjax._data.matching import in_model_order
 from smoothjax._noise.base import Noise
 from smoothjax._validation import check_batch, check_labels
 from smoothjax.datasets._images import Images

@@ -22,7 +22,8 @@ from smoothjax._cli.options import COUNT, FILE
 from smoothjax._cli.quantizing import quantized_for
 from smoothjax._cli.sources import Source, arrange_for, is_channels_first, note_channels_first
 from smoothjax._data.classes import SORTED
-from smoothjax._data.intake import Intake, in_model_order, intake_of, measured
+from smoothjax._data.intake import Intake, intake_of, measured
+from smoothjax._data.matching import in_model_order
 from smoothjax._files.formats import read_tensors
 from smoothjax._functions.wrapping import from_function
 from smoothjax._hub.classifier import from_transformers

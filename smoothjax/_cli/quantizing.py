@@ -15,8 +15,9 @@ import numpy as np
 
 from smoothjax._checkpoints.checkpoint import load, save
 from smoothjax._checkpoints.rebuilding import rebuilds_alike
-from smoothjax._data.intake import in_model_order, intake_of
+from smoothjax._data.intake import intake_of
 from smoothjax._data.labelled import Examples, rows_at, scaled
+from smoothjax._data.matching import in_model_order
 from smoothjax._devices.hosts import digest
 from smoothjax._files.formats import describe
 from smoothjax._noise.base import Noise

@@ -17,6 +17,7 @@ import numpy as np
 
 from smoothjax import datasets
 from smoothjax._cascades.cascade import Cascade
+from smoothjax._data.admitting import off_scale, sample_of
 from smoothjax._data.classes import (
     SORTED,
     Classes,
@@ -27,7 +28,7 @@ from smoothjax._data.classes import (
     some_names,
     whole_number,
 )
-from smoothjax._data.intake import intake_of, off_scale, sample_of
+from smoothjax._data.intake import intake_of
 from smoothjax._data.items import INPUT_NAMES, has_items, named_field
 from smoothjax._data.loaders import is_loader
 from smoothjax._devices.hosts import to_numpy

@@ -9,8 +9,9 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from smoothjax._data.classes import class_pairs
-from smoothjax._data.intake import columns_of, in_model_order, intake_of
+from smoothjax._data.intake import columns_of, intake_of
 from smoothjax._data.labelled import DataLike, Examples, scaled
+from smoothjax._data.matching import in_model_order
 from smoothjax._data.suiting import check_suited
 from smoothjax._explore.same_inputs import check_run_is_of
 from smoothjax._explore.subject import SMALL_BATCH, Subject

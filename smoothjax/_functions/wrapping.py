@@ -17,7 +17,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from smoothjax._data.classes import count_logits
-from smoothjax._data.intake import Intake, in_model_order, intake_of
+from smoothjax._data.intake import Intake, intake_of
+from smoothjax._data.matching import in_model_order
 from smoothjax._data.titles import frame_titles
 from smoothjax._functions.adapter import Adapter
 from smoothjax._functions.boosters import booster_adapter, has_codes_of_its_own

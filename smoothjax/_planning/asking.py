@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from smoothjax._data.intake import admitted
+from smoothjax._data.admitting import admitted
 from smoothjax._data.suiting import check_suited
 from smoothjax._devices.hosts import check_same_everywhere
 from smoothjax._display import progress_bar

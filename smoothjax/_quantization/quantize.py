@@ -9,7 +9,8 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from smoothjax._cascades.cascade import Cascade
-from smoothjax._data.intake import Intake, admitted, intake_of
+from smoothjax._data.admitting import admitted
+from smoothjax._data.intake import Intake, intake_of
 from smoothjax._data.labelled import is_on_demand, rows_at, scaled
 from smoothjax._guards.demands import demands_met
 from smoothjax._noise.base import Noise, check_noise

@@ -11,8 +11,9 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from smoothjax._data.intake import columns_of, in_model_order, intake_of
+from smoothjax._data.intake import columns_of, intake_of
 from smoothjax._data.labelled import DataLike, Readable
+from smoothjax._data.matching import in_model_order
 from smoothjax._data.opening import choose_examples
 from smoothjax._data.suiting import check_suited
 from smoothjax._devices.hosts import digest, to_numpy

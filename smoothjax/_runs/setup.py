@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from smoothjax._data.intake import check_data
+from smoothjax._data.admitting import check_data
 from smoothjax._devices.hosts import check_same_everywhere, digest
 from smoothjax._files.atomic import PathLike
 from smoothjax._files.formats import describe_seed, versions

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from smoothjax._data.intake import admitted
+from smoothjax._data.admitting import admitted
 from smoothjax._noise.base import Noise
 from smoothjax._noise.by_feature import is_clean
 from smoothjax._program.modules import Model

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from smoothjax._data.intake import admitted
+from smoothjax._data.admitting import admitted
 from smoothjax._noise.base import Noise
 from smoothjax._noise.by_feature import only_noisy
 from smoothjax._program.modules import Model

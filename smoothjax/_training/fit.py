@@ -17,9 +17,9 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 from tqdm import tqdm
 
-from smoothjax._data.intake import check_same_columns, for_training, knowing_columns
 from smoothjax._data.labelled import DataLike, Minibatch
 from smoothjax._data.loaders import is_loader, refuse_beside_loader
+from smoothjax._data.matching import check_same_columns, for_training, knowing_columns
 from smoothjax._data.suiting import check_suited
 from smoothjax._devices.hosts import (
     broadcast,

@@ -18,9 +18,9 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from smoothjax._bounds.binomial import lower_score
-from smoothjax._data.intake import in_model_order
 from smoothjax._data.labelled import DataLike, scaled
 from smoothjax._data.loaders import is_loader
+from smoothjax._data.matching import in_model_order
 from smoothjax._data.suiting import check_suited
 from smoothjax._devices.hosts import to_numpy
 from smoothjax._devices.layout import Layout

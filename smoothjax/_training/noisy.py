@@ -17,7 +17,7 @@ from flax import errors
 from jax.typing import ArrayLike
 
 from smoothjax._backend.differentiable import run_as_it_is, run_frozen
-from smoothjax._data.intake import admitted
+from smoothjax._data.admitting import admitted
 from smoothjax._derivatives import without_gradient
 from smoothjax._noise.base import Noise, Shape, check_noise, is_added
 from smoothjax._pooling import pool, pooled_shape, split_pooling

@@ -17,8 +17,8 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from smoothjax._backend.differentiable import run_function
-from smoothjax._data.intake import in_model_order
 from smoothjax._data.labelled import Minibatch, scaled
+from smoothjax._data.matching import in_model_order
 from smoothjax._noise.base import Noise, check_noise
 from smoothjax._program.modules import Model
 from smoothjax._pytree import Pytree, static_field

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from smoothjax._data.intake import in_model_order
+from smoothjax._data.matching import in_model_order
 from smoothjax._noise.base import Noise
 from smoothjax._program.modules import Model
 from smoothjax._pytree import Pytree, static_field

@@ -11,7 +11,8 @@ from jax.typing import ArrayLike
 from smoothjax._backend.differentiable import run_frozen
 from smoothjax._certification.certificate import ABSTAIN, Certificate
 from smoothjax._certification.predict import sample_counts
-from smoothjax._data.intake import columns_of, in_model_order, intake_of
+from smoothjax._data.intake import columns_of, intake_of
+from smoothjax._data.matching import in_model_order
 from smoothjax._noise.base import Noise
 from smoothjax._program.modules import Model
 from smoothjax._validation import check_one_array

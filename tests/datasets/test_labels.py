@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import smoothjax as sj
+from smoothjax._data.admitting import check_data
 from smoothjax._data.classes import find_labels
-from smoothjax._data.intake import Intake, check_data
+from smoothjax._data.intake import Intake
 from smoothjax.datasets import image_folder
 from smoothjax.datasets._labels import label_subfolders
 from smoothjax.datasets._text import read_classes

@@ -13,7 +13,7 @@ from PIL import Image
 
 import smoothjax as sj
 from smoothjax._checkpoints.checkpoint import _FORMAT
-from smoothjax._data.intake import check_data
+from smoothjax._data.admitting import check_data
 from smoothjax._files.formats import read_tensors, write_tensors
 from tests.datasets.helpers import put
 from tests.helpers import FILES, KEY, assert_same
