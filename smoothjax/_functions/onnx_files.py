@@ -21,6 +21,7 @@ Axes = tuple[int | None, ...]  # None stands for any size.
 
 _FLOATS = ("tensor(float)", "tensor(double)", "tensor(float16)")
 _LABELS = ("tensor(int64)", "tensor(string)")
+_KEEPING_LABELS = ("Cast", "Identity", "Reshape")
 _CLASS_LISTS = ("classlabels_ints", "classlabels_int64s", "classlabels_strings")
 
 
@@ -49,15 +50,14 @@ class OnnxAdapter(Adapter):
 
         declared = _only_input(session.get_inputs(), path)
         (entry,) = (each for each in graph.input if each.name == declared.name)
-        classes = _listed_classes(graph)
-        chosen = _chosen_output(session.get_outputs(), output, bool(classes), path)
+        chosen = _chosen_output(graph, session.get_outputs(), output, path)
         return cls(
             function=session.run,
             input_name=declared.name,
             input_axes=tuple(size if isinstance(size, int) else None for size in declared.shape),
             input_type=onnx.helper.tensor_dtype_to_np_dtype(entry.type.tensor_type.elem_type),
             output_name=chosen.name,
-            classes=classes if chosen.type in _LABELS else (),
+            classes=_classes_in(graph, chosen),
             weights_digest=_graph_digest(graph, chosen.name),
         )
 
@@ -100,6 +100,8 @@ class OnnxAdapter(Adapter):
 
     def _run(self, batch: np.ndarray) -> np.ndarray:
         (values,) = self.function([self.output_name], {self.input_name: batch})
+        if self.classes and values.shape == (1, len(batch)):  # Some converters give one line.
+            return values[0]
         if values.shape[:1] != batch.shape[:1]:
             raise ValueError(
                 f"The ONNX model must return a row for each row of the batch, but for "
@@ -138,10 +140,10 @@ def _only_input(inputs: Sequence[Any], path: Path) -> Any:
     return inputs[0]
 
 
-def _chosen_output(outputs: Sequence[Any], name: str | None, has_classes: bool, path: Path) -> Any:
+def _chosen_output(graph: Any, outputs: Sequence[Any], name: str | None, path: Path) -> Any:
     """The named output, a classifier's own answer, or the only array of floats."""
     arrays = [each for each in outputs if each.type.startswith("tensor(")]
-    labels = [each for each in arrays if has_classes and each.type in _LABELS]
+    labels = [each for each in arrays if _classes_in(graph, each)]
     floats = [each for each in arrays if each.type in _FLOATS]
     candidates = labels or floats
     if name is not None:
@@ -154,9 +156,34 @@ def _chosen_output(outputs: Sequence[Any], name: str | None, has_classes: bool, 
     )
 
 
-def _listed_classes(graph: Any) -> tuple[int | str, ...]:
-    """Those of the last step that lists any, as classifiers from scikit-learn do."""
-    for node in reversed(graph.node):
+def _classes_in(graph: Any, output: Any) -> tuple[int | str, ...]:
+    """The labels that an output may hold, or none if it is no classifier's answer.
+
+    Only the step that makes the label counts, since the members of an ensemble list other classes.
+    """
+    from onnx.numpy_helper import to_array
+
+    if output.type not in _LABELS:
+        return ()
+    makers = {name: node for node in graph.node for name in node.output}
+    maker = makers.get(output.name)
+    while maker is not None and maker.op_type in _KEEPING_LABELS:
+        maker = makers.get(maker.input[0])
+    if maker is None:
+        return ()
+
+    weights = {weight.name: weight for weight in graph.initializer}
+    if maker.op_type == "ArrayFeatureExtractor" and maker.input[0] in weights:  # It looks them up.
+        kind = str if output.type == "tensor(string)" else int
+        return tuple(dict.fromkeys(map(kind, to_array(weights[maker.input[0]]).flat)))
+    # A `ZipMap` gives each score the name of its class.
+    naming = [node for node in graph.node if node.op_type == "ZipMap"]
+    return _listed_classes([maker, *naming])
+
+
+def _listed_classes(nodes: Sequence[Any]) -> tuple[int | str, ...]:
+    """Those of the first step that lists any."""
+    for node in nodes:
         for attribute in node.attribute:
             if attribute.name in _CLASS_LISTS and (attribute.ints or attribute.strings):
                 return tuple(attribute.ints) or tuple(name.decode() for name in attribute.strings)

@@ -91,6 +91,37 @@ def test_a_classifier_that_lists_its_classes_votes_by_its_label(tmp_path):
     np.testing.assert_array_equal(model(x), np.eye(3)[(x @ KERNEL).argmax(1)])
 
 
+@pytest.mark.parametrize("classes", [(1, 2, 3), ("dark", "bright", "red")])
+@pytest.mark.parametrize("shape", [[-1], [1, -1]])
+def test_a_label_that_is_looked_up_has_the_classes_of_its_table(classes, shape, tmp_path):
+    """As skl2onnx writes an ensemble without ZipMap. Its member lists classes of its own."""
+    helper = onnx.helper
+    types = onnx.TensorProto
+    member = {"coefficients": KERNEL.T.ravel().tolist(), "classlabels_ints": [0, 1, 2]}
+    member["intercepts"] = [0.0] * 3
+    nodes = [
+        helper.make_node("LinearClassifier", ["x"], ["own", "p"], domain="ai.onnx.ml", **member),
+        helper.make_node("ArgMax", ["p"], ["index"], axis=1),
+        helper.make_node("ArrayFeatureExtractor", ["table", "index"], ["row"], domain="ai.onnx.ml"),
+        helper.make_node("Reshape", ["row", "shape"], ["label"]),
+    ]
+    table = onnx.numpy_helper.from_array(np.array(classes), "table")
+    weights = [table, onnx.numpy_helper.from_array(np.array(shape), "shape")]
+    outputs = [
+        helper.make_tensor_value_info("label", table.data_type, None),
+        helper.make_tensor_value_info("p", types.FLOAT, [None, 3]),
+    ]
+    inputs = [helper.make_tensor_value_info("x", types.FLOAT, [None, 48])]
+    graph = helper.make_graph(nodes, "converted", inputs, outputs, weights)
+    opsets = [helper.make_opsetid("", 17), helper.make_opsetid("ai.onnx.ml", 1)]
+    onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=9), tmp_path / "net.onnx")
+
+    model = sj.from_function(tmp_path / "net.onnx")
+    assert model.intake.classes == tuple(map(str, classes))
+    x = IMAGES.reshape(5, 48) - 0.5
+    np.testing.assert_array_equal(model(x), np.eye(3)[(x @ KERNEL).argmax(1)])
+
+
 def test_the_command_certifies_a_file_and_knows_it_by_its_weights(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     np.savez("data.npz", inputs=IMAGES, labels=LOGITS.argmax(1))
