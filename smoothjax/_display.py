@@ -2,6 +2,7 @@
 
 import decimal
 import html
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from tqdm.auto import tqdm
 
 _PREVIEW_ROWS = 8
 _PANDAS_DECIMALS = 6
+_SECONDS_BETWEEN_LINES = 60  # Of a bar in a file, which keeps every state that is drawn.
 
 
 def format_radius(radius: Any, digits: int = 4) -> str:
@@ -60,6 +62,8 @@ def progress_bar(
     layout: str | None = None,
 ) -> tqdm:
     """A bar with the time left. What was done before does not count towards its speed."""
+    is_terminal = hasattr(sys.stderr, "isatty") and sys.stderr.isatty()
+    is_redrawn = is_terminal or "ipykernel" in sys.modules  # A notebook redraws too.
     return tqdm(
         total=total,
         initial=done,
@@ -67,7 +71,8 @@ def progress_bar(
         unit_scale=scaled,
         bar_format=layout,
         disable=not shown,
-        mininterval=1,
+        mininterval=1 if is_redrawn else _SECONDS_BETWEEN_LINES,
+        miniters=0,  # Otherwise a thread of tqdm also draws the bar in between.
         smoothing=0.1,
     )
 

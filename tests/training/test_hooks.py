@@ -1,5 +1,8 @@
 """A researcher's own method in `fit`."""
 
+import sys
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -80,3 +83,16 @@ def test_a_teacher_behind_a_callback_is_distilled_on_the_same_copies():
     assert rows[-1]["distillation"] < 1e-3 < rows[0]["distillation"]
     with pytest.raises(ValueError, match="`teacher` gives"):
         fit(teacher=lambda x: jnp.hstack([x, x]))
+
+
+def test_a_bar_in_a_file_is_drawn_only_once_a_minute(monkeypatch, capsys):
+    clock = types.SimpleNamespace(seconds=0)
+    monkeypatch.setattr("tqdm.std.time", lambda: clock.seconds)
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
+
+    def take_ten_seconds(metrics):
+        clock.seconds += 10
+
+    sj.fit(KEY, linear(), X, Y, NOISE, epochs=30, batch_size=len(X), on_step=take_ten_seconds)
+    # At the start, after each of the first four minutes, and at the end of the fifth.
+    assert capsys.readouterr().err.count("/30 [") == 6
