@@ -2,24 +2,36 @@
 
 from pathlib import Path
 
+import numpy as np
 from tqdm import tqdm
 
+from smoothjax._display import format_radius
 from smoothjax._files.atomic import write_atomically, writing
+from smoothjax._noise.base import Noise
+from smoothjax._training.held_out import largest_validated_radius
+from smoothjax._training.target import Target
 
 
-def show_validation(metrics: dict[str, float]) -> None:
-    """Prints the held-out figures of an epoch."""
+def show_validation(
+    metrics: dict[str, float], noise: Noise, num_samples: int, target: Target | None
+) -> None:
+    """Prints the held-out figures of an epoch, and the limit that their samples put on a radius."""
 
     def shown(name: str, style: str) -> str:
         error = metrics.get(f"{name}_error")
         return format(metrics[name], style) + ("" if error is None else f" ± {error:{style}}")
 
+    most = largest_validated_radius(num_samples, noise)
     accuracy = f"{shown('validation_accuracy', '.1%')} at radius 0"
-    if "validation_target" in metrics:
-        accuracy += f" and {shown('validation_target', '.1%')} at the target"
+    if target is not None:
+        low, high = np.asarray(target.radius)
+        where = f"at {low:.3g}" if low == high else f"on average from {low:.3g} to {high:.3g}"
+        if high <= most:  # Otherwise the figure says more of the samples than of the model.
+            accuracy += f" and {shown('validation_target', '.1%')} {where}"
     tqdm.write(
-        f"Epoch {metrics['epoch']}: certified accuracy {accuracy}, "
-        f"average radius {shown('validation_radius', '.3f')}."
+        f"Epoch {metrics['epoch']}: certified accuracy {accuracy}, average radius "
+        f"{shown('validation_radius', '.3f')} ({num_samples:,} samples certify at most "
+        f"{format_radius(most, 3)})."
     )
 
 

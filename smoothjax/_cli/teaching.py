@@ -20,7 +20,6 @@ from smoothjax._training.attack import attack
 from smoothjax._training.augment import crop_and_flip
 from smoothjax._training.losses import consistency_loss, gaussian_loss, macer_loss, soft_radius_loss
 from smoothjax._training.target import Target
-from smoothjax._validation import Numbers
 
 LOSSES: dict[str, Callable | None] = {
     "default": None,
@@ -50,7 +49,7 @@ def asked_of_fit(
         raise click.UsageError("Pass --target-radius or --attack-radius, not both.")
     asked = passed_on | {"loss": LOSSES[loss]}
     if target_radius is not None:
-        asked["target_radius"] = np.squeeze(target_radius)
+        asked["target_radius"] = Target(np.squeeze(target_radius))
     if attack_radius:
         asked["attack"] = functools.partial(attack, radius=attack_radius)
     if random_crop or flip:
@@ -64,11 +63,10 @@ def asked_of_fit(
     return {name: value for name, value in asked.items() if value is not None}
 
 
-def with_floor(target: Target | Numbers | None, floor: float) -> Target:
+def with_floor(target: Target | None, floor: float) -> Target:
     """The target that was asked for or chosen, with --floor."""
     if target is None:
         raise click.UsageError("--floor needs a --target-radius, since this recipe has none.")
-    target = target if isinstance(target, Target) else Target(target)
     return dataclasses.replace(target, floor=floor)
 
 

@@ -170,7 +170,9 @@ def train_command(
     def after_epoch(so_far: nnx.Module, metrics: dict[str, float]) -> None:
         write_checkpoint(unfinished, so_far, noise, data.intake, own=start.is_own)
         if hold_out:
-            show_validation(metrics)
+            show_validation(
+                metrics, noise, chosen["validation_samples"], chosen.get("target_radius")
+            )
 
     try:
         trained = fit(

@@ -10,6 +10,7 @@ import dataclasses
 import math
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -57,22 +58,16 @@ class HeldOut:
         seed: np.ndarray,
         mesh: Mesh | None,
     ) -> None:
-        wrong_tuple = isinstance(data, tuple) and len(data) not in (2, 3)
-        if isinstance(data, list) or is_loader(data) or wrong_tuple:
-            raise TypeError(
-                "`validation` must be a tuple (inputs, labels) or (inputs, labels, context), or a "
-                "data set of items."
-            )
         self._noise = recipe.noise
         self._target = recipe._target
         self._integers = recipe.noise.accepts_integer_inputs
         self._seed = seed
         self._mesh = mesh
-        inputs, *others = data if isinstance(data, tuple) else (data, None)
+        inputs, labels, context = _as_triple(data)
         with _blamed():
             inputs = in_model_order(model, inputs)
-            check_suited(model, inputs, recipe.noise, others[1] if len(others) > 1 else None)
-            self._data = training_examples(inputs, *others, integers=self._integers)
+            check_suited(model, inputs, recipe.noise, context)
+            self._data = training_examples(inputs, labels, context, integers=self._integers)
         if not len(self._data):
             raise ValueError("`validation` holds no inputs.")
         self._num_samples = check_count("validation_samples", num_samples)
@@ -80,7 +75,7 @@ class HeldOut:
         if budget is not None:
             self._budget = check_count("validation_budget", budget, minimum=_SELECTION + 1)
         # Labels that come with the items are known only once those are read.
-        self._items = inputs if others[0] is None else None
+        self._items = inputs if labels is None else None
 
     def check(self, model: nnx.Module, layout: Layout, context: Context, logits: Shape) -> None:
         """Finds now what would otherwise end the training after its first epoch."""
@@ -101,11 +96,17 @@ class HeldOut:
             data = self._data.checked(logits)
         self._data = dataclasses.replace(data, labels=top_labels(data.labels, logits[0]))
         self._logits = logits
+        self._check_enough_samples()
+
+    def _check_enough_samples(self) -> None:
+        """With too few, a figure would be 0 in every epoch, and the first would be kept as best."""
+        most = largest_validated_radius(self._num_samples, self._noise)
+        if not most:
+            raise ValueError(
+                f"{self._num_samples:,} samples certify no radius. Raise `validation_samples`."
+            )
         if self._target is not None:
             low, _ = np.asarray(self._target.radius)
-            # With a count for each input, this compiles what the epochs will need.
-            unanimous = np.full(len(self._data), self._num_samples)
-            most = self._radii(unanimous)[0]
             if most < low:
                 raise ValueError(
                     f"{self._num_samples:,} samples certify at most {most:.3g}, which is below the "
@@ -123,7 +124,8 @@ class HeldOut:
             return self._estimated_metrics(model, self._budget)
         num_chunks = min(math.prod(self._data.inputs.shape) // _CHUNK + 1, len(self._data))
         chunks = np.array_split(np.arange(len(self._data)), num_chunks)
-        radius = self._radii(np.concatenate([self._votes(model, rows) for rows in chunks]))
+        votes = np.concatenate([self._votes(model, rows) for rows in chunks])
+        radius = _radii(votes, self._num_samples, self._noise)
         found = {"validation_accuracy": radius > 0, "validation_radius": radius}
         if self._target is not None:
             low, high = np.asarray(self._target.radius)
@@ -194,9 +196,24 @@ class HeldOut:
         )
         return to_numpy(votes)[np.arange(len(rows)), batch.labels]
 
-    def _radii(self, votes: np.ndarray) -> np.ndarray:
-        with jax.set_mesh(None):
-            return np.asarray(_radius(votes.astype(np.int32), self._num_samples, self._noise))
+
+def largest_validated_radius(num_samples: int, noise: Noise) -> float:
+    """That of a held-out input whose samples all vote for its label."""
+    return float(_radii(np.array([num_samples]), num_samples, noise)[0])
+
+
+def _as_triple(data: Any) -> tuple[Any, Any, Context]:
+    """The inputs, their labels and their context. What is not given is None."""
+    if isinstance(data, tuple) and len(data) == 3:
+        return data
+    if isinstance(data, tuple) and len(data) == 2:
+        return *data, None
+    if isinstance(data, tuple | list) or is_loader(data):
+        raise TypeError(
+            "`validation` must be a tuple (inputs, labels) or (inputs, labels, context), or a "
+            "data set of items."
+        )
+    return data, None, None
 
 
 @contextlib.contextmanager
@@ -207,6 +224,11 @@ def _blamed() -> Iterator[None]:
     except (TypeError, ValueError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"In `validation`: {error}") from error
+
+
+def _radii(votes: np.ndarray, num_samples: int, noise: Noise) -> np.ndarray:
+    with jax.set_mesh(None):
+        return np.asarray(_radius(votes.astype(np.int32), num_samples, noise))
 
 
 @jax.jit

@@ -131,3 +131,26 @@ def test_a_model_that_is_nowhere_is_named(refusal):
 def test_a_column_too_large_for_sigma_is_named(refusal):
     Path("data.csv").write_text("age,income,label\n30,20000,0\n50,90000,1\n")
     assert "column 'income' reaches 9e+04" in refusal("train --data data.csv --sigma 1 --out model")
+
+
+@pytest.mark.parametrize(
+    ("options", "ending"),
+    [
+        # With all n votes, the radius is Phi^-1(0.001^(1 / n)) sigmas.
+        ("0,1 --validation-samples 11", ", average radius 0.011 (11 samples certify at most 0.084"),
+        ("0,1", " and 1.2% on average from 0 to 1, average radius 0.011 (2,000 samples certify"),
+        ("1", " and 1.2% at 1, average radius 0.011 (2,000 samples certify at most 2.70)"),
+    ],
+)
+def test_held_out_figures_say_what_their_samples_can_show(
+    options, ending, tmp_path, monkeypatch, capsys
+):
+    def one_epoch(_, network, *__, on_epoch, **___):
+        figures = {"validation_accuracy": 0.5, "validation_radius": 0.011}
+        on_epoch(network, {"epoch": 1, "validation_target": 0.012} | figures)
+        return network
+
+    monkeypatch.setattr(train, "fit", one_epoch)
+    command = f"train --data digits --sigma 1 --hold-out 9 --out {tmp_path}/net --target-radius"
+    main(f"{command} {options}".split())
+    assert f"Epoch 1: certified accuracy 50.0% at radius 0{ending}" in capsys.readouterr().out

@@ -212,6 +212,8 @@ def test_crop_and_flip_gives_each_image_one_of_the_allowed_changes():
         ({"validation": iter([(X, Y)])}, "must be a tuple"),
         ({"validation": (X, Y, Y)}, "`validation`: The context"),
         ({"validation": (X, Y), "target_radius": 1}, "Raise `validation_samples`"),
+        # Nine votes of nine have a chance of 1 / 512 at p = 1/2, which is above alpha.
+        ({"validation": (X, Y), "validation_samples": 9}, "certify no radius"),
         ({"steps_per_epoch": 1}, "only for an iterable"),
     ],
 )
