@@ -22,10 +22,6 @@ class Peak(NamedTuple):
     epoch: int
     figure: float
 
-    def is_stale(self, epochs_done: int, patience: int | None) -> bool:
-        """Whether so many epochs have passed since this one that the training is to stop."""
-        return patience is not None and epochs_done - self.epoch >= patience
-
 
 def criterion_for(
     keep_best: bool | Criterion, patience: int | None, *, has_validation: bool, has_target: bool
@@ -57,16 +53,27 @@ class BestEpoch:
 
     Attributes:
         criterion: The figure's name. More of it is better.
-        patience: As in `fit`.
         peak: The best epoch so far.
         arrays: Those of its model that training changes. They are the first model's until then.
+
+    Args:
+        patience: As in `fit`.
+        cheap_epochs: Those that have cheap steps. They use up no patience, since the figure may
+            well rest until the real loss begins.
     """
 
     def __init__(
-        self, criterion: str, patience: int | None, first: nnx.Module, wrt: nnx.filterlib.Filter
+        self,
+        criterion: str,
+        first: nnx.Module,
+        wrt: nnx.filterlib.Filter,
+        *,
+        patience: int | None,
+        cheap_epochs: int,
     ) -> None:
         self.criterion = criterion
-        self.patience = patience
+        self._patience = patience
+        self._cheap_epochs = cheap_epochs
         self._wrt = wrt
         self.peak = Peak(epoch=0, figure=-math.inf)
         self.arrays, self._structure = jax.tree.flatten(self._changing(first))
@@ -76,6 +83,11 @@ class BestEpoch:
         if figures[self.criterion] > self.peak.figure:
             self.peak = Peak(epoch, figures[self.criterion])
             self.arrays = jax.tree.leaves(self._changing(model))
+
+    def is_out_of_patience(self, peak: Peak, epochs_done: int) -> bool:
+        """Whether so many epochs have passed since the peak that the training is to stop."""
+        waited = epochs_done - max(peak.epoch, self._cheap_epochs)
+        return self._patience is not None and waited >= self._patience
 
     def put_into(self, model: nnx.Module) -> None:
         """Makes the model of a later epoch into that of the best."""

@@ -119,7 +119,8 @@ def fit(
             has the largest `validation_target` if there is a target, and else the largest
             `validation_radius`. Or name the figure, such as `"validation_accuracy"`.
         patience: Stops once so many epochs in a row have done no better than the best, and
-            returns the best. A resuming call may change this number.
+            returns the best. Epochs with cheap steps do not count. A resuming call may change this
+            number.
         steps_per_epoch: For an iterable, the batches in an epoch. By default, its length.
         num_inputs: For an iterable whose batches hold an `"index"`, the size of the data set. A
             target needs it to remember the inputs.
@@ -203,7 +204,12 @@ def fit(
         held_out.check(model, layout, feed.known.context, logits_shape)
 
     trainer = Trainer(model, traced, recipe, seed, layout, feed.num_inputs, wrt)
-    best = None if criterion is None else BestEpoch(criterion, patience, trainer.model(), wrt)
+    best = None
+    if criterion is not None:
+        cheap_epochs = math.ceil(recipe._cheap_steps / feed.steps)
+        best = BestEpoch(
+            criterion, trainer.model(), wrt, patience=patience, cheap_epochs=cheap_epochs
+        )
     loop = _Loop(trainer, feed, logits_shape, held_out, best, on_step, on_epoch)
     if state_path is None:
         return loop.run(range(epochs), progress)
@@ -253,7 +259,7 @@ class _Loop(Generic[Module]):
         epochs_done = remaining.start
         with Progress(progress, self.trainer.recipe, epochs_done * steps) as bar:
             for epoch in remaining:
-                if best is not None and best.peak.is_stale(epochs_done, best.patience):
+                if best is not None and best.is_out_of_patience(best.peak, epochs_done):
                     break
                 summary = self._take_steps(batches, epoch, bar.tick)
                 epochs_done += 1

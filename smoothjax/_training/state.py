@@ -187,7 +187,7 @@ class StateFile(contextlib.ExitStack):
             return True
         if self._best is None or stored.peak is None:
             return False
-        return stored.peak.is_stale(stored.epochs_done, self._best.patience)
+        return self._best.is_out_of_patience(stored.peak, stored.epochs_done)
 
     def _read(self) -> _Stored:
         if not self._path.exists():

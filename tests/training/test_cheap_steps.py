@@ -94,3 +94,11 @@ def test_mixup_blends_each_label_as_it_blends_the_input():
     logits = np.random.default_rng(0).standard_normal((4, 1, 4), np.float32)
     expected = -((0.9 * blended.inputs + 0.025) * jax.nn.log_softmax(logits[:, 0])).sum(1)
     np.testing.assert_allclose(loss(logits, step.labels), expected, rtol=1e-5)
+
+
+def test_patience_waits_for_their_end():
+    seen = []
+    # At this rate no epoch does better than the first.
+    still = {"learning_rate": 1e-12, "validation": (X, Y), "validation_samples": 20}
+    fit(patience=2, loss=sj.gaussian_loss, on_step=seen.append, **still)
+    assert len(seen) == 4 + 2
