@@ -25,6 +25,7 @@ from smoothjax._networks.prepared import Classifier
 from smoothjax._networks.resnet import ResNet
 from smoothjax._networks.vit import ViT
 from smoothjax._noise.base import Noise
+from smoothjax._training.feed import in_equal_parts
 from smoothjax._training.losses import gaussian_loss
 from smoothjax._validation import check_count, check_positive
 
@@ -79,14 +80,16 @@ def fine_tuning_recipe(
             f"{network.normalize.mean.size}], not {inputs.shape}."
         )
     epochs = math.ceil(effort * np.clip(round(_SHOWN / len(inputs)), _FEWEST_EPOCHS, _MOST_EPOCHS))
-    options = {"epochs": epochs, "batch_size": _batch_size(len(inputs), given)} | given
+    batch_size = in_equal_parts(16 if len(inputs) < _MANY_IMAGES else 64, given.get("mesh"))
+    options = {"epochs": epochs, "batch_size": batch_size} | given
     epochs = check_count("epochs", options["epochs"])
     notes = []
 
     if options.get("optimizer") is None:
         rates = _rates(network, options.pop("learning_rate", None))
         steps_per_epoch = max(len(inputs) // check_count("batch_size", options["batch_size"]), 1)
-        options["optimizer"] = _adam(rates, epochs * steps_per_epoch)
+        weight_decay = options.pop("weight_decay", None)
+        options["optimizer"] = _adam(rates, epochs * steps_per_epoch, weight_decay)
         notes.append(f"rates of {rates.head:.2g} for the head and {rates.body:.2g} for the rest")
     if not given.keys() & {"loss", "attack"}:
         if options.get("target_radius") is None:
@@ -103,14 +106,6 @@ def fine_tuning_recipe(
     details = f", with {', and '.join(notes)}" if notes else ""
     description = f"Fine-tuning the {type(network).__name__} for {counted(epochs, 'epoch')}"
     return ChosenRecipe(options, f"{description}{details}.", moves)
-
-
-def _batch_size(num_inputs: int, given: dict[str, Any]) -> int:
-    size = 16 if num_inputs < _MANY_IMAGES else 64
-    mesh = given.get("mesh")
-    if mesh is None:
-        return size
-    return size + -size % mesh.size  # The devices must get equal parts.
 
 
 def _rates(network: ResNet | ViT, body_rate: float | None) -> _Rates:
@@ -134,7 +129,7 @@ def _size_of_weights(network: nnx.Module) -> float:
     return float(np.median([kernel.astype(np.float32).std() for kernel in kernels]))
 
 
-def _adam(rates: _Rates, steps: int) -> optax.GradientTransformation:
+def _adam(rates: _Rates, steps: int, weight_decay: float | None) -> optax.GradientTransformation:
     """Both rates rise over a tenth of the steps, and then fall to 0."""
 
     def at_its_rate(path: tuple, update: jax.Array) -> jax.Array:
@@ -143,8 +138,12 @@ def _adam(rates: _Rates, steps: int) -> optax.GradientTransformation:
 
     rising_steps = steps // 10
     share = optax.warmup_cosine_decay_schedule(1 / (rising_steps + 1), 1, rising_steps, steps)
+    adam = optax.adam(share)
+    if weight_decay is not None:
+        check_positive("weight_decay", weight_decay, or_zero=True)
+        adam = optax.adamw(share, weight_decay=weight_decay)
     return optax.chain(
         optax.clip_by_global_norm(1),
-        optax.adam(share),
+        adam,
         optax.stateless(lambda updates, _: jax.tree.map_with_path(at_its_rate, updates)),
     )

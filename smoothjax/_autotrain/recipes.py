@@ -18,6 +18,7 @@ from smoothjax._data.labelled import Readable
 from smoothjax._display import counted
 from smoothjax._networks.deepnet import DeepNet
 from smoothjax._noise.base import Noise
+from smoothjax._training.feed import in_equal_parts, suited_batch_size
 from smoothjax._training.state import began_before_0_4
 from smoothjax._training.target import Target
 from smoothjax._validation import check_count
@@ -30,14 +31,15 @@ class _Tuned(NamedTuple):
     """What differs between the tuned recipes.
 
     Attributes:
-        always: Options of `fit`.
-        with_muon: More of them, unless the user gives an optimiser.
-        with_target: Likewise, unless the user gives a loss or an attack.
+        largest_batch: That of a large data set.
+        with_muon: Options of `fit`, unless the user gives an optimiser.
+        with_target: More of them, unless the user gives a loss or an attack.
         rate: That of the `Target`.
         floor: Likewise.
     """
 
-    always: dict[str, Any]
+    epochs: int
+    largest_batch: int
     with_muon: dict[str, Any]
     with_target: dict[str, Any]
     rate: float
@@ -91,7 +93,11 @@ def recipe_for(
         options = {"epochs": default_epochs(effort)} | given
         return ChosenRecipe(options, _sentence(name, options["epochs"], []), None)
 
-    chosen = dict(tuned.always)
+    batch_size = suited_batch_size(len(inputs), most=tuned.largest_batch)
+    chosen: dict[str, Any] = {
+        "epochs": tuned.epochs,
+        "batch_size": in_equal_parts(batch_size, given.get("mesh")),
+    }
     notes = []
     if "optimizer" not in given:
         chosen |= {"optimizer": "muon", **tuned.with_muon}
@@ -123,7 +129,8 @@ def default_epochs(effort: float) -> int:
 def _for_quick_network(quick: _Quick, num_inputs: int, effort: float) -> _Tuned:
     epochs = math.ceil(effort * np.clip(round(quick.shown / num_inputs), 10, 100))
     return _Tuned(
-        always={"epochs": epochs, "batch_size": int(np.clip(num_inputs // 32, 16, 500))},
+        epochs=epochs,
+        largest_batch=500,
         with_muon={},
         with_target={"num_samples": 2},
         rate=0.12,
@@ -144,7 +151,8 @@ def _for_deepnet(
     # A network that has been trained knows the classes already.
     cheap = cheap_options(epochs) if is_new and "cheap_share" not in given else {}
     return _Tuned(
-        always={"epochs": epochs, "batch_size": int(np.clip(len(inputs) // 32, 16, 256))},
+        epochs=epochs,
+        largest_batch=256,
         with_muon={"learning_rate": 0.01 if is_new else 0.008, "weight_decay": 0.1},
         with_target={"num_samples": 1, "loss": deep_loss(level), **cheap},
         rate=0.2,

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from smoothjax._data.items import Items
@@ -39,6 +40,16 @@ def training_examples(
     return dataclasses.replace(data, inputs=to_numpy(data.inputs))
 
 
+def suited_batch_size(num_inputs: int, *, most: int) -> int:
+    """A small data set gets small batches, so that it has steps too."""
+    return min(max(num_inputs // 32, 16), most)
+
+
+def in_equal_parts(batch_size: int, mesh: Mesh | None) -> int:
+    """Rounds a batch up to one that the devices can share."""
+    return batch_size if mesh is None else batch_size + -batch_size % mesh.size
+
+
 class ShuffledFeed:
     """Examples in a new order in each epoch, which depends only on the epoch and the seed.
 
@@ -50,12 +61,14 @@ class ShuffledFeed:
         settings: What a resuming call must match, besides the fingerprints of `known`.
     """
 
-    def __init__(self, data: Examples, seed: np.ndarray, size: int | None, devices: int) -> None:
+    def __init__(
+        self, data: Examples, seed: np.ndarray, size: int | None, mesh: Mesh | None
+    ) -> None:
+        devices = 1 if mesh is None else mesh.size
         if len(data) < devices:
             raise ValueError(f"`inputs` must have at least {devices} rows, not {len(data)}.")
         if size is None:
-            suited = min(max(len(data) // 32, 16), 128)  # A small data set needs steps too.
-            size = devices * math.ceil(suited / devices)
+            size = in_equal_parts(suited_batch_size(len(data), most=128), mesh)
         if check_count("batch_size", size) % devices:
             raise ValueError(f"`batch_size` must be a multiple of the mesh's {devices} devices.")
         self.known = data

@@ -174,7 +174,7 @@ def fit(
         raise ValueError("`steps_per_epoch` and `num_inputs` are only for an iterable of batches.")
     else:
         data = training_examples(inputs, labels, context, sample_weights, integers=integers)
-        feed = ShuffledFeed(data, seed, batch_size, mesh.size if mesh else 1)
+        feed = ShuffledFeed(data, seed, batch_size, mesh)
     recipe = _with_steps(recipe, epochs, feed.steps)
 
     # The settings hold digests of all the data, so they are worked out only if they are needed.

@@ -76,7 +76,7 @@ def first_moves(fit):
     parameters = nnx.state(fit.call_args.args[1], nnx.Param)
     optimizer = fit.call_args.kwargs["optimizer"]
     ones = jax.tree.map(np.ones_like, parameters)
-    updates, _ = optimizer.update(ones, optimizer.init(parameters))
+    updates, _ = optimizer.update(ones, optimizer.init(parameters), parameters)
     network = updates["network"]
     return -network["head"]["bias"][0], -network["norm"]["bias"][0]
 
@@ -94,6 +94,16 @@ def test_the_rate_of_the_body_follows_the_size_of_its_weights(photos, fit):
     nnx.update(start, jax.tree.map(lambda weight: weight / 10, nnx.state(start, nnx.Param)))
     sj.train(KEY, *data, NOISE, model=start, epochs=1, augment=None)
     np.testing.assert_allclose(first_moves(fit), [head, body / 10], rtol=0.01)
+
+
+def test_a_weight_decay_shrinks_each_weight_at_its_rate(photos, fit):
+    start = sj.from_transformers("backbone", num_classes=3)
+    start.network.head.bias[...] += 1
+    data = sj.datasets.image_folder("photos", like=start)
+    sj.train(KEY, *data, NOISE, model=start, epochs=1, augment=None, weight_decay=0.5)
+    assert "weight_decay" not in fit.call_args.kwargs  # `fit` refuses it beside an optimiser.
+    head, _ = first_moves(fit)
+    assert head == pytest.approx(0.001 * (1 + 0.5), rel=0.01)
 
 
 def test_what_is_asked_for_takes_the_place_of_the_recipe(photos, fit):

@@ -4,6 +4,7 @@ import dataclasses
 import json
 from unittest import mock
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -198,3 +199,10 @@ def test_images_are_refused_if_they_are_too_large_after_pooling(fit):
     images[1, 4, 5, 2] = 3000  # Pooling squares of 2 by 2 can double it, to over 4,096.
     with pytest.raises(ValueError, match=r"entry at \(4, 5, 2\) reaches 3e\+03"):
         sj.train(KEY, images, [0, 1], NOISE)
+
+
+def test_the_chosen_batch_can_be_split_between_the_devices(fit):
+    mesh = jax.sharding.Mesh(jax.devices()[:2], "devices")
+    images = np.tile(black_and_white(SIDE, SIDE, 1), (272, 1, 1, 1))
+    sj.train(KEY, images, np.arange(544) % 2, NOISE, mesh=mesh, augment=None)
+    assert fit.call_args.kwargs["batch_size"] == 18  # One device would get 544 / 32 = 17.

@@ -93,6 +93,6 @@ def test_a_bar_in_a_file_is_drawn_only_once_a_minute(monkeypatch, capsys):
     def take_ten_seconds(metrics):
         clock.seconds += 10
 
-    sj.fit(KEY, linear(), X, Y, NOISE, epochs=30, batch_size=len(X), on_step=take_ten_seconds)
+    fit(epochs=30, batch_size=len(X), on_step=take_ten_seconds, progress=True)
     # At the start, after each of the first four minutes, and at the end of the fifth.
     assert capsys.readouterr().err.count("/30 [") == 6
