@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from smoothjax._autotrain.architectures import sample_rows
-from smoothjax._autotrain.probe import Move, Probe
+from smoothjax._autotrain.probe import Probe
 from smoothjax._data.labelled import Readable, rows_at
 from smoothjax._noise.base import Noise
-from smoothjax._training.augment import crop_and_flip
+from smoothjax._training.augment import Augment, crop_and_flip
 
 _MOST_LOPSIDED = 0.03  # CIFAR-10 has 0.00, Fashion-MNIST 0.12, and handwritten digits 0.35.
 _SHARE_OF_CENTRED = 0.28  # Of centred images, only so many are shifted.
@@ -28,7 +28,7 @@ class Moves(NamedTuple):
     flip: bool
     share: float = 1.0
 
-    def as_augment(self) -> Move | None:
+    def as_augment(self) -> Augment | None:
         if not self.padding and not self.flip:
             return None
         return functools.partial(crop_and_flip, **self._asdict())

@@ -10,7 +10,6 @@ Nothing here depends on the caller's key, so a resumed training gets the same an
 
 import functools
 import math
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +17,7 @@ import numpy as np
 
 from smoothjax._data.labelled import Readable, rows_at, scaled
 from smoothjax._pooling import pool, pooling_that_leaves
-
-Move = Callable[[jax.Array, jax.Array], jax.Array]  # From a key and images, as `fit`'s `augment`.
+from smoothjax._training.augment import Augment
 
 _MOST_IMAGES = 10_000
 _MOST_OF_A_CLASS = 500
@@ -56,7 +54,7 @@ class Probe:
             labels[self._rows], return_inverse=True, return_counts=True
         )
 
-    def finds_harmless(self, move: Move) -> bool:
+    def finds_harmless(self, move: Augment) -> bool:
         """Whether the classes are measured to stay about as distinct under the move as without."""
         if not 2 <= len(self._counts) <= _MOST_IMAGES // _FEWEST_OF_A_CLASS:
             return False
@@ -83,7 +81,7 @@ class Probe:
     def _unmoved(self) -> np.ndarray:
         return self._confusion(lambda _, images: images)
 
-    def _confusion(self, move: Move) -> np.ndarray:
+    def _confusion(self, move: Augment) -> np.ndarray:
         with jax.set_mesh(None):
             groups = _features_of(self._images, self._rows, move, self._deviation)
         logits = _left_out_logits(np.hstack(list(map(_standardised, groups))), self._labels)
@@ -101,7 +99,7 @@ def _sample_of_each_class(labels: np.ndarray) -> np.ndarray:
 
 
 def _features_of(
-    images: Readable, rows: np.ndarray, move: Move, deviation: float
+    images: Readable, rows: np.ndarray, move: Augment, deviation: float
 ) -> list[np.ndarray]:
     """Each group of `_features` for these rows, which are read a few at a time."""
     size = int(np.clip(_ENTRIES_AT_ONCE // math.prod(images.shape[1:]), 1, 256))

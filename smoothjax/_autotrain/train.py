@@ -29,7 +29,8 @@ from smoothjax._files.atomic import PathLike
 from smoothjax._noise.base import Noise, check_noise
 from smoothjax._sampling.keys import as_key, fold_in, one_seed
 from smoothjax._training.best import Criterion
-from smoothjax._training.fit import OnStep, fit
+from smoothjax._training.fit import fit
+from smoothjax._training.loop import OnStep
 from smoothjax._training.recipe import RecipeFields
 from smoothjax._training.trainer import try_model
 from smoothjax._validation import Context, check_positive, is_soft

@@ -1,10 +1,15 @@
 """Random shifts and mirror images, which give a network more pictures to learn from."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
-from smoothjax._validation import check_count
+from smoothjax._validation import Context, check_count
+
+Augment = Callable[[jax.Array, jax.Array], jax.Array]  # From a key and a batch.
 
 
 def crop_and_flip(
@@ -58,3 +63,15 @@ def _moved(key: jax.Array, image: jax.Array, padding: int, flip: bool) -> jax.Ar
     places = rows[:, None] * width + columns[None]
     pixels = image.reshape(height * width, channels)
     return pixels.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def check_augment(augment: Augment, inputs: jax.Array, context: Context) -> None:
+    """Refuses to move images away from a context that has an entry for each of their pixels."""
+    pixels = inputs.shape[1:3]
+    has_pixels = any(np.shape(leaf)[1:3] == pixels for leaf in jax.tree.leaves(context))
+    unwrapped = getattr(augment, "func", augment)  # It may be a `functools.partial`.
+    if has_pixels and unwrapped is crop_and_flip:
+        raise ValueError(
+            "`crop_and_flip` would move the images but not their `context`, which has an entry for "
+            "each pixel. Augment both in an iterable of batches."
+        )

@@ -131,6 +131,9 @@ class LoaderFeed:
         return index.astype(np.int32)
 
 
+Feed = ShuffledFeed | LoaderFeed
+
+
 def describe_examples(data: Examples) -> dict[str, str | None]:
     """Digests, read in pieces. State files store them, so what they cover must never change."""
     inputs = data.inputs

@@ -162,7 +162,10 @@ class Noised(NamedTuple):
 def noisy_copies(
     key: jax.Array, inputs: ArrayLike, noise: Noise, num_samples: int, model: Model = jnp.asarray
 ) -> jax.Array:
-    """The whole copies, `[batch, samples, ...]`, on which `noisy_logits` runs this model."""
+    """The whole copies, `[batch, samples, ...]`, on which `noisy_logits` runs this model.
+
+    Only the model's pooling matters, and the default has none.
+    """
     check_noise(noise)
     batch = check_inputs(inputs, integers=noise.accepts_integer_inputs)
     noised = Noised.of(key, model, batch, noise, num_samples, None)

@@ -66,4 +66,6 @@ class Progress:
     def _cost_of(self, steps: int) -> float:
         """Of the first so many steps, where a step that is not cheap counts as 1."""
         cheap = min(steps, self._cheap_steps)
-        return steps - cheap + cheap * self._cheap_cost if cheap else steps
+        if not cheap:
+            return steps  # An integer, which the bar shows as a count.
+        return steps - cheap + cheap * self._cheap_cost

@@ -94,6 +94,24 @@ def as_attack(function: Function) -> Callable[[TrainStep], jax.Array]:
     return functools.partial(_unpacked, "attack", function)
 
 
+def attacked(step: TrainStep, attack: Function) -> TrainStep:
+    """The step with its inputs, or its copies, moved as far as the warm-up allows."""
+    moved = as_attack(attack)(step)
+
+    def part_way(start: jax.Array) -> jax.Array:
+        return start + step.strength * (moved - start)
+
+    if jnp.shape(moved) == step.inputs.shape:
+        return dataclasses.replace(step, inputs=part_way(step.inputs))
+    copies = step.copies()
+    if jnp.shape(moved) == copies.shape:
+        return dataclasses.replace(step, _moved_copies=part_way(copies))
+    raise ValueError(
+        f"`attack` must return the moved inputs, of shape {step.inputs.shape}, or the moved "
+        f"copies, of shape {copies.shape}, not {jnp.shape(moved)}."
+    )
+
+
 def as_loss(function: Function) -> Callable[[TrainStep], Assessment]:
     """From either form of an attack, or from a function of `(logits, labels)` and perhaps noise."""
     required = _count_required("loss", function)
@@ -131,27 +149,6 @@ def _assess_step(function: Function, step: TrainStep, *, takes_five: bool) -> As
         result = function(step)
     losses, figures = _with_metrics(result)
     return Assessment(losses, {"accuracy": accuracy} | figures)
-
-
-def distillation(teacher: Model, step: TrainStep, logits: jax.Array | None) -> jax.Array:
-    """For each input, the KL divergence from the teacher's softmax to the model's, copy by copy."""
-    if logits is None:
-        logits = step.logits()
-    # A callback has no gradient, so none may be asked of it.
-    copies = jax.lax.stop_gradient(step.copies())
-    taught = logits_of(teacher, copies, step.context, frozen=True)
-    if taught.shape != logits.shape:
-        raise ValueError(
-            f"`teacher` gives each input logits of shape {taught.shape[2:]}, but the model "
-            f"{logits.shape[2:]}."
-        )
-    log_teacher = jax.nn.log_softmax(as_float(taught))
-    log_student = jax.nn.log_softmax(as_float(logits))
-    # A class that the teacher rules out adds nothing, where 0 times infinity would be NaN.
-    terms = jnp.exp(log_teacher) * jnp.where(
-        jnp.isneginf(log_teacher), 0, log_teacher - log_student
-    )
-    return terms.sum(-1).mean(range(1, terms.ndim - 1))
 
 
 def _with_metrics(result: Any) -> tuple[jax.Array, Metrics]:

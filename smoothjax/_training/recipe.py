@@ -6,7 +6,6 @@ and updates the weights and their running average. `fit` is a loop around it.
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any, Literal, TypeAlias, TypedDict
 
 import jax
@@ -16,7 +15,6 @@ import optax
 from flax import nnx
 from jax.typing import ArrayLike
 
-from smoothjax._backend.differentiable import run_function
 from smoothjax._data.labelled import Minibatch, scaled
 from smoothjax._data.matching import in_model_order
 from smoothjax._noise.base import Noise, check_noise
@@ -24,26 +22,23 @@ from smoothjax._program.modules import Model
 from smoothjax._pytree import Pytree, static_field
 from smoothjax._sampling.keys import as_key, fold_in, one_seed
 from smoothjax._training.attack import boundary_shift
-from smoothjax._training.augment import crop_and_flip
+from smoothjax._training.augment import Augment, check_augment
 from smoothjax._training.cheap import cheap_step
+from smoothjax._training.descent import Descent
 from smoothjax._training.losses import soft_radius_loss
 from smoothjax._training.optimizers import adamw, muon, schedule
 from smoothjax._training.parts import (
-    Arrays,
     TrainState,
     averaged,
     put_together,
-    rest_of,
     take_apart,
 )
 from smoothjax._training.protocols import (
     Function,
     Metrics,
     TrainStep,
-    as_attack,
-    as_loss,
+    attacked,
     by_pixel,
-    distillation,
 )
 from smoothjax._training.target import Target
 from smoothjax._validation import (
@@ -56,7 +51,6 @@ from smoothjax._validation import (
     is_traced,
 )
 
-Augment = Callable[[jax.Array, jax.Array], jax.Array]
 Optimizer: TypeAlias = optax.GradientTransformation | Literal["muon"]
 
 _DEFAULT_ATTACK = functools.partial(boundary_shift, num_samples=1)
@@ -159,9 +153,17 @@ class Recipe(Pytree):
 
     def __post_init__(self) -> None:
         check_noise(self.noise)
+        check_count("num_samples", self.num_samples)
+        check_positive("teacher_weight", self.teacher_weight, or_zero=True)
+        self._check_schedules()
+        self._check_optimizer()
+        self._check_moves()
+        if self.target_radius is not None and not isinstance(self.target_radius, Target):
+            object.__setattr__(self, "target_radius", Target(self.target_radius))
+
+    def _check_schedules(self) -> None:
         if self.steps is not None:
             check_count("steps", self.steps)
-        check_count("num_samples", self.num_samples)
         if not 0 <= self.warmup <= 1:
             raise ValueError(f"`warmup` is a share of the steps, from 0 to 1, not {self.warmup}.")
         if not 0 <= self.cheap_share < 1:
@@ -172,31 +174,33 @@ class Recipe(Pytree):
             raise ValueError(
                 f"`mixup` is a share from 0 to 0.5, and needs a `cheap_share`. It is {self.mixup}."
             )
-        if isinstance(self.attack, str) and self.attack != "auto":
-            raise ValueError(f'`attack` must be a function, "auto" or None, not {self.attack!r}.')
+
+    def _check_optimizer(self) -> None:
         if self.average is not None and not 0 < self.average < 1:
             raise ValueError(f"`average` is a decay such as 0.999, or None, not {self.average}.")
         if isinstance(self.optimizer, str) and self.optimizer != "muon":
             raise ValueError(
                 f'`optimizer` must be of Optax, "muon" or None, not {self.optimizer!r}.'
             )
-        check_positive("teacher_weight", self.teacher_weight, or_zero=True)
         for name in ("learning_rate", "weight_decay"):
             if getattr(self, name) is None:
                 continue
             check_positive(name, getattr(self, name), or_zero=name == "weight_decay")
             if self.optimizer not in (None, "muon"):
                 raise ValueError(f"Pass `{name}` or an `optimizer` that has one, not both.")
-        if self.target_radius is not None:
-            if not self.noise.norm:
-                raise ValueError(
-                    f"`target_radius` moves inputs by small steps, which says nothing about "
-                    f"{self.noise}. Leave it out."
-                )
-            if self.attack != "auto":
-                raise ValueError("`target_radius` moves the inputs itself. Leave out `attack`.")
-            if not isinstance(self.target_radius, Target):
-                object.__setattr__(self, "target_radius", Target(self.target_radius))
+
+    def _check_moves(self) -> None:
+        if isinstance(self.attack, str) and self.attack != "auto":
+            raise ValueError(f'`attack` must be a function, "auto" or None, not {self.attack!r}.')
+        if self.target_radius is None:
+            return
+        if not self.noise.norm:
+            raise ValueError(
+                f"`target_radius` moves inputs by small steps, which says nothing about "
+                f"{self.noise}. Leave it out."
+            )
+        if self.attack != "auto":
+            raise ValueError("`target_radius` moves the inputs itself. Leave out `attack`.")
 
     def _flatten(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
         """An NNX teacher is a child, so that a compiled step sees the weights that it has now."""
@@ -307,38 +311,17 @@ class Recipe(Pytree):
         self, key: jax.Array, batch: Minibatch, state: TrainState, *, is_cheap: bool
     ) -> tuple[TrainState, Metrics]:
         """`step`, for a caller that knows which kind is due."""
-        step_seed = fold_in(one_seed(key), state.step)
-        noise_key, augment_key = as_key(fold_in(step_seed, np.arange(2, dtype=np.uint32)))
-        labels = jnp.asarray(batch.labels)
-        if by_pixel(labels) and (self._target is not None or self.augment is not None):
-            raise ValueError(
-                "With a label for each pixel, there is no `target_radius`, and no `augment`, which "
-                "would move the images but not their labels. Augment both in an iterable of "
-                "batches."
-            )
-        model = put_together(state)
-        inputs = self._prepared(augment_key, in_model_order(model, batch.inputs), batch.context)
-        # The warm-up and the target's schedule begin once the cheap steps have ended.
-        steps_done = state.step.astype(jnp.float32) + (1 - self._cheap_steps)
-        steps = self._steps - self._cheap_steps
-        step = TrainStep(
-            key=noise_key,
-            model=model,
-            inputs=inputs,
-            labels=labels,
-            noise=self.noise,
-            context=batch.context,
-            num_samples=1 if is_cheap else self.num_samples,
-            strength=jnp.minimum(steps_done / max(self.warmup * steps, 1), 1),
-            progress=steps_done / steps,
-            index=None if batch.positions is None else jnp.asarray(batch.positions),
-        )
+        step = self._begin_step(key, batch, state, is_cheap=is_cheap)
         factors = None if batch.sample_weights is None else as_float(batch.sample_weights)
+        descent = Descent(self._optimizer, self.average, self.teacher, self.teacher_weight)
         if is_cheap:
             step, loss = cheap_step(step, self.mixup, factors)
-            return self._descend(state, step, factors, loss)
+            return descent.update(state, step, factors, loss)
         if self._target is None:
-            return self._descend(state, self._attacked(step), factors, self.loss or _DEFAULT_LOSS)
+            attack = self._attack_for(step.labels)
+            if attack is not None:
+                step = attacked(step, attack)
+            return descent.update(state, step, factors, self.loss or _DEFAULT_LOSS)
 
         moved, target_weights, memory = self._target.step(
             step.key,
@@ -354,14 +337,46 @@ class Recipe(Pytree):
         )
         factors = target_weights if factors is None else target_weights * factors
         step = dataclasses.replace(step, inputs=moved)
-        return self._descend(state.replace(memory=memory), step, factors, self.loss or _TARGET_LOSS)
+        state = state.replace(memory=memory)
+        return descent.update(state, step, factors, self.loss or _TARGET_LOSS)
+
+    def _begin_step(
+        self, key: jax.Array, batch: Minibatch, state: TrainState, *, is_cheap: bool
+    ) -> TrainStep:
+        """The batch after any augmentation, with the step's key and its place in the schedules."""
+        step_seed = fold_in(one_seed(key), state.step)
+        noise_key, augment_key = as_key(fold_in(step_seed, np.arange(2, dtype=np.uint32)))
+        labels = jnp.asarray(batch.labels)
+        if by_pixel(labels) and (self._target is not None or self.augment is not None):
+            raise ValueError(
+                "With a label for each pixel, there is no `target_radius`, and no `augment`, which "
+                "would move the images but not their labels. Augment both in an iterable of "
+                "batches."
+            )
+        model = put_together(state)
+        inputs = self._prepared(augment_key, in_model_order(model, batch.inputs), batch.context)
+        # The warm-up and the target's schedule begin once the cheap steps have ended.
+        steps_done = state.step.astype(jnp.float32) + (1 - self._cheap_steps)
+        steps = self._steps - self._cheap_steps
+        return TrainStep(
+            key=noise_key,
+            model=model,
+            inputs=inputs,
+            labels=labels,
+            noise=self.noise,
+            context=batch.context,
+            num_samples=1 if is_cheap else self.num_samples,
+            strength=jnp.minimum(steps_done / max(self.warmup * steps, 1), 1),
+            progress=steps_done / steps,
+            index=None if batch.positions is None else jnp.asarray(batch.positions),
+        )
 
     def _prepared(self, key: jax.Array, inputs: ArrayLike, context: Context) -> jax.Array:
         """The batch as the model takes it, after any augmentation."""
         integers = self.noise.accepts_integer_inputs
         batch = scaled(jnp.asarray(inputs), integers)
         if self.augment is not None:
-            _check_augment(self.augment, batch, context)
+            check_augment(self.augment, batch, context)
             batch = self.augment(key, batch)
         return check_inputs(batch, integers=integers)
 
@@ -403,83 +418,3 @@ class Recipe(Pytree):
         if self.loss is None and has_small_steps and not by_pixel(labels):
             return _DEFAULT_ATTACK
         return None
-
-    def _attacked(self, step: TrainStep) -> TrainStep:
-        """The step with its inputs, or its copies, moved as far as the warm-up allows."""
-        attack = self._attack_for(step.labels)
-        if attack is None:
-            return step
-        moved = as_attack(attack)(step)
-
-        def part_way(start: jax.Array) -> jax.Array:
-            return start + step.strength * (moved - start)
-
-        if jnp.shape(moved) == step.inputs.shape:
-            return dataclasses.replace(step, inputs=part_way(step.inputs))
-        copies = step.copies()
-        if jnp.shape(moved) == copies.shape:
-            return dataclasses.replace(step, _moved_copies=part_way(copies))
-        raise ValueError(
-            f"`attack` must return the moved inputs, of shape {step.inputs.shape}, or the moved "
-            f"copies, of shape {copies.shape}, not {jnp.shape(moved)}."
-        )
-
-    def _descend(
-        self, state: TrainState, step: TrainStep, factors: jax.Array | None, loss: Function
-    ) -> tuple[TrainState, Metrics]:
-        """Updates the weights by the gradient of the loss, each input's times its factor."""
-
-        def objective(weights: Arrays) -> tuple[jax.Array, tuple[Arrays, Metrics]]:
-            # Flax lets BatchNorm update only a module that was made under this `jax.grad`.
-            model = put_together(state.replace(weights=weights))
-            mean, metrics = self._mean_loss(dataclasses.replace(step, model=model), factors, loss)
-            return mean, (rest_of(model, state), metrics)
-
-        gradients, (rest, metrics) = jax.grad(objective, has_aux=True)(state.weights)
-        update = self._optimizer.update
-        if any(leaf.dtype == jnp.bfloat16 for leaf in jax.tree.leaves(gradients)):
-            update = functools.partial(run_function, update)  # It may take norms, as clipping does.
-        updates, moments = update(gradients, state.moments, state.weights)
-        weights = optax.apply_updates(state.weights, updates)
-        state = state.replace(weights=weights, rest=rest, moments=moments)
-        return state.replace(average=self._next_average(state), step=state.step + 1), metrics
-
-    def _mean_loss(
-        self, step: TrainStep, factors: jax.Array | None, loss: Function
-    ) -> tuple[jax.Array, Metrics]:
-        """The loss of the batch, with the teacher's term, and the figures to report."""
-        losses, metrics, logits = as_loss(loss)(step)
-        if self.teacher is not None:
-            divergence = distillation(self.teacher, step, logits)
-            losses = losses + self.teacher_weight * divergence
-            metrics = metrics | {"distillation": divergence.mean()}
-        if factors is not None:
-            if losses.shape != factors.shape:
-                raise ValueError(
-                    f"To be weighed, `loss` must give a value for each input, not {losses.shape}."
-                )
-            losses = losses * factors
-        mean = losses.mean()
-        return mean, {"loss": mean.astype(jnp.float32), **metrics}
-
-    def _next_average(self, state: TrainState) -> list[jax.Array] | None:
-        """The running average, once it has taken in the state's weights and statistics."""
-        if self.average is None or state.average is None:
-            return state.average
-        # With this share, the average holds nothing of the weights from before the first step.
-        log_decay = float(np.log(self.average))
-        share = jnp.expm1(log_decay) / jnp.expm1(log_decay * (state.step.astype(jnp.float32) + 1))
-        pairs = zip(state.average, averaged(state.weights, state.rest), strict=True)
-        # A constant may be infinite, as in an attention mask, and its difference would be NaN.
-        return [jnp.where(new == old, old, old + share * (new - old)) for old, new in pairs]
-
-
-def _check_augment(augment: Augment, inputs: jax.Array, context: Context) -> None:
-    pixels = inputs.shape[1:3]
-    has_pixels = any(np.shape(leaf)[1:3] == pixels for leaf in jax.tree.leaves(context))
-    unwrapped = getattr(augment, "func", augment)  # It may be a `functools.partial`.
-    if has_pixels and unwrapped is crop_and_flip:
-        raise ValueError(
-            "`crop_and_flip` would move the images but not their `context`, which has an entry for "
-            "each pixel. Augment both in an iterable of batches."
-        )

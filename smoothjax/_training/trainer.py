@@ -30,7 +30,8 @@ from smoothjax._program.tracing import call_model, trace_model
 from smoothjax._sampling.keys import as_key
 from smoothjax._sampling.tally import AnyVotes
 from smoothjax._training.parts import finished
-from smoothjax._training.recipe import Metrics, Recipe
+from smoothjax._training.protocols import Metrics
+from smoothjax._training.recipe import Recipe
 from smoothjax._validation import check_inputs
 
 Module = TypeVar("Module", bound=nnx.Module)
@@ -127,18 +128,21 @@ class Trainer(Generic[Module]):
         self._traced = traced
         self._tuning = tuning
         self.recipe = recipe
-        self._compiled: dict[bool, jax.stages.Wrapped] = {}  # By whether the step is a cheap one.
+        self._full_step: jax.stages.Wrapped | None = None
+        self._cheap_step: jax.stages.Wrapped | None = None
 
     def step(self, number: int, batch: Minibatch) -> Metrics:
         """Takes a step, and returns its metrics without waiting for them."""
         arguments = self._arguments(number, self._layout.put_rows(batch))
-        is_cheap = number < self.recipe._cheap_steps
         with self._layout.context():
-            if False not in self._compiled:  # Now, so that it cannot fail after the cheap steps.
-                self._compiled[False] = self._compile(arguments, is_cheap=False)
-            if is_cheap not in self._compiled:
-                self._compiled[True] = self._compile(arguments, is_cheap=True)
-            self.state, metrics = self._compiled[is_cheap](*arguments)
+            if self._full_step is None:  # Now, so that it cannot fail after the cheap steps.
+                self._full_step = self._compile(arguments, is_cheap=False)
+            step = self._full_step
+            if number < self.recipe._cheap_steps:
+                if self._cheap_step is None:
+                    self._cheap_step = self._compile(arguments, is_cheap=True)
+                step = self._cheap_step
+            self.state, metrics = step(*arguments)
         return metrics
 
     def model(self) -> Module:
