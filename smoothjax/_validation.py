@@ -197,6 +197,11 @@ def check_batch(inputs: np.ndarray | jax.Array, *, integers: bool = False) -> No
         raise ValueError("`inputs` needs a leading batch axis. For one input, pass `x[None]`.")
 
 
+def is_channels_first(shape: Sequence[int]) -> bool:
+    """Whether a batch of this shape looks like images `[batch, channels, height, width]`."""
+    return len(shape) == 4 and shape[1] in (1, 3) and shape[3] > 4
+
+
 def _concrete_on_host(labels: Any) -> Any:
     """Under `jit`, JAX would trace what is done to a concrete array too. NumPy does not."""
     return labels if is_traced(labels) else np.asarray(from_tensor(labels))

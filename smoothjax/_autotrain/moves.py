@@ -11,8 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from smoothjax._autotrain.architectures import sample_rows
+from smoothjax._autotrain.picking import mean_deviation
 from smoothjax._autotrain.probe import Probe
 from smoothjax._data.labelled import Readable, rows_at
+from smoothjax._display import counted
 from smoothjax._noise.base import Noise
 from smoothjax._training.augment import Augment, crop_and_flip
 
@@ -40,8 +42,7 @@ class Moves(NamedTuple):
         if self.flip:
             parts.append("mirror images")
         if self.padding:
-            unit = "pixel" if self.padding == 1 else "pixels"
-            parts.append(f"shifts of up to {self.padding} {unit}")
+            parts.append(f"shifts of up to {counted(self.padding, 'pixel')}")
         return " and ".join(parts) or "the images left as they are"
 
 
@@ -57,8 +58,7 @@ def suggested_moves(images: Readable, labels: np.ndarray) -> Moves:
 
 def harmless_part(moves: Moves, images: Readable, labels: np.ndarray, noise: Noise) -> Moves:
     """The moves, without the mirror or the shifts where those are not measured to be harmless."""
-    deviation = float(np.mean(noise.checked_scale * noise.deviation_in_scales))
-    probe = Probe(images, labels, _SHARE_OF_NOISE * deviation)
+    probe = Probe(images, labels, _SHARE_OF_NOISE * mean_deviation(noise))
 
     def is_harmless(*, padding: int, flip: bool) -> bool:
         return probe.finds_harmless(functools.partial(crop_and_flip, padding=padding, flip=flip))

@@ -52,9 +52,15 @@ def noise_level(images: Readable, noise: Noise) -> float:
     """
     rows = np.unique(np.linspace(0, len(images) - 1, _SAMPLE).astype(int))
     sample = scaled(to_numpy(rows_at(images, rows)), integers=False)
-    deviation = float(np.mean(noise.checked_scale * noise.deviation_in_scales))
     spread = float(np.std(sample, dtype=np.float64))
-    return deviation * _CIFAR_SIDE / _side(images.shape[1:]) / spread if spread else math.inf
+    if not spread:
+        return math.inf
+    return mean_deviation(noise) * _CIFAR_SIDE / _side(images.shape[1:]) / spread
+
+
+def mean_deviation(noise: Noise) -> float:
+    """The standard deviation of the noise, averaged over the features."""
+    return float(np.mean(noise.checked_scale * noise.deviation_in_scales))
 
 
 def _side(shape: Shape) -> float:
@@ -73,7 +79,7 @@ def _suits_fastnet(
         return begun == "FastNet"
 
     tuning = tuning_for(home_device(None, mesh))
-    is_cpu = tuning.has_ynnpack
+    is_cpu = tuning.has_ynnpack  # That library is only for CPUs.
     if not is_cpu or effort > 1:
         return False
     strong = _STRONG_NOISE if tuning.matrix_options else _STRONG_NOISE_IN_FLOAT32

@@ -20,7 +20,7 @@ from smoothjax._autotrain.picking import architecture_for
 from smoothjax._autotrain.setting_up import options_for, trainable_copy
 from smoothjax._cascades.cascade import Cascade
 from smoothjax._data.admitting import check_pixel_range
-from smoothjax._data.intake import Intake, intake_of, measured
+from smoothjax._data.intake import Intake, has_room_for_intake, intake_of, measured
 from smoothjax._data.labelled import DataLike, Examples, scaled
 from smoothjax._data.matching import for_training
 from smoothjax._data.suiting import check_suited, parts_of_context
@@ -33,7 +33,7 @@ from smoothjax._training.fit import fit
 from smoothjax._training.loop import OnStep
 from smoothjax._training.recipe import RecipeFields
 from smoothjax._training.trainer import try_model
-from smoothjax._validation import Context, check_positive, is_soft
+from smoothjax._validation import Context, check_positive, is_channels_first, is_soft
 
 _FIRST_WEIGHTS = np.uint32(2**32 - 1)  # Folded into the key, which `fit` gets as it is.
 _SAMPLE = 16  # Inputs by which the scale of images is judged.
@@ -176,7 +176,7 @@ def train(
         progress=progress,
         **chosen,
     )
-    if isinstance(getattr(trained, "intake", None), Intake | None):  # A layer may have that name.
+    if has_room_for_intake(trained):
         trained.intake = intake  # type: ignore[attr-defined]
     return trained
 
@@ -184,7 +184,7 @@ def train(
 def _new_network(
     key: jax.Array, name: str, data: Examples, num_classes: int, intake: Intake, noise: Noise
 ) -> nnx.Module:
-    if name != "mlp" and data.inputs.shape[1] in (1, 3):
+    if name != "mlp" and is_channels_first(data.inputs.shape):
         raise ValueError("Images must have their channels last. Use `np.moveaxis(inputs, 1, -1)`.")
     rngs = nnx.Rngs(as_key(fold_in(one_seed(key), _FIRST_WEIGHTS)))
     network = build_network(

@@ -27,7 +27,7 @@ from smoothjax._checkpoints.rebuilding import (
     stored_form,
 )
 from smoothjax._data.classes import Classes, ClassesLike, check_classes, count_logits
-from smoothjax._data.intake import ImageOptions, Intake, intake_of, measured
+from smoothjax._data.intake import ImageOptions, Intake, has_room_for_intake, intake_of, measured
 from smoothjax._data.matching import for_training
 from smoothjax._data.suiting import check_kept_clean
 from smoothjax._devices.hosts import to_numpy
@@ -213,7 +213,7 @@ def load(
             _check_names(classes, num_logits)
     with reading("intake", path):
         intake = _parse_intake(content.get("intake", {}), classes)
-    if intake != Intake():
+    if intake != Intake() and has_room_for_intake(model):
         model.intake = intake
     return Checkpoint(model=model, noise=noise, classes=classes)
 

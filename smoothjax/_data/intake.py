@@ -132,6 +132,11 @@ def intake_of(holder: object) -> Intake:
     return found if isinstance(found, Intake) else Intake()
 
 
+def has_room_for_intake(model: object) -> bool:
+    """Whether it can be given one. A user's network may have a layer of that name."""
+    return isinstance(getattr(model, "intake", None), Intake | None)
+
+
 def intake_like(model: object) -> Intake:
     """That of a loader's argument `like`."""
     if model is not None and not (callable(model) or hasattr(model, "intake")):

@@ -23,7 +23,15 @@ from smoothjax._data.frames import (
     numbers_of,
     place_in_frame,
 )
-from smoothjax._data.intake import AS_IS, Features, Intake, columns_of, distinct_columns, intake_of
+from smoothjax._data.intake import (
+    AS_IS,
+    Features,
+    Intake,
+    columns_of,
+    distinct_columns,
+    has_room_for_intake,
+    intake_of,
+)
 from smoothjax._data.items import MappedItems, has_items, map_input
 from smoothjax._data.loaders import MappedLoader, is_loader
 from smoothjax._data.titles import are_numbered, frame_titles, places_of, plain_title
@@ -65,8 +73,7 @@ def knowing_columns(model: Module, inputs: object) -> Module:
     """The model, or a copy that has learned the columns of the table that it will be trained on."""
     columns = distinct_columns(inputs)
     intake = intake_of(model)
-    name_is_taken = not isinstance(getattr(model, "intake", None), Intake | None)  # By a layer.
-    if not columns or intake.columns or name_is_taken:
+    if not columns or intake.columns or not has_room_for_intake(model):
         return model
     copy: Any = nnx.clone(model)
     # A range that the model knows is that of all entries, and none of a column.

@@ -130,11 +130,15 @@ def read_vit(
     source: Repository,
     settings: dict[str, Any],
     preparation: Preparation,
-    num_classes: int | None = None,
+    num_classes: int | None,
     *,
-    keeps_head: bool = True,
+    keeps_head: bool,
 ) -> ViT:
-    """Builds `ViT(**settings)`, and fills it with the stored weights."""
+    """Builds `ViT(**settings)`, and fills it with the stored weights.
+
+    Args:
+        keeps_head: Whether a stored head may be used, if it has the number of classes.
+    """
     path = source.find("model.safetensors")
     tensors = _read_renamed(path)
     stored_classes = tensors["head.bias"].size if "head.bias" in tensors and keeps_head else None

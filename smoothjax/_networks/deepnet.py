@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from smoothjax._networks.network import Network, Normalize, as_matrix, dense
+from smoothjax._networks.network import Network, Normalize, as_matrix, dense, with_mirror_image
 from smoothjax._pooling import StartsByPooling, check_pooling, pooling_that_leaves
 from smoothjax._validation import Numbers
 
@@ -101,10 +101,7 @@ class DeepNet(Network, StartsByPooling):
     def after_pooling(self, x: jax.Array) -> jax.Array:
         # `pool` gives the mean of each square times its side.
         x = self.normalize(x * (1 / self.pooling))
-        logits = self._logits(x)
-        if not self.mirror:
-            return logits
-        return (logits + self._logits(x[:, :, ::-1])) / 2
+        return with_mirror_image(self._logits, x) if self.mirror else self._logits(x)
 
     def _logits(self, x: jax.Array) -> jax.Array:
         for first, *others in self.groups:

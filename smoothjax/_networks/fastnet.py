@@ -13,7 +13,7 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from smoothjax._networks.network import Network, Normalize, count_patches
+from smoothjax._networks.network import Network, Normalize, count_patches, with_mirror_image
 from smoothjax._pooling import StartsByPooling, check_pooling, pooling_that_leaves
 from smoothjax._validation import Numbers
 
@@ -96,10 +96,7 @@ class FastNet(Network, StartsByPooling):
         self.layers = nnx.List(layers)
 
     def after_pooling(self, x: jax.Array) -> jax.Array:
-        logits = self._logits(x)
-        if not self.mirror:
-            return logits
-        return (logits + self._logits(x[:, :, ::-1])) / 2
+        return with_mirror_image(self._logits, x) if self.mirror else self._logits(x)
 
     def _logits(self, x: jax.Array) -> jax.Array:
         size, *shape = x.shape

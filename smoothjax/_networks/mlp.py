@@ -54,7 +54,7 @@ class MLP(Network):
                 f"`categories` must have a count for each feature of a table, but is {categories} "
                 f"for inputs of shape {shape}."
             )
-        # Without these two, a network has the settings that files without them describe.
+        # These two are kept only if they are used, since `load` would miss them in older files.
         self.settings = tuple(
             (name, value)
             for name, value in self.settings

@@ -7,7 +7,7 @@ So neither may change in a network that has been released.
 import inspect
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -79,6 +79,11 @@ def dense_layers(widths: Sequence[int], dtype: DTypeLike | None, rngs: nnx.Rngs)
     """A dense layer from each width to the next."""
     pairs = itertools.pairwise(widths)
     return nnx.List(dense(inputs, outputs, dtype, rngs) for inputs, outputs in pairs)
+
+
+def with_mirror_image(logits_of: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """The mean of the logits of images and of their mirror images."""
+    return (logits_of(x) + logits_of(x[:, :, ::-1])) / 2
 
 
 def count_patches(side: int, patch: int, stride: int) -> int:

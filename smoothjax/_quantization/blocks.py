@@ -114,8 +114,9 @@ class Blocking:
         for axis, (before, _) in enumerate(self.shapes.padding):
             needed = (self.blocks[axis] - 1) * self.steps[axis] + self.patch[axis]
             after = needed - before - sides[axis]
-            # Spare pixels do no harm, unless they are too few to be joined into one.
-            yield before, after if self.joined > 1 else max(after, 0), 0
+            if self.joined == 1:  # Spare pixels do no harm, unless they must be joined into one.
+                after = max(after, 0)
+            yield before, after, 0
 
     def _pixels(self, blocks: jax.Array) -> jax.Array:
         batch, down, across, _ = blocks.shape

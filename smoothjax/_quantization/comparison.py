@@ -128,11 +128,15 @@ def _try(model: Model, batch: Batch, noise: Noise, each: int) -> _Trial:
 def _agree(before: np.ndarray, after: np.ndarray) -> np.ndarray:
     if before.ndim == 1 or before.shape[-1] == 1:
         return np.abs(after - before) <= _CLOSE * before.std()
-    first, second = (Votes().read(jnp.asarray(each), jnp.bool_(True)) for each in (before, after))
-    return np.asarray((first == second) & (first < before.shape[-1]))  # No class is no agreement.
+    first = Votes().read(jnp.asarray(before), jnp.bool_(True))
+    second = Votes().read(jnp.asarray(after), jnp.bool_(True))
+    is_a_class = first < before.shape[-1]  # Two votes for no class are no agreement.
+    return np.asarray((first == second) & is_a_class)
 
 
 class _Copies(Question[jax.Array]):
+    """Asks for the model's outputs on each noisy copy."""
+
     def answer(
         self, noise: Noise, shape: Shape, findings: Findings, faults: jax.Array
     ) -> jax.Array:

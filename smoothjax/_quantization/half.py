@@ -44,6 +44,8 @@ _LARGEST_GAIN = 2.0**20
 
 
 class HalfWriter(Writer):
+    """Lowers each layer that is wide enough, and whose values the type holds well."""
+
     def __init__(self, plain: Plain, calibration: Observations, dtype: np.dtype) -> None:
         super().__init__(plain, calibration)
         self._dtype = dtype

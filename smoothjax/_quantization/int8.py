@@ -56,6 +56,8 @@ class _Integers(NamedTuple):
 
 
 class Int8Writer(Writer):
+    """Lowers each layer that gets faster, and that rounding does not hurt."""
+
     def __init__(self, plain: Plain, calibration: Observations) -> None:
         super().__init__(plain, calibration)
         self._rounded: dict[LinearLayer, RoundedLayer] = {}

@@ -8,7 +8,7 @@ import abc
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import cast
 
 import jax
@@ -146,6 +146,11 @@ def find_layers(plain: Plain) -> Iterator[LinearLayer]:
             yield DenseLayer(step, 0, right)
         elif left is not None and not pairs_axes(step):
             yield DenseLayer(step, 1, left)
+
+
+def work_of(layers: Iterable[LinearLayer]) -> int:
+    """Their multiplications for one row. It is at least 1, so that it can divide a budget."""
+    return max(sum(layer.multiplications for layer in layers), 1)
 
 
 def multiplies_floats(product: Step) -> bool:

@@ -18,15 +18,15 @@ from smoothjax._noise.base import Noise
 from smoothjax._program.interpreter import compute_values
 from smoothjax._program.program import Program
 from smoothjax._program.signature import Variable
-from smoothjax._quantization.layers import LinearLayer
+from smoothjax._quantization.layers import LinearLayer, work_of
 from smoothjax._quantization.plain import Plain
 from smoothjax._sampling.keys import Phase
 from smoothjax._sampling.noisy_rows import Batch, NoisyRows, Tickets
 from smoothjax._sampling.question import Counting, Stretches
 from smoothjax._sampling.tally import Votes
 
-FEWEST_COPIES = 32
-MOST_COPIES = 256
+_FEWEST_OBSERVED = 32  # Noisy copies.
+MOST_OBSERVED = 256
 _BUDGET = 10**11  # Multiplications: a few seconds of one core.
 _AT_ONCE = 8  # Rows in one call.
 
@@ -74,8 +74,7 @@ def observe_layers(
     plain: Plain, layers: Sequence[LinearLayer], batch: Batch, noise: Noise, pooling: int
 ) -> Observations:
     """Runs the original on copies of the batch's inputs. Their number depends on no clock."""
-    work = max(sum(layer.multiplications for layer in layers), 1)
-    calls = int(np.clip(_BUDGET // work, FEWEST_COPIES, MOST_COPIES)) // _AT_ONCE
+    calls = int(np.clip(_BUDGET // work_of(layers), _FEWEST_OBSERVED, MOST_OBSERVED)) // _AT_ONCE
     size = len(batch.inputs)
     copies = np.arange(calls * _AT_ONCE)
     slots = copies * size // len(copies)  # Evenly over the inputs, be they many or few.
@@ -86,14 +85,14 @@ def observe_layers(
         jax.device_get(run(plain.program, batch, noise, slots[part], part))
         for part in np.split(copies, calls)
     ]
-    whole, each = jax.tree.map(lambda *rows: np.concatenate(rows, dtype=np.float64), *parts)
-    if not all(np.isfinite(figures).all() for figures in jax.tree.leaves((whole, each))):
+    largest, by_layer = jax.tree.map(lambda *rows: np.concatenate(rows, dtype=np.float64), *parts)
+    if not all(np.isfinite(figures).all() for figures in jax.tree.leaves((largest, by_layer))):
         raise ValueError(
             "`model` computes a NaN, an infinity or values above 1e19 from noisy copies of "
             "`inputs`, so no scale would fit them. Check the model in float32 first."
         )
-    seen = [Seen(_joined(rows.input), _joined(rows.output)) for rows in each]
-    return Observations(dict(zip(layers, seen, strict=True)), float(whole.max()), len(copies))
+    seen = [Seen(_joined(rows.input), _joined(rows.output)) for rows in by_layer]
+    return Observations(dict(zip(layers, seen, strict=True)), float(largest.max()), len(copies))
 
 
 def _observe(
@@ -106,7 +105,7 @@ def _observe(
     samples: jax.Array,
 ) -> tuple[jax.Array, list[Seen]]:
     """For each of these copies, its largest entry and what each layer sees of it."""
-    question = Counting(Stretches.of(Phase.QUANTIZE, [MOST_COPIES]), Votes())
+    question = Counting(Stretches.of(Phase.QUANTIZE, [MOST_OBSERVED]), Votes())
     tickets = Tickets.of(slots.astype(jnp.int32), samples.astype(jnp.uint32))
     rows = NoisyRows.of(noise, question, batch, pooling).at(tickets)
 

@@ -27,8 +27,8 @@ from smoothjax._program.tracing import trace_model
 from smoothjax._quantization.comparison import check_rows_are_independent, compare, complaints
 from smoothjax._quantization.half import HalfWriter
 from smoothjax._quantization.int8 import Int8Writer
-from smoothjax._quantization.layers import find_layers
-from smoothjax._quantization.observing import MOST_COPIES, observe_layers
+from smoothjax._quantization.layers import find_layers, work_of
+from smoothjax._quantization.observing import MOST_OBSERVED, observe_layers
 from smoothjax._quantization.plain import Plain
 from smoothjax._quantization.quantized_model import Quantized, RowType, context_names
 from smoothjax._quantization.writing import Writer
@@ -46,13 +46,14 @@ from smoothjax._validation import (
 from smoothjax._voters.composite import parts_of
 
 DTYPES = ("int8", "bfloat16", "float16")
-MOST_INPUTS = 2 * MOST_COPIES  # Half of them calibrate, and the others compare.
+MOST_INPUTS = 2 * MOST_OBSERVED  # Half of them calibrate, and the others compare.
+_FEWEST_TO_SPLIT = 16
 
 # The comparison takes about so many multiplications: some seconds of one core.
 _BUDGET = 5 * 10**11
-_FEWEST_COPIES = 64
-_MOST_COPIES = 2**15
-_COPIES_IN_PYTORCH = 256  # Its multiplications cannot be counted.
+_FEWEST_COMPARED = 64
+_MOST_COMPARED = 2**15
+_COMPARED_IN_PYTORCH = 256  # Its multiplications cannot be counted.
 _MOST_OUTPUTS = 2**24  # Entries that the comparison keeps.
 
 
@@ -123,10 +124,11 @@ def quantize(
     original = from_torch(model) if is_torch_module(model) else model
     batch = _some_inputs(key, original, inputs, context, noise)
     check_rows_are_independent(original, batch, noise)
-    size = len(batch.inputs)
+    calibrating = comparing = np.arange(len(batch.inputs))
     # Of very few inputs, none can be spared. The copies that compare are fresh all the same.
-    places = np.arange(size)
-    calibrating, comparing = (places[::2], places[1::2]) if size >= 16 else (places, places)
+    if len(batch.inputs) >= _FEWEST_TO_SPLIT:
+        calibrating = calibrating[::2]
+        comparing = comparing[1::2]
 
     fast, copies = _lower(original, _take(batch, calibrating), noise, name)
     if num_samples == 0:
@@ -188,13 +190,13 @@ def _take(batch: Batch, places: np.ndarray) -> Batch:
 
 def _lower(model: Model, batch: Batch, noise: Noise, dtype: str) -> _Lowered:
     if runs_in_pytorch(model):
-        return _Lowered(lower_precision(model, dtype), _COPIES_IN_PYTORCH)
+        return _Lowered(lower_precision(model, dtype), _COMPARED_IN_PYTORCH)
     if isinstance(model, Quantized):
         raise ValueError(f"`model` is quantised already, to {model.dtype}. Pass the original.")
     if not isinstance(model, Cascade) or len(parts_of(model)) == 1:
         return _lower_jax_model(model, batch, noise, dtype)
     stages = [
-        _Lowered(stage, _MOST_COPIES)
+        _Lowered(stage, _MOST_COMPARED)
         if isinstance(stage, Quantized)
         else _lower(stage, batch, noise, dtype)
         for stage in model.models
@@ -228,10 +230,9 @@ def _lower_jax_model(model: Model, batch: Batch, noise: Noise, dtype: str) -> _L
     one_row = [jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype) for x in (seen, *context)]
     code, output = jax.make_jaxpr(writer, return_shape=True)(*one_row)
     intake = intake_of(model)
+    program = flatten(code, jax.ShapeDtypeStruct(output.shape, output.dtype))
     fast = Quantized(
-        _program=as_if_loaded(
-            flatten(code, jax.ShapeDtypeStruct(output.shape, output.dtype)), one_row
-        ),
+        _program=as_if_loaded(program, one_row),
         _takes=tuple(RowType(x.shape[1:], x.dtype.name) for x in (batch.inputs, *context)),
         _context_names=context_names(batch.context),
         _pooling=pooling,
@@ -241,9 +242,8 @@ def _lower_jax_model(model: Model, batch: Batch, noise: Noise, dtype: str) -> _L
         layers=len(layers),
         intake=None if intake == Intake() else intake,
     )
-    work = max(sum(layer.multiplications for layer in layers), 1)
-    affordable = min(_BUDGET // work, _MOST_OUTPUTS // output.size, _MOST_COPIES)
-    return _Lowered(fast, max(affordable, _FEWEST_COPIES))
+    affordable = min(_BUDGET // work_of(layers), _MOST_OUTPUTS // output.size, _MOST_COMPARED)
+    return _Lowered(fast, max(affordable, _FEWEST_COMPARED))
 
 
 def _trace_one_row(model: Model, inputs: jax.ShapeDtypeStruct, context: Context) -> Program:

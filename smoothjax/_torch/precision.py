@@ -32,8 +32,6 @@ def lower_precision(model: Any, dtype: DTypeLike) -> Model:
             "int8, load it as a JAX network (`sj.from_transformers`, `sj.models.load_resnet`), or "
             "quantise it statically in PyTorch and pass the result to `sj.from_torch`."
         )
-    if not runs_in_pytorch(model):
-        raise TypeError(f"PyTorch runs no part of this {type(model).__name__}.")
     if is_torch_module(model):
         model = from_torch(model)
     if isinstance(model, TorchModel):

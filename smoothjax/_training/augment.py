@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from smoothjax._validation import Context, check_count
+from smoothjax._validation import Context, check_count, is_channels_first
 
 Augment = Callable[[jax.Array, jax.Array], jax.Array]  # From a key and a batch.
 
@@ -27,7 +27,7 @@ def crop_and_flip(
     """
     batch = jnp.asarray(images)
     padding = check_count("padding", padding, minimum=0)
-    if batch.ndim != 4 or (batch.shape[1] in (1, 3) and batch.shape[3] > 4):
+    if batch.ndim != 4 or is_channels_first(batch.shape):
         raise ValueError(
             f"`images` must be shaped [batch, height, width, channels], not {batch.shape}. For "
             "channels first, use `jnp.moveaxis` before and after."

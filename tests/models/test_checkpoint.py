@@ -290,3 +290,11 @@ def test_a_new_head_does_not_inherit_the_classes_of_the_old(tmp_path):
     for classes in (None, ("a", "b", "c")):
         sj.models.save(tmp_path / "model", model, sj.Gaussian(1), classes=classes)
         assert sj.models.load(tmp_path / "model").classes == classes
+
+
+def test_a_layer_may_be_named_intake(tmp_path):
+    network = nnx.Dict(intake=nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
+    sj.models.save(tmp_path / "model", network, sj.Gaussian(1), classes=["a", "b"])
+    loaded = sj.models.load(tmp_path / "model", model=network)
+    np.testing.assert_array_equal(loaded.model.intake.kernel[...], network.intake.kernel[...])
+    assert loaded.classes == ("a", "b")
