@@ -13,9 +13,9 @@ _LONGEST_SIDE = 2**14  # No network takes more, and a damaged file must not exha
 def describe_preparation(model: Classifier) -> dict[str, Any]:
     """As JSON."""
     return {
-        "geometry": dataclasses.asdict(model.geometry),
-        "channels": model.channels,
-        "reverses_channels": model.reverses_channels,
+        "geometry": dataclasses.asdict(model._geometry),
+        "channels": model._channels,
+        "reverses_channels": model._reverses_channels,
     }
 
 

@@ -300,7 +300,7 @@ def arrange_for(network: Any, source: Source, inputs: Inputs) -> Inputs:
         return inputs
     settings: dict[str, Any] = dict(getattr(network, "settings", intake_of(network).images))
     if isinstance(network, Quantized):
-        settings = {"input_shape": network.input_shape}
+        settings = {"input_shape": network._takes[0].shape}
     if "input_shape" not in settings:  # It takes images of any size, with their channels last.
         channels = settings.get("channels", 3)
         if shape[0] == channels and shape[2] != channels:

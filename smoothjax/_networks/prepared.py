@@ -19,6 +19,8 @@ class Classifier(nnx.Module):
 
     Attributes:
         network: It takes images in [0, 1] of the size that it was trained on.
+
+    Args:
         geometry: How any other image is brought to that size.
         channels: Those of the network's images. A grey image is repeated for each.
         reverses_channels: Whether the network takes blue first.
@@ -35,9 +37,9 @@ class Classifier(nnx.Module):
         reverses_channels: bool,
     ) -> None:
         self.network = network
-        self.geometry = geometry
-        self.channels = channels
-        self.reverses_channels = reverses_channels
+        self._geometry = geometry
+        self._channels = channels
+        self._reverses_channels = reverses_channels
 
     @property
     def classes(self) -> Classes | None:
@@ -48,10 +50,10 @@ class Classifier(nnx.Module):
         if isinstance(self.network, ResNet):  # It cannot ask for itself, since its trace is kept.
             demand_trained(self.network.head)
         if x.ndim == 4 and x.shape[3] == 1:
-            x = jnp.repeat(x, self.channels, axis=3)
-        check_shape(x, (None, None, self.channels))
+            x = jnp.repeat(x, self._channels, axis=3)
+        check_shape(x, (None, None, self._channels))
         check_pixels(x)
-        x = self.geometry.apply(x)
-        if self.reverses_channels:
+        x = self._geometry.apply(x)
+        if self._reverses_channels:
             x = x[..., ::-1]
         return self.network(x)

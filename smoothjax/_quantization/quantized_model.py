@@ -70,11 +70,6 @@ class Quantized(Pytree, MayPool):
         with as_usual():  # The program captures nothing, so JAX may keep its trace.
             return _run(self._program, pool(rows, self._pooling), others)
 
-    @property
-    def input_shape(self) -> Shape:
-        """The shape of one input."""
-        return self._takes[0].shape
-
     def __repr__(self) -> str:
         return f"Quantized({self.lowered_layers} of {self.layers} layers in {self.dtype})"
 
