@@ -19,6 +19,7 @@ from smoothjax._cli.certifying import certify_command, estimate_command
 from smoothjax._cli.check import check_command
 from smoothjax._cli.demo import demo_command
 from smoothjax._cli.logs import merge_command, report_command
+from smoothjax._cli.telling import say
 from smoothjax._cli.train import train_command
 from smoothjax._version import __version__
 
@@ -70,13 +71,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def _show_warning(message: object, *_: object, **__: object) -> None:
     if not compiled.mend_cache(str(message)):
-        _say("Warning", message)
+        _say_in_one_line("Warning", message)
 
 
-def _say(kind: str, message: object) -> None:
-    click.echo(f"{kind}: {' '.join(str(message).split())}", err=True)
+def _say_in_one_line(kind: str, message: object) -> None:
+    say(f"{kind}: {' '.join(str(message).split())}")
 
 
 def _fail(message: object, status: int) -> NoReturn:
-    _say("Error", message)
+    _say_in_one_line("Error", message)
     sys.exit(status)

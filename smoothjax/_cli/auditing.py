@@ -17,6 +17,7 @@ import numpy as np
 from smoothjax import datasets
 from smoothjax._auditor.page import auditor_page, check_page
 from smoothjax._cli import options, sources
+from smoothjax._cli.channels import arrange_for
 from smoothjax._cli.preparing import open_for_reading
 from smoothjax._cli.sources import FOLDER_OPTIONS, Source
 from smoothjax._data.classes import SORTED
@@ -100,7 +101,7 @@ def _names(run: Run, source: Source, name_column: str | None, model: str | None)
 
     given = source.with_classes(SORTED).taking("a folder", *FOLDER_OPTIONS)
     folder = datasets.image_folder(path, like=network, **given)
-    arranged = sources.arrange_for(network, source, folder.inputs)
+    arranged = arrange_for(network, source, folder.inputs)
     _check_same_inputs(run, source, arranged, network)
     return [file.relative_to(path).as_posix() for file in folder.paths]
 

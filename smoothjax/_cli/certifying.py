@@ -7,9 +7,10 @@ import click
 import numpy as np
 
 from smoothjax._certification.stopping import Stop, StopAtRadii, StopWithin
-from smoothjax._cli import options, sources, units
+from smoothjax._cli import options, units
 from smoothjax._cli.options import COUNT
 from smoothjax._cli.preparing import prepare, sampling_options
+from smoothjax._cli.telling import explain_table, note
 from smoothjax._data.intake import columns_of
 from smoothjax._data.matching import in_model_order
 from smoothjax._estimates.estimating import estimate
@@ -80,7 +81,7 @@ def estimate_command(**given: Any) -> None:
     found = estimate(**arguments)
     _show_table(found, unit)
     taken = found.num_samples.sum() / max(len(found), 1)
-    sources.note(
+    note(
         str(given["out"]),
         f"it is an estimate under {found.noise}, from {taken:,.0f} samples for each input on "
         "average. It certifies no input",
@@ -119,18 +120,18 @@ def _show_table(found: Logged, unit: Unit | None) -> None:
         return
     table = report(found, unit=unit)
     click.echo(table, nl=False)
-    options.explain_table()
+    explain_table()
     if table._table.unit_mark:
         units.explain_unit(unit)
 
 
 def _note_details(run: Run, out: Path) -> None:
-    sources.note(str(out), f"it is certified under {run.noise}")
+    note(str(out), f"it is certified under {run.noise}")
     if run.stage_shares:
         shares = ", ".join(f"{share:.1%}" for share in run.stage_shares)
-        sources.note(str(out), f"the stages ran on {shares} of the samples")
+        note(str(out), f"the stages ran on {shares} of the samples")
 
     measures_radius = run.task is None and run._stopped_at is None
     unanimous = run.correct & (run.count == run.settings["num_samples"])
     if measures_radius and np.sum(unanimous) > len(run) / 2:
-        sources.note(str(out), "most votes are unanimous, so more samples would give larger radii")
+        note(str(out), "most votes are unanimous, so more samples would give larger radii")

@@ -12,20 +12,15 @@ from typing import Any
 import numpy as np
 
 from smoothjax._autotrain.architectures import architecture_of
-from smoothjax._cli import options, sources
-from smoothjax._cli.sources import (
-    Inputs,
-    Source,
-    channels_last,
-    is_channels_first,
-    note_channels_first,
-)
+from smoothjax._cli import naming, sources
+from smoothjax._cli.channels import arrange_for, channels_last, note_channels_first
+from smoothjax._cli.sources import Inputs, Source
 from smoothjax._data.classes import SORTED, Classes, count_logits
 from smoothjax._data.intake import Intake, intake_of, measured
 from smoothjax._data.loaders import is_loader
 from smoothjax._data.matching import in_model_order
 from smoothjax._noise.base import Noise
-from smoothjax._validation import check_batch, check_labels
+from smoothjax._validation import check_batch, check_labels, is_channels_first
 from smoothjax.datasets._images import Images
 from smoothjax.datasets._standard import NAMED_CLASSES
 
@@ -58,7 +53,7 @@ def read_examples(
     Args:
         like: It says how images are read, but has no classes.
     """
-    if sources.is_factory(source.name):
+    if naming.is_factory(source.name):
         return _from_factory(source, architecture, noise)
     given_classes = source.options.get("classes")
     if given_classes == SORTED:
@@ -70,7 +65,7 @@ def read_examples(
         architecture = architecture(inputs, noise)
     if architecture is None:
         note_channels_first(source, inputs)
-    elif architecture != "mlp" and is_channels_first(inputs):
+    elif architecture != "mlp" and is_channels_first(inputs.shape):
         inputs = channels_last(source, inputs)
     _check_trainable(source, inputs, labels, noise)
 
@@ -98,10 +93,7 @@ def read_examples(
 def _from_factory(source: Source, architecture: str | Choose | None, noise: Noise) -> TrainingData:
     if architecture is not None:
         raise ValueError("--data module:factory needs a network of your own, with --model.")
-    source.taking("a function of yours")
-    data = options.call_factory("--data", source.name, "a data set")
-    sources.check_units(source, data, noise, None)
-    return TrainingData(data, None)
+    return TrainingData(sources.data_from_factory(source, noise, None), None)
 
 
 def _check_trainable(source: Source, inputs: Inputs, labels: np.ndarray, noise: Noise) -> None:
@@ -119,7 +111,7 @@ def examples_for(network: Any, source: Source, noise: Noise) -> TrainingData:
     # It learns the titles of this table instead, unless its codes depend on its own columns.
     if source.as_is and known.columns and not known.categories:
         network.intake = known.without_columns()
-    inputs = sources.arrange_for(network, source, in_model_order(network, inputs))
+    inputs = arrange_for(network, source, in_model_order(network, inputs))
     intake = measured(inputs)
     intake = dataclasses.replace(intake, classes=intake_of(network).classes or intake.classes)
     return TrainingData(inputs, labels, intake=intake, architecture=architecture_of(network))

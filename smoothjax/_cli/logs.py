@@ -14,6 +14,7 @@ import click
 import numpy as np
 
 from smoothjax._cli import options, units
+from smoothjax._cli.telling import explain_table, say
 from smoothjax._files.atomic import write_atomically
 from smoothjax._logs import Logged, merge_runs, read_run
 from smoothjax._reports.ceilings import Ceiling
@@ -205,16 +206,13 @@ def _by_method(runs: list[Logged], methods: tuple[str, ...]) -> Runs:
 
 
 def _explain(table: Report, first: Logged, *, has_baseline: bool) -> None:
-    options.explain_table()
+    explain_table()
     if isinstance(first, Run) and (first.task or first.norm == 0):
-        click.echo(f"r is the {first._unit}.", err=True)
+        say(f"r is the {first._unit}.")
     if table._table.has_blanks:
-        click.echo(
-            "A blank was not measured: its run stopped early, or had too few samples to reach it.",
-            err=True,
-        )
+        say("A blank was not measured: its run stopped early, or had too few samples to reach it.")
     if has_baseline:
-        click.echo("Differences are paired by index. s.e. is their standard error.", err=True)
+        say("Differences are paired by index. s.e. is their standard error.")
 
 
 def _draw(

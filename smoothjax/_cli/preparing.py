@@ -17,10 +17,12 @@ import numpy as np
 
 from smoothjax import models
 from smoothjax._cascades.cascade import Cascade
-from smoothjax._cli import options, sources
+from smoothjax._cli import naming, noises, options, sources
+from smoothjax._cli.channels import arrange_for, note_channels_first
 from smoothjax._cli.options import COUNT, FILE
 from smoothjax._cli.quantizing import quantized_for
-from smoothjax._cli.sources import Source, arrange_for, is_channels_first, note_channels_first
+from smoothjax._cli.sources import Source
+from smoothjax._cli.telling import note
 from smoothjax._data.classes import SORTED
 from smoothjax._data.intake import Intake, intake_of, measured
 from smoothjax._data.matching import in_model_order
@@ -35,6 +37,7 @@ from smoothjax._quantization.quantized_model import Quantized
 from smoothjax._runs.inputs import check_shard
 from smoothjax._runs.settings import settings_path
 from smoothjax._torch.model import from_torch
+from smoothjax._validation import is_channels_first
 from smoothjax._voters.composite import parts_of
 from smoothjax.datasets._folder import classes_with_litter
 from smoothjax.models._shipped import SHIPPED
@@ -91,7 +94,7 @@ _MODEL_OPTIONS: list[Callable] = [
         help="The type to multiply in: int8 suits a CPU, and bfloat16 a GPU. That makes another "
         "model, and the certificates are for it.",
     ),
-    click.option("--revision", help="The branch, tag or commit of a model on Hugging Face."),
+    options.revision_option,
     click.option("--checkpoint", type=FILE, help="Weights from `smoothjax train --model`."),
 ]
 _SAMPLING_OPTIONS: list[Callable] = [
@@ -112,13 +115,8 @@ _SAMPLING_OPTIONS: list[Callable] = [
     click.option("--share-noise", is_flag=True, help="Faster, but failures become correlated."),
     click.option("--all-devices", is_flag=True, help="Split the samples between all devices."),
 ]
-
-
-def sampling_options(command: Callable) -> Callable:
-    """The options that `prepare` takes."""
-    for option in reversed([*_MODEL_OPTIONS, options.shared_options, *_SAMPLING_OPTIONS]):
-        command = option(command)
-    return command
+# The options that `prepare` takes.
+sampling_options = options.stacked(*_MODEL_OPTIONS, options.shared_options, *_SAMPLING_OPTIONS)
 
 
 def prepare(
@@ -139,7 +137,7 @@ def prepare(
     if len(then) != len(margins or ()) or (average and not then):
         raise click.UsageError("A cascade needs --then, and as many --margins as later stages.")
     source = options.take_source(passed_on)
-    noise_options = options.take_noise_options(passed_on)
+    noise_options = noises.take_noise_options(passed_on)
 
     opened = [
         _open_model(model, noise_options, dtype=dtype, revision=revision, checkpoint=checkpoint)
@@ -147,12 +145,12 @@ def prepare(
     first = opened[0].model
     noise = opened[0].noise
     opened += [_open_model(name, noise_options, dtype=dtype, noise=noise) for name in then]
-    is_users_own = sources.is_factory(model) or _is_onnx(model)
+    is_users_own = naming.is_factory(model) or _is_onnx(model)
     knows_layout = not is_users_own or isinstance(first, Classifier)
     inputs, labels = _read_data(source, first, noise, knows_layout=knows_layout, out=out)
     table = _table_of(first, source, inputs, for_share="sigma_share" in noise_options)
-    noise = options.for_table(noise, noise_options, table)
-    options.explain_sigmas(noise, table)
+    noise = noises.for_table(noise, noise_options, table)
+    noises.explain_sigmas(noise, table)
     if source.as_is:
         _accept_any_inputs(first)
     stages = _as_jax_models([each.model for each in opened], inputs, labels)
@@ -191,7 +189,7 @@ def _table_of(network: Any, source: Source, inputs: Any, *, for_share: bool) -> 
             "the sorted categories of this very table, pass --as-is."
         )
     if for_share:
-        sources.note(source, "the spreads are its own, since the model knows none from training")
+        note(source, "the spreads are its own, since the model knows none from training")
     return measured(in_model_order(network, inputs))
 
 
@@ -206,22 +204,22 @@ def _open_model(
 ) -> _Opened:
     """The model that --model or --then names. A later stage is given the first one's `noise`."""
     name = os.path.expanduser(name)
-    path = options.checkpoint_path(name)
-    is_factory = sources.is_factory(name)
-    is_transformers = options.is_on_hub(name) or path.is_dir()
+    path = naming.checkpoint_path(name)
+    is_factory = naming.is_factory(name)
+    is_transformers = naming.is_on_hub(name) or path.is_dir()
     if checkpoint is not None and not is_factory:
         raise click.UsageError("--checkpoint needs --model module:factory.")
-    options.check_revision(revision, name)
+    naming.check_revision(revision, name)
 
     if is_transformers:
-        noise = noise or options.make_noise(noise_options)  # A mistake shows before the download.
+        noise = noise or noises.make_noise(noise_options)  # A mistake shows before the download.
         return _Opened(from_transformers(name, revision=revision), noise)
     if _is_onnx(name):
-        noise = noise or options.make_noise(noise_options)
+        noise = noise or noises.make_noise(noise_options)
         return _Opened(from_function(path), noise)
     if is_factory and checkpoint is None:
-        noise = noise or options.make_noise(noise_options)
-        return _Opened(options.call_model_factory(name), noise)
+        noise = noise or noises.make_noise(noise_options)
+        return _Opened(naming.call_model_factory(name), noise)
 
     if checkpoint is None:
         blank = None
@@ -231,9 +229,9 @@ def _open_model(
         blank = _blank_network(name)
         stored = models.load(path, model=blank)
     if noise is None:
-        noise = options.make_noise(noise_options, stored.noise)
+        noise = noises.make_noise(noise_options, stored.noise)
         if stored.intake.spread:
-            noise = options.for_table(noise, noise_options, stored.intake)
+            noise = noises.for_table(noise, noise_options, stored.intake)
     # A bundled network has a setting for two of the types. A quantised model has one type for good.
     is_quantized = all(isinstance(part, Quantized) for part in parts_of(stored.model))
     has_dtype = is_quantized or (blank is None and dtype in ("float32", "bfloat16"))
@@ -243,7 +241,7 @@ def _open_model(
 
 
 def _is_onnx(name: str) -> bool:
-    return name.lower().endswith(".onnx") and not sources.is_factory(name)
+    return name.lower().endswith(".onnx") and not naming.is_factory(name)
 
 
 def _whole_checkpoint(name: str, path: Path) -> models.Checkpoint:
@@ -271,7 +269,7 @@ def _check_is_checkpoint(path: Path) -> None:
 
 def _blank_network(factory: str) -> Any:
     """The user's network, into which --checkpoint is loaded."""
-    network = options.call_model_factory(factory)
+    network = naming.call_model_factory(factory)
     if is_torch_module(network):
         raise ValueError(
             "--checkpoint is for Flax weights from `smoothjax train`. Load PyTorch weights inside "
@@ -289,11 +287,8 @@ def _read_data(
         knows_layout: Whether we know where the network wants its channels. A user's own network
             gets the inputs as they are.
     """
-    if sources.is_factory(source.name):
-        source.taking("a function of yours")
-        data_set = options.call_factory("--data", source.name, "a data set")
-        sources.check_units(source, data_set, noise, network)
-        return data_set, None
+    if naming.is_factory(source.name):
+        return sources.data_from_factory(source, noise, network), None
 
     if source.has_subfolders and intake_of(network).classes is None:
         source = _with_earlier_classes(source, network if knows_layout else None, out)
@@ -318,7 +313,7 @@ def _with_earlier_classes(source: Source, network: object, out: Path) -> Source:
         with_strays = classes_with_litter(Path(source.name), dict(settings)["num_classes"])
 
     if settings_path(out).exists():
-        sources.note(out, "it is resumed with the subfolders labelled in their order as text")
+        note(out, "it is resumed with the subfolders labelled in their order as text")
         return source.with_classes(with_strays or SORTED)
     if with_strays:
         raise ValueError(
@@ -341,7 +336,7 @@ def _accept_any_inputs(network: Any) -> None:
 def _as_jax_models(stages: list[Any], inputs: Any, labels: np.ndarray | None) -> list[Any]:
     """Wraps PyTorch's modules. A user's data set is taken to suit them as it is."""
     are_our_images = labels is not None and len(inputs.shape) == 4
-    channels_last = are_our_images and not is_channels_first(inputs)
+    channels_last = are_our_images and not is_channels_first(inputs.shape)
     return [
         from_torch(stage, channels_last=channels_last) if is_torch_module(stage) else stage
         for stage in stages

@@ -9,12 +9,12 @@ scales otherwise.
 from pathlib import Path
 from typing import Any
 
-import click
 import jax
 import numpy as np
 
 from smoothjax._checkpoints.checkpoint import load, save
 from smoothjax._checkpoints.rebuilding import rebuilds_alike
+from smoothjax._cli.telling import say
 from smoothjax._data.intake import intake_of
 from smoothjax._data.labelled import Examples, rows_at, scaled
 from smoothjax._data.matching import in_model_order
@@ -41,14 +41,14 @@ def quantized_for(
     path = out.with_name(f"{dtype}-{_origin(model, sample, noise)}.safetensors")
     if not path.exists():
         fast = quantize(jax.random.key(0), model, sample, noise, dtype=dtype, verbose=False)
-        click.echo(fast.report, err=True)
+        say(fast.report)
         # Another shard may have been quicker, and then its model counts.
         if not path.exists() and not _save_whole(path, fast, noise):
-            click.echo(f"The certificates are for the model in {dtype}.", err=True)
+            say(f"The certificates are for the model in {dtype}.")
             return fast
     fast = load(path, noise=noise).model
     fast.intake = intake_of(model)  # This command's own options may have changed it.
-    click.echo(f"The certificates are for the model in {path}, so predict with that.", err=True)
+    say(f"The certificates are for the model in {path}, so predict with that.")
     return fast
 
 
@@ -65,7 +65,7 @@ def _save_whole(path: Path, model: Any, noise: Noise) -> bool:
 
 def _origin(model: Any, sample: np.ndarray, noise: Noise) -> str:
     """A fingerprint of what the quantised model is made from."""
-    one_input = jax.ShapeDtypeStruct(sample.shape, jax.dtypes.canonicalize_dtype(sample.dtype))
-    program = trace_model(evaluation_copy(model), one_input, 1)
+    inputs_type = jax.ShapeDtypeStruct(sample.shape, jax.dtypes.canonicalize_dtype(sample.dtype))
+    program = trace_model(evaluation_copy(model), inputs_type, 1)
     text = repr((fingerprints(program), describe(noise)))
     return digest([sample, np.frombuffer(text.encode(), np.uint8)])

@@ -1,22 +1,20 @@
-"""What `--data` names, read and arranged for the model.
+"""Reading what `--data` names.
 
 `load_data` passes a named data set, a folder, a table or an `.npz` file to its reader, and notes on
-the terminal what it found. `arrange_for` then moves the channels to where a network of ours has
-them.
+the terminal what it found. `data_from_factory` calls a function of the user's instead.
 """
 
 import dataclasses
 import itertools
-import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import click
 import numpy as np
 
 from smoothjax import datasets
-from smoothjax._cascades.cascade import Cascade
+from smoothjax._cli.naming import call_factory
+from smoothjax._cli.telling import flag_of, note
 from smoothjax._data.admitting import off_scale, sample_of
 from smoothjax._data.classes import (
     SORTED,
@@ -33,12 +31,10 @@ from smoothjax._data.items import INPUT_NAMES, has_items, named_field
 from smoothjax._data.loaders import is_loader
 from smoothjax._devices.hosts import to_numpy
 from smoothjax._noise.base import Noise
-from smoothjax._quantization.quantized_model import Quantized
 from smoothjax.datasets._columns import TABLE_SUFFIXES
 from smoothjax.datasets._images import Images
 from smoothjax.datasets._labels import label_cells
 from smoothjax.datasets._npz import read_npz
-from smoothjax.models import MLP
 
 Inputs = np.ndarray | Images
 
@@ -97,14 +93,12 @@ class Source:
         return self.options
 
 
-def flag_of(name: str) -> str:
-    """How an option of Python is written on the command line."""
-    return "--" + name.replace("_", "-")
-
-
-def is_factory(name: str) -> bool:
-    """Whether it is `module:factory`, and not a path."""
-    return bool(re.fullmatch(r"[^:]+:[\w.]+", name)) and not Path(name).exists()
+def data_from_factory(source: Source, noise: Noise, model: object) -> Any:
+    """The data set that `--data module:factory` returns. Its items hold their labels."""
+    source.taking("a function of yours")
+    data = call_factory("--data", source.name, "a data set")
+    check_units(source, data, noise, model)
+    return data
 
 
 def load_data(
@@ -268,75 +262,3 @@ def _check_numbered_alike(source: Source, stored: Classes) -> None:
             f"they are the model's labels, pass --classes 0..{count_logits(stored) - 1}. If they "
             f"are those names, pass --classes {SORTED}."
         )
-
-
-def note(source: object, text: str) -> None:
-    """Says how the data are read."""
-    say(f"{source}: {text}.")
-
-
-def say(text: str) -> None:
-    """Tells the user something that is no part of a command's result."""
-    click.echo(text, err=True)
-
-
-def is_channels_first(inputs: Inputs) -> bool:
-    """Whether they look like images shaped `[batch, channels, height, width]`."""
-    return len(inputs.shape) == 4 and inputs.shape[1] in (1, 3) and inputs.shape[3] > 4
-
-
-def note_channels_first(source: Source, inputs: Inputs) -> None:
-    """For a model that may want either order of the axes."""
-    if is_channels_first(inputs):
-        note(source, f"the shape {inputs.shape} looks channels first, and is left as it is")
-
-
-def arrange_for(network: Any, source: Source, inputs: Inputs) -> Inputs:
-    """Moves the channels to where a network of ours has them."""
-    if isinstance(network, Cascade):
-        return arrange_for(network.models[0], source, inputs)
-    shape = inputs.shape[1:]
-    if len(shape) != 3:
-        return inputs
-    settings: dict[str, Any] = dict(getattr(network, "settings", intake_of(network).images))
-    if isinstance(network, Quantized):
-        settings = {"input_shape": network._takes[0].shape}
-    if "input_shape" not in settings:  # It takes images of any size, with their channels last.
-        channels = settings.get("channels", 3)
-        if shape[0] == channels and shape[2] != channels:
-            return channels_last(source, inputs)
-        return inputs
-
-    wanted = settings["input_shape"]
-    if np.size(wanted) == 1:
-        note_channels_first(source, inputs)
-    # An MLP flattens its inputs, so the place of a single channel is nothing to it.
-    if shape == wanted or (isinstance(network, MLP) and 1 in (shape[0], shape[2])):
-        return inputs
-    if wanted == (*shape[1:], shape[0]):
-        return channels_last(source, inputs)
-    if wanted == (shape[2], *shape[:2]):
-        return _move_channels(source, inputs, old=3, new=1)
-    return inputs
-
-
-def channels_last(source: Source, inputs: Inputs) -> Inputs:
-    """For images whose channels come first."""
-    return _move_channels(source, inputs, old=1, new=3)
-
-
-def _move_channels(source: Source, inputs: Inputs, *, old: int, new: int) -> Inputs:
-    """Moves an axis, and says so. Images that are read on demand stay so."""
-    shape = np.moveaxis(np.broadcast_to(0, inputs.shape), old, new).shape
-    order = "first" if old == 1 else "last"
-    if source.axis_given:
-        raise ValueError(
-            f"{source} has its channels {order}, and the model gets them as {shape}, so "
-            "--channel-axis could mean either. Leave it out, or save the data in the model's order."
-        )
-    note(source, f"the shape {inputs.shape} is channels {order}, and the model gets {shape}")
-    if not isinstance(inputs, Images):
-        return np.moveaxis(inputs, old, new)
-    return dataclasses.replace(
-        inputs, _read=lambda some: np.moveaxis(inputs._read(some), old, new), shape=shape
-    )

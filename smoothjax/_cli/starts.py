@@ -16,9 +16,10 @@ from flax import nnx
 from smoothjax._autotrain.architectures import build_network
 from smoothjax._autotrain.setting_up import trainable_copy
 from smoothjax._checkpoints.checkpoint import load
-from smoothjax._cli import examples, options, sources
+from smoothjax._cli import examples, naming, noises, sources
 from smoothjax._cli.examples import TrainingData
 from smoothjax._cli.sources import Source
+from smoothjax._cli.telling import say
 from smoothjax._hub.classifier import Backbone
 from smoothjax._noise.base import Noise
 from smoothjax._program.foreign import is_torch_module
@@ -52,7 +53,7 @@ def start_anew(
     seed: int,
 ) -> Start:
     """For the bundled network of this name, or the one that this function chooses for the data."""
-    noise = options.make_noise(noise_options)
+    noise = noises.make_noise(noise_options)
     data = examples.read_examples(source, architecture, noise)
 
     def build(data: TrainingData, noise: Noise) -> nnx.Module:
@@ -80,9 +81,9 @@ def start_from(
 ) -> Start:
     """For --model."""
     name = os.path.expanduser(name)
-    if sources.is_factory(name):
+    if naming.is_factory(name):
         return _from_factory(name, source, noise_options, dtype)
-    if options.is_on_hub(name) or options.checkpoint_path(name).is_dir():
+    if naming.is_on_hub(name) or naming.checkpoint_path(name).is_dir():
         return _from_backbone(name, source, noise_options, dtype, revision)
     return _from_checkpoint(name, source, noise_options, dtype)
 
@@ -92,11 +93,11 @@ def _from_factory(
 ) -> Start:
     if dtype is not None:
         raise click.UsageError(f"--dtype is for the bundled networks, not {factory}.")
-    noise = options.make_noise(noise_options)
+    noise = noises.make_noise(noise_options)
     data = examples.read_examples(source, None, noise)
 
     def build(*_: object) -> nnx.Module:
-        network = options.call_model_factory(factory)
+        network = naming.call_model_factory(factory)
         if is_torch_module(network):
             raise ValueError(
                 f"--model {factory} is a PyTorch module, and only Flax models are trained here. "
@@ -116,11 +117,12 @@ def _from_backbone(
     revision: str | None,
 ) -> Start:
     """A network of Hugging Face gets a new head, so the data decide the classes."""
-    noise = options.make_noise(noise_options)  # A mistake shows before the download.
+    noise = noises.make_noise(noise_options)  # A mistake shows before the download.
     # The backbone passes the size on to a folder. Other images it scales itself, after the noise.
     reading = dict(source.options)
     backbone = Backbone(name, revision, reading.pop("image_size", None))
     source = dataclasses.replace(source, options=reading)
+    # No bundled network has this name. It only asks for images with their channels last.
     data = examples.read_examples(source, "classifier", noise, like=backbone)
     if isinstance(data.inputs, np.ndarray):
         sources.check_units(source, data.inputs, noise, None)
@@ -130,13 +132,13 @@ def _from_backbone(
 def _from_checkpoint(
     name: str, source: Source, noise_options: dict[str, Any], dtype: str | None
 ) -> Start:
-    path = options.checkpoint_path(name)
+    path = naming.checkpoint_path(name)
     if not path.is_file():
         raise ValueError(
             f"--model {name} is no file, no shipped model, no name on Hugging Face such as "
             "timm/resnet18.a1_in1k, and not module:factory."
         )
     stored = load(path, dtype=dtype)
-    network = trainable_copy(stored.model, name, sources.say)
-    noise = options.make_noise(noise_options, stored.noise)
+    network = trainable_copy(stored.model, name, say)
+    noise = noises.make_noise(noise_options, stored.noise)
     return Start(noise, examples.examples_for(network, source, noise), lambda *_: network)

@@ -13,7 +13,7 @@ import numpy as np
 from flax import nnx
 
 from smoothjax._checkpoints.checkpoint import load
-from smoothjax._cli import options
+from smoothjax._cli import naming
 from smoothjax._networks.prepared import Classifier
 from smoothjax._training.adversarial import catrs_loss, smoothmix_loss
 from smoothjax._training.attack import attack
@@ -55,7 +55,7 @@ def asked_of_fit(
     if random_crop or flip:
         asked["augment"] = functools.partial(crop_and_flip, padding=random_crop or 0, flip=flip)
     if teacher:
-        asked["teacher"] = load(options.checkpoint_path(teacher)).model
+        asked["teacher"] = load(naming.checkpoint_path(teacher)).model
     if best_by:
         asked["keep_best"] = f"validation_{best_by}"
     elif keep_best:

@@ -16,9 +16,10 @@ from smoothjax._autotrain.architectures import ARCHITECTURES
 from smoothjax._autotrain.picking import architecture_for
 from smoothjax._autotrain.setting_up import options_for
 from smoothjax._checkpoints.checkpoint import write_checkpoint
-from smoothjax._cli import examples, options, sources, starts, teaching
+from smoothjax._cli import examples, naming, noises, options, starts, teaching
 from smoothjax._cli.following import StepTable, show_validation
 from smoothjax._cli.options import COUNT, FILE
+from smoothjax._cli.telling import say
 from smoothjax._files.locks import locked
 from smoothjax._training.fit import fit
 from smoothjax._training.state import stored_version
@@ -38,7 +39,7 @@ from smoothjax._training.state import stored_version
     "A ResNet, ViT or DINOv2 of Hugging Face, such as timm/resnet18.a1_in1k or its folder, gets a "
     "new head for the data's classes, and runs at any --image-size.",
 )
-@click.option("--revision", help="The branch, tag or commit of a model on Hugging Face.")
+@options.revision_option
 @click.option(
     "--wrt",
     multiple=True,
@@ -120,14 +121,14 @@ def train_command(
     """Train a network for a large certified radius. The same command resumes it."""
     if model is not None and architecture is not None:
         raise click.UsageError("Pass --model or --architecture, not both.")
-    options.check_revision(revision, model)
+    naming.check_revision(revision, model)
     _claim(out)
     state_path = out.with_name(out.name + ".state")
     unfinished = out.with_stem(out.stem + ".unfinished")
 
     # These two take their own options out of `passed_on`. The rest are for `fit`.
     source = options.take_source(passed_on)
-    noise_options = options.take_noise_options(passed_on)
+    noise_options = noises.take_noise_options(passed_on)
     asked = teaching.asked_of_fit(**passed_on, state_path=state_path)
     if hold_out is None and asked.keys() & {"keep_best", "patience"}:
         raise click.UsageError("--keep-best, --best-by and --patience need a --hold-out.")
@@ -142,8 +143,8 @@ def train_command(
             architecture or choose, source, noise_options, dtype=dtype, seed=seed
         )
     data = start.data
-    noise = options.for_table(start.noise, noise_options, data.intake)
-    options.explain_sigmas(noise, data.intake)
+    noise = noises.for_table(start.noise, noise_options, data.intake)
+    noises.explain_sigmas(noise, data.intake)
     if sample_weights is not None:
         data = examples.with_weights(data, sample_weights)
     if hold_out is not None:
@@ -160,7 +161,7 @@ def train_command(
         data.intake,
         noise,
         asked,
-        sources.say,
+        say,
         effort=effort,
         is_new=model is None,
     )
@@ -191,7 +192,7 @@ def train_command(
         )
     except KeyboardInterrupt:
         if unfinished.exists():
-            sources.say(f"\n{unfinished} holds the last finished epoch, and can be certified.")
+            say(f"\n{unfinished} holds the last finished epoch, and can be certified.")
         raise
     _check_absent(out)  # Other programs take no lock. The state file keeps this model.
     write_checkpoint(out, trained, noise, data.intake, own=start.is_own)

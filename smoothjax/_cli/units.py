@@ -1,13 +1,14 @@
 """The options that choose the unit of the radii, and what a command says about it."""
 
-from collections.abc import Callable
 from typing import Any
 
 import click
 
+from smoothjax._cli.options import stacked
+from smoothjax._cli.telling import say
 from smoothjax._runs.units import Allowance, Unit
 
-_OPTIONS = [
+unit_options = stacked(
     click.option(
         "--unit",
         type=click.Choice(["inputs", "sigmas"]),
@@ -22,13 +23,7 @@ _OPTIONS = [
     click.option(
         "--at-once", is_flag=True, help="With --allowance, all columns move at the same time."
     ),
-]
-
-
-def unit_options(command: Callable) -> Callable:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
+)
 
 
 def take_unit(given: dict[str, Any]) -> Unit | None:
@@ -57,4 +52,4 @@ def explain_unit(unit: Unit | None) -> None:
         )
     else:
         text = f"Radii are how far {unit.column!r} may move while no other column does."
-    click.echo(text, err=True)
+    say(text)

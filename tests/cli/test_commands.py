@@ -9,7 +9,8 @@ from PIL import Image
 
 import smoothjax as sj
 from smoothjax._cli import main
-from smoothjax._cli.sources import Source, arrange_for, load_data
+from smoothjax._cli.channels import arrange_for
+from smoothjax._cli.sources import Source, load_data
 from smoothjax._data.classes import class_pairs
 from smoothjax._data.intake import Intake
 from smoothjax.datasets._text import read_classes
