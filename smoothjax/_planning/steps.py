@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from smoothjax._backend.affine import split_affine
 from smoothjax._backend.batching import RowDemand, entries_per_row, trace_default_batch
 from smoothjax._backend.compilation import Compilation, choose_compilation
 from smoothjax._backend.replicas import choose_layout
@@ -32,14 +33,15 @@ from smoothjax._sampling.noisy_rows import Batch
 from smoothjax._sampling.question import Answer, Question
 from smoothjax._sampling.voter import Voter
 from smoothjax._validation import check_count, is_traced
-from smoothjax._voters.choosing import choose_voter, resized
+from smoothjax._voters.choosing import choose_voter
 from smoothjax._voters.composite import parts_of, voter_of
 from smoothjax._voters.direct import Proved
 
 # Drawing shared noise just once pays off if the model computes at most this many entries for each
 # feature of its input.
 _CHEAP = 256
-_FEW_ROWS = 128  # A shared affine start is tried in every slice, so that must cost little.
+# To share an affine start, its noise must be measured. So many rows for each value repay that.
+_ROWS_PER_VALUE = 32
 
 
 class _Request(NamedTuple):
@@ -116,9 +118,10 @@ def make_job(
     tuning = request.tuning(traced)
     layout = choose_layout(voter.programs, batch, mesh, traced)
     compilation = _choose_compilation(request, voter, tuning, layout)
-    sharing = _choose_sharing(request, voter, tuning, layout) if share_noise else Sharing()
-    small = _on_few_rows(parts[0]) if sharing.affine else None
-    job = Job(voter, noise, question, layout, compilation, sharing, pooling, small_program=small)
+    sharing = Sharing()
+    if share_noise:
+        sharing = _choose_sharing(request, voter, tuning, layout, compilation)
+    job = Job(voter, noise, question, layout, compilation, sharing, pooling)
     return after_trial(job, batch, traced)
 
 
@@ -160,12 +163,6 @@ def _trace(request: _Request, model: Model, batch_size: int | None) -> _Traced:
     return _Traced(trace_default_batch(trace, tuning, request.features, demand, kind), trace)
 
 
-def _on_few_rows(model: _Traced) -> Program:
-    if model.program.rows <= _FEW_ROWS:
-        return model.program
-    return resized(model.program, model.trace, [_FEW_ROWS])
-
-
 def _most_rows(request: _Request) -> int:
     """The largest useful batch: each device's part of what the inputs take, as a multiple of 4."""
     groups_of_four = request.num_inputs * math.ceil(request.question.samples_at_once() / 4)
@@ -204,7 +201,9 @@ def _choose_compilation(
     return choose_compilation(voter.programs, tuning, alone=alone, largest_input=largest_input)
 
 
-def _choose_sharing(request: _Request, voter: Voter, tuning: Tuning, layout: Layout) -> Sharing:
+def _choose_sharing(
+    request: _Request, voter: Voter, tuning: Tuning, layout: Layout, compilation: Compilation
+) -> Sharing:
     """What to compute just once, where all inputs get the same noise."""
     is_cheap = entries_per_row(voter.programs[0]) <= _CHEAP * request.features
     if request.num_inputs <= 1 or not is_cheap:
@@ -214,4 +213,9 @@ def _choose_sharing(request: _Request, voter: Voter, tuning: Tuning, layout: Lay
     may_split = voter.first.is_proved and tuning.splits_products and layout.manual
     # A clean feature may be so large that `W x` would absorb `W e` when the two are added.
     is_bounded = not may_have_clean_features(request.noise)
-    return Sharing(block=True, affine=is_linear and may_split and is_bounded)
+    if not (is_linear and may_split and is_bounded):
+        return Sharing(block=True)
+
+    split = split_affine(voter.programs[0], request.seen, compilation)
+    rows = request.num_inputs * int(request.question.stretches.ends[-1])
+    return Sharing(block=True, affine=split is not None and rows >= _ROWS_PER_VALUE * split.width)

@@ -92,7 +92,7 @@ class Driver(Generic[Answer]):
         self._move = mover(job.layout, (job, slots.batch))
         self._job, self._slots = self._move((job, slots))
         with self._running():
-            self._job = prepared(self._job)
+            self._job = prepared(self._job, self._slots.batch)
         self._run_slice = job.compiled(_run_slice)
         self._has_callbacks = any(program.has_callbacks for program in job.voter.programs)
         self._under_way = collections.deque[_Slice]()

@@ -6,13 +6,12 @@ from typing import Generic, NamedTuple
 
 import jax
 
-from smoothjax._backend.affine import split_affine
+from smoothjax._backend.affine import AffineSplit, split_affine
 from smoothjax._backend.compilation import Compilation, compiled
 from smoothjax._backend.hosting import hosted
 from smoothjax._devices.layout import Layout
 from smoothjax._noise.base import Noise
 from smoothjax._pooling import pooled_size
-from smoothjax._program.program import Program
 from smoothjax._pytree import Pytree, static_field
 from smoothjax._sampling.noisy_rows import Batch, NoisyRows
 from smoothjax._sampling.question import Answer, Findings, Question, find_faults
@@ -39,7 +38,7 @@ class Job(Pytree, Generic[Answer]):
         pooling: The side of the pooling window, if the model pools before the noise. Else 1.
         width: The most inputs that are at work together. Later slots wait. None means all.
         sound: What the voter's `has_sound_weights` gives, if that has been computed already.
-        small_program: If the affine start is shared, the first model on a few rows.
+        own_noise: What `AffineSplit.own_noise` gives. No affine start is shared without it.
     """
 
     voter: Voter
@@ -51,7 +50,7 @@ class Job(Pytree, Generic[Answer]):
     pooling: int = static_field()
     width: int | None = static_field(default=None)
     sound: jax.Array | None = None
-    small_program: Program | None = None
+    own_noise: jax.Array | None = None
 
     @property
     def rows_per_call(self) -> int:
@@ -70,13 +69,17 @@ class Job(Pytree, Generic[Answer]):
         return NoisyRows.of(self.noise, self.question, batch, self.pooling)
 
     def shared_rows(self, batch: Batch) -> NoisyRows:
-        """The same, but after the model's affine start, if it has one that is to be shared."""
+        """The same, but after the model's affine start, if that is to be shared."""
         noisy = self.noisy_rows(batch)
-        if not self.sharing.affine or self.small_program is None:
+        if self.own_noise is None:
             return noisy
+        return noisy.through(self.affine_split(noisy), self.own_noise)
+
+    def affine_split(self, noisy: NoisyRows) -> AffineSplit:
+        """The first model in two parts, where `sharing.affine` says that there are such."""
         split = split_affine(self.voter.programs[0], noisy.batch.inputs, self.compilation)
-        small = split_affine(self.small_program, noisy.batch.inputs, self.compilation)
-        return noisy if split is None or small is None else noisy.through(split, small)
+        assert split is not None
+        return split
 
     def faults(self, batch: Batch, good_model: jax.Array | bool = True) -> jax.Array:
         """For each input, 0 if the guarantee extends to it, or else the `Reason` why not."""

@@ -66,7 +66,7 @@ class NoisyRows:
         later_keys: Its key for all the other samples.
         split: If given, the rows are the values after this affine start of the model.
         clean_after_split: The clean inputs after that start.
-        is_split_faithful: Whether those rows give the model's own outputs, but for slight rounding.
+        is_split_faithful: Whether those rows are the model's own, but for slight rounding.
         noise_source: If given, it supplies noise that was drawn beforehand.
     """
 
@@ -123,22 +123,20 @@ class NoisyRows:
             return drawn
         return self.split.linear(drawn.astype(self.clean_after_split.dtype))
 
-    def through(self, split: AffineSplit, small: AffineSplit) -> Self:
-        """The same rows after the model's affine start: `W (x + e) + b` as `(W x + b) + W e`.
-
-        Args:
-            small: The same split for a few rows, on which its rounding is tried.
-        """
-        inputs = self.batch.inputs
-        # The noise of the trial has a fixed key, so that no sample decides how the samples run.
-        samples = jnp.arange(small.rows.shape[0], dtype=jnp.uint32)
+    def draw_for_trial(self, samples: jax.Array) -> jax.Array:
+        """Flat noise from a fixed key, so that no real sample decides how the samples run."""
         keys = jnp.zeros((len(samples), 2), jnp.uint32)
-        trial = self.question.draw(self.noise, keys, samples, self.shape).astype(inputs.dtype)
+        drawn = self.question.draw(self.noise, keys, samples, self.shape)
+        return drawn.astype(self.batch.inputs.dtype)
+
+    def through(self, split: AffineSplit, own_noise: jax.Array) -> Self:
+        """The same rows after the model's affine start: `W (x + e) + b` as `(W x + b) + W e`."""
+        inputs = self.batch.inputs
         return dataclasses.replace(
             self,
             split=split,
             clean_after_split=split.start(inputs),
-            is_split_faithful=small.is_faithful(inputs, trial),
+            is_split_faithful=split.is_faithful(inputs, self.draw_for_trial, own_noise),
         )
 
     def with_block(self, start: jax.Array, size: int) -> Self:

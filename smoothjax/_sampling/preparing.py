@@ -1,7 +1,8 @@
-"""Work on the weights alone, done once before the slices of a call from Python.
+"""Work that is the same for all inputs, done once before the slices of a call from Python.
 
 Otherwise each slice would search the weights for a NaN, and each call of a folded model would scale
-its kernels. On a CPU, that is a quarter of the time of ResNet-50.
+its kernels. On a CPU, that is a quarter of the time of ResNet-50. The noise at the cut of a shared
+affine start is measured here too.
 """
 
 import dataclasses
@@ -12,13 +13,28 @@ from smoothjax._backend.compilation import WithLayers, compiled
 from smoothjax._passes.folding import Layer, folded_layers
 from smoothjax._program.program import Program
 from smoothjax._sampling.job import Job
+from smoothjax._sampling.noisy_rows import Batch
 from smoothjax._sampling.question import Answer
 
 _FEWEST_WEIGHTS = 2**20  # With fewer entries, the work is not worth compiling apart.
 
 
-def prepared(job: Job[Answer]) -> Job[Answer]:
+def prepared(job: Job[Answer], batch: Batch) -> Job[Answer]:
     """The same job, with the results of that work. Its arrays must be on their devices."""
+    if job.sharing.affine:
+        job = dataclasses.replace(job, own_noise=job.compiled(_own_noise)(job, batch))
+    return _with_prepared_weights(job)
+
+
+def _own_noise(job: Job, batch: Batch) -> jax.Array:
+    def compute(job: Job, batch: Batch) -> jax.Array:
+        noisy = job.noisy_rows(batch)
+        return job.affine_split(noisy).own_noise(noisy.draw_for_trial)
+
+    return job.layout.spread(compute, job, batch)
+
+
+def _with_prepared_weights(job: Job[Answer]) -> Job[Answer]:
     entries = sum(weight.size for program in job.voter.programs for weight in program.weights)
     if entries < _FEWEST_WEIGHTS:
         return job

@@ -17,7 +17,7 @@ def choose_voter(program: Program, trace: Callable[[int], Program]) -> DirectVot
     """`trace` gives the same model on another number of rows."""
     if program.rows == 1:
         # A single row is always alone, but a model that would mix rows is still a mistake.
-        pair = resized(program, trace, [2])
+        pair = _resized(program, trace, [2])
         takes_no_pair = pair is program
         if takes_no_pair or is_independent(pair):
             return Proved(program)
@@ -26,7 +26,7 @@ def choose_voter(program: Program, trace: Callable[[int], Program]) -> DirectVot
         return Proved(program)
 
     smaller_sizes = [2**power for power in range((program.rows - 1).bit_length())]
-    single = resized(program, trace, smaller_sizes)
+    single = _resized(program, trace, smaller_sizes)
     guard = RowGuard(batched=program, single=single)
     if program.calls_out or single.calls_out:
         return Audited(program, guard)
@@ -39,7 +39,7 @@ def choose_voter(program: Program, trace: Callable[[int], Program]) -> DirectVot
     return RowByRow(program, guard)
 
 
-def resized(program: Program, trace: Callable[[int], Program], sizes: Iterable[int]) -> Program:
+def _resized(program: Program, trace: Callable[[int], Program], sizes: Iterable[int]) -> Program:
     """The model at the first of these sizes that it takes, or else the program itself."""
     for size in sizes:
         with contextlib.suppress(TypeError, ValueError):

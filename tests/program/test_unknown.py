@@ -282,7 +282,7 @@ def test_the_coming_wrappers_are_seen_through(setting, request):
     program, spoiled = network(KERNEL, W), network(np.nan * KERNEL, -W)
     assert program.body == spoiled.body  # So new weights compile nothing.
     assert is_independent(program) and suits_onednn(program) and fold(program).body != program.body
-    assert split_affine(program, IMAGES, Compilation()).cut.kind is Kind.MULTIPLY
+    assert split_affine(program, IMAGES, Compilation()).cut.kind is Kind.CONVOLUTION
     assert entries_per_row(program) == entries_per_row(usual)
     sound, run = jax.jit(weights_are_sound), jax.jit(Compilation((keep_nan,)).run)
     assert sound(program) and not sound(spoiled)

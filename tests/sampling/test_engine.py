@@ -186,7 +186,7 @@ def huge_bias(x):
 
 
 def huge_bias_that_cancels(x):
-    return threshold(jnp.abs((x + HUGE) - jnp.full(2, HUGE))[:, 1:] - 1)
+    return threshold(jnp.abs(((x + HUGE) - jnp.full(2, HUGE))[:, 1:]) - 1)
 
 
 def huge_weights(x):
@@ -205,12 +205,48 @@ def test_sharing_the_first_layer_does_not_round_the_input(model):
     assert_same(shared, separate)
 
 
-def test_an_ordinary_first_layer_is_shared_even_with_a_dead_unit():
-    weights = jax.random.normal(KEY, (64, 8)).at[:, 0].multiply(1e-9)
-    x, noise = jax.random.normal(KEY, (2, 8, 64))
-    program = trace_model(lambda x: jnp.tanh(x @ weights / 8 + 0.1) @ weights[:8, 1:], x, 8)
-    split = split_affine(program, x, Compilation())
-    assert jax.jit(lambda: split.is_faithful(x, 0.25 * noise))()
+def test_sharing_the_first_layer_keeps_a_small_lead_between_large_logits():
+    # The noise moves both logits by thousands. They are near `HUGE`, so the second leads only where
+    # the second feature is above 1. That is 0.1 from the input, and 1 from the input if rounded.
+    def model(x):
+        return x @ jnp.array([[2.0**17, 2.0**17], [0, 1]])
+
+    x = jnp.array([[192, 0.9], [192, 0.9]])
+    cert = sj.certify(KEY, model, x, sj.Gaussian(0.25), num_samples=2000, share_noise=True)
+    assert cert.prediction.tolist() == [0, 0] and cert.radius.max() < 0.1
+
+
+def quarter_sigma(samples):
+    return 0.25 * jax.random.normal(jax.random.fold_in(KEY, samples[0]), (len(samples), 64))
+
+
+def own_noise_and_verdict(model, x):
+    split = split_affine(trace_model(model, x, 8), x, Compilation())
+    own_noise = split.own_noise(quarter_sigma)
+    return own_noise, split.is_faithful(x, quarter_sigma, own_noise)
+
+
+def test_an_ordinary_first_layer_is_shared_even_with_dead_units():
+    weights = jax.random.normal(KEY, (64, 8)) * jnp.array([0, 1e-9, 1, 1, 1, 1, 1, 1])
+    x = jax.random.normal(KEY, (8, 64))
+    own_noise, is_faithful = jax.jit(
+        lambda: own_noise_and_verdict(lambda x: jnp.tanh(x @ weights + 0.1), x)
+    )()
+    assert is_faithful and own_noise[0] == 0
+    # A Gaussian's variance, given all its other entries, is one over the precision's diagonal.
+    live = np.asarray(weights, float)[:, 1:]
+    expected = 0.25 / np.sqrt(np.diag(np.linalg.inv(live.T @ live)))
+    np.testing.assert_allclose(own_noise[1:], expected, rtol=0.15)
+
+
+def test_a_first_layer_is_not_shared_for_a_jump_that_no_trial_reaches():
+    # Floats near the bias are half a sigma apart. The jump is far beyond any sample of a trial.
+    def model(x):
+        return jnp.where((x + HUGE / 16)[:, :1] - HUGE / 16 > 5, 1.0, 0.0)
+
+    x = jnp.full((8, 64), 0.18)
+    _, is_faithful = jax.jit(lambda: own_noise_and_verdict(model, x))()
+    assert not is_faithful
 
 
 @pytest.mark.parametrize(
