@@ -20,8 +20,8 @@ from jax.core import ShapedArray
 
 from smoothjax._backend.tuning import Tuning
 from smoothjax._passes.cpu.onednn import suits_onednn
-from smoothjax._program.foreign import calls_a_network, foreign
-from smoothjax._program.program import Body, Program, Step, remembered
+from smoothjax._program.foreign import foreign, networks_of
+from smoothjax._program.program import Body, Program, Step, last_uses, remembered
 from smoothjax._program.signature import Variable
 
 _FEWEST_ROWS = 4  # Unless memory is short.
@@ -72,7 +72,7 @@ def trace_default_batch(
     guess = _guess_for(kind, limit)
     program = trace(guess.rows)
     rows = min(_fitting_rows(program, tuning, features), limit)
-    if any(network.is_slow_to_call for network in map(foreign, program.body.walk()) if network):
+    if any(network.is_slow_to_call for network in networks_of(program)):
         rows = max(rows, _rows_for_few_calls(program, features, demand.certain))
     guess.rows = rows
     return program if rows == program.rows else trace(rows)
@@ -112,7 +112,7 @@ def _fitting_rows(program: Program, tuning: Tuning, features: int) -> int:
     usual = tuning.activation
     if tuning.folds and suits_onednn(program):
         usual = tuning.folded_activation
-    elif calls_a_network(program):
+    elif networks_of(program):
         usual = tuning.foreign_activation
     # Each call reads all the weights again, which only a larger batch can repay.
     beside_weights = min(_PER_WEIGHT * _largest_weight(program), tuning.beside_large_weights)
@@ -141,18 +141,13 @@ def _peak_bytes_of(program: Program) -> int:
 def _largest_weight(program: Program) -> int:
     """Its entries. Those of a PyTorch module count too."""
     sizes = [array.size for array in program.weights]
-    sizes += [network.largest_weight for network in map(foreign, program.body.walk()) if network]
+    sizes += [network.largest_weight for network in networks_of(program)]
     return max(sizes, default=0)
 
 
 def _peak_bytes(body: Body, varying: set[Variable]) -> int:
     """The most memory that values of the rows need at once, if nothing is fused."""
-    last_use = {
-        operand: number
-        for number, step in enumerate(body.operations)
-        for operand in step.operands
-        if isinstance(operand, Variable)
-    }
+    last_use = last_uses(body.operations)
     live: dict[Variable, int] = {}
     peak = 0
     for number, step in enumerate(body.operations):

@@ -23,7 +23,7 @@ from smoothjax._passes.cpu.options import Options
 from smoothjax._passes.cpu.releases import tell_of_slower_path
 from smoothjax._passes.folding import Layer, fold
 from smoothjax._passes.overflow import add_gauges, what_stays_finite
-from smoothjax._program.foreign import calls_a_network
+from smoothjax._program.foreign import networks_of
 from smoothjax._program.interpreter import run_program
 from smoothjax._program.narrowest import convolves_integers
 from smoothjax._program.program import Program
@@ -128,7 +128,7 @@ def choose_compilation(
         passes.append(isolate_products)
     if tuning.may_drop_nan:  # Last, so that it sees every maximum.
         passes.append(keep_nan)
-    is_hosted = tuning.hosts and any(map(calls_a_network, programs))
+    is_hosted = tuning.hosts and any(map(networks_of, programs))
     return Compilation(tuple(passes), options, folds, has_gauges, is_hosted)
 
 

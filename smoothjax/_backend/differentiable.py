@@ -28,7 +28,7 @@ from smoothjax._passes.cpu.bfloat16_gradients import (
     uses_bfloat16,
 )
 from smoothjax._program.caches import afresh, tidy
-from smoothjax._program.modules import Model, evaluation_copy, fill_node, reachable_nodes
+from smoothjax._program.modules import Model, evaluation_copy, lending, reachable_nodes
 from smoothjax._program.program import Program
 from smoothjax._program.replay import Binder, Operation, Recording
 from smoothjax._program.tracing import call_model
@@ -48,7 +48,7 @@ class _Shelter(NamedTuple):
 
 
 _SHELTER = contextvars.ContextVar[_Shelter | None]("shelter", default=None)
-# A thread that found another's stand-ins in a module would later put those back, for good.
+# A thread that found another's copy lent to a module would later put those back, for good.
 _LENDING = threading.RLock()
 
 
@@ -76,7 +76,7 @@ def run_function(
 
     def with_changes(*arguments: Any) -> tuple[Any, nnx.State]:
         """The same as a pure function, which also returns the variables that it has changed."""
-        with _stand_ins(modules):
+        with _LENDING, lending(modules, nnx.clone(list(modules))):
             before = {path: jax.tree.leaves(value) for path, value in _flat_state(modules)}
             result = function(*arguments)
             changes = [
@@ -108,8 +108,8 @@ def sheltered(tuning: Tuning, program: Program) -> Iterator[None]:
     All of it is traced anew, the backward pass too. So models are simply called, unless the
     `program` of the one that is differentiated needs a workaround, or there are no options.
     """
-    types = (kind for step in program.body.walk() for kind in step.output_types)
-    has_bfloat16 = any(kind.dtype == jnp.bfloat16 for kind in types)
+    outputs = (output for step in program.body.walk() for output in step.output_types)
+    has_bfloat16 = any(output.dtype == jnp.bfloat16 for output in outputs)
     needs_replay = tuning.fuses_wrongly or (tuning.has_ynnpack and has_bfloat16)
     token = _SHELTER.set(_Shelter(tuning, needs_replay))
     try:
@@ -132,21 +132,6 @@ def _workaround(arguments: Any) -> Binder | None:
     if tuning.has_ynnpack:  # It is a CPU.
         return bind_with_wide_sums
     return None
-
-
-@contextlib.contextmanager
-def _stand_ins(modules: Sequence[nnx.Pytree]) -> Iterator[None]:
-    """Lends the modules the contents of copies, and gives them their own back at the end.
-
-    Flax lets a module change only under the trace in which it was made. A closure cannot be handed
-    a copy, so the copy moves into the object that the closure holds.
-    """
-    with _LENDING, contextlib.ExitStack() as stack:
-        copies = nnx.clone(list(modules))
-        for module, copy in zip(modules, copies, strict=True):
-            stack.callback(fill_node, module, dict(vars(module)))
-            fill_node(module, vars(copy))
-        yield
 
 
 def _flat_state(modules: Sequence[nnx.Pytree]) -> list[tuple[Any, Any]]:

@@ -4,28 +4,24 @@ cuDNN's fast kernels read 16 bytes of channels at a time. XLA pads for that only
 only where no bias or ReLU has joined the convolution. Zeros in both operands change no sum.
 """
 
-import functools
-
 import jax
 import jax.numpy as jnp
 
 from smoothjax._program.parameters import ConvolutionStep
 from smoothjax._program.primitives import Kind
 from smoothjax._program.program import Program, Step
-from smoothjax._program.rewriting import Editor, Value, rewrite
+from smoothjax._program.rewriting import replace_steps
 
 _BYTES_READ = 16
 
 
 def pad_channels(program: Program) -> Program:
     """The same function, with at least 16 bytes of input channels in each convolution of floats."""
+    return replace_steps(program, _has_few_channels, _padded)
 
-    def rule(editor: Editor, step: Step) -> list[Value]:
-        if step.kind is not Kind.CONVOLUTION or _missing_channels(step) <= 0:
-            return editor.keep(step)
-        return editor.call(functools.partial(_padded, step), *editor.operands(step))
 
-    return rewrite(program, rule)
+def _has_few_channels(step: Step) -> bool:
+    return step.kind is Kind.CONVOLUTION and _missing_channels(step) > 0
 
 
 def _missing_channels(step: Step) -> int:

@@ -42,7 +42,7 @@ import jax.numpy as jnp
 from smoothjax._program.interpreter import compute_values, fetch
 from smoothjax._program.parameters import ConvolutionStep, terms_of
 from smoothjax._program.primitives import PRODUCTS, Kind
-from smoothjax._program.program import Program, Step
+from smoothjax._program.program import Program, Step, last_uses
 from smoothjax._program.rewriting import Editor, Value, rewrite
 from smoothjax._program.signature import Variable
 
@@ -98,12 +98,7 @@ def _gauged(program: Program) -> set[Variable]:
     """
     varying = program.varying()
     steps = [step for step in program.body.operations if not varying.isdisjoint(step.outputs)]
-    last_use = {
-        operand: place
-        for place, step in enumerate(steps)
-        for operand in step.operands
-        if isinstance(operand, Variable)
-    }
+    last_use = last_uses(steps)
     multiplied = {step.operands[0] for step in steps if step.kind in PRODUCTS}
 
     gauged = set()

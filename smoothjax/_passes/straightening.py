@@ -33,9 +33,10 @@ def _opening(program: Program, editor: Editor, step: Step) -> Sequence[Value]:
         return editor.keep(step)
     if step.kind is Kind.SCAN:
         return editor.call(functools.partial(_unrolled, program, step), *editor.operands(step))
-    branch = step.bodies[portable_branch(step) or 0]
-    run = functools.partial(run_body, program, branch)
-    return editor.call(run, *editor.operands(step, first=1))
+    branch = portable_branch(step)
+    assert branch is not None
+    run = functools.partial(run_body, program, step.bodies[branch])
+    return editor.call(run, *editor.operands(step, first=1))  # The first one chose the branch.
 
 
 def _unrolled(program: Program, scan: Step, *operands: jax.Array) -> list[jax.Array]:

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from smoothjax._program.foreign import Callback, recognise
+from smoothjax._program.callbacks import Callback, recognise
 from smoothjax._program.primitives import Code, Equation, Kind, kind_of, wrapped
 from smoothjax._program.program import NESTED, Body, Load, Names, Program, Step
 from smoothjax._program.signature import Operand, Variable, parts, read, signature

@@ -98,14 +98,25 @@ def _call_guarded(model: Model, arguments: Sequence[object]) -> Any:
     for copy in copies:
         if isinstance(copy, nnx.Module):
             copy.eval()
-    with contextlib.ExitStack() as stack:
-        for node, content, copy in zip(nodes, contents, copies, strict=True):
-            stack.callback(fill_node, node, content)
-            fill_node(node, vars(copy))
+    with lending(nodes, copies):
         return model(*arguments)
 
 
-def fill_node(node: object, content: dict[str, object]) -> None:
+@contextlib.contextmanager
+def lending(nodes: Sequence[object], copies: Sequence[object]) -> Iterator[None]:
+    """Lends NNX objects the contents of their copies, and gives them their own back at the end.
+
+    Flax lets a module change only under the trace in which it was made. A closure cannot be handed
+    a copy, so the copy moves into the object that the closure holds.
+    """
+    with contextlib.ExitStack() as stack:
+        for node, copy in zip(nodes, copies, strict=True):
+            stack.callback(_fill, node, dict(vars(node)))
+            _fill(node, vars(copy))
+        yield
+
+
+def _fill(node: object, content: dict[str, object]) -> None:
     vars(node).clear()
     vars(node).update(content)
 

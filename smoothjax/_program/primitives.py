@@ -186,7 +186,7 @@ def kind_of(equation: Equation) -> Kind:
     if kind is Kind.CALLBACK and not equation.outvars:
         return Kind.REPORT
     if kind is Kind.RANDOM:
-        names = {dtype.name for dtype in _dtypes(equation)}
+        names = {dtype.name for dtype in dtypes_of(equation)}
         # Under `vmap`, generators other than Threefry use only the first key.
         if any(name.startswith("key") and name != "key<fry>" for name in names):
             return Kind.UNKNOWN
@@ -217,7 +217,7 @@ def is_float_array(aval: object) -> bool:
     return isinstance(aval, jax.core.ShapedArray) and jax.dtypes.issubdtype(aval.dtype, np.inexact)
 
 
-def _dtypes(equation: Equation) -> list[np.dtype]:
+def dtypes_of(equation: Equation) -> list[np.dtype]:
     """Those of its operands and its outputs."""
     return [array_type(atom.aval).dtype for atom in (*equation.invars, *equation.outvars)]
 
@@ -229,7 +229,7 @@ def is_precise(equation: Equation) -> bool:
         return False
     if kind in PRODUCTS and _rounds_its_operands(equation):
         return False
-    floats = (dtype for dtype in _dtypes(equation) if jax.dtypes.issubdtype(dtype, np.floating))
+    floats = (dtype for dtype in dtypes_of(equation) if jax.dtypes.issubdtype(dtype, np.floating))
     return all(dtype.itemsize >= 4 for dtype in floats)
 
 
@@ -274,8 +274,10 @@ def sealed_arrays(equation: Equation) -> Iterator[jax.Array | np.ndarray]:
             yield from (array for array in value.consts if not isinstance(array, jax.Ref))
 
 
-def seals_bfloat16(equation: Equation) -> bool:
-    """Whether the code that an equation holds computes in bfloat16."""
+def hides_bfloat16(equation: Equation) -> bool:
+    """Whether it computes in that type in code that no pass or replay can follow."""
+    if kind_of(equation) not in OPAQUE:
+        return False
     for value in _all_parameters(equation):
         if isinstance(value, jax.export.Exported) and exported.mentions_bfloat16(value):
             return True

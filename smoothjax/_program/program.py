@@ -106,7 +106,7 @@ class Step:
     @property
     def hides_bfloat16(self) -> bool:
         """Whether it computes in that type where no pass can reach."""
-        return self.kind in OPAQUE and primitives.seals_bfloat16(self.equation)
+        return primitives.hides_bfloat16(self.equation)
 
     @property
     def calls_out(self) -> bool:
@@ -315,6 +315,16 @@ def remembered(analysis: Callable[[Program], T]) -> Callable[[Program], T]:
         return by_output[program.output]
 
     return look_up
+
+
+def last_uses(steps: Sequence[Step]) -> dict[Variable, int]:
+    """For each variable that the steps take, the place of the last one that does."""
+    return {
+        operand: place
+        for place, step in enumerate(steps)
+        for operand in step.operands
+        if isinstance(operand, Variable)
+    }
 
 
 def _follow_into_bodies(step: Step, found: set[Variable]) -> None:

@@ -22,23 +22,25 @@ from smoothjax._program import axes
 from smoothjax._program.building import flatten
 from smoothjax._program.caches import afresh, tidy
 from smoothjax._program.primitives import (
+    CALLBACKS,
     OPAQUE,
     Code,
     Equation,
     Kind,
     array_type,
+    dtypes_of,
     enclosed,
+    hides_bfloat16,
     kind_of,
     rule_of,
-    seals_bfloat16,
     wrapped,
 )
-from smoothjax._program.signature import describe_array, parts
+from smoothjax._program.program import NESTED
+from smoothjax._program.signature import describe_array, parts, read
 
 Arrays = Sequence[Any]
 
 _JAX_FOLDER = Path(jax.__file__).parent
-_CONTROL_FLOW = {Kind.SCAN, Kind.WHILE, Kind.COND}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,8 +59,7 @@ class Operation:
     @property
     def dtypes(self) -> list[np.dtype]:
         """Those of its operands and its results."""
-        atoms = [*self.equation.invars, *self.equation.outvars]
-        return [array_type(atom.aval).dtype for atom in atoms]
+        return dtypes_of(self.equation)
 
     @property
     def output_shape(self) -> tuple[int, ...]:
@@ -75,7 +76,7 @@ class Operation:
     @property
     def hides_bfloat16(self) -> bool:
         """Whether it computes in that type where a replay cannot follow it."""
-        return kind_of(self.equation) in OPAQUE and seals_bfloat16(self.equation)
+        return hides_bfloat16(self.equation)
 
 
 # Gives an operation's results from its operands, as `Operation.bind` does.
@@ -135,25 +136,21 @@ class _Replay:
 
     def code(self, code: Code, *arguments: Any) -> Arrays:
         jaxpr, constants = parts(code)
-        values = dict(zip(jaxpr.constvars, constants, strict=True))
+        values: dict[core.Var, Any] = dict(zip(jaxpr.constvars, constants, strict=True))
         values.update(zip(jaxpr.invars, arguments, strict=True))
-
-        def read(atom: core.Var | core.Literal) -> Any:
-            return atom.val if isinstance(atom, core.Literal) else values[atom]
-
         for equation in jaxpr.eqns:
             source = equation.source_info
             names = source_info_util.current_name_stack() + source.name_stack
             with source_info_util.user_context(source.traceback, name_stack=names):
-                results = self._equation(equation, [read(atom) for atom in equation.invars])
+                results = self._equation(equation, list(read(values, equation.invars)))
             values.update(zip(equation.outvars, results, strict=True))
-        return [read(atom) for atom in jaxpr.outvars]
+        return list(read(values, jaxpr.outvars))
 
     def _equation(self, equation: Equation, operands: Arrays) -> Arrays:
         kind = kind_of(equation)
         if kind is Kind.CALL:
             return self._wrapper(equation)(*operands)
-        if kind in _CONTROL_FLOW:
+        if kind in NESTED:
             return Operation(self._with_replayed_bodies(equation)).bind(operands)
         return self.bind(Operation(equation), operands)
 
@@ -237,7 +234,7 @@ class _Replay:
 def _is_trusted(equation: Equation) -> bool:
     """Whether any code that it holds is JAX's own, such as `relu`, and has captured nothing."""
     kind = kind_of(equation)
-    if kind in {*_CONTROL_FLOW, *OPAQUE, Kind.CALLBACK, Kind.REPORT}:
+    if kind in {*NESTED, *OPAQUE, *CALLBACKS}:
         return False
     if kind is not Kind.CALL:
         return True

@@ -13,11 +13,14 @@ product in bfloat16:
 
         return editor.call(in_bfloat16, *editor.operands(step))
 
+A pass that only replaces single steps, as this one does, is shorter with `replace_steps`.
+
 A pass reads no weights, so it works while they are traced. Arrays that a new function captures
 become further weights.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -60,6 +63,19 @@ def rewrite(program: Program, rule: Rule) -> Program:
     builder = Builder(program.weights)
     body = Editor(builder, rule).rewritten(program.body)
     return Program(tuple(builder.weights), body, program.output)
+
+
+def replace_steps(
+    program: Program, is_chosen: Callable[[Step], bool], function: Callable[..., Any]
+) -> Program:
+    """The program with `function(step, *operands)` in place of each chosen step."""
+
+    def rule(editor: Editor, step: Step) -> list[Value]:
+        if not is_chosen(step):
+            return editor.keep(step)
+        return editor.call(functools.partial(function, step), *editor.operands(step))
+
+    return rewrite(program, rule)
 
 
 class Editor:

@@ -133,7 +133,8 @@ def to_stored(program: Program) -> tuple[dict[str, Any], dict[str, Any]]:
     steps = []
     for step in program.body.steps:
         if isinstance(step, Load):
-            known[step.output] = name = f"weights.{step.weight}"
+            name = f"weights.{step.weight}"
+            known[step.output] = name
             tensors[name] = program.weights[step.weight]
             continue
         steps.append([step.signature.name, list(map(reference, step.operands)), _arguments(step)])

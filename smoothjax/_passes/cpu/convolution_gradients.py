@@ -14,7 +14,6 @@ The pass runs on a step that has been differentiated, so it needs no rules for d
 """
 
 import dataclasses
-import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -28,7 +27,7 @@ from smoothjax._passes.cpu.images import interleaved, padded
 from smoothjax._program.parameters import Axes, ConvolutionStep, Padding
 from smoothjax._program.primitives import Kind
 from smoothjax._program.program import Program, Step
-from smoothjax._program.rewriting import Editor, Value, rewrite
+from smoothjax._program.rewriting import replace_steps
 
 _CHANNELS_LAST = Axes.channels_last(4)
 _FEWEST_PATCHES = 1536  # With fewer, adding each product to the total takes too large a share.
@@ -54,12 +53,7 @@ class RewriteConvolutions:
     in_bfloat16: bool
 
     def __call__(self, program: Program) -> Program:
-        return rewrite(program, self._rule)
-
-    def _rule(self, editor: Editor, step: Step) -> list[Value]:
-        if not _is_plain(step):
-            return editor.keep(step)
-        return editor.call(functools.partial(self._convolve, step), *editor.operands(step))
+        return replace_steps(program, _is_plain, self._convolve)
 
     def _convolve(self, step: Step, images: jax.Array, kernel: jax.Array) -> jax.Array:
         convolution = ConvolutionStep.of(step)
@@ -79,8 +73,7 @@ class RewriteConvolutions:
         elif convolution.image_dilation != (1, 1):
             output = _without_zeros(convolution, images, kernel)
         else:
-            strides = convolution.strides
-            output = _plain(images, kernel, convolution.padding, strides)
+            output = _plain(images, kernel, convolution.padding, convolution.strides)
         return moved(output, _CHANNELS_LAST.output, axes.output).astype(step.output_types[0].dtype)
 
 
@@ -183,7 +176,7 @@ def _without_zeros(convolution: ConvolutionStep, images: jax.Array, kernel: jax.
     """A convolution of images that have zeros between their pixels, without those zeros."""
     sides = _output_sides(convolution)
     strides = convolution.image_dilation
-    lengths = [-(-side // stride) for side, stride in zip(sides, strides, strict=True)]
+    lengths = [math.ceil(side / stride) for side, stride in zip(sides, strides, strict=True)]
     shape = (len(images), *lengths, kernel.shape[-1])
 
     def phases(axis: int) -> list[_Phase]:

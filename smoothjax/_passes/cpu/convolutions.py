@@ -4,7 +4,6 @@ JAX 0.10.2 and 0.12.1 both gain from each. Their tests are in `tests/backend/tes
 """
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 
 import jax
@@ -13,7 +12,7 @@ import jax.numpy as jnp
 from smoothjax._program.parameters import Axes, ConvolutionStep
 from smoothjax._program.primitives import Kind
 from smoothjax._program.program import Program, Step
-from smoothjax._program.rewriting import Editor, Value, rewrite
+from smoothjax._program.rewriting import replace_steps
 
 _NARROW = 16  # The most channels of a convolution whose pixels are paired.
 
@@ -24,16 +23,16 @@ def put_channels_last(program: Program) -> Program:
     XLA does that itself, but only outside loops, and the engine is a loop. It runs any other layout
     ten times as slowly. See `test_a_loop_keeps_the_channels_first` in `test_workarounds.py`.
     """
-
-    def rule(editor: Editor, step: Step) -> list[Value]:
-        if step.kind is not Kind.CONVOLUTION or has_channels_last(step):
-            return editor.keep(step)
-        return editor.call(functools.partial(_with_channels_last, step), *editor.operands(step))
-
-    return rewrite(program, rule)
+    return replace_steps(program, _has_another_layout, _with_channels_last)
 
 
-def has_channels_last(step: Step) -> bool:
+def _has_another_layout(step: Step) -> bool:
+    return step.kind is Kind.CONVOLUTION and not _convolves_channels_last(step)
+
+
+def _convolves_channels_last(step: Step) -> bool:
+    if step.kind is not Kind.CONVOLUTION:
+        return False
     return ConvolutionStep.of(step).axes == Axes.channels_last(step.output_types[0].ndim)
 
 
@@ -60,17 +59,11 @@ def pad_beforehand(program: Program) -> Program:
 
     See `test_padding_beforehand_gives_the_same` in `test_rewritten_steps.py`.
     """
-
-    def rule(editor: Editor, step: Step) -> list[Value]:
-        if step.kind is not Kind.CONVOLUTION or not _needs_padding_first(step):
-            return editor.keep(step)
-        return editor.call(functools.partial(_padded_first, step), *editor.operands(step))
-
-    return rewrite(program, rule)
+    return replace_steps(program, _needs_padding_first, _padded_first)
 
 
 def _needs_padding_first(step: Step) -> bool:
-    if not has_channels_last(step):
+    if not _convolves_channels_last(step):
         return False
     images, kernel = step.operand_types
     sides = zip(images.shape[1:-1], kernel.shape[:-2], strict=True)
@@ -96,22 +89,17 @@ def pair_pixels(program: Program) -> Program:
     7% of the processor time of a ResNet-8, and leaves every bit as it was. It is for Eigen alone:
     YNNPACK gains nothing, and oneDNN could no longer take the bias and the ReLU with it.
     """
-
-    def rule(editor: Editor, step: Step) -> list[Value]:
-        if step.kind is not Kind.CONVOLUTION or not _is_narrow(step):
-            return editor.keep(step)
-        return editor.call(functools.partial(_paired, step), *editor.operands(step))
-
-    return rewrite(program, rule)
+    return replace_steps(program, _is_narrow, _paired)
 
 
 def _is_narrow(step: Step) -> bool:
     """Whether it is like the first layers of a ResNet for CIFAR, on images of an even width."""
+    if not _convolves_channels_last(step):
+        return False
     convolution = ConvolutionStep.of(step)
     images, kernel = step.operand_types
     return (
-        has_channels_last(step)
-        and convolution.strides == (1, 1)
+        convolution.strides == (1, 1)
         and convolution.padding == ((1, 1), (1, 1))
         and not (convolution.is_dilated or convolution.groups_channels or convolution.groups_rows)
         and kernel.shape[:2] == (3, 3)

@@ -6,6 +6,7 @@ of a ResNet-18's training step on JAX 0.12.1. See `tests/backend/test_rewritten_
 
 import functools
 import itertools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -61,7 +62,8 @@ def _gradient(window: Window, slopes: jax.Array, images: jax.Array) -> jax.Array
     winner = jax.lax.optimization_barrier(winner)
 
     # The padded image is cut into blocks of one stride. A tap reaches one place in each block.
-    blocks = [-(-side // stride) for side, stride in zip(whole.shape[1:3], strides, strict=True)]
+    sides = whole.shape[1:3]
+    blocks = [math.ceil(side / stride) for side, stride in zip(sides, strides, strict=True)]
     nothing = jnp.zeros((len(images), *blocks, images.shape[3]), slopes.dtype)
     parts = [[nothing] * strides[1] for _ in range(strides[0])]
     for number, (row, column) in enumerate(taps):

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from smoothjax._program.parameters import reduced_axes, terms_of
 from smoothjax._program.primitives import Kind
 from smoothjax._program.program import Program, Step
-from smoothjax._program.rewriting import Editor, Value, rewrite
+from smoothjax._program.rewriting import replace_steps
 
 _FEWEST_TERMS = 1024  # Shorter sums take no time either way.
 _FEWEST_CHANNELS = 8
@@ -22,13 +22,7 @@ _SHORT_SUM = 8
 
 def sum_by_products(program: Program) -> Program:
     """The same function, up to the order of the terms."""
-
-    def rule(editor: Editor, step: Step) -> list[Value]:
-        if not _is_long_sum_by_channel(step):
-            return editor.keep(step)
-        return editor.call(_sum_by_channel, *editor.operands(step))
-
-    return rewrite(program, rule)
+    return replace_steps(program, _is_long_sum_by_channel, _sum_by_channel)
 
 
 def _is_long_sum_by_channel(step: Step) -> bool:
@@ -39,7 +33,7 @@ def _is_long_sum_by_channel(step: Step) -> bool:
     return keeps_the_last_axis and terms_of(step) >= _FEWEST_TERMS and shape[-1] >= _FEWEST_CHANNELS
 
 
-def _sum_by_channel(array: jax.Array) -> jax.Array:
+def _sum_by_channel(step: Step, array: jax.Array) -> jax.Array:
     channels = array.shape[-1]
     terms = array.size // channels
     # XLA fuses a short sum with what computes its terms, which are then never stored.
