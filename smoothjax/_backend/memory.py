@@ -10,12 +10,15 @@ import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple, Self
 
 import jax
+from jax.sharding import Mesh
 
 from smoothjax._backend.tuning import tuning_for
+from smoothjax._devices.layout import home_device
 from smoothjax._program.foreign import own_error
-from smoothjax._validation import warn
+from smoothjax._validation import is_compiling, warn
 
 # What XLA says, and PyTorch on a GPU and on a CPU.
 _EXHAUSTED = re.compile("RESOURCE_EXHAUSTED|[Oo]ut of memory|DefaultCPUAllocator|bad_alloc")
@@ -32,17 +35,30 @@ def memory_shortage(needed: int, device: jax.Device | None) -> str | None:
     return f"needs {needed / 1e9:,.1f} GB, but the device has {memory / 1e9:,.1f} GB"
 
 
-def check_memory(
-    needed: int, device: jax.Device | None, traced: bool, *, caller: str, advice: str
-) -> None:
-    """Raises at a shortage. A `traced` call may be for another machine, and so only warns."""
-    shortage = memory_shortage(needed, device)
-    if shortage is None:
-        return
-    message = f"{caller} {shortage}: {advice}"
-    if not traced:
-        raise ValueError(message)
-    warn(message)
+class Room(NamedTuple):
+    """Where a call must hold what it keeps of each input.
+
+    Attributes:
+        traced: Whether the call is being compiled, perhaps for another machine.
+    """
+
+    num_inputs: int
+    device: jax.Device | None
+    traced: bool
+
+    @classmethod
+    def of(cls, inputs: jax.Array, mesh: Mesh | None) -> Self:
+        return cls(len(inputs), home_device(inputs, mesh), is_compiling())
+
+    def check(self, bytes_per_input: int, *, caller: str, advice: str) -> None:
+        """Raises at a shortage. A traced call only warns."""
+        shortage = memory_shortage(self.num_inputs * bytes_per_input, self.device)
+        if shortage is None:
+            return
+        message = f"{caller} {shortage}: {advice}"
+        if not self.traced:
+            raise ValueError(message)
+        warn(message)
 
 
 def _host_memory() -> int | None:

@@ -8,9 +8,10 @@ devices, the axes of the mesh that it leaves free hold the replicas, and the com
 from collections.abc import Sequence
 
 import jax
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import AxisType, Mesh
 
-from smoothjax._devices.layout import Layout, choose_mesh, mesh_sharding, split_axes
+from smoothjax._devices.layout import Layout, choose_mesh
+from smoothjax._devices.placing import mesh_shardings, split_axes
 from smoothjax._program.parameters import mesh_of, placement_of
 from smoothjax._program.primitives import Kind
 from smoothjax._program.program import Program
@@ -26,13 +27,13 @@ def choose_layout(
     steps = [step for program in programs for step in program.body.walk()]
     weights = [weight for program in programs for weight in program.weights]
     inner_meshes = [mesh_of(step) for step in steps if step.kind is Kind.SHARD_MAP]
-    data_meshes = [sharding.mesh for sharding in _shardings(jax.tree.leaves(data))]
+    data_meshes = [sharding.mesh for sharding in mesh_shardings(data)]
     chosen = choose_mesh(weights, mesh, [*data_meshes, *inner_meshes], traced=traced)
     if chosen is None:
         return Layout()
 
     has_callbacks = any(program.has_callbacks for program in programs)
-    split_weights = [sharding for sharding in _shardings(weights) if split_axes([sharding])]
+    split_weights = [sharding for sharding in mesh_shardings(weights) if split_axes([sharding])]
     # The type of a traced array shows its sharding only along explicit axes.
     may_be_split = is_traced(weights) and AxisType.Auto in chosen.axis_types and not has_callbacks
     if not (split_weights or inner_meshes or may_be_split):
@@ -43,8 +44,3 @@ def choose_layout(
     taken = split_axes([*split_weights, *wishes])
     free = tuple(axis for axis in chosen.axis_names if axis not in taken)
     return Layout(chosen, free, manual=False)
-
-
-def _shardings(arrays: Sequence[object]) -> list[NamedSharding]:
-    """Those of the arrays that are on a mesh."""
-    return [sharding for sharding in map(mesh_sharding, arrays) if sharding is not None]

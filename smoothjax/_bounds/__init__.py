@@ -1,1 +1,1 @@
-"""The mathematics: the Gaussian shift bound and binomial confidence bounds."""
+"""The mathematics: the Gaussian shift bound, and confidence bounds on a probability and a mean."""

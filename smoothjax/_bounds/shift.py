@@ -25,6 +25,9 @@ class Interval(NamedTuple):
     upper: jax.Array
 
 
+jax.export.register_namedtuple_serialization(Interval, serialized_name="smoothjax.Interval")
+
+
 def gaussian_shift_bound(p: ArrayLike, distance: ArrayLike, sigma: ArrayLike) -> Interval:
     """Bounds the probability of any event after the mean of a Gaussian has moved.
 

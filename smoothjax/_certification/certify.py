@@ -25,7 +25,7 @@ from smoothjax._program.modules import Model
 from smoothjax._pytree import static_field
 from smoothjax._sampling.keys import Phase
 from smoothjax._sampling.question import Counts, Findings, Question, Start, Stretches
-from smoothjax._sampling.tally import Votes
+from smoothjax._sampling.tally import Votes, leading_class
 from smoothjax._validation import Context, check_count, is_traced, warn
 
 
@@ -191,7 +191,7 @@ class _Certification(Question[Certificate]):
     ) -> tuple[Findings, jax.Array]:
         votes, notes = findings
         selects = stretch == 0
-        looks = jnp.asarray(self.stretches.ends - self.stretches.selection).astype(jnp.int32)
+        looks = jnp.asarray(self.stretches.looks).astype(jnp.int32)
         used = jnp.take(looks, stretch, mode="clip")
         level = jnp.take(jnp.asarray(self.levels), stretch, mode="clip")
         top, rival = top_and_rival(votes, notes.candidate)
@@ -211,10 +211,9 @@ class _Certification(Question[Certificate]):
             continues = self.stop._continues(radius, noise.radius(hoped_for))
             goes_on = selects | (continues & ~is_wrong)
 
-        leader = votes[:, :-1].argmax(1).astype(jnp.int32)
         this_look = jnp.stack([top, rival, used], axis=1)
         notes = _Notes(
-            candidate=jnp.where(selects, leader, notes.candidate),
+            candidate=jnp.where(selects, leading_class(votes), notes.candidate),
             used=used,
             score=best,
             best_look=jnp.where((score >= notes.score)[:, None], this_look, notes.best_look),
@@ -290,7 +289,7 @@ def _missed_gains(noise: Noise, findings: Findings, level: jax.Array) -> jax.Arr
     estimation = jnp.where(is_candidate, 0, (radius - with_one_more)[:, None])
     # Only the leader of the estimation can have a radius. If another class was selected, one more
     # selection sample for the leader may have changed that.
-    decides = _would_select(notes.selection, votes[:, :-1].argmax(1)[:, None])
+    decides = _would_select(notes.selection, leading_class(votes)[:, None])
     selection = jnp.where(decides, -of_leader[:, None], 0)
     return jnp.stack([selection, estimation], axis=1)
 

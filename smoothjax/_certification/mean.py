@@ -21,7 +21,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from smoothjax._backend.memory import check_memory
+from smoothjax._backend.memory import Room
 from smoothjax._bounds.binomial import check_alpha
 from smoothjax._bounds.histogram import (
     MOST_BINS,
@@ -36,7 +36,6 @@ from smoothjax._certification.pathwise import Paths
 from smoothjax._data.admitting import admitted
 from smoothjax._derivatives import with_gradient_of, without_gradient, zeros_with_gradient
 from smoothjax._devices.hosts import to_numpy
-from smoothjax._devices.layout import home_device
 from smoothjax._noise.base import Noise, Shape, check_noise
 from smoothjax._noise.correlated import CorrelatedGaussian
 from smoothjax._noise.gaussian import Gaussian
@@ -61,7 +60,6 @@ from smoothjax._validation import (
     Numbers,
     check_count,
     check_radius,
-    is_compiling,
     is_traced,
     warn,
 )
@@ -162,13 +160,15 @@ def certify_mean(
     radius = check_radius(radius)
     num_samples = check_count("num_samples", num_samples)
     histogram = _histogram(bounds, num_bins)
-    level = check_alpha(alpha, 1 / (2 * num_bins)) / (2 * num_bins)
+    num_bounds = 2 * num_bins  # Each side has a binomial bound for each edge.
+    level = check_alpha(alpha, 1 / num_bounds) / num_bounds
     inputs = admitted(model, inputs)
     batch = make_batch(key, inputs, context, noise, share_noise)
 
-    room = _Room(len(batch.inputs), home_device(batch.inputs, mesh), is_compiling())
     found = ask(
-        _Histograms(Stretches.of(Phase.MEAN, [num_samples]), histogram, room),
+        _Histograms(
+            Stretches.of(Phase.MEAN, [num_samples]), histogram, Room.of(batch.inputs, mesh)
+        ),
         key,
         model,
         inputs,
@@ -180,12 +180,13 @@ def certify_mean(
         progress=progress,
     )
 
-    gradients = _Gradients(shares=None, drift=None)
-    if is_traced(found.shares) and through_model:
+    if not is_traced(found.shares):
+        gradients = _Gradients()
+    elif through_model:
         paths = Paths(Phase.MEAN, num_samples, histogram, batch_size, mesh)
-        gradients = gradients._replace(drift=_drift(paths, histogram, model, batch, noise, found))
-    elif is_traced(found.shares):
-        gradients = gradients._replace(shares=found.shares[..., :-2])
+        gradients = _Gradients(drift=_drift(paths, histogram, model, batch, noise, found))
+    else:
+        gradients = _Gradients(shares=_within_bounds(found.shares))
     plan = _Plan(histogram, num_samples, level)
     bound = _mean_bound(plan, found.counts, found.faults, gradients, noise, radius)
     if not is_traced(bound.num_nan):
@@ -236,14 +237,6 @@ def _histogram(bounds: tuple[Numbers, Numbers], num_bins: int) -> Histogram:
     )
 
 
-class _Room(NamedTuple):
-    """Where the histograms must fit."""
-
-    num_inputs: int
-    device: jax.Device | None
-    traced: bool
-
-
 class _Counted(NamedTuple):
     """Each output's histogram.
 
@@ -261,7 +254,7 @@ class _Histograms(Question[_Counted]):
     """Asks for the histograms."""
 
     tally: Histogram = static_field()
-    room: _Room = static_field()
+    room: Room = static_field()
 
     def check_output(self, shape: Shape, noise: Noise) -> None:
         try:
@@ -272,10 +265,8 @@ class _Histograms(Question[_Counted]):
                 f"outputs of one input, {shape}."
             ) from None
         outputs = math.prod(shape)
-        check_memory(
-            _BYTES_PER_COLUMN * self.room.num_inputs * outputs * self.tally.num_columns,
-            self.room.device,
-            self.room.traced,
+        self.room.check(
+            _BYTES_PER_COLUMN * outputs * self.tally.num_columns,
             caller="`certify_mean`",
             advice=(
                 f"it keeps {self.room.num_inputs:,} inputs x {outputs:,} outputs x "
@@ -295,11 +286,16 @@ class _Histograms(Question[_Counted]):
         return slopes_of_shares(findings.totals, self.stretches, cotangent.shares)
 
 
+def _within_bounds(histograms: jax.Array) -> jax.Array:
+    """All columns but the last two, which count the outputs outside the bounds and the NaN."""
+    return histograms[..., :-2]
+
+
 def _drift(
     paths: Paths, histogram: Histogram, model: Model, batch: Batch, noise: Noise, found: _Counted
 ) -> jax.Array:
     """For each column within bounds, a zero whose gradient is the mean of those of its samples."""
-    counts = found.counts[..., :-2]
+    counts = _within_bounds(found.counts)
     zeros = jnp.zeros_like(counts, jnp.float32)
     if not zeros.size:
         return zeros
@@ -350,8 +346,8 @@ class _Plan(NamedTuple):
 class _Gradients(NamedTuple):
     """What carries a gradient to the columns within bounds. At least one of the two is None."""
 
-    shares: jax.Array | None
-    drift: jax.Array | None
+    shares: jax.Array | None = None
+    drift: jax.Array | None = None
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -363,7 +359,7 @@ def _mean_bound(
     noise: Noise,
     radius: jax.Array,
 ) -> MeanBound:
-    inside = counts[..., :-2]
+    inside = _within_bounds(counts)
     shape = inside.shape[:-1]
     start, end = (jnp.broadcast_to(side, shape) for side in plan.histogram.ends_for(shape[1:]))
     # Each of these families certifies a radius in proportion to the score.

@@ -106,7 +106,7 @@ class MeanBound(Pytree):
             place = np.unravel_index(number, lower.shape)
             # `format_radius` rounds down, so the upper bound goes through its negative.
             rounded_up = -float(format_radius(-upper[place]))
-            figures = [format_radius(lower[place]), f"{mean[place]:.4g}", f"{rounded_up + 0:g}"]
+            figures = [format_radius(lower[place]), f"{mean[place]:.4g}", f"{rounded_up:zg}"]
             return [", ".join(map(str, place)), *figures, outside[place], nans[place]]
 
         first = "input" if lower.ndim == 1 else "input, output"

@@ -21,7 +21,7 @@ from smoothjax._planning.asking import ask
 from smoothjax._program.modules import Model
 from smoothjax._sampling.keys import Phase
 from smoothjax._sampling.question import Counting, Findings, Question, Stretches
-from smoothjax._sampling.tally import Votes
+from smoothjax._sampling.tally import Votes, leading_class
 from smoothjax._validation import Context, check_count
 
 
@@ -91,7 +91,7 @@ class _Prediction(Question[jax.Array]):
     def look(
         self, noise: Noise, findings: Findings, stretch: jax.Array
     ) -> tuple[Findings, jax.Array]:
-        top, rival = top_and_rival(findings.totals, _leader(findings.totals))
+        top, rival = top_and_rival(findings.totals, leading_class(findings.totals))
         level = jnp.take(jnp.asarray(self.levels), stretch, mode="clip")
         is_clear = lower_score(top, top + rival, level) > 0
         return findings._replace(notes=is_clear), ~is_clear
@@ -99,12 +99,7 @@ class _Prediction(Question[jax.Array]):
     def answer(
         self, noise: Noise, shape: Shape, findings: Findings, faults: jax.Array
     ) -> jax.Array:
-        return jnp.where(findings.notes, _leader(findings.totals), ABSTAIN)
-
-
-def _leader(votes: jax.Array) -> jax.Array:
-    """The class with the most votes. The last column is of rows that voted for none."""
-    return votes[:, :-1].argmax(1).astype(jnp.int32)
+        return jnp.where(findings.notes, leading_class(findings.totals), ABSTAIN)
 
 
 def sample_counts(

@@ -14,12 +14,11 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from smoothjax._backend.memory import check_memory
+from smoothjax._backend.memory import Room
 from smoothjax._bounds.binomial import check_alpha, largest_failing_count, lower_score
 from smoothjax._bounds.elementary import divide
 from smoothjax._bounds.shift import Interval
 from smoothjax._data.matching import in_model_order
-from smoothjax._devices.layout import home_device
 from smoothjax._noise.base import Noise, Shape
 from smoothjax._noise.by_feature import smallest_scale
 from smoothjax._noise.gaussian import check_gaussian
@@ -34,10 +33,7 @@ from smoothjax._validation import (
     check_count,
     check_inputs,
     check_radius,
-    is_compiling,
 )
-
-jax.export.register_namedtuple_serialization(Interval, serialized_name="smoothjax.Interval")
 
 
 def certify_quantile(
@@ -103,7 +99,7 @@ def certify_quantile(
     level = check_alpha(alpha, 0.5) / 2  # For each side of the interval.
     stretches = Stretches.of(Phase.QUANTILE, [num_samples])
     inputs = check_inputs(in_model_order(fn, inputs))
-    tally = _Sorted(num_samples, len(inputs), home_device(inputs, mesh), is_compiling())
+    tally = _Sorted(num_samples, Room.of(inputs, mesh))
     question = _Quantile(stretches, tally, as_float(radius), NormalDist().inv_cdf(quantile), level)
     return ask(
         question,
@@ -123,21 +119,17 @@ def certify_quantile(
 class _Sorted(Outputs):
     """Outputs that must fit on a device while they are sorted."""
 
-    num_inputs: int
-    device: jax.Device | None
-    traced: bool
+    room: Room
 
     def totals_type(self, output: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         one = super().totals_type(output)
-        check_memory(
-            3 * self.num_inputs * one.size * one.dtype.itemsize,
-            self.device,
-            self.traced,
+        self.room.check(
+            3 * one.size * one.dtype.itemsize,
             caller="`certify_quantile`",
             advice=(
-                f"it keeps and sorts {self.num_inputs:,} inputs x {self.num_samples:,} samples x "
-                f"{math.prod(one.shape[1:]):,} outputs. Pass fewer `inputs` in each call, lower "
-                "`num_samples`, or let `fn` return fewer values."
+                f"it keeps and sorts {self.room.num_inputs:,} inputs x {self.num_samples:,} "
+                f"samples x {math.prod(one.shape[1:]):,} outputs. Pass fewer `inputs` in each "
+                "call, lower `num_samples`, or let `fn` return fewer values."
             ),
         )
         return one

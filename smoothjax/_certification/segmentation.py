@@ -32,7 +32,7 @@ from smoothjax._pytree import Pytree, static_field
 from smoothjax._sampling.keys import Phase, as_key
 from smoothjax._sampling.noisy_rows import Batch
 from smoothjax._sampling.question import Findings, Question, Reason, Stretches, first_reason
-from smoothjax._sampling.tally import PixelVotes
+from smoothjax._sampling.tally import PixelVotes, leading_class
 from smoothjax._validation import (
     Context,
     as_labels,
@@ -257,10 +257,9 @@ class _Pixels(Question[Segmentation]):
     alpha: float
 
     def check_output(self, shape: tuple[int, ...], noise: Noise) -> None:
-        pixels = math.prod(
-            self.tally.totals_type(jax.ShapeDtypeStruct((1, *shape), bool)).shape[:-1]
-        )
-        samples = int(self.stretches.ends[-1] - self.stretches.selection)
+        totals = self.tally.totals_type(jax.ShapeDtypeStruct((1, *shape), bool))
+        pixels = math.prod(totals.shape[:-1])  # The totals have their classes last in any case.
+        samples = int(self.stretches.looks[-1])
         level = check_alpha(self.alpha, 1 / pixels) / pixels
         check_enough_samples(samples, level)
         if is_traced(self.radius, noise):
@@ -278,7 +277,7 @@ class _Pixels(Question[Segmentation]):
         votes, chosen = findings
         selects = stretch == 0
         pixel_selects = selects.reshape(-1, *[1] * (chosen.ndim - 1))
-        chosen = jnp.where(pixel_selects, votes[..., :-1].argmax(-1).astype(jnp.int32), chosen)
+        chosen = jnp.where(pixel_selects, leading_class(votes), chosen)
         # The votes that chose a class must not count towards its test.
         votes = jnp.where(pixel_selects[..., None], 0, votes)
         return Findings(votes, chosen), jnp.ones_like(selects)
@@ -307,7 +306,7 @@ class _Pixels(Question[Segmentation]):
         It divides alpha by the number of pixels that have not passed yet, until no more pass. That
         is the same as going through them one by one, and needs no bound for each pixel.
         """
-        total = jnp.asarray(self.stretches.ends[-1] - self.stretches.selection).astype(jnp.int32)
+        total = jnp.asarray(self.stretches.looks[-1]).astype(jnp.int32)
 
         def turn(holm: _Holm) -> _Holm:
             level = divide(jnp.float32(self.alpha), holm.left.astype(jnp.float32))

@@ -90,7 +90,7 @@ def radius_from_counts(
         if rival is not None:
             rival = _within(rival, most - top, slack * most)
     if signed:
-        return signed_radius(top, total, rival, noise, alpha)
+        return _signed_radius(top, total, rival, noise, alpha)
     return unchecked_radius(top, total, rival, noise, alpha)
 
 
@@ -116,7 +116,7 @@ def unchecked_radius(
 
 
 @jax.jit
-def signed_radius(
+def _signed_radius(
     top: ArrayLike, total: ArrayLike, rival: ArrayLike | None, noise: Noise, alpha: ArrayLike
 ) -> jax.Array:
     """`unchecked_radius` where that is positive, and elsewhere minus that of the missing score."""

@@ -228,7 +228,7 @@ class _TopK(Question[Certificate]):
         self, noise: Noise, shape: Shape, findings: Findings, faults: jax.Array
     ) -> Certificate:
         own, rivals = _split(findings.totals, self.labels, self.k)
-        total = jnp.broadcast_to(jnp.asarray(self.stretches.ends)[-1].astype(jnp.int32), own.shape)
+        total = jnp.broadcast_to(self.stretches.total.astype(jnp.int32), own.shape)
         score = top_k_score(own, rivals, total, self.level)
         return make_certificate(
             noise,

@@ -15,7 +15,14 @@ from typing import Self
 import jax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-from smoothjax._devices.placing import Tree, keep_split, mesh_sharding, place, split_axes
+from smoothjax._devices.placing import (
+    Tree,
+    keep_split,
+    mesh_sharding,
+    mesh_shardings,
+    place,
+    split_axes,
+)
 from smoothjax._validation import is_traced
 
 AnyMesh = Mesh | AbstractMesh
@@ -49,7 +56,7 @@ class Layout:
         chosen = choose_mesh(weights, mesh)
         if chosen is None:
             return cls()
-        taken = split_axes(map(mesh_sharding, jax.tree.leaves(weights)))
+        taken = split_axes(mesh_shardings(weights))
         free = tuple(axis for axis in chosen.axis_names if axis not in taken)
         return cls(chosen, free, manual=False)
 
@@ -152,8 +159,7 @@ def choose_mesh(
     `traced` call the weights show no devices, so the caller's mesh comes first.
     """
     check_mesh(mesh)
-    shardings = map(mesh_sharding, jax.tree.leaves(weights))
-    placed = [sharding for sharding in shardings if sharding is not None]
+    placed = mesh_shardings(weights)
     split = [sharding for sharding in placed if split_axes([sharding])]
     if split and mesh is not None and not traced:
         _check_same_devices(split[0], mesh)

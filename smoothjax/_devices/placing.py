@@ -76,6 +76,12 @@ def mesh_sharding(array: object) -> NamedSharding | None:
     return None
 
 
+def mesh_shardings(tree: object) -> list[NamedSharding]:
+    """The shardings of those of its arrays that are on a mesh."""
+    shardings = map(mesh_sharding, jax.tree.leaves(tree))
+    return [sharding for sharding in shardings if sharding is not None]
+
+
 def split_axes(shardings: Iterable[object]) -> set[str]:
     """The axes of more than one device along which the shardings split anything."""
     axes: set[str] = set()

@@ -170,7 +170,8 @@ class Auditor:
 
     def _judge(self, place: jax.Array, alone: jax.Array, known_rounding: jax.Array) -> _Verdict:
         """Compares a row in its batch with the same row alone. Both have a batch axis of one."""
-        always_rounding, most_rounding, is_float32 = self.rounding
+        always_rounding = self.rounding.least
+        most_rounding = self.rounding.most
         in_batch = self.outputs[place][None]
         # Gaps are shares of a size. Rounding goes by the size of the outputs. But other rows have
         # no effect at all on an honest model, so theirs is measured against a smaller one.
@@ -201,7 +202,7 @@ class Auditor:
                 may_be_smooth & (gap(at_each_place, among_copies, size) > most_rounding).any()
             )
             # In float32, rounding is too fine to cross a jump by chance.
-            flipped = moved & (by_other_rows | by_its_place | is_float32)
+            flipped = moved & (by_other_rows | by_its_place | self.rounding.is_fine)
             if self.vote is not None:
                 flipped &= (self.vote(in_batch) != self.vote(alone)).any()
             return _Verdict(moved, flipped, jnp.minimum(rounding, most_rounding - always_rounding))

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from smoothjax._sampling.keys import as_key, fold_in, input_keys, one_seed, seed_words
+from smoothjax._sampling.keys import as_key, input_keys
 from smoothjax._sampling.question import Answer
 from smoothjax._validation import Context, check_context
 
@@ -31,7 +31,7 @@ def one_by_one(
     """What `answer(keys, inputs, context)` would give for all the inputs at once."""
     size = inputs.shape[0]
     context = jax.tree.map(jnp.asarray, check_context(context, size))
-    items = _keys(key, size, share_noise), inputs, context
+    items = input_keys(key, size, share_noise), inputs, context
 
     def for_copies(count: int, item: tuple) -> Answer:
         words, rows, rows_of_context = jax.tree.map(lambda x: jnp.stack([x] * count), item)
@@ -41,15 +41,6 @@ def one_by_one(
     first = jax.tree.map(lambda array: array[0], items)
     of_a_pair = jax.eval_shape(lambda item: for_copies(2, item), first)
     return jax.tree.map(_joined, stacked, of_a_pair)
-
-
-def _keys(key: jax.Array, size: Any, share_noise: bool) -> jax.Array:
-    if share_noise:
-        return jnp.broadcast_to(one_seed(key), (size, 2))
-    words = seed_words(key)
-    if words.ndim == 1:
-        return fold_in(words, jnp.arange(size, dtype=jnp.uint32))
-    return input_keys(key, size)
 
 
 def _joined(stacked: jax.Array, of_a_pair: jax.ShapeDtypeStruct) -> jax.Array:

@@ -21,7 +21,7 @@ from smoothjax._sampling.driver import Driver, Slots
 from smoothjax._sampling.enclosed import run_enclosed
 from smoothjax._sampling.engine import first_state
 from smoothjax._sampling.job import Job
-from smoothjax._sampling.keys import input_keys, one_seed
+from smoothjax._sampling.keys import input_keys
 from smoothjax._sampling.noisy_rows import Batch
 from smoothjax._sampling.question import Answer, Question
 from smoothjax._validation import Context, check_context, check_inputs
@@ -85,8 +85,7 @@ def make_batch(
     array = check_inputs(inputs, integers=noise.accepts_integer_inputs)
     size = len(array)
     context = jax.tree.map(jnp.asarray, check_context(context, size))
-    keys = jnp.tile(one_seed(key), (size, 1)) if share_noise else input_keys(key, size)
-    return Batch(array, context, keys)
+    return Batch(array, context, input_keys(key, size, share_noise))
 
 
 def run_in_slices(

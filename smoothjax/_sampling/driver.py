@@ -128,10 +128,11 @@ class Driver(Generic[Answer]):
 
     def wait(self) -> SliceEnd:
         """Waits for the oldest slice, and fits the length of the next to the model's pace."""
-        (state, spent, sound, apart), agreed = self._under_way.popleft()
-        with self._running():
+        advanced, agreed = self._under_way.popleft()
+        state = advanced.state
+        with self._running():  # All is fetched at once, since each fetch waits for the device.
             done, position, spent, sound, apart, agreed = jax.device_get(
-                (state.done, state.position, spent, sound, apart, agreed)
+                (state.done, state.position, advanced.spent, advanced.sound, advanced.apart, agreed)
             )
         if not apart:
             raise ValueError(REFUSAL)

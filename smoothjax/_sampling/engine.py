@@ -188,7 +188,8 @@ class _Round:
             calls = self._call_and_catch_up(call, booth, work, num_calls, budget)
         else:
             number = num_calls if budget is None else jnp.minimum(num_calls, budget)
-            calls = _Calls(jax.lax.fori_loop(jnp.uint32(0), number, call, work), number, number)
+            work = jax.lax.fori_loop(jnp.uint32(0), number, call, work)
+            calls = _Calls(work, made=number, spent=number)
 
         box = calls.work.ballots
         taken = schedule.first_rows(state.quota, calls.made * job.rows_per_call)
@@ -295,11 +296,10 @@ def _ticket_dealer(job: Job, state: State) -> Callable[[jax.Array], Tickets]:
     starts = ends - state.quota
     offsets = state.position - starts  # From a row's number in the line to its position.
     last_slot = jnp.argmax(ends)
-    own_part = jnp.arange(job.voter.rows, dtype=jnp.uint32)
-    own_part += jnp.uint32(layout.replica() * job.voter.rows)
+    own_places = job.own_places()
 
     def tickets_of(call: jax.Array) -> Tickets:
-        rows = own_part + call * job.rows_per_call
+        rows = own_places + call * job.rows_per_call
         wanted = rows < ends[-1]
         # Each step of a binary search is a gather, which a TPU does one entry at a time.
         search = functools.partial(jnp.searchsorted, ends, rows, "right")

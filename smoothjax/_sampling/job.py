@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Generic, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from smoothjax._backend.affine import AffineSplit, split_affine
 from smoothjax._backend.compilation import Compilation, compiled
@@ -56,6 +57,11 @@ class Job(Pytree, Generic[Answer]):
     def rows_per_call(self) -> int:
         """On all replicas together."""
         return self.voter.rows * self.layout.replicas
+
+    def own_places(self) -> jax.Array:
+        """The places of this replica's rows among those of a call, inside `Layout.spread`."""
+        first = jnp.uint32(self.layout.replica() * self.voter.rows)
+        return first + jnp.arange(self.voter.rows, dtype=jnp.uint32)
 
     def compiled(self, function: Callable, *static: int) -> Callable:
         """`jax.jit` for a function that runs this job's model from Python."""

@@ -66,11 +66,15 @@ def as_key(words: jax.Array) -> jax.Array:
     return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
-def input_keys(key: jax.Array, num_inputs: int) -> jax.Array:
+def input_keys(key: jax.Array, num_inputs: int, share_noise: bool = False) -> jax.Array:
     """The words of each input's key, from one key or from one for each input."""
+    if share_noise:
+        return jnp.broadcast_to(one_seed(key), (num_inputs, 2))
     words = seed_words(key)
     if words.ndim == 1:
-        return fold_in(words, np.arange(num_inputs, dtype=np.uint32))
+        # NumPy's range compiles nothing, but cannot have a length that `jax.export` leaves open.
+        numpy = jnp if jax.export.is_symbolic_dim(num_inputs) else np
+        return fold_in(words, numpy.arange(num_inputs, dtype=np.uint32))
     if words.shape[:-1] != (num_inputs,):
         raise ValueError(
             f"`key` must be one key, or one for each of the {num_inputs} inputs, "

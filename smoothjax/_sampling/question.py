@@ -72,6 +72,11 @@ class Stretches(NamedTuple):
         """The samples of an input that never stops."""
         return jnp.asarray(self.ends)[-1]
 
+    @property
+    def looks(self) -> Counts:
+        """At the end of each stretch, the samples so far that were not for selection."""
+        return self.ends - self.selection
+
     def end_of(self, stretch: jax.Array) -> jax.Array:
         """The position at which each of these stretches ends. Any after the last is empty."""
         return jnp.take(jnp.asarray(self.ends), stretch, mode="clip")
@@ -106,6 +111,7 @@ class Question(Pytree, abc.ABC, Generic[Answer]):
     """
 
     stretches: Stretches
+    # To a type checker, `static_field()` would be a default, which the later fields then need too.
     tally: Tally = dataclasses.field(metadata=STATIC)
 
     def check_output(self, shape: tuple[int, ...], noise: Noise) -> None:
@@ -113,8 +119,7 @@ class Question(Pytree, abc.ABC, Generic[Answer]):
 
     def samples_at_once(self) -> int:
         """The most samples of one input that are worth running in one call."""
-        selection = int(self.stretches.selection)
-        return max(selection, int(self.stretches.ends[-1]) - selection)
+        return max(int(self.stretches.selection), int(self.stretches.looks[-1]))
 
     def draw(self, noise: Noise, keys: jax.Array, samples: jax.Array, shape: Shape) -> jax.Array:
         """The flat noise of the samples with these keys and numbers, for inputs of this shape."""

@@ -6,6 +6,7 @@ sample's weight, its *slope*, by what it voted for. The samples are drawn again,
 and the model runs only forwards.
 """
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -62,11 +63,10 @@ def _sum_over_samples(job: Job, batch: Batch, slopes: jax.Array) -> Gradients:
     # Each input has two rows here: for its selection samples, and for the others.
     by_phase = slopes.reshape(-1, *slopes.shape[2:])
     count = has_slope.sum(dtype=jnp.uint32)
-    own_part = jnp.arange(job.voter.rows, dtype=jnp.uint32)
-    own_part += jnp.uint32(layout.replica() * job.voter.rows)
+    own_places = job.own_places()
 
     def call(progress: _Progress) -> _Progress:
-        further, positions = jnp.divmod(progress.position + own_part, stretches.total)
+        further, positions = jnp.divmod(progress.position + own_places, stretches.total)
         ranks = progress.rank + further
         slots = slots_by_rank[jnp.minimum(ranks, count - 1)]
         tickets = Tickets(layout.own(slots), layout.own(positions), wanted=ranks < count)
@@ -96,7 +96,7 @@ def _add_batch(
     """Adds the weighted gradients of one batch. Rows of weight 0, usually most, are skipped."""
     weighted_first = jnp.argsort(weights == 0)
     count = (weights != 0).sum()
-    size = -(-len(slots) // _PIECES)
+    size = math.ceil(len(slots) / _PIECES)
 
     def add_piece(number: jax.Array, sums: Gradients) -> Gradients:
         places = number * size + jnp.arange(size)

@@ -177,6 +177,11 @@ class Histogram(Tally):
         return totals.at[_entries(slots, readings)].add(1, mode="drop")
 
 
+def leading_class(votes: jax.Array) -> jax.Array:
+    """The class with the most votes, from totals whose last column counts the votes for none."""
+    return votes[..., :-1].argmax(-1).astype(jnp.int32)
+
+
 def look_up(table: jax.Array, slots: jax.Array, readings: jax.Array) -> jax.Array:
     """The entry that each reading was counted in, from a table that is shaped like counts."""
     return table[_entries(slots, readings)]
