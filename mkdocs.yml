@@ -129,3 +129,4 @@ plugins:
             members_order: source
             docstring_section_style: list
             filters: ["!^_"]
+            extensions: [docs/hooks/fields.py]
