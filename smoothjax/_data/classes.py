@@ -53,6 +53,14 @@ def class_pairs(classes: Classes) -> Iterable[tuple[str, int]]:
     return classes.items() if isinstance(classes, dict) else zip(classes, itertools.count())
 
 
+def names_by_label(classes: Classes) -> dict[int, str]:
+    """The name of each label. If several names have one label, it is the first."""
+    names: dict[int, str] = {}
+    for name, label in class_pairs(classes):
+        names.setdefault(label, name)
+    return names
+
+
 def count_logits(classes: Classes) -> int:
     """The fewest logits that a model of these classes has."""
     return max(classes.values(), default=-1) + 1 if isinstance(classes, dict) else len(classes)

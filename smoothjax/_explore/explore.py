@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from smoothjax._data.classes import class_pairs
+from smoothjax._data.classes import names_by_label
 from smoothjax._data.intake import columns_of, intake_of
 from smoothjax._data.labelled import DataLike, Examples, scaled
 from smoothjax._data.matching import in_model_order
@@ -59,6 +59,7 @@ def explore(
         classes: The names of the classes. By default, those that the model knows.
         run: A run of `certify_dataset` on these inputs. Its wrong and its weakest come first, and
             the inputs can be filtered by its outcomes and radii. One of other inputs is refused.
+            A published log says nothing of its inputs, so only its labels are compared with yours.
         compare: A second model, which is shown beside the first.
         compare_noise: The noise of the second model, if it has its own. The control of the scale
             then changes both in proportion.
@@ -144,9 +145,6 @@ def _with_shared_names(first: Subject, second: Subject) -> list[Subject]:
 
 
 def _class_names(model: Model, classes: Sequence[str] | None) -> dict[int, str]:
-    """The name of each label. If several names have one label, it is the first."""
-    known = intake_of(model).classes if classes is None else tuple(classes)
-    names: dict[int, str] = {}
-    for name, label in class_pairs(known or ()):
-        names.setdefault(label, str(name))
-    return names
+    """The caller's names, or else the model's."""
+    known = intake_of(model).classes if classes is None else tuple(map(str, classes))
+    return names_by_label(known or ())

@@ -13,7 +13,7 @@ import numpy as np
 from smoothjax._certification.certificate import ABSTAIN
 from smoothjax._data.opening import choose_examples
 from smoothjax._devices.hosts import digest, to_numpy
-from smoothjax._explore.subject import Choice, Subject
+from smoothjax._explore.subject import Choice, Subject, ignore_progress
 from smoothjax._runs.inputs import Data
 from smoothjax._runs.run import Run
 
@@ -98,7 +98,7 @@ def _check_answers(run: Run, subject: Subject) -> None:
     stronger = certified[np.argsort(-run.radius[certified])][: (len(certified) + 1) // 2]
     for row in stronger[:: len(stronger) // _INPUTS_TRIED + 1]:
         index = int(run.index[row])
-        answer = subject.verdict(Choice(index, 1, _SAMPLES, _ALPHA), lambda share: None).answer
+        answer = subject.verdict(Choice(index, 1, _SAMPLES, _ALPHA), ignore_progress).answer
         if answer not in (ABSTAIN, run.prediction[row]):
             raise ValueError(
                 f"`run` is of other inputs, or of another model: it certifies input {index} as "

@@ -229,6 +229,10 @@ def least_scale(noise: Noise) -> float:
     return float(str(scales[scales > 0].min()))
 
 
+def ignore_progress(share: float) -> None:
+    """The `Tick` of work that no one watches."""
+
+
 def part_of(tick: Tick, number: int, count: int) -> Tick:
     """Reports the progress of one among `count` equal parts as that of the whole."""
     return lambda share: tick((number + share) / count)

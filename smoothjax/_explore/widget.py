@@ -16,7 +16,7 @@ from smoothjax._explore.exploration import Exploration
 from smoothjax._explore.markup import STYLE, paragraph, small_print
 from smoothjax._explore.picker import Picker
 from smoothjax._explore.still import LIVE_CLASS, Still
-from smoothjax._explore.subject import Choice, Subject, least_scale
+from smoothjax._explore.subject import Choice, Subject, ignore_progress, least_scale
 from smoothjax._explore.view import FACTORS, AttackLength, Request, View
 from smoothjax._explore.worker import Begin, Worker
 from smoothjax._runs.run import Run
@@ -50,17 +50,17 @@ class Explorer(widgets.VBox):
         self._views = [View(subject, name) for subject, name in zip(subjects, names, strict=True)]
         self._still = Still()
         self._is_setting = False
-        self.worker = Worker(self._replace_still)
-        self.picker = Picker(self._subject, run, None if index is None else first.choice.index)
-        self.comparison = widgets.HTML()
+        self._worker = Worker(self._replace_still)
+        self._picker = Picker(self._subject, run, None if index is None else first.choice.index)
+        self._comparison = widgets.HTML()
         self._make_dials(first)
         super().__init__(self._laid_out(), layout={"max_width": "980px"})
         self.add_class(LIVE_CLASS)
 
         # The first choice runs on the caller's thread, so that a mistake in the call raises there.
-        self._update(self._values(), lambda doing: lambda share: None)
+        self._update(self._values(), begin=lambda doing: ignore_progress)
         boxes = [dial.box for dial in (self.sigma, self.num_samples, self.alpha, self.attack)]
-        for control in (self.input, *boxes, self.shortest):
+        for control in (self.input, *boxes, self._shortest):
             control.observe(lambda change: self._start(), "value")
 
     def choose(
@@ -92,15 +92,15 @@ class Explorer(widgets.VBox):
         self.sigma.value = float(values["sigma"])
         self.num_samples.value = float(values["num_samples"])
         self.alpha.value = float(values["alpha"])
-        self.shortest.value = values["attack"] == "shortest"
-        if not self.shortest.value:
+        self._shortest.value = values["attack"] == "shortest"
+        if not self._shortest.value:
             self.attack.value = float(values["attack"])
         self._is_setting = False
         self._start()
 
     def wait(self) -> None:
         """Returns once the work on the present choice has ended."""
-        self.worker.wait()
+        self._worker.wait()
 
     def result(self, *, second: bool = False) -> Exploration:
         """Waits, and returns what is shown. It raises if the work failed or was stopped.
@@ -111,8 +111,8 @@ class Explorer(widgets.VBox):
         if second and len(self._views) == 1:
             raise ValueError("There is no second model. Pass one to `explore` as `compare`.")
         self.wait()
-        if self.worker.error is not None:
-            raise self.worker.error
+        if self._worker.error is not None:
+            raise self._worker.error
         return self._views[1 if second else 0].exploration()
 
     def _make_dials(self, first: Request) -> None:
@@ -122,13 +122,13 @@ class Explorer(widgets.VBox):
             name += " ×"  # noqa: RUF001
         scales = [float(f"{self._first_scale * factor:.3g}") for factor in FACTORS]
         scales[FACTORS.index(1)] = self._first_scale
-        self.input = self.picker.index
+        self.input = self._picker.index
         self.sigma = Dial(name, scales, self._first_scale, "The scale of the noise")
         self.num_samples = Dial("samples", _SAMPLES, first.choice.num_samples, "Noisy copies")
         self.alpha = Dial("alpha", _ALPHAS, first.choice.alpha, "The chance of a wrong certificate")
         length = 0 if first.attack == "shortest" else first.attack
         self.attack = Dial("attack", _ATTACKS, length, "Its length, in certified radii")
-        self.shortest = widgets.Checkbox(
+        self._shortest = widgets.Checkbox(
             first.attack == "shortest",
             description="find the shortest attack",
             indent=False,
@@ -138,7 +138,7 @@ class Explorer(widgets.VBox):
         self._enable_attack()
 
     def _enable_attack(self) -> None:
-        self.attack.enable(not self.shortest.value and not self.shortest.disabled)
+        self.attack.enable(not self._shortest.value and not self._shortest.disabled)
 
     def _laid_out(self) -> list[widgets.Widget]:
         """Two models have a column each, and their pictures of one kind are side by side."""
@@ -158,13 +158,13 @@ class Explorer(widgets.VBox):
             "align_content": "flex-start",
             "min_height": "440px",  # The page would jump each time that the views are cleared.
         }
-        dials = [self.sigma, self.num_samples, self.alpha, self.attack, self.shortest]
+        dials = [self.sigma, self.num_samples, self.alpha, self.attack, self._shortest]
         return [
             widgets.HTML(STYLE + self._still.hiding_rule, layout={"display": "none"}),
-            self.picker,
+            self._picker,
             widgets.Box(dials, layout={"flex_flow": "row wrap"}),
-            self.worker,
-            self.comparison,
+            self._worker,
+            self._comparison,
             widgets.GridBox(cells, layout=grid),
             widgets.HTML(small_print(wording.caveat(self._subject.noise))),
         ]
@@ -176,7 +176,7 @@ class Explorer(widgets.VBox):
             "sigma": self.sigma.value,
             "num_samples": int(samples) if samples.is_integer() else samples,
             "alpha": self.alpha.value,
-            "attack": "shortest" if self.shortest.value else self.attack.value,
+            "attack": "shortest" if self._shortest.value else self.attack.value,
         }
 
     def _checked(
@@ -206,16 +206,16 @@ class Explorer(widgets.VBox):
             return
         self._enable_attack()
         # The values are read now, since the controls may have moved on by the time that it runs.
-        self.worker.start(functools.partial(self._update, self._values()))
+        self._worker.start(functools.partial(self._update, self._values()))
 
     def _update(self, values: dict[str, Any], begin: Begin) -> None:
-        self.comparison.value = ""
+        self._comparison.value = ""
         for view in self._views:
             view.clear()
         request = self._checked(**values)
         for view in self._views:
             view.certify(request, begin)
-        self.comparison.value = paragraph(self._compared())
+        self._comparison.value = paragraph(self._compared())
         for view in self._views:
             view.inspect(request, begin)
         for view in self._views:
@@ -232,8 +232,8 @@ class Explorer(widgets.VBox):
         for view in views:
             assert view.verdict is not None
             paragraphs += [[wording.describe_choice(view.verdict)], view.sentences]
-        if self.worker.error is not None:
-            paragraphs.append([f"Unfinished: {wording.message_of(self.worker.error)}"])
+        if self._worker.error is not None:
+            paragraphs.append([f"Unfinished: {wording.message_of(self._worker.error)}"])
         drawings = [
             view.drawings[place]
             for place in self._views[0].pictures

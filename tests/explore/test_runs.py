@@ -27,13 +27,13 @@ def visited(explorer, steps):
     indices = []
     for _ in range(steps):
         indices.append(explorer.input.value)
-        explorer.picker.next.click()
+        explorer._picker.next.click()
     return indices
 
 
 def test_steps_go_from_the_worst_to_the_best_within_the_filters(run):
     explorer = sj.explore(threshold, POINTS, NOISE, run=run.select([0, 1, 2, 3, 4]))
-    picker = explorer.picker
+    picker = explorer._picker
     assert visited(explorer, 7) == [3, 1, 2, 4, 0, 5, 3]  # Input 5 is not in the run.
     picker.outcome.value = "right"
     assert visited(explorer, 3) == [4, 0, 4]

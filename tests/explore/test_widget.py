@@ -158,13 +158,13 @@ def test_a_model_that_is_stopped_or_fails_has_a_true_status():
 
     explorer.choose(index=2)
     started.wait(60)
-    explorer.worker.button.click()
+    explorer._worker.button.click()
     released.set()
     assert "Stopped." in text_of(explorer)
     assert "…" not in text_of(explorer)
     with pytest.raises(RuntimeError, match="was stopped"):
         explorer.result()
-    explorer.worker.button.click()
+    explorer._worker.button.click()
     assert "Certified as class 1" in text_of(explorer)
 
 
