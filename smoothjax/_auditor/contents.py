@@ -15,8 +15,8 @@ import numpy as np
 from smoothjax._certification.allowances import allowances_per_radius, sigmas_of, why_no_sigmas
 from smoothjax._certification.certificate import ABSTAIN
 from smoothjax._display import format_amount
+from smoothjax._reports.figures import radii_to_show
 from smoothjax._reports.grouping import Entry, comparable
-from smoothjax._reports.report import radii_to_show
 from smoothjax._reports.results import Result
 from smoothjax._runs.run import Run
 from smoothjax._runs.units import Unit

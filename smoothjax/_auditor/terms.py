@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from smoothjax._noise.base import is_built_in
-from smoothjax._reports.results import claim_of
+from smoothjax._reports.results import ENTRIES_CLAIM, claim_of
 from smoothjax._runs.run import Run
 from smoothjax._runs.settings import Settings
 from smoothjax._runs.tasks import task_named
@@ -73,7 +73,7 @@ class Terms:
             is_checked=_is_checked(run),
             stop=run._stop_text.split()[0],
             has_clean_features=isinstance(scale, list) and bool(np.any(np.asarray(scale) == 0)),
-            counts_entries=claim_of(run.task, run.noise) == "entries of any channel",
+            counts_entries=claim_of(run.task, run.noise) == ENTRIES_CLAIM,
             sees_weights=settings is not None and settings.weights != _NO_WEIGHTS,
             rows=_how_rows_were_kept_apart(settings),
         )

@@ -14,7 +14,6 @@ import numpy as np
 
 from smoothjax._data.classes import Classes, candidate_labels, whole_number
 from smoothjax._data.intake import AS_IS, GEOMETRY, ImageOptions, Intake, intake_of
-from smoothjax._data.loaders import is_loader
 from smoothjax._data.matching import in_model_order
 from smoothjax._devices.hosts import to_numpy
 from smoothjax._validation import from_tensor, is_traced
@@ -85,8 +84,6 @@ def check_data(model: object, inputs: Any, listed: object, num_logits: int) -> N
     """
     wanted = intake_of(model)
     given = intake_of(inputs)
-    if is_loader(inputs):
-        listed = getattr(getattr(inputs, "dataset", None), "classes", None)
     if given.classes is None and isinstance(listed, list | tuple):
         given = dataclasses.replace(given, classes=tuple(map(str, listed)), guessed=True)
     if isinstance(given.classes, tuple) and given.classes != wanted.classes:

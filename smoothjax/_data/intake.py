@@ -74,9 +74,14 @@ class Intake:
         return dataclasses.replace(self, columns=(), categories=(), spread=(), low=(), high=())
 
     @property
+    def categories_of_each(self) -> tuple[Categories, ...]:
+        """`categories`, with an entry for each column even if none is categorical."""
+        return self.categories or ((),) * len(self.columns)
+
+    @property
     def is_categorical(self) -> np.ndarray:
         """A truth value for each column."""
-        return np.array([bool(each) for each in self.categories or [()] * len(self.columns)], bool)
+        return np.array([bool(each) for each in self.categories_of_each], bool)
 
     @property
     def takes_pixels(self) -> bool:

@@ -51,7 +51,7 @@ def in_model_order(model: object, inputs: Any) -> Any:
     if has_text(inputs):
         return _frame_as_features(inputs, columns_of(model) or frame_titles(inputs), ())
     if isinstance(inputs, Features) and inputs.intake.columns and known.columns:
-        return _recoded(inputs, known.categories)
+        return _recoded(inputs, known)
     return inputs
 
 
@@ -183,16 +183,15 @@ def _frame_as_features(
     return features
 
 
-def _recoded(table: Features, wanted: tuple[Categories, ...]) -> Features:
+def _recoded(table: Features, wanted: Intake) -> Features:
     """A table that was read by itself numbers its categories in its own way."""
     intake = table.intake
-    if intake.categories == wanted:
+    if intake.categories == wanted.categories:
         return table
-    none = ((),) * len(intake.columns)
     values = np.array(table, ndmin=2)
     for position, title in enumerate(intake.columns):
-        own = (intake.categories or none)[position]
-        known = (wanted or none)[position]
+        own = intake.categories_of_each[position]
+        known = wanted.categories_of_each[position]
         if bool(own) != bool(known):
             raise ValueError(
                 f"The column {title!r} was read as {'categories' if own else 'numbers'}, but the "
@@ -204,5 +203,5 @@ def _recoded(table: Features, wanted: tuple[Categories, ...]) -> Features:
             texts = np.array(own, object)[values[:, position].astype(int)]
             values[:, position] = codes_of(TableColumn(title, texts, place_in_frame), known)
     recoded = values.reshape(table.shape).view(Features)
-    recoded.intake = dataclasses.replace(intake, categories=wanted)
+    recoded.intake = dataclasses.replace(intake, categories=wanted.categories)
     return recoded

@@ -8,7 +8,7 @@ run under no ambient mesh, since JAX's helpers make a mesh of their own.
 import hashlib
 import json
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import jax
 import numpy as np
@@ -85,6 +85,13 @@ def on_first_process(action: Callable[[], Result]) -> Result | None:
         kind = OSError if report["from_disk"] else ValueError
         raise kind(report["message"])
     return result
+
+
+def from_first_process(read: Callable[[], Result]) -> Result:
+    """Like `on_first_process`, but every process gets the result, which must suit JSON."""
+    if jax.process_count() == 1:
+        return read()
+    return cast(Result, broadcast(on_first_process(read)))
 
 
 def digest(arrays: Iterable[object]) -> str:

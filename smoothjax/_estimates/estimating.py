@@ -133,10 +133,9 @@ def estimate(
     settings = setup.settings_at(data.chosen)
     setup.check_same_everywhere(settings, budget=budget, radii=chosen_radii)
 
+    objection_to = functools.partial(_replay, setup, plan)
     with (
-        open_journal(
-            file, settings, chosen_radii, lambda old: _replay(setup, plan, old)
-        ) as journal,
+        open_journal(file, settings, chosen_radii, objection_to) as journal,
         open_begun(file, setup, settings.stored()) as begun,
     ):
         sampler = _Sampler(setup, journal, begun)
@@ -145,8 +144,8 @@ def estimate(
         sampler.sample(setup.own, effort, progress)
         stored = journal.finish(setup.own, budget=budget, effort=effort, pilot=pilot)
 
-    name = "run" if file is None else run_name(file)
-    return Estimate(name=name, noise=noise, settings=stored, _trails=journal.trails.at(setup.own))
+    trails = journal.trails.at(setup.own)
+    return Estimate(name=run_name(file), noise=noise, settings=stored, _trails=trails)
 
 
 def _checked_budget(budget: int, num_selection_samples: int) -> int:

@@ -14,10 +14,9 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
-from smoothjax._devices.hosts import broadcast, on_first_process
+from smoothjax._devices.hosts import from_first_process, on_first_process
 from smoothjax._estimates.lines import HEADER, parse_trails, trail_lines
 from smoothjax._estimates.plan import FULL_EFFORT, estimate_looks
 from smoothjax._estimates.result import Estimate
@@ -27,6 +26,7 @@ from smoothjax._files.formats import Format, differences, read_text
 from smoothjax._files.locks import locked
 from smoothjax._noise.base import rebuild_noise
 from smoothjax._runs.begun import begun_path
+from smoothjax._runs.log import check_nothing_is_lost
 from smoothjax._runs.reading import run_name
 from smoothjax._runs.settings import (
     REQUIRED_SETTINGS,
@@ -89,8 +89,7 @@ def open_journal(
             stack.enter_context(locked(path))
             return _read_to_resume(path, new)
 
-        found: Any = on_first_process(read)
-        text, stored = broadcast(found) if jax.process_count() > 1 else found
+        text, stored = from_first_process(read)
         trails = parse_trails(text, path, Settings.of(stored)) if text else _no_trails(new)
         _refuse_change(path, replay(trails))
 
@@ -154,16 +153,13 @@ def merge_estimates(shards: list[Estimate], path: Path | None) -> Estimate:
     own["effort"] = min(shard.settings["effort"] for shard in shards)
     merged = dataclasses.replace(
         first,
-        name="run" if path is None else run_name(path),
+        name=run_name(path),
         settings=plan.settings.stored() | own,
         _trails=trails.take(plan.row_order),
     )
     if path is not None:
         with locked(path):
-            text = HEADER + trail_lines(merged._trails)
-            if path.exists() and path.read_bytes() != text.encode():
-                raise ValueError(f"{path} exists, and is left as it is. Choose another path.")
-            read_settings(path, _FORMAT)  # It refuses a file of that name that is not ours.
+            check_nothing_is_lost(path, _log_bytes(merged._trails), _FORMAT)
             _write(path, merged.settings, merged._trails)
     return merged
 
@@ -200,8 +196,12 @@ def _stored_settings(path: Path) -> dict[str, Any]:
 
 def _write(path: Path, settings: Mapping[str, Any], trails: Trails) -> None:
     # The trails come first, since the settings vouch for them.
-    write_atomically(path, (HEADER + trail_lines(trails)).encode())
+    write_atomically(path, _log_bytes(trails))
     write_stamped(path, _FORMAT.stamp(settings))
+
+
+def _log_bytes(trails: Trails) -> bytes:
+    return (HEADER + trail_lines(trails)).encode()
 
 
 def _no_trails(settings: Mapping[str, Any]) -> Trails:

@@ -75,12 +75,12 @@ def _check(trails: Trails, sheet: Sheet, samples: list[int]) -> None:
     new_misses = np.diff(trails.misses[:, 1:], axis=1)
     may_go_on = is_reached & (trails.candidate == trails.label)[:, None]
     may_go_on[:, -1] = False
+    misses_never_fall = ((new_misses >= 0) | ~is_reached[:, 2:]).all(1)
+    priorities_never_rise = (np.diff(trails.priorities, axis=1) <= 0).all(1)
     checks = {
         "coin": (trails.coin >= 0) & (trails.coin < COINS),
-        "misses": (trails.misses <= samples).all(1)
-        & ((new_misses >= 0) | ~is_reached[:, 2:]).all(1),
-        "priorities": ((trails.priorities > 0) == may_go_on).all(1)
-        & (np.diff(trails.priorities, axis=1) <= 0).all(1),
+        "misses": (trails.misses <= samples).all(1) & misses_never_fall,
+        "priorities": ((trails.priorities > 0) == may_go_on).all(1) & priorities_never_rise,
     }
     for title, is_valid in checks.items():
         if not is_valid.all():

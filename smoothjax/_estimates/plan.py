@@ -58,7 +58,7 @@ def default_radii(yardstick: Yardstick) -> list[float]:
     with jax.set_mesh(None):
         exact = yardstick.task.noise.radius(jnp.arange(0, 7, _SCORE_STEP, jnp.float32))
     radii = [float(f"{radius:.4g}") for radius in np.asarray(exact)]
-    ceiling = yardstick.radius(np.zeros(1, int))[0]
+    ceiling = yardstick.ceiling
     return sorted({0.0, *(radius for radius in radii if radius <= ceiling)})
 
 

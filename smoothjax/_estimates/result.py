@@ -14,6 +14,7 @@ from smoothjax._estimates.trails import Trails
 from smoothjax._estimates.weighing import Figures, Weigher
 from smoothjax._estimates.yardstick import Yardstick
 from smoothjax._noise.base import Noise
+from smoothjax._runs.selecting import selected_rows
 from smoothjax._runs.settings import Settings
 from smoothjax._runs.tasks import task_for
 from smoothjax._runs.units import Ruler, Unit
@@ -62,11 +63,6 @@ class Estimate:
         return self._trails.label
 
     @property
-    def time(self) -> np.ndarray:
-        """The seconds spent on each input."""
-        return self._trails.time
-
-    @property
     def num_samples(self) -> np.ndarray:
         """The samples that each input took, its selection samples included."""
         ends = self._settings.num_selection_samples + self._weigher.looks
@@ -112,13 +108,11 @@ class Estimate:
     def select(self, indices: Numbers) -> "Estimate":
         """The estimate on the inputs with these data set indices, to compare like with like.
 
-        Choose them without looking at `num_samples` or `time`. Those depend on where each input
-        stopped, so such a choice would bias the figures.
+        Choose them without looking at `num_samples`. That depends on where each input stopped, so
+        such a choice would bias the figures.
         """
-        missing = np.setdiff1d(indices, self.index)
-        if len(missing):
-            raise ValueError(f"{self.name!r} lacks {len(missing)} of the indices: {missing[:5]}.")
-        return dataclasses.replace(self, _trails=self._trails.take(np.isin(self.index, indices)))
+        kept = selected_rows(self.name, self.index, indices)
+        return dataclasses.replace(self, _trails=self._trails.take(kept))
 
     @functools.cached_property
     def _settings(self) -> Settings:

@@ -8,6 +8,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from smoothjax._runs.selecting import positions_in
+
 UNREACHED = -1  # In place of the misses at a look.
 
 
@@ -43,8 +45,7 @@ class Trails(NamedTuple):
 
     def at(self, indices: np.ndarray) -> "Trails":
         """Those with these indices, in that order. All must be here."""
-        order = np.argsort(self.indices)
-        return self.take(order[np.searchsorted(self.indices, indices, sorter=order)])
+        return self.take(positions_in(self.indices, indices))
 
     def latest(self) -> "Trails":
         """Each input's last entry, at the place of its first."""

@@ -20,6 +20,11 @@ class Yardstick:
     def num_samples(self) -> int:
         return self.task.options.num_samples
 
+    @property
+    def ceiling(self) -> float:
+        """The radius without any miss."""
+        return float(self.radius(np.zeros(1, int))[0])
+
     def radius(self, misses: np.ndarray) -> np.ndarray:
         """Exactly, for whole numbers of misses. It is 0 for an abstention."""
         distinct, places = np.unique(misses, return_inverse=True)

@@ -1,1 +1,1 @@
-"""Atomic writes, versioned formats and locks."""
+"""Atomic writes, versioned formats, locks, and the reading of text with cells."""

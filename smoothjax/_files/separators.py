@@ -17,11 +17,17 @@ _NUMBER = re.compile(
     r"|-?inf|true|false",
     re.IGNORECASE,
 )
+_FRACTION = re.compile(r"[+-]?\d*[.,]\d+(e[+-]?\d+)?", re.IGNORECASE)
 
 
 def is_number(cell: str) -> bool:
     """Whether it is a number with either decimal mark, or a truth value."""
     return bool(_NUMBER.fullmatch(cell))
+
+
+def is_fraction(cell: str) -> bool:
+    """Whether it is a number that is written with decimals, after either mark."""
+    return bool(_FRACTION.fullmatch(cell))
 
 
 def find_separator(lines: list[str], is_value: CellTest) -> str:

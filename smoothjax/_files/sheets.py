@@ -15,9 +15,7 @@ import numpy as np
 
 from smoothjax._files.atomic import PathLike
 from smoothjax._files.headers import TOP_ROWS, Hints, Top, are_distinct, extent_of, shown
-from smoothjax._files.numbers_as_titles import (
-    counts_up,
-)
+from smoothjax._files.numbers_as_titles import counts_up
 from smoothjax._files.separators import find_separator
 from smoothjax._validation import warn
 

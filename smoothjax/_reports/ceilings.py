@@ -38,7 +38,7 @@ def common_ceiling(results: list[Result], asked: float | Literal["lowest"]) -> f
 def warn_of_unequal_ceilings(results: list[Result]) -> None:
     """Warns, once, if a run owes part of its average radius to a higher ceiling at its sigma."""
     lowest_at: dict[float, Result] = {}
-    comparable = [r for r in results if r.measures_average and len(r)]
+    comparable = [result for result in results if result.measures_average and len(result)]
     for result in sorted(comparable, key=lambda result: result.ceiling):
         if result.sigma is None:
             continue

@@ -69,9 +69,6 @@ class ConvertedResult(Result):
     def measures_levels(self, levels: np.ndarray) -> np.ndarray:
         return self.original.measures_levels(levels)
 
-    def require_radii(self, radii: np.ndarray) -> None:
-        self.original.require_radii(self._back(radii))
-
     def shortfall(self, radii: np.ndarray) -> str | None:
         reason = self.original.shortfall(self._back(radii))
         if reason is None:

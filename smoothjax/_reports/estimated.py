@@ -6,11 +6,9 @@ from typing import Self
 import numpy as np
 
 from smoothjax._estimates.result import Estimate
-from smoothjax._reports.results import Result, claim_of
+from smoothjax._reports.results import NORMAL_95, Result, claim_of
 from smoothjax._reports.sigmas import single_sigma
 from smoothjax._runs.tasks import task_named
-
-_NORMAL_95 = 1.96
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -22,13 +20,13 @@ class EstimateResult(Result):
     @classmethod
     def of(cls, estimate: Estimate) -> Self:
         noise = estimate.noise
-        ceiling = float(estimate._weigher.yardstick.radius(np.zeros(1, int))[0])
+        ceiling = estimate._weigher.yardstick.ceiling
         return cls(
             estimate=estimate,
             name=estimate.name,
             index=estimate.index,
             label=estimate.label,
-            time=estimate.time,
+            time=estimate._trails.time,
             settings=estimate._settings,
             sigma=single_sigma(np.asarray(noise.scale_as_given)),
             norm=noise.norm,
@@ -74,17 +72,12 @@ class EstimateResult(Result):
     def measures_levels(self, levels: np.ndarray) -> np.ndarray:
         return np.zeros(len(levels), bool)
 
-    def require_radii(self, radii: np.ndarray) -> None:
-        reason = self.shortfall(radii[radii <= self.ceiling])
-        if reason:
-            raise ValueError(f"{self.name}: {reason}")
-
     def shortfall(self, radii: np.ndarray) -> str | None:
         return self.estimate._shortfall(radii)
 
     def accuracy_interval(self, radii: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         figures = self.estimate._accuracies(radii).figures
-        margins = _NORMAL_95 * figures.errors
+        margins = NORMAL_95 * figures.errors
         return np.clip(figures.values - margins, 0, 1), np.clip(figures.values + margins, 0, 1)
 
     def procedure(self) -> dict[str, object]:

@@ -3,6 +3,8 @@
 A figure that a run did not measure is NaN, which tables leave blank and plots leave out.
 """
 
+import math
+
 import numpy as np
 
 from smoothjax._reports.grouping import Entry, all_results
@@ -11,6 +13,7 @@ from smoothjax._reports.results import Result
 from smoothjax._validation import Numbers, check_positive
 
 PROBABILITIES = np.array([0.6, 0.9, 0.99, 0.999, 0.9999])  # The levels that a table shows.
+_MOST_RADII = 8  # Of a table's default columns.
 
 
 def flat_radii(radii: Numbers) -> np.ndarray:
@@ -77,6 +80,7 @@ def side(entry: Entry, name: str, radii: np.ndarray | None, beside: Entry | None
     contributions = [table_contributions(result, radii) for result in results]
     unseen = [_unseen_variances(result, radii) for result in results]
     found = side_of(name, results, contributions, unseen)
+    # `weighed_on` may have left out inputs, and the user must be told of those too.
     return found._replace(most_inputs=max(map(len, entry.results)))
 
 
@@ -103,7 +107,8 @@ def _unseen_variances(result: Result, radii: np.ndarray | None) -> np.ndarray:
 
 def stopping_radii(entries: list[Entry]) -> np.ndarray | None:
     """All radii at which any of the runs stopped, or None if each measured its whole curve."""
-    lists = [r.stopped_at for r in all_results(entries) if r.stopped_at is not None]
+    results = all_results(entries)
+    lists = [result.stopped_at for result in results if result.stopped_at is not None]
     if not lists:
         return None
     return np.unique([radius for radii in lists for radius in radii])
@@ -113,6 +118,30 @@ def estimated_radii(entries: list[Entry]) -> np.ndarray | None:
     """All radii that any estimate measured best, or None if there is no estimate."""
     lists = [result.best_radii for result in all_results(entries) if result.is_estimate]
     return np.unique(np.concatenate(lists)) if lists else None
+
+
+def radii_to_show(entries: list[Entry]) -> np.ndarray:
+    """The radii at which any run stopped, or else a few round ones."""
+    stopped_at = stopping_radii(entries)
+    if stopped_at is not None and len(stopped_at):
+        return np.union1d([0], stopped_at)
+
+    estimated_at = estimated_radii(entries)
+    if estimated_at is not None and len(estimated_at) <= _MOST_RADII + 2:
+        return estimated_at
+
+    results = all_results(entries)
+    # An estimate's weighted contributions may be far above any radius.
+    largest = max(min(own.earned_radius().max(initial=0), own.largest_radius) for own in results)
+    if largest == 0:
+        return np.zeros(1)
+    unit = 10.0 ** math.floor(math.log10(largest / _MOST_RADII))
+    steps = [unit * multiple for multiple in (1, 2, 2.5, 5, 10, 20)]
+    step = next(step for step in steps if largest < _MOST_RADII * step)
+    if results[0].norm == 0:  # Features and patches are counted whole.
+        step = math.ceil(step)
+    # Going through text turns 3 * 0.1 into 0.3.
+    return np.array([float(f"{step * count:.6g}") for count in range(int(largest / step) + 1)])
 
 
 def _confident(result: Result, levels: np.ndarray) -> np.ndarray:

@@ -20,6 +20,7 @@ from smoothjax._reports.pairing import check_same_data
 from smoothjax._reports.results import Result, run_result
 from smoothjax._reports.seeds import check_comparable_seeds, check_distinct_seeds
 from smoothjax._reports.sigmas import split_name, without_seed
+from smoothjax._runs.reading import UNNAMED
 from smoothjax._runs.run import Run
 from smoothjax._runs.units import Unit
 from smoothjax._validation import warn
@@ -183,7 +184,7 @@ def _read_labelled(label: str, value: Logged | Iterable[Logged], group: bool) ->
         result = _as_result(run, label, needs_sigma=group)
         if not group:
             raise TypeError("`runs` holds a list of runs for a method, which needs `group=True`.")
-        if result.name == "run" and result.sigma is not None:  # A run without a log has no name.
+        if result.name == UNNAMED and result.sigma is not None:
             result = dataclasses.replace(result, name=f"{label}-{result.sigma:g}")
         given.append(_Given(result, label))
     return given
@@ -294,7 +295,8 @@ def _telling_unit(results: list[Result], ceiling: Ceiling) -> Unit:
 
     Runs under different noise are not compared in sigmas, which would flatter the weaker noise.
     """
-    has_given_radius = ceiling not in (None, "lowest") or any(r.stopped_at for r in results)
+    has_stopping_radii = any(result.stopped_at for result in results)
+    has_given_radius = has_stopping_radii or ceiling not in (None, "lowest")
     if has_given_radius or not all(result.ruler.prefers_sigmas for result in results):
         return "inputs"
     return "sigmas" if _have_same_sigmas(results) else "inputs"

@@ -11,18 +11,13 @@ import numpy as np
 
 from smoothjax._estimates.weighing import Figures
 from smoothjax._reports.results import Result
+from smoothjax._runs.selecting import positions_in
 from smoothjax._validation import warn
 
 
 def common_indices(results: list[Result]) -> np.ndarray:
     """The data set indices that all results have, from the smallest up."""
     return functools.reduce(np.intersect1d, (result.index for result in results), results[0].index)
-
-
-def positions_of(result: Result, indices: np.ndarray) -> np.ndarray:
-    """Where a result has these indices, which must be sorted."""
-    _, rows, _ = np.intersect1d(result.index, indices, return_indices=True)
-    return rows
 
 
 def check_same_data(results: list[Result], *, needed_for: str | None = None) -> None:
@@ -56,8 +51,8 @@ def _other_labels(results: list[Result]) -> str | None:
     one = results[owners[first_with_index[conflicts[0]]]]
     other = results[owners[conflicts[0]]]
     shared = common_indices([one, other])
-    own_labels = one.label[positions_of(one, shared)]
-    other_labels = other.label[positions_of(other, shared)]
+    own_labels = one.label[positions_in(one.index, shared)]
+    other_labels = other.label[positions_in(other.index, shared)]
     differing = np.sum(own_labels != other_labels)
     return (
         f"{one.name} and {other.name} are of different data sets: their labels differ on "
@@ -132,7 +127,10 @@ def side_of(
     """
     index = common_indices(seeds)
     table = np.array(
-        [own[positions_of(seed, index)] for seed, own in zip(seeds, contributions, strict=True)]
+        [
+            own[positions_in(seed.index, index)]
+            for seed, own in zip(seeds, contributions, strict=True)
+        ]
     )
     num_seeds, num_inputs, num_figures = table.shape
     mean = table.mean(axis=0)
@@ -165,7 +163,7 @@ def paired_difference(own: Side, base: Side) -> tuple[np.ndarray, np.ndarray]:
         )
     gaps = own.contributions[own_rows] - base.contributions[base_rows]
     unseen = own.unseen_variance + base.unseen_variance
-    from_inputs = (gaps.var(axis=0, ddof=1) + unseen) / len(shared)
+    from_inputs = Figures(gaps, unseen).errors ** 2
     from_training = _training_variance(own, base) + _training_variance(base, own)
     return gaps.mean(axis=0), np.sqrt(from_inputs + from_training)
 

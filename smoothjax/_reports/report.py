@@ -1,7 +1,6 @@
 """The figures of several runs, side by side.
 
-`report` arranges the runs, makes a row of cells for each entry, and adds the envelopes. A cell
-holds its figures as text, rounded once, so that every format prints and ranks the same digits.
+`report` arranges the runs, makes a row of cells for each entry, and adds the envelopes.
 """
 
 import dataclasses
@@ -14,9 +13,19 @@ import numpy as np
 from smoothjax._display import format_radius
 from smoothjax._reports import figures, grouping
 from smoothjax._reports.ceilings import Ceiling, warn_of_unequal_ceilings
+from smoothjax._reports.cell_text import (
+    figure_cell,
+    mean_cell,
+    radius_digits,
+    with_best_marked,
+    with_difference,
+    with_interval,
+    with_mean_rounded_down,
+    with_own_error,
+)
 from smoothjax._reports.grouping import Entry, Runs, all_results, by_method, by_sigma, comparable
 from smoothjax._reports.pairing import paired_difference, standard_errors
-from smoothjax._reports.results import Result
+from smoothjax._reports.results import NORMAL_95, Result, RunResult
 from smoothjax._reports.tables import (
     ENVELOPE,
     ESTIMATE_MARK,
@@ -31,7 +40,6 @@ from smoothjax._runs.units import Unit
 from smoothjax._validation import Numbers, warn
 
 _NORMAL_INPUTS = 30  # With fewer, the normal approximation for the ACR's interval is too poor.
-_MOST_RADII = 8  # Of the default columns.
 _PERCENT_DIGITS = 1  # After the point.
 
 
@@ -108,7 +116,9 @@ def report(
     def columns_for(entries: list[Entry]) -> _Columns:
         shown_radii = None
         if show == "accuracy":
-            shown_radii = radii_to_show(entries) if radii is None else figures.flat_radii(radii)
+            shown_radii = (
+                figures.radii_to_show(entries) if radii is None else figures.flat_radii(radii)
+            )
         return _Columns(
             radii=shown_radii,
             has_seeds=any(len(entry.results) > 1 for entry in entries),
@@ -156,13 +166,13 @@ def upper_envelope(
         ceiling: As for `report`.
     """
     entries = comparable(runs, group=group, envelope=True, ceiling=ceiling)
-    if any(entry.is_estimate for entry in entries):
-        raise TypeError(
-            "An envelope of estimates must show its errors, which an array cannot. Use `report` or "
-            "`plot.certified_accuracy` with `envelope=True`."
-        )
     flat = figures.flat_radii(radii)
     for result in all_results(entries):
+        if not isinstance(result, RunResult):
+            raise TypeError(
+                "An envelope of estimates must show its errors, which an array cannot. Use "
+                "`report` or `plot.certified_accuracy` with `envelope=True`."
+            )
         result.require_radii(flat)
 
     def envelope_of(own: list[Entry]) -> np.ndarray:
@@ -212,32 +222,8 @@ def _table(
     elif envelope:
         blocks[0].append(_envelope_row(entries, columns, method=""))
     if group:
-        blocks = [_mark_best(block, len(columns.unranked)) for block in blocks]
+        blocks = [with_best_marked(block, len(columns.unranked)) for block in blocks]
     return Table(columns.titles, blocks, group, baseline or "", entries[0].results[0].unit_mark)
-
-
-def radii_to_show(entries: list[Entry]) -> np.ndarray:
-    """The radii at which any run stopped, or else a few round ones."""
-    stopped_at = figures.stopping_radii(entries)
-    if stopped_at is not None and len(stopped_at):
-        return np.union1d([0], stopped_at)
-
-    estimated_at = figures.estimated_radii(entries)
-    if estimated_at is not None and len(estimated_at) <= _MOST_RADII + 2:
-        return estimated_at
-
-    results = all_results(entries)
-    # An estimate's weighted contributions may be far above any radius.
-    largest = max(min(r.earned_radius().max(initial=0), r.largest_radius) for r in results)
-    if largest == 0:
-        return np.zeros(1)
-    unit = 10.0 ** math.floor(math.log10(largest / _MOST_RADII))
-    steps = [unit * multiple for multiple in (1, 2, 2.5, 5, 10, 20)]
-    step = next(step for step in steps if largest < _MOST_RADII * step)
-    if results[0].norm == 0:  # Features and patches are counted whole.
-        step = math.ceil(step)
-    # Going through text turns 3 * 0.1 into 0.3.
-    return np.array([float(f"{step * k:.6g}") for k in range(int(largest / step) + 1)])
 
 
 def _warn_of_shortfalls(entries: list[Entry], radii: np.ndarray) -> None:
@@ -252,10 +238,9 @@ def _warn_of_shortfalls(entries: list[Entry], radii: np.ndarray) -> None:
             continue
         for entry in block:
             # Runs that are seeds have the same settings, but estimates may reach different radii.
-            reasons = ((result.name, result.shortfall(expected)) for result in entry.results)
-            for name, reason in reasons:
-                if reason:
-                    warn(f"{name}: {reason}")
+            for result in entry.results:
+                if reason := result.shortfall(expected):
+                    warn(f"{result.name}: {reason}")
                     break
 
 
@@ -279,12 +264,12 @@ def _row(entry: Entry, columns: _Columns, base: Entry | None) -> Row:
     ranked = _ranked_cells(entry.results, columns)
     if entry.is_estimate:
         errors = standard_errors(figures.side(entry, _name(entry), columns.radii))
-        ranked = list(map(_with_own_error, ranked, errors))
+        ranked = list(map(with_own_error, ranked, errors))
     if base is not None:
         own_side = figures.side(entry, _name(entry), columns.radii, beside=base)
         base_side = figures.side(base, _name(base), columns.radii, beside=entry)
         differences, errors = paired_difference(own_side, base_side)
-        ranked = list(map(_with_difference, ranked, differences, errors))
+        ranked = list(map(with_difference, ranked, differences, errors))
     task = entry.results[0].task
     suffix = f" ({task})" if task else ""
     suffix += _precision_mark([entry]) + entry.results[0].unit_mark
@@ -308,12 +293,12 @@ def _envelope_row(entries: list[Entry], columns: _Columns, method: str) -> Row:
     assert columns.radii is not None
     blanks = [Cell("")] * (len(columns.unranked) + 1)  # An envelope has no ACR either.
     shares = figures.best_accuracy(entries, columns.radii)
-    cells = [_cell(100 * share, _PERCENT_DIGITS) for share in shares]
+    cells = [figure_cell(100 * share, _PERCENT_DIGITS) for share in shares]
     mark = _precision_mark(entries) + entries[0].results[0].unit_mark
     if not any(entry.is_estimate for entry in entries):
         return Row(ENVELOPE + mark, blanks + cells, method + mark)
     errors = figures.errors_of_best(entries, columns.radii)
-    cells = list(map(_with_own_error, cells, 100 * errors))
+    cells = list(map(with_own_error, cells, 100 * errors))
     mark += ESTIMATE_MARK
     return Row(ENVELOPE + mark, blanks + cells, method + mark)
 
@@ -332,7 +317,7 @@ def _unranked_cells(seeds: list[Result], columns: _Columns) -> list[Cell]:
     cells = {
         "runs": Cell(str(len(seeds))),
         "inputs": Cell(f"{most}" if fewest == most else f"{fewest} to {most}"),
-        "abstain": _mean_cell(abstentions, _PERCENT_DIGITS),
+        "abstain": mean_cell(abstentions, _PERCENT_DIGITS),
         "ceiling": Cell(format_radius(ceiling) if math.isfinite(ceiling) else ""),
     }
     return [cells[title] for title in columns.unranked]
@@ -340,24 +325,23 @@ def _unranked_cells(seeds: list[Result], columns: _Columns) -> list[Cell]:
 
 def _ranked_cells(seeds: list[Result], columns: _Columns) -> list[Cell]:
     """The ACR and the shares: of seeds with their spread, or of one run with its intervals."""
-    by_seed = np.array(
-        [figures.mean_over_inputs(figures.table_contributions(s, columns.radii)) for s in seeds]
-    )
+    contributions = [figures.table_contributions(seed, columns.radii) for seed in seeds]
+    by_seed = np.array([figures.mean_over_inputs(own) for own in contributions])
     averages, *shares = by_seed.T
-    digits = _radius_digits(averages.mean())
-    average_cell = _mean_cell(averages, digits)
+    digits = radius_digits(averages.mean())
+    average_cell = mean_cell(averages, digits)
     if seeds[0].unit_mark and average_cell.value:
-        average_cell = _rounded_down(average_cell, averages)
-    share_cells = [_mean_cell(share, _PERCENT_DIGITS) for share in shares]
+        average_cell = with_mean_rounded_down(average_cell, averages)
+    share_cells = [mean_cell(share, _PERCENT_DIGITS) for share in shares]
     # An estimate shows its standard errors instead.
     if len(seeds) > 1 or not columns.has_intervals or seeds[0].is_estimate:
         return [average_cell, *share_cells]
 
     (result,) = seeds
-    average_cell = _with_interval(average_cell, *_average_interval(result))
+    average_cell = with_interval(average_cell, *_average_interval(result))
     if columns.radii is not None:
         lows, highs = result.accuracy_interval(columns.radii)
-        share_cells = list(map(_with_interval, share_cells, 100 * lows, 100 * highs))
+        share_cells = list(map(with_interval, share_cells, 100 * lows, 100 * highs))
     return [average_cell, *share_cells]
 
 
@@ -367,79 +351,5 @@ def _average_interval(result: Result) -> tuple[float, float]:
     if len(earned) < _NORMAL_INPUTS or np.ptp(earned) == 0:
         return math.nan, math.nan
     mean = earned.mean()
-    margin = 1.96 * earned.std(ddof=1) / math.sqrt(len(earned))
+    margin = NORMAL_95 * earned.std(ddof=1) / math.sqrt(len(earned))
     return max(mean - margin, 0), min(mean + margin, result.ceiling)
-
-
-def _radius_digits(radius: float) -> int:
-    """The digits after the point that leave at least three significant ones."""
-    if 0 < radius < 0.1:
-        return 2 - math.floor(math.log10(radius))
-    return 3
-
-
-def _rounded_down(cell: Cell, by_seed: np.ndarray) -> Cell:
-    """The ACR in another unit, in which it may be in the thousands and need no decimals."""
-    mean = by_seed.mean()
-    digits = cell.digits if mean < 10 else max(3 - math.floor(math.log10(mean)), 0)
-    floored = math.floor(mean * 10**digits) / 10**digits
-    return _mean_cell(by_seed, digits)._replace(value=_cell(floored, digits).value)
-
-
-def _cell(value: float, digits: int) -> Cell:
-    return Cell("" if math.isnan(value) else f"{value:z.{digits}f}")
-
-
-def _mean_cell(by_seed: np.ndarray, digits: int) -> Cell:
-    """The mean of a figure over the seeds, with its standard deviation if there are several."""
-    cell = _cell(by_seed.mean(), digits)
-    if len(by_seed) == 1 or not cell.value:
-        return cell
-    return cell._replace(spread=f"{by_seed.std(ddof=1):.{digits}f}")
-
-
-def _with_interval(cell: Cell, low: float, high: float) -> Cell:
-    if not cell.value or math.isnan(low):
-        return cell
-    return cell._replace(low=f"{low:.{cell.digits}f}", high=f"{high:.{cell.digits}f}")
-
-
-def _with_own_error(cell: Cell, error: float) -> Cell:
-    if not cell.value or math.isnan(error):
-        return cell
-    return cell._replace(own_error=_error_text(error, float(cell.value), cell.digits))
-
-
-def _with_difference(cell: Cell, difference: float, error: float) -> Cell:
-    if not cell.value or math.isnan(difference):
-        return cell
-    return cell._replace(
-        difference=f"{difference:+z.{cell.digits}f}",
-        error=_error_text(error, difference, cell.digits),
-    )
-
-
-def _error_text(error: float, figure: float, digits: int) -> str:
-    """An error that is more than float64's own rounding is never shown as 0."""
-    is_real = error > 1e-12 * abs(figure)
-    shown = max(error, 10.0**-digits) if is_real else 0
-    return f"{shown:.{digits}f}"
-
-
-def _mark_best(rows: list[Row], num_unranked: int) -> list[Row]:
-    """Marks the largest of each column as printed, with its ties.
-
-    Zero is never the best, and neither is any figure in a column that some run did not measure.
-    """
-    if len(rows) < 2:
-        return rows
-    marked = [row._replace(cells=list(row.cells)) for row in rows]
-    for column in range(num_unranked, len(rows[0].cells)):
-        texts = [row.cells[column].value for row in rows]
-        if not all(texts):
-            continue
-        best = max(map(float, texts))
-        for row, text in zip(marked, texts, strict=True):
-            if float(text) == best and best > 0:
-                row.cells[column] = row.cells[column]._replace(best=True)
-    return marked

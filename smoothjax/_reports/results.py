@@ -22,8 +22,12 @@ from smoothjax._noise.gaussian import Gaussian
 from smoothjax._reports.sigmas import known_sigma, published_ceiling, with_sigma
 from smoothjax._runs.run import Run
 from smoothjax._runs.settings import Settings
+from smoothjax._runs.stopped import are_stopped_at
 from smoothjax._runs.tasks import task_named
 from smoothjax._runs.units import Ruler
+
+NORMAL_95 = 1.96  # The standard errors to each side of a 95% interval.
+ENTRIES_CLAIM = "entries of any channel"  # An l0 radius that counts each channel of a pixel.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -126,17 +130,11 @@ class Result(abc.ABC):
         reachable = radii <= self.ceiling
         if self.stopped_at is None:
             return reachable
-        # A stopping rule holds its radii in float32.
-        listed = np.isclose(radii[:, None], self.stopped_at, rtol=1e-6, atol=0).any(axis=1)
-        return reachable & listed
+        return reachable & are_stopped_at(radii, self.stopped_at)
 
     @abc.abstractmethod
     def measures_levels(self, levels: np.ndarray) -> np.ndarray:
         """Whether the share that is correct with at least each probability was measured."""
-
-    @abc.abstractmethod
-    def require_radii(self, radii: np.ndarray) -> None:
-        """Raises, and names the cure, unless all of these radii up to the ceiling were measured."""
 
     @abc.abstractmethod
     def shortfall(self, radii: np.ndarray) -> str | None:
@@ -203,6 +201,7 @@ class RunResult(Result):
         return ~(confident & too_few).any(axis=0)
 
     def require_radii(self, radii: np.ndarray) -> None:
+        """Raises, and names the cure, unless all of these radii up to the ceiling were measured."""
         self.run._require("the certified accuracy at other radii", radii[radii <= self.ceiling])
 
     def shortfall(self, radii: np.ndarray) -> str | None:
@@ -217,15 +216,15 @@ class RunResult(Result):
         if self.settings is not None:
             return {"noise": self.settings.noise, "task": run.task}
         # A log of ours without its .json file still shows some of its settings in its columns.
-        shows_samples = run.num_samples is not None and run._stop_text == "none"
+        num_samples = None
+        if run.num_samples is not None and run._stop_text == "none":
+            num_samples = run.num_samples.max(initial=0)
         return {
             "noise": type(run.noise).__name__,
             "task": run.task,
             "votes": "logged" if self.has_votes else "not logged",
             "stop": run._stop_text,
-            "num_samples": np.max(np.asarray(run.num_samples), initial=0)
-            if shows_samples
-            else None,
+            "num_samples": num_samples,
         }
 
     def without_votes(self) -> Self:
@@ -270,10 +269,11 @@ def run_result(run: Run, label: str | None, *, needs_sigma: bool) -> RunResult:
 
 
 def claim_of(task: str | None, noise: Noise | None) -> str:
+    """What is certified, as `Result.claim` says it."""
     if task:
         return task
     if isinstance(noise, Ablation) and noise.channel_axis is None:
-        return "entries of any channel"
+        return ENTRIES_CLAIM
     return "top-1"
 
 

@@ -9,9 +9,10 @@ from typing import NoReturn
 import numpy as np
 
 from smoothjax._files.formats import differences
-from smoothjax._reports.pairing import common_indices, positions_of
+from smoothjax._reports.pairing import common_indices
 from smoothjax._reports.results import Result
 from smoothjax._reports.sigmas import PUBLISHED_ROUNDING
+from smoothjax._runs.selecting import positions_in
 from smoothjax._runs.settings import Settings
 from smoothjax._validation import warn
 
@@ -94,8 +95,8 @@ def _with_the_same_rows(seeds: list[Result]) -> tuple[Result, Result] | None:
     indices = common_indices(seeds)
     if not len(indices):
         return None
-    radii = np.array([seed.earned_radius()[positions_of(seed, indices)] for seed in seeds])
-    times = np.nan_to_num([seed.time[positions_of(seed, indices)] for seed in seeds])
+    radii = np.array([seed.earned_radius()[positions_in(seed.index, indices)] for seed in seeds])
+    times = np.nan_to_num([seed.time[positions_in(seed.index, indices)] for seed in seeds])
     # A spreadsheet may have rounded a copy. That moves a radius by at most half of its last digit.
     slack = np.zeros(len(seeds))
     for digits in _ROUNDED_DIGITS:

@@ -18,7 +18,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from smoothjax._devices.hosts import broadcast, on_first_process
+from smoothjax._devices.hosts import from_first_process
 from smoothjax._files.atomic import clear_partials, write_atomically
 from smoothjax._files.formats import Format
 from smoothjax._guards.rows import REFUSAL
@@ -90,9 +90,7 @@ def open_begun(log: Path | None, setup: Setup, settings: Mapping[str, Any]) -> I
         yield Begun(None, settings, [])
         return
     path = begun_path(log)
-    entries = on_first_process(lambda: _read(path, settings)) or []
-    if jax.process_count() > 1:
-        entries = broadcast(entries)
+    entries = from_first_process(lambda: _read(path, settings))
     # The settings can miss a change behind a callback, which the votes themselves show.
     differ = replay(setup.job, setup.data, _stored_votes(entries, setup.job))
     if differ:
@@ -151,10 +149,11 @@ def _stored_votes(entries: list[Entry], job: Job) -> list[StoredVotes]:
         # A question without a selection has no candidate, and its leader serves instead.
         chosen = entry.get("start.findings.notes.candidate", int(np.argmax(totals[:-1])))
         if samples > 0:
-            stored.append(StoredVotes(entry["numbers"], {chosen: totals[chosen]}, False, samples))
+            votes = {chosen: totals[chosen]}
+            stored.append(StoredVotes(entry["numbers"], votes, is_whole=False, num_samples=samples))
     return stored
 
 
 def _by_name(sampled: Sampled) -> dict[str, np.ndarray]:
     leaves = jax.tree.leaves_with_path(sampled)
-    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}

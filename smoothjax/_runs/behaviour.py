@@ -142,7 +142,8 @@ def replay(job: Job, data: Data, stored: list[StoredVotes], most: int = _SAMPLES
         near_ties = np.sum(highest[:, 0] - highest[:, 1] <= ROUNDING * typical_size)
         then = collections.Counter(own.votes)
         now = collections.Counter(leaders.classes[end - size : end].tolist())
-        for name in then | now if own.is_whole else then:
+        compared = then | now if own.is_whole else then
+        for name in compared:
             if name == NO_CLASS or _fits(then[name], own.num_samples, now[name], size, near_ties):
                 continue
             return (
@@ -212,7 +213,8 @@ def _outputs(
     # Without a selection, a row's position is the number of its sample.
     stretches = Stretches.of(phase, [size])
     job = dataclasses.replace(job, question=dataclasses.replace(job.question, stretches=stretches))
-    arguments = job, jax.tree.map(filled, batch), filled(samples).astype(np.uint32), np.bool_(clean)
+    positions = filled(samples).astype(np.uint32)
+    arguments = (job, jax.tree.map(filled, batch), positions, np.bool_(clean))
     with explained(size), job.layout.context():
         call = job.compiled(_call)
         outputs = call(*mover(job.layout, arguments)(arguments))

@@ -133,7 +133,7 @@ def certify_dataset(
     # Every shard describes all the chosen inputs, so that merging can compare the shards.
     settings = setup.settings_at(data.chosen)
     blank = Run(
-        name="run" if file is None else run_name(file),
+        name=run_name(file),
         norm=noise.norm,
         task=task.name,
         noise=noise,
@@ -141,7 +141,7 @@ def certify_dataset(
         **no_rows(),
     )
     replay = setup.objection_to
-    earlier = Earlier(blank, blank)
+    earlier = Earlier(finished=blank, begun=blank)
     if reused_file is not None:
         settings_at = functools.partial(_settings_of_reused, setup, reused_file)
         earlier = read_earlier(reused_file, blank, setup.own, settings_at, replay)
@@ -178,6 +178,7 @@ def _fill(
     forecast = Forecast(len(missing), int(job.question.stretches.ends[-1]), stops, estimable)
     judged_at = rows_to_judge(labels[log.indices])
     samples = 0
+    # The rows that reach each stage of a cascade after the first. Other models have no entry.
     passed_on = np.zeros(len(job.voter.programs) - 1, np.int64)
 
     def start(indices: np.ndarray) -> Sampled:
@@ -185,7 +186,7 @@ def _fill(
         if stops or len(earlier.begun):
             so_far = earlier.begun_at(indices, setup.num_logits)
             reused = continued(job.question, so_far.candidate, so_far.votes, labels[indices])
-            reused = jax.tree.map(lambda x, like: x.astype(like.dtype), reused, sampled.start)
+            reused = jax.tree.map(lambda own, like: own.astype(like.dtype), reused, sampled.start)
             sampled = sampled._replace(start=reused, seconds=so_far.seconds)
         sampled = begun.resumed(sampled)
         passed_on[:] -= job.voter.rows_passed_on(sampled.record)  # That was in an earlier call.
@@ -203,7 +204,7 @@ def _fill(
                 forecast.follow(update)
             if len(log.rows) >= judged_at:
                 warn_near_chance(log.rows.label, log.rows.prediction, setup.num_logits)
-                judged_at = total + 1
+                judged_at = total + 1  # Never again.
     if not len(passed_on) or not samples:
         return None
     return 1.0, *(passed_on / samples).tolist()

@@ -14,7 +14,8 @@ import numpy as np
 from smoothjax._certification.certificate import ABSTAIN
 from smoothjax._devices.hosts import digest
 from smoothjax._runs.reading import read_rows
-from smoothjax._runs.run import Run, at_indices, joined, restored, take
+from smoothjax._runs.run import Run, restored
+from smoothjax._runs.selecting import at_indices, joined, take
 from smoothjax._runs.settings import STATISTICS, Settings, settings_path
 from smoothjax._runs.tasks import task_named
 from smoothjax._validation import warn

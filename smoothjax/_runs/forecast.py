@@ -14,10 +14,13 @@ _TIMED = 10  # The slices after those, which show the pace.
 
 
 class Forecast:
-    """Watches the first slices of a run, and then speaks once."""
+    """Watches the first slices of a run, and then speaks once.
+
+    Args:
+        estimable: Whether `estimate` can give the same figures.
+    """
 
     def __init__(self, num_inputs: int, samples_each: int, stops: bool, estimable: bool) -> None:
-        """`estimable` says whether `estimate` can give the same figures."""
         self._estimate_samples = num_inputs * DEFAULT_BUDGET
         self._suggests_estimate = estimable and samples_each > 2 * DEFAULT_BUDGET
         self._samples = num_inputs * samples_each

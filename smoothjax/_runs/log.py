@@ -13,23 +13,20 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from smoothjax._devices.hosts import broadcast, on_first_process
-from smoothjax._files.atomic import (
-    append_safely,
-    clear_partials,
-    write_atomically,
-)
+from smoothjax._devices.hosts import from_first_process, on_first_process
+from smoothjax._files.atomic import append_safely, clear_partials, write_atomically
 from smoothjax._files.formats import Format
 from smoothjax._files.locks import locked
 from smoothjax._runs.begun import begun_path
 from smoothjax._runs.columns import header, lines
 from smoothjax._runs.reading import parse_log
-from smoothjax._runs.run import Run, at_indices, joined, take
+from smoothjax._runs.run import Run
+from smoothjax._runs.selecting import at_indices, joined, take
 from smoothjax._runs.settings import (
     FOR_READERS,
+    RUN_FORMAT,
     Settings,
     read_settings,
     settings_path,
@@ -138,10 +135,7 @@ def _lock_and_read(path: Path, settings: Settings, stack: contextlib.ExitStack) 
         stack.enter_context(locked(path))
         return _read_stored(path, settings)
 
-    found: Any = on_first_process(read)
-    if jax.process_count() > 1:
-        found = broadcast(found)
-    return _Stored(*found)
+    return _Stored(*from_first_process(read))  # Between processes, it travels as a list.
 
 
 def _resume(log: Log, path: Path, stored: _Stored) -> None:
@@ -178,11 +172,16 @@ def write_log(path: Path, run: Run) -> None:
     """Writes a whole run. A file that holds anything else is not replaced."""
     data = _text(run)
     with locked(path):
-        read_settings(path)  # It refuses a file of that name that is not ours.
-        if path.exists() and path.read_bytes() != data:
-            raise ValueError(f"{path} exists, and is left as it is. Choose another path.")
+        check_nothing_is_lost(path, data, RUN_FORMAT)
         write_settings(path, Settings.of(run.settings))
         write_atomically(path, data)
+
+
+def check_nothing_is_lost(path: Path, data: bytes, kind: Format) -> None:
+    """Raises unless a log with this data can be written without replacing anything else."""
+    if path.exists() and path.read_bytes() != data:
+        raise ValueError(f"{path} exists, and is left as it is. Choose another path.")
+    read_settings(path, kind)  # It refuses a .json file of that name that is not of this kind.
 
 
 def _read_stored(path: Path, settings: Settings) -> _Stored:

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from smoothjax._runs.log import write_log
 from smoothjax._runs.reading import run_name
-from smoothjax._runs.run import Run, joined, restored, take
+from smoothjax._runs.run import Run, restored
+from smoothjax._runs.selecting import joined, take
 from smoothjax._runs.shards import GivenShard, plan_merge
 
 
@@ -14,8 +15,7 @@ def merge_certified(given: list[Run], path: Path | None) -> Run:
     plan = plan_merge([_as_shard(run) for run in given])
     end_to_end = joined([given[place] for place in plan.shard_order])
     rows = restored(take(end_to_end, plan.row_order))
-    name = "run" if path is None else run_name(path)
-    merged = dataclasses.replace(rows, name=name, settings=plan.settings.stored())
+    merged = dataclasses.replace(rows, name=run_name(path), settings=plan.settings.stored())
     if path is not None:
         write_log(path, merged)
     return merged

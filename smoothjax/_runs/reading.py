@@ -28,6 +28,7 @@ from smoothjax._validation import warn
 if TYPE_CHECKING:
     from smoothjax._runs.cells import Cells
 
+UNNAMED = "run"  # The name of a run that has no log.
 # How much higher another device's score may be. Within the margin, it is still a lower bound.
 _SLACK = MARGIN / 2
 
@@ -55,8 +56,10 @@ def read_rows(path: Path) -> Run:
     return run
 
 
-def run_name(path: Path) -> str:
-    """The file's name without a known extension. The `.50` of `noise_0.50` is kept."""
+def run_name(path: Path | None) -> str:
+    """The log's name without a known extension. The `.50` of `noise_0.50` is kept."""
+    if path is None:
+        return UNNAMED
     return path.stem if path.suffix.lower() in (".tsv", ".csv", ".txt", ".log") else path.name
 
 

@@ -1,12 +1,12 @@
 """The results of certifying a data set, and the figures that papers quote from them.
 
 A `Run` is the only form that rows have in memory: an array for each column of the log. Its figures
-refuse what early stopping left unmeasured. The functions below it prove, pick and join rows.
+refuse what early stopping left unmeasured. The functions below it prove its radii anew.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -15,7 +15,7 @@ from jax.scipy.special import ndtr
 from smoothjax._bounds.binomial import lower_score
 from smoothjax._certification.allowances import allowances_in_words, allowances_per_radius
 from smoothjax._certification.certificate import ABSTAIN
-from smoothjax._data.classes import class_pairs
+from smoothjax._data.classes import names_by_label
 from smoothjax._display import (
     counted,
     format_radius,
@@ -26,11 +26,13 @@ from smoothjax._display import (
 from smoothjax._noise.base import Noise
 from smoothjax._noise.by_feature import smallest_scale
 from smoothjax._noise.gaussian import Gaussian
+from smoothjax._runs.selecting import selected_rows, take
 from smoothjax._runs.settings import Settings
+from smoothjax._runs.stopped import are_stopped_at, not_measured, radii_of_rule
 from smoothjax._runs.tasks import task_for, task_named
 from smoothjax._runs.tasks.task import Evidence, LookCounts, Task
 from smoothjax._runs.units import Ruler, Unit
-from smoothjax._validation import Numbers, check_positive, warn
+from smoothjax._validation import Numbers, warn
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -139,7 +141,7 @@ class Run:
         """
         radii = self._ruler.from_unit(radii, unit)
         self._require("the certified accuracy at other radii", radii)
-        self._warn_of(radii)
+        self._warn_of_shortfall(radii)
         return self._hits(radii) / self._size
 
     def accuracy_interval(
@@ -213,10 +215,7 @@ class Run:
         The rows keep the run's own order, and not that of `indices`. To pair the rows of two runs,
         match their `index`.
         """
-        missing = np.setdiff1d(indices, self.index)
-        if len(missing):
-            raise ValueError(f"{self.name!r} lacks {len(missing)} of the indices: {missing[:5]}.")
-        kept = np.isin(self.index, indices)
+        kept = selected_rows(self.name, self.index, indices)
         is_selection = self._is_selection or not kept.all()
         return dataclasses.replace(take(self, kept), _is_selection=is_selection)
 
@@ -289,9 +288,7 @@ class Run:
 
     @functools.cached_property
     def _class_names(self) -> dict[int, str]:
-        """Of several names for one label, the first."""
-        classes = self.settings.get("classes") or ()
-        return {label: name for name, label in reversed(list(class_pairs(classes)))}
+        return names_by_label(self.settings.get("classes") or ())
 
     @property
     def _unit(self) -> str:
@@ -305,10 +302,7 @@ class Run:
     @property
     def _stopped_at(self) -> list[float] | None:
         """The only radii that were measured, or None if all were. Empty if that is not known."""
-        rule, *radii = self._stop_text.split()
-        if rule in ("none", "within"):
-            return None
-        return [float(radius) for radius in radii]
+        return radii_of_rule(self._stop_text)
 
     @property
     def _size(self) -> float:
@@ -322,51 +316,26 @@ class Run:
 
     def _hits(self, radii: Numbers) -> np.ndarray:
         """How many inputs are correct with at least each radius."""
-        check_positive("radii", radii, or_zero=True)
         ordered = np.sort(self.radius[self.correct])
         return len(ordered) - np.searchsorted(ordered, np.asarray(radii, float))
 
-    def _decided(self, radii: Numbers) -> np.ndarray:
-        """Whether the accuracy at each radius was measured. Above the ceiling, it is always 0."""
-        check_positive("radii", radii, or_zero=True)
-        asked = np.asarray(radii, float)
-        targets = self._stopped_at
-        if targets is None:
-            return np.ones(asked.shape, bool)
-        most = self._settings.ceiling if self._settings else np.inf
-        # A radius may have passed through float32 on its way into the stopping rule.
-        is_target = np.isclose(asked[..., None], targets, rtol=1e-6, atol=0).any(-1)
-        return is_target | (asked > most)
-
     def _require(self, figure: str, radii: Numbers | None = None) -> None:
-        """Raises unless these radii were measured, or by default all."""
-        targets = self._stopped_at
-        if targets is None:
+        """Raises unless the accuracy was measured at these radii, or by default at all."""
+        stopped_at = self._stopped_at
+        if stopped_at is None:
             return
-        if radii is not None and self._decided(radii).all():
-            return
-        if not targets:
-            raise ValueError(
-                f"{self.name!r} stopped early, and only its .json file says which figures were "
-                "measured. Put that file beside the log."
-            )
-        listed = ", ".join(f"{radius:g}" for radius in targets)
-        message = (
-            f"{self.name!r} stopped once the radii {listed} were decided, so {figure} was not "
-            "measured. Certify with `StopWithin`, or without `stop`."
-        )
-        if 0 not in targets:
-            message += " A new run that has this log as `reuse` adds radius 0."
-        raise ValueError(message)
+        if radii is not None:
+            # Above the ceiling, the accuracy is 0 whatever the rule.
+            ceiling = self._settings.ceiling if self._settings else np.inf
+            if np.all(are_stopped_at(radii, stopped_at) | (np.asarray(radii) > ceiling)):
+                return
+        raise not_measured(self.name, figure, stopped_at)
 
-    def _warn_of(self, radii: Numbers) -> None:
+    def _warn_of_shortfall(self, radii: np.ndarray) -> None:
         """Warns if the settings cannot certify the largest of these radii."""
-        if not np.size(radii):
+        if not radii.size or self._task is None:
             return
-        task = self._task
-        if task is None:
-            return
-        if reason := task.shortfall(float(np.max(radii))):
+        if reason := self._task.shortfall(float(radii.max())):
             warn(f"{self.name}: {reason}")
 
     def __repr__(self) -> str:
@@ -386,10 +355,10 @@ class Run:
         if self._ruler.prefers_sigmas:
             radii = {self._ruler.conversion("sigmas").label: self.radius_in_sigmas()} | radii
 
-        def row(i: int) -> list[Any]:
-            answer = "abstain" if self.prediction[i] == ABSTAIN else self.prediction[i]
-            shown = [format_radius(column[i]) for column in radii.values()]
-            return [self.index[i], self.label[i], answer, *shown]
+        def row(place: int) -> list[Any]:
+            answer = "abstain" if self.prediction[place] == ABSTAIN else self.prediction[place]
+            shown = [format_radius(column[place]) for column in radii.values()]
+            return [self.index[place], self.label[place], answer, *shown]
 
         return title, ["index", "label", "prediction", *radii], len(self), row
 
@@ -426,30 +395,3 @@ def restored(run: Run) -> Run:
     # A row of version 1 may lack the counts of its best look. It keeps the radius that it has.
     known = (proven > 0) & (run.prediction != ABSTAIN)
     return dataclasses.replace(run, radius=np.where(known, proven, run.radius))
-
-
-def take(run: Run, rows: np.ndarray) -> Run:
-    """Some rows of a run, by a mask or by their positions."""
-    return _with_columns(run, lambda name: getattr(run, name)[rows])
-
-
-def at_indices(run: Run, indices: np.ndarray) -> Run:
-    """The rows of these data set indices, in their order. The run must have them all."""
-    order = np.argsort(run.index)
-    ranks = np.searchsorted(run.index, indices, sorter=order)
-    return take(run, order[ranks])
-
-
-def joined(runs: Sequence[Run]) -> Run:
-    """The rows of several runs, with the name and the settings of the first."""
-
-    def column(name: str) -> np.ndarray:
-        return np.concatenate([getattr(run, name) for run in runs])
-
-    return _with_columns(runs[0], column)
-
-
-def _with_columns(run: Run, column: Callable[[str], Any]) -> Run:
-    """Replaces each array of the run by what `column` gives for its name."""
-    names = [name for name, value in vars(run).items() if isinstance(value, np.ndarray)]
-    return dataclasses.replace(run, **{name: column(name) for name in names})

@@ -20,9 +20,9 @@ from smoothjax._files.formats import Format, describe_seed, differences
 from smoothjax._guards.rounding import gap
 
 STATISTICS = ("num_samples", "alpha", "bound", "stop", "top_k")  # What is done with the votes.
-# Reports use them, and no proof does.
+# Reports use these, and no proof does.
 FOR_READERS = ("shape", "columns", "categorical", "classes", "calls_out")
-# In two records of the same run. `changes` compares most of them in other ways.
+# These may differ in two records of one run. `changes` compares most of them in other ways.
 _MAY_DIFFER = ("ceiling", "operations", "precision", "logits", "behaviour", "versions")
 _STORED_IF_SET = ("top_k", "shard", *FOR_READERS)
 _TRACERS = ("smoothjax", "jax", "flax")  # The packages that decide a model's operations.

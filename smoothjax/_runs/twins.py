@@ -14,7 +14,8 @@ from smoothjax._cascades.cascade import Cascade
 from smoothjax._networks.network import Network, variables
 from smoothjax._program.modules import Model
 
-# Release 0.3.0 offered these two.
+# By a model's precision, the other one that such a log may be in. Release 0.3.0 offered only
+# float32 and bfloat16.
 OTHER_PRECISION = {"float32": "bfloat16", "bfloat16": "float32", "float16": "float32"}
 _FAR_NEARER = 4
 

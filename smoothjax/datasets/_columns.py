@@ -11,9 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from smoothjax._data.categories import (
-    TableColumn,
-)
+from smoothjax._data.categories import TableColumn
 from smoothjax._data.classes import some_names
 from smoothjax._data.frames import as_pandas, is_declared_categorical, stored_cells
 from smoothjax._data.titles import (
@@ -27,6 +25,7 @@ from smoothjax._data.titles import (
 )
 from smoothjax._files.atomic import PathLike
 from smoothjax._files.headers import Hints
+from smoothjax._files.separators import is_fraction
 from smoothjax._files.sheets import read_sheet
 from smoothjax._validation import import_extra
 from smoothjax.datasets._text import text_of
@@ -57,6 +56,7 @@ class RawTable:
         skipped: The positions of empty columns, and of an index that is clearly no feature.
         doubtful: The positions of those that may be an index or a feature.
         has_header: Whether it surely has one. Words with spaces between may be a mere heading.
+        dots_may_group: Whether it may be from a spreadsheet that writes 1234 as `1.234`.
         declared: The positions of those that a DataFrame or Parquet stores as categories.
         lengths: For text, the most cells that each row's line can hold.
     """
@@ -134,7 +134,8 @@ def _read_csv(file: Path, label_column: ColumnKey | None, header: bool | None) -
     doubtful: set[int] = set()
     if sheet.titles is not None:
         for position in set(untitled) - skipped:
-            is_index = not any(written[:position]) and not _has_fractions(cells[position])
+            is_first = not any(written[:position])
+            is_index = is_first and not any(map(is_fraction, cells[position]))
             (skipped if is_index else doubtful).add(position)
     may_be_sentence = sheet.separator == " " and not any(map(hints.is_title, written))
     return RawTable(
@@ -148,10 +149,6 @@ def _read_csv(file: Path, label_column: ColumnKey | None, header: bool | None) -
         dots_may_group=sheet.separator in ";\t",
         lengths=sheet.lengths,
     )
-
-
-def _has_fractions(cells: np.ndarray) -> bool:
-    return any(re.fullmatch(r"[+-]?\d*[.,]\d+(e[+-]?\d+)?", cell) for cell in cells)
 
 
 def _read_parquet(file: Path) -> RawTable:
@@ -186,7 +183,7 @@ def _read_frame(frame: "pd.DataFrame", file: Path | str) -> RawTable:
         skipped=skipped,
         doubtful=doubtful,
         declared=frozenset(
-            at for at, series in enumerate(stored) if is_declared_categorical(series)
+            position for position, series in enumerate(stored) if is_declared_categorical(series)
         ),
     )
 

@@ -8,23 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from smoothjax._data.categories import (
-    NAME_IT,
-    Categories,
-    codes_of,
-    find_categories,
-    is_gap,
-)
+from smoothjax._data.categories import NAME_IT, Categories, codes_of, find_categories, is_gap
 from smoothjax._data.classes import some_names
 from smoothjax._data.intake import Intake
-from smoothjax._data.titles import (
-    places_of,
-)
+from smoothjax._data.titles import places_of
 from smoothjax._validation import warn
-from smoothjax.datasets._columns import (
-    RawTable,
-    as_text,
-)
+from smoothjax.datasets._columns import RawTable, as_text
 from smoothjax.datasets._labels import is_summary
 from smoothjax.datasets._numbers import to_floats
 
@@ -67,7 +56,7 @@ def encode_columns(
 
 def _known_categories(table: RawTable, chosen: list[int], stored: Intake) -> dict[int, Categories]:
     """What a model knows of the chosen columns: by their titles, or else by their order."""
-    of_each = stored.categories or ((),) * len(stored.columns)
+    of_each = stored.categories_of_each
     places = [places_of(table.titles[position], stored.columns) for position in chosen]
     if len(chosen) == len(of_each) and not all(places):
         return dict(zip(chosen, of_each, strict=True))
@@ -105,13 +94,11 @@ def _values(
     columns = [table.column(position) for position in chosen]
     values = np.empty((len(table.places), len(columns)), np.float32)
     numeric = [place for place, found in enumerate(categories) if not found]
-    values[:, numeric] = to_floats(
-        [columns[place] for place in numeric],
-        table.places,
-        decimal,
-        table.file,
-        dots_may_group=table.dots_may_group,
+    numbers = to_floats(
+        [columns[place] for place in numeric], decimal, dots_may_group=table.dots_may_group
     )
+    for place, own in zip(numeric, numbers, strict=True):
+        values[:, place] = own
     for place, found in enumerate(categories):
         if found:
             values[:, place] = codes_of(columns[place], found)

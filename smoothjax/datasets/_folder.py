@@ -16,14 +16,7 @@ from smoothjax._data.classes import Classes, ClassesLike, some_names
 from smoothjax._data.intake import GEOMETRY, PIXELS, ImageOptions, Intake, intake_like
 from smoothjax._files.atomic import PathLike
 from smoothjax._validation import check_count, warn
-from smoothjax.datasets._images import (
-    LONGEST_SIDE,
-    Decoder,
-    Images,
-    check_colour,
-    is_image,
-    peek,
-)
+from smoothjax.datasets._images import LONGEST_SIDE, Decoder, Images, check_colour, is_image, peek
 from smoothjax.datasets._label_file import read_label_file
 from smoothjax.datasets._labels import label_cells, label_subfolders
 from smoothjax.datasets._transparency import choose_background

@@ -30,11 +30,11 @@ from smoothjax._data.classes import (
     wordnet_id,
 )
 from smoothjax._files.headers import MISSING
+from smoothjax._files.separators import is_fraction
 
 LABEL_OPTION = "`label_column=` or `--label-column`"
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 _SUMMARIES = {"total", "totals", "grand total", "sum", "mean", "average"}
-_FRACTION = re.compile(r"[+-]?\d*[.,]\d+(e[+-]?\d+)?", re.IGNORECASE)
 
 
 class Labelling(NamedTuple):
@@ -197,7 +197,7 @@ def _check_cells(
             problem = "is missing. Fill it in, or remove the row"
         elif DAMAGE.search(name):
             problem = "holds a line break or a control character. Remove that"
-        elif _FRACTION.fullmatch(name):
+        elif is_fraction(name):
             problem = "is no whole number. Name the column that holds the classes"
         elif name == last and counts[name] == 1 and is_summary(name):
             problem = "looks like that of a summary. Remove the row"

@@ -32,43 +32,38 @@ _ENDS_IN_DECIMALS = {mark: re.compile(rf"[+-]?[\d.,]*\{mark}\d+(?:[eE][+-]?\d+)?
 
 
 def to_floats(
-    features: Sequence[TableColumn],
-    places: Sequence[str],
-    decimal: str | None,
-    file: object,
-    *,
-    dots_may_group: bool,
-) -> np.ndarray:
-    """The features as an array, shaped `[rows, features]`.
+    features: Sequence[TableColumn], decimal: str | None, *, dots_may_group: bool
+) -> list[np.ndarray]:
+    """The values of each feature.
 
     Args:
-        places: Where each row is in the file, such as `line 7`.
         dots_may_group: Whether the file could be from a spreadsheet that writes 1234 as `1.234`.
     """
-    decimal = decimal or _decimal_mark(features, places, file, dots_may_group)
-    values = np.empty((len(places), len(features)), np.float32)
-    for position, feature in enumerate(features):
-        exact = _parse_column(feature.cells, decimal)
-        with np.errstate(over="ignore"):
-            rounded = exact.astype(np.float32)
-        damaged = np.flatnonzero(~np.isfinite(rounded))
-        if len(damaged):
-            cell = str(feature.cells[damaged[0]])
-            problem = f"holds {cell!r:.60}" if cell else "is empty"
-            raise ValueError(
-                f"{file}, {places[damaged[0]]}: the column {feature.title!r} {problem}, but a "
-                f"numeric feature must be a finite number, with {decimal!r} as its decimal mark. "
-                f"Correct the cell, remove the row, or {LEAVE_IT_OUT}. If a new model is to take "
-                f"its cells for categories, {NAME_IT}."
-            )
-        if _is_blurred(exact[:_JUDGED_ROWS]):
-            raise ValueError(
-                f"The column {feature.title!r} of {file} has values, such as {exact[0]:.15g}, "
-                "that differ only in digits which float32 does not hold. Subtract a common "
-                f"offset from them, or {LEAVE_IT_OUT}. If they are codes, {NAME_IT}."
-            )
-        values[:, position] = rounded
-    return values
+    decimal = decimal or _decimal_mark(features, dots_may_group)
+    return [_checked_floats(feature, decimal) for feature in features]
+
+
+def _checked_floats(feature: TableColumn, decimal: str) -> np.ndarray:
+    exact = _parse_column(feature.cells, decimal)
+    with np.errstate(over="ignore"):
+        rounded = exact.astype(np.float32)
+    damaged = np.flatnonzero(~np.isfinite(rounded))
+    if len(damaged):
+        cell = str(feature.cells[damaged[0]])
+        problem = f"holds {cell!r:.60}" if cell else "is empty"
+        raise ValueError(
+            f"{feature.place(damaged[0])}: the column {feature.title!r} {problem}, but a numeric "
+            f"feature must be a finite number, with {decimal!r} as its decimal mark. Correct the "
+            f"cell, remove the row, or {LEAVE_IT_OUT}. If a new model is to take its cells for "
+            f"categories, {NAME_IT}."
+        )
+    if _is_blurred(exact[:_JUDGED_ROWS]):
+        raise ValueError(
+            f"{feature.place(0)}: the column {feature.title!r} has values, such as "
+            f"{exact[0]:.15g}, that differ only in digits which float32 does not hold. Subtract a "
+            f"common offset from them, or {LEAVE_IT_OUT}. If they are codes, {NAME_IT}."
+        )
+    return rounded
 
 
 def _parse_column(cells: np.ndarray, decimal: str) -> np.ndarray:
@@ -105,9 +100,7 @@ def _tidy(cell: str) -> str:
     return cell
 
 
-def _decimal_mark(
-    features: Sequence[TableColumn], places: Sequence[str], file: object, dots_may_group: bool
-) -> str:
+def _decimal_mark(features: Sequence[TableColumn], dots_may_group: bool) -> str:
     """The mark that some number shows to be the decimal one. `1,234` and `1.234` do not."""
     texts = [feature for feature in features if feature.cells.dtype == object]
     unclear = None
@@ -120,11 +113,11 @@ def _decimal_mark(
                 if not _GROUPED[mark].fullmatch(number):
                     return mark
                 if unclear is None and (mark == "," or dots_may_group):
-                    place = places[feature.cells.tolist().index(cell)]
+                    place = feature.place(feature.cells.tolist().index(cell))
                     unclear = f"{place}: {cell!r} in the column {feature.title!r}"
     if unclear:
         raise ValueError(
-            f"{file}, {unclear} may be in thousands or have three decimals. Give the decimal mark "
+            f"{unclear} may be in thousands or have three decimals. Give the decimal mark "
             "as `decimal=` or `--decimal`."
         )
     return "."
