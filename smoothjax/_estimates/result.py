@@ -73,7 +73,8 @@ class Estimate:
 
         Both are NaN at a radius that too few inputs went far enough to measure, and a warning then
         names the budget that it needs. The values are left unbiased, so they may rise a little
-        with the radius, or fall just outside 0 to 1.
+        with the radius, or fall outside 0 to 1. On a few hundred inputs, one of them can sway a
+        value by ten points or more. Its error then shows that, and a warning says so.
 
         Args:
             unit: That of `radii`: `"inputs"`, `"sigmas"`, or a column's `Allowance`.
@@ -148,17 +149,27 @@ class Estimate:
         return latest[radii.tobytes()]
 
     def _shortfall(self, radii: np.ndarray) -> str | None:
-        """Says what it would take to measure all of these radii, if this estimate does not."""
-        is_measured = self._accuracies(radii).is_measured
+        """Says what it would take to measure all of these radii well, if this estimate does not."""
+        figures, is_measured = self._accuracies(radii)
+        reasons = []
         if not is_measured.all():
-            listed = ", ".join(f"{radius:g}" for radius in radii[~is_measured])
             budget = self._budget_to_measure(radii[~is_measured])
-            return (
-                f"Too few inputs take enough samples to measure the accuracy at radius {listed}. "
-                f"That needs a budget of about {budget:,}. With the same log, a larger budget "
-                "draws only the samples that it adds."
+            reasons.append(
+                "Too few inputs take enough samples to measure the accuracy at radius "
+                f"{_in_words(radii[~is_measured])}. That needs a budget of about {budget:,}."
             )
-        return self._weigher.yardstick.task.shortfall(float(radii.max(initial=0)))
+        # Such a figure is still shown. To hide it when the coins fall so would bias the others.
+        is_swayed = is_measured & figures.rest_on_one_input
+        if is_swayed.any():
+            reasons.append(
+                f"The accuracy at radius {_in_words(radii[is_swayed])} has a large error, most of "
+                "it from one input that stands in for many and happens to be unlike them. A larger "
+                "budget evens that out."
+            )
+        if not reasons:
+            return self._weigher.yardstick.task.shortfall(float(radii.max(initial=0)))
+        reasons.append("With the same log, a larger budget draws only the samples that it adds.")
+        return " ".join(reasons)
 
     def _budget_to_measure(self, radii: np.ndarray) -> int:
         most_misses = self._weigher.yardstick.most_misses(radii)
@@ -195,6 +206,12 @@ class Estimate:
 
         def row(place: int) -> list[str]:
             share = f"{100 * figures.values[place]:z.1f} ± {100 * figures.errors[place]:.1f}"
+            if figures.rest_on_one_input[place]:
+                share += " (swayed by one input)"
             return [f"{radii[place]:g}", share if is_measured[place] else ""]
 
         return title, [label, "certified accuracy, %"], len(radii), row
+
+
+def _in_words(radii: np.ndarray) -> str:
+    return ", ".join(f"{radius:g}" for radius in radii)

@@ -27,6 +27,8 @@ from smoothjax._estimates.plan import chances_of, estimate_looks
 from smoothjax._estimates.trails import Trails
 from smoothjax._estimates.yardstick import Yardstick
 
+_FAR_MOVE = 0.1  # Of an accuracy: ten points.
+
 
 class Figures(NamedTuple):
     """Some figures of an estimate.
@@ -51,6 +53,20 @@ class Figures(NamedTuple):
         if size < 2:
             return np.full(len(self.unseen_variance), np.nan)
         return np.sqrt((self.contributions.var(0, ddof=1) + self.unseen_variance) / size)
+
+    @property
+    def rest_on_one_input(self) -> np.ndarray:
+        """Whether one input moves each accuracy far, and causes most of its error.
+
+        That is an input which went on against the odds, and then ended unlike its guess.
+        """
+        size = len(self.contributions)
+        if size < 2:
+            return np.zeros(len(self.unseen_variance), bool)
+        deviation = np.abs(self.contributions - self.values).max(0)
+        move = deviation / size
+        # Without weights, as in a full run, no input is further than 1 from the mean.
+        return (deviation > 1) & (move >= _FAR_MOVE) & (move**2 > self.errors**2 / 2)
 
 
 @dataclasses.dataclass(frozen=True)

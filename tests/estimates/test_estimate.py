@@ -1,5 +1,6 @@
 """`estimate` through its public names: against a full run, and with its log."""
 
+import dataclasses
 import warnings
 from pathlib import Path
 
@@ -307,3 +308,26 @@ def test_a_difference_on_few_shared_inputs_has_the_errors_of_those_inputs(full):
         assert whole[title] == part[title]
     with pytest.raises(TypeError, match="must show its errors"):
         sj.upper_envelope([found], [0.5])
+
+
+def test_a_figure_that_one_input_sways_is_shown_and_explained():
+    found = estimate()
+    trails = found._trails
+    # The input that is least in doubt gets the luckiest coin, and then misses half of its samples.
+    row = int(X.argmax())
+    misses = trails.misses.copy()
+    misses[row] = [0, 0, 0, 0, 0, 0, 2000]
+    priorities = trails.priorities.copy()
+    priorities[row, :-1] = 2**32 // found.settings["effort"] // 60  # A chance of 1 in 60.
+    coin = np.where(trails.indices == row, 0, trails.coin)
+    lucky = trails._replace(misses=misses, priorities=priorities, coin=coin)
+    swayed = dataclasses.replace(found, _trails=lucky)
+
+    with pytest.warns(UserWarning, match="radius 0 has a large error, most of it from one input"):
+        value, error = swayed.accuracy(0)
+    # It stands in for 60 of the 300 inputs.
+    assert found.accuracy(0)[0] - value == pytest.approx(0.2, abs=0.01)
+    assert error == pytest.approx(0.2, abs=0.01)
+    with pytest.warns(UserWarning, match="from one input"):
+        sj.report(swayed)
+    assert "swayed by one input" in repr(swayed) and "swayed" not in repr(found)
