@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from smoothjax._data.admitting import admitted
+from smoothjax._data.large_values import check_clean_values, check_context_values
 from smoothjax._data.suiting import check_suited
 from smoothjax._devices.hosts import check_same_everywhere
 from smoothjax._display import progress_bar
@@ -65,6 +66,9 @@ def ask(
     job = make_job(
         question, model, batch, noise, batch_size=batch_size, share_noise=share_noise, mesh=mesh
     )
+    if job.calls_out:
+        check_clean_values(inputs, noise)
+        check_context_values(check_context(context, len(batch.inputs)))
     if is_enclosed(job, batch):
         return run_enclosed(job, batch)
     check_same_everywhere(

@@ -13,12 +13,14 @@ from jax.typing import ArrayLike
 
 from smoothjax._data.intake import columns_of, intake_of
 from smoothjax._data.labelled import DataLike, Readable
+from smoothjax._data.large_values import check_clean_values, check_context_values
 from smoothjax._data.matching import in_model_order
 from smoothjax._data.opening import choose_examples
 from smoothjax._data.suiting import check_suited
 from smoothjax._devices.hosts import digest, to_numpy
 from smoothjax._functions.own_labels import as_class_indices
 from smoothjax._noise.base import Noise, check_noise
+from smoothjax._noise.by_feature import may_have_clean_features
 from smoothjax._planning.steps import check_accepted
 from smoothjax._program.foreign import refuse_estimator
 from smoothjax._program.modules import Model
@@ -117,6 +119,15 @@ class Data:
             # Labels that come with the items are known only once those have been read.
             "labels": digest([self.labels[chosen].astype(np.int64)]),
         }
+
+    def check_large_values(self, noise: Noise) -> None:
+        """For a model outside JAX. Only a table may have such values, so no image is read."""
+        check_context_values(self.context)
+        is_table = len(self.inputs.shape) == 2
+        if columns_of(self.source):  # It knows its titles, and whether it was rounded already.
+            check_clean_values(self.source, noise)
+        elif is_table and len(self.chosen) and may_have_clean_features(noise):
+            check_clean_values(self.inputs[self.chosen], noise)
 
     def names(self, model: Model) -> dict[str, Any]:
         """The settings that let a report speak of columns and classes by their names."""

@@ -75,6 +75,8 @@ class Setup:
         task.check_logits(setup.num_logits)
         check_data(model, data.source, getattr(data.inputs, "classes", None), setup.num_logits)
         check_labels(data.labels, len(data.inputs), setup.num_logits)
+        if setup.job.calls_out:
+            data.check_large_values(task.noise)
         return setup
 
     @property
@@ -97,7 +99,7 @@ class Setup:
             **of_inputs,
             **describe_model(self.model, self._describing_job(), data, indices),
             **data.names(self.model),
-            calls_out=any(program.calls_out for program in self.job.voter.programs),
+            calls_out=self.job.calls_out,
             seed=None if self.task.exact else _describe_key(self.key),
             ceiling=self.task.most(),
             versions=versions(),

@@ -1,0 +1,61 @@
+"""Refusing large values without noise, which float32 would change before a model outside JAX.
+
+In use, such a model gets the value itself, such as the date 20240101. A certificate would be for
+its neighbour 20240100, which the model may answer differently. A JAX model needs no such check,
+since it gets float32 in use too. Nor does a value with noise, which must be far above any rounding.
+"""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from smoothjax._data.intake import Features, columns_of
+from smoothjax._devices.hosts import to_numpy
+from smoothjax._noise.base import Noise
+from smoothjax._noise.by_feature import may_have_clean_features
+from smoothjax._validation import Context, input_type, is_traced
+
+_EXACT = 2**24  # Up to this, float32 holds every whole number.
+
+
+def check_clean_values(inputs: Any, noise: Noise) -> None:
+    """For the features without noise, of inputs that are in the model's order."""
+    is_in_jax = isinstance(inputs, jax.Array) or is_traced(inputs)
+    if is_in_jax or is_traced(noise.scale_as_given) or not may_have_clean_features(noise):
+        return
+    values = to_numpy(inputs)
+    if isinstance(inputs, Features) and values.dtype == np.float32:
+        is_changed = np.abs(values) >= _EXACT  # The table's own cells are no longer known.
+    else:
+        is_changed = _would_change(values)
+    positions = np.flatnonzero(is_changed.any(axis=0) & (np.asarray(noise.scale_as_given) == 0))
+    if len(positions):
+        titles = columns_of(inputs)
+        first = positions[0]
+        raise _too_large(f"The column {titles[first]!r}" if titles else f"Feature {first}")
+
+
+def check_context_values(context: Context) -> None:
+    """For a context that `check_context` has made into arrays."""
+    for array in jax.tree.leaves(context):
+        if isinstance(array, np.ndarray) and _would_change(array).any():
+            raise _too_large("`context`")
+
+
+def _would_change(values: np.ndarray) -> np.ndarray:
+    """Whether each value is so large that JAX would hold another whole number in its place."""
+    if values.dtype != np.float64:
+        return np.zeros(values.shape, bool)
+    with np.errstate(over="ignore"):
+        held = values.astype(input_type(values.dtype))
+    return (np.abs(values) > _EXACT) & (held != values)
+
+
+def _too_large(holder: str) -> ValueError:
+    return ValueError(
+        f"{holder} gets no noise, and has values of {_EXACT:,} or more, which float32 rounds. The "
+        "model runs outside JAX, and may answer otherwise for the values themselves. Subtract an "
+        "offset from them, and fit the model again. If the rounded values are what you mean, pass "
+        "a plain array in float32."
+    )
