@@ -71,8 +71,8 @@ def test_the_usual_forms(read, text, encoding):
         (CLEAN.replace("mass", ""), "'column 1' of .* seems to name the rows"),
         ("X,a,kind\n" + "".join(f"{n},0.5,1\n" for n in range(1, 11)), "'X' of .* name the rows"),
         (",a,kind\n0,1,1\n1,2,1\nTotal,3,2\n", "line 4: 'Total' .* summary"),
-        ("a,kind\n1700000001,0\n1700000002,1\n", "'a' of .* float32"),
-        ("a,kind\n1700000001,0\n1700000002,1\n0,1\n", "'a' of .* float32"),
+        ("a,kind\n1700000001,0\n1700000002,1\n", "'a' has .* float32"),
+        ("a,kind\n1700000001,0\n1700000002,1\n0,1\n", "'a' has .* float32"),
         ("a,b,sort\n1,2,other\n3,4,kind\n5,6,other\n", "no column called 'kind'. Its header has"),
         ("1.5,2,kind\n3,4,other\n5,6,kind\n", "has no header"),
         ('a,kind,note\n1,0,"\n2,1,"\n3,1,x\n', "line 2: a quote is not closed"),  # Ditto marks.
