@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from smoothjax._data.classes import names_by_label
 from smoothjax._data.intake import columns_of, intake_of
 from smoothjax._data.labelled import DataLike, Examples, scaled
+from smoothjax._data.large_values import check_clean_values
 from smoothjax._data.matching import in_model_order
 from smoothjax._data.suiting import check_suited
 from smoothjax._explore.same_inputs import check_run_is_of
@@ -20,6 +21,7 @@ from smoothjax._noise.bands import Bands
 from smoothjax._noise.base import Noise, check_noise
 from smoothjax._program.foreign import refuse_estimator
 from smoothjax._program.modules import Model, evaluation_copy
+from smoothjax._program.program import Program
 from smoothjax._program.tracing import trace_model
 from smoothjax._runs.run import Run
 from smoothjax._sampling.tally import Votes
@@ -93,8 +95,10 @@ def explore(
         size = len(own_inputs)
         some_labels = np.zeros(size, int) if labels is None else labels  # `Examples` needs some.
         data = Examples.of(own_inputs, some_labels, context, integers=noise.accepts_integer_inputs)
-        num_classes = _count_classes(model, data, noise)
-        data = data.with_class_indices(num_classes)
+        program = _traced(model, data, noise)
+        if program.calls_out and columns_of(own_inputs):  # Its single rows are plain arrays.
+            check_clean_values(own_inputs, noise)
+        data = data.with_class_indices(program.output.shape[-1])
         return Subject(
             model=model,
             data=data,
@@ -124,12 +128,11 @@ def _check_has_radius(noise: Noise) -> None:
         raise TypeError("`explore` shows a radius, and `Bands` certifies patches instead.")
 
 
-def _count_classes(model: Model, data: Examples, noise: Noise) -> int:
+def _traced(model: Model, data: Examples, noise: Noise) -> Program:
     """Traces the model on the shape of all the inputs, which names a mistake in the call."""
     first = scaled(data.take(np.zeros(1, int)).inputs, noise.accepts_integer_inputs)
     inputs = jax.ShapeDtypeStruct(data.inputs.shape, input_type(first.dtype))
-    program = trace_model(evaluation_copy(model), inputs, SMALL_BATCH, data.context, Votes().check)
-    return program.output.shape[-1]
+    return trace_model(evaluation_copy(model), inputs, SMALL_BATCH, data.context, Votes().check)
 
 
 def _with_shared_names(first: Subject, second: Subject) -> list[Subject]:

@@ -22,7 +22,8 @@ def radii_of_rule(stop_text: str) -> list[float] | None:
 
 def are_stopped_at(radii: Numbers, stopped_at: list[float]) -> np.ndarray:
     """Whether each radius is one of a rule's, which have passed through float32."""
-    return np.isclose(np.asarray(radii, float)[..., None], stopped_at, rtol=1e-6, atol=0).any(-1)
+    matches = np.isclose(np.asarray(radii, float)[..., None], stopped_at, rtol=1e-6, atol=0)
+    return np.asarray(matches.any(-1))
 
 
 def not_measured(name: str, figure: str, stopped_at: list[float]) -> ValueError:

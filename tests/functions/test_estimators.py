@@ -276,7 +276,8 @@ def test_a_large_value_without_noise_is_not_rounded_in_silence():
     # Float32 has only even numbers here, and rounds 20240101 to the day before.
     days = np.where(TWO, 20240101, 20240100)
     frame = pd.DataFrame({"pay": X[:, 1], "day": days})
-    model = sj.from_function(HistGradientBoostingClassifier(max_iter=5).fit(frame, TWO))
+    trees = HistGradientBoostingClassifier(max_iter=5).fit(frame, TWO)
+    model = sj.from_function(trees, independent_rows=True)
     noise = sj.Gaussian([0.1, 0])
     table = sj.datasets.read_table(frame.assign(label=TWO, day=1000 * days + np.arange(120) * 1e5))
     for inputs in (frame, frame.to_numpy(), frame.astype({"day": str}), table.inputs):
@@ -285,7 +286,9 @@ def test_a_large_value_without_noise_is_not_rounded_in_silence():
         with pytest.raises(ValueError, match="float32 rounds"):
             sj.certify_dataset(KEY, model, inputs, TWO, noise, progress=False)
 
-    with_context = sj.from_function(lambda x, day: np.stack([1 - day % 2, day % 2], axis=1))
+    with_context = sj.from_function(
+        lambda x, day: np.stack([1 - day % 2, day % 2], axis=1), independent_rows=True
+    )
     with pytest.raises(ValueError, match="`context` gets no noise"):
         sj.predict(KEY, with_context, X, NOISE, context=days.astype(float))
     exact = frame[days % 2 == 0][:2]
