@@ -28,7 +28,8 @@ _EPOCHS_THAT_OVERFIT = 100
 # Under strong noise most images are beyond help, and giving up on them enlarges the others' radii.
 _NOISE_LEVELS = (1, 2, 4)
 _FLOORS = (0.3, 0.1, 0.02)
-_POWERS = (0.2, 0.3, 0.5)
+_SLACKS = (1, 1, 0.3)
+_POWERS = (0.2, 0.3, 0.4)  # Higher ones lower both the accuracy and the radius.
 
 
 def deep_epochs(network: DeepNet, num_inputs: int, effort: float, is_new: bool) -> int:
@@ -43,9 +44,9 @@ def cheap_options(epochs: int) -> dict[str, Any]:
     return {"cheap_share": _CHEAP_SHARE, "mixup": 0.5 if epochs >= _EPOCHS_THAT_OVERFIT else 0.0}
 
 
-def deep_floor(noise_level: float) -> float:
-    """The weight that hard images keep."""
-    return _by_level(noise_level, _FLOORS)
+def deep_window(noise_level: float) -> dict[str, float]:
+    """The options of `Target` that say which images are given up on, and how far."""
+    return {"floor": _by_level(noise_level, _FLOORS), "slack": _by_level(noise_level, _SLACKS)}
 
 
 def deep_loss(noise_level: float) -> functools.partial:

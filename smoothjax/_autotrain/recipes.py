@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from smoothjax._autotrain.deep_recipe import cheap_options, deep_epochs, deep_floor, deep_loss
+from smoothjax._autotrain.deep_recipe import cheap_options, deep_epochs, deep_loss, deep_window
 from smoothjax._autotrain.moves import Moves, harmless_part, suggested_moves
 from smoothjax._autotrain.picking import noise_level
 from smoothjax._data.labelled import Readable
@@ -34,16 +34,14 @@ class _Tuned(NamedTuple):
         largest_batch: That of a large data set.
         with_muon: Options of `fit`, unless the user gives an optimiser.
         with_target: More of them, unless the user gives a loss or an attack.
-        rate: That of the `Target`.
-        floor: Likewise.
+        of_target: Options of the `Target`.
     """
 
     epochs: int
     largest_batch: int
     with_muon: dict[str, Any]
     with_target: dict[str, Any]
-    rate: float
-    floor: float
+    of_target: dict[str, float]
 
 
 class _Quick(NamedTuple):
@@ -106,9 +104,7 @@ def recipe_for(
         chosen |= tuned.with_target
         if "target_radius" not in given:
             most = float(noise.radius(jnp.float32(_LARGEST_SCORE)))
-            chosen["target_radius"] = Target(
-                (0, most), slack=1, width=0.6, head_start=0, rate=tuned.rate, floor=tuned.floor
-            )
+            chosen["target_radius"] = Target((0, most), width=0.6, head_start=0, **tuned.of_target)
             notes.append(f"target radii from 0 to {most:.3g}")
     moves = None
     if "augment" not in given:
@@ -133,8 +129,7 @@ def _for_quick_network(quick: _Quick, num_inputs: int, effort: float) -> _Tuned:
         largest_batch=500,
         with_muon={},
         with_target={"num_samples": 2},
-        rate=0.12,
-        floor=quick.floor,
+        of_target={"rate": 0.12, "floor": quick.floor, "slack": 1},
     )
 
 
@@ -155,8 +150,7 @@ def _for_deepnet(
         largest_batch=256,
         with_muon={"learning_rate": 0.01 if is_new else 0.008, "weight_decay": 0.1},
         with_target={"num_samples": 1, "loss": deep_loss(level), **cheap},
-        rate=0.2,
-        floor=deep_floor(level),
+        of_target={"rate": 0.2, **deep_window(level)},
     )
 
 
