@@ -125,6 +125,11 @@ def train_command(
     _claim(out)
     state_path = out.with_name(out.name + ".state")
     unfinished = out.with_stem(out.stem + ".unfinished")
+    if model is not None and Path(model).resolve() == unfinished.resolve():
+        raise ValueError(
+            f"This training would overwrite {model}, which it starts from. Choose another --out. "
+            "To resume an interrupted training instead, repeat its own command."
+        )
 
     # These two take their own options out of `passed_on`. The rest are for `fit`.
     source = options.take_source(passed_on)

@@ -86,6 +86,14 @@ def test_an_interrupted_training_leaves_a_checkpoint(tmp_path, monkeypatch, caps
     assert sj.models.load(tmp_path / "net.unfinished.safetensors").noise.sigma == 1
 
 
+def test_a_training_keeps_the_checkpoint_that_it_starts_from(tmp_path, monkeypatch, refusal):
+    monkeypatch.chdir(tmp_path)
+    Path("net.unfinished.safetensors").write_text("kept")
+    command = "train --data digits --model ./net.unfinished.safetensors --out net.safetensors"
+    assert "would overwrite" in refusal(command)
+    assert Path("net.unfinished.safetensors").read_text() == "kept"
+
+
 def test_a_training_of_an_earlier_release_goes_on_with_its_own_defaults(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(train, "fit", fit := mock.Mock(side_effect=ValueError))
