@@ -39,7 +39,9 @@ def main() -> None:
     for number, setting in enumerate(options.settings, 1):
         data, sigma = setting.rsplit("-", 1)
         names = [f"{setting}-large", setting] if data == "cifar10" else [setting]
-        results: dict[str, sj.Run | sj.Estimate] = {name: estimated(name, options) for name in names}
+        results: dict[str, sj.Run | sj.Estimate] = {
+            name: estimated(name, options) for name in names
+        }
         for stem, title in PUBLISHED.items():
             log = Path(options.published, data, f"{stem}-{sigma}.tsv")
             results[title] = sj.read_run(log, sigma=float(sigma))

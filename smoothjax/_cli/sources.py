@@ -221,8 +221,8 @@ def _read_table(source: Source, noise: Noise, model: object) -> tuple[Inputs, np
     features = f"{len(table.columns)} features ({some_names(table.columns)})"
     note(source, f"{len(table.labels):,} rows of {features}{_say_labels(table)}")
     if table.categories:
-        counts = ", ".join(f"{title!r} {len(each):,}" for title, each in table.categories.items())
-        note(source, f"the categorical columns have so many categories: {counts:.500}")
+        counts = ", ".join(f"{title!r} ({len(each):,})" for title, each in table.categories.items())
+        note(source, f"categorical columns, with their number of categories: {counts:.500}")
     check_units(source, table.inputs, noise, model)
     return table.inputs, table.labels
 

@@ -132,7 +132,9 @@ def _check_size(wanted: Intake, given: ImageOptions, shape: tuple[int, ...]) -> 
     trained_geometry = _geometry(wanted.images)
     geometry = _geometry(given)
     needed = ["background", "upright"]
-    if not geometry:
+    # Scaling would not change images that have the size already.
+    is_scaled = shape == wanted.shape and trained_geometry == {"image_size": shape[0]}
+    if not geometry and not is_scaled:
         needed += GEOMETRY
     forgotten = [name for name in needed if name in wanted.images and name not in given]
     if given and forgotten:

@@ -199,6 +199,9 @@ def _merge_options(
         dropped = ("image_size",)
     elif side and not intake.shape and _are_small(paths, side):
         dropped = GEOMETRY  # The model enlarges them, so that radii stay in the files' own pixels.
+        width, height = peek(paths[0]).size
+        if width == height > 0:  # A model that is trained on these then scales other photographs.
+            given["image_size"] = width
     options = {name: value for name, value in stored.items() if name not in dropped} | given
     if "channels" not in options:
         options["channels"] = 3 if any(peek(path).has_colours for path in paths) else 1

@@ -71,6 +71,15 @@ def test_one_command_fine_tunes_as_python_does_and_certify_needs_nothing_more(ph
     assert run.certified_accuracy(0.1) == 1
 
 
+def test_other_photographs_are_scaled_to_the_one_size_of_the_training_folder(photos, fit):
+    for name, colour in COLOURS.items():
+        for number in range(2):
+            put(Path(f"small/{name}/{number}.png"), Image.new("RGB", (6, 6), colour))
+    main(TUNE.replace("photos", "small").split())
+    tuned = sj.models.load("tuned")
+    assert sj.datasets.image_folder("photos", like=tuned).inputs.shape == (24, 6, 6, 3)
+
+
 def first_moves(fit):
     """How far the chosen optimiser's first step moves a weight of the head, and one of the body."""
     parameters = nnx.state(fit.call_args.args[1], nnx.Param)
