@@ -91,9 +91,10 @@ def _call_guarded(model: Model, arguments: Sequence[object]) -> Any:
         if all(map(vars, nodes)):  # None was emptied, so the error has another cause.
             raise
     finally:
-        for node, content in zip(nodes, contents, strict=True):
-            if not vars(node):
-                vars(node).update(content)
+        # One that was filled before the failure belongs to the trace, and could never be changed.
+        if not all(map(vars, nodes)):
+            for node, content in zip(nodes, contents, strict=True):
+                _fill(node, content)
     copies = nnx.clone(nodes)
     for copy in copies:
         if isinstance(copy, nnx.Module):

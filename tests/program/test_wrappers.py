@@ -178,6 +178,16 @@ def test_a_module_in_training_mode_behind_nnx_jit_is_evaluated():
     assert not norm.use_running_average and not norm.mean[...].any()
 
 
+def test_a_layer_without_weights_behind_nnx_jit_can_still_be_changed():
+    net = nnx.Sequential(nnx.Dropout(0.5, deterministic=True), Jitted().layer)
+    forward = nnx.jit(lambda net, x: net(x))
+    before = contents(net)
+    votes(lambda x: forward(net, x))
+    assert contents(net) == before
+    net.train()
+    assert not net.layers[0].deterministic
+
+
 def test_a_module_is_left_whole_when_the_model_fails():
     net = Jitted()
     before = contents(net)
