@@ -213,7 +213,9 @@ def _choose_sharing(
     may_split = voter.first.is_proved and tuning.splits_products and layout.manual
     # A clean feature may be so large that `W x` would absorb `W e` when the two are added.
     is_bounded = not may_have_clean_features(request.noise)
-    if not (is_linear and may_split and is_bounded):
+    # Rounding is measured against the noise's standard deviation, which heavy tails would inflate.
+    has_light_tails = is_built_in(type(request.noise))
+    if not (is_linear and may_split and is_bounded and has_light_tails):
         return Sharing(block=True)
 
     split = split_affine(voter.programs[0], request.seen, compilation)

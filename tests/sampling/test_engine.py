@@ -12,11 +12,12 @@ from flax import nnx
 import smoothjax as sj
 from smoothjax._backend.affine import split_affine
 from smoothjax._backend.compilation import Compilation
-from smoothjax._planning.asking import ask
+from smoothjax._planning.asking import ask, make_batch
+from smoothjax._planning.steps import make_job
 from smoothjax._program.tracing import trace_model
 from smoothjax._sampling.keys import Phase, input_keys, phase_keys, random_bits
-from smoothjax._sampling.question import Question, Stretches
-from smoothjax._sampling.tally import Tally
+from smoothjax._sampling.question import Counting, Question, Stretches
+from smoothjax._sampling.tally import Tally, Votes
 from smoothjax._voters.composite import Composite
 from smoothjax._voters.direct import Proved
 from tests.helpers import KEY, assert_same, column, threshold
@@ -214,6 +215,28 @@ def test_sharing_the_first_layer_keeps_a_small_lead_between_large_logits():
     x = jnp.array([[192, 0.9], [192, 0.9]])
     cert = sj.certify(KEY, model, x, sj.Gaussian(0.25), num_samples=2000, share_noise=True)
     assert cert.prediction.tolist() == [0, 0] and cert.radius.max() < 0.1
+
+
+def test_a_first_layer_is_not_shared_for_noise_that_may_have_heavy_tails():
+    @dataclasses.dataclass(frozen=True)
+    class Cauchy(sj.Noise):
+        scale: float
+        norm = 1
+
+        def draw(self, bits):
+            return self.scale * jnp.tan(jnp.pi * ((bits[0] >> 8) * 2.0**-24 - 0.5))
+
+        def radius(self, z):
+            return 0 * z
+
+    def shares_first_layer(noise):
+        question = Counting(Stretches.of(Phase.ESTIMATE, [1000]), Votes())
+        batch = make_batch(KEY, X, None, noise, share_noise=True)
+        options = {"batch_size": 8, "share_noise": True, "mesh": None}
+        return make_job(question, lambda x: x @ jnp.eye(3), batch, noise, **options).sharing.affine
+
+    assert shares_first_layer(sj.Laplace(0.5))
+    assert not shares_first_layer(Cauchy(0.5))
 
 
 def quarter_sigma(samples):
