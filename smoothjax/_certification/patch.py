@@ -79,8 +79,8 @@ def certify_patch(
         [1] [12]
     """
     bands = Bands(band, fill=fill, axis=axis)
-    inputs = check_inputs(in_model_order(model, inputs), integers=True)
-    question = patch_question(bands, inputs.shape[1:])
+    inputs = in_model_order(model, inputs)
+    question = patch_question(bands, check_inputs(inputs, integers=True).shape[1:])
     unused_key = jax.random.key(0)
     return ask(
         question,

@@ -98,8 +98,8 @@ def certify_quantile(
     num_samples = check_count("num_samples", num_samples)
     level = check_alpha(alpha, 0.5) / 2  # For each side of the interval.
     stretches = Stretches.of(Phase.QUANTILE, [num_samples])
-    inputs = check_inputs(in_model_order(fn, inputs))
-    tally = _Sorted(num_samples, Room.of(inputs, mesh))
+    inputs = in_model_order(fn, inputs)
+    tally = _Sorted(num_samples, Room.of(check_inputs(inputs), mesh))
     question = _Quantile(stretches, tally, as_float(radius), NormalDist().inv_cdf(quantile), level)
     return ask(
         question,

@@ -9,7 +9,7 @@ import dataclasses
 import math
 import operator
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -36,6 +36,7 @@ from smoothjax._sampling.tally import PixelVotes, leading_class
 from smoothjax._validation import (
     Context,
     as_labels,
+    check_context,
     check_count,
     check_masks,
     check_radius,
@@ -144,12 +145,16 @@ def certify_segmentation(
     stretches = Stretches.of(Phase.ESTIMATE, [samples], selection)
     if class_axis not in (None, 1, -1):
         raise ValueError(f"`class_axis` must be 1, -1 or None, not {class_axis!r}.")
-    batch = make_batch(key, in_model_order(model, inputs), context, noise, share_noise=False)
+    inputs = in_model_order(model, inputs)
+    batch = make_batch(key, inputs, context, noise, share_noise=False)
     tally = _Masks(class_axis, batch.inputs.shape[1:])
     question = _Pixels(stretches, tally, check_radius(radius), check_alpha(alpha))
     noise.check_input_shape(batch.inputs.shape[1:])
     check_accepted(batch.inputs, noise)
 
+    # `ask` gets the caller's own arrays, since it looks at what float32 would change.
+    as_given: Any = inputs if isinstance(inputs, np.ndarray) else batch.inputs
+    batch = Batch(as_given, check_context(context, len(as_given)), batch.keys)
     results = [
         ask(
             question,

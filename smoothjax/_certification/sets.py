@@ -119,7 +119,8 @@ def calibrate_sets(
     check_gaussian(noise, "conformal sets")
     if not 0 < coverage < 1:
         raise ValueError(f"`coverage` must be strictly between 0 and 1, not {coverage}.")
-    inputs = check_inputs(in_model_order(model, inputs))
+    as_given = in_model_order(model, inputs)
+    inputs = check_inputs(as_given)
     radius = check_radius(radius)
     check_labels(labels, len(inputs))
     score = NormalDist().inv_cdf(coverage)
@@ -130,7 +131,7 @@ def calibrate_sets(
     sample = functools.partial(ask, noise=noise, batch_size=batch_size, mesh=mesh)
     one_sample = Stretches.of(Phase.CALIBRATE, [1])
     question = _Threshold(one_sample, _Logits(1), as_labels(labels), radius, score)
-    threshold = sample(question, key, model, inputs, context=context, progress=progress)
+    threshold = sample(question, key, model, as_given, context=context, progress=progress)
 
     spaced = np.linspace(0, len(inputs) - 1, _WITNESSES).astype(np.int32)
     rows = Rows(inputs, check_context(context, len(inputs)))
@@ -173,12 +174,13 @@ def predict_sets(
     """
     if not isinstance(calibration, Calibration):
         raise TypeError(f"`calibration` must come from `calibrate_sets`, not {calibration!r:.80}.")
-    inputs = check_inputs(in_model_order(model, inputs))
+    as_given = in_model_order(model, inputs)
+    inputs = check_inputs(as_given)
     sample = functools.partial(ask, noise=calibration.noise, batch_size=batch_size, mesh=mesh)
     keys = bound_to(input_keys(key, len(inputs)), inputs)
     one_sample = Stretches.of(Phase.SETS, [1])
     question = _Sets(one_sample, _Logits(1), calibration.threshold, calibration.num_classes)
-    sets = sample(question, as_key(keys), model, inputs, context=context, progress=progress)
+    sets = sample(question, as_key(keys), model, as_given, context=context, progress=progress)
 
     logits = _witnessed(sample, model, Rows(calibration._inputs, calibration._context))
     changed = _differ(calibration._logits, logits)

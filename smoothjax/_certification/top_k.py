@@ -84,8 +84,8 @@ def certify_top_k(
         [1] [ True]
     """
     level = top_k_level(noise, k, alpha)
-    inputs = check_inputs(in_model_order(model, inputs))
-    check_labels(labels, len(inputs))
+    inputs = in_model_order(model, inputs)
+    check_labels(labels, len(check_inputs(inputs)))
     stretches = Stretches.of(Phase.ESTIMATE, [check_count("num_samples", num_samples)])
     question = _TopK(stretches, Votes(), as_labels(labels), level, int(k))
     return ask(

@@ -15,6 +15,7 @@ from flax import nnx
 
 from smoothjax._data.categories import Categories, TableColumn, codes_of, find_categories
 from smoothjax._data.classes import some_names
+from smoothjax._data.exact_values import TakesExactValues
 from smoothjax._data.frames import (
     as_pandas,
     column_of,
@@ -47,9 +48,9 @@ def in_model_order(model: object, inputs: Any) -> Any:
     inputs = _matched_by_name(model, inputs)
     known = intake_of(model)
     if frame_titles(inputs) and known.categories:
-        return _frame_as_features(inputs, known.columns, known.categories)
+        return _frame_as_features(model, inputs, known.columns, known.categories)
     if has_text(inputs):
-        return _frame_as_features(inputs, columns_of(model) or frame_titles(inputs), ())
+        return _frame_as_features(model, inputs, columns_of(model) or frame_titles(inputs), ())
     if isinstance(inputs, Features) and inputs.intake.columns and known.columns:
         return _recoded(inputs, known)
     return inputs
@@ -66,7 +67,7 @@ def for_training(model: object, inputs: Any) -> Any:
     titles = frame_titles(inputs)
     if any(categories) and not distinct_columns(inputs):
         raise ValueError(f"The table has a title twice, among {titles!s:.300}. Rename one.")
-    return _frame_as_features(inputs, titles, categories if any(categories) else ())
+    return _frame_as_features(model, inputs, titles, categories if any(categories) else ())
 
 
 def knowing_columns(model: Module, inputs: object) -> Module:
@@ -169,10 +170,11 @@ def _take_columns(table: Any, positions: list[int], titles: tuple[str, ...]) -> 
 
 
 def _frame_as_features(
-    table: Any, titles: tuple[str, ...], categories: tuple[Categories, ...]
+    model: object, table: Any, titles: tuple[str, ...], categories: tuple[Categories, ...]
 ) -> Features:
     frame = as_pandas(table)
-    values = np.empty(frame.shape, jax.dtypes.canonicalize_dtype(float))
+    dtype = float if isinstance(model, TakesExactValues) else jax.dtypes.canonicalize_dtype(float)
+    values = np.empty(frame.shape, dtype)
     for position, (_, series) in enumerate(frame.items()):
         if categories and categories[position]:
             values[:, position] = codes_of(column_of(series), categories[position])

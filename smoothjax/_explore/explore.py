@@ -19,7 +19,7 @@ from smoothjax._explore.subject import SMALL_BATCH, Subject
 from smoothjax._functions.own_labels import as_class_indices
 from smoothjax._noise.bands import Bands
 from smoothjax._noise.base import Noise, check_noise
-from smoothjax._program.foreign import refuse_estimator
+from smoothjax._program.foreign import may_take_float64, refuse_estimator
 from smoothjax._program.modules import Model, evaluation_copy
 from smoothjax._program.program import Program
 from smoothjax._program.tracing import trace_model
@@ -96,8 +96,9 @@ def explore(
         some_labels = np.zeros(size, int) if labels is None else labels  # `Examples` needs some.
         data = Examples.of(own_inputs, some_labels, context, integers=noise.accepts_integer_inputs)
         program = _traced(model, data, noise)
-        if program.calls_out and columns_of(own_inputs):  # Its single rows are plain arrays.
-            check_clean_values(own_inputs, noise)
+        # A table's single rows are plain arrays, which no longer show that they were rounded.
+        if may_take_float64([program]) and columns_of(own_inputs):
+            check_clean_values(model, own_inputs, noise)
         data = data.with_class_indices(program.output.shape[-1])
         return Subject(
             model=model,

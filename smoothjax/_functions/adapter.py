@@ -47,6 +47,10 @@ class Adapter:
         """Of its weights, and the same in every process. A plain function has none to show."""
         return b""
 
+    def rounds_its_inputs(self) -> bool:
+        """Whether it is known to take floats in 32 bits or fewer."""
+        return False
+
 
 def refuse_context(context: Context) -> None:
     """For the models of libraries, which take just the batch."""

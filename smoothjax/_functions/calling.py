@@ -13,6 +13,7 @@ import numpy as np
 from jax.experimental.buffer_callback import Buffer, ExecutionContext
 
 from smoothjax._backend.hosting import buffer_call, on_the_host, with_rows
+from smoothjax._data.exact_values import ExactValues
 from smoothjax._functions.adapter import Adapter
 from smoothjax._program.foreign import Foreign
 from smoothjax._validation import Context, from_tensor
@@ -81,6 +82,9 @@ class Caller(Foreign):
     def fingerprint(self) -> bytes:
         return self.adapter.digest()
 
+    def rounds_its_inputs(self) -> bool:
+        return self.adapter.rounds_its_inputs()
+
 
 class _Copying(Caller):
     """The same, as a callback for which JAX copies the batch to the host and the result back."""
@@ -98,7 +102,10 @@ def _shares_memory() -> bool:
 
 def numbers_from(adapter: Adapter, batch: Any, context: Context) -> np.ndarray:
     """Calls the function, and requires one array of real numbers."""
-    returned = from_tensor(adapter.outputs(*jax.tree.map(np.asarray, (batch, context))))
+    batch, context = jax.tree.map(np.asarray, (batch, context))
+    if isinstance(context, ExactValues):
+        batch, context = context.restore(batch)
+    returned = from_tensor(adapter.outputs(batch, context))
     is_several = isinstance(returned, tuple | dict)
     values = None if is_several else np.asarray(returned)
     if values is None or values.dtype.kind not in "biuf":

@@ -118,6 +118,9 @@ class OnnxAdapter(Adapter):
     def digest(self) -> bytes:
         return self.weights_digest
 
+    def rounds_its_inputs(self) -> bool:
+        return self.input_type != np.float64
+
 
 def _session(path: Path) -> Any:
     runtime = import_extra("onnxruntime", "onnx")

@@ -17,6 +17,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from smoothjax._data.classes import count_logits
+from smoothjax._data.exact_values import TakesExactValues
 from smoothjax._data.intake import Intake, intake_of
 from smoothjax._data.matching import in_model_order
 from smoothjax._data.titles import frame_titles
@@ -55,6 +56,9 @@ def from_function(
     `certify_dataset` and `estimate` take labels like those that it was fitted on. For its
     probabilities, as a cascade or a certified confidence needs, pass `estimator.predict_proba`. An
     estimator that was fitted on a DataFrame gets one, and columns are matched by name.
+
+    Noisy values are in float32. A context in float64 reaches the model as it is. So do the columns
+    without noise of a table in float64, whose batches then have that type.
 
     Guarantee:
         By default the samples that count are audited: random rows run again alone, and a model
@@ -172,7 +176,7 @@ def _checked_shape(shape: Any) -> tuple[int, ...]:
 
 
 @dataclasses.dataclass(eq=False)
-class FunctionModel:
+class FunctionModel(TakesExactValues):
     """What `from_function` returns.
 
     Attributes:

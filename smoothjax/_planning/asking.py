@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from smoothjax._data.admitting import admitted
+from smoothjax._data.exact_values import TakesExactValues, with_exact_values
 from smoothjax._data.large_values import check_clean_values, check_context_values
 from smoothjax._data.suiting import check_suited
 from smoothjax._devices.hosts import check_same_everywhere
@@ -17,6 +18,7 @@ from smoothjax._noise.base import Noise, check_noise
 from smoothjax._planning.any_number import has_symbolic_size, one_by_one
 from smoothjax._planning.steps import make_job
 from smoothjax._program.enclosing import is_enclosed
+from smoothjax._program.foreign import may_take_float64
 from smoothjax._program.modules import Model
 from smoothjax._sampling.driver import Driver, Slots
 from smoothjax._sampling.enclosed import run_enclosed
@@ -42,7 +44,10 @@ def ask(
     progress: bool,
     on_slice: Callable[[float], None] = lambda _: None,
 ) -> Answer:
-    """Answers a question. `on_slice` gets the share of the work that is done, and may raise."""
+    """Answers a question. `on_slice` gets the share of the work that is done, and may raise.
+
+    It needs the caller's own inputs and context, to keep or refuse what float32 would change.
+    """
     if has_symbolic_size(inputs):
 
         def of_some(keys: jax.Array, some: jax.Array, their_context: Context) -> Answer:
@@ -63,12 +68,15 @@ def ask(
     inputs = admitted(model, inputs)
     batch = make_batch(key, inputs, context, noise, share_noise)
     check_suited(model, inputs, noise, context)
+    if isinstance(model, TakesExactValues):
+        exact = with_exact_values(inputs, check_context(context, len(batch.inputs)), noise)
+        batch = batch._replace(context=jax.tree.map(jnp.asarray, exact))
     job = make_job(
         question, model, batch, noise, batch_size=batch_size, share_noise=share_noise, mesh=mesh
     )
-    if job.calls_out:
-        check_clean_values(inputs, noise)
-        check_context_values(check_context(context, len(batch.inputs)))
+    if may_take_float64(job.voter.programs):
+        check_clean_values(model, inputs, noise)
+        check_context_values(model, check_context(context, len(batch.inputs)))
     if is_enclosed(job, batch):
         return run_enclosed(job, batch)
     check_same_everywhere(

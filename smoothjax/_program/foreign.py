@@ -43,6 +43,10 @@ class Foreign(abc.ABC):
     def fingerprint(self) -> bytes:
         """A digest of its weights as they are now, which is the same in every process."""
 
+    @abc.abstractmethod
+    def rounds_its_inputs(self) -> bool:
+        """Whether it is known to take floats in 32 bits or fewer, wherever it is used."""
+
 
 class ForeignError(TypeError):
     """Raised while such a model is traced. It is shown whole, since JAX is not the cause."""
@@ -71,6 +75,13 @@ def is_promised(step: Step) -> bool:
 def rests_on_a_promise(programs: Iterable[Program]) -> bool:
     """Whether any of their steps `is_promised`."""
     return any(is_promised(step) for program in programs for step in program.body.walk())
+
+
+def may_take_float64(programs: Iterable[Program]) -> bool:
+    """Whether they call code that may get wider floats in use than JAX gives it."""
+    steps = (step for program in programs if program.has_callbacks for step in program.body.walk())
+    networks = (foreign(step) for step in steps if step.calls_out)
+    return any(network is None or not network.rounds_its_inputs() for network in networks)
 
 
 def is_torch_module(value: object) -> bool:

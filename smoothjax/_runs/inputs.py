@@ -11,16 +11,20 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
+from smoothjax._data.exact_values import TakesExactValues, with_exact_values
 from smoothjax._data.intake import columns_of, intake_of
 from smoothjax._data.labelled import DataLike, Readable
-from smoothjax._data.large_values import check_clean_values, check_context_values
+from smoothjax._data.large_values import (
+    check_clean_values,
+    check_context_values,
+    features_without_noise,
+)
 from smoothjax._data.matching import in_model_order
 from smoothjax._data.opening import choose_examples
 from smoothjax._data.suiting import check_suited
 from smoothjax._devices.hosts import digest, to_numpy
 from smoothjax._functions.own_labels import as_class_indices
 from smoothjax._noise.base import Noise, check_noise
-from smoothjax._noise.by_feature import may_have_clean_features
 from smoothjax._planning.steps import check_accepted
 from smoothjax._program.foreign import refuse_estimator
 from smoothjax._program.modules import Model
@@ -41,6 +45,7 @@ class Data:
     Attributes:
         source: The inputs as the caller gave them.
         chosen: The indices of those to certify, in all shards together.
+        exact_under: The noise, if the model `TakesExactValues` of whatever gets none.
     """
 
     source: DataLike
@@ -49,6 +54,7 @@ class Data:
     context: Context
     keys: np.ndarray
     chosen: np.ndarray
+    exact_under: Noise | None = None
 
     @classmethod
     def of(
@@ -87,23 +93,25 @@ class Data:
             context=jax.tree.map(to_numpy, examples.context),
             keys=np.broadcast_to(to_numpy(words), (size, 2)),
             chosen=chosen,
+            exact_under=noise if isinstance(model, TakesExactValues) else None,
         )
 
     def read(self, indices: np.ndarray) -> Batch:
         """Some of the inputs, in the types that JAX will hold them in."""
 
-        def context_rows(array: np.ndarray) -> np.ndarray:
-            return array[indices].astype(jax.dtypes.canonicalize_dtype(array.dtype))
+        def as_held(array: np.ndarray) -> np.ndarray:
+            return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
 
         rows = self.inputs[indices] if len(indices) else np.zeros((0, *self.inputs.shape[1:]))
+        context = jax.tree.map(lambda array: array[indices], self.context)
+        if self.exact_under is not None:
+            context = with_exact_values(rows.astype(self.inputs.dtype), context, self.exact_under)
         rows = np.asarray(rows, input_type(self.inputs.dtype))
-        return Batch._make([rows, jax.tree.map(context_rows, self.context), self.keys[indices]])
+        return Batch._make([rows, jax.tree.map(as_held, context), self.keys[indices]])
 
     def describe(self, chosen: np.ndarray, noise: Noise, pooling: int) -> dict[str, Any]:
         """Fingerprints and checks the chosen inputs, so that a bad one is found before sampling."""
-        features = max(math.prod(self.inputs.shape[1:]), 1)
-        step = max(_DIGEST_BLOCK // features, 1)
-        parts = [chosen[first : first + step] for first in range(0, len(chosen), step)]
+        parts = self._in_blocks(chosen)
 
         def checked(part: np.ndarray) -> jax.Array:
             block = check_inputs(self.inputs[part], integers=noise.accepts_integer_inputs)
@@ -120,14 +128,20 @@ class Data:
             "labels": digest([self.labels[chosen].astype(np.int64)]),
         }
 
-    def check_large_values(self, noise: Noise) -> None:
-        """For a model outside JAX. Only a table may have such values, so no image is read."""
-        check_context_values(self.context)
-        is_table = len(self.inputs.shape) == 2
+    def check_large_values(self, model: Model, noise: Noise) -> None:
+        """For a model that may get float64 in use."""
+        check_context_values(model, self.context)
         if columns_of(self.source):  # It knows its titles, and whether it was rounded already.
-            check_clean_values(self.source, noise)
-        elif is_table and len(self.chosen) and may_have_clean_features(noise):
-            check_clean_values(self.inputs[self.chosen], noise)
+            check_clean_values(model, self.source, noise)
+        elif self.inputs.dtype == np.float64 and features_without_noise(noise).any():
+            for part in self._in_blocks(self.chosen):
+                check_clean_values(model, self.inputs[part], noise)
+
+    def _in_blocks(self, chosen: np.ndarray) -> list[np.ndarray]:
+        """The indices, in parts whose inputs fit in memory."""
+        features = max(math.prod(self.inputs.shape[1:]), 1)
+        step = max(_DIGEST_BLOCK // features, 1)
+        return [chosen[first : first + step] for first in range(0, len(chosen), step)]
 
     def names(self, model: Model) -> dict[str, Any]:
         """The settings that let a report speak of columns and classes by their names."""

@@ -15,7 +15,7 @@ from smoothjax._devices.hosts import check_same_everywhere, digest
 from smoothjax._files.atomic import PathLike
 from smoothjax._files.formats import describe_seed, versions
 from smoothjax._planning.steps import make_job
-from smoothjax._program.foreign import rests_on_a_promise
+from smoothjax._program.foreign import may_take_float64, rests_on_a_promise
 from smoothjax._program.modules import Model
 from smoothjax._program.narrowest import precision_of
 from smoothjax._runs.behaviour import contradiction, describe_model, first_logits
@@ -75,8 +75,8 @@ class Setup:
         task.check_logits(setup.num_logits)
         check_data(model, data.source, getattr(data.inputs, "classes", None), setup.num_logits)
         check_labels(data.labels, len(data.inputs), setup.num_logits)
-        if setup.job.calls_out:
-            data.check_large_values(task.noise)
+        if may_take_float64(setup.job.voter.programs):
+            data.check_large_values(model, task.noise)
         return setup
 
     @property
@@ -99,7 +99,7 @@ class Setup:
             **of_inputs,
             **describe_model(self.model, self._describing_job(), data, indices),
             **data.names(self.model),
-            calls_out=self.job.calls_out,
+            calls_out=any(program.calls_out for program in self.job.voter.programs),
             seed=None if self.task.exact else _describe_key(self.key),
             ceiling=self.task.most(),
             versions=versions(),

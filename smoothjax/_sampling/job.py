@@ -63,11 +63,6 @@ class Job(Pytree, Generic[Answer]):
         first = jnp.uint32(self.layout.replica() * self.voter.rows)
         return first + jnp.arange(self.voter.rows, dtype=jnp.uint32)
 
-    @property
-    def calls_out(self) -> bool:
-        """Whether any part of the model runs outside JAX."""
-        return any(program.calls_out for program in self.voter.programs)
-
     def compiled(self, function: Callable, *static: int) -> Callable:
         """`jax.jit` for a function that runs this job's model from Python."""
         jitted = compiled(function, self.compilation.options, *static)

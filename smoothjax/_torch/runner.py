@@ -126,6 +126,9 @@ class Runner(Foreign):
                 digest.update(flat.view(torch.uint8).numpy())
         return digest.digest()
 
+    def rounds_its_inputs(self) -> bool:
+        return self.dtype != torch.float64
+
     def _copy(
         self, tensor: torch.Tensor, memory_format: torch.memory_format = torch.contiguous_format
     ) -> torch.Tensor:

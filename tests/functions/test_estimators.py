@@ -272,24 +272,67 @@ def test_a_model_of_a_table_s_codes_gives_later_tables_the_same_codes():
     np.testing.assert_array_equal(model(people[THREE < 2]).argmax(1), later.labels)
 
 
-def test_a_large_value_without_noise_is_not_rounded_in_silence():
-    # Float32 has only even numbers here, and rounds 20240101 to the day before.
-    days = np.where(TWO, 20240101, 20240100)
-    frame = pd.DataFrame({"pay": X[:, 1], "day": days})
-    trees = HistGradientBoostingClassifier(max_iter=5).fit(frame, TWO)
-    model = sj.from_function(trees, independent_rows=True)
-    noise = sj.Gaussian([0.1, 0])
-    table = sj.datasets.read_table(frame.assign(label=TWO, day=1000 * days + np.arange(120) * 1e5))
-    for inputs in (frame, frame.to_numpy(), frame.astype({"day": str}), table.inputs):
-        with pytest.raises(ValueError, match=r"('day'|Feature 1) gets no noise.*float32 rounds"):
-            sj.predict(KEY, model, inputs, noise)
-        with pytest.raises(ValueError, match="float32 rounds"):
-            sj.certify_dataset(KEY, model, inputs, TWO, noise, progress=False)
+def test_a_value_without_noise_reaches_the_trees_as_it_is():
+    # Of many prices, the trees split at some that occur. Float32 moves those across the split.
+    random = np.random.default_rng(0)
+    cents = random.integers(0, 600, 3000)
+    shops = pd.Categorical(random.choice(["near", "far"], 3000))
+    frame = pd.DataFrame({"constant": 0.0, "price": cents / 100, "shop": shops})
+    trees = HistGradientBoostingClassifier(max_iter=5).fit(frame, cents // 30 % 2)
+    rounded = frame.assign(price=frame["price"].astype(np.float32))
+    moved = frame[trees.predict(frame) != trees.predict(rounded)][:3]
+    truth = trees.predict(moved)  # The trees ignore the noisy column, so all votes are for these.
+    assert len(truth) == 3
 
-    with_context = sj.from_function(
-        lambda x, day: np.stack([1 - day % 2, day % 2], axis=1), independent_rows=True
+    model = sj.from_function(trees, like=frame, independent_rows=True)
+    noise = sj.Gaussian([0.1, 0, 0])
+    np.testing.assert_array_equal(sj.predict(KEY, model, moved, noise, num_samples=100), truth)
+    found = sj.certify_dataset(KEY, model, moved, truth, noise, num_samples=100, progress=False)
+    np.testing.assert_array_equal(found.prediction, truth)
+
+
+DAYS = np.array([20240101.0, 20240100.0])  # Float32 has only even numbers here.
+DATED = np.stack([np.zeros(2), DAYS], axis=1)
+CLEAN_DAY = sj.Gaussian([0.1, 0])
+
+
+def even_or_odd(rows, days=None):
+    days = rows[:, 1] if days is None else days
+    return np.stack([1 - days % 2, days % 2], axis=1)
+
+
+def test_a_large_value_without_noise_reaches_a_function_as_it_is():
+    model = sj.from_function(even_or_odd)
+    median = sj.certify_quantile(KEY, model, DATED, CLEAN_DAY, radius=0.01, num_samples=100)
+    np.testing.assert_array_equal(median.lower, [[0, 1], [1, 0]])
+    assert sj.predict(KEY, model, X[:2], NOISE, context=DAYS, num_samples=100).tolist() == [1, 0]
+
+
+def test_a_large_value_without_noise_is_refused_where_it_would_be_rounded():
+    model = sj.from_function(even_or_odd, independent_rows=True)
+
+    def wrapped(*arguments):
+        return model(*arguments)
+
+    labels = np.array([1, 0])
+    table = sj.datasets.read_table(
+        pd.DataFrame({"pay": [1, 2], "day": [2e7, 3e7], "label": labels})
     )
+    series = sj.from_function(lambda x: even_or_odd(x[:, 0]), independent_rows=True)
+    for each, inputs, noise in [
+        (wrapped, DATED, CLEAN_DAY),
+        (model, table.inputs, CLEAN_DAY),  # It was rounded as it was read.
+        (model, DATED, sj.Ablation(0.2)),
+        (series, DATED[:, None], CLEAN_DAY),
+    ]:
+        with pytest.raises(ValueError, match=r"('day'|Feature 1) gets no noise.*float32 rounds"):
+            sj.predict(KEY, each, inputs, noise)
+        with pytest.raises(ValueError, match="float32 rounds"):
+            sj.certify_dataset(KEY, each, inputs, labels, noise, progress=False)
+
+    with pytest.raises(ValueError, match="float32 rounds"):
+        sj.certify_top_k(KEY, wrapped, DATED, labels, CLEAN_DAY, k=1)
+    with pytest.raises(ValueError, match="float32 rounds"):
+        sj.calibrate_sets(KEY, wrapped, DATED, labels, CLEAN_DAY, radius=0, coverage=0.5)
     with pytest.raises(ValueError, match="`context` gets no noise"):
-        sj.predict(KEY, with_context, X, NOISE, context=days.astype(float))
-    exact = frame[days % 2 == 0][:2]
-    assert sj.predict(KEY, model, exact, noise, num_samples=100).tolist() == [0, 0]
+        sj.predict(KEY, wrapped, X[:2], NOISE, context=DAYS)

@@ -1,5 +1,6 @@
 """`from_function` on ONNX files, which are written here node by node."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -40,6 +41,14 @@ def test_a_file_takes_any_batch_with_its_channels_on_either_side(rows, tmp_path)
     model = sj.from_function(write(tmp_path / "net.onnx", rows=rows))
     for images in (IMAGES, np.moveaxis(IMAGES, 3, 1)):
         np.testing.assert_allclose(model(images), LOGITS, atol=1e-5)
+
+
+def test_a_file_that_takes_float32_may_get_large_values_without_noise(tmp_path):
+    model = sj.from_function(write(tmp_path / "net.onnx"), independent_rows=True)
+    images = IMAGES.astype(float)
+    images[..., 0] += 20240101
+    found = sj.predict(jax.random.key(0), model, images, sj.Gaussian([0, 0.1, 0.1]))
+    np.testing.assert_array_equal(found, model(images).argmax(1))
 
 
 def test_one_of_several_outputs_must_be_named(tmp_path):

@@ -147,6 +147,17 @@ def test_batches_get_the_type_of_the_weights(dtype):
 
 
 @pytest.mark.slow
+def test_a_large_context_is_refused_only_for_a_module_in_float64():
+    def call(module, x, day):
+        return nn.functional.one_hot((day > 2e7).long(), 4) + 0 * module(x)
+
+    days = np.array([20240101.0, 19990101.0])  # Float32 rounds both.
+    cert = sj.certify(KEY, sj.from_torch(linear(), call=call), POINTS, NOISE, context=days, **FEW)
+    assert cert.prediction.tolist() == [1, 0]
+    with pytest.raises(ValueError, match="float32 rounds"):
+        sj.certify(KEY, sj.from_torch(linear().double(), call=call), POINTS, NOISE, context=days)
+
+
 def test_the_context_arrives_as_tensors():
     def call(module, x, context):
         assert context["length"].min() > 0
