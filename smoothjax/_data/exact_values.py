@@ -19,6 +19,13 @@ from smoothjax._validation import Context, input_type, is_traced
 class TakesExactValues:
     """A model that accepts `ExactValues` as its context."""
 
+    _knows_only_float32: bool  # As after fitting on the arrays of `read_table`.
+
+
+def wants_cells_as_written(model: object) -> bool:
+    """Whether `read_table` is to give it float64."""
+    return isinstance(model, TakesExactValues) and not model._knows_only_float32
+
 
 class ExactValues(NamedTuple):
     """A context, and what float32 loses. Each float64 is held as two words on a last axis.

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from smoothjax._data.exact_values import TakesExactValues, carries_inputs
+from smoothjax._data.exact_values import TakesExactValues, carries_inputs, wants_cells_as_written
 from smoothjax._data.intake import Features, columns_of
 from smoothjax._devices.hosts import to_numpy
 from smoothjax._noise.base import Noise
@@ -39,6 +39,7 @@ def check_clean_values(model: object, inputs: Any, noise: Noise) -> None:
         return
     values = to_numpy(inputs)
     if isinstance(inputs, Features) and values.dtype == np.float32:
+        _check_read_for(model, values, is_bare)
         is_changed = np.abs(values) >= _EXACT  # The table's own cells are no longer known.
     else:
         is_changed = _would_change(values)
@@ -47,6 +48,17 @@ def check_clean_values(model: object, inputs: Any, noise: Noise) -> None:
         titles = columns_of(inputs)
         first = positions[0]
         raise _too_large(f"The column {titles[first]!r}" if titles else f"Feature {first}")
+
+
+def _check_read_for(model: object, rounded: np.ndarray, is_bare: np.ndarray) -> None:
+    """Refuses fractions that `read_table` has rounded, for a model that knows a DataFrame."""
+    was_fitted_on_frame = wants_cells_as_written(model) and columns_of(model)
+    if was_fitted_on_frame and ((rounded % 1 != 0) & is_bare).any():
+        raise ValueError(
+            "The table was read in float32, which has rounded fractions in a column without noise. "
+            "The model may answer otherwise for the values themselves. Pass `like=model` to "
+            "`read_table`, or pass a DataFrame."
+        )
 
 
 def check_context_values(model: object, context: Context) -> None:

@@ -96,6 +96,7 @@ def from_function(
     adapter = _adapter_for(function, output)
     row_shape = adapter.known_row_shape() if output_shape is None else _checked_shape(output_shape)
     intake = adapter.intake()
+    knows_only_float32 = adapter.rounds_its_inputs()
     if frame_titles(like):
         adapter = _taking_frames(adapter, like)
         assert adapter.framing is not None
@@ -103,12 +104,13 @@ def from_function(
         intake = dataclasses.replace(intake, columns=columns, categories=adapter.framing.categories)
     elif like is not None:
         intake = _with_table(intake, like)
+        knows_only_float32 = True
     elif has_codes_of_its_own(function):
         raise ValueError(
             "The booster was trained on a DataFrame with categories. Pass that as `like=`, so that "
             "it gets the same ones."
         )
-    return FunctionModel(adapter, bool(independent_rows), row_shape, intake)
+    return FunctionModel(adapter, bool(independent_rows), row_shape, knows_only_float32, intake)
 
 
 def _taking_frames(adapter: Adapter, table: Any) -> Adapter:
@@ -186,6 +188,7 @@ class FunctionModel(TakesExactValues):
     _adapter: Adapter
     _independent_rows: bool
     _row_shape: tuple[int, ...] | None
+    _knows_only_float32: bool
     intake: Intake | None
     _found_shapes: dict[Hashable, tuple[int, ...]] = dataclasses.field(default_factory=dict)
 

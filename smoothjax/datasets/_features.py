@@ -21,7 +21,7 @@ CATEGORICAL_OPTION = "`categorical=` or `--categorical`"
 
 
 class Encoded(NamedTuple):
-    """The features in float32, and the categories of each. A numeric one has none."""
+    """The features in float64, and the categories of each. A numeric one has none."""
 
     values: np.ndarray
     categories: tuple[Categories, ...]
@@ -90,9 +90,9 @@ def _categories_at(
 def _values(
     table: RawTable, chosen: list[int], categories: Sequence[Categories], decimal: str | None
 ) -> np.ndarray:
-    """The features in float32, as numbers or as codes."""
+    """The features, as numbers or as codes."""
     columns = [table.column(position) for position in chosen]
-    values = np.empty((len(table.places), len(columns)), np.float32)
+    values = np.empty((len(table.places), len(columns)))
     numeric = [place for place, found in enumerate(categories) if not found]
     numbers = to_floats(
         [columns[place] for place in numeric], decimal, dots_may_group=table.dots_may_group

@@ -1,4 +1,4 @@
-"""From the cells of numeric columns to float32, or to an error that names the cell.
+"""From the cells of numeric columns to floats, or to an error that names the cell.
 
 One decimal mark holds for the whole table. Columns that a Parquet file stores as numbers skip the
 parsing, and all are then checked for gaps and for what float32 would lose.
@@ -34,7 +34,7 @@ _ENDS_IN_DECIMALS = {mark: re.compile(rf"[+-]?[\d.,]*\{mark}\d+(?:[eE][+-]?\d+)?
 def to_floats(
     features: Sequence[TableColumn], decimal: str | None, *, dots_may_group: bool
 ) -> list[np.ndarray]:
-    """The values of each feature.
+    """The values of each feature, in float64.
 
     Args:
         dots_may_group: Whether the file could be from a spreadsheet that writes 1234 as `1.234`.
@@ -63,7 +63,7 @@ def _checked_floats(feature: TableColumn, decimal: str) -> np.ndarray:
             f"{exact[0]:.15g}, that differ only in digits which float32 does not hold. Subtract a "
             f"common offset from them, or {LEAVE_IT_OUT}. If they are codes, {NAME_IT}."
         )
-    return rounded
+    return exact
 
 
 def _parse_column(cells: np.ndarray, decimal: str) -> np.ndarray:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from smoothjax._data.classes import Classes, ClassesLike, some_names, whole_number
+from smoothjax._data.exact_values import wants_cells_as_written
 from smoothjax._data.intake import Features, Intake, intake_like, spread_of
 from smoothjax._data.titles import (
     ColumnKey,
@@ -49,7 +50,8 @@ class TableFile:
 
     Attributes:
         inputs: Float32, shaped `[rows, columns]`, in the table's own units. A categorical
-            column holds codes: 0 for its first category, 1 for the next, and so on.
+            column holds codes: 0 for its first category, 1 for the next, and so on. If they were
+            read `like` a model of `from_function` that may tell the difference, they are float64.
         labels: The class of each row.
         classes: The names in the order of their labels, the map that was given, or None if the
             table holds the labels as numbers.
@@ -157,7 +159,8 @@ def read_table(
         table, chosen, label=label, named=named, stored=stored, decimal=decimal
     )
     feature_titles = tuple(table.titles[position] for position in chosen)
-    inputs = encoded.values.view(Features)
+    dtype = np.float64 if wants_cells_as_written(like) else np.float32
+    inputs = encoded.values.astype(dtype).view(Features)
     inputs.intake = Intake(
         classes=labelling.classes,
         guessed=labelling.guessed,

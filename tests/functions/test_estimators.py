@@ -272,7 +272,7 @@ def test_a_model_of_a_table_s_codes_gives_later_tables_the_same_codes():
     np.testing.assert_array_equal(model(people[THREE < 2]).argmax(1), later.labels)
 
 
-def test_a_value_without_noise_reaches_the_trees_as_it_is():
+def test_a_value_without_noise_reaches_the_trees_as_it_is(tmp_path):
     # Of many prices, the trees split at some that occur. Float32 moves those across the split.
     random = np.random.default_rng(0)
     cents = random.integers(0, 600, 3000)
@@ -289,6 +289,14 @@ def test_a_value_without_noise_reaches_the_trees_as_it_is():
     np.testing.assert_array_equal(sj.predict(KEY, model, moved, noise, num_samples=100), truth)
     found = sj.certify_dataset(KEY, model, moved, truth, noise, num_samples=100, progress=False)
     np.testing.assert_array_equal(found.prediction, truth)
+
+    file = tmp_path / "moved.csv"
+    moved.assign(label=truth).to_csv(file, index=False)
+    table = sj.datasets.read_table(file, like=model)
+    found = sj.certify_dataset(KEY, model, *table, noise, num_samples=100, progress=False)
+    np.testing.assert_array_equal(found.prediction, truth)
+    with pytest.raises(ValueError, match="Pass `like=model`"):
+        sj.predict(KEY, model, sj.datasets.read_table(file, classes=["0", "1"]).inputs, noise)
 
 
 DAYS = np.array([20240101.0, 20240100.0])  # Float32 has only even numbers here.
