@@ -41,7 +41,7 @@ class _Tuned(NamedTuple):
     largest_batch: int
     with_muon: dict[str, Any]
     with_target: dict[str, Any]
-    of_target: dict[str, float]
+    of_target: dict[str, Any]
 
 
 class _Quick(NamedTuple):
