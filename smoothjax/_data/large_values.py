@@ -4,6 +4,8 @@ In use, such a model gets the value itself, such as the date 20240101. A certifi
 its neighbour 20240100, which the model may answer differently. A model that gets float32 in use
 too, as one in JAX does, needs no such check. Nor does a value with added noise, which must be far
 above any rounding, or one that `exact_values.py` brings to the model as it is.
+
+Fractions are refused in one case: `read_table` has rounded them, for a model of a DataFrame.
 """
 
 from typing import Any
