@@ -13,6 +13,9 @@ SHIPPED = {
         "cifar10-0.25": "cascade",
         "cifar10-0.5": "cascade",
         "cifar10-1.0": "cascade",
+        "cifar10-0.25-large": "cascade",
+        "cifar10-0.5-large": "cascade",
+        "cifar10-1.0-large": "cascade",
         "fashion-mnist-0.5": "bandnet",
     }.items()
 }
@@ -23,8 +26,10 @@ def pretrained(name: str, *, dtype: DTypeLike | None = None) -> Checkpoint:
 
     Args:
         name: The data and the sigma: `"cifar10-0.25"`, `"cifar10-0.5"`, `"cifar10-1.0"` or
-            `"fashion-mnist-0.5"`. The model takes pixels from 0 to 1, with their channels last.
-            Those for CIFAR-10 are each a `Cascade` of two networks.
+            `"fashion-mnist-0.5"`. Each for CIFAR-10 also has a larger form, such as
+            `"cifar10-0.5-large"`, which certifies more and takes longer. The model takes pixels
+            from 0 to 1, with their channels last. Those for CIFAR-10 are each a `Cascade` of two
+            or more networks.
         dtype: As in `load`.
 
     Examples:

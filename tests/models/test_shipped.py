@@ -16,6 +16,9 @@ DIGESTS = {
     "cifar10-0.25": "640516678d80a866",
     "cifar10-0.5": "b6eff76a4a61978f",
     "cifar10-1.0": "ab0f38948708672a",
+    "cifar10-0.25-large": "e80bcb02c01344bf",
+    "cifar10-0.5-large": "582c4af371d3be6e",
+    "cifar10-1.0-large": "26935e4190125563",
     "fashion-mnist-0.5": "3e190b6d4f2ec3d0",
 }
 
@@ -24,7 +27,8 @@ DIGESTS = {
 def test_it_is_the_measured_file_and_knows_its_noise_and_classes(name):
     saved = sj.models.pretrained(name)
     assert hashlib.sha256(SHIPPED[name].read_bytes()).hexdigest()[:16] == DIGESTS[name]
-    assert name.endswith(f"-{saved.noise.sigma}") and saved.classes[8] in ("ship", "Bag")
+    assert name.removesuffix("-large").endswith(f"-{saved.noise.sigma}")
+    assert saved.classes[8] in ("ship", "Bag")
 
 
 def test_an_unknown_name_lists_the_known():
