@@ -7,27 +7,24 @@ import numpy as np
 from flax import nnx
 
 import smoothjax as sj
+from smoothjax._cli.naming import checkpoint_path
 
 HELD_OUT = np.random.default_rng(0).permutation(50_000)[:1000]  # As by `--hold-out 1000`.
 FOR_MARGINS = HELD_OUT[:300]
 
 
-def checkpoint(name: str, dtype: str) -> sj.models.Checkpoint:
-    load = sj.models.load if name.endswith(".safetensors") else sj.models.pretrained
-    return load(name, dtype=dtype)
-
-
-def with_mirror_image(network: nnx.Module) -> nnx.Module:
-    mirrored = type(network)(**dict(network.settings, mirror=True), rngs=nnx.Rngs(0))
-    nnx.update(mirrored, nnx.state(network))
-    return mirrored
+def network_of(name: str, dtype: str) -> nnx.Module:
+    """That of a checkpoint or a shipped model. Of a cascade, its last stage."""
+    model = sj.models.load(checkpoint_path(name), dtype=dtype).model
+    return model.models[-1] if isinstance(model, sj.Cascade) else model
 
 
 def stages(names: list[str], dtype: str) -> list[nnx.Module]:
-    """All but the first also see the mirror image, since few rows reach them."""
-    models = [checkpoint(name, dtype).model for name in names]
-    first, *later = [m.models[-1] if isinstance(m, sj.Cascade) else m for m in models]
-    return [first, *map(with_mirror_image, later)]
+    """All but the first, which runs on every row, also see the mirror image."""
+    networks = [network_of(name, dtype) for name in names]
+    for network in networks[1:]:
+        network.mirror = True
+    return networks
 
 
 def main() -> None:
@@ -42,7 +39,7 @@ def main() -> None:
     options = parser.parse_args()
 
     train = sj.datasets.cifar10(folder=options.cifar10_dir).train
-    noise = checkpoint(options.stages[0], "float32").noise
+    noise = sj.models.load(checkpoint_path(options.stages[0])).noise
     margins = sj.Cascade.calibrate(
         jax.random.key(0),
         stages(options.stages, "bfloat16"),
